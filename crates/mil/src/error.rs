@@ -1,0 +1,85 @@
+//! The one error type of the internal crates: a message, and whose fault it is.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The caller's arguments or files are at fault.
+    Input,
+    /// The device, the network or the operating system failed.
+    System,
+}
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub fn input(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Input, message: message.into() }
+    }
+
+    pub fn system(message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::System, message: message.into() }
+    }
+
+    /// A failed file operation, such as `"read"`, blamed on the path where the path explains it.
+    pub fn file(action: &str, path: &std::path::Path, error: std::io::Error) -> Self {
+        use std::io::ErrorKind::*;
+        let message = format!("cannot {action} {}: {error}", path.display());
+        match error.kind() {
+            NotFound | IsADirectory | NotADirectory | InvalidFilename | InvalidInput => Self::input(message),
+            _ => Self::system(message),
+        }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+pub trait Context<T> {
+    /// Puts the place where an error arose in front of its message.
+    fn at<P: fmt::Display>(self, place: impl FnOnce() -> P) -> Result<T>;
+}
+
+impl<T> Context<T> for Result<T> {
+    fn at<P: fmt::Display>(self, place: impl FnOnce() -> P) -> Result<T> {
+        self.map_err(|error| Error { message: format!("{}: {}", place(), error.message), ..error })
+    }
+}
+
+/// An input error with a formatted message.
+#[macro_export]
+macro_rules! invalid {
+    ($($message:tt)+) => { $crate::Error::input(format!($($message)+)) };
+}
+
+/// Returns an input error.
+#[macro_export]
+macro_rules! bail {
+    ($($message:tt)+) => { return Err($crate::invalid!($($message)+).into()) };
+}
+
+/// Returns an input error unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if $condition {
+        } else {
+            $crate::bail!($($message)+);
+        }
+    };
+}

@@ -1,0 +1,29 @@
+//! Internal to `anekit`: nothing here is a stable interface.
+//!
+//! Apple's Model Intermediate Language (MIL) is our only IR, so an imported model, a portable graph and
+//! a program for the Neural Engine all share one builder, verifier, printer and reference evaluator.
+
+pub mod blob;
+mod builder;
+mod bytes;
+pub mod device;
+mod dtype;
+mod error;
+mod ir;
+pub mod ops;
+pub mod reference;
+pub mod shape;
+mod tensor;
+pub mod text;
+mod types;
+mod verify;
+
+pub use builder::{Arg, Builder};
+pub use bytes::Bytes;
+pub use dtype::{DType, Element};
+pub use error::{Context, Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use ir::{BlobRef, Block, Dialect, Function, Literal, Op, Origin, Payload, Program, Value, ValueId};
+pub use tensor::Tensor;
+pub use types::{TensorType, Type};
+pub use verify::verify;

@@ -1,0 +1,209 @@
+//! An op together with its operands: what type rules, evaluation and lowering all read.
+
+use super::{OpDef, Role, lookup};
+use crate::{
+    DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, bail, ensure, invalid, shape,
+};
+
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub function: &'a Function,
+    pub op: &'a Op,
+    /// Run-time values by index. Constants are found in the function instead.
+    values: &'a [Option<Tensor>],
+}
+
+impl<'a> Call<'a> {
+    pub fn new(function: &'a Function, op: &'a Op) -> Self {
+        Self::with_values(function, op, &[])
+    }
+
+    pub fn with_values(function: &'a Function, op: &'a Op, values: &'a [Option<Tensor>]) -> Self {
+        Self { function, op, values }
+    }
+
+    pub fn definition(&self) -> Result<&'static OpDef> {
+        lookup(&self.op.kind).ok_or_else(|| invalid!("the op `{}` is not supported", self.op.kind))
+    }
+
+    /// Whether the op is known, its operands have fixed shapes and its attributes are at hand.
+    pub fn is_inferable(&self) -> bool {
+        let is_loaded = |&value: &ValueId| {
+            matches!(self.function[value].constant, Some(Literal::Tensor(_) | Literal::Text(_)))
+        };
+        self.definition().is_ok_and(|definition| {
+            let mut attributes = definition.params.iter().filter(|param| param.role == Role::Attribute);
+            self.op.operands().all(|operand| self.function[operand].ty.tensor().is_some())
+                && attributes.all(|param| self.op.list(param.name).iter().all(is_loaded))
+        })
+    }
+
+    pub fn infer(&self) -> Result<Vec<TensorType>> {
+        let definition = self.definition()?;
+        self.check_arguments(definition)?;
+        let types = (definition.infer)(self)?;
+        types.iter().try_for_each(|ty| shape::checked_count(&ty.shape).map(drop))?;
+        Ok(types)
+    }
+
+    fn check_arguments(&self, definition: &OpDef) -> Result<()> {
+        for (index, (name, values)) in self.op.args.iter().enumerate() {
+            let Some(param) = definition.params.iter().find(|param| param.name == name) else {
+                let known: Vec<_> = definition.params.iter().map(|param| param.name).collect();
+                bail!("there is no parameter `{name}`; the parameters are {}", known.join(", "));
+            };
+            ensure!(self.op.args[..index].iter().all(|(other, _)| other != name), "`{name}` is given twice");
+            ensure!(
+                values.len() == 1 || param.role == Role::Variadic,
+                "`{name}` takes one value, not {}",
+                values.len()
+            );
+            for value in values.iter().map(|&value| &self.function[value]) {
+                let Some(ty) = value.ty.tensor() else {
+                    bail!("`{name}` needs a fixed shape, not {}", value.ty)
+                };
+                let (fits, needed) = match param.role {
+                    Role::Attribute => (value.constant.is_some(), "a constant"),
+                    Role::WrittenState => (value.ty.is_state(), "a state"),
+                    _ => (
+                        ty.dtype != DType::String && ty.dtype.bits() >= 8,
+                        "a tensor of numbers, 8 bits or wider",
+                    ),
+                };
+                ensure!(fits, "`{name}` must be {needed}");
+            }
+        }
+        match definition.params.iter().find(|param| param.required && !self.has(param.name)) {
+            Some(missing) => bail!("the argument `{}` is missing", missing.name),
+            None => Ok(()),
+        }
+    }
+
+    /// The results, then the new contents of the [written states](Self::written_states).
+    pub fn evaluate(&self) -> Result<Vec<Tensor>> {
+        (self.definition()?.evaluate)(self)
+    }
+
+    pub fn macs(&self) -> usize {
+        self.definition().and_then(|definition| (definition.macs)(self)).unwrap_or(0)
+    }
+
+    pub fn written_states(&self) -> Vec<ValueId> {
+        let params = lookup(&self.op.kind).map_or(&[][..], |definition| definition.params);
+        params
+            .iter()
+            .filter(|param| param.role == Role::WrittenState)
+            .filter_map(|param| self.op.arg(param.name))
+            .collect()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.op.arg(name).is_some()
+    }
+
+    pub fn id(&self, name: &str) -> Result<ValueId> {
+        self.op.arg(name).ok_or_else(|| invalid!("the argument `{name}` is missing"))
+    }
+
+    pub fn ty(&self, name: &str) -> Result<&'a TensorType> {
+        Ok(self.function.ty(self.id(name)?))
+    }
+
+    /// The type of an operand that must hold floats.
+    pub fn float(&self, name: &str) -> Result<&'a TensorType> {
+        let ty = self.ty(name)?;
+        ensure!(ty.dtype.is_float(), "`{name}` must hold floats, not {}", ty.dtype);
+        Ok(ty)
+    }
+
+    /// Checks the shape of an optional float operand, such as a bias.
+    pub fn check_optional(&self, name: &str, shape: &[usize]) -> Result<()> {
+        if self.has(name) {
+            let actual = &self.float(name)?.shape;
+            ensure!(actual == shape, "`{name}` must have the shape {shape:?}, not {actual:?}");
+        }
+        Ok(())
+    }
+
+    pub fn result_type(&self) -> &'a TensorType {
+        self.function.ty(self.op.results[0])
+    }
+
+    pub fn value(&self, id: ValueId) -> Result<&'a Tensor> {
+        let known = self.values.get(id.0).and_then(Option::as_ref).or(self.function.constant(id));
+        known.ok_or_else(|| invalid!("`{}` must be a tensor whose value is known", self.function[id].name))
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<&'a Tensor> {
+        self.value(self.id(name)?)
+    }
+
+    pub fn numbers(&self, name: &str) -> Result<Vec<f64>> {
+        Ok(self.tensor(name)?.to_f64())
+    }
+
+    /// An optional operand's elements, or `count` copies of `default`.
+    pub fn numbers_or(&self, name: &str, default: f64, count: usize) -> Result<Vec<f64>> {
+        if self.has(name) { self.numbers(name) } else { Ok(vec![default; count]) }
+    }
+
+    pub fn number_or(&self, name: &str, default: f64) -> Result<f64> {
+        match self.numbers_or(name, default, 1)?[..] {
+            [number] => Ok(number),
+            _ => bail!("`{name}` must be one number"),
+        }
+    }
+
+    pub fn integers(&self, name: &str) -> Result<Vec<i64>> {
+        let tensor = self.tensor(name)?;
+        ensure!(!tensor.dtype().is_float(), "`{name}` must hold integers, not {}", tensor.dtype());
+        // Keeps later arithmetic from overflowing; no extent comes near the bound.
+        Ok((0..tensor.count()).map(|index| tensor.integer(index).clamp(-1 << 31, 1 << 31) as i64).collect())
+    }
+
+    /// An optional list, which must be as long as its default.
+    pub fn integers_or(&self, name: &str, default: Vec<i64>) -> Result<Vec<i64>> {
+        if !self.has(name) {
+            return Ok(default);
+        }
+        let integers = self.integers(name)?;
+        ensure!(
+            integers.len() == default.len(),
+            "`{name}` must have {} entries, not {}",
+            default.len(),
+            integers.len()
+        );
+        Ok(integers)
+    }
+
+    pub fn integer_or(&self, name: &str, default: i64) -> Result<i64> {
+        Ok(self.integers_or(name, vec![default])?[0])
+    }
+
+    /// An optional count, which must be at least 1.
+    pub fn positive_or(&self, name: &str, default: usize) -> Result<usize> {
+        let count = self.integer_or(name, default as i64)?;
+        ensure!(count > 0, "`{name}` must be positive, not {count}");
+        Ok(count as usize)
+    }
+
+    /// An optional bool that defaults to false.
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.integer_or(name, 0)? != 0)
+    }
+
+    pub fn text_or(&self, name: &str, default: &'a str) -> Result<&'a str> {
+        match self.op.arg(name).map(|id| &self.function[id].constant) {
+            None => Ok(default),
+            Some(Some(Literal::Text(text))) => Ok(text),
+            Some(_) => bail!("`{name}` must be a string"),
+        }
+    }
+
+    /// Makes the op's one result from exact numbers. Floats become fp32, whatever type is declared.
+    pub fn result(&self, numbers: impl IntoIterator<Item = f64>) -> Result<Vec<Tensor>> {
+        let declared = self.result_type();
+        let dtype = if declared.dtype.is_float() { DType::Fp32 } else { declared.dtype };
+        Ok(vec![Tensor::from_numbers(TensorType::new(dtype, declared.shape.clone()), numbers)])
+    }
+}

@@ -1,0 +1,115 @@
+//! Matrix products.
+
+use super::{Call, OpDef, option, tensor};
+use crate::{Result, Tensor, TensorType, ensure, shape};
+
+pub(super) const OPS: &[OpDef] = &[
+    // Unlike MIL's, this `linear` takes weights of any float type, so that they stay as they were stored.
+    OpDef::new("linear", &[tensor("x"), tensor("weight"), tensor("bias").optional()], linear_type, linear)
+        .with_macs(|call| Ok(call.ty("x")?.rows() * call.ty("weight")?.count())),
+    OpDef::new(
+        "matmul",
+        &[tensor("x"), tensor("y"), option("transpose_x"), option("transpose_y")],
+        matmul_type,
+        matmul,
+    )
+    .with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth)),
+];
+
+pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
+    left.iter().zip(right).map(|(left, right)| left * right).sum()
+}
+
+fn linear_type(call: &Call) -> Result<Vec<TensorType>> {
+    let (x, weight) = (call.float("x")?, call.float("weight")?);
+    ensure!(
+        x.rank() > 0 && weight.rank() == 2 && weight.width() == x.width(),
+        "`x` is {:?}, so `weight` must be [outputs, {}], not {:?}",
+        x.shape,
+        x.width(),
+        weight.shape
+    );
+    call.check_optional("bias", &weight.shape[..1])?;
+    Ok(vec![x.with_shape([&x.shape[..x.rank() - 1], &weight.shape[..1]].concat())])
+}
+
+fn linear(call: &Call) -> Result<Vec<Tensor>> {
+    let (depth, result) = (call.ty("x")?.width(), call.result_type());
+    let (x, weight) = (call.numbers("x")?, call.numbers("weight")?);
+    let bias = call.numbers_or("bias", 0.0, result.width())?;
+    call.result((0..result.count()).map(|index| {
+        let (row, column) = (index / result.width(), index % result.width());
+        bias[column] + dot(&x[row * depth..][..depth], &weight[column * depth..][..depth])
+    }))
+}
+
+/// A `matmul` as a batch of `[rows, depth]` by `[depth, columns]` products.
+#[derive(Clone, Debug)]
+pub struct Matmul {
+    pub batch: Vec<usize>,
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+    pub transpose_x: bool,
+    pub transpose_y: bool,
+    /// The operands' shapes, with a vector seen as a matrix.
+    pub x_shape: Vec<usize>,
+    pub y_shape: Vec<usize>,
+}
+
+impl Matmul {
+    pub fn of(call: &Call) -> Result<Self> {
+        let (x, y) = (call.float("x")?, call.float("y")?);
+        ensure!(x.dtype == y.dtype, "`x` is {x} and `y` is {y}; cast one to the other's type");
+        ensure!(x.rank() > 0 && y.rank() > 0, "a scalar cannot be an operand; use mul");
+        // A vector is a row on the left and, once transposed, a column on the right.
+        let transpose_x = call.flag("transpose_x")? && x.rank() > 1;
+        let transpose_y = call.flag("transpose_y")? || y.rank() == 1;
+        let (x_shape, y_shape) = (shape::with_rank(&x.shape, 2), shape::with_rank(&y.shape, 2));
+        let split = |shape: &[usize], transposed: bool| {
+            let (batch, matrix) = shape.split_at(shape.len() - 2);
+            (batch.to_vec(), matrix[usize::from(transposed)], matrix[usize::from(!transposed)])
+        };
+        let ((x_batch, rows, depth), (y_batch, y_depth, columns)) =
+            (split(&x_shape, transpose_x), split(&y_shape, transpose_y));
+        ensure!(
+            depth == y_depth,
+            "cannot multiply {:?} by {:?}: the inner sizes are {depth} and {y_depth}",
+            x.shape,
+            y.shape
+        );
+        let batch = shape::broadcast(&x_batch, &y_batch)?;
+        Ok(Self { batch, rows, depth, columns, transpose_x, transpose_y, x_shape, y_shape })
+    }
+
+    /// Both operands with the whole batch and the summed axis last: `[batch, rows or columns, depth]`.
+    pub fn depth_last(&self, x: &Tensor, y: &Tensor) -> (Tensor, Tensor) {
+        let arrange = |operand: Tensor, transpose: bool, extent: usize| {
+            let operand = if transpose { operand.transpose() } else { operand };
+            let whole = operand.broadcast_to(&[&self.batch[..], &[extent, self.depth]].concat());
+            whole.reshape([self.batch.iter().product(), extent, self.depth])
+        };
+        (
+            arrange(x.reshape(self.x_shape.clone()), self.transpose_x, self.rows),
+            arrange(y.reshape(self.y_shape.clone()), !self.transpose_y, self.columns),
+        )
+    }
+}
+
+fn matmul_type(call: &Call) -> Result<Vec<TensorType>> {
+    let (x, y, product) = (call.ty("x")?, call.ty("y")?, Matmul::of(call)?);
+    let mut shape = product.batch;
+    shape.extend((x.rank() > 1).then_some(product.rows));
+    shape.extend((y.rank() > 1).then_some(product.columns));
+    Ok(vec![x.with_shape(shape)])
+}
+
+fn matmul(call: &Call) -> Result<Vec<Tensor>> {
+    let product @ Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
+    let (x, y) = product.depth_last(call.tensor("x")?, call.tensor("y")?);
+    let (x, y) = (x.to_f64(), y.to_f64());
+    call.result((0..call.result_type().count()).map(|index| {
+        let (row, column) = (index / columns, index / (rows * columns) * columns + index % columns);
+        dot(&x[row * depth..][..*depth], &y[column * depth..][..*depth])
+    }))
+}

@@ -1,0 +1,144 @@
+//! Ops that combine the elements along axes: reductions, softmax and norms.
+
+use super::{Call, OpDef, like_float_x, option, tensor};
+use crate::{Result, Tensor, TensorType, ensure, shape};
+
+macro_rules! reduction {
+    ($name:literal, $function:expr) => {
+        OpDef::new($name, &[tensor("x"), option("axes"), option("keep_dims")], reduced_type, |call| {
+            let (numbers, groups) = (call.numbers("x")?, groups(call.ty("x")?, &axes(call)?));
+            call.result(
+                groups
+                    .iter()
+                    .map(|group| $function(&group.iter().map(|&at| numbers[at]).collect::<Vec<_>>())),
+            )
+        })
+    };
+}
+
+pub(super) const OPS: &[OpDef] = &[
+    reduction!("reduce_sum", |group: &[f64]| group.iter().sum()),
+    reduction!("reduce_mean", mean),
+    reduction!("reduce_max", largest),
+    reduction!("reduce_min", |group: &[f64]| group.iter().copied().fold(f64::INFINITY, f64::min)),
+    OpDef::new(
+        "softmax",
+        &[tensor("x"), option("axis")],
+        |call| softmax_axis(call).and(like_float_x(call)),
+        |call| map_groups(call, &[softmax_axis(call)?], softmax),
+    ),
+    OpDef::new(
+        "layer_norm",
+        &[
+            tensor("x"),
+            option("axes"),
+            tensor("gamma").optional(),
+            tensor("beta").optional(),
+            option("epsilon"),
+        ],
+        norm_type,
+        norm,
+    ),
+    // Not MIL's: `x / sqrt(mean(x^2) + epsilon) * gamma`, kept whole so that lowering can pick a safe form.
+    OpDef::new(
+        "rms_norm",
+        &[tensor("x"), option("axes"), tensor("gamma").optional(), option("epsilon")],
+        norm_type,
+        norm,
+    ),
+];
+
+/// The op's `axes` in ascending order; all of them by default.
+pub fn axes(call: &Call) -> Result<Vec<usize>> {
+    let rank = call.ty("x")?.rank();
+    let mut axes =
+        if call.has("axes") { shape::axes(&call.integers("axes")?, rank)? } else { (0..rank).collect() };
+    axes.sort_unstable();
+    Ok(axes)
+}
+
+pub fn softmax_axis(call: &Call) -> Result<usize> {
+    shape::axis(call.integer_or("axis", -1)?, call.ty("x")?.rank())
+}
+
+/// For each position on the other axes, the indices of the elements along `axes`.
+pub fn groups(ty: &TensorType, axes: &[usize]) -> Vec<Vec<usize>> {
+    let strides = shape::strides(&ty.shape);
+    let offsets = |inside: bool| {
+        let chosen = (0..ty.rank()).filter(|axis| axes.contains(axis) == inside);
+        let (extents, strides): (Vec<_>, Vec<_>) = chosen.map(|axis| (ty.shape[axis], strides[axis])).unzip();
+        (0..extents.iter().product())
+            .map(|index| shape::offset(index, &extents, &strides) as usize)
+            .collect::<Vec<_>>()
+    };
+    let members = offsets(true);
+    offsets(false).into_iter().map(|first| members.iter().map(|member| first + member).collect()).collect()
+}
+
+fn mean(group: &[f64]) -> f64 {
+    group.iter().sum::<f64>() / group.len() as f64
+}
+
+fn largest(group: &[f64]) -> f64 {
+    group.iter().copied().fold(f64::NEG_INFINITY, f64::max)
+}
+
+pub(super) fn softmax(group: &mut [f64]) {
+    let top = largest(group);
+    group.iter_mut().for_each(|x| *x = (*x - top).exp());
+    let total: f64 = group.iter().sum();
+    group.iter_mut().for_each(|x| *x /= total);
+}
+
+fn reduced_type(call: &Call) -> Result<Vec<TensorType>> {
+    let (x, axes, keep) = (call.ty("x")?, axes(call)?, call.flag("keep_dims")?);
+    let extent = |axis| if axes.contains(&axis) { keep.then_some(1) } else { Some(x.shape[axis]) };
+    Ok(vec![x.with_shape((0..x.rank()).filter_map(extent).collect::<Vec<_>>())])
+}
+
+fn map_groups(call: &Call, axes: &[usize], update: impl Fn(&mut [f64])) -> Result<Vec<Tensor>> {
+    let mut numbers = call.numbers("x")?;
+    for group in groups(call.ty("x")?, axes) {
+        let mut members: Vec<_> = group.iter().map(|&at| numbers[at]).collect();
+        update(&mut members);
+        group.into_iter().zip(members).for_each(|(at, number)| numbers[at] = number);
+    }
+    call.result(numbers)
+}
+
+/// The settings of a `layer_norm` or an `rms_norm`.
+pub struct Norm {
+    pub axes: Vec<usize>,
+    /// The mean is subtracted first.
+    pub centred: bool,
+    pub epsilon: f64,
+}
+
+impl Norm {
+    pub fn of(call: &Call) -> Result<Self> {
+        let epsilon = call.number_or("epsilon", 1e-5)?;
+        ensure!(epsilon >= 0.0, "`epsilon` cannot be {epsilon}");
+        Ok(Self { axes: axes(call)?, centred: call.op.kind == "layer_norm", epsilon })
+    }
+}
+
+fn norm_type(call: &Call) -> Result<Vec<TensorType>> {
+    let x = call.float("x")?;
+    let normalised: Vec<_> = Norm::of(call)?.axes.iter().map(|&axis| x.shape[axis]).collect();
+    call.check_optional("gamma", &normalised)?;
+    call.check_optional("beta", &normalised)?;
+    Ok(vec![x.clone()])
+}
+
+fn norm(call: &Call) -> Result<Vec<Tensor>> {
+    let (norm, x) = (Norm::of(call)?, call.ty("x")?);
+    let length = norm.axes.iter().map(|&axis| x.shape[axis]).product();
+    let (gamma, beta) = (call.numbers_or("gamma", 1.0, length)?, call.numbers_or("beta", 0.0, length)?);
+    map_groups(call, &norm.axes, |group| {
+        let centre = if norm.centred { mean(group) } else { 0.0 };
+        let variance = group.iter().map(|x| (x - centre).powi(2)).sum::<f64>() / length as f64;
+        for (index, x) in group.iter_mut().enumerate() {
+            *x = (*x - centre) / (variance + norm.epsilon).sqrt() * gamma[index] + beta[index];
+        }
+    })
+}

@@ -1,0 +1,85 @@
+//! Arithmetic on shapes and strides. Tensors are row-major.
+
+use crate::{Result, bail, ensure};
+
+/// The most elements that one tensor may have.
+pub const MAX_ELEMENTS: usize = 1 << 31;
+/// The most axes that one tensor may have.
+pub const MAX_RANK: usize = 16;
+
+/// The number of elements in a shape, refusing shapes past the limits.
+pub fn checked_count(shape: &[usize]) -> Result<usize> {
+    ensure!(shape.len() <= MAX_RANK, "a tensor has {} axes; the limit is {MAX_RANK}", shape.len());
+    // An empty axis must not excuse the others, whose product is still taken for strides.
+    let extent = shape.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim.max(1)));
+    ensure!(
+        extent.is_some_and(|count| count <= MAX_ELEMENTS),
+        "the shape {shape:?} is too large: a tensor holds at most {MAX_ELEMENTS} elements"
+    );
+    Ok(shape.iter().product())
+}
+
+pub fn strides(shape: &[usize]) -> Vec<isize> {
+    let mut strides = vec![1; shape.len()];
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis] * shape[axis] as isize;
+    }
+    strides
+}
+
+/// Resolves an axis that may count from the end.
+pub fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let resolved = if axis < 0 { axis + rank as i64 } else { axis };
+    ensure!((0..rank as i64).contains(&resolved), "axis {axis} does not exist in a tensor of rank {rank}");
+    Ok(resolved as usize)
+}
+
+/// Resolves a list of distinct axes.
+pub fn axes(list: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let mut resolved = Vec::new();
+    for &entry in list {
+        let entry = axis(entry, rank)?;
+        ensure!(!resolved.contains(&entry), "the axes {list:?} name axis {entry} twice");
+        resolved.push(entry);
+    }
+    Ok(resolved)
+}
+
+/// The elements before, along and after an axis.
+pub fn around(shape: &[usize], axis: usize) -> (usize, usize, usize) {
+    (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
+}
+
+/// The shape with ones in front, up to `rank` axes.
+pub fn with_rank(shape: &[usize], rank: usize) -> Vec<usize> {
+    std::iter::repeat_n(1, rank.saturating_sub(shape.len())).chain(shape.iter().copied()).collect()
+}
+
+/// The shape that two operands broadcast to, by numpy's rule.
+pub fn broadcast(left: &[usize], right: &[usize]) -> Result<Vec<usize>> {
+    let rank = left.len().max(right.len());
+    let pairs = with_rank(left, rank).into_iter().zip(with_rank(right, rank));
+    pairs
+        .map(|pair| match pair {
+            (1, extent) | (extent, 1) => Ok(extent),
+            (extent, other) if extent == other => Ok(extent),
+            _ => bail!("the shapes {left:?} and {right:?} do not broadcast"),
+        })
+        .collect()
+}
+
+/// Strides that read a tensor of `shape` as if it were repeated to fill `rank` axes.
+pub fn broadcast_strides(shape: &[usize], rank: usize) -> Vec<isize> {
+    let shape = with_rank(shape, rank);
+    strides(&shape).into_iter().zip(shape).map(|(stride, dim)| if dim == 1 { 0 } else { stride }).collect()
+}
+
+/// The offset, under `strides`, of the element whose row-major position in `shape` is `index`.
+pub fn offset(mut index: usize, shape: &[usize], strides: &[isize]) -> isize {
+    let mut offset = 0;
+    for (&dim, &stride) in shape.iter().zip(strides).rev() {
+        offset += (index % dim) as isize * stride;
+        index /= dim;
+    }
+    offset
+}
