@@ -1,0 +1,118 @@
+//! Decides which of a model's files are needed, and fetches those that the cache lacks.
+
+use std::path::PathBuf;
+
+use anekit_mil::{Context, Error, Result, ensure};
+
+use super::Event;
+use super::cache::{Cache, Knowledge};
+use super::client::{Client, Metadata};
+use super::download::download;
+use super::id::ModelId;
+use super::settings::Settings;
+use crate::checkpoint::{SHARD_INDEX, SINGLE_FILE, shard_names};
+use crate::decoder::{CONFIG_FILE, Config};
+use crate::json::{Keys, name_list};
+use crate::text::{TEXT_FILES, TOKENIZER_FILE};
+
+/// The folder of a snapshot that holds all that we read of a model.
+pub fn obtain(id: &ModelId, settings: &Settings, on_event: &dyn Fn(Event)) -> Result<PathBuf> {
+    let cache = &Cache::new(&settings.cache, &id.repository);
+    let connect = || {
+        if settings.offline {
+            return Err(Error::system(format!(
+                "HF_HUB_OFFLINE is set, and {} lacks files of {id}; unset it to download them",
+                settings.cache.display()
+            )));
+        }
+        Ok(Fetcher { client: Client::new(id, settings)?, cache, on_event })
+    };
+    let Some(commit) = cache.commit(&id.revision).filter(|commit| has_essentials(cache, commit)) else {
+        return Ok(cache.snapshot(&connect()?.model(id)?));
+    };
+    // Another tool filled the cache if it does not say whether the optional files exist.
+    let unknown = || TEXT_FILES.iter().filter(|file| cache.knowledge(&commit, file) == Knowledge::Unknown);
+    if unknown().next().is_some()
+        && let Err(error) = connect().and_then(|fetcher| fetcher.text_files(&commit))
+    {
+        let reason = if settings.offline { "HF_HUB_OFFLINE is set".into() } else { error.to_string() };
+        let files = name_list(unknown());
+        on_event(Event::Note(&format!("using the cached {id} without {files}, which it may have: {reason}")));
+    }
+    Ok(cache.snapshot(&commit))
+}
+
+fn has_essentials(cache: &Cache, commit: &str) -> bool {
+    let has = |file: &str| cache.knowledge(commit, file) == Knowledge::Present;
+    let has_shards = || {
+        let shards = shard_names(&cache.snapshot(commit).join(SHARD_INDEX));
+        shards.is_ok_and(|shards| shards.iter().all(|shard| has(shard)))
+    };
+    has(CONFIG_FILE) && has(TOKENIZER_FILE) && (has(SINGLE_FILE) || has_shards())
+}
+
+struct Fetcher<'a> {
+    client: Client<'a>,
+    cache: &'a Cache,
+    on_event: &'a dyn Fn(Event),
+}
+
+impl Fetcher<'_> {
+    /// Fetches the small files first, so that a model we cannot run costs little. Returns the commit.
+    fn model(&self, id: &ModelId) -> Result<String> {
+        let config = self.client.metadata(&id.revision, CONFIG_FILE)?;
+        let config = config.ok_or_else(|| self.client.unknown_model())?;
+        // The other files come from the same commit, even if the branch moves meanwhile.
+        let (commit, folder) = (&config.commit, self.cache.snapshot(&config.commit));
+        self.store(commit, CONFIG_FILE, &config)?;
+        self.cache.set_commit(&id.revision, commit)?;
+        Config::from_keys(Keys::read(&folder.join(CONFIG_FILE))?, &mut Vec::new()).at(|| id)?;
+
+        self.text_files(commit)?;
+        ensure!(
+            folder.join(TOKENIZER_FILE).is_file(),
+            "{id} has no {TOKENIZER_FILE}; load it with transformers, and name the folder that \
+             `save_pretrained` writes"
+        );
+        if !self.file(commit, SINGLE_FILE)? {
+            ensure!(
+                self.file(commit, SHARD_INDEX)?,
+                "{id} has no safetensors weights, and pytorch_model.bin and GGUF are not supported; load it \
+                 with transformers, and name the folder that `save_pretrained` writes"
+            );
+            for shard in shard_names(&folder.join(SHARD_INDEX))? {
+                ensure!(self.file(commit, &shard)?, "{id} lacks its shard {shard}; try another revision");
+            }
+        }
+        Ok(config.commit)
+    }
+
+    fn text_files(&self, commit: &str) -> Result<()> {
+        TEXT_FILES.iter().try_for_each(|file| self.file(commit, file).map(drop))
+    }
+
+    /// Brings a file into the snapshot, and tells whether the commit has it.
+    fn file(&self, commit: &str, file: &str) -> Result<bool> {
+        match self.cache.knowledge(commit, file) {
+            Knowledge::Present => Ok(true),
+            Knowledge::Absent => Ok(false),
+            Knowledge::Unknown => match self.client.metadata(commit, file)? {
+                Some(metadata) => self.store(commit, file, &metadata).map(|()| true),
+                None => self.cache.mark_absent(commit, file).map(|()| false),
+            },
+        }
+    }
+
+    fn store(&self, commit: &str, file: &str, metadata: &Metadata) -> Result<()> {
+        let _lock = self.cache.lock(&metadata.etag, || {
+            (self.on_event)(Event::Note(&format!("waiting for another process that is downloading {file}")));
+        })?;
+        let on_progress = |done| {
+            if self.client.settings.progress {
+                (self.on_event)(Event::Download { file, done, total: metadata.size });
+            }
+        };
+        download(&self.client, file, metadata, &self.cache.blob(&metadata.etag)?, &on_progress)?;
+        self.cache.link(commit, file, &metadata.etag)
+    }
+}

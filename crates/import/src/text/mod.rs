@@ -1,0 +1,36 @@
+//! Between text and tokens: the tokenizer, the chat template and a model's sampling defaults.
+
+mod chat;
+mod generation;
+mod python_json;
+mod stream;
+mod tokenizer;
+mod tokenizer_config;
+
+pub use generation::GenerationDefaults;
+pub(crate) use generation::is_generation_key;
+pub use stream::TextStream;
+pub use tokenizer::Tokenizer;
+
+use crate::decoder::CONFIG_FILE;
+
+pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
+const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
+const GENERATION_FILE: &str = "generation_config.json";
+
+/// Every file that [`Tokenizer`] and [`GenerationDefaults`] read. Only `tokenizer.json` must exist.
+pub const TEXT_FILES: &[&str] = &[
+    CONFIG_FILE,
+    TOKENIZER_FILE,
+    TOKENIZER_CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
+    CHAT_TEMPLATE_FILE,
+    GENERATION_FILE,
+];
+
+/// A library's message, which may quote the user's file, on one line.
+fn one_line(message: impl ToString) -> String {
+    message.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
+}

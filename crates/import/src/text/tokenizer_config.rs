@@ -1,0 +1,91 @@
+//! What transformers keeps beside `tokenizer.json`: the roles of special tokens, and the chat template.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anekit_mil::{Context, Result, bail, invalid};
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::AddedToken;
+
+use super::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE};
+use crate::files;
+use crate::json::Keys;
+
+#[derive(Default)]
+pub struct TokenizerConfig {
+    /// The text of `bos_token`, `eos_token` and the like.
+    pub named_tokens: BTreeMap<String, String>,
+    /// Special tokens that have no role of their own.
+    pub extra_tokens: Vec<String>,
+    pub added_tokens: BTreeMap<u32, AddedToken>,
+    pub chat_template: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+impl TokenizerConfig {
+    pub fn load(folder: &Path) -> Result<Self> {
+        let mut config = Self::default();
+        let path = folder.join(TOKENIZER_CONFIG_FILE);
+        let mut keys = Keys::read_optional(&path)?.unwrap_or_default();
+        // transformers reads the older file only for tokenizers saved before this key existed.
+        let is_legacy = !keys.0.contains_key("added_tokens_decoder");
+        config.read_tokens(&mut keys).at(|| path.display())?;
+        let legacy_path = folder.join(SPECIAL_TOKENS_FILE);
+        if is_legacy && let Some(mut legacy) = Keys::read_optional(&legacy_path)? {
+            config.read_tokens(&mut legacy).at(|| legacy_path.display())?;
+        }
+        let template_path = folder.join(CHAT_TEMPLATE_FILE);
+        config.chat_template = if files::is_listed(&template_path) {
+            Some(files::read_text(&template_path)?)
+        } else {
+            inline_template(&mut keys).at(|| path.display())?
+        };
+        Ok(config)
+    }
+
+    fn read_tokens(&mut self, keys: &mut Keys) -> Result<()> {
+        let text = |token: &Value| token.get("content").unwrap_or(token).as_str().map(String::from);
+        for key in ["additional_special_tokens", "extra_special_tokens"] {
+            match keys.take(key)? {
+                Some(Value::Array(tokens)) => self.extra_tokens.extend(tokens.iter().filter_map(text)),
+                Some(Value::Object(named)) => keys.0.extend(named),
+                Some(_) => bail!("`{key}` must be a list of tokens"),
+                None => {}
+            }
+        }
+        // Flags such as `add_bos_token` end the same way, but hold no text.
+        let named = keys.0.iter().filter(|(key, _)| key.ends_with("_token"));
+        self.named_tokens.extend(named.filter_map(|(key, token)| Some((key.clone(), text(token)?))));
+
+        let added: BTreeMap<u32, Value> = keys.take("added_tokens_decoder")?.unwrap_or_default();
+        for (id, token) in added {
+            let content = text(&token).ok_or_else(|| invalid!("the added token {id} has no `content`"))?;
+            let flag = |name: &str| token[name].as_bool();
+            let special = flag("special") == Some(true);
+            let added = AddedToken::from(content, special)
+                .single_word(flag("single_word") == Some(true))
+                .lstrip(flag("lstrip") == Some(true))
+                .rstrip(flag("rstrip") == Some(true))
+                .normalized(flag("normalized").unwrap_or(!special));
+            self.added_tokens.insert(id, added);
+        }
+        Ok(())
+    }
+}
+
+fn inline_template(keys: &mut Keys) -> Result<Option<String>> {
+    if !keys.0.get("chat_template").is_some_and(Value::is_array) {
+        return keys.take("chat_template");
+    }
+    let templates: Vec<NamedTemplate> = keys.take("chat_template")?.unwrap_or_default();
+    match templates.into_iter().find(|template| template.name == "default") {
+        Some(named) => Ok(Some(named.template)),
+        None => bail!("no `chat_template` is named \"default\"; save the one to use as {CHAT_TEMPLATE_FILE}"),
+    }
+}
