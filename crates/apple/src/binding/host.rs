@@ -1,0 +1,72 @@
+//! What kind of Mac this is, according to the kernel.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use anekit_mil::{Error, Result};
+
+use super::library::Library;
+
+/// No public project has confirmed a run on anything older.
+const OLDEST_MACOS: u32 = 15;
+
+struct Kernel {
+    sysctlbyname: unsafe extern "C" fn(*const c_char, *mut c_void, *mut usize, *mut c_void, usize) -> c_int,
+}
+
+impl Kernel {
+    fn open() -> Result<Self> {
+        let system = Library::open("/usr/lib/libSystem.B.dylib")?;
+        // SAFETY: the field has the prototype that <sys/sysctl.h> gives.
+        Ok(Self { sysctlbyname: unsafe { system.symbol(c"sysctlbyname") }? })
+    }
+
+    fn bytes(&self, name: &CStr) -> Option<Vec<u8>> {
+        let mut buffer = [0u8; 256];
+        let mut length = buffer.len();
+        // SAFETY: the kernel writes at most `length` bytes, and a null new value sets nothing.
+        let status = unsafe {
+            (self.sysctlbyname)(
+                name.as_ptr(),
+                buffer.as_mut_ptr().cast(),
+                &mut length,
+                std::ptr::null_mut(),
+                0,
+            )
+        };
+        buffer.get(..length).filter(|_| status == 0).map(<[u8]>::to_vec)
+    }
+
+    fn text(&self, name: &CStr) -> Option<String> {
+        Some(CStr::from_bytes_until_nul(&self.bytes(name)?).ok()?.to_string_lossy().into_owned())
+    }
+
+    /// A flag that does not apply to this Mac may be missing instead of zero.
+    fn flag(&self, name: &CStr) -> bool {
+        self.bytes(name).is_some_and(|bytes| bytes.iter().any(|&byte| byte != 0))
+    }
+}
+
+/// This Mac's processor name, such as "Apple M4 Pro".
+pub fn chip_name() -> Option<String> {
+    Kernel::open().ok()?.text(c"machdep.cpu.brand_string")
+}
+
+/// Refuses the Macs on which the private runtime is not known to work.
+pub fn check() -> Result<()> {
+    let kernel = Kernel::open()?;
+    if kernel.flag(c"sysctl.proc_translated") {
+        return Err(Error::system(
+            "the Neural Engine needs an arm64 build, and this is an Intel build running under Rosetta",
+        ));
+    }
+    if !kernel.flag(c"hw.optional.arm64") {
+        return Err(Error::system("the Neural Engine needs an Apple silicon Mac, and this is an Intel Mac"));
+    }
+    let version = kernel.text(c"kern.osproductversion").unwrap_or_else(|| "of an unknown version".into());
+    match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+        Some(major) if major >= OLDEST_MACOS => Ok(()),
+        _ => Err(Error::system(format!(
+            "the Neural Engine needs macOS {OLDEST_MACOS} or later, and this is macOS {version}"
+        ))),
+    }
+}

@@ -1,0 +1,15 @@
+//! Internal to `anekit`: nothing here is a stable interface.
+//!
+//! Runs programs on the Neural Engine through Apple's private runtime, as `docs/runtime.md` describes.
+//! Every platform has the same interface, so callers need no `cfg`: away from macOS,
+//! [`NeuralEngine::open`] says why there is no engine.
+
+#[cfg(not(any(target_os = "macos", ane_standin)))]
+mod absent;
+#[cfg(any(target_os = "macos", ane_standin))]
+mod binding;
+
+#[cfg(not(any(target_os = "macos", ane_standin)))]
+pub use absent::{NeuralEngine, chip_name};
+#[cfg(any(target_os = "macos", ane_standin))]
+pub use binding::{NeuralEngine, chip_name};
