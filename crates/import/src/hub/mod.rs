@@ -4,8 +4,12 @@ mod cache;
 mod client;
 mod download;
 mod id;
+#[cfg(test)]
+mod mock;
 mod settings;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
