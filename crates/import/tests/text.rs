@@ -61,6 +61,14 @@ fn saved_truncation_is_off_and_configured_tokens_are_added() {
 }
 
 #[test]
+fn an_inconsistent_tokenizer_is_an_error() {
+    let single = json!([{"SpecialToken": {"id": "<undefined>", "type_id": 0}}]);
+    let processor = json!({"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": {}});
+    let copy = edited("llama", "tokenizer.json", json!({"post_processor": processor}));
+    assert_refused(Tokenizer::load(copy.path()).unwrap().encode("a", true), "do not fit together");
+}
+
+#[test]
 fn a_stream_gives_whole_characters_as_soon_as_it_can() {
     let tokenizer = Tokenizer::load(&fixture("llama")).unwrap();
     let encode = |text| tokenizer.encode(text, false).unwrap();

@@ -91,7 +91,8 @@ impl<'a> Client<'a> {
         }
         let lacks = |what| {
             Failure::Lasting(Error::system(format!(
-                "{} gave no valid {what} for {file}, so it may not be a model hub; check HF_ENDPOINT and any proxy",
+                "{} gave no valid {what} for {file}, so it may not be a model hub; check HF_ENDPOINT \
+                 and any proxy",
                 self.origin
             )))
         };

@@ -48,7 +48,8 @@ pub fn download(
     if !intact {
         fs::remove_file(&path).map_err(failed)?;
         return Err(Error::system(format!(
-            "{name} arrived damaged: its size or SHA-256 is not what the hub gave; try again, and check any proxy"
+            "{name} arrived damaged: its size or SHA-256 is not what the hub gave; try again, and \
+             check any proxy"
         )));
     }
     download.partial.sync_data().and_then(|()| fs::rename(&path, blob)).map_err(failed)

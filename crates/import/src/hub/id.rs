@@ -28,7 +28,8 @@ impl ModelId {
         );
         ensure!(
             repository.split('/').all(is_name) && !repository.contains("--"),
-            "{text:?} is neither a folder nor a hub id, which is owner/name in letters, digits, `-`, `_` and `.`"
+            "{text:?} is neither a folder nor a hub id, which is owner/name in letters, digits, `-`, \
+             `_` and `.`"
         );
         ensure!(
             revision.split('/').all(|part| is_name(&part.replace('+', "_"))),

@@ -1,5 +1,6 @@
 //! A model's `tokenizer.json`, set up as transformers sets it up.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -25,12 +26,13 @@ impl Tokenizer {
             "{} has no {TOKENIZER_FILE}; write one with transformers' `AutoTokenizer` and `save_pretrained`",
             folder.display()
         );
-        let parsed = files::read_text(&path)?.parse::<tokenizers::Tokenizer>();
-        let mut inner = parsed
-            .and_then(|mut inner| {
-                inner.with_padding(None).with_truncation(None)?;
-                Ok(inner)
-            })
+        let json = files::read_text(&path)?;
+        let parse = || {
+            let mut inner: tokenizers::Tokenizer = json.parse()?;
+            inner.with_padding(None).with_truncation(None)?;
+            Ok(inner)
+        };
+        let mut inner = contained(parse)
             .map_err(|error| invalid!("not a valid tokenizer ({}); restore the file", one_line(error)))
             .at(|| path.display())?;
         let config = TokenizerConfig::load(folder)?;
@@ -42,7 +44,7 @@ impl Tokenizer {
     /// `add_special_tokens` adds what the model expects round plain text, such as a first token. A
     /// rendered chat already has those.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        match self.inner.encode_fast(text, add_special_tokens) {
+        match contained(|| self.inner.encode_fast(text, add_special_tokens)) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(error) => bail!("the tokenizer cannot encode this text: {}", one_line(error)),
         }
@@ -50,7 +52,7 @@ impl Tokenizer {
 
     /// The text of tokens, without the special ones.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let decoded = self.inner.decode(ids, true);
+        let decoded = contained(|| self.inner.decode(ids, true));
         decoded.map_err(|error| invalid!("the tokenizer cannot decode these tokens: {}", one_line(error)))
     }
 
@@ -88,6 +90,12 @@ impl std::fmt::Debug for Tokenizer {
     }
 }
 
+/// The library panics on some files whose parts do not fit together, which is the file's fault.
+fn contained<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    let inconsistent = |_| Err(format!("the parts of {TOKENIZER_FILE} do not fit together").into());
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(inconsistent)
+}
+
 /// Adds the tokens that only the config lists, and marks as special those that it gives a role.
 fn add_configured_tokens(tokenizer: &mut tokenizers::Tokenizer, config: &TokenizerConfig) -> Result<()> {
     let known = tokenizer.get_added_tokens_decoder();
@@ -98,7 +106,8 @@ fn add_configured_tokens(tokenizer: &mut tokenizers::Tokenizer, config: &Tokeniz
     for (&id, token) in new() {
         ensure!(
             tokenizer.token_to_id(&token.content) == Some(id),
-            "the added token {:?} cannot have the id {id} in {TOKENIZER_FILE}; take both files from one model",
+            "the added token {:?} cannot have the id {id} in {TOKENIZER_FILE}; take both files \
+             from one model",
             token.content
         );
     }
