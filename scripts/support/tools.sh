@@ -11,7 +11,8 @@ apt_install() {
     local package missing=() as_root=()
     command -v dpkg-query >/dev/null || fail "this check needs Debian or Ubuntu, with these packages: $*"
     for package in "$@"; do
-        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+        [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+            missing+=("$package")
     done
     ((${#missing[@]})) || return 0
     if ((EUID != 0)); then

@@ -33,7 +33,8 @@ private_class! {
 
 private_class! {
     InMemoryModel = "_ANEInMemoryModel";
-    + with_descriptor(descriptor: &Descriptor) -> Option<Retained<InMemoryModel>> = [inMemoryModelWithDescriptor:];
+    + with_descriptor(descriptor: &Descriptor) -> Option<Retained<InMemoryModel>>
+        = [inMemoryModelWithDescriptor:];
     - identifier() -> Option<Retained<AnyObject>> = [hexStringIdentifier];
     - local_path() -> Option<Retained<AnyObject>> = [localModelPath];
     - is_compiled() -> bool = [compiledModelExists];

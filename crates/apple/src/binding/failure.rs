@@ -56,8 +56,8 @@ fn chain(outermost: Option<Retained<NSError>>) -> Vec<Link> {
 fn describe(action: &str, chain: &[Link]) -> String {
     if chain.is_empty() {
         return format!(
-            "cannot {action}: Apple's runtime refused without giving an error, which it does when the temporary \
-             folder is not writable or a request is invalid; check that folder and the free disk space"
+            "cannot {action}: Apple's runtime refused without giving an error, which it does when the \
+             temporary folder is not writable or a request is invalid; check that folder and the free disk space"
         );
     }
     let links: Vec<_> = chain

@@ -75,8 +75,8 @@ impl IoSurface {
     pub fn new(functions: Functions, bytes: usize) -> Result<Self> {
         let refused = || {
             Error::system(format!(
-                "cannot allocate a surface of {bytes} bytes for the Neural Engine; close other models or use a \
-                 smaller one"
+                "cannot allocate a surface of {bytes} bytes for the Neural Engine; close other models or use \
+                 a smaller one"
             ))
         };
         let rounded =

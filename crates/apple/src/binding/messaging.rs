@@ -53,7 +53,8 @@ impl<T: Message> Returned for Option<Retained<T>> {
 macro_rules! private_class {
     (
         $type:ident = $name:literal;
-        $(+ $function:ident($($parameter:ident: $parameter_type:ty),*) -> $result:ty = [$($class_selector:tt)+];)*
+        $(+ $function:ident($($parameter:ident: $parameter_type:ty),*) -> $result:ty
+            = [$($class_selector:tt)+];)*
         $(- $method:ident($($argument:ident: $argument_type:ty),*) -> $answer:ty = [$($selector:tt)+];)*
     ) => {
         objc2::extern_class!(
@@ -76,7 +77,8 @@ macro_rules! private_class {
             };
 
             $(pub unsafe fn $function($($parameter: $parameter_type),*) -> $result {
-                let (class, selector) = (<Self as objc2::ClassType>::class(), objc2::sel!($($class_selector)+));
+                let class = <Self as objc2::ClassType>::class();
+                let selector = objc2::sel!($($class_selector)+);
                 // SAFETY: the caller has verified these very types, and the result is not owned.
                 unsafe { Returned::from_raw(class.send_message(selector, ($($parameter,)*))) }
             })*

@@ -26,8 +26,8 @@ impl Procedure {
     pub fn main(attributes: &Property) -> Result<Self> {
         Self::named(attributes, "main").map_err(|problem| {
             Error::system(format!(
-                "cannot use the ports that Apple's runtime reports: {problem}; this version of macOS may have \
-                 changed its private interface"
+                "cannot use the ports that Apple's runtime reports: {problem}; this version of macOS may \
+                 have changed its private interface"
             ))
         })
     }

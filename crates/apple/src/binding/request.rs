@@ -97,8 +97,8 @@ fn request_object(
 ) -> Result<Retained<RequestObject>> {
     let refused = || {
         Error::system(format!(
-            "cannot {BIND}: Apple's runtime refused a request with {} inputs and {} outputs; it takes 1 to 255 \
-             of each",
+            "cannot {BIND}: Apple's runtime refused a request with {} inputs and {} outputs; it takes 1 to \
+             255 of each",
             inputs.len(),
             outputs.len()
         ))

@@ -1,0 +1,96 @@
+// Injected faults, complaints about misuse, and the count of what is still alive at exit.
+
+#import "standin.h"
+#include <unistd.h>
+
+static const char *const FAULTS[] = {
+    "no-engine",      "intel",          "rosetta",        "old-macos",    "missing-selector",
+    "changed-type",   "reject-compile", "stale-cache",    "no-resources", "overlapping-rows",
+    "evaluate-fails", "silent-failure", "exception",      "wrong-result",
+};
+static const char *const COUNTED[CounterCount] = {"objects", "surfaces", "loaded programs"};
+enum { FailedAudit = 70 };
+
+static long counts[CounterCount];
+static bool has_complained;
+
+BOOL fault(const char *name) {
+    const char *wanted = getenv("STANDIN_FAULT");
+    return wanted && strcmp(wanted, name) == 0;
+}
+
+// STANDIN_LOG lets the script see the complaints of a process whose output a test has captured.
+static void record(const char *message) {
+    __atomic_store_n(&has_complained, true, __ATOMIC_SEQ_CST);
+    fprintf(stderr, "stand-in: %s\n", message);
+    const char *path = getenv("STANDIN_LOG");
+    FILE *log = path ? fopen(path, "a") : NULL;
+    if (log) {
+        fprintf(log, "%s\n", message);
+        fclose(log);
+    }
+}
+
+static void record_formatted(NSString *format, va_list arguments) {
+    NSAutoreleasePool *pool = [NSAutoreleasePool new];
+    record([[[[NSString alloc] initWithFormat:format arguments:arguments] autorelease] UTF8String]);
+    [pool release];
+}
+
+void complain(NSString *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    record_formatted(format, arguments);
+    va_end(arguments);
+}
+
+void require(BOOL condition, NSString *format, ...) {
+    if (condition) return;
+    va_list arguments;
+    va_start(arguments, format);
+    record_formatted(format, arguments);
+    va_end(arguments);
+    [NSException raise:NSInvalidArgumentException format:@"the stand-in was misused"];
+}
+
+void require_pool(void) {
+    if (![NSAutoreleasePool currentPool]) record("a call was made without pool");
+}
+
+// Foundation only logs to report misuse, such as an autorelease without a pool or a message to a zombie.
+static void record_foundation_log(NSString *message) { complain(@"%@", message); }
+
+void count(Counter counter, long change) { __atomic_add_fetch(&counts[counter], change, __ATOMIC_SEQ_CST); }
+
+// For tests that look before the process exits.
+long standin_live(Counter counter) { return __atomic_load_n(&counts[counter], __ATOMIC_SEQ_CST); }
+
+@implementation StandinObject
++ (id)allocWithZone:(NSZone *)zone {
+    require_pool();
+    count(LiveObjects, 1);
+    return [super allocWithZone:zone];
+}
+
+- (void)dealloc {
+    require_pool();
+    count(LiveObjects, -1);
+    [super dealloc];
+}
+@end
+
+__attribute__((constructor)) static void start_audit(void) {
+    _NSLog_printf_handler = record_foundation_log;
+    bool known = !getenv("STANDIN_FAULT");
+    for (size_t i = 0; i < sizeof FAULTS / sizeof *FAULTS; i++) known |= fault(FAULTS[i]);
+    if (!known) record("STANDIN_FAULT names no known fault");
+}
+
+__attribute__((destructor)) static void finish_audit(void) {
+    for (Counter counter = 0; counter < CounterCount; counter++) {
+        char message[64];
+        snprintf(message, sizeof message, "leaked %s: %ld", COUNTED[counter], standin_live(counter));
+        if (standin_live(counter) != 0) record(message);
+    }
+    if (has_complained) _exit(FailedAudit);
+}

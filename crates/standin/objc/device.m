@@ -1,0 +1,59 @@
+// The Mac that the stand-in claims to be, and the form of its errors.
+
+#import "standin.h"
+#include <ctype.h>
+
+const char *chip(void) { return getenv("STANDIN_CHIP") ?: "m4"; }
+
+static int answer(const void *value, size_t length, void *buffer, size_t *capacity) {
+    if (length > *capacity) return -1;
+    memcpy(buffer, value, *capacity = length);
+    return 0;
+}
+
+int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_value, size_t new_length) {
+    if (new_value || new_length) complain(@"%s must not be set", name);
+    if (strcmp(name, "machdep.cpu.brand_string") == 0) {
+        char brand[64];
+        snprintf(brand, sizeof brand, "Apple %s", chip());
+        brand[strlen("Apple ")] = toupper(brand[strlen("Apple ")]);
+        return answer(brand, strlen(brand) + 1, buffer, capacity);
+    }
+    if (strcmp(name, "kern.osproductversion") == 0) {
+        const char *version = fault("old-macos") ? "14.7.1" : "15.0";
+        return answer(version, strlen(version) + 1, buffer, capacity);
+    }
+    // An Intel Mac has neither of the flags.
+    if (fault("intel")) return -1;
+    int yes = 1, translated = fault("rosetta");
+    if (strcmp(name, "hw.optional.arm64") == 0) return answer(&yes, sizeof yes, buffer, capacity);
+    if (strcmp(name, "sysctl.proc_translated") == 0) return answer(&translated, sizeof yes, buffer, capacity);
+    return -1;
+}
+
+@interface _ANEDeviceInfo : StandinObject
+@end
+
+@implementation _ANEDeviceInfo
++ (BOOL)hasANE {
+    require_pool();
+    return !fault("no-engine");
+}
+
++ (BOOL)isVirtualMachine {
+    require_pool();
+    return fault("no-engine");
+}
+@end
+
+NSError *make_error(NSString *domain, NSInteger code, NSString *description, NSError *underlying) {
+    NSMutableDictionary *details = [NSMutableDictionary dictionary];
+    [details setObject:description forKey:NSLocalizedDescriptionKey];
+    if (underlying) [details setObject:underlying forKey:NSUnderlyingErrorKey];
+    return [NSError errorWithDomain:domain code:code userInfo:details];
+}
+
+BOOL engine_error(NSError **slot, NSInteger code, NSString *description) {
+    *slot = make_error(@"com.apple.appleneuralengine", code, description, nil);
+    return NO;
+}
