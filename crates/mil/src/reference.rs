@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use crate::ops::Call;
-use crate::{Context, Function, Result, Tensor, ensure};
+use crate::{Context, Function, Result, Tensor, ValueId, ensure, invalid};
 
 /// The contents of states, by name. One that is missing starts as zeros.
 pub type States = HashMap<String, Tensor>;
@@ -28,13 +28,17 @@ pub fn evaluate(function: &Function, arguments: &[Tensor], states: &mut States) 
             values[target.0] = Some(tensor);
         }
     }
-    let value = |id: crate::ValueId| values[id.0].as_ref().or(function.constant(id));
     states.extend(
-        function.states().filter_map(|state| Some((function[state].name.clone(), value(state)?.clone()))),
+        function.states().filter_map(|state| Some((function[state].name.clone(), values[state.0].clone()?))),
     );
-    let output = |&id| match value(id) {
+    outputs(function, &values)
+}
+
+/// Picks a function's outputs from its computed values, in their declared types.
+pub fn outputs(function: &Function, values: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
+    let output = |&id: &ValueId| match values[id.0].as_ref().or(function.constant(id)) {
         Some(tensor) => Ok(tensor.cast(function.ty(id).dtype)),
-        None => Err(crate::invalid!("the output `{}` is not a tensor", function[id].name)),
+        None => Err(invalid!("the output `{}` is not a tensor", function[id].name)),
     };
     function.body.outputs.iter().map(output).collect()
 }

@@ -83,3 +83,41 @@ pub fn offset(mut index: usize, shape: &[usize], strides: &[isize]) -> isize {
     }
     offset
 }
+
+/// Walks a broadcast result in rows, each as long as both operands allow: along a row an operand either
+/// runs in step or repeats one element.
+pub struct BroadcastRows {
+    outer: Vec<usize>,
+    width: usize,
+    /// Each operand's strides over the outer axes, and its elements in a row.
+    operands: [(Vec<isize>, usize); 2],
+}
+
+impl BroadcastRows {
+    pub fn new(result: &[usize], operands: [&[usize]; 2]) -> Self {
+        let rank = result.len();
+        let operands = operands.map(|shape| with_rank(shape, rank));
+        let is_row = |first: usize| {
+            operands
+                .iter()
+                .all(|shape| shape[first..] == result[first..] || shape[first..].iter().all(|&dim| dim == 1))
+        };
+        let first = (0..rank).find(|&first| is_row(first)).unwrap_or(rank);
+        let operands = operands.map(|shape| {
+            (broadcast_strides(&shape, rank)[..first].to_vec(), shape[first..].iter().product())
+        });
+        Self { outer: result[..first].to_vec(), width: result[first..].iter().product(), operands }
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The elements of each operand that make up a row.
+    pub fn sources(&self, row: usize) -> [std::ops::Range<usize>; 2] {
+        self.operands.each_ref().map(|(strides, length)| {
+            let start = offset(row, &self.outer, strides) as usize;
+            start..start + length
+        })
+    }
+}

@@ -37,7 +37,7 @@ pub(super) const OPS: &[OpDef] = &[
     unary!("sin", f64::sin),
     unary!("cos", f64::cos),
     unary!("tanh", f64::tanh),
-    unary!("erf", libm::erf),
+    unary!("erf", erf),
     unary!("relu", |x| if x < 0.0 { 0.0 } else { x }),
     unary!("sigmoid", sigmoid),
     unary!("silu", |x| x * sigmoid(x)),
@@ -60,6 +60,10 @@ pub(super) const OPS: &[OpDef] = &[
     binary!("maximum", |x, y| if x > y || x.is_nan() { x } else { y }),
     binary!("minimum", |x, y| if x < y || x.is_nan() { x } else { y }),
 ];
+
+pub fn erf(x: f64) -> f64 {
+    libm::erf(x)
+}
 
 pub fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
@@ -97,7 +101,7 @@ impl Gelu {
 
     pub fn apply(self, x: f64) -> f64 {
         x * match self {
-            Self::Exact => 0.5 * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)),
+            Self::Exact => 0.5 * (1.0 + erf(x / std::f64::consts::SQRT_2)),
             Self::Tanh => 0.5 * (1.0 + (Self::LINEAR * x + Self::CUBIC * x * x * x).tanh()),
             Self::Sigmoid => sigmoid(Self::SLOPE * x),
         }

@@ -1,0 +1,16 @@
+//! Internal to `anekit`: nothing here is a stable interface.
+//!
+//! Turns a portable graph into a [`Plan`] for one chip: programs in the forms that others have run on
+//! the Neural Engine, and host steps for the rest. It touches no file and no device.
+
+mod chip;
+mod lower;
+pub mod passes;
+pub mod plan;
+mod planner;
+pub mod rules;
+
+pub use chip::Chip;
+pub use lower::LANES;
+pub use plan::Plan;
+pub use planner::{PlanOptions, plan, plan_as_is};

@@ -1,0 +1,155 @@
+//! Lowers portable ops to the fp16, rank-4 forms that others have run on the engine.
+//!
+//! Whether an op can run there is found by trying: it is lowered alone and the result is put to the
+//! [rules](crate::rules). So a limit is stated only there, and a refusal here is just an error whose
+//! message becomes the reason for a host step.
+
+mod attention;
+mod elementwise;
+mod emit;
+mod forms;
+mod movement;
+mod products;
+mod range;
+mod reductions;
+
+use std::collections::{HashMap, HashSet};
+
+use anekit_mil::ops::{Call, layout};
+use anekit_mil::{Builder, Context, Function, Op, Result, ValueId, bail, ensure};
+
+pub(crate) use emit::to_fp16;
+use forms::{Form, Forms};
+use range::Range;
+
+use crate::PlanOptions;
+use crate::plan::Binding;
+use crate::rules::{self, Severity};
+
+/// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
+pub const LANES: usize = 64;
+
+/// What is known of a function's values, carried from one of its programs to the next.
+pub struct Knowledge<'a> {
+    source: &'a Function,
+    options: &'a PlanOptions,
+    /// Values that lead to an op which works channel-first, and so are best brought in that way.
+    prefer_channels: HashSet<ValueId>,
+    ranges: HashMap<ValueId, Range>,
+    /// How earlier programs returned their results. Reading one the same way needs no copy.
+    exported: HashMap<ValueId, Vec<Binding>>,
+}
+
+impl<'a> Knowledge<'a> {
+    pub fn new(source: &'a Function, options: &'a PlanOptions) -> Self {
+        let mut prefer_channels = HashSet::new();
+        for op in source.body.ops.iter().rev() {
+            let works_on_channels =
+                matches!(op.kind.as_str(), "linear" | "rms_norm" | "layer_norm" | "rope" | "attention");
+            let passes_on =
+                || elementwise::handles(&op.kind) || layout::is_reshape(&op.kind) || op.kind == "cast";
+            if works_on_channels
+                || (passes_on() && op.results.iter().any(|result| prefer_channels.contains(result)))
+            {
+                prefer_channels.extend(op.operands());
+            }
+        }
+        Self { source, options, prefer_channels, ranges: HashMap::new(), exported: HashMap::new() }
+    }
+}
+
+pub struct Lowered {
+    pub function: Function,
+    pub inputs: Vec<Binding>,
+    pub outputs: Vec<Binding>,
+}
+
+struct Lowerer<'a, 'k> {
+    knowledge: &'k mut Knowledge<'a>,
+    builder: Builder,
+    forms: HashMap<ValueId, Forms>,
+    /// Ops already made, by kind and operands, so that asking twice costs nothing.
+    made: HashMap<(String, Vec<ValueId>), ValueId>,
+    inputs: Vec<Binding>,
+    outputs: Vec<Binding>,
+    /// Only shapes matter, so large weights are not prepared.
+    is_trial: bool,
+}
+
+/// Why an op cannot run on the engine, if it cannot.
+pub fn obstacle(knowledge: &mut Knowledge, op: &Op) -> Option<String> {
+    let chip = knowledge.options.chip;
+    let lowered = match Lowerer::new(knowledge, true).op_alone(op) {
+        Ok(lowered) => lowered,
+        Err(refusal) => return Some(refusal.to_string()),
+    };
+    let broken = rules::check(&lowered.function, chip)
+        .into_iter()
+        .find(|finding| finding.rule.severity == Severity::Error);
+    broken.map(|finding| format!("{} ({})", finding.rule.statement, finding.rule.id))
+}
+
+/// Makes one program of ops that have no [`obstacle`].
+pub fn lower(knowledge: &mut Knowledge, ops: &[&Op], outputs: &[ValueId]) -> Result<Lowered> {
+    let source = knowledge.source;
+    let mut lowerer = Lowerer::new(knowledge, false);
+    for op in ops {
+        lowerer.op(op).at(|| source.describe(op))?;
+    }
+    for &output in outputs {
+        let bindings = lowerer.export(output)?;
+        lowerer.knowledge.exported.insert(output, bindings);
+    }
+    Ok(lowerer.finish())
+}
+
+impl<'a, 'k> Lowerer<'a, 'k> {
+    fn new(knowledge: &'k mut Knowledge<'a>, is_trial: bool) -> Self {
+        let (forms, made, inputs, outputs) = Default::default();
+        Self { knowledge, builder: Builder::new("main"), forms, made, inputs, outputs, is_trial }
+    }
+
+    fn source(&self) -> &'a Function {
+        self.knowledge.source
+    }
+
+    fn op_alone(mut self, op: &Op) -> Result<Lowered> {
+        self.op(op)?;
+        self.export(op.results[0])?;
+        Ok(self.finish())
+    }
+
+    fn op(&mut self, op: &Op) -> Result<()> {
+        self.builder.origin = op.origin.clone();
+        let call = &Call::new(self.source(), op);
+        let result = call.result_type();
+        ensure!(result.dtype.is_float(), "the engine has no {} arithmetic", result.dtype);
+        let is_empty = |value| call.function.ty(value).count() == 0;
+        ensure!(!op.operands().any(is_empty) && result.count() > 0, "no dimension may be 0 (R-ZERO-DIM)");
+        let form: Form = match op.kind.as_str() {
+            "linear" => self.linear(call)?,
+            "matmul" => self.matmul(call)?,
+            "conv" => self.conv(call)?,
+            "rope" => self.rope(call)?,
+            "attention" => self.attention(call)?,
+            "rms_norm" | "layer_norm" => self.norm(call)?,
+            "softmax" => self.softmax(call)?,
+            "reduce_sum" | "reduce_mean" | "reduce_max" | "reduce_min" => self.reduction(call)?,
+            "transpose" => self.transpose(call)?,
+            "concat" => self.concat(call)?,
+            kind if layout::is_slice(kind) => self.slice(call)?,
+            // Everything is fp16 here, and a form does not depend on the value's shape.
+            kind if layout::is_reshape(kind) || kind == "cast" => self.any_form(call.id("x")?)?,
+            kind if elementwise::handles(kind) => self.elementwise(call)?,
+            "gather" => bail!("the engine has no gather"),
+            kind => bail!("no form of {kind} is known to be right on the engine"),
+        };
+        self.forms.insert(op.results[0], vec![form]);
+        Ok(())
+    }
+
+    fn finish(self) -> Lowered {
+        let function = crate::passes::prune(&self.builder.finish());
+        Lowered { function: emit::with_name_attributes(function), inputs: self.inputs, outputs: self.outputs }
+    }
+}

@@ -1,0 +1,110 @@
+//! Prepares functions and runs them step by step.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anekit_mil::ops::Call;
+use anekit_mil::{Context, Function, Result, Tensor, reference};
+
+use crate::fusion::{self, Step};
+use crate::gemm::Machine;
+use crate::kernels::{attention, elementwise, norm, products};
+use crate::weights::{Packed, Weights};
+use crate::{Isa, Threads};
+
+/// The engine. Its clones, and all that they prepare, share threads, buffers and packed weights.
+#[derive(Clone)]
+pub struct Cpu {
+    machine: Machine,
+    weights: Arc<Mutex<Weights>>,
+}
+
+/// The contents of states, by name, in the layout that their kernel wants. They start as zeros.
+#[derive(Default)]
+pub struct States(pub(crate) HashMap<String, Vec<f32>>);
+
+pub struct Executable {
+    machine: Machine,
+    function: Function,
+    steps: Vec<(Step, Option<Packed>)>,
+}
+
+impl Cpu {
+    pub fn new(threads: Threads) -> Self {
+        Self::with_isa(threads, Isa::available()[0])
+    }
+
+    pub fn with_isa(threads: Threads, isa: Isa) -> Self {
+        Self { machine: Machine { isa, threads, buffers: Default::default() }, weights: Default::default() }
+    }
+
+    /// Prepares a function whose shapes are fixed.
+    pub fn prepare(&self, function: Function) -> Result<Executable> {
+        let steps = fusion::steps(&function);
+        let matrix = |step: &Step| {
+            let op = &function.body.ops[step.op];
+            function.constant(op.arg("weight")?).filter(|weight| op.kind == "linear" && weight.count() > 0)
+        };
+        let matrices: Vec<_> = steps.iter().filter_map(matrix).collect();
+        let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut packed = weights.pack(&matrices, &self.machine.threads)?.into_iter();
+        let with_weights = |step| {
+            let packed = matrix(&step).and_then(|_| packed.next());
+            (step, packed)
+        };
+        let steps = steps.into_iter().map(with_weights).collect();
+        Ok(Executable { machine: self.machine.clone(), function, steps })
+    }
+}
+
+impl Executable {
+    pub fn function(&self) -> &Function {
+        &self.function
+    }
+
+    /// Runs the function on its [arguments](Function::arguments), in order.
+    pub fn run(&self, arguments: &[Tensor], states: &mut States) -> Result<Vec<Tensor>> {
+        let function = &self.function;
+        reference::check_arguments(function, arguments)?;
+        let mut values = vec![None; function.values.len()];
+        for (input, tensor) in function.arguments().zip(arguments) {
+            values[input.0] = Some(tensor.clone());
+        }
+        for (step, packed) in &self.steps {
+            let op = &function.body.ops[step.op];
+            let call = Call::with_values(function, op, &values);
+            let results = self.step(&call, step, packed.as_ref(), states).at(|| function.describe(op))?;
+            for (result, tensor) in step.results.iter().zip(results) {
+                values[result.0] = Some(tensor);
+            }
+            step.last_uses.iter().for_each(|value| values[value.0] = None);
+        }
+        reference::outputs(function, &values)
+    }
+
+    fn step(
+        &self,
+        call: &Call,
+        step: &Step,
+        packed: Option<&Packed>,
+        states: &mut States,
+    ) -> Result<Vec<Tensor>> {
+        let machine = &self.machine;
+        let has_empty_operand = call.op.operands().any(|operand| call.function.ty(operand).count() == 0);
+        let result = match call.op.kind.as_str() {
+            _ if has_empty_operand => None,
+            "linear" => Some(products::linear(machine, call, packed, &step.tails)?),
+            "matmul" => Some(products::matmul(machine, call)?),
+            "conv" => Some(products::conv(machine, call)?),
+            "attention" => Some(attention::attention(machine, call, states)?),
+            "rope" => Some(attention::rope(machine, call)?),
+            "rms_norm" | "layer_norm" => norm::norm(machine, call)?,
+            "softmax" => norm::softmax(machine, call)?,
+            _ => elementwise::run(machine, call)?,
+        };
+        match result {
+            Some(buffer) => Ok(vec![buffer.into_tensor(&call.result_type().shape)]),
+            None => call.evaluate(),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Internal to `anekit`: nothing here is a stable interface.
+//!
+//! Runs portable graphs in fp32. Weights keep their stored type and are widened in registers, so
+//! decoding streams half the bytes of an fp32 engine. An op without a kernel runs its plain definition.
+
+mod buffers;
+mod executable;
+mod fusion;
+mod gemm;
+mod kernels;
+mod threads;
+mod weights;
+
+pub use executable::{Cpu, Executable, States};
+pub use gemm::Isa;
+pub use threads::Threads;

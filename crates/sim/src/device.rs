@@ -1,0 +1,121 @@
+//! The simulator as an [`Engine`].
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use anekit_compiler::{Chip, rules};
+use anekit_cpu::Threads;
+use anekit_mil::blob::{self, WEIGHT_FILE};
+use anekit_mil::device::{Engine, Layout, Port, Ports, Source, Surface};
+use anekit_mil::{Error, Result, ValueId, ensure, invalid, text, verify};
+
+use crate::interpreter::Interpreter;
+
+/// What the padding of an output row is filled with: as fp16, a large number that no one should read.
+const GARBAGE: u8 = 0x7A;
+
+#[derive(Clone)]
+pub struct Simulator {
+    chip: Chip,
+    threads: Threads,
+}
+
+#[derive(Clone)]
+pub struct Program(Arc<(Interpreter, Ports)>);
+
+#[derive(Clone)]
+pub struct Memory(Arc<RwLock<Vec<u8>>>);
+
+pub struct Request {
+    program: Program,
+    inputs: Vec<Memory>,
+    outputs: Vec<Memory>,
+}
+
+impl Simulator {
+    pub fn new(chip: Chip, threads: Threads) -> Self {
+        Self { chip, threads }
+    }
+}
+
+impl Engine for Simulator {
+    type Program = Program;
+    type Surface = Memory;
+    type Request = Request;
+
+    fn load(&self, source: &Source) -> Result<(Program, Ports)> {
+        let mut program = text::parse(&source.text)?;
+        blob::load(&mut program, |path| {
+            ensure!(
+                path == WEIGHT_FILE,
+                "the program reads {path}, but its one weight file is {WEIGHT_FILE}"
+            );
+            Ok(source.weights.clone())
+        })?;
+        let function =
+            program.function("main").ok_or_else(|| invalid!("the program has no function `main`"))?;
+        verify(function)?;
+        let interpreter = Interpreter::new(function.clone(), self.chip, self.threads.clone())?;
+        rules::enforce(function, self.chip)?;
+        let port =
+            |&id: &ValueId| Port { name: function[id].name.clone(), layout: Layout::padded(function.ty(id)) };
+        let ports = Ports {
+            inputs: function.body.inputs.iter().map(port).collect(),
+            outputs: function.body.outputs.iter().map(port).collect(),
+        };
+        Ok((Program(Arc::new((interpreter, ports.clone()))), ports))
+    }
+
+    fn surface(&self, bytes: usize) -> Result<Memory> {
+        Ok(Memory(Arc::new(RwLock::new(vec![0; bytes]))))
+    }
+
+    fn bind(&self, program: &Program, inputs: &[Memory], outputs: &[Memory]) -> Result<Request> {
+        let (_, ports) = &*program.0;
+        for (ports, surfaces) in [(&ports.inputs, inputs), (&ports.outputs, outputs)] {
+            if ports.len() != surfaces.len() {
+                return Err(Error::system(format!(
+                    "{} surfaces were given for {} ports",
+                    surfaces.len(),
+                    ports.len()
+                )));
+            }
+            for (port, surface) in ports.iter().zip(surfaces) {
+                let (needed, given) = (port.layout.bytes(), surface.read(<[u8]>::len)?);
+                if given < needed {
+                    return Err(Error::system(format!(
+                        "port `{}` needs {needed} bytes, but its surface has {given}",
+                        port.name
+                    )));
+                }
+            }
+        }
+        Ok(Request { program: program.clone(), inputs: inputs.to_vec(), outputs: outputs.to_vec() })
+    }
+
+    fn evaluate(&self, request: &mut Request) -> Result<()> {
+        let (interpreter, ports) = &*request.program.0;
+        let read = |(port, surface): (&Port, &Memory)| {
+            surface.read(|bytes| port.layout.read(bytes, port.layout.width()))
+        };
+        let inputs = ports.inputs.iter().zip(&request.inputs).map(read).collect::<Result<Vec<_>>>()?;
+        for ((port, surface), tensor) in
+            ports.outputs.iter().zip(&request.outputs).zip(interpreter.run(inputs)?)
+        {
+            surface.write(|bytes| {
+                bytes[..port.layout.bytes()].fill(GARBAGE);
+                port.layout.write(&tensor, bytes);
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Surface for Memory {
+    fn read<R>(&self, access: impl FnOnce(&[u8]) -> R) -> Result<R> {
+        Ok(access(&self.0.read().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    fn write<R>(&self, access: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
+        Ok(access(&mut self.0.write().unwrap_or_else(PoisonError::into_inner)))
+    }
+}

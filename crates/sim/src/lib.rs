@@ -1,0 +1,15 @@
+//! Internal to `anekit`: nothing here is a stable interface.
+//!
+//! Runs the text and weight bytes that Apple's compiler would get, on row-padded surfaces, with the
+//! arithmetic that others have measured on the chip. It never sees a portable graph, so a fault in
+//! lowering shows here just as it would on a Mac.
+
+mod device;
+mod elementwise;
+mod interpreter;
+mod mac;
+mod products;
+mod reductions;
+mod tables;
+
+pub use device::Simulator;
