@@ -9,6 +9,7 @@ pub mod passes;
 pub mod plan;
 mod planner;
 pub mod rules;
+mod validate;
 
 pub use chip::Chip;
 pub use lower::LANES;

@@ -1,0 +1,100 @@
+//! Compiling a model to a folder.
+
+use std::path::Path;
+
+use anekit_compiler::{Plan, passes};
+use anekit_mil::ensure;
+
+use crate::source::Source;
+use crate::{Chip, Options, Result, folder, runtime};
+
+/// What a model was compiled to.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PlanSummary {
+    /// The chip that the plan is for.
+    pub chip: Chip,
+    /// Each engine program's folder, relative to the compiled folder.
+    pub programs: Vec<String>,
+    /// The ways to call the plan: `main`, or `prefill` and `decode` for a language model.
+    pub entries: Vec<EntrySummary>,
+}
+
+/// One way to call a plan.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EntrySummary {
+    /// The entry's name.
+    pub name: String,
+    /// How many programs the engine runs in one call.
+    pub dispatches: usize,
+    /// The share of the multiply-adds that the engine does.
+    pub engine_mac_fraction: f64,
+    /// The ops that run on the host.
+    pub host_ops: Vec<HostOp>,
+}
+
+/// An op that runs on the host.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct HostOp {
+    /// Its layer, or its result's name.
+    pub name: String,
+    /// Its kind, such as `gather`.
+    pub op: String,
+    /// Why the engine does not run it.
+    pub reason: String,
+}
+
+impl PlanSummary {
+    pub(crate) fn of(plan: &Plan) -> Self {
+        let entries = plan.entries.iter().map(|entry| EntrySummary {
+            name: entry.name.clone(),
+            dispatches: entry.dispatches(),
+            engine_mac_fraction: entry.engine_mac_fraction(),
+            host_ops: entry
+                .host_ops()
+                .map(|op| HostOp { name: op.name.clone(), op: op.op.clone(), reason: op.reason.clone() })
+                .collect(),
+        });
+        Self {
+            chip: Chip(plan.chip),
+            programs: (0..plan.programs.len()).map(folder::program_folder).collect(),
+            entries: entries.collect(),
+        }
+    }
+}
+
+/// Compiles a MIL file, or a language model by Hugging Face id or folder, into `destination`.
+///
+/// This needs no Mac. [`Model::load`](crate::Model::load) and [`LanguageModel::load`](crate::LanguageModel::load)
+/// open the result on any device. An earlier plan at `destination` is replaced; any other content is an error.
+pub fn compile(
+    model: impl AsRef<Path>,
+    destination: impl AsRef<Path>,
+    options: &Options,
+) -> Result<PlanSummary> {
+    folder::check_destination(destination.as_ref())?;
+    let source = Source::open(model.as_ref(), options)?;
+    ensure!(
+        source.plan.is_none(),
+        "{} is compiled already; give the original model",
+        model.as_ref().display()
+    );
+    let chip = runtime::chosen_chip(options);
+    let (plan, portable) = if let Some(language) = &source.language {
+        // Better to learn of a missing tokenizer now than on the machine that the folder is for.
+        anekit_import::Tokenizer::load(&language.folder)?;
+        (source.language_plan(chip, options)?, source.program.functions)
+    } else {
+        let shapes: Vec<_> =
+            options.shapes.iter().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
+        let fixed = passes::fix_shapes(source.graph(), &shapes)?;
+        (
+            source.graph_plan(&fixed, chip, options)?,
+            vec![anekit_mil::Function { name: "main".into(), ..fixed }],
+        )
+    };
+    folder::save(destination.as_ref(), portable, source.language.as_ref(), &plan)?;
+    Ok(PlanSummary::of(&plan))
+}

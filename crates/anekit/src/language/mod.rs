@@ -1,0 +1,233 @@
+//! Generating and scoring text.
+
+mod decoder;
+mod prompt;
+mod sampler;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::Instant;
+
+use anekit_import::{GenerationDefaults, Tokenizer};
+use anekit_mil::{bail, ensure};
+
+use decoder::Decoder;
+pub use prompt::{Message, Prompt};
+pub use sampler::GenerateOptions;
+use sampler::{Sampler, log_probability};
+
+use crate::runtime::Target;
+use crate::source::{Language, Source};
+use crate::{Device, Options, PlanSummary, Result};
+
+/// A causal language model with its tokenizer and its key/value cache.
+///
+/// The cache lasts between calls, so a prompt that continues the last one is only computed from where they part.
+///
+/// ```no_run
+/// use std::ops::ControlFlow;
+/// use anekit::{GenerateOptions, LanguageModel, Options, Prompt};
+///
+/// let mut model = LanguageModel::load(LanguageModel::DEFAULT, &Options::new())?;
+/// model.stream(&Prompt::user("Why is the sky blue?"), &GenerateOptions::new(), |text| {
+///     print!("{text}");
+///     ControlFlow::Continue(())
+/// })?;
+/// # Ok::<(), anekit::Error>(())
+/// ```
+pub struct LanguageModel {
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    defaults: GenerationDefaults,
+    language: Language,
+    options: Options,
+}
+
+/// Why generation stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model ended its text.
+    End,
+    /// The limit on new tokens was reached.
+    MaxTokens,
+    /// The context is full.
+    Context,
+    /// The caller asked to stop.
+    Stopped,
+}
+
+/// Generated text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Generation {
+    /// The new text, without special tokens.
+    pub text: String,
+    /// The prompt's ids, after any chat template.
+    pub prompt_tokens: Vec<u32>,
+    /// The new ids, including the end token if there was one.
+    pub tokens: Vec<u32>,
+    /// Why there are no more.
+    pub finish: Finish,
+    /// Prompt tokens computed each second, not counting those found in the cache.
+    pub prefill_tokens_per_s: Option<f64>,
+    /// New tokens each second, after the first. `None` if there was only one.
+    pub decode_tokens_per_s: Option<f64>,
+}
+
+/// How likely a model finds a text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Score {
+    /// The text's ids.
+    pub tokens: Vec<u32>,
+    /// The natural logarithm of the probability of each token after the first.
+    pub logprobs: Vec<f32>,
+    /// `exp` of the negated mean of those.
+    pub perplexity: f64,
+}
+
+/// Reads a text file as people save them: UTF-8 with or without a BOM, or UTF-16 with one. CRLF becomes LF.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    Ok(anekit_import::files::read_text(path.as_ref())?)
+}
+
+impl LanguageModel {
+    /// The model that the command line uses unless told otherwise.
+    pub const DEFAULT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+    /// Loads a model by Hugging Face id, downloading it if need be, or from a Hugging Face or compiled folder.
+    pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        let target = Target::choose(options)?;
+        let source = Source::open(model.as_ref(), options)?;
+        let Some(language) = source.language.clone() else {
+            bail!("{} is not a language model; use it with run", model.as_ref().display());
+        };
+        let defaults = GenerationDefaults::load(&language.folder)?;
+        let tokenizer = Tokenizer::load(&language.folder)?;
+        let decoder = Decoder::new(source, target, options)?;
+        Ok(Self { decoder, tokenizer, defaults, language, options: options.clone() })
+    }
+
+    /// Where the model runs; never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.decoder.device()
+    }
+
+    /// How the model is laid out on the engine; `None` on the CPU.
+    pub fn plan(&self) -> Option<&PlanSummary> {
+        self.decoder.plan()
+    }
+
+    /// How many tokens the model holds.
+    pub fn context(&self) -> usize {
+        self.language.context
+    }
+
+    /// Whether the model can take a [`Prompt::chat`].
+    pub fn has_chat_template(&self) -> bool {
+        self.tokenizer.has_chat_template()
+    }
+
+    /// The ids that the model would be given for a prompt.
+    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        Ok(prompt.tokens(&self.tokenizer)?)
+    }
+
+    /// Continues a prompt.
+    pub fn generate(&mut self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
+        self.stream(prompt, options, |_| ControlFlow::Continue(()))
+    }
+
+    /// Continues a prompt, giving `on_text` each new piece of text. It can stop early with `Break`.
+    pub fn stream(
+        &mut self,
+        prompt: &Prompt,
+        options: &GenerateOptions,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Generation> {
+        let mut sampler = Sampler::new(options, &self.defaults)?;
+        let prompt_tokens = self.tokenize(prompt)?;
+        self.check_length(prompt_tokens.len())?;
+        let (mut all, mut text, mut pieces) =
+            (prompt_tokens.clone(), String::new(), self.tokenizer.stream(&prompt_tokens));
+        let uncached = all.len() - self.decoder.reusable(&all);
+        let (started, mut first_token) = (Instant::now(), None);
+        let finish = loop {
+            if all.len() - prompt_tokens.len() == options.max_tokens {
+                break Finish::MaxTokens;
+            } else if all.len() > self.context() {
+                break Finish::Context;
+            }
+            let token = sampler.pick(self.decoder.next_logits(&all)?, &all);
+            first_token.get_or_insert_with(Instant::now);
+            all.push(token);
+            if !options.ignore_eos && self.defaults.end_tokens.contains(&token) {
+                break Finish::End;
+            }
+            let piece = pieces.push(token)?;
+            text += &piece;
+            if !piece.is_empty() && on_text(&piece).is_break() {
+                break Finish::Stopped;
+            }
+        };
+        let tokens = all.split_off(prompt_tokens.len());
+        let prefill_tokens_per_s = first_token.map(|first| uncached as f64 / (first - started).as_secs_f64());
+        let decode_tokens_per_s = first_token
+            .filter(|_| tokens.len() > 1)
+            .map(|first| (tokens.len() - 1) as f64 / first.elapsed().as_secs_f64());
+        let rest = pieces.finish()?;
+        if !rest.is_empty() && finish != Finish::Stopped {
+            let _ = on_text(&rest);
+        }
+        Ok(Generation {
+            text: text + &rest,
+            prompt_tokens,
+            tokens,
+            finish,
+            prefill_tokens_per_s,
+            decode_tokens_per_s,
+        })
+    }
+
+    fn check_length(&self, tokens: usize) -> Result<()> {
+        let Language { context, max_context, .. } = self.language;
+        ensure!(tokens > 0, "the prompt is empty; give the model some text to continue");
+        let way_out = match tokens <= max_context {
+            true => format!("raise --context (this model allows {max_context}) or shorten the prompt"),
+            false => format!("shorten it, since this model allows a --context of {max_context} at most"),
+        };
+        ensure!(
+            tokens <= context,
+            "the prompt has {tokens} tokens, but the context holds {context}; {way_out}"
+        );
+        Ok(())
+    }
+
+    /// Scores the first `max_tokens` tokens of a text, or all of it, tokenized as a [`Prompt::raw`] is.
+    ///
+    /// A text longer than the context is scored in windows that overlap by half.
+    pub fn score(&mut self, text: &str, max_tokens: Option<usize>) -> Result<Score> {
+        let mut tokens = self.tokenize(&Prompt::raw(text))?;
+        tokens.truncate(max_tokens.unwrap_or(usize::MAX));
+        ensure!(tokens.len() >= 2, "scoring needs at least 2 tokens, and there are {}", tokens.len());
+        self.decoder.check_ids(&tokens)?;
+        let (inputs, context) = (&tokens[..tokens.len() - 1], self.context());
+        if inputs.len() > context {
+            self.options.note(format!(
+                "scoring {} tokens in windows of {context} that overlap by half",
+                tokens.len()
+            ));
+        }
+        let mut logprobs = Vec::with_capacity(inputs.len());
+        while logprobs.len() < inputs.len() {
+            let start = logprobs.len().saturating_sub(context / 2);
+            let window = &inputs[start..inputs.len().min(start + context)];
+            self.decoder.all_logits(window, logprobs.len() - start, |logits| {
+                logprobs.push(log_probability(logits, tokens[logprobs.len() + 1]))
+            })?;
+        }
+        let mean = logprobs.iter().map(|&logprob| f64::from(logprob)).sum::<f64>() / logprobs.len() as f64;
+        Ok(Score { tokens, logprobs, perplexity: (-mean).exp() })
+    }
+}

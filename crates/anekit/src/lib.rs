@@ -1,0 +1,41 @@
+//! Runs neural networks directly on the Apple Neural Engine, on a simulator of it, or on the CPU.
+//!
+//! [`LanguageModel`] generates and scores text. [`Model`] runs any graph: one from a MIL file, or one
+//! built with [`Graph`]. [`compile`] saves either for later. [`Options`] chooses the [`Device`].
+//!
+//! ```
+//! use anekit::{DType, Device, Graph, Model, Options, Tensor};
+//!
+//! let mut graph = Graph::new();
+//! let x = graph.input("x", DType::Fp32, &[1, 2])?;
+//! let weight = graph.constant(&Tensor::from_f32(&[1, 2], vec![3.0, 4.0])?);
+//! let y = graph.linear(x, weight, None)?;
+//! graph.output("y", y)?;
+//!
+//! let mut model = Model::from_graph(&graph, &Options::new().device(Device::Sim))?;
+//! let outputs = model.run(&[("x", Tensor::from_f32(&[1, 2], vec![1.0, 2.0])?)])?;
+//! assert_eq!(outputs["y"].to_f32(), [11.0]);
+//! # Ok::<(), anekit::Error>(())
+//! ```
+
+#![warn(missing_docs)]
+#![forbid(unsafe_code)]
+
+mod compile;
+mod error;
+mod folder;
+mod graph;
+mod language;
+mod model;
+mod options;
+mod runtime;
+mod source;
+mod tensor;
+
+pub use compile::{EntrySummary, HostOp, PlanSummary, compile};
+pub use error::{Error, ErrorKind, Result};
+pub use graph::{Graph, Operand, Value};
+pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};
+pub use model::{Model, Outputs};
+pub use options::{Chip, Device, Event, Options, Placement, Weights};
+pub use tensor::{DType, Tensor};

@@ -1,0 +1,197 @@
+//! What a model's name or path leads to: a portable program, and perhaps a plan already made for it.
+
+use std::path::{Path, PathBuf};
+
+use anekit_compiler::{LANES, Plan, PlanOptions, passes};
+use anekit_import::{Decoder, files, hub};
+use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
+
+use crate::{Event, Options, Placement, Weights, folder};
+
+/// A language model's functions: logits for every position, and for the last alone.
+pub const SCORE: &str = "score";
+pub const NEXT: &str = "next";
+/// A language model's entries on the engine, and how many tokens each takes.
+pub const LANGUAGE_ENTRIES: [(&str, usize); 2] = [("prefill", LANES), ("decode", 1)];
+
+pub struct Source {
+    pub program: Program,
+    /// Present for a language model.
+    pub language: Option<Language>,
+    /// Present for a compiled folder.
+    pub plan: Option<Plan>,
+}
+
+#[derive(Clone)]
+pub struct Language {
+    /// Where the tokenizer and the generation settings are.
+    pub folder: PathBuf,
+    pub context: usize,
+    pub max_context: usize,
+}
+
+impl Source {
+    pub fn open(model: &Path, options: &Options) -> Result<Self> {
+        options.validate()?;
+        let extension = model.extension().map(|extension| extension.to_ascii_lowercase());
+        let source = if model.join(folder::MANIFEST).is_file() {
+            folder::load(model)?
+        } else if model.join("model.mil").is_file() {
+            Self::of_graph(files::load_mil(&model.join("model.mil"))?)
+        } else if let Some(kind @ ("onnx" | "mlmodel" | "mlpackage" | "gguf" | "safetensors" | "bin")) =
+            extension.as_ref().and_then(|name| name.to_str())
+        {
+            bail!(
+                "cannot load {}: .{kind} files are not supported; give a .mil file, a Hugging Face id or folder, or a compiled folder",
+                model.display()
+            );
+        } else if model.is_file() || extension.is_some_and(|extension| extension == "mil") {
+            Self::of_graph(files::load_mil(model)?)
+        } else {
+            Self::of_language_model(model, options)?
+        };
+        source.with_options(options)
+    }
+
+    pub fn of_graph(program: Program) -> Self {
+        Self { program, language: None, plan: None }
+    }
+
+    fn of_language_model(model: &Path, options: &Options) -> Result<Self> {
+        let report = |event: hub::Event| match event {
+            hub::Event::Download { file, done, total } => options.emit(Event::Download { file, done, total }),
+            hub::Event::Note(note) => options.note(note),
+        };
+        let folder =
+            if model.is_dir() { model.into() } else { hub::resolve(&model.to_string_lossy(), &report)? };
+        let Decoder { program, context, max_context, notes, .. } = Decoder::load(&folder, options.context)?;
+        notes.iter().for_each(|note| options.note(note));
+        Ok(Self { program, language: Some(Language { folder, context, max_context }), plan: None })
+    }
+
+    /// Applies the options that change the program, and refuses those that cannot apply to it.
+    pub fn with_options(mut self, options: &Options) -> Result<Self> {
+        options.validate()?;
+        if let Some(plan) = &self.plan {
+            let context = self.language.as_ref().map(|language| language.context);
+            let conflicts = [
+                (
+                    options.chip.is_some_and(|chip| chip.0 != plan.chip),
+                    format!("for {}", plan.chip),
+                    "--chip",
+                ),
+                (
+                    context.is_some() && options.context.is_some() && options.context != context,
+                    format!("with a context of {}", context.unwrap_or(0)),
+                    "--context",
+                ),
+                (options.layers_per_program.is_some(), "already".into(), "--layers-per-program"),
+                (options.weights != Weights::Stored, "already".into(), "--weights"),
+            ];
+            if let Some((_, how, flag)) = conflicts.iter().find(|conflict| conflict.0) {
+                bail!(
+                    "this folder was compiled {how}; drop {flag}, or compile the original model again with it"
+                );
+            }
+        }
+        if self.language.is_some() {
+            let graph_only = [
+                (options.as_is, "--as-is"),
+                (!options.shapes.is_empty(), "--shape"),
+                (options.function.is_some(), "--function"),
+            ];
+            if let Some((_, flag)) = graph_only.iter().find(|flag| flag.0) {
+                bail!("{flag} does not apply to a language model");
+            }
+        } else {
+            ensure!(options.context.is_none(), "--context only applies to a language model");
+            self.keep_chosen_function(options)?;
+        }
+        if options.weights == Weights::Fp16 {
+            ensure!(!options.as_is, "--weights changes a program, so it cannot go with --as-is");
+            passes::weights_to_fp16(&mut self.program.functions)?;
+        }
+        Ok(self)
+    }
+
+    fn keep_chosen_function(&mut self, options: &Options) -> Result<()> {
+        let names: Vec<_> = self.program.functions.iter().map(|function| function.name.clone()).collect();
+        let name = options.function.as_deref().unwrap_or(if names.len() == 1 { &names[0] } else { "main" });
+        self.program.functions.retain(|function| function.name == name);
+        ensure!(
+            !self.program.functions.is_empty(),
+            "there is no function `{name}`; choose one of {} with --function",
+            names.join(", ")
+        );
+        let function = self.graph();
+        ensure!(!function.body.outputs.is_empty(), "the function `{name}` has no outputs");
+        for (input, shape) in &options.shapes {
+            check_input_shape(function, input, shape)?;
+        }
+        Ok(())
+    }
+
+    /// The one function of a source that is not a language model.
+    pub fn graph(&self) -> &Function {
+        &self.program.functions[0]
+    }
+
+    /// One of a language model's functions, for a number of tokens.
+    pub fn language_function(&self, name: &str, tokens: usize) -> Result<Function> {
+        let function =
+            self.program.function(name).ok_or_else(|| invalid!("the model has no function `{name}`"))?;
+        passes::fix_shapes(function, &[("tokens", &[1, tokens]), ("positions", &[1, tokens])])
+    }
+
+    pub fn language_plan(&self, chip: anekit_compiler::Chip, options: &Options) -> Result<Plan> {
+        if let Some(plan) = &self.plan {
+            return Ok(plan.clone());
+        }
+        let entry = |&(name, tokens): &(&str, usize)| {
+            Ok(Function { name: name.into(), ..self.language_function(SCORE, tokens)? })
+        };
+        let entries = LANGUAGE_ENTRIES.iter().map(entry).collect::<Result<Vec<_>>>()?;
+        anekit_compiler::plan(
+            &entries,
+            &PlanOptions { outputs_are_logits: true, ..plan_options(chip, options) },
+        )
+    }
+
+    /// Plans `fixed`, which is [`Self::graph`] with its shapes fixed.
+    pub fn graph_plan(
+        &self,
+        fixed: &Function,
+        chip: anekit_compiler::Chip,
+        options: &Options,
+    ) -> Result<Plan> {
+        let fixed = Function { name: "main".into(), ..fixed.clone() };
+        match &self.plan {
+            Some(plan) => Ok(plan.clone()),
+            None if options.as_is => anekit_compiler::plan_as_is(&self.program, self.graph(), &fixed, chip),
+            None => anekit_compiler::plan(&[fixed], &plan_options(chip, options)),
+        }
+    }
+}
+
+fn plan_options(chip: anekit_compiler::Chip, options: &Options) -> PlanOptions {
+    let force_engine = options.placement == Placement::Engine;
+    PlanOptions {
+        chip,
+        layers_per_program: options.layers_per_program,
+        force_engine,
+        outputs_are_logits: false,
+    }
+}
+
+/// Checks that a function has an input of this name which can take this shape.
+pub fn check_input_shape(function: &Function, name: &str, shape: &[usize]) -> Result<()> {
+    let Some(input) = function.arguments().find(|&input| function[input].name == name) else {
+        let names: Vec<_> = function.arguments().map(|input| function[input].name.as_str()).collect();
+        bail!("the model has no input `{name}`; its inputs are: {}", names.join(", "));
+    };
+    let declared = &function[input].ty;
+    let fits =
+        declared.dims().is_some_and(|(dtype, _)| declared.admits(&anekit_mil::TensorType::new(dtype, shape)));
+    ensure!(fits, "input `{name}` is {declared}, so it cannot have the shape {shape:?}");
+    Ok(())
+}

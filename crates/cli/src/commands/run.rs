@@ -1,0 +1,104 @@
+//! `anekit run`.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anekit::{Device, Model, Tensor};
+use serde_json::{Map, json};
+
+use crate::arrays;
+use crate::console::print_line;
+use crate::failure::{Failure, Outcome};
+use crate::settings::Settings;
+
+const VALUES_SHOWN: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A .mil file, or a folder written by compile
+    model: PathBuf,
+    /// FILE.npz, or NAME=FILE.npy; repeatable
+    #[arg(long, short, value_name = "INPUT")]
+    input: Vec<String>,
+    /// Write the outputs to this file
+    #[arg(long, short, value_name = "FILE.npz")]
+    output: Option<PathBuf>,
+    /// Give the MIL to the device as it is written, without lowering
+    #[arg(long)]
+    as_is: bool,
+    /// Run this many times and report the median time
+    #[arg(long, value_name = "N", default_value = "1")]
+    repeat: NonZeroUsize,
+}
+
+pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    let mut arrays = Vec::new();
+    for input in &arguments.input {
+        arrays.extend(read_input(input)?);
+    }
+    let inputs: Vec<_> = arrays.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
+    // Knowing the shapes now keeps compilation out of the timed calls.
+    let options = inputs
+        .iter()
+        .fold(settings.options(), |options, (name, tensor)| options.shape(*name, tensor.shape()));
+    let mut model = Model::load(&arguments.model, &options.as_is(arguments.as_is))?;
+    let mut times = Vec::new();
+    let outputs = loop {
+        let started = Instant::now();
+        let outputs = model.run(&inputs)?;
+        times.push(started.elapsed().as_secs_f64() * 1e3);
+        if times.len() == arguments.repeat.get() {
+            break outputs;
+        }
+    };
+    times.sort_by(f64::total_cmp);
+    let median_ms = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
+    if let Some(path) = &arguments.output {
+        arrays::write_npz(path, outputs.iter())?;
+    }
+    if settings.json {
+        let outputs: Map<_, _> = outputs
+            .iter()
+            .map(|(name, tensor)| (name.into(), describe(tensor, arguments.output.is_none())))
+            .collect();
+        return print_line(
+            json!({"device": model.device().to_string(), "outputs": outputs, "median_ms": median_ms}),
+        );
+    }
+    for (name, tensor) in outputs.iter() {
+        let values = tensor.to_f32();
+        let shown: Vec<_> = values.iter().take(VALUES_SHOWN).map(f32::to_string).collect();
+        let more = if values.len() > VALUES_SHOWN { ", ..." } else { "" };
+        print_line(format_args!(
+            "{name}: {} {:?} = {}{more}",
+            tensor.dtype(),
+            tensor.shape(),
+            shown.join(", ")
+        ))?;
+    }
+    let caveat = if model.device() == Device::Sim { " (the simulator's time, not the chip's)" } else { "" };
+    print_line(format_args!("{median_ms:.3} ms on {}{caveat}", model.device()))
+}
+
+fn read_input(input: &str) -> Outcome<Vec<(String, Tensor)>> {
+    match input.split_once('=').filter(|_| !Path::new(input).exists()) {
+        Some((name, file)) => Ok(vec![(name.into(), arrays::read_npy(file.as_ref())?)]),
+        None if input.ends_with(".npy") => {
+            Err(Failure::Input(format!("say which input {input} is, as in --input NAME={input}")))
+        }
+        None => arrays::read_npz(input.as_ref()),
+    }
+}
+
+fn describe(tensor: &Tensor, with_values: bool) -> serde_json::Value {
+    let mut description = json!({"dtype": tensor.dtype().to_string(), "shape": tensor.shape()});
+    if with_values {
+        // JSON has no infinity or NaN, so those are spelt as strings.
+        let number = |value: f64| {
+            if value.is_finite() { json!(value) } else { json!(value.to_string().to_lowercase()) }
+        };
+        description["values"] = tensor.to_f64().into_iter().map(number).collect();
+    }
+    description
+}

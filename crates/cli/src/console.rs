@@ -1,0 +1,66 @@
+//! Results go to stdout; notes and progress go to stderr.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
+
+use anekit::Event;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::failure::{Failure, Outcome};
+
+pub fn print(text: impl Display) -> Outcome {
+    let mut stdout = io::stdout().lock();
+    write!(stdout, "{text}").and_then(|()| stdout.flush()).map_err(Failure::of_output)
+}
+
+pub fn print_line(text: impl Display) -> Outcome {
+    print(format_args!("{text}\n"))
+}
+
+/// Writes a line to stderr. If that fails there is nowhere left to say so.
+pub fn say(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Shows the library's events, with a bar for whatever is in progress.
+#[derive(Default)]
+pub struct Reporter {
+    current: Mutex<Option<(String, ProgressBar)>>,
+}
+
+impl Reporter {
+    pub fn show(&self, event: Event) {
+        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let (label, done, total, counter) = match event {
+            Event::Download { file, done, total, .. } => {
+                (format!("downloading {file}"), done, total, "{bytes}/{total_bytes} {bytes_per_sec} {eta}")
+            }
+            Event::Compile { done, total, .. } => {
+                ("loading programs".into(), done as u64, total as u64, "{pos}/{len}")
+            }
+            Event::Note(note) => {
+                let bar = current.as_ref().map_or_else(ProgressBar::hidden, |(_, bar)| bar.clone());
+                return bar.suspend(|| say(format_args!("note: {note}")));
+            }
+            _ => return,
+        };
+        if current.as_ref().is_none_or(|(shown, _)| *shown != label) {
+            let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counter}"))
+                .expect("the template is valid");
+            let bar =
+                ProgressBar::new(total).with_style(style).with_message(label.clone()).with_position(done);
+            // Without a terminal there is no bar, but a long wait still deserves a word.
+            if bar.is_hidden() && matches!(event, Event::Download { .. }) {
+                say(format_args!("{label} ({})", indicatif::HumanBytes(total)));
+            }
+            *current = Some((label, bar));
+        }
+        if let Some((_, bar)) = &*current {
+            bar.set_position(done);
+            if done >= total {
+                bar.finish_and_clear();
+            }
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Why a command stopped, and its exit code.
+
+use std::io;
+use std::process::ExitCode;
+
+use crate::console;
+
+pub enum Failure {
+    Input(String),
+    System(String),
+    /// Whoever read our output has had enough, as `head` does.
+    OutputClosed,
+}
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+impl Failure {
+    pub fn report(self) -> ExitCode {
+        let (message, code) = match self {
+            Self::Input(message) => (message, 2),
+            Self::System(message) => (message, 3),
+            Self::OutputClosed => return ExitCode::SUCCESS,
+        };
+        console::say(format_args!("error: {message}"));
+        ExitCode::from(code)
+    }
+
+    pub fn of_output(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::OutputClosed,
+            _ => Self::System(format!("cannot write the output: {error}")),
+        }
+    }
+}
+
+impl From<anekit::Error> for Failure {
+    fn from(error: anekit::Error) -> Self {
+        match error.kind() {
+            anekit::ErrorKind::Input => Self::Input(error.to_string()),
+            _ => Self::System(error.to_string()),
+        }
+    }
+}

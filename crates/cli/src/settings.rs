@@ -1,0 +1,72 @@
+//! The flags that every command takes.
+
+use anekit::{Chip, Device, Options, Placement, Weights};
+
+use crate::console::Reporter;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct Settings {
+    /// auto, ane, sim or cpu. auto is ane where it works, else cpu; a named device never falls back
+    #[arg(long, global = true, default_value_t)]
+    device: Device,
+    /// The chip to compile for: m1 to m5, alone or with -pro, -max or -ultra [default: this Mac's, else m4]
+    #[arg(long, global = true)]
+    chip: Option<Chip>,
+    /// auto keeps work too small for a dispatch on the host; engine does not
+    #[arg(long, global = true, default_value_t)]
+    placement: Placement,
+    /// How many tokens a language model holds [default: 2048, capped by the model]
+    #[arg(long, global = true, value_name = "N")]
+    context: Option<usize>,
+    /// How many layers share one program on the engine [default: a fifth of them, at least 3]
+    #[arg(long, global = true, value_name = "N")]
+    layers_per_program: Option<usize>,
+    /// Fix the shape of a flexible input
+    #[arg(long, global = true, value_name = "NAME=1x128", value_parser = parse_shape)]
+    shape: Vec<(String, Vec<usize>)>,
+    /// The function of a MIL program to use [default: main, or the only one]
+    #[arg(long, global = true, value_name = "NAME")]
+    function: Option<String>,
+    /// Keep weight matrices as they are stored, or convert them to fp16
+    #[arg(long, global = true, default_value_t, value_name = "stored|fp16")]
+    weights: Weights,
+    /// Threads for the host's work [default: all cores]
+    #[arg(long, global = true, value_name = "N")]
+    threads: Option<usize>,
+    /// Print one JSON object on stdout, and nothing else there
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+/// Calls a builder's method if the flag was given.
+pub fn given<B, T>(builder: B, value: Option<T>, set: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
+}
+
+impl Settings {
+    pub fn options(&self) -> Options {
+        let reporter = Reporter::default();
+        let mut options = Options::new().device(self.device).placement(self.placement).weights(self.weights);
+        options = given(options, self.chip, Options::chip);
+        options = given(options, self.context, Options::context);
+        options = given(options, self.layers_per_program, Options::layers_per_program);
+        options = given(options, self.function.as_ref(), Options::function);
+        options = given(options, self.threads, Options::threads);
+        options = self.shape.iter().fold(options, |options, (name, shape)| options.shape(name, shape));
+        options.on_event(move |event| reporter.show(event))
+    }
+}
+
+fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
+    let parsed = text.split_once('=').and_then(|(name, shape)| {
+        let extents = shape
+            .split(['x', 'X', ','])
+            .map(|extent| extent.trim().parse().ok().filter(|&extent| extent > 0));
+        Some((name.to_string(), extents.collect::<Option<_>>()?))
+    });
+    parsed.ok_or("write the input's name and its positive extents, as in tokens=1x128")
+}
