@@ -5,7 +5,6 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use anekit::{DType, Tensor};
-use npyz::{NpyHeader, Order};
 
 use crate::failure::{Failure, Outcome};
 
@@ -26,8 +25,9 @@ const TYPES: [(&str, DType, usize); 12] = [
 ];
 /// The largest array that is read, however small its compressed form.
 const MOST_BYTES: usize = 4 << 30;
-/// Far more than the header of any plain array, and too little for one to nest deeply.
-const MOST_HEADER_BYTES: usize = 1024;
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// numpy's own limit.
+const MOST_HEADER_BYTES: u32 = 10_000;
 
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> Failure {
     move |error| Failure::Input(format!("cannot read {}: {error}", path.display()))
@@ -56,26 +56,65 @@ pub fn read_npz(path: &Path) -> Outcome<Vec<(String, Tensor)>> {
     read().map_err(unreadable(path))
 }
 
+/// What precedes an array's elements.
+struct Header {
+    /// The byte order and the type, such as `<f4`.
+    code: String,
+    is_column_major: bool,
+    shape: Vec<usize>,
+}
+
+impl Header {
+    fn read(reader: &mut impl Read) -> io::Result<Self> {
+        let mut start = [0; 8];
+        reader.read_exact(&mut start)?;
+        let mut length = [0; 4];
+        match start.strip_prefix(MAGIC) {
+            Some([1, _]) => reader.read_exact(&mut length[..2])?,
+            Some([2 | 3, _]) => reader.read_exact(&mut length)?,
+            Some(_) => return Err(io::Error::other("its version is unknown")),
+            None => return Err(io::Error::other("it does not start like one")),
+        }
+        let mut text = vec![0; u32::from_le_bytes(length).min(MOST_HEADER_BYTES + 1) as usize];
+        if text.len() > MOST_HEADER_BYTES as usize {
+            return Err(io::Error::other("its header is too long"));
+        }
+        reader.read_exact(&mut text)?;
+        Self::parse(&String::from_utf8_lossy(&text))
+            .ok_or_else(|| io::Error::other("its header does not give one type, an order and a shape"))
+    }
+
+    /// Parses a Python dictionary such as `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.replace('"', "'").replace(char::is_whitespace, "");
+        let field = |key: &str, end: &[char]| Some(text.split_once(key)?.1.split_once(end)?.0);
+        // Python 2 wrote long integers as `3L`.
+        let extent = |digits: &str| digits.trim_end_matches('L').parse().ok();
+        Some(Self {
+            code: field("'descr':'", &['\''])?.into(),
+            is_column_major: match field("'fortran_order':", &[',', '}'])? {
+                "True" => true,
+                "False" => false,
+                _ => return None,
+            },
+            shape: field("'shape':(", &[')'])?.split_terminator(',').map(extent).collect::<Option<_>>()?,
+        })
+    }
+}
+
 fn read_array(mut reader: impl Read) -> io::Result<Tensor> {
-    let mut start = Vec::new();
-    reader.by_ref().take(MOST_HEADER_BYTES as u64).read_to_end(&mut start)?;
-    let mut rest = &start[..];
-    let nests_deeply =
-        start.iter().take_while(|&&byte| byte != b'}').skip(12).filter(|byte| b"([{".contains(byte)).count()
-            > 4;
-    let header = if nests_deeply {
-        Err(io::Error::other("its type is structured"))
-    } else {
-        NpyHeader::from_reader(&mut rest)
-    };
-    let header = header.map_err(|error| {
-        io::Error::other(format!("it is not a plain .npy array ({error}); save one with numpy.save"))
+    let Header { code, is_column_major, shape } = Header::read(&mut reader).map_err(|error| {
+        io::Error::other(match error.kind() {
+            io::ErrorKind::UnexpectedEof => "it is truncated before the end of its header".into(),
+            io::ErrorKind::Other => {
+                format!("it is not a plain .npy array ({error}); save one with numpy.save")
+            }
+            _ => error.to_string(),
+        })
     })?;
-    let code = header.dtype().descr().replace('\'', "");
     let Some(&(_, dtype, size)) = TYPES.iter().find(|(known, ..)| code.get(1..) == Some(known)) else {
         return Err(io::Error::other(format!("its type is {code}; convert it to floats or integers")));
     };
-    let shape: Vec<_> = header.shape().iter().map(|&extent| extent as usize).collect();
     let length = shape
         .iter()
         .try_fold(size, |length, &extent| length.checked_mul(extent))
@@ -84,7 +123,7 @@ fn read_array(mut reader: impl Read) -> io::Result<Tensor> {
         length.ok_or_else(|| io::Error::other(format!("its shape {shape:?} is past the limit of 4 GiB")))?;
     let mut bytes = Vec::new();
     // Asking for one byte more makes an archive check its member's checksum.
-    rest.chain(reader).take(length as u64 + 1).read_to_end(&mut bytes)?;
+    reader.take(length as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() != length {
         let fault = if bytes.len() < length { "is truncated" } else { "has data left over" };
         return Err(io::Error::other(format!("it {fault}: {shape:?} of {dtype} takes {length} bytes")));
@@ -92,7 +131,7 @@ fn read_array(mut reader: impl Read) -> io::Result<Tensor> {
     if code.starts_with('>') {
         bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse);
     }
-    if header.order() == Order::Fortran {
+    if is_column_major {
         bytes = row_major(&bytes, &shape, size);
     }
     Tensor::from_bytes(dtype, &shape, bytes).map_err(io::Error::other)
@@ -142,6 +181,5 @@ fn npy(tensor: &Tensor) -> Vec<u8> {
     let shape: String = tensor.shape().iter().map(|extent| format!("{extent},")).collect();
     let fields = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}");
     let header = format!("{fields:width$}\n", width = (fields.len() + 11).next_multiple_of(64) - 11);
-    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), tensor.as_bytes()]
-        .concat()
+    [MAGIC, &[1, 0], &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), tensor.as_bytes()].concat()
 }
