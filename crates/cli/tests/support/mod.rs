@@ -1,0 +1,123 @@
+//! Runs the `anekit` binary as a user would.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+/// A tiny checkpoint, with the answers that transformers gave for it.
+pub struct Fixture {
+    pub folder: PathBuf,
+    pub expected: Value,
+}
+
+impl Fixture {
+    pub fn named(name: &str) -> Self {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models").join(name);
+        let expected = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        Self { folder, expected }
+    }
+
+    pub fn string(&self, key: &str) -> &str {
+        self.expected[key].as_str().unwrap()
+    }
+
+    /// The command that should give `expected["greedy"]`, once it has a model and a device.
+    pub fn greedy(&self) -> Anekit {
+        anekit("generate --raw --temperature 0 --max-tokens 32").arg(self.string("prompt"))
+    }
+}
+
+pub struct Anekit(Command);
+
+/// Starts a command line from words that hold no spaces.
+pub fn anekit(words: &str) -> Anekit {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_anekit"));
+    // A mistyped path must not be looked up on the hub.
+    command.env("HF_HUB_OFFLINE", "1");
+    Anekit(command).words(words)
+}
+
+impl Anekit {
+    pub fn words(mut self, words: &str) -> Self {
+        self.0.args(words.split_whitespace());
+        self
+    }
+
+    pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.0.arg(argument);
+        self
+    }
+
+    pub fn model(self, model: impl AsRef<OsStr>) -> Self {
+        self.arg("--model").arg(model)
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    pub fn without_inherited_env(mut self) -> Self {
+        self.0.env_clear();
+        self
+    }
+
+    pub fn within(mut self, folder: impl AsRef<Path>) -> Self {
+        self.0.current_dir(folder);
+        self
+    }
+
+    pub fn stdin(mut self, text: &str) -> Self {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(text.as_bytes()).and_then(|()| file.rewind()).unwrap();
+        self.0.stdin(file);
+        self
+    }
+
+    pub fn stdout(mut self, sink: impl Into<Stdio>) -> Self {
+        self.0.stdout(sink);
+        self
+    }
+
+    #[track_caller]
+    pub fn exits(mut self, code: i32) -> Printed {
+        let output = self.0.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let printed = Printed { stdout: text(output.stdout), stderr: text(output.stderr) };
+        assert_eq!(output.status.code(), Some(code), "{:?}\n{}", self.0, printed.stderr);
+        printed
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        self.arg("--json").exits(0).json()
+    }
+
+    /// Expects no result, and one error that holds each of `phrases`.
+    #[track_caller]
+    pub fn fails(self, code: i32, phrases: &[&str]) {
+        let Printed { stdout, stderr } = self.exits(code);
+        assert_eq!(stdout, "");
+        assert!(stderr.starts_with("error: ") && stderr.matches("error: ").count() == 1, "{stderr}");
+        for phrase in phrases {
+            assert!(stderr.contains(phrase), "{phrase:?} is not in: {stderr}");
+        }
+    }
+}
+
+pub struct Printed {
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Printed {
+    /// Fails unless stdout is one JSON value and nothing else.
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}
