@@ -1,0 +1,22 @@
+"""Compares the anekit binary with transformers, PyTorch, numpy, coremltools and measurements of real chips.
+
+ANEKIT names the binary, which should be optimised. ANEKIT_SHARED names a folder of other people's files:
+corpus/, data/ and reference/. Without it, the tests that need them are skipped.
+"""
+
+import pytest
+
+
+@pytest.fixture
+def figure(request):
+    """Records a measurement, to be printed after the run."""
+    return lambda text: request.node.user_properties.append(("figure", text))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    terminalreporter.section("figures")
+    for report in reports:
+        for name, text in report.user_properties:
+            if name == "figure":
+                terminalreporter.write_line(f"{report.head_line}: {text}")
