@@ -130,7 +130,9 @@ impl Tensor {
 /// Converts data to the type that a model declares, refusing any value that would be more than rounded.
 pub(crate) fn convert_faithfully(tensor: &mil::Tensor, dtype: mil::DType) -> mil::Result<mil::Tensor> {
     let converted = tensor.cast(dtype);
-    if dtype != tensor.dtype() {
+    let is_plainly_finite =
+        |halves: &[mil::f16]| halves.iter().fold(true, |finite, half| finite & half.is_finite());
+    if dtype != tensor.dtype() && !converted.as_slice().is_some_and(is_plainly_finite) {
         let is_lost = |(before, after): &(f64, f64)| {
             if dtype.is_float() { before.is_finite() != after.is_finite() } else { before != after }
         };

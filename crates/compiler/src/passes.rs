@@ -1,11 +1,14 @@
 //! Rewrites of portable graphs that hold for every device.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use anekit_mil::ops::Call;
 use anekit_mil::{
     Context, DType, Function, Literal, Op, Result, Tensor, TensorType, Type, ValueId, bail, ensure, shape,
 };
+
+use crate::lower::to_fp16;
 
 /// Gives the named inputs new shapes, infers every other type from them, and simplifies. After this every
 /// op is one that we know and every value has a fixed shape.
@@ -116,11 +119,13 @@ pub fn weights_to_fp16(functions: &mut [Function]) -> Result<()> {
             else {
                 continue;
             };
-            if !converted.contains_key(&weight.identity()) {
-                let halves = crate::lower::to_fp16(&weight).at(|| function.describe(op))?;
-                converted.insert(weight.identity(), (weight.clone(), halves));
-            }
-            let halves = Literal::Tensor(converted[&weight.identity()].1.clone());
+            let (_, halves) = match converted.entry(weight.identity()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    new.insert((weight.clone(), to_fp16(&weight).at(|| function.describe(op))?))
+                }
+            };
+            let halves = Literal::Tensor(halves.clone());
             let copy = function.add_value(String::new(), halves.ty(), Some(halves));
             let args = &mut function.body.ops[index].args;
             args.iter_mut().filter(|(name, _)| name == "weight").for_each(|(_, values)| *values = vec![copy]);

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::{Bytes, DType, Element, Result, TensorType, ensure, shape};
+use crate::strided::gather;
+use crate::{Bytes, DType, Element, Result, TensorType, ensure, halves, shape};
 
 #[derive(Clone)]
 pub struct Tensor {
@@ -149,7 +149,7 @@ impl Tensor {
         let range = start..start + target.len();
         match self.dtype() {
             DType::Fp32 => target.copy_from_slice(&self.words()[range]),
-            DType::Fp16 => self.words::<f16>()[range].convert_to_f32_slice(target),
+            DType::Fp16 => halves::widen(&self.words()[range], target),
             DType::Bf16 => {
                 widen(&self.words::<u16>()[range], target, |bits| f32::from_bits(u32::from(bits) << 16))
             }
@@ -166,9 +166,9 @@ impl Tensor {
             _ if dtype == self.dtype() => self.clone(),
             DType::Fp32 => Self::new(self.shape(), self.to_f32().into_owned()),
             DType::Fp16 if narrow_float => {
-                let mut halves = vec![f16::ZERO; self.count()];
-                halves.convert_from_f32_slice(&self.to_f32());
-                Self::new(self.shape(), halves)
+                let mut rounded = vec![0u16; self.count()];
+                halves::narrow(&self.to_f32(), bytemuck::cast_slice_mut(&mut rounded));
+                Self { ty: TensorType::new(dtype, self.shape()), bytes: Bytes::from_elements(rounded) }
             }
             _ => Self::from_numbers(TensorType::new(dtype, self.shape()), self.to_f64()),
         }
@@ -184,31 +184,12 @@ impl Tensor {
 
     /// Copies out the tensor of `shape` whose elements lie at `start` plus index times `strides`.
     pub fn strided(&self, shape: &[usize], start: usize, strides: &[isize]) -> Self {
-        fn copy<T: bytemuck::Pod + Send + Sync>(
-            source: &[T],
-            ty: &TensorType,
-            start: usize,
-            strides: &[isize],
-        ) -> Bytes {
-            let mut target = Vec::with_capacity(ty.count());
-            let (width, step) = (ty.width(), strides.last().copied().unwrap_or(1));
-            let outer = &ty.shape[..ty.rank().saturating_sub(1)];
-            for row in 0..if width == 0 { 0 } else { ty.rows() } {
-                let first = start as isize + shape::offset(row, outer, &strides[..outer.len()]);
-                if step == 1 {
-                    target.extend_from_slice(&source[first as usize..][..width]);
-                } else {
-                    target.extend((0..width as isize).map(|column| source[(first + column * step) as usize]));
-                }
-            }
-            Bytes::from_elements(target)
-        }
         let ty = self.ty.with_shape(shape);
         let bytes = match self.dtype().bits() {
-            8 => copy::<u8>(self.words(), &ty, start, strides),
-            16 => copy::<u16>(self.words(), &ty, start, strides),
-            32 => copy::<u32>(self.words(), &ty, start, strides),
-            64 => copy::<u64>(self.words(), &ty, start, strides),
+            8 => Bytes::from_elements(gather::<u8>(self.words(), shape, start, strides)),
+            16 => Bytes::from_elements(gather::<u16>(self.words(), shape, start, strides)),
+            32 => Bytes::from_elements(gather::<u32>(self.words(), shape, start, strides)),
+            64 => Bytes::from_elements(gather::<u64>(self.words(), shape, start, strides)),
             _ => return self.cast(DType::Int8).strided(shape, start, strides).cast(self.dtype()),
         };
         Self { ty, bytes }

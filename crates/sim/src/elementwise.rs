@@ -1,6 +1,7 @@
 //! Elementwise ops. They keep the whole fp16 range, subnormals included, and round to nearest even.
 
 use anekit_cpu::Threads;
+use anekit_mil::halves::{narrow, widen};
 use anekit_mil::ops::Call;
 use anekit_mil::shape::BroadcastRows;
 use anekit_mil::{Result, Tensor, f16};
@@ -14,7 +15,7 @@ const BLOCK: usize = 512;
 
 /// Rounds results to fp16. What IEEE 754 calls invalid gives zero (N-INVALID), and zero has no sign.
 pub fn store(floats: &[f32], target: &mut [f16]) {
-    target.convert_from_f32_slice(floats);
+    narrow(floats, target);
     for bits in target.reinterpret_cast_mut() {
         *bits = if (1..=0x7C00).contains(&(*bits & 0x7FFF)) { *bits } else { 0 };
     }
@@ -56,7 +57,7 @@ pub fn zip(
             for ((floats, source), operand) in floats.iter_mut().zip(rows.sources(at / width)).zip(operands) {
                 match &operand[source] {
                     [only] => floats[..length].fill(only.to_f32()),
-                    row => row[column..][..length].convert_to_f32_slice(&mut floats[..length]),
+                    row => widen(&row[column..][..length], &mut floats[..length]),
                 }
             }
             let [left, right] = &mut floats;

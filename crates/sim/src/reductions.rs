@@ -1,9 +1,9 @@
 //! Reductions, softmax and layer norm: exact inside, and rounded once.
 
 use anekit_cpu::Threads;
+use anekit_mil::halves::widen;
 use anekit_mil::ops::{Call, reduction};
 use anekit_mil::{Result, Tensor, f16};
-use half::slice::HalfFloatSliceExt;
 
 use crate::elementwise::store;
 use crate::interpreter::{halves, operand};
@@ -40,7 +40,7 @@ pub fn softmax(threads: &Threads, call: &Call) -> Result<Tensor> {
     threads.for_chunks(&mut result, 4096usize.next_multiple_of(width), |_, rows| {
         let mut floats = vec![0.0; width];
         for row in rows.chunks_exact_mut(width) {
-            row.convert_to_f32_slice(&mut floats);
+            widen(row, &mut floats);
             let top = floats.iter().fold(f32::NEG_INFINITY, |top, &x| if x > top { x } else { top });
             let mut total = 0f64;
             for x in &mut floats {

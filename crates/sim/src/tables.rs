@@ -100,8 +100,8 @@ mod tests {
 
     #[test]
     fn worst_errors_are_the_published_ones() {
-        let cases: [(_, fn(f64) -> f64, f64); 3] = [
-            ("sigmoid", sigmoid, 0.0034),
+        let cases = [
+            ("sigmoid", sigmoid as fn(f64) -> f64, 0.0034),
             ("tanh", f64::tanh, 0.0017),
             ("gelu", |x| Gelu::Exact.apply(x), 0.0059),
         ];

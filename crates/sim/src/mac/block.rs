@@ -3,7 +3,7 @@
 //! It is only used for pairs of rows whose magnitudes rule out an overflow, so order cannot matter.
 
 use anekit_mil::f16;
-use half::slice::HalfFloatSliceExt;
+use anekit_mil::halves::widen;
 
 use super::{CEILING, LOWEST_EXPONENT_SUM, STEPS_PER_UNIT, dot, exponent, round_ties_away};
 
@@ -114,7 +114,7 @@ fn prepare<'a>(halves: &'a [&'a [f16]], depth: usize) -> Block<'a> {
     for (index, row) in halves.iter().enumerate() {
         let (floats, exponents) =
             (&mut floats[index * stride..][..stride], &mut exponents[index * stride..][..depth]);
-        row.convert_to_f32_slice(&mut floats[..depth]);
+        widen(row, &mut floats[..depth]);
         let mut largest = 0;
         for (target, &half) in exponents.iter_mut().zip(*row) {
             *target = exponent(half);
@@ -136,14 +136,25 @@ fn prepare<'a>(halves: &'a [&'a [f16]], depth: usize) -> Block<'a> {
     Block { halves, stride, floats, exponents, norms }
 }
 
-impl Norms {
-    /// Whether no partial sum with the other row can reach the ceiling, with room for all rounding.
-    #[inline(always)]
-    fn is_safe_with(&self, other: &Self) -> bool {
-        let bound =
-            (self.largest * other.total).min(self.total * other.largest).min(self.length * other.length);
-        self.largest.is_finite() && other.largest.is_finite() && bound < 0.99 * CEILING as f32
+/// Whether no partial sum of two rows can reach the ceiling, with room for all rounding.
+#[inline(always)]
+fn cannot_overflow(left: &Block, row: usize, right: &Block, column: usize) -> bool {
+    let (x, y, limit) = (left.norms[row], right.norms[column], 0.99 * CEILING as f32);
+    if x.largest.is_infinite() || y.largest.is_infinite() {
+        return false;
     }
+    if (x.largest * y.total).min(x.total * y.largest).min(x.length * y.length) < limit {
+        return true;
+    }
+    // The norms are loose when the two rows are large in different places.
+    let (x, y) = (&left.floats[row * left.stride..][..left.stride], &right.floats[column * right.stride..]);
+    let mut totals = [0f32; ALIGNMENT];
+    for (x, y) in x.as_chunks::<ALIGNMENT>().0.iter().zip(y.as_chunks::<ALIGNMENT>().0) {
+        for lane in 0..ALIGNMENT {
+            totals[lane] += (x[lane] * y[lane]).abs();
+        }
+    }
+    totals.iter().sum::<f32>() < limit * STEPS_PER_UNIT as f32
 }
 
 #[inline(always)]
@@ -158,12 +169,14 @@ fn multiply(left: &Block, right: &Block) -> Vec<f16> {
             let mut is_safe = true;
             for row in tile_rows {
                 for column in tile_columns {
-                    is_safe &= left.norms[row].is_safe_with(&right.norms[column]);
+                    is_safe = is_safe && cannot_overflow(left, row, right, column);
                 }
             }
-            // SAFETY: no product of these rows is too large for an i32.
-            let steps =
-                if is_safe { Some(unsafe { tile(left, tile_rows, right, tile_columns) }) } else { None };
+            let steps = match is_safe {
+                // SAFETY: no product of these rows is too large for an i32.
+                true => Some(unsafe { tile(left, tile_rows, right, tile_columns) }),
+                false => None,
+            };
             for (down, row) in tile_rows.into_iter().enumerate() {
                 for (across, column) in tile_columns.into_iter().enumerate() {
                     result[row * columns + column] = match &steps {
