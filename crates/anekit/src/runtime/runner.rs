@@ -247,3 +247,6 @@ impl<E: Engine> Run for Runner<E> {
         self.execute(entry, inputs, false).map(drop)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,53 @@
+//! Compiled folders, including those that earlier releases wrote.
+
+use std::fs;
+
+use anekit::{LanguageModel, Model, Prompt, Tensor, compile};
+
+use crate::language::{expected, greedy};
+use crate::{cpu, fixture, message, sim};
+
+#[test]
+fn version_1_plans_still_load() {
+    let expected = expected("mistral");
+    for options in [cpu(), sim("m1")] {
+        let mut model = LanguageModel::load(fixture("plans/v1-language"), &options).unwrap();
+        assert_eq!(
+            model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap().tokens,
+            expected.greedy
+        );
+        let mut model = Model::load(fixture("plans/v1-graph"), &options).unwrap();
+        let outputs = model.run(&[("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())]).unwrap();
+        assert_eq!(outputs["y"].to_f32(), [11.0, 0.0, 3.0, 0.0]);
+    }
+}
+
+#[test]
+fn compiling_replaces_only_an_earlier_plan() {
+    let (folder, source) = (tempfile::tempdir().unwrap(), fixture("plans/graph.mil"));
+    compile(&source, folder.path(), &sim("m1")).unwrap();
+    compile(&source, folder.path(), &sim("m4")).unwrap();
+    assert!(message(Model::load(folder.path(), &sim("m1"))).contains("compiled for m4"));
+    fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    assert!(message(compile(&source, folder.path(), &sim("m4"))).contains("choose a new or empty folder"));
+    assert_eq!(fs::read(folder.path().join("notes.txt")).unwrap(), b"mine");
+}
+
+#[test]
+fn no_change_to_a_number_in_the_manifest_causes_a_panic() {
+    let folder = tempfile::tempdir().unwrap();
+    compile(fixture("plans/graph.mil"), folder.path(), &sim("m4")).unwrap();
+    let path = folder.path().join("plan.json");
+    let manifest = fs::read_to_string(&path).unwrap();
+    let mut refusals = Vec::new();
+    for (at, _) in manifest.match_indices(|letter: char| letter.is_ascii_digit()) {
+        for number in ["0", "7", "99999999999"] {
+            fs::write(&path, [&manifest[..at], number, &manifest[at + 1..]].concat()).unwrap();
+            let input = [("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())];
+            refusals
+                .extend(Model::load(folder.path(), &sim("m4")).and_then(|mut model| model.run(&input)).err());
+        }
+    }
+    assert!(refusals.iter().any(|refusal| refusal.to_string().contains("format version 7")));
+    assert!(refusals.iter().any(|refusal| refusal.to_string().contains("is damaged")));
+}

@@ -1,0 +1,110 @@
+//! Small random checkpoints of every family, against what transformers computed for them.
+
+use std::ops::ControlFlow;
+
+use anekit::{Finish, GenerateOptions, LanguageModel, Options, Prompt};
+
+use crate::{cpu, fixture, message, sim};
+
+#[derive(serde::Deserialize)]
+pub struct Expected {
+    pub text: String,
+    pub logprobs: Vec<f32>,
+    pub prompt: String,
+    pub greedy: Vec<u32>,
+}
+
+pub fn expected(name: &str) -> Expected {
+    serde_json::from_slice(&std::fs::read(fixture("models").join(name).join("expected.json")).unwrap())
+        .unwrap()
+}
+
+pub fn greedy(tokens: usize) -> GenerateOptions {
+    GenerateOptions::new().temperature(0.0).ignore_eos(true).max_tokens(tokens)
+}
+
+fn load(name: &str, options: &Options) -> LanguageModel {
+    LanguageModel::load(fixture("models").join(name), options).unwrap()
+}
+
+pub fn mean_distance(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs()).sum::<f32>()
+        / actual.len() as f32
+}
+
+#[test]
+fn every_family_matches_transformers() {
+    let names: Vec<_> =
+        std::fs::read_dir(fixture("models")).unwrap().flatten().map(|entry| entry.file_name()).collect();
+    assert!(names.len() >= 5);
+    for name in names.iter().map(|name| name.to_str().unwrap()) {
+        let expected = expected(name);
+        for (options, tolerance) in
+            [(cpu(), 1e-4), (sim("m1").layers_per_program(1), 0.03), (sim("m4"), 0.03)]
+        {
+            let mut model = load(name, &options);
+            let distance =
+                mean_distance(&model.score(&expected.text, None).unwrap().logprobs, &expected.logprobs);
+            assert!(distance < tolerance, "{name}, {options:?}: {distance}");
+            // This also overwrites the cache that scoring filled.
+            assert_eq!(
+                model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap().tokens,
+                expected.greedy,
+                "{name}, {options:?}"
+            );
+            assert!(
+                model
+                    .plan()
+                    .iter()
+                    .flat_map(|plan| &plan.entries)
+                    .all(|entry| entry.engine_mac_fraction == 1.0)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_reused_cache_gives_what_a_fresh_one_does() {
+    let text = expected("mistral").text;
+    for options in [cpu(), sim("m4")] {
+        let mut used = load("mistral", &options);
+        for prompt in [&text[..65], &text[..90], &text[..30], &text[..30], &text[5..70]].map(Prompt::raw) {
+            let fresh = load("mistral", &options).generate(&prompt, &greedy(4)).unwrap();
+            assert_eq!(used.generate(&prompt, &greedy(4)).unwrap().tokens, fresh.tokens);
+        }
+    }
+}
+
+#[test]
+fn a_long_text_is_scored_in_overlapping_windows() {
+    let Expected { text, logprobs, .. } = expected("llama");
+    for (options, tolerance) in [(cpu(), 1e-4), (sim("m4"), 0.03)] {
+        let mut model = load("llama", &options.context(40));
+        let scored = model.score(&text, None).unwrap().logprobs;
+        assert_eq!(scored.len(), logprobs.len());
+        assert!(mean_distance(&scored[..40], &logprobs[..40]) < tolerance);
+        let second_window = model.score(&text[20..61], None).unwrap().logprobs;
+        assert!(mean_distance(&scored[40..60], &second_window[20..]) < 1e-4);
+    }
+}
+
+#[test]
+fn generation_ends_at_the_context_or_when_asked() {
+    let mut model = load("llama", &cpu().context(16));
+    let full = model.generate(&Prompt::raw("0123456789"), &greedy(100)).unwrap();
+    assert_eq!((full.finish, full.tokens.len()), (Finish::Context, 7));
+    let stopped = model.stream(&Prompt::raw("0"), &greedy(15), |_| ControlFlow::Break(())).unwrap();
+    assert_eq!(stopped.finish, Finish::Stopped);
+    let refusal = message(model.generate(&Prompt::raw("x".repeat(17)), &greedy(1)));
+    assert!(["17 tokens", "holds 16", "--context"].iter().all(|part| refusal.contains(part)), "{refusal}");
+}
+
+#[test]
+fn a_seed_repeats_a_sample() {
+    let mut model = load("llama", &cpu());
+    let mut sample =
+        |seed| model.generate(&Prompt::user("Hi"), &greedy(16).temperature(2.0).seed(seed)).unwrap().tokens;
+    assert_eq!(sample(1), sample(1));
+    assert_ne!(sample(1), sample(2));
+}

@@ -1,0 +1,151 @@
+//! Random graphs: what lowering emits, run on `sim`, against the portable graph on `cpu`.
+
+use anekit::{DType, Graph, Model, Result, Tensor, Value};
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand::{Rng, SeedableRng};
+
+use crate::{cpu, sim};
+
+struct Case {
+    graph: Graph,
+    inputs: Vec<(String, Tensor)>,
+    random: rand_chacha::ChaCha8Rng,
+}
+
+impl Case {
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(&mut self.random).unwrap()
+    }
+
+    fn tensor(&mut self, shape: &[usize], size: f32) -> Tensor {
+        Tensor::from_f32(
+            shape,
+            (0..shape.iter().product()).map(|_| self.random.random_range(-size..size)).collect(),
+        )
+        .unwrap()
+    }
+
+    fn input(&mut self, shape: &[usize]) -> Result<Value> {
+        let (name, tensor) = (format!("x{}", self.inputs.len()), self.tensor(shape, 1.0));
+        self.inputs.push((name.clone(), tensor));
+        self.graph.input(&name, DType::Fp32, shape)
+    }
+
+    /// An input or a constant.
+    fn operand(&mut self, shape: &[usize]) -> Result<Value> {
+        let constant = self.tensor(shape, 1.0);
+        if self.pick(&[true, false]) { self.input(shape) } else { Ok(self.graph.constant(&constant)) }
+    }
+
+    fn extend(&mut self, x: Value, earlier: &[Value]) -> Result<Value> {
+        let shape = self.graph.shape(x)?.to_vec();
+        let (rank, width, outputs) = (shape.len(), shape[shape.len() - 1], self.pick(&[1, 5, 33]));
+        let (axis, reach) = (self.random.random_range(0..rank), (width as f32).sqrt().recip());
+        let integers =
+            |numbers: &[usize]| numbers.iter().map(|&number| number as i32).collect::<Vec<_>>().into();
+        let (kind, mut arguments) = match self.random.random_range(0..15) {
+            0 | 1 => (
+                "linear",
+                vec![
+                    ("weight", self.tensor(&[outputs, width], reach).into()),
+                    ("bias", self.tensor(&[outputs], 1.0).into()),
+                ],
+            ),
+            2 | 3 => {
+                let smaller: Vec<_> = shape[self.pick(&[0, axis, rank])..]
+                    .iter()
+                    .map(|&extent| self.pick(&[extent, extent, 1]))
+                    .collect();
+                let twin =
+                    earlier.iter().find(|&&value| self.graph.shape(value).unwrap() == smaller).copied();
+                let mut pair = [x, twin.map_or_else(|| self.operand(&smaller), Ok)?];
+                pair.shuffle(&mut self.random);
+                let kind = self.pick(&["add", "sub", "mul", "maximum"]);
+                return self.graph.op(kind, [("x", pair[0].into()), ("y", pair[1].into())]);
+            }
+            4 => (
+                self.pick(&["relu", "silu", "gelu", "tanh", "sigmoid", "abs", "identity", "softplus"]),
+                vec![],
+            ),
+            5 => {
+                let settings = [
+                    ("axes", vec![-1].into()),
+                    ("gamma", self.tensor(&[width], 1.0).into()),
+                    ("epsilon", 0.1.into()),
+                ];
+                (self.pick(&["rms_norm", "layer_norm"]), settings.into())
+            }
+            6 => ("softmax", vec![("axis", (axis as i32).into())]),
+            7 => (
+                self.pick(&["reduce_mean", "reduce_max"]),
+                vec![("axes", integers(&[axis])), ("keep_dims", (rank == 1 || axis == 0).into())],
+            ),
+            8 => {
+                let mut order: Vec<_> = (0..rank).collect();
+                order.shuffle(&mut self.random);
+                ("transpose", vec![("perm", integers(&order))])
+            }
+            9 => {
+                let (mut begin, mut size) = (vec![0; rank], shape.clone());
+                begin[axis] = self.random.random_range(0..shape[axis]);
+                size[axis] = self.random.random_range(1..=shape[axis] - begin[axis]);
+                ("slice_by_size", vec![("begin", integers(&begin)), ("size", integers(&size))])
+            }
+            10 => {
+                let other = self.operand(&shape)?;
+                return self
+                    .graph
+                    .op("concat", [("values", vec![x, other].into()), ("axis", (axis as i32).into())]);
+            }
+            11 => (
+                "reshape",
+                vec![(
+                    "shape",
+                    self.pick(&[&[-1, shape[axis] as i32][..], &[shape[0] as i32, 1, -1]]).to_vec().into(),
+                )],
+            ),
+            12 if rank >= 3 => {
+                let kernel = [&[outputs, shape[1]][..], &vec![self.pick(&[1, 3]); rank - 2]].concat();
+                ("conv", vec![("weight", self.tensor(&kernel, 0.1).into()), ("pad_type", "same".into())])
+            }
+            _ => {
+                let y = self.operand(&[outputs, width])?;
+                ("matmul", vec![("y", y.into()), ("transpose_y", true.into())])
+            }
+        };
+        arguments.push(("x", x.into()));
+        self.graph.op(kind, arguments)
+    }
+}
+
+#[test]
+fn sim_stays_close_to_cpu() -> Result<()> {
+    for seed in 0..400 {
+        let mut case =
+            Case { graph: Graph::new(), inputs: Vec::new(), random: SeedableRng::seed_from_u64(seed) };
+        let shape = case.pick(&[&[7][..], &[1, 31], &[65, 8], &[2, 3, 16], &[2, 4, 3, 5]]);
+        let mut values = vec![case.input(shape)?];
+        for _ in 0..6 {
+            values.push(case.extend(values[values.len() - 1], &values)?);
+        }
+        case.graph.output("middle", values[3])?;
+        case.graph.output("last", values[6])?;
+        let inputs: Vec<_> =
+            case.inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
+        let expected = Model::from_graph(&case.graph, &cpu())?.run(&inputs)?;
+        let mut model = Model::from_graph(&case.graph, &sim(["m1", "m4"][seed as usize % 2]))
+            .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        let on_host = &model.plan().unwrap().entries[0].host_ops;
+        assert!(on_host.iter().all(|op| op.op == "softplus"), "seed {seed}: {on_host:?}");
+        for ((name, actual), (_, expected)) in model.run(&inputs)?.iter().zip(expected.iter()) {
+            assert_eq!(actual.shape(), expected.shape());
+            let (actual, expected) = (actual.to_f32(), expected.to_f32());
+            let bound = 0.02 * expected.iter().fold(1f32, |largest, x| largest.max(x.abs()));
+            assert!(
+                actual.iter().zip(&expected).all(|(actual, expected)| (actual - expected).abs() < bound),
+                "seed {seed}, {name}"
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! The public API, on `cpu` and `sim`.
+
+mod compiled;
+mod language;
+mod lowering;
+mod range;
+
+use std::path::PathBuf;
+
+use anekit::{Device, Options, Placement};
+
+fn fixture(path: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(path)
+}
+
+fn cpu() -> Options {
+    Options::new().device(Device::Cpu).threads(2)
+}
+
+fn sim(chip: &str) -> Options {
+    cpu().device(Device::Sim).chip(chip.parse().unwrap()).placement(Placement::Engine)
+}
+
+fn message<T>(result: anekit::Result<T>) -> String {
+    result.err().expect("an error").to_string()
+}
