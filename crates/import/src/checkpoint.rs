@@ -33,6 +33,12 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
+    pub fn open_file(path: &Path) -> Result<Self> {
+        let mut checkpoint = Self::default();
+        checkpoint.add(&files::map(path)?).at(|| path.display())?;
+        Ok(checkpoint)
+    }
+
     fn add(&mut self, file: &Bytes) -> Result<()> {
         let (header, metadata) = SafeTensors::read_metadata(file).map_err(|error| damaged(file, error))?;
         for (name, info) in metadata.tensors() {
@@ -52,6 +58,10 @@ impl Checkpoint {
 
     pub fn contains(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.entries.get(name).map(|entry| entry.shape.as_slice())
     }
 
     /// A float tensor's type and data. The data may be misaligned: older writers did not pad the header.

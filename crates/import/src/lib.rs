@@ -10,5 +10,5 @@ pub mod hub;
 mod json;
 mod text;
 
-pub use decoder::Decoder;
-pub use text::{GenerationDefaults, TEXT_FILES, TextStream, Tokenizer};
+pub use decoder::{Adapter, Decoder, Lora, Trainable};
+pub use text::{GenerationDefaults, TEXT_FILES, TextStream, Tokenizer, byte_tokenizer_files};

@@ -1,11 +1,13 @@
 //! The forward pass that every family shares.
 
-use anekit_mil::{Builder, DType, Function, Result, TensorType, Type, ValueId, args};
+use anekit_mil::{Builder, DType, Function, Result, Tensor, TensorType, Type, ValueId, args};
 
+use super::attention::{Batch, attend};
 use super::config::{Block, Config, Positions};
 use super::families::{HEAD, Projections};
 use super::layers::{Layers, Linear, Rotation};
 use super::parameters::{Parameters, Part};
+use super::slot::Slot;
 
 /// The rows of the sequence that get logits.
 #[derive(Clone, Copy, PartialEq)]
@@ -14,9 +16,15 @@ pub enum Rows {
     Last,
 }
 
-struct Cache {
-    keys: ValueId,
-    values: ValueId,
+/// Where a block finds the keys and values of earlier tokens.
+#[derive(Clone, Copy)]
+enum Past {
+    Cache {
+        keys: ValueId,
+        values: ValueId,
+    },
+    /// In the rows themselves, which are whole sequences.
+    Rows(Batch),
 }
 
 struct Model<'a> {
@@ -26,39 +34,63 @@ struct Model<'a> {
     rotation: Option<Rotation>,
 }
 
+/// Logits from `tokens` and `positions`, with the parameters that are further inputs.
 pub fn forward(
     name: &str,
     config: &Config,
     parameters: &mut Parameters,
     context: usize,
     rows: Rows,
-) -> Result<Function> {
+) -> Result<(Function, Vec<Slot>)> {
     let mut builder = Builder::new(name);
     let tokens = builder.input("tokens", TensorType::new(DType::Int32, [1, 1]))?;
     let positions = builder.input("positions", TensorType::new(DType::Int32, [1, 1]))?;
     let cache_type = TensorType::new(DType::Fp32, [1, context, config.key_heads * config.head_size]);
     let mut state = |name: String| builder.input(&name, Type::State(Box::new(cache_type.clone().into())));
     let cache = |index| {
-        Ok(Cache {
+        Ok(Past::Cache {
             keys: state(format!("key_cache_{index}"))?,
             values: state(format!("value_cache_{index}"))?,
         })
     };
     let caches = (0..config.blocks.len()).map(cache).collect::<Result<Vec<_>>>()?;
 
-    let mut model = Model { layers: Layers { builder, parameters }, config, positions, rotation: None };
-    let mut x = model.embed(tokens, context)?;
-    for (index, (block, cache)) in config.blocks.iter().zip(&caches).enumerate() {
-        model.layers.builder.origin.layer = Some(index);
-        x = model.block(&format!("{}.{index}", config.names.blocks), x, block, cache)?;
-    }
-    model.layers.builder.origin.layer = None;
-    let logits = model.head(x, rows)?;
-    model.layers.builder.output("logits", logits)?;
-    Ok(model.layers.builder.finish())
+    let mut model = Model { layers: Layers::new(builder, parameters), config, positions, rotation: None };
+    let logits = model.logits(tokens, context, &caches, rows)?;
+    model.layers.finish("logits", logits)
+}
+
+/// The loss from `tokens` and `targets`, with the parameters that are further inputs.
+pub fn objective(
+    config: &Config,
+    parameters: &mut Parameters,
+    shape: Batch,
+) -> Result<(Function, Vec<Slot>)> {
+    let (mut builder, rows) = (Builder::new("objective"), shape.batch * shape.sequence);
+    let tokens = builder.input("tokens", TensorType::new(DType::Int32, [1, rows]))?;
+    let targets = builder.input("targets", TensorType::new(DType::Int32, [1, rows]))?;
+    let positions = (0..shape.sequence as i32).cycle().take(rows).collect();
+    let positions = builder.tensor(Tensor::new([1, rows], positions));
+
+    let mut model = Model { layers: Layers::new(builder, parameters), config, positions, rotation: None };
+    let logits =
+        model.logits(tokens, shape.sequence, &vec![Past::Rows(shape); config.blocks.len()], Rows::All)?;
+    let loss = model.layers.builder.op("cross_entropy", args![logits = logits, targets = targets])?;
+    model.layers.finish("loss", loss)
 }
 
 impl Model<'_> {
+    fn logits(&mut self, tokens: ValueId, context: usize, pasts: &[Past], rows: Rows) -> Result<ValueId> {
+        let config = self.config;
+        let mut x = self.embed(tokens, context)?;
+        for (index, (block, &past)) in config.blocks.iter().zip(pasts).enumerate() {
+            self.layers.builder.origin.layer = Some(index);
+            x = self.block(&format!("{}.{index}", config.names.blocks), x, block, past)?;
+        }
+        self.layers.builder.origin.layer = None;
+        self.head(x, rows)
+    }
+
     fn embed(&mut self, tokens: ValueId, context: usize) -> Result<ValueId> {
         let Self { layers, config, positions, rotation } = self;
         let x = layers.embedding(config.names.embedding, tokens, [config.vocabulary, config.hidden])?;
@@ -75,17 +107,17 @@ impl Model<'_> {
         }
     }
 
-    fn block(&mut self, path: &str, x: ValueId, block: &Block, cache: &Cache) -> Result<ValueId> {
+    fn block(&mut self, path: &str, x: ValueId, block: &Block, past: Past) -> Result<ValueId> {
         let Config { names, norm, .. } = *self.config;
         let normed = self.layers.norm(&format!("{path}.{}", names.attention_norm), x, norm)?;
-        let attended = self.attention(path, normed, block, cache)?;
+        let attended = self.attention(path, normed, block, past)?;
         let x = self.layers.add(path, x, attended)?;
         let normed = self.layers.norm(&format!("{path}.{}", names.mlp_norm), x, norm)?;
         let mixed = self.mlp(path, normed)?;
         self.layers.add(path, x, mixed)
     }
 
-    fn attention(&mut self, path: &str, x: ValueId, block: &Block, cache: &Cache) -> Result<ValueId> {
+    fn attention(&mut self, path: &str, x: ValueId, block: &Block, past: Past) -> Result<ValueId> {
         let Config { names, hidden, heads, key_heads, head_size, biases, norm, .. } = *self.config;
         let mut project = |index: usize, heads: usize| {
             let (name, part) = match names.query_key_value {
@@ -107,18 +139,24 @@ impl Model<'_> {
             query = self.layers.builder.op("rope", args![x = query, cos = cos, sin = sin])?;
             key = self.layers.builder.op("rope", args![x = key, cos = cos, sin = sin])?;
         }
-        let operands = args![
-            query = query,
-            key = key,
-            value = value,
-            positions = self.positions,
-            key_cache = cache.keys,
-            value_cache = cache.values,
-            heads = heads,
-            scale = block.attention_scale,
-            window = block.window,
-        ];
-        let attended = self.layers.builder.op("attention", operands)?;
+        let Layers { builder, parameters, .. } = &mut self.layers;
+        let attended = match past {
+            Past::Rows(shape) => attend(builder, parameters, [query, key, value], self.config, block, shape)?,
+            Past::Cache { keys, values } => {
+                let operands = args![
+                    query = query,
+                    key = key,
+                    value = value,
+                    positions = self.positions,
+                    key_cache = keys,
+                    value_cache = values,
+                    heads = heads,
+                    scale = block.attention_scale,
+                    window = block.window,
+                ];
+                builder.op("attention", operands)?
+            }
+        };
         let output = self.projection(hidden, biases.attention_output);
         self.layers.linear(&format!("{path}.{}", names.attention_output), attended, output)
     }

@@ -1,14 +1,17 @@
 //! The layers that models are written in. Activations are fp32 `[1, sequence, channels]`.
 
-use anekit_mil::{Arg, Builder, DType, Result, Tensor, TensorType, ValueId, args};
+use anekit_mil::{Arg, Builder, DType, Function, Result, Tensor, TensorType, ValueId, args};
 
+use super::adapter::{LowRank, NARROW, WIDEN, tensor_name};
 use super::config::{Activation, Norm};
 use super::parameters::{Form, Parameters, Part};
 use super::rope::Rope;
+use super::slot::Slot;
 
 pub struct Layers<'a> {
     pub builder: Builder,
     pub parameters: &'a mut Parameters,
+    inputs: Vec<(Slot, ValueId)>,
 }
 
 /// A linear layer's width, and how its parameters are stored.
@@ -27,7 +30,17 @@ pub struct Rotation {
     pub sin: ValueId,
 }
 
-impl Layers<'_> {
+impl<'a> Layers<'a> {
+    pub fn new(builder: Builder, parameters: &'a mut Parameters) -> Self {
+        Self { builder, parameters, inputs: Vec::new() }
+    }
+
+    /// The function with `value` as its output, and the parameters that became its last inputs.
+    pub fn finish(mut self, name: &str, value: ValueId) -> Result<(Function, Vec<Slot>)> {
+        self.builder.output(name, value)?;
+        Ok((self.builder.finish(), self.inputs.into_iter().map(|(slot, _)| slot).collect()))
+    }
+
     /// Names the layer that the next ops and parameters belong to.
     pub fn enter(&mut self, path: &str) {
         self.builder.origin.scope = Some(path.into());
@@ -35,8 +48,22 @@ impl Layers<'_> {
 
     /// The one place where a learned tensor enters the graph.
     fn parameter(&mut self, path: &str, role: &str, form: Form, part: Part) -> Result<ValueId> {
-        let tensor = self.parameters.get(&format!("{path}.{role}"), form, part)?;
+        let name = format!("{path}.{role}");
+        if self.parameters.are_inputs {
+            return self.input(Slot { tensor: self.parameters.saved_name(name), form, part });
+        }
+        let tensor = self.parameters.get(&name, form, part)?;
         Ok(self.builder.tensor(tensor))
+    }
+
+    /// A parameter that is used twice is still one input, so its gradients add up.
+    fn input(&mut self, slot: Slot) -> Result<ValueId> {
+        if let Some((_, input)) = self.inputs.iter().find(|(known, _)| *known == slot) {
+            return Ok(*input);
+        }
+        let input = self.builder.input(&slot.input_name(), slot.ty())?;
+        self.inputs.push((slot, input));
+        Ok(input)
     }
 
     pub fn embedding(&mut self, path: &str, indices: ValueId, shape: [usize; 2]) -> Result<ValueId> {
@@ -63,7 +90,26 @@ impl Layers<'_> {
         let (Linear { outputs, bias, transposed, part }, inputs) = (linear, self.builder.ty(x).width());
         let weight = self.parameter(path, "weight", Form::Matrix { outputs, inputs, transposed }, part)?;
         let bias = bias.then(|| self.parameter(path, "bias", Form::Vector { length: outputs }, part));
-        self.builder.op("linear", args![x = x, weight = weight, bias = bias.transpose()?])
+        let base = self.builder.op("linear", args![x = x, weight = weight, bias = bias.transpose()?])?;
+        let (rank, scale) = match &self.parameters.low_rank {
+            Some(LowRank::New { rank, scale }) if self.builder.origin.layer.is_some() => {
+                (*rank, Some(*scale))
+            }
+            Some(LowRank::Saved { rank, layers }) if layers.contains(path) => (*rank, None),
+            _ => return Ok(base),
+        };
+        let mut change = x;
+        for (ending, outputs, inputs, part) in
+            [(NARROW, rank, inputs, Part::WHOLE), (WIDEN, outputs, rank, part)]
+        {
+            let form = Form::Matrix { outputs, inputs, transposed: false };
+            let weight = self.input(Slot { tensor: tensor_name(path, ending), form, part })?;
+            change = self.builder.op("linear", args![x = change, weight = weight])?;
+        }
+        if let Some(scale) = scale {
+            change = self.builder.op("mul", args![x = change, y = scale])?;
+        }
+        self.builder.op("add", args![x = base, y = change])
     }
 
     pub fn norm(&mut self, path: &str, x: ValueId, norm: Norm) -> Result<ValueId> {

@@ -1,22 +1,31 @@
 //! Decoder-only language models, as portable graphs.
 
+mod adapter;
+mod attention;
 mod config;
+mod export;
 mod families;
 mod forward;
 mod layers;
 mod parameters;
+mod random;
 mod rope;
+mod slot;
+mod trainable;
 mod transpose;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anekit_mil::{Context, Program, Result, ensure};
 
 use crate::checkpoint::{self, Checkpoint};
 use crate::files;
+pub use adapter::Adapter;
+use adapter::Saved;
 pub(crate) use config::{CONFIG_FILE, Config};
 use forward::{Rows, forward};
 use parameters::Parameters;
+pub use trainable::{Lora, Trainable};
 
 const DEFAULT_CONTEXT: usize = 2048;
 
@@ -27,6 +36,8 @@ pub struct Decoder {
     /// Both take `tokens` and `positions`, then each layer's caches as states, and they share their
     /// tensors. They are typed for one row, but no operand depends on the number of rows.
     pub program: Program,
+    /// The values of both functions' last inputs.
+    pub adapter: Option<Adapter>,
     /// How many positions the caches hold.
     pub context: usize,
     /// The longest context that the model allows.
@@ -38,19 +49,14 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn load(folder: &Path, context: Option<usize>) -> Result<Self> {
+        Self::load_adapted(folder, context, None)
+    }
+
+    /// Loads a model, with the LoRA adapter in the folder `adapter` if there is one.
+    pub fn load_adapted(folder: &Path, context: Option<usize>, adapter: Option<&Path>) -> Result<Self> {
         ensure!(context != Some(0), "the context must be at least 1 token");
-        ensure!(folder.is_dir(), "there is no folder {}; name a model's folder", folder.display());
-        let config_path = folder.join(CONFIG_FILE);
-        if !files::is_listed(&config_path) {
-            ensure!(
-                !checkpoint::has_weights(folder),
-                "{} has no {CONFIG_FILE}; copy it there from the model that the weights belong to",
-                folder.display()
-            );
-            return Err(checkpoint::no_weights(folder));
-        }
         let mut notes = Vec::new();
-        let config = Config::read(&config_path, &mut notes)?;
+        let config = Config::read(&config_path(folder)?, &mut notes)?;
         let max_context = config.max_context;
         if let Some(asked) = context.filter(|&asked| asked > max_context) {
             notes
@@ -59,14 +65,36 @@ impl Decoder {
         let context = context.unwrap_or(DEFAULT_CONTEXT).min(max_context);
 
         let checkpoint = Checkpoint::open(folder)?;
+        let saved = adapter.map(Saved::open).transpose()?;
         let build = || {
             let mut parameters = Parameters::new(checkpoint, &config, &mut notes)?;
-            let score = forward("score", &config, &mut parameters, context, Rows::All)?;
-            let next = forward("next", &config, &mut parameters, context, Rows::Last)?;
+            parameters.low_rank = saved.as_ref().map(Saved::low_rank);
+            let (score, slots) = forward("score", &config, &mut parameters, context, Rows::All)?;
+            let (next, _) = forward("next", &config, &mut parameters, context, Rows::Last)?;
             parameters.refuse_unused()?;
-            Ok(Program::new(vec![score, next]))
+            Ok((Program::new(vec![score, next]), slots))
         };
-        let program = build().at(|| folder.display())?;
-        Ok(Self { program, context, max_context, vocabulary: config.vocabulary, notes })
+        let (program, slots) = build().at(|| folder.display())?;
+        let adapter =
+            saved.zip(adapter).map(|(saved, path)| saved.fill(slots).at(|| path.display())).transpose()?;
+        Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
     }
+}
+
+/// Finds a model's config, or says what the folder is instead.
+fn config_path(folder: &Path) -> Result<PathBuf> {
+    ensure!(folder.is_dir(), "there is no folder {}; name a model's folder", folder.display());
+    let (path, has_weights) = (folder.join(CONFIG_FILE), checkpoint::has_weights(folder));
+    if !has_weights {
+        adapter::refuse_as_model(folder)?;
+    }
+    if !files::is_listed(&path) {
+        ensure!(
+            !has_weights,
+            "{} has no {CONFIG_FILE}; copy it there from the model that the weights belong to",
+            folder.display()
+        );
+        return Err(checkpoint::no_weights(folder));
+    }
+    Ok(path)
 }

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use anekit_mil::{DType, Result, Tensor, ensure};
 
+use super::adapter::LowRank;
 use super::config::Config;
 use super::families::{HEAD, Names};
+use super::slot::Slot;
 use super::transpose::transpose;
 use crate::checkpoint::Checkpoint;
 use crate::json::name_list;
@@ -29,7 +31,21 @@ pub enum Form {
     Matrix { outputs: usize, inputs: usize, transposed: bool },
 }
 
+impl Form {
+    /// The shape of the whole tensor in a file, of which this is the form of one part.
+    pub fn stored_shape(self, Part { count, .. }: Part) -> Vec<usize> {
+        match self {
+            Self::Vector { length } => vec![count * length],
+            Self::Matrix { outputs, inputs, transposed: false } => vec![count * outputs, inputs],
+            Self::Matrix { outputs, inputs, transposed: true } => vec![inputs, count * outputs],
+        }
+    }
+}
+
 pub struct Parameters {
+    /// The checkpoint's tensors enter the graph as inputs, not as constants.
+    pub are_inputs: bool,
+    pub low_rank: Option<LowRank>,
     checkpoint: Checkpoint,
     names: &'static Names,
     /// A tied tensor, and the one that stands for it.
@@ -39,7 +55,14 @@ pub struct Parameters {
 
 impl Parameters {
     pub fn new(checkpoint: Checkpoint, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
-        let mut parameters = Self { checkpoint, names: config.names, tie: None, made: HashMap::new() };
+        let mut parameters = Self {
+            are_inputs: false,
+            low_rank: None,
+            checkpoint,
+            names: config.names,
+            tie: None,
+            made: HashMap::new(),
+        };
         if config.tied_head {
             parameters.tie_head([config.vocabulary, config.hidden], notes)?;
         }
@@ -65,6 +88,18 @@ impl Parameters {
         Ok(())
     }
 
+    pub fn is_tied(&self) -> bool {
+        self.tie.is_some()
+    }
+
+    /// The name that transformers would save a tensor under: a tied head is the embedding.
+    pub fn saved_name(&self, name: String) -> String {
+        match self.is_tied() && name == format!("{HEAD}.weight") {
+            true => format!("{}.weight", self.names.embedding),
+            false => name,
+        }
+    }
+
     fn stored_name(&self, name: &str) -> String {
         let bare = name.strip_prefix(self.names.prefix);
         let stored = bare.filter(|bare| self.checkpoint.contains(bare) && !self.checkpoint.contains(name));
@@ -79,29 +114,16 @@ impl Parameters {
     pub fn get(&mut self, name: &str, form: Form, part: Part) -> Result<Tensor> {
         let key = (self.stored_name(name), form, part);
         if !self.made.contains_key(&key) {
-            let tensor = self.read(&key.0, form, part)?;
+            let tensor = read(&mut self.checkpoint, &key.0, form, part)?;
             self.made.insert(key.clone(), tensor);
         }
         Ok(self.made[&key].clone())
     }
 
-    fn read(&mut self, name: &str, form: Form, Part { index, count }: Part) -> Result<Tensor> {
-        match form {
-            Form::Vector { length } => {
-                let (ty, bytes) = self.checkpoint.get(name, &[count * length])?;
-                Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, index * length, length).cast(DType::Fp32))
-            }
-            Form::Matrix { outputs, inputs, transposed: false } => {
-                let (ty, bytes) = self.checkpoint.get(name, &[count * outputs, inputs])?;
-                Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, index * outputs, outputs))
-            }
-            Form::Matrix { outputs, inputs, transposed: true } => {
-                let (ty, bytes) = self.checkpoint.get(name, &[inputs, count * outputs])?;
-                let transpose = if ty.dtype == DType::Fp32 { transpose::<u32> } else { transpose::<u16> };
-                let turned = transpose(&bytes, ty.width(), index * outputs..(index + 1) * outputs);
-                Tensor::from_bytes(ty.with_shape([outputs, inputs]), turned)
-            }
-        }
+    /// An input's value in the checkpoint. No copy is kept.
+    pub fn read(&mut self, slot: &Slot) -> Result<Tensor> {
+        let name = self.stored_name(&slot.tensor);
+        read(&mut self.checkpoint, &name, slot.form, slot.part)
     }
 
     /// A table that follows from the config rather than from the checkpoint.
@@ -120,5 +142,22 @@ impl Parameters {
             name_list(unused)
         );
         Ok(())
+    }
+}
+
+pub fn read(checkpoint: &mut Checkpoint, name: &str, form: Form, part: Part) -> Result<Tensor> {
+    let ((ty, bytes), index) = (checkpoint.get(name, &form.stored_shape(part))?, part.index);
+    match form {
+        Form::Vector { length } => {
+            Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, index * length, length).cast(DType::Fp32))
+        }
+        Form::Matrix { outputs, transposed: false, .. } => {
+            Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, index * outputs, outputs))
+        }
+        Form::Matrix { outputs, inputs, transposed: true } => {
+            let transpose = if ty.dtype == DType::Fp32 { transpose::<u32> } else { transpose::<u16> };
+            let turned = transpose(&bytes, ty.width(), index * outputs..(index + 1) * outputs);
+            Tensor::from_bytes(ty.with_shape([outputs, inputs]), turned)
+        }
     }
 }

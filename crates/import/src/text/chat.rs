@@ -10,12 +10,17 @@ use super::{one_line, python_json};
 /// Ends a template that loops without end. Real ones take some hundred steps for each message.
 const FUEL: u64 = 20_000_000;
 
-pub fn render(template: &str, config: &TokenizerConfig, messages: &[(&str, &str)]) -> Result<String> {
+pub fn render(
+    template: &str,
+    config: &TokenizerConfig,
+    messages: &[(&str, &str)],
+    ask_for_reply: bool,
+) -> Result<String> {
     let message = |&(role, content): &(&str, &str)| Value::from_pairs([("role", role), ("content", content)]);
     let tokens = config.named_tokens.iter().map(|(name, text)| (name.as_str(), Value::from(text.as_str())));
     let variables = Value::from_pairs(tokens.chain([
         ("messages", Value::from(messages.iter().map(message).collect::<Vec<_>>())),
-        ("add_generation_prompt", Value::from(true)),
+        ("add_generation_prompt", Value::from(ask_for_reply)),
         ("additional_special_tokens", Value::from(config.extra_tokens.clone())),
         ("tools", Value::from(())),
         ("documents", Value::from(())),

@@ -1,5 +1,6 @@
 //! Between text and tokens: the tokenizer, the chat template and a model's sampling defaults.
 
+mod byte_tokenizer;
 mod chat;
 mod generation;
 mod python_json;
@@ -7,6 +8,7 @@ mod stream;
 mod tokenizer;
 mod tokenizer_config;
 
+pub use byte_tokenizer::byte_tokenizer_files;
 pub use generation::GenerationDefaults;
 pub(crate) use generation::is_generation_key;
 pub use stream::TextStream;

@@ -4,11 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-use anekit_mil::{Context, Result, bail, ensure, invalid};
+use anekit_mil::{Context, Error, Result, bail, ensure, invalid};
 use tokenizers::AddedToken;
 
 use super::tokenizer_config::TokenizerConfig;
-use super::{CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TextStream, chat, one_line};
+use super::{
+    CHAT_TEMPLATE_FILE, TEXT_FILES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TextStream, chat, one_line,
+};
 use crate::files;
 
 /// Cloning one shares its tables.
@@ -41,6 +43,23 @@ impl Tokenizer {
         Ok(Self { inner: inner.into(), config: config.into() })
     }
 
+    /// Loads the files of a folder that is not on disk yet.
+    pub fn from_files(files: &[(String, Vec<u8>)]) -> Result<Self> {
+        // A scratch folder keeps to one reader, so these files mean the same once they are saved.
+        let folder =
+            tempfile::tempdir().map_err(|error| Error::file("write in", &std::env::temp_dir(), error))?;
+        for (name, content) in files.iter().filter(|(name, _)| TEXT_FILES.contains(&name.as_str())) {
+            let path = folder.path().join(name);
+            std::fs::write(&path, content).map_err(|error| Error::file("write", &path, error))?;
+        }
+        Self::load(folder.path())
+    }
+
+    /// One more than the highest id, which is how many rows a model's embedding needs.
+    pub fn vocabulary_size(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
     /// `add_special_tokens` adds what the model expects round plain text, such as a first token. A
     /// rendered chat already has those.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -67,13 +86,22 @@ impl Tokenizer {
 
     /// The prompt that asks for the assistant's reply to `(role, content)` messages.
     pub fn render_chat(&self, messages: &[(&str, &str)]) -> Result<String> {
+        self.render(messages, true)
+    }
+
+    /// The text of a finished conversation, as a model is trained on it.
+    pub fn render_conversation(&self, messages: &[(&str, &str)]) -> Result<String> {
+        self.render(messages, false)
+    }
+
+    fn render(&self, messages: &[(&str, &str)], ask_for_reply: bool) -> Result<String> {
         let Some(template) = &self.config.chat_template else {
             bail!("the model has no chat template; give it plain text, or add a {CHAT_TEMPLATE_FILE}");
         };
-        chat::render(template, &self.config, messages)
+        chat::render(template, &self.config, messages, ask_for_reply)
     }
 
-    pub(super) fn end_token(&self) -> Option<u32> {
+    pub fn end_token(&self) -> Option<u32> {
         self.inner.token_to_id(self.config.named_tokens.get("eos_token")?)
     }
 

@@ -1,0 +1,85 @@
+//! Writes trained parameters as transformers and PEFT store them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anekit_mil::{DType, Result, Tensor, bail, ensure, invalid};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE, layer_of};
+use super::config::CONFIG_FILE;
+use super::parameters::Form;
+use super::slot::Slot;
+use super::trainable::Lora;
+use super::transpose::transpose;
+use crate::checkpoint::SINGLE_FILE;
+use crate::json::name_list;
+
+type Files = Vec<(String, Vec<u8>)>;
+
+/// A safetensors file, with parts joined and matrices turned back to how the family stores them.
+pub fn weights(slots: &[Slot], parameters: &[(String, Tensor)]) -> Result<Vec<u8>> {
+    let mut given: BTreeMap<_, _> = parameters.iter().map(|(name, value)| (name.as_str(), value)).collect();
+    let mut parts = BTreeMap::<_, (&Slot, Vec<Tensor>)>::new();
+    for slot in slots {
+        let (name, shape) = (slot.name(), slot.ty().shape);
+        let Some(value) = given.remove(name.as_str()) else {
+            bail!("the parameter `{name}` is missing; give those of this model");
+        };
+        ensure!(value.shape() == shape, "the parameter `{name}` must be {shape:?}, not {:?}", value.shape());
+        parts.entry(slot.tensor.as_str()).or_insert((slot, Vec::new())).1.push(value.cast(DType::Fp32));
+    }
+    ensure!(given.is_empty(), "this model has no parameters named {}", name_list(given.keys()));
+
+    let stored = |(name, (slot, parts)): (_, (&Slot, Vec<Tensor>))| {
+        let whole = if let [whole] = &parts[..] { whole.clone() } else { Tensor::concat(&parts, 0) };
+        let bytes = match slot.form {
+            Form::Matrix { inputs, transposed: true, .. } => {
+                transpose::<u32>(whole.bytes(), inputs, 0..inputs)
+            }
+            _ => whole.bytes().clone(),
+        };
+        (name, slot.form.stored_shape(slot.part), bytes)
+    };
+    let tensors: Vec<_> = parts.into_iter().map(stored).collect();
+    let views = tensors
+        .iter()
+        .map(|(name, shape, bytes)| Ok((*name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
+    // transformers reads this mark to learn the layout.
+    let metadata = HashMap::from([("format".into(), "pt".into())]);
+    (views.collect::<Result<Vec<_>, _>>())
+        .and_then(|views| safetensors::serialize(views, Some(metadata)))
+        .map_err(|error| invalid!("cannot store the weights: {error}"))
+}
+
+pub fn model(weights: Vec<u8>, config: &Value) -> Result<Files> {
+    let Some(mut keys) = config.as_object().cloned() else { bail!("{CONFIG_FILE} must hold a JSON object") };
+    // transformers loads weights in this type. The key's name changed in version 4.56.
+    for key in ["dtype", "torch_dtype"] {
+        keys.insert(key.into(), "float32".into());
+    }
+    Ok(vec![(CONFIG_FILE.into(), text(&keys.into())), (SINGLE_FILE.into(), weights)])
+}
+
+pub fn adapter(weights: Vec<u8>, slots: &[Slot], lora: Lora, transposed: bool, base_model: &str) -> Files {
+    let modules: BTreeSet<_> =
+        slots.iter().filter_map(|slot| layer_of(&slot.tensor)?.rsplit('.').next()).collect();
+    let config = json!({
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": modules,
+        "fan_in_fan_out": transposed,
+        "inference_mode": true,
+    });
+    vec![(ADAPTER_CONFIG_FILE.into(), text(&config)), (ADAPTER_FILE.into(), weights)]
+}
+
+fn text(json: &Value) -> Vec<u8> {
+    format!("{json:#}\n").into()
+}
