@@ -134,25 +134,47 @@ impl Conv {
         self.height.is_pointwise() && self.width.is_pointwise()
     }
 
-    /// For each output position of one group of one batch item, the inputs that it sees, in the weights' order.
-    pub fn patches<T: Copy + Default>(&self, x: &[T], item: usize, group: usize) -> Vec<T> {
+    pub fn taps(&self) -> usize {
+        self.height.size * self.width.size
+    }
+
+    /// For each output position and each tap, the place in an input plane, unless it is padding.
+    pub fn sources(&self) -> Vec<Option<usize>> {
         let Self { height, width, .. } = self;
-        let plane = height.input * width.input;
-        let x = &x[(item * self.groups + group) * self.group_inputs * plane..];
-        let mut patches = vec![T::default(); self.positions() * self.patch_length()];
-        for (position, patch) in patches.chunks_exact_mut(self.patch_length()).enumerate() {
-            for tap in 0..height.size * width.size {
-                let row = height.source(position / width.output, tap / width.size);
-                let Some((row, column)) = row.zip(width.source(position % width.output, tap % width.size))
-                else {
-                    continue;
-                };
-                for channel in 0..self.group_inputs {
-                    patch[channel * height.size * width.size + tap] =
-                        x[channel * plane + row * width.input + column];
+        let source = |index: usize| {
+            let (position, tap) = (index / self.taps(), index % self.taps());
+            Some(
+                height.source(position / width.output, tap / width.size)? * width.input
+                    + width.source(position % width.output, tap % width.size)?,
+            )
+        };
+        (0..self.positions() * self.taps()).map(source).collect()
+    }
+
+    /// Calls `visit` with each index in one group's [patches](Self::patches) and the input's index that it holds.
+    pub fn for_patches(
+        &self,
+        sources: &[Option<usize>],
+        item: usize,
+        group: usize,
+        mut visit: impl FnMut(usize, usize),
+    ) {
+        let (plane, mut at) = (self.height.input * self.width.input, 0);
+        let first = (item * self.groups + group) * self.group_inputs;
+        for window in sources.chunks_exact(self.taps()) {
+            for channel in first..first + self.group_inputs {
+                for source in window {
+                    source.iter().for_each(|source| visit(at, channel * plane + source));
+                    at += 1;
                 }
             }
         }
+    }
+
+    /// For each output position of one group of one batch item, the inputs that it sees, in the weights' order.
+    pub fn patches<T: Copy + Default>(&self, x: &[T], item: usize, group: usize) -> Vec<T> {
+        let mut patches = vec![T::default(); self.positions() * self.patch_length()];
+        self.for_patches(&self.sources(), item, group, |patch, input| patches[patch] = x[input]);
         patches
     }
 }

@@ -1,7 +1,7 @@
 //! The op table. Each op is declared once, with its parameters, type rule, plain evaluation and work.
 //!
 //! Names and meanings are MIL's (see coremltools' op reference), except for the composites in
-//! [`transformer`], which exist only in portable graphs.
+//! [`transformer`] and [`training`], which exist only in portable graphs.
 
 mod call;
 pub mod convolution;
@@ -9,7 +9,9 @@ pub mod elementwise;
 pub mod layout;
 pub mod matrix;
 pub mod reduction;
+pub mod training;
 pub mod transformer;
+mod windows;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -87,9 +89,18 @@ impl Param {
 
 /// Every op that we know, by family.
 pub fn all() -> impl Iterator<Item = &'static OpDef> {
-    [elementwise::OPS, layout::OPS, matrix::OPS, convolution::OPS, reduction::OPS, transformer::OPS]
-        .into_iter()
-        .flatten()
+    [
+        elementwise::OPS,
+        layout::OPS,
+        matrix::OPS,
+        convolution::OPS,
+        reduction::OPS,
+        transformer::OPS,
+        windows::OPS,
+        training::OPS,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 pub fn lookup(kind: &str) -> Option<&'static OpDef> {

@@ -118,7 +118,7 @@ impl Norm {
     pub fn of(call: &Call) -> Result<Self> {
         let epsilon = call.number_or("epsilon", 1e-5)?;
         ensure!(epsilon >= 0.0, "`epsilon` cannot be {epsilon}");
-        Ok(Self { axes: axes(call)?, centred: call.op.kind == "layer_norm", epsilon })
+        Ok(Self { axes: axes(call)?, centred: call.text_or("of", &call.op.kind)? == "layer_norm", epsilon })
     }
 }
 

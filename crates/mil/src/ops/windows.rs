@@ -1,0 +1,125 @@
+//! Pooling, and the unfolding that turns a convolution into a matrix product so that it can be trained.
+
+use super::convolution::{Conv, Window};
+use super::{Call, OpDef, Param, attribute, option, tensor};
+use crate::{Result, Tensor, TensorType, ensure};
+
+macro_rules! window_params {
+    ($($extra:expr),*) => {{
+        const PARAMS: &[Param] = &[tensor("x"), attribute("kernel_sizes"), option("strides"), option("pad_type"), option("pad"), $($extra),*];
+        PARAMS
+    }};
+}
+
+pub(super) const OPS: &[OpDef] = &[
+    OpDef::new("max_pool", window_params![option("ceil_mode")], pool_type, pool),
+    OpDef::new(
+        "avg_pool",
+        window_params![option("ceil_mode"), option("exclude_padding_from_average")],
+        pool_type,
+        pool,
+    ),
+    // Not MIL's: the gradient at `x` of the pooling op that `of` names.
+    OpDef::new(
+        "pool_grad",
+        window_params![
+            option("ceil_mode"),
+            option("exclude_padding_from_average"),
+            tensor("gradient"),
+            attribute("of")
+        ],
+        |call| call.check_optional("gradient", &pool_type(call)?[0].shape).and(super::like_float_x(call)),
+        pool_grad,
+    ),
+    // Not MIL's: what each output position of a convolution sees, as `[groups, batch * positions, patch]`.
+    OpDef::new("unfold", window_params![option("dilations"), option("groups")], unfold_type, unfold),
+    OpDef::new(
+        "unfold_grad",
+        window_params![option("dilations"), option("groups"), tensor("gradient")],
+        |call| call.check_optional("gradient", &unfold_type(call)?[0].shape).and(super::like_float_x(call)),
+        unfold_grad,
+    ),
+];
+
+fn geometry(call: &Call) -> Result<Conv> {
+    let (x, groups) = (&call.float("x")?.shape, call.positive_or("groups", 1)?);
+    ensure!(
+        matches!(x.len(), 3 | 4) && x[1] > 0 && x[1].is_multiple_of(groups),
+        "`x` {x:?} must be [batch, channels] and one or two more axes"
+    );
+    ensure!(!call.flag("ceil_mode")?, "`ceil_mode` is not supported");
+    let kernel: Vec<_> = call
+        .integers_or("kernel_sizes", vec![0; x.len() - 2])?
+        .into_iter()
+        .map(|size| size.max(0) as usize)
+        .collect();
+    let [height, width] = Window::pair(call, &x[2..], &kernel)?;
+    crate::shape::checked_count(&[height.output, width.output, height.size, width.size])?;
+    Ok(Conv { batch: x[0], groups, group_inputs: x[1] / groups, group_outputs: 0, height, width })
+}
+
+fn pool_type(call: &Call) -> Result<Vec<TensorType>> {
+    let (x, Conv { height, width, .. }) = (call.ty("x")?, geometry(call)?);
+    Ok(vec![x.with_shape([&x.shape[..2], &[height.output, width.output][4 - x.rank()..]].concat())])
+}
+
+/// Calls `visit` with an output's index, an input's index and that input's share in the output.
+fn pool_shares(call: &Call, mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
+    let (conv, x) = (geometry(call)?, call.tensor("x")?.to_f32());
+    let (takes_largest, skips_padding) =
+        (call.text_or("of", &call.op.kind)? == "max_pool", call.flag("exclude_padding_from_average")?);
+    let sources = conv.sources();
+    let plane = conv.height.input * conv.width.input;
+    for (index, inputs) in x.chunks_exact(plane).enumerate() {
+        for (position, window) in sources.chunks_exact(conv.taps()).enumerate() {
+            let (output, seen) = (index * conv.positions() + position, window.iter().flatten().copied());
+            if takes_largest {
+                let largest = seen.reduce(|best, next| if inputs[next] > inputs[best] { next } else { best });
+                largest.into_iter().for_each(|input| visit(output, index * plane + input, 1.0));
+            } else {
+                let share = (if skips_padding { seen.clone().count() } else { window.len() } as f32).recip();
+                seen.for_each(|input| visit(output, index * plane + input, share));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn pool(call: &Call) -> Result<Vec<Tensor>> {
+    let (x, mut result) = (call.tensor("x")?.to_f32(), vec![0f32; call.result_type().count()]);
+    pool_shares(call, |output, input, share| result[output] += share * x[input])?;
+    Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
+}
+
+fn pool_grad(call: &Call) -> Result<Vec<Tensor>> {
+    let (gradient, mut result) = (call.tensor("gradient")?.to_f32(), vec![0f32; call.result_type().count()]);
+    pool_shares(call, |output, input, share| result[input] += share * gradient[output])?;
+    Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
+}
+
+fn unfold_type(call: &Call) -> Result<Vec<TensorType>> {
+    let conv = geometry(call)?;
+    Ok(vec![call.ty("x")?.with_shape([conv.groups, conv.batch * conv.positions(), conv.patch_length()])])
+}
+
+/// Calls `visit` with each unfolded element's index and the index in `x` that it comes from.
+fn unfolded(conv: &Conv, mut visit: impl FnMut(usize, usize)) {
+    let (sources, size) = (conv.sources(), conv.positions() * conv.patch_length());
+    for (block, (group, item)) in
+        (0..conv.groups).flat_map(|group| (0..conv.batch).map(move |item| (group, item))).enumerate()
+    {
+        conv.for_patches(&sources, item, group, |patch, input| visit(block * size + patch, input));
+    }
+}
+
+fn unfold(call: &Call) -> Result<Vec<Tensor>> {
+    let (x, mut result) = (call.tensor("x")?.to_f32(), vec![0f32; call.result_type().count()]);
+    unfolded(&geometry(call)?, |patch, input| result[patch] = x[input]);
+    Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
+}
+
+fn unfold_grad(call: &Call) -> Result<Vec<Tensor>> {
+    let (gradient, mut result) = (call.tensor("gradient")?.to_f32(), vec![0f32; call.result_type().count()]);
+    unfolded(&geometry(call)?, |patch, input| result[input] += gradient[patch]);
+    Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
+}
