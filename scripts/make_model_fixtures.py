@@ -1,8 +1,9 @@
-"""Writes the tiny random checkpoints in tests/fixtures/models, with transformers' answers for each.
+"""Writes the tiny random checkpoints in tests/fixtures/models, with transformers' answers for each,
+and the adapters for them in tests/fixtures/adapters, with PEFT's.
 
 Usage: python scripts/make_model_fixtures.py [NAME ...]
 
-Needs torch and transformers 5. Without names, it writes them all.
+Needs torch, transformers 5 and peft. Without names, it writes them all.
 """
 
 import itertools
@@ -13,12 +14,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 ROOT = Path(__file__).resolve().parent.parent / "tests" / "fixtures" / "models"
+ADAPTER_ROOT = ROOT.parent / "adapters"
 
 TEXT = "The sky is blue because air scatters short waves of light far more than long ones, as Rayleigh found."
 PROMPT = "Why is the sky blue?"
@@ -113,6 +116,28 @@ FIXTURES = {
         {"activation_function": "gelu", "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
         torch.float16,
         legacy=True,
+    ),
+}
+
+
+@dataclass
+class Adapter:
+    base: str
+    config: dict[str, Any]
+    dtype: torch.dtype = torch.float32
+
+
+ADAPTERS = {
+    "llama-lora": Adapter("llama", {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}),
+    # The shape of the one above, with other values and another scale.
+    "llama-rslora": Adapter(
+        "llama", {"r": 4, "lora_alpha": 3, "target_modules": "all-linear", "use_rslora": True}, torch.bfloat16
+    ),
+    "qwen3-subset": Adapter(
+        "qwen3", {"r": 2, "lora_alpha": 4, "target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]}
+    ),
+    "gpt2-lora": Adapter(
+        "gpt2", {"r": 3, "lora_alpha": 6, "target_modules": "all-linear", "fan_in_fan_out": True}
     ),
 }
 
@@ -236,14 +261,47 @@ def write_fixture(folder: Path, fixture: Fixture) -> None:
     print(f"{folder.name}: seed {seed}, {sum(path.stat().st_size for path in folder.iterdir())} bytes")
 
 
+def write_adapter(folder: Path, adapter: Adapter) -> None:
+    def base() -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            ROOT / adapter.base, dtype=torch.float32, attn_implementation="eager"
+        )
+
+    shutil.rmtree(folder, ignore_errors=True)
+    model: Any = peft.get_peft_model(base(), peft.LoraConfig(task_type="CAUSAL_LM", **adapter.config))
+    generator = torch.Generator().manual_seed(list(ADAPTERS).index(folder.name))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator))
+    model.peft_config["default"].base_model_name_or_path = adapter.base
+    model.to(adapter.dtype).save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+
+    tokens = json.loads((ROOT / adapter.base / "expected.json").read_text(encoding="utf-8"))["tokens"]
+    model = peft.PeftModel.from_pretrained(base(), folder).eval()
+    logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    expected = {
+        "base": adapter.base,
+        "text": TEXT,
+        "tokens": tokens,
+        "logprobs": [round(float(logprobs[row, token]), 6) for row, token in enumerate(tokens[1:])],
+    }
+    write_json(folder / "expected.json", expected)
+    print(f"{folder.name}: {sum(path.stat().st_size for path in folder.iterdir())} bytes")
+
+
 def main() -> None:
-    names = sys.argv[1:] or list(FIXTURES)
-    if unknown := [name for name in names if name not in FIXTURES]:
-        sys.exit(f"no fixture is named {', '.join(unknown)}; choose from {', '.join(FIXTURES)}")
+    known = [*FIXTURES, *ADAPTERS]
+    names = sys.argv[1:] or known
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"no fixture is named {', '.join(unknown)}; choose from {', '.join(known)}")
     torch.set_num_threads(1)
     with torch.no_grad():
         for name in names:
-            write_fixture(ROOT / name, FIXTURES[name])
+            if name in FIXTURES:
+                write_fixture(ROOT / name, FIXTURES[name])
+            else:
+                write_adapter(ADAPTER_ROOT / name, ADAPTERS[name])
 
 
 if __name__ == "__main__":

@@ -74,6 +74,10 @@ pub fn compile(
     destination: impl AsRef<Path>,
     options: &Options,
 ) -> Result<PlanSummary> {
+    ensure!(
+        options.adapter.is_none(),
+        "a compiled folder cannot hold an adapter; give the adapter when loading the original model"
+    );
     folder::check_destination(destination.as_ref())?;
     let source = Source::open(model.as_ref(), options)?;
     ensure!(

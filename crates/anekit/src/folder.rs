@@ -177,5 +177,5 @@ pub fn load(folder: &Path) -> Result<Source> {
         context,
         max_context,
     });
-    Ok(Source { program, language, plan: Some(plan) })
+    Ok(Source { program, language, adapter: None, plan: Some(plan) })
 }

@@ -1,6 +1,7 @@
 //! How a model is compiled and where it runs.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -129,6 +130,7 @@ pub struct Options {
     pub(crate) weights: Weights,
     pub(crate) threads: Option<usize>,
     pub(crate) context: Option<usize>,
+    pub(crate) adapter: Option<PathBuf>,
     pub(crate) layers_per_program: Option<usize>,
     pub(crate) function: Option<String>,
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
@@ -172,6 +174,11 @@ impl Options {
     /// How many tokens a language model holds. By default 2048; never more than the model allows.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
+    }
+
+    /// Applies the LoRA adapter in a folder, written by training or by PEFT, to a language model.
+    pub fn adapter(self, folder: impl Into<PathBuf>) -> Self {
+        Self { adapter: Some(folder.into()), ..self }
     }
 
     /// How many layers share one program. Smaller programs compile sooner; larger ones need fewer dispatches.

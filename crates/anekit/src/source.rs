@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anekit_compiler::{LANES, Plan, PlanOptions, passes};
-use anekit_import::{Decoder, files, hub};
+use anekit_import::{Adapter, Decoder, files, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
 
 use crate::{Event, Options, Placement, Weights, folder};
@@ -18,6 +18,8 @@ pub struct Source {
     pub program: Program,
     /// Present for a language model.
     pub language: Option<Language>,
+    /// The values of a language model's inputs after `tokens` and `positions`.
+    pub adapter: Option<Adapter>,
     /// Present for a compiled folder.
     pub plan: Option<Plan>,
 }
@@ -54,7 +56,7 @@ impl Source {
     }
 
     pub fn of_graph(program: Program) -> Self {
-        Self { program, language: None, plan: None }
+        Self { program, language: None, adapter: None, plan: None }
     }
 
     fn of_language_model(model: &Path, options: &Options) -> Result<Self> {
@@ -64,14 +66,22 @@ impl Source {
         };
         let folder =
             if model.is_dir() { model.into() } else { hub::resolve(&model.to_string_lossy(), &report)? };
-        let Decoder { program, context, max_context, notes, .. } = Decoder::load(&folder, options.context)?;
+        let Decoder { program, adapter, context, max_context, notes, .. } =
+            Decoder::load_adapted(&folder, options.context, options.adapter.as_deref())?;
         notes.iter().for_each(|note| options.note(note));
-        Ok(Self { program, language: Some(Language { folder, context, max_context }), plan: None })
+        Ok(Self { program, language: Some(Language { folder, context, max_context }), adapter, plan: None })
     }
 
     /// Applies the options that change the program, and refuses those that cannot apply to it.
     pub fn with_options(mut self, options: &Options) -> Result<Self> {
         options.validate()?;
+        if options.adapter.is_some() {
+            ensure!(self.language.is_some(), "--adapter only applies to a language model");
+            ensure!(
+                self.plan.is_none(),
+                "a compiled folder cannot take an adapter; give the original model as --model, or drop --adapter"
+            );
+        }
         if let Some(plan) = &self.plan {
             let context = self.language.as_ref().map(|language| language.context);
             let conflicts = [

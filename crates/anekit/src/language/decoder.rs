@@ -1,8 +1,10 @@
 //! Turns tokens into logits on any device, in chunks, keeping track of what the cache holds.
 
 use std::collections::VecDeque;
+use std::path::Path;
 
 use anekit_cpu::{Executable, States};
+use anekit_import::Adapter;
 use anekit_mil::{Error, Result, Tensor, bail};
 
 use crate::runtime::{Run, Target};
@@ -17,6 +19,7 @@ const CPU_VARIANTS: usize = 4;
 pub struct Decoder {
     target: Target,
     backend: Backend,
+    adapter: Option<Adapter>,
     vocabulary: usize,
     /// The tokens whose keys and values are in the cache.
     cached: Vec<u32>,
@@ -36,9 +39,10 @@ enum Want {
 }
 
 impl Decoder {
-    pub fn new(source: Source, mut target: Target, options: &Options) -> Result<Self> {
+    pub fn new(mut source: Source, mut target: Target, options: &Options) -> Result<Self> {
         let decode = source.language_function(NEXT, 1)?;
         let vocabulary = decode.body.outputs.first().map_or(0, |&logits| decode.ty(logits).width());
+        let adapter = source.adapter.take();
         let backend = match target.load(options, |chip| source.language_plan(chip, options))? {
             Some((runner, summary)) => Backend::Engine(runner, summary),
             None => {
@@ -46,7 +50,7 @@ impl Decoder {
                 Backend::Cpu { source: Box::new(source), prepared, states: States::default() }
             }
         };
-        Ok(Self { target, backend, vocabulary, cached: Vec::new() })
+        Ok(Self { target, backend, adapter, vocabulary, cached: Vec::new() })
     }
 
     pub fn device(&self) -> Device {
@@ -58,6 +62,17 @@ impl Decoder {
             Backend::Engine(_, summary) => Some(summary),
             Backend::Cpu { .. } => None,
         }
+    }
+
+    pub fn set_adapter(&mut self, folder: &Path) -> Result<()> {
+        let Some(adapter) = &mut self.adapter else {
+            bail!(
+                "the model was loaded without an adapter; load it with `Options::adapter` to swap adapters"
+            );
+        };
+        adapter.replace(folder)?;
+        self.cached.clear();
+        Ok(())
     }
 
     pub fn check_ids(&self, tokens: &[u32]) -> Result<()> {
@@ -116,15 +131,17 @@ impl Decoder {
     fn feed(&mut self, tokens: &[u32], want: Want) -> Result<Vec<f32>> {
         self.check_ids(tokens)?;
         let (start, count) = (self.cached.len(), tokens.len());
+        let adapter = self.adapter.as_ref().map_or(&[][..], Adapter::values);
         // Padding rows have a negative position, so they leave no trace.
         let inputs = |rows: usize| {
             let ids = tokens.iter().map(|&token| token as i32).chain(std::iter::repeat(0));
             let positions =
                 (start..start + count).map(|position| position as i32).chain(std::iter::repeat(-1));
-            [
+            let text = [
                 Tensor::new([1, rows], ids.take(rows).collect()),
                 Tensor::new([1, rows], positions.take(rows).collect()),
-            ]
+            ];
+            [&text, adapter].concat()
         };
         let (outputs, last_row) = match &mut self.backend {
             Backend::Engine(runner, _) => {

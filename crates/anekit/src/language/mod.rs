@@ -124,6 +124,13 @@ impl LanguageModel {
         self.language.context
     }
 
+    /// Swaps the adapter for another of the same rank and layers, without compiling, and clears the cache.
+    ///
+    /// The model must have been loaded with [`Options::adapter`]. After an error, it keeps the old adapter.
+    pub fn set_adapter(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        Ok(self.decoder.set_adapter(folder.as_ref())?)
+    }
+
     /// Whether the model can take a [`Prompt::chat`].
     pub fn has_chat_template(&self) -> bool {
         self.tokenizer.has_chat_template()

@@ -1,5 +1,6 @@
 //! The public API, on `cpu` and `sim`.
 
+mod adapters;
 mod compiled;
 mod language;
 mod lowering;

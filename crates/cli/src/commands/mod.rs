@@ -8,20 +8,24 @@ pub mod run;
 
 use std::path::PathBuf;
 
-use anekit::LanguageModel;
+use anekit::{LanguageModel, Options};
 
 use crate::failure::Outcome;
-use crate::settings::Settings;
+use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
 pub struct ModelFlag {
     /// A Hugging Face id or folder, or a compiled folder
     #[arg(long, short, default_value = LanguageModel::DEFAULT)]
     model: PathBuf,
+    /// A LoRA adapter for the model, written by `anekit train --lora` or by PEFT
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
 }
 
 impl ModelFlag {
     fn load(&self, settings: &Settings) -> Outcome<LanguageModel> {
-        Ok(LanguageModel::load(&self.model, &settings.options())?)
+        let options = given(settings.options(), self.adapter.as_ref(), Options::adapter);
+        Ok(LanguageModel::load(&self.model, &options)?)
     }
 }

@@ -35,6 +35,17 @@ fn json_holds_the_log_probabilities_of_transformers() {
 }
 
 #[test]
+fn an_adapter_gives_the_log_probabilities_of_peft() {
+    let adapter = Fixture::named("../adapters/llama-lora");
+    score(adapter.string("text"), |command| {
+        let result = command.words("--device cpu --adapter").arg(&adapter.folder).json();
+        let (actual, expected) = (numbers(&result["logprobs"]), numbers(&adapter.expected["logprobs"]));
+        assert_eq!(actual.len(), expected.len());
+        assert!(actual.iter().zip(expected).all(|(ours, theirs)| (ours - theirs).abs() < 0.001));
+    });
+}
+
+#[test]
 fn max_tokens_scores_the_start_alone() {
     let fixture = Fixture::named("llama");
     score(fixture.string("text"), |command| {
