@@ -2,14 +2,19 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anekit_mil::{Arg, Builder, Program, TensorType, ValueId, ensure, text};
+use anekit_mil::{
+    self as mil, Arg, Builder, Function, Literal, Op, Program, TensorType, ValueId, ensure, text,
+};
 
+use crate::train::NamedParameter;
 use crate::{DType, Result, Tensor};
 
 /// A graph under construction. Each call checks its operands, so an error points at the line that caused it.
 pub struct Graph {
     builder: Builder,
     id: u64,
+    /// Inputs of the builder that are parameters, with their values.
+    parameters: Vec<(ValueId, mil::Tensor)>,
 }
 
 /// An input, a constant or a result in one [`Graph`].
@@ -50,7 +55,11 @@ operand_from! {
 impl Default for Graph {
     fn default() -> Self {
         static GRAPHS: AtomicU64 = AtomicU64::new(0);
-        Self { builder: Builder::new("main"), id: GRAPHS.fetch_add(1, Ordering::Relaxed) }
+        Self {
+            builder: Builder::new("main"),
+            id: GRAPHS.fetch_add(1, Ordering::Relaxed),
+            parameters: Vec::new(),
+        }
     }
 }
 
@@ -64,6 +73,13 @@ impl Graph {
     pub fn input(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value> {
         let id = self.builder.input(name, TensorType::new(dtype.inner(), shape))?;
         Ok(self.wrap(id))
+    }
+
+    /// An fp32 weight that a [`Trainer`](crate::Trainer) changes. To a [`Model`](crate::Model) it is a constant.
+    pub fn parameter(&mut self, name: &str, value: &Tensor) -> Result<Value> {
+        let input = self.input(name, DType::Fp32, value.shape())?;
+        self.parameters.push((input.id, value.cast(DType::Fp32).0));
+        Ok(input)
     }
 
     /// A constant, such as a weight.
@@ -129,6 +145,11 @@ impl Graph {
         self.op("softmax", [("x", x.into())])
     }
 
+    /// The mean over rows of `-log(softmax(logits)[target])`, leaving out rows whose target is negative.
+    pub fn cross_entropy(&mut self, logits: Value, targets: Value) -> Result<Value> {
+        self.op("cross_entropy", [("logits", logits.into()), ("targets", targets.into())])
+    }
+
     /// Returns a value from the graph under a name.
     pub fn output(&mut self, name: &str, value: Value) -> Result<()> {
         Ok(self.builder.output(name, self.unwrap(value)?)?)
@@ -145,7 +166,26 @@ impl Graph {
     }
 
     pub(crate) fn program(&self) -> Program {
-        Program::new(vec![self.builder.function().clone()])
+        let mut function = self.builder.function().clone();
+        for (id, value) in &self.parameters {
+            function.body.inputs.retain(|input| input != id);
+            function[*id].constant = Some(Literal::Tensor(value.clone()));
+        }
+        let constants =
+            self.parameters.iter().map(|(id, _)| Op::new("const", Vec::new(), vec![*id], Default::default()));
+        function.body.ops.splice(0..0, constants);
+        Program::new(vec![function])
+    }
+
+    /// The function that gives `loss`, with the parameters as inputs.
+    pub(crate) fn objective(&self, loss: Value) -> Result<(Function, Vec<NamedParameter>)> {
+        let mut function = self.builder.function().clone();
+        function.body.outputs = vec![self.unwrap(loss)?];
+        let named = |(id, value): &(ValueId, mil::Tensor)| {
+            (function[*id].name.clone(), function[*id].name.clone(), value.clone())
+        };
+        let parameters = self.parameters.iter().map(named).collect();
+        Ok((function, parameters))
     }
 
     fn wrap(&self, id: ValueId) -> Value {

@@ -31,6 +31,7 @@ mod options;
 mod runtime;
 mod source;
 mod tensor;
+mod train;
 
 pub use compile::{EntrySummary, HostOp, PlanSummary, compile};
 pub use error::{Error, ErrorKind, Result};
@@ -39,3 +40,4 @@ pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, 
 pub use model::{Model, Outputs};
 pub use options::{Chip, Device, Event, Options, Placement, Weights};
 pub use tensor::{DType, Tensor};
+pub use train::{Cost, Step, TrainOptions, Trainer};

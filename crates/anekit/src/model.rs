@@ -146,7 +146,14 @@ impl Model {
 
     /// Runs the model on one tensor for each input. A tensor of another type is converted if its values fit.
     pub fn run(&mut self, inputs: &[(&str, Tensor)]) -> Result<Outputs> {
-        let arguments = self.arguments(inputs)?;
+        let arguments = arguments(self.source.graph(), inputs)?;
+        for (name, fixed) in &self.options.shapes {
+            if let Some((_, tensor)) =
+                inputs.iter().find(|(input, tensor)| input == name && fixed != tensor.shape())
+            {
+                bail!("--shape fixes input `{name}` at {fixed:?}, but its data is {:?}", tensor.shape());
+            }
+        }
         let fits =
             |prepared: &Prepared| mil::reference::check_arguments(&prepared.function, &arguments).is_ok();
         if !self.prepared.as_ref().is_some_and(fits) {
@@ -167,26 +174,19 @@ impl Model {
         }
         Ok(outputs)
     }
+}
 
-    /// The inputs in the function's order and types.
-    fn arguments(&self, inputs: &[(&str, Tensor)]) -> mil::Result<Vec<mil::Tensor>> {
-        let function = self.source.graph();
-        for (index, (name, tensor)) in inputs.iter().enumerate() {
-            check_input_shape(function, name, tensor.shape())?;
-            ensure!(inputs[..index].iter().all(|(other, _)| other != name), "input `{name}` is given twice");
-            if let Some((_, fixed)) =
-                self.options.shapes.iter().find(|(input, shape)| input == name && shape != tensor.shape())
-            {
-                bail!("--shape fixes input `{name}` at {fixed:?}, but its data is {:?}", tensor.shape());
-            }
-        }
-        let argument = |input: mil::ValueId| {
-            let mil::Value { name, ty, .. } = &function[input];
-            let given = inputs.iter().find(|(given, _)| given == name).zip(ty.dims());
-            let ((_, tensor), (dtype, _)) =
-                given.ok_or_else(|| invalid!("input `{name}` ({ty}) is missing"))?;
-            convert_faithfully(&tensor.0, dtype).at(|| format!("input `{name}`"))
-        };
-        function.arguments().map(argument).collect()
+/// Named tensors in the order and the types of a function's inputs.
+pub(crate) fn arguments(function: &Function, inputs: &[(&str, Tensor)]) -> mil::Result<Vec<mil::Tensor>> {
+    for (index, (name, tensor)) in inputs.iter().enumerate() {
+        check_input_shape(function, name, tensor.shape())?;
+        ensure!(inputs[..index].iter().all(|(other, _)| other != name), "input `{name}` is given twice");
     }
+    let argument = |input: mil::ValueId| {
+        let mil::Value { name, ty, .. } = &function[input];
+        let given = inputs.iter().find(|(given, _)| given == name).zip(ty.dims());
+        let ((_, tensor), (dtype, _)) = given.ok_or_else(|| invalid!("input `{name}` ({ty}) is missing"))?;
+        convert_faithfully(&tensor.0, dtype).at(|| format!("input `{name}`"))
+    };
+    function.arguments().map(argument).collect()
 }

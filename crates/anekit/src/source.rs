@@ -183,13 +183,14 @@ impl Source {
     }
 }
 
-fn plan_options(chip: anekit_compiler::Chip, options: &Options) -> PlanOptions {
+pub fn plan_options(chip: anekit_compiler::Chip, options: &Options) -> PlanOptions {
     let force_engine = options.placement == Placement::Engine;
     PlanOptions {
         chip,
         layers_per_program: options.layers_per_program,
         force_engine,
         outputs_are_logits: false,
+        training: false,
     }
 }
 

@@ -3,6 +3,7 @@
 //! Turns a portable graph into a [`Plan`] for one chip: programs in the forms that others have run on
 //! the Neural Engine, and host steps for the rest. It touches no file and no device.
 
+pub mod autodiff;
 mod chip;
 mod lower;
 pub mod passes;

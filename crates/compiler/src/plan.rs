@@ -81,6 +81,8 @@ pub enum View {
     Cache { positions: String },
     /// New columns for a cache, which the host stores at the slots that `positions` names.
     CacheUpdate { positions: String },
+    /// The largest magnitude that the program met, whatever the value named: infinite after an overflow.
+    Peak,
 }
 
 impl Entry {

@@ -90,7 +90,7 @@ impl Values {
             }
             View::Placement | View::Mask { .. } => is_half && self.positions(&value.name).is_some(),
             View::Cache { positions } => is_half && self.positions(positions).is_some(),
-            View::CacheUpdate { .. } => false,
+            View::CacheUpdate { .. } | View::Peak => false,
         }
     }
 

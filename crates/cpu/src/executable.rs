@@ -8,7 +8,7 @@ use anekit_mil::{Context, Function, Result, Tensor, reference};
 
 use crate::fusion::{self, Step};
 use crate::gemm::Machine;
-use crate::kernels::{attention, elementwise, norm, products};
+use crate::kernels::{attention, elementwise, norm, products, training};
 use crate::weights::{Packed, Weights};
 use crate::{Isa, Threads};
 
@@ -100,6 +100,12 @@ impl Executable {
             "rope" => Some(attention::rope(machine, call)?),
             "rms_norm" | "layer_norm" => norm::norm(machine, call)?,
             "softmax" => norm::softmax(machine, call)?,
+            "cross_entropy" => Some(training::cross_entropy(machine, call)?),
+            "cross_entropy_grad" => Some(training::cross_entropy_grad(machine, call)?),
+            "scatter" => Some(training::scatter(machine, call)?),
+            "activation_grad" => training::activation_grad(machine, call)?,
+            "norm_grad" => training::norm_grad(machine, call)?,
+            "reduce_sum" => training::reduce_sum(machine, call)?,
             _ => elementwise::run(machine, call)?,
         };
         match result {

@@ -8,9 +8,11 @@ mod executable;
 mod fusion;
 mod gemm;
 mod kernels;
+mod optimizer;
 mod threads;
 mod weights;
 
 pub use executable::{Cpu, Executable, States};
 pub use gemm::Isa;
+pub use optimizer::{AdamW, sum_of_squares};
 pub use threads::Threads;

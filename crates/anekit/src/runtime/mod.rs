@@ -1,6 +1,7 @@
 //! Chooses a device and loads plans onto it. Everything above the [`Engine`](anekit_mil::device::Engine)
 //! trait is shared by `ane` and `sim`.
 
+mod assignment;
 mod runner;
 mod self_check;
 mod slot;
@@ -18,7 +19,7 @@ use crate::{Device, Event, Options, PlanSummary};
 
 pub struct Target {
     pub cpu: Cpu,
-    threads: Threads,
+    pub threads: Threads,
     kind: Kind,
 }
 

@@ -5,12 +5,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+use anekit_compiler::Plan;
 use anekit_compiler::plan::{Binding, Entry, Step, View};
-use anekit_compiler::{Plan, rules};
 use anekit_cpu::{Cpu, Executable, States};
-use anekit_mil::device::{Engine, Layout, Port};
-use anekit_mil::{Context, Error, Result, Tensor, ensure, invalid};
+use anekit_mil::device::Engine;
+use anekit_mil::{Context, Result, Tensor, ensure, invalid};
 
+use super::assignment::Assignment;
 use super::slot::Slot;
 
 /// A loaded plan, whichever engine it is on.
@@ -19,6 +20,12 @@ pub trait Run: Send {
     fn run(&mut self, entry: &str, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
     /// Runs as much of an entry as changes the state.
     fn advance(&mut self, entry: &str, inputs: &[Tensor]) -> Result<()>;
+    /// Runs as much of an entry as gives its first output.
+    fn first_output(&mut self, entry: &str, inputs: &[Tensor]) -> Result<Tensor>;
+    /// Whether a program that watches for overflow saw one in the last call.
+    fn overflowed(&self) -> bool;
+    /// The bytes that the host copies to and from surfaces in one call of an entry that has no cache.
+    fn host_bytes(&self, entry: &str) -> u64;
 }
 
 pub struct Runner<E: Engine> {
@@ -27,69 +34,21 @@ pub struct Runner<E: Engine> {
     host: Vec<Executable>,
     slots: Vec<Slot<E::Surface>>,
     caches: HashMap<String, usize>,
+    overflowed: bool,
+}
+
+/// How much of an entry to run.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    State,
+    FirstOutput,
+    Whole,
 }
 
 /// A step, with its ports resolved to slots in the device's order.
 enum Stage<R> {
     Host(usize),
     Engine { request: R, inputs: Vec<usize>, outputs: Vec<usize> },
-}
-
-/// The slots that a plan needs, before any is allocated.
-#[derive(Default)]
-struct Assignment {
-    slots: Vec<(Binding, Layout)>,
-    /// By entry (none for a cache, which all share), value, view and port shape.
-    known: HashMap<(Option<usize>, String, View, Vec<usize>), usize>,
-    /// The slots on one side of each dispatch.
-    sides: Vec<Vec<usize>>,
-}
-
-impl Assignment {
-    fn side(&mut self, entry: usize, ports: &[Port], bindings: &[Binding]) -> Result<()> {
-        ensure!(
-            ports.len() == bindings.len(),
-            "the plan binds {} ports where the program has {}",
-            bindings.len(),
-            ports.len()
-        );
-        let mut side = Vec::new();
-        for port in ports {
-            let binding = bindings.iter().find(|binding| binding.port.name == port.name);
-            let binding = binding
-                .ok_or_else(|| invalid!("the plan does not bind the program's port `{}`", port.name))?;
-            port.layout.check(&binding.port.ty).at(|| format!("port `{}`", port.name))?;
-            let owner = Some(entry).filter(|_| !matches!(binding.view, View::Cache { .. }));
-            let key =
-                (owner, binding.value.name.clone(), binding.view.clone(), binding.port.ty.shape.clone());
-            let slot = *self.known.entry(key).or_insert_with(|| {
-                self.slots.push((binding.clone(), port.layout));
-                self.slots.len() - 1
-            });
-            if self.slots[slot].1 != port.layout {
-                return Err(Error::system(format!(
-                    "two programs lay out `{}` differently, so they cannot share it",
-                    binding.value.name
-                )));
-            }
-            side.push(slot);
-        }
-        self.sides.push(side);
-        Ok(())
-    }
-
-    /// Sizes that satisfy every report: one size for all inputs of a request, and one for all its outputs.
-    fn sizes(&self) -> Vec<usize> {
-        let mut sizes: Vec<_> =
-            self.slots.iter().map(|(_, layout)| layout.bytes().max(rules::MIN_SURFACE_BYTES)).collect();
-        while let Some(side) =
-            self.sides.iter().find(|side| side.iter().any(|&slot| sizes[slot] != sizes[side[0]]))
-        {
-            let largest = side.iter().fold(0, |largest, &slot| sizes[slot].max(largest));
-            side.iter().for_each(|&slot| sizes[slot] = largest);
-        }
-        sizes
-    }
 }
 
 impl<E: Engine> Runner<E> {
@@ -102,15 +61,7 @@ impl<E: Engine> Runner<E> {
             );
         }
         progress(programs.len());
-        let mut assignment = Assignment::default();
-        for (index, entry) in plan.entries.iter().enumerate() {
-            for step in &entry.steps {
-                if let Step::Engine { program, inputs, outputs } = step {
-                    assignment.side(index, &programs[*program].1.inputs, inputs)?;
-                    assignment.side(index, &programs[*program].1.outputs, outputs)?;
-                }
-            }
-        }
+        let assignment = Assignment::new(plan, &programs.iter().map(|(_, ports)| ports).collect::<Vec<_>>())?;
         let sizes = assignment.sizes();
         let slot = |((binding, layout), size)| Slot::new(engine.surface(size)?, layout, binding);
         let slots = assignment.slots.into_iter().zip(sizes).map(slot).collect::<Result<Vec<_>>>()?;
@@ -141,11 +92,12 @@ impl<E: Engine> Runner<E> {
         let caches =
             slots.iter().enumerate().filter(|(_, slot)| matches!(slot.binding.view, View::Cache { .. }));
         let caches = caches.map(|(index, slot)| (slot.binding.value.name.clone(), index)).collect();
-        Ok(Self { engine, entries, host, slots, caches })
+        Ok(Self { engine, entries, host, slots, caches, overflowed: false })
     }
 
-    fn execute(&mut self, entry: &str, inputs: &[Tensor], wants_outputs: bool) -> Result<Vec<Tensor>> {
-        let Self { engine, entries, host, slots, caches } = self;
+    fn execute(&mut self, entry: &str, inputs: &[Tensor], extent: Extent) -> Result<Vec<Tensor>> {
+        let Self { engine, entries, host, slots, caches, overflowed } = self;
+        *overflowed = false;
         let (entry, stages) = entries
             .iter_mut()
             .find(|(known, _)| known.name == entry)
@@ -166,12 +118,15 @@ impl<E: Engine> Runner<E> {
         };
         let mut current = HashSet::new();
         let updates_state = |stage: &Stage<_>| matches!(stage, Stage::Engine { outputs, .. } if outputs.iter().any(|&slot| matches!(slots[slot].binding.view, View::CacheUpdate { .. })));
-        let needed = if wants_outputs {
+        let needed = if extent != Extent::State {
             stages.len()
         } else {
             stages.iter().rposition(updates_state).map_or(0, |last| last + 1)
         };
         for stage in &mut stages[..needed] {
+            if extent == Extent::FirstOutput && values.has(&entry.outputs[0].name) {
+                break;
+            }
             match stage {
                 Stage::Host(index) => {
                     let function = host[*index].function();
@@ -198,6 +153,10 @@ impl<E: Engine> Runner<E> {
                     current.extend(outputs.iter().copied());
                     for &slot in &*outputs {
                         let Binding { view, value, .. } = &slots[slot].binding;
+                        if *view == View::Peak {
+                            *overflowed |= slots[slot].read()?.to_f32().iter().any(|peak| !peak.is_finite());
+                            continue;
+                        }
                         let View::CacheUpdate { positions } = view else {
                             values.on_engine.entry(value.name.clone()).or_default().push(slot);
                             continue;
@@ -209,7 +168,11 @@ impl<E: Engine> Runner<E> {
                 }
             }
         }
-        let outputs = entry.outputs.iter().filter(|_| wants_outputs);
+        let outputs = entry.outputs.iter().take(match extent {
+            Extent::State => 0,
+            Extent::FirstOutput => 1,
+            Extent::Whole => usize::MAX,
+        });
         outputs.map(|output| Ok(values.get(&output.name, slots)?.cast(output.ty.dtype))).collect()
     }
 }
@@ -221,6 +184,10 @@ struct Values {
 }
 
 impl Values {
+    fn has(&self, name: &str) -> bool {
+        self.on_host.contains_key(name) || self.on_engine.contains_key(name)
+    }
+
     /// A value on the host, read from the engine's surfaces the first time that it is needed.
     fn get<S: anekit_mil::device::Surface>(&mut self, name: &str, slots: &[Slot<S>]) -> Result<Tensor> {
         if let Some(mut tiles) = self.on_engine.remove(name) {
@@ -240,11 +207,47 @@ impl Values {
 
 impl<E: Engine> Run for Runner<E> {
     fn run(&mut self, entry: &str, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.execute(entry, inputs, true)
+        self.execute(entry, inputs, Extent::Whole)
     }
 
     fn advance(&mut self, entry: &str, inputs: &[Tensor]) -> Result<()> {
-        self.execute(entry, inputs, false).map(drop)
+        self.execute(entry, inputs, Extent::State).map(drop)
+    }
+
+    fn first_output(&mut self, entry: &str, inputs: &[Tensor]) -> Result<Tensor> {
+        Ok(self.execute(entry, inputs, Extent::FirstOutput)?.remove(0))
+    }
+
+    fn overflowed(&self) -> bool {
+        self.overflowed
+    }
+
+    fn host_bytes(&self, entry: &str) -> u64 {
+        let Some((entry, stages)) = self.entries.iter().find(|(known, _)| known.name == entry) else {
+            return 0;
+        };
+        let (mut consumed, mut produced): (HashSet<usize>, HashSet<usize>) = Default::default();
+        let mut on_host: HashSet<_> = entry.outputs.iter().map(|output| &output.name).collect();
+        for stage in stages {
+            match stage {
+                Stage::Host(index) => {
+                    let function = self.host[*index].function();
+                    on_host.extend(function.arguments().map(|input| &function[input].name));
+                }
+                Stage::Engine { inputs, outputs, .. } => {
+                    consumed.extend(inputs);
+                    produced.extend(outputs);
+                }
+            }
+        }
+        let binding = |slot: &usize| &self.slots[*slot].binding;
+        let written = || consumed.difference(&produced).map(binding);
+        on_host.extend(written().map(|binding| &binding.value.name));
+        let read = produced
+            .iter()
+            .map(binding)
+            .filter(|binding| binding.view == View::Peak || on_host.contains(&binding.value.name));
+        written().chain(read).map(|binding| binding.port.ty.dtype.bytes(binding.port.ty.count()) as u64).sum()
     }
 }
 

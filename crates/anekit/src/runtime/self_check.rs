@@ -34,6 +34,7 @@ pub fn run(engine: &(impl Engine + Clone), cpu: &Cpu) -> Result<()> {
         layers_per_program: None,
         force_engine: true,
         outputs_are_logits: false,
+        training: false,
     };
     let plan = anekit_compiler::plan(std::slice::from_ref(&function), &options)?;
     let on_engine =

@@ -1,14 +1,14 @@
 //! Elementwise ops, which work in whichever form their operands have.
 
 use anekit_mil::ops::Call;
-use anekit_mil::ops::elementwise::Gelu;
+use anekit_mil::ops::training::Activation;
 use anekit_mil::{Result, ValueId, bail, shape};
 
 use super::Lowerer;
 use super::forms::Form;
 
 const NATIVE_UNARY: &[&str] = &["abs", "relu", "exp", "sqrt", "erf", "sigmoid", "tanh", "sin", "cos"];
-const SPELT_OUT: &[&str] = &["square", "rsqrt", "inverse", "silu", "gelu", "pow"];
+const SPELT_OUT: &[&str] = &["square", "rsqrt", "inverse", "silu", "gelu", "pow", "activation_grad"];
 const NATIVE_BINARY: &[&str] = &["add", "sub", "mul", "real_div", "maximum", "minimum"];
 
 pub fn handles(kind: &str) -> bool {
@@ -19,6 +19,8 @@ impl Lowerer<'_, '_> {
     pub(super) fn elementwise(&mut self, call: &Call) -> Result<Form> {
         if NATIVE_BINARY.contains(&call.op.kind.as_str()) {
             return self.arithmetic(call);
+        } else if call.op.kind == "activation_grad" {
+            return self.activation_grad(call);
         }
         Ok(match self.any_form(call.id("x")?)? {
             Form::Plain(x) => Form::Plain(self.function(call, x)?),
@@ -42,12 +44,12 @@ impl Lowerer<'_, '_> {
                 Some(&[exponent]) => self.power(x, exponent),
                 _ => bail!("its exponent is not one constant"),
             },
-            "silu" => self.gate(x, 1.0, 0.0),
-            "gelu" => match Gelu::of(call)? {
-                Gelu::Sigmoid => self.gate(x, Gelu::SLOPE, 0.0),
-                // The tanh form is within 5e-4 of the exact one, a tenth of the error of the engine's own table.
-                Gelu::Exact | Gelu::Tanh => self.gate(x, 2.0 * Gelu::LINEAR, 2.0 * Gelu::CUBIC),
-            },
+            // The tanh form is within 5e-4 of the exact GELU, a tenth of the error of the engine's own table.
+            "silu" | "gelu" => {
+                let tanh = self.gate(x, Activation::of(call)?.gate().expect("both are gated"))?;
+                let (half, gate) = (self.scale(x, 0.5)?, self.with_scalar("add", tanh, 1.0)?);
+                self.binary("mul", half, gate)
+            }
             kind => self.unary(kind, x),
         }
     }
@@ -65,8 +67,8 @@ impl Lowerer<'_, '_> {
         }
     }
 
-    /// `x * sigmoid(linear * x + cubic * x^3)`, through tanh, whose table has a quarter of the error.
-    fn gate(&mut self, x: ValueId, linear: f64, cubic: f64) -> Result<ValueId> {
+    /// `2 * sigmoid(linear * x + cubic * x^3) - 1`, through tanh, whose table has a quarter of the error.
+    fn gate(&mut self, x: ValueId, [linear, cubic]: [f64; 2]) -> Result<ValueId> {
         let half = self.scale(x, 0.5)?;
         let argument = if cubic == 0.0 {
             self.scale(half, linear)?
@@ -77,9 +79,41 @@ impl Lowerer<'_, '_> {
             let slope = self.with_scalar("add", slope, linear)?;
             self.binary("mul", half, slope)?
         };
-        let tanh = self.unary("tanh", argument)?;
-        let gate = self.with_scalar("add", tanh, 1.0)?;
-        self.binary("mul", half, gate)
+        self.unary("tanh", argument)
+    }
+
+    fn activation_grad(&mut self, call: &Call) -> Result<Form> {
+        let rows = self.natural_rows(call.id("x")?)?;
+        let mut operand = |name| match rows {
+            Some(rows) => self.channels(call.id(name)?, rows),
+            None => self.plain(call.id(name)?),
+        };
+        let (x, gradient) = (operand("x")?, operand("gradient")?);
+        let slope = match Activation::of(call)?.gate() {
+            // Even the least positive fp16 number is 1 after these two steps.
+            None => {
+                let positive = self.unary("relu", x)?;
+                let large = self.scale(positive, 4096.0).and_then(|x| self.scale(x, 4096.0))?;
+                self.with_scalar("minimum", large, 1.0)?
+            }
+            // With t the tanh and z its sigmoid's argument, the slope is (1 + t) / 2 * (1 + x * z' * (1 - t) / 2).
+            Some(gate @ [linear, cubic]) => {
+                let tanh = self.gate(x, gate)?;
+                let (open, shut) = (self.with_scalar("add", tanh, 1.0)?, self.with_scalar("sub", tanh, 1.0)?);
+                let bell = self.binary("mul", open, shut).and_then(|bell| self.binary("mul", bell, x))?;
+                let mut steepness = self.scalar(-linear / 2.0);
+                if cubic != 0.0 {
+                    let term =
+                        self.binary("mul", x, x).and_then(|square| self.scale(square, -1.5 * cubic))?;
+                    steepness = self.binary("add", term, steepness)?;
+                }
+                let twice =
+                    self.binary("mul", bell, steepness).and_then(|bump| self.binary("add", open, bump))?;
+                self.scale(twice, 0.5)?
+            }
+        };
+        let value = self.binary("mul", gradient, slope)?;
+        Ok(rows.map_or(Form::Plain(value), |rows| Form::channels(rows, value)))
     }
 
     fn arithmetic(&mut self, call: &Call) -> Result<Form> {

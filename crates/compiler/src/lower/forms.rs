@@ -6,6 +6,7 @@ use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, ensure, shape};
 
 use super::{LANES, Lowerer};
 use crate::plan::{Binding, Named, View};
+use crate::rules::MAX_CHANNELS;
 
 #[derive(Clone)]
 pub enum Form {
@@ -170,7 +171,14 @@ impl Lowerer<'_, '_> {
     pub(super) fn export(&mut self, value: ValueId) -> Result<Vec<Binding>> {
         let first = self.outputs.len();
         match self.any_form(value)? {
-            Form::Plain(plain) => self.output(value, View::Plain, plain)?,
+            Form::Plain(mut plain) => {
+                // `[1, channels, 1, width]` is the proven shape for a port.
+                let ty = self.builder.ty(plain);
+                if ty.rows() <= MAX_CHANNELS {
+                    plain = self.reshape(plain, [1, ty.rows(), 1, ty.width()])?;
+                }
+                self.output(value, View::Plain, plain)?
+            }
             Form::Channels { rows, tiles } => {
                 let mut first_channel = 0;
                 for tile in tiles {

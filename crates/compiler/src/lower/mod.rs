@@ -5,6 +5,7 @@
 //! message becomes the reason for a host step.
 
 mod attention;
+mod dynamic;
 mod elementwise;
 mod emit;
 mod forms;
@@ -44,15 +45,23 @@ impl<'a> Knowledge<'a> {
     pub fn new(source: &'a Function, options: &'a PlanOptions) -> Self {
         let mut prefer_channels = HashSet::new();
         for op in source.body.ops.iter().rev() {
-            let works_on_channels =
-                matches!(op.kind.as_str(), "linear" | "rms_norm" | "layer_norm" | "rope" | "attention");
-            let passes_on =
-                || elementwise::handles(&op.kind) || layout::is_reshape(&op.kind) || op.kind == "cast";
-            if works_on_channels
-                || (passes_on() && op.results.iter().any(|result| prefer_channels.contains(result)))
-            {
-                prefer_channels.extend(op.operands());
-            }
+            let channel_first: &[&str] = match op.kind.as_str() {
+                "linear" | "rms_norm" | "layer_norm" | "norm_grad" => &["x", "gradient"],
+                "rope" | "attention" => &["x", "cos", "sin", "query", "key", "value"],
+                "matmul" if options.training && op.arg("y").is_some_and(|y| source.ty(y).rank() == 2) => {
+                    if Call::new(source, op).flag("transpose_x").is_ok_and(|transposed| transposed) {
+                        &["x", "y"]
+                    } else {
+                        &["x"]
+                    }
+                }
+                _ if !op.results.iter().any(|result| prefer_channels.contains(result)) => &[],
+                kind if elementwise::handles(kind) || layout::is_reshape(kind) || kind == "cast" => {
+                    &["x", "y", "gradient"]
+                }
+                _ => &[],
+            };
+            prefer_channels.extend(channel_first.iter().filter_map(|name| op.arg(name)));
         }
         Self { source, options, prefer_channels, ranges: HashMap::new(), exported: HashMap::new() }
     }
@@ -72,6 +81,8 @@ struct Lowerer<'a, 'k> {
     made: HashMap<(String, Vec<ValueId>), ValueId>,
     inputs: Vec<Binding>,
     outputs: Vec<Binding>,
+    /// Every largest magnitude taken so far.
+    magnitudes: Vec<ValueId>,
     /// Only shapes matter, so large weights are not prepared.
     is_trial: bool,
 }
@@ -100,13 +111,16 @@ pub fn lower(knowledge: &mut Knowledge, ops: &[&Op], outputs: &[ValueId]) -> Res
         let bindings = lowerer.export(output)?;
         lowerer.knowledge.exported.insert(output, bindings);
     }
+    if lowerer.knowledge.options.training && !lowerer.magnitudes.is_empty() {
+        lowerer.export_peak(ops[0].results[0])?;
+    }
     Ok(lowerer.finish())
 }
 
 impl<'a, 'k> Lowerer<'a, 'k> {
     fn new(knowledge: &'k mut Knowledge<'a>, is_trial: bool) -> Self {
-        let (forms, made, inputs, outputs) = Default::default();
-        Self { knowledge, builder: Builder::new("main"), forms, made, inputs, outputs, is_trial }
+        let (forms, made, inputs, outputs, magnitudes) = Default::default();
+        Self { knowledge, builder: Builder::new("main"), forms, made, inputs, outputs, magnitudes, is_trial }
     }
 
     fn source(&self) -> &'a Function {
@@ -133,6 +147,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             "rope" => self.rope(call)?,
             "attention" => self.attention(call)?,
             "rms_norm" | "layer_norm" => self.norm(call)?,
+            "norm_grad" => self.norm_grad(call)?,
             "softmax" => self.softmax(call)?,
             "reduce_sum" | "reduce_mean" | "reduce_max" | "reduce_min" => self.reduction(call)?,
             "transpose" => self.transpose(call)?,
@@ -141,7 +156,10 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             // Everything is fp16 here, and a form does not depend on the value's shape.
             kind if layout::is_reshape(kind) || kind == "cast" => self.any_form(call.id("x")?)?,
             kind if elementwise::handles(kind) => self.elementwise(call)?,
-            "gather" => bail!("the engine has no gather"),
+            kind @ ("gather" | "scatter") => bail!("the engine has no {kind}"),
+            "cross_entropy" | "cross_entropy_grad" => {
+                bail!("the loss is taken in fp32, from integer targets")
+            }
             kind => bail!("no form of {kind} is known to be right on the engine"),
         };
         self.forms.insert(op.results[0], vec![form]);

@@ -4,7 +4,7 @@ use anekit_mil::ops::{Call, layout};
 use anekit_mil::{Result, args, ensure};
 
 use super::Lowerer;
-use super::forms::Form;
+use super::forms::{Form, lanes, rank_four};
 use crate::rules::SLICE_SATURATION;
 
 impl Lowerer<'_, '_> {
@@ -13,7 +13,17 @@ impl Lowerer<'_, '_> {
         ensure!(order.len() <= 4, "the proven forms have at most 4 axes");
         let added = 4 - order.len();
         let perm: Vec<_> = (0..added).chain(order.iter().map(|axis| axis + added)).collect();
-        let x = self.plain(call.id("x")?)?;
+        let (source, [items, planes, rows, columns]) = (call.id("x")?, rank_four(&call.ty("x")?.shape)?);
+        // A channel-first matrix is already its own transpose, and the other way round.
+        if perm == [0, 1, 3, 2] && items * planes == 1 {
+            if self.natural_rows(source)? == Some(rows) {
+                let padded = self.channels(source, rows)?;
+                return Ok(Form::Plain(self.narrow(padded, 3, 0, rows)?));
+            } else if lanes(columns) == columns {
+                return Ok(Form::channels(columns, self.plain_as(source, [1, rows, 1, columns])?));
+            }
+        }
+        let x = self.plain(source)?;
         Ok(Form::Plain(self.emit("transpose", args![x = x, perm = &perm[..]])?))
     }
 

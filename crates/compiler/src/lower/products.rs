@@ -25,8 +25,17 @@ fn constant<'a>(call: &Call<'a>, name: &str) -> Result<Option<&'a Tensor>> {
 
 impl Lowerer<'_, '_> {
     pub(super) fn linear(&mut self, call: &Call) -> Result<Form> {
-        let weight = constant(call, "weight")?.expect("the weight is required");
-        self.dense(call, weight, constant(call, "bias")?)
+        let (weight, bias) = (call.id("weight")?, call.op.arg("bias"));
+        let baked_bias = bias.and_then(|bias| call.function.constant(bias));
+        let (product, bias) = match call.function.constant(weight) {
+            Some(weight) => (self.dense(call, weight, baked_bias)?, bias.filter(|_| baked_bias.is_none())),
+            None => (self.by_runtime_weight(call.id("x")?, weight, true)?, bias),
+        };
+        let (Some(bias), Form::Channels { rows, tiles }) = (bias, &product) else { return Ok(product) };
+        self.knowledge.ranges.remove(&call.op.results[0]);
+        let (joined, bias) =
+            (self.join(tiles, 1)?, self.plain_as(bias, [1, call.result_type().width(), 1, 1])?);
+        Ok(Form::channels(*rows, self.binary("add", joined, bias)?))
     }
 
     /// `x` times a constant `[outputs, inputs]` matrix, as 1x1 convolutions over tiles of its outputs.
@@ -39,7 +48,10 @@ impl Lowerer<'_, '_> {
             _ => self.bounded(value, &[1])?,
         };
         let source = self.source();
-        let are_logits = self.knowledge.options.outputs_are_logits && source.body.outputs.contains(&result);
+        let has_runtime_bias = call.has("bias") && bias.is_none();
+        let are_logits = self.knowledge.options.outputs_are_logits
+            && !has_runtime_bias
+            && source.body.outputs.contains(&result);
         let matrix = if are_logits { Matrix::new(weight).centred() } else { Matrix::new(weight) };
         let scaling = matrix.scaling(&input.range)?;
         if input.divisor.is_none() {
@@ -108,12 +120,27 @@ impl Lowerer<'_, '_> {
             let y = y.reshape(product.y_shape);
             return self.dense(call, &if product.transpose_y { y } else { y.transpose() }, None);
         }
+        let is_training = self.knowledge.options.training;
+        if is_training && call.ty("y")?.rank() == 2 {
+            if !product.transpose_x {
+                return self.by_runtime_weight(call.id("x")?, call.id("y")?, product.transpose_y);
+            } else if product.x_shape.len() == 2 && !product.transpose_y {
+                return self.over_rows(call, product);
+            }
+        }
         let (x_shape, y_shape) = (rank_four(&product.x_shape)?, rank_four(&product.y_shape)?);
         ensure!(
             x_shape[..2] == y_shape[..2] || y_shape[..2] == [1, 1] || x_shape[..2] == [1, 1],
             "its batches broadcast both ways"
         );
         let (x, y) = (self.plain_as(call.id("x")?, x_shape)?, self.plain_as(call.id("y")?, y_shape)?);
+        if is_training {
+            return Ok(Form::Plain(self.normalised_product(
+                x,
+                y,
+                [product.transpose_x, product.transpose_y],
+            )?));
+        }
         // Halving one operand lets the sum reach the end of the fp16 range.
         let x = self.scale(x, 0.5)?;
         let half = self.product(x, y, [product.transpose_x, product.transpose_y])?;
@@ -126,17 +153,14 @@ impl Lowerer<'_, '_> {
         for &axis in axes {
             largest = self.reduce("reduce_max", largest, axis)?;
         }
+        self.magnitudes.push(largest);
         self.with_scalar("add", largest, floor.max(f16::MIN_POSITIVE.into()))
     }
 
     /// Bounds an operand that could hold anything, by dividing it by its largest magnitude at run time.
     fn bounded(&mut self, x: ValueId, axes: &[usize]) -> Result<Bounded> {
-        let divisor = self.magnitude(x, axes, 0.0)?;
-        Ok(Bounded {
-            value: self.binary("real_div", x, divisor)?,
-            range: Range::AtMost(1.0),
-            divisor: Some(divisor),
-        })
+        let (value, divisor) = self.normalise(x, axes)?;
+        Ok(Bounded { value, range: Range::AtMost(1.0), divisor: Some(divisor) })
     }
 
     fn kernel(&mut self, matrix: &Matrix, first: usize, shape: [usize; 4], scale: f64) -> ValueId {
@@ -162,6 +186,7 @@ impl Lowerer<'_, '_> {
             y = self.binary("mul", y, divisor)?;
         }
         y = self.scale(y, scale.recip().max(1.0))?;
+        self.watch(y)?;
         let Some(bias) = bias else { return Ok(y) };
         let bias = self.constant(&bias, [1, bias.count(), 1, 1])?;
         self.binary("add", y, bias)

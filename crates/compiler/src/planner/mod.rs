@@ -20,6 +20,8 @@ pub struct PlanOptions {
     pub force_engine: bool,
     /// The outputs only feed a softmax, so each row may be shifted to where fp16 is most exact.
     pub outputs_are_logits: bool,
+    /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
+    pub training: bool,
 }
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).

@@ -15,6 +15,8 @@ const LAYER_PROGRAMS: usize = 5;
 const FEWEST_LAYERS: usize = 3;
 /// Each layer has two cache ports, and a request takes at most 255 inputs.
 const MOST_LAYERS: usize = 100;
+/// In training, up to every second op has a port for a saved value, a weight or a gradient.
+const MOST_TRAINING_OPS: usize = 500;
 
 pub struct Part<'a> {
     pub ops: Vec<&'a Op>,
@@ -44,7 +46,7 @@ pub fn partition<'a>(
         }
         reasons.push(reason);
     }
-    let mut stages = stages(function, &ops, &reasons);
+    let mut stages = stages(function, &ops, &reasons, options);
     if !options.force_engine && stages.len() > 1 {
         for members in
             stages.iter().filter(|members| members.iter().all(|&op| Call::new(function, ops[op]).macs() == 0))
@@ -53,18 +55,21 @@ pub fn partition<'a>(
                 reasons[op].get_or_insert_with(|| "too little work to repay a dispatch".into());
             }
         }
-        stages = self::stages(function, &ops, &reasons);
+        stages = self::stages(function, &ops, &reasons, options);
     }
     let layers = ops.iter().filter_map(|op| op.origin.layer).collect::<HashSet<_>>().len();
-    let layers_per_program =
-        options.layers_per_program.unwrap_or(layers.div_ceil(LAYER_PROGRAMS).max(FEWEST_LAYERS));
+    // Layers whose weights are all inputs have the same text, so one program can serve them all.
+    let has_baked_weights =
+        ops.iter().any(|op| op.arg("weight").is_some_and(|weight| function[weight].constant.is_some()));
+    let usual = if has_baked_weights { layers.div_ceil(LAYER_PROGRAMS).max(FEWEST_LAYERS) } else { 1 };
+    let layers_per_program = options.layers_per_program.unwrap_or(usual).min(MOST_LAYERS);
     let mut parts = Vec::new();
     for members in stages {
         let host_reasons: Option<Vec<_>> = members.iter().map(|&op| reasons[op].clone()).collect();
         let members: Vec<_> = members.into_iter().map(|op| ops[op]).collect();
         match host_reasons {
             Some(_) => parts.push(Part { ops: members, outputs: Vec::new(), host_reasons }),
-            None => parts.extend(programs(function, &members, layers_per_program.min(MOST_LAYERS))),
+            None => parts.extend(programs(function, &members, layers_per_program, options)),
         }
     }
     assign_outputs(function, &mut parts);
@@ -72,11 +77,19 @@ pub fn partition<'a>(
 }
 
 /// Puts each op in the earliest stage that has its operands. Stages alternate between host and engine.
-fn stages(function: &Function, ops: &[&Op], host_reasons: &[Option<String>]) -> Vec<Vec<usize>> {
+fn stages(
+    function: &Function,
+    ops: &[&Op],
+    host_reasons: &[Option<String>],
+    options: &PlanOptions,
+) -> Vec<Vec<usize>> {
     let mut ready = vec![0; function.values.len()];
     let mut stages: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
     for (index, op) in ops.iter().enumerate() {
         let earliest = op.operands().map(|operand| ready[operand.0]).max().unwrap_or(0);
+        // Hoisting part of the backward pass would tear its layers apart, and they could share no program.
+        let earliest =
+            earliest.max(stages.keys().copied().next_back().filter(|_| options.training).unwrap_or(0));
         let stage = earliest + usize::from((earliest % 2 == 0) != host_reasons[index].is_some());
         op.results.iter().for_each(|result| ready[result.0] = stage);
         stages.entry(stage).or_default().push(index);
@@ -86,7 +99,12 @@ fn stages(function: &Function, ops: &[&Op], host_reasons: &[Option<String>]) -> 
 
 /// Cuts an engine stage between layers. What follows the last layer gets a program of its own, which
 /// prefill and decode can share and which a prompt's early chunks can skip.
-fn programs<'a>(function: &Function, ops: &[&'a Op], layers_per_program: usize) -> Vec<Part<'a>> {
+fn programs<'a>(
+    function: &Function,
+    ops: &[&'a Op],
+    layers_per_program: usize,
+    options: &PlanOptions,
+) -> Vec<Part<'a>> {
     let mut parts: Vec<Part> = Vec::new();
     let (mut layers, mut bytes) = (0, 0);
     for group in ops.chunk_by(|op, next| op.origin.layer.is_some() && op.origin.layer == next.origin.layer) {
@@ -94,7 +112,15 @@ fn programs<'a>(function: &Function, ops: &[&'a Op], layers_per_program: usize) 
         let constants =
             group.iter().flat_map(|op| op.operands()).filter_map(|operand| function.constant(operand));
         let group_bytes: usize = constants.map(|tensor| 2 * tensor.count()).sum();
-        let is_full = if is_layer { layers == layers_per_program } else { layers > 0 };
+        let training_ops = group.len() * usize::from(options.training);
+        let is_full = match is_layer {
+            true => {
+                layers == layers_per_program
+                    || (options.training && layers == 0)
+                    || (layers + 1) * training_ops > MOST_TRAINING_OPS
+            }
+            false => layers > 0,
+        };
         if parts.is_empty() || is_full || (bytes > 0 && bytes + group_bytes > MAX_PROGRAM_BYTES / 2) {
             parts.push(Part { ops: Vec::new(), outputs: Vec::new(), host_reasons: None });
             (layers, bytes) = (0, 0);

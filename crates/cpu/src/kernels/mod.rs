@@ -4,6 +4,7 @@ pub mod attention;
 pub mod elementwise;
 pub mod norm;
 pub mod products;
+pub mod training;
 
 use std::borrow::Cow;
 

@@ -1,0 +1,1 @@
+//! Gradients on the engine against the CPU, and the optimiser against PyTorch.

@@ -1,0 +1,153 @@
+//! Reverse-mode differentiation of portable graphs. It runs before lowering, so any graph trains on any device.
+
+mod expand;
+mod rules;
+
+use std::collections::{HashMap, HashSet};
+
+use anekit_mil::ops::Call;
+use anekit_mil::{Arg, Builder, Context, Function, Result, Tensor, TensorType, ValueId, args, bail, ensure};
+
+use crate::passes;
+
+/// Differentiates a function of fixed shapes, whose one output is the loss, with respect to the named inputs.
+///
+/// The result takes one more input, a number that every gradient is multiplied by. It returns the loss and
+/// then the gradient of each parameter. A backward op keeps the origin of its forward op.
+pub fn differentiate(function: &Function, parameters: &[&str]) -> Result<Function> {
+    let &[loss] = &function.body.outputs[..] else {
+        bail!("a function to be trained has one output, its loss")
+    };
+    let ty = function.ty(loss);
+    ensure!(
+        ty.count() == 1 && ty.dtype.is_float(),
+        "the loss must be one float, not {ty}; reduce it with reduce_mean"
+    );
+    let (mut builder, loss) = expand::rebuild(function, &dependents(function, parameters))?;
+    let forward = builder.function().clone();
+    // These names must not be those of the caller's inputs.
+    let taken = |name: &String| forward.body.inputs.iter().any(|&input| forward[input].name == *name);
+    let unused = |stem: &str| {
+        (0..)
+            .map(|length| stem.to_string() + &"_".repeat(length))
+            .find(|name| !taken(name))
+            .expect("names never end")
+    };
+    let seed = builder.input(&unused("loss_scale"), ty.clone())?;
+    let mut tape =
+        Tape { builder, active: dependents(&forward, parameters), gradients: HashMap::from([(loss, seed)]) };
+    for op in forward.body.ops.iter().rev() {
+        if let Some(&gradient) = op
+            .results
+            .first()
+            .filter(|result| tape.active.contains(result))
+            .and_then(|result| tape.gradients.get(result))
+        {
+            tape.builder.origin = op.origin.clone();
+            tape.propagate(&Call::new(&forward, op), gradient).at(|| forward.describe(op))?;
+        }
+    }
+    tape.builder.output(&unused("loss"), loss)?;
+    for (index, name) in parameters.iter().enumerate() {
+        let input = forward.body.inputs.iter().find(|&&input| forward[input].name == *name);
+        let Some(&gradient) = input.and_then(|input| tape.gradients.get(input)) else {
+            bail!("the loss does not depend on the parameter `{name}`; use it, or make it a constant");
+        };
+        tape.builder.output(&unused(&format!("gradient_{index}")), gradient)?;
+    }
+    passes::fix_shapes(&tape.builder.finish(), &[])
+}
+
+/// The float values that depend on a parameter.
+fn dependents(function: &Function, parameters: &[&str]) -> HashSet<ValueId> {
+    let mut active: HashSet<_> =
+        function.arguments().filter(|&input| parameters.contains(&function[input].name.as_str())).collect();
+    for op in function.computations() {
+        if op.operands().any(|operand| active.contains(&operand)) {
+            active.extend(op.results.iter().filter(|&&result| function.ty(result).dtype.is_float()));
+        }
+    }
+    active
+}
+
+struct Tape {
+    builder: Builder,
+    active: HashSet<ValueId>,
+    /// For each forward value, the sum of what has come back to it so far.
+    gradients: HashMap<ValueId, ValueId>,
+}
+
+impl Tape {
+    /// Adds to an operand's gradient, making the term only if the operand needs one.
+    fn give(
+        &mut self,
+        operand: Option<ValueId>,
+        term: impl FnOnce(&mut Self) -> Result<ValueId>,
+    ) -> Result<()> {
+        let Some(operand) = operand.filter(|operand| self.active.contains(operand)) else { return Ok(()) };
+        let (term, ty) = (term(self)?, self.builder.ty(operand).clone());
+        let mut term = self.reshape(term, &ty.shape)?;
+        if self.builder.ty(term).dtype != ty.dtype {
+            term = self.builder.op("cast", args![x = term, dtype = ty.dtype.name()])?;
+        }
+        if let Some(&earlier) = self.gradients.get(&operand) {
+            term = self.binary("add", earlier, term)?;
+        }
+        self.gradients.insert(operand, term);
+        Ok(())
+    }
+
+    fn shape(&self, value: ValueId) -> Vec<usize> {
+        self.builder.ty(value).shape.clone()
+    }
+
+    fn binary(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+        self.builder.op(kind, args![x = x, y = y])
+    }
+
+    /// A constant of `like`'s element type with one number throughout.
+    fn filled(&mut self, like: ValueId, shape: &[usize], number: f64) -> ValueId {
+        let ty = TensorType::new(self.builder.ty(like).dtype, shape);
+        let count = ty.count();
+        self.builder.tensor(if number == 0.0 {
+            Tensor::zeros(ty)
+        } else {
+            Tensor::from_numbers(ty, std::iter::repeat_n(number, count))
+        })
+    }
+
+    fn with_number(&mut self, kind: &str, x: ValueId, number: f64) -> Result<ValueId> {
+        let y = self.filled(x, &[], number);
+        self.binary(kind, x, y)
+    }
+
+    fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
+        if self.shape(x) == shape { Ok(x) } else { self.builder.op("reshape", args![x = x, shape = shape]) }
+    }
+
+    fn narrow(&mut self, x: ValueId, axis: usize, start: usize, length: usize) -> Result<ValueId> {
+        let (mut begin, mut size) = (vec![0; self.shape(x).len()], self.shape(x));
+        (begin[axis], size[axis]) = (start, length);
+        self.builder.op("slice_by_size", args![x = x, begin = &begin[..], size = &size[..]])
+    }
+
+    /// Undoes a broadcast from `shape`.
+    fn sum_to(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
+        let wide = self.shape(x);
+        let narrow = anekit_mil::shape::with_rank(shape, wide.len());
+        let axes: Vec<_> = (0..wide.len()).filter(|&axis| narrow[axis] != wide[axis]).collect();
+        if axes.is_empty() {
+            Ok(x)
+        } else {
+            self.builder.op("reduce_sum", args![x = x, axes = &axes[..], keep_dims = true])
+        }
+    }
+
+    /// A composite that takes the forward op's operands, the gradient, and perhaps the forward op's kind.
+    fn composite(&mut self, kind: &str, call: &Call, gradient: ValueId, of: Option<&str>) -> Result<ValueId> {
+        let mut operands: Vec<_> =
+            call.op.args.iter().map(|(name, values)| (name.as_str(), Arg::Values(values.clone()))).collect();
+        operands.extend(args![gradient = gradient, of = of]);
+        self.builder.op(kind, operands)
+    }
+}

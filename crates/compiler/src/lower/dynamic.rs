@@ -1,0 +1,137 @@
+//! Products of two run-time tensors, which is what training is made of.
+//!
+//! Gradients span many more orders of magnitude than the engine's sums do. So an operand is divided by its
+//! largest magnitude along the summed axis, the product is scaled to fill the accumulator, and both are
+//! undone afterwards. What is left for the loss scale is to keep gradients inside fp16.
+//!
+//! The engine never makes a NaN, so an overflow could vanish a few ops later. In training, each program
+//! therefore also returns the largest magnitude that went into a product or a norm, or came out of a product.
+
+use anekit_mil::ops::Call;
+use anekit_mil::ops::matrix::Matmul;
+use anekit_mil::{DType, Result, Tensor, TensorType, ValueId};
+
+use super::forms::{Form, lanes};
+use super::range::scale_for;
+use super::{LANES, Lowerer};
+use crate::plan::View;
+use crate::rules::MAX_EXTENT;
+
+/// The scale for a trained weight, which is too large to measure on every call. It overflows only if a
+/// row of weights times numbers of magnitude 1 or less reaches 512.
+const TRAINED_WEIGHT_SCALE: f64 = 64.0;
+
+/// The start and length of each tile of an axis.
+fn tiles(extent: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..extent).step_by(MAX_EXTENT).map(move |start| (start, MAX_EXTENT.min(extent - start)))
+}
+
+impl Lowerer<'_, '_> {
+    /// Divides by the largest magnitude along some axes, which is returned too.
+    pub(super) fn normalise(&mut self, x: ValueId, axes: &[usize]) -> Result<(ValueId, ValueId)> {
+        let divisor = self.magnitude(x, axes, 0.0)?;
+        Ok((self.binary("real_div", x, divisor)?, divisor))
+    }
+
+    /// Undoes a scale and some divisors.
+    fn restore(&mut self, y: ValueId, scale: f64, divisors: &[ValueId]) -> Result<ValueId> {
+        let y = self.scale(y, scale.recip())?;
+        let y = divisors.iter().try_fold(y, |y, &divisor| self.binary("mul", y, divisor))?;
+        self.watch(y)
+    }
+
+    /// Counts a product's result toward the program's peak.
+    pub(super) fn watch(&mut self, y: ValueId) -> Result<ValueId> {
+        if self.knowledge.options.training {
+            self.magnitude(y, &[3], 0.0)?;
+        }
+        Ok(y)
+    }
+
+    /// Returns the largest of the magnitudes taken so far, which is infinite if anything overflowed.
+    pub(super) fn export_peak(&mut self, beside: ValueId) -> Result<()> {
+        let mut peak = self.builder.tensor(Tensor::zeros(TensorType::new(DType::Fp16, [1, 1, 1, LANES])));
+        for magnitudes in std::mem::take(&mut self.magnitudes) {
+            let largest = (0..4).try_fold(magnitudes, |x, axis| self.reduce("reduce_max", x, axis))?;
+            peak = self.binary("maximum", peak, largest)?;
+        }
+        self.output(beside, View::Peak, peak)
+    }
+
+    /// `x` times a run-time matrix, which is `[outputs, inputs]` if `depth_last` and `[inputs, outputs]` if not.
+    pub(super) fn by_runtime_weight(
+        &mut self,
+        x: ValueId,
+        weight: ValueId,
+        depth_last: bool,
+    ) -> Result<Form> {
+        let (ty, matrix) = (self.source().ty(x), self.source().ty(weight));
+        let (rows, lanes, width) = (ty.rows(), lanes(ty.rows()), matrix.width());
+        let x = self.channels(x, rows)?;
+        let (x, divisor) = self.normalise(x, &[1])?;
+        let mut weight = self.plain_as(weight, [1, matrix.rows(), 1, width])?;
+        let (mut scale, mut divisors) = (TRAINED_WEIGHT_SCALE, vec![divisor]);
+        if !self.knowledge.options.training {
+            let (bounded, largest) = self.normalise(weight, &[3, 1])?;
+            (weight, scale, divisors) = (bounded, scale_for(ty.width() as f64), vec![largest, divisor]);
+        }
+        let x = self.scale(x, scale)?;
+        let mut parts = Vec::new();
+        for (start, length) in tiles(matrix.rows()) {
+            let tile = self.narrow(weight, 1, start, length)?;
+            let tile = self.reshape(tile, [1, 1, length, width])?;
+            let x = if depth_last { x } else { self.narrow(x, 1, start, length)? };
+            let x = self.reshape(x, [1, 1, self.shape(x)[1], lanes])?;
+            let part = self.product(tile, x, [!depth_last, false])?;
+            let part = self.reshape(part, [1, self.shape(part)[2], 1, lanes])?;
+            parts.push(self.restore(part, scale, &divisors)?);
+        }
+        if !depth_last {
+            parts = vec![parts[1..].iter().try_fold(parts[0], |sum, &part| self.binary("add", sum, part))?];
+        }
+        Ok(Form::Channels { rows, tiles: parts })
+    }
+
+    /// The transpose of one `[rows, channels]` matrix times another: a weight's gradient. Both are channel-first
+    /// already, so nothing need be transposed.
+    pub(super) fn over_rows(
+        &mut self,
+        call: &Call,
+        Matmul { rows: outputs, depth, columns, .. }: Matmul,
+    ) -> Result<Form> {
+        let mut operand = |name| {
+            let padded = self.channels(call.id(name)?, depth)?;
+            self.narrow(padded, 3, 0, depth)
+        };
+        let (x, y) = (operand("x")?, operand("y")?);
+        let y = self.reshape(y, [1, 1, columns, depth])?;
+        let mut parts = Vec::new();
+        for (start, length) in tiles(outputs) {
+            let tile = self.narrow(x, 1, start, length)?;
+            let tile = self.reshape(tile, [1, 1, length, depth])?;
+            let part = self.normalised_product(tile, y, [false, true])?;
+            parts.push(self.reshape(part, [1, length, 1, columns])?);
+        }
+        Ok(Form::Plain(self.join(&parts, 1)?))
+    }
+
+    /// A product whose sums cannot overflow, since both operands are normalised.
+    pub(super) fn normalised_product(
+        &mut self,
+        x: ValueId,
+        y: ValueId,
+        transposes @ [transpose_x, transpose_y]: [bool; 2],
+    ) -> Result<ValueId> {
+        let (x_depth, y_depth) = (if transpose_x { 2 } else { 3 }, if transpose_y { 3 } else { 2 });
+        let ((x, x_divisor), (y, y_divisor)) =
+            (self.normalise(x, &[x_depth])?, self.normalise(y, &[y_depth])?);
+        let scale = scale_for(self.shape(x)[x_depth] as f64);
+        let x = self.scale(x, scale)?;
+        let product = self.product(x, y, transposes)?;
+        let ([x0, x1, ..], [y0, y1, ..], [.., rows, columns]) =
+            (self.shape(x), self.shape(y), self.shape(product));
+        let divisors =
+            [self.reshape(x_divisor, [x0, x1, rows, 1])?, self.reshape(y_divisor, [y0, y1, 1, columns])?];
+        self.restore(product, scale, &divisors)
+    }
+}
