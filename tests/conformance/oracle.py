@@ -15,6 +15,24 @@ def conv(x, weight, bias=None, strides=1, pad_type="valid", pad=None, dilations=
     return {3: F.conv1d, 4: F.conv2d}[x.ndim](x, weight, bias, strides, padding, dilations, groups)
 
 
+def pool(function):
+    def apply(x, kernel_sizes, strides, pad_type="valid", pad=(0, 0, 0, 0), **exclude):
+        assert pad_type == "custom" or not any(pad)
+        counted = {"count_include_pad": not flag for flag in exclude.values()}
+        return function(x, kernel_sizes, strides, pad[::2], **counted)
+
+    return apply
+
+
+def scatter(data, indices, updates, axis, mode):
+    assert mode == "add"
+    return data.index_add(axis, torch.from_numpy(indices), updates)
+
+
+def cross_entropy(logits, targets):
+    return F.cross_entropy(logits.flatten(0, -2), torch.from_numpy(targets).long().flatten(), ignore_index=-1)
+
+
 def gelu(x, mode="EXACT"):
     if mode == "SIGMOID_APPROXIMATION":
         return x * torch.sigmoid(1.702 * x)
@@ -91,6 +109,10 @@ OPS = {
     "linear": lambda x, weight, bias=None: F.linear(x, weight, bias),
     "matmul": matmul,
     "conv": conv,
+    "max_pool": pool(F.max_pool2d),
+    "avg_pool": pool(F.avg_pool2d),
+    "scatter": scatter,
+    "cross_entropy": cross_entropy,
     "reduce_sum": reduction(torch.sum),
     "reduce_mean": reduction(torch.mean),
     "reduce_max": reduction(torch.amax),

@@ -91,6 +91,32 @@ CASES = [
         for op in ["reduce_sum", "reduce_mean", "reduce_max", "reduce_min"]
         for arguments in [{"axes": [1], "keep_dims": True}, {"axes": [0, -1]}]
     ],
+    *[
+        case(op, kernel_sizes=[3, 2], strides=[2, 1], host=True, **padding)
+        for op in ["max_pool", "avg_pool"]
+        for padding in [{}, {"pad_type": "custom", "pad": [1, 1, 1, 1]}]
+    ],
+    case(
+        "avg_pool",
+        kernel_sizes=[3, 3],
+        strides=[1, 2],
+        pad_type="custom",
+        pad=[1, 1, 1, 1],
+        exclude_padding_from_average=True,
+        host=True,
+    ),
+    case(
+        "scatter",
+        None,
+        data=X,
+        indices=np.array([4, 0, 4], np.int32),
+        updates=normal(2, 3, 5, 19),
+        axis=1,
+        mode="add",
+        host=True,
+    ),
+    case("cross_entropy", None, logits=ROWS, targets=np.array([[3, 39, -1, 0, 7, 7, 20]], np.int32), host=True),
+    case("linear", ROWS, weight=normal(33, 40), bias=normal(33)),
     case("reduce_sum", POSITIVE),
     case("softmax", 3 * X),
     case("softmax", 3 * X, axis=1),
@@ -140,5 +166,6 @@ def test_every_declared_op_has_a_case():
     sources = (Path(__file__).parents[2] / "crates" / "mil" / "src" / "ops").glob("*.rs")
     declaration = r'(?:OpDef::new|unary!|guarded!|binary!|reduction!)\(\s*"(\w+)"'
     declared = {name for source in sources for name in re.findall(declaration, source.read_text())}
-    # These two are anekit's own, and the language models test them.
-    assert declared - {"rope", "attention"} == {op for op, *_ in CASES}
+    # These are internal. The language models test the first two, and finite differences the rest.
+    internal = {"rope", "attention", "unfold"} | {name for name in declared if name.endswith("_grad")}
+    assert declared - internal == {op for op, *_ in CASES}

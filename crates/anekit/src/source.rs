@@ -86,7 +86,7 @@ impl Source {
             let context = self.language.as_ref().map(|language| language.context);
             let conflicts = [
                 (
-                    options.chip.is_some_and(|chip| chip.0 != plan.chip),
+                    options.chip.is_some_and(|chip| chip.0.generation() != plan.chip.generation()),
                     format!("for {}", plan.chip),
                     "--chip",
                 ),

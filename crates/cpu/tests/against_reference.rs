@@ -187,3 +187,28 @@ fn rope_and_cached_attention() {
         case.builder.op("attention", operands)
     });
 }
+
+#[test]
+fn the_loss_and_the_backward_composites() {
+    compare(|case| {
+        let (rows, width) = (case.size(200), case.size(70));
+        let (x, gradient) = (case.input(&[rows, width]), case.input(&[rows, width]));
+        let mut indices =
+            |below: usize| Tensor::new([rows], (0..rows).map(|_| case.size(below + 1) as i32 - 2).collect());
+        let (targets, places) = (indices(width), indices(rows));
+        let (activation, norm) =
+            (case.pick(&["relu", "silu", "gelu"]), case.pick(&["rms_norm", "layer_norm"]));
+        let (kind, operands) = match case.size(7) {
+            1 => ("cross_entropy", args![logits = x, targets = targets]),
+            2 => ("cross_entropy_grad", args![logits = x, targets = targets, gradient = 100f32]),
+            3 | 4 => (
+                "activation_grad",
+                args![x = x, gradient = gradient, of = activation, mode = "TANH_APPROXIMATION"],
+            ),
+            5 => ("norm_grad", args![x = x, gradient = gradient, of = norm, axes = [1], epsilon = 0.01f32]),
+            6 => ("reduce_sum", args![x = x, axes = [case.size(2) - 1]]),
+            _ => ("scatter", args![data = x, indices = places, updates = gradient, mode = "add"]),
+        };
+        case.builder.op(kind, operands)
+    });
+}

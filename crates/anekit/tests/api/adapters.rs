@@ -48,6 +48,13 @@ fn every_adapter_matches_peft() {
             let mut model = load(&expected.base, &folder, options.clone()).unwrap();
             let distance = distance(&mut model, &expected);
             assert!(distance < tolerance, "{folder:?}, {options:?}: {distance}");
+            assert!(
+                model
+                    .plan()
+                    .iter()
+                    .flat_map(|plan| &plan.entries)
+                    .all(|entry| entry.engine_mac_fraction == 1.0)
+            );
         }
     }
 }

@@ -5,6 +5,7 @@ mod compiled;
 mod language;
 mod lowering;
 mod range;
+mod training;
 
 use std::path::PathBuf;
 

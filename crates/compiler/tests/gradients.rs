@@ -1,0 +1,155 @@
+//! Every gradient rule against finite differences of the plain evaluation.
+
+use anekit_compiler::autodiff::differentiate;
+use anekit_mil::{Arg, Builder, DType, Function, Tensor, TensorType, args, reference};
+
+/// Distinct numbers from 0.2 to 1.2 in magnitude, so that no step crosses a kink or a tie.
+fn numbers(shape: &[usize], salt: usize, signed: bool) -> Tensor {
+    let number = |at: usize| {
+        (0.2 + ((at + salt) * 37 % 101) as f32 / 101.0)
+            * if signed && (at + salt) % 3 == 0 { -1.0 } else { 1.0 }
+    };
+    Tensor::new(shape, (0..shape.iter().product()).map(number).collect())
+}
+
+/// The loss is a weighted sum of one op's result; each of `inputs` is a parameter.
+fn objective<'a>(kind: &str, inputs: &[(&'a str, &[usize])], mut operands: Vec<(&'a str, Arg)>) -> Function {
+    let mut builder = Builder::new("main");
+    let ids: Vec<_> = inputs
+        .iter()
+        .map(|(name, shape)| builder.input(name, TensorType::new(DType::Fp32, *shape)).unwrap())
+        .collect();
+    match kind {
+        "concat" => operands.extend(args![values = ids]),
+        _ => operands.extend(inputs.iter().zip(ids).map(|((name, _), id)| (*name, id.into()))),
+    }
+    let y = builder.op(kind, operands).unwrap();
+    let weighted =
+        builder.op("mul", args![x = y, y = numbers(&builder.ty(y).shape.clone(), 50, true)]).unwrap();
+    let loss = builder.op("reduce_sum", args![x = weighted]).unwrap();
+    builder.output("loss", loss).unwrap();
+    builder.finish()
+}
+
+fn check(kind: &str, inputs: &[(&str, &[usize])], operands: Vec<(&str, Arg)>) {
+    const STEP: f32 = 4e-3;
+    let function = objective(kind, inputs, operands);
+    let signed = !["log", "sqrt", "pow"].contains(&kind);
+    let values: Vec<_> =
+        inputs.iter().enumerate().map(|(index, (_, shape))| numbers(shape, 7 * index, signed)).collect();
+    let backward =
+        differentiate(&function, &inputs.iter().map(|(name, _)| *name).collect::<Vec<_>>()).unwrap();
+    let run = |function: &Function, values: &[Tensor]| {
+        reference::evaluate(function, values, &mut Default::default()).unwrap()
+    };
+    let results = run(&backward, &[&values[..], &[Tensor::scalar(2f32)]].concat());
+    assert!(
+        (results[0].to_f32()[0] - run(&function, &values)[0].to_f32()[0]).abs() < 1e-4,
+        "{kind}: the loss changed"
+    );
+    for (index, gradient) in results[1..].iter().enumerate() {
+        assert_eq!(gradient.shape(), inputs[index].1);
+        for (at, doubled) in gradient.to_f32().iter().enumerate() {
+            let loss = |step: f32| {
+                let (mut values, mut moved) = (values.clone(), values[index].to_f32().into_owned());
+                moved[at] += step;
+                values[index] = Tensor::new(inputs[index].1, moved);
+                run(&function, &values)[0].to_f32()[0]
+            };
+            let slope = (loss(STEP) - loss(-STEP)) / (2.0 * STEP);
+            assert!(
+                (doubled / 2.0 - slope).abs() < 3e-3 * (1.0 + slope.abs()),
+                "{kind}, {} at {at}: {doubled} / 2 for {slope}",
+                inputs[index].0
+            );
+        }
+    }
+}
+
+#[test]
+fn elementwise() {
+    for kind in
+        ["relu", "silu", "gelu", "tanh", "sigmoid", "softplus", "exp", "log", "sqrt", "square", "identity"]
+    {
+        check(kind, &[("x", &[2, 5])], vec![]);
+    }
+    for mode in ["TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"] {
+        check("gelu", &[("x", &[9])], args![mode = mode]);
+    }
+    [2f32, -0.5, 3.0].into_iter().for_each(|exponent| check("pow", &[("x", &[5])], args![y = exponent]));
+    check("cast", &[("x", &[5])], args![dtype = "fp32"]);
+    for kind in ["add", "sub", "mul", "real_div"] {
+        check(kind, &[("x", &[2, 1, 3]), ("y", &[4, 1])], vec![]);
+    }
+}
+
+#[test]
+fn products() {
+    check("linear", &[("x", &[2, 3, 4]), ("weight", &[5, 4]), ("bias", &[5])], vec![]);
+    check("linear", &[("x", &[4])], args![weight = numbers(&[5, 4], 3, true).cast(DType::Bf16)]);
+    for (transpose_x, transpose_y) in [(false, false), (false, true), (true, false), (true, true)] {
+        let (x, y) = (
+            if transpose_x { [2, 1, 4, 3] } else { [2, 1, 3, 4] },
+            if transpose_y { [2, 5, 4] } else { [2, 4, 5] },
+        );
+        check("matmul", &[("x", &x), ("y", &y)], args![transpose_x = transpose_x, transpose_y = transpose_y]);
+    }
+    check("matmul", &[("x", &[4]), ("y", &[4, 2])], vec![]);
+    check("matmul", &[("x", &[3, 4]), ("y", &[4])], vec![]);
+}
+
+#[test]
+fn convolution_and_pooling() {
+    check(
+        "conv",
+        &[("x", &[2, 2, 4, 4]), ("weight", &[3, 2, 3, 2]), ("bias", &[3])],
+        args![pad_type = "same"],
+    );
+    check(
+        "conv",
+        &[("x", &[2, 4, 7]), ("weight", &[6, 2, 2]), ("bias", &[6])],
+        args![groups = 2, strides = [2], dilations = [2]],
+    );
+    let window = || args![kernel_sizes = [2, 3], strides = [1, 2], pad_type = "same"];
+    check("max_pool", &[("x", &[2, 2, 4, 5])], window());
+    check("avg_pool", &[("x", &[2, 2, 4, 5])], window());
+    check(
+        "avg_pool",
+        &[("x", &[1, 2, 4, 5])],
+        [window(), args![exclude_padding_from_average = true]].concat(),
+    );
+}
+
+#[test]
+fn reductions_norms_and_the_loss() {
+    check("reduce_sum", &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
+    check("reduce_mean", &[("x", &[2, 3, 4])], args![axes = [1], keep_dims = true]);
+    check("softmax", &[("x", &[2, 3, 4])], args![axis = 1]);
+    check("rms_norm", &[("x", &[3, 6]), ("gamma", &[6])], args![axes = [1], epsilon = 0.1f32]);
+    check("layer_norm", &[("x", &[2, 3, 4]), ("gamma", &[2, 4]), ("beta", &[2, 4])], args![axes = [0, 2]]);
+    check("cross_entropy", &[("logits", &[3, 5])], args![targets = Tensor::new([3], vec![4, -1, 0])]);
+}
+
+#[test]
+fn movement() {
+    check("reshape", &[("x", &[2, 6])], args![shape = [3, 4]]);
+    check("expand_dims", &[("x", &[2, 3])], args![axes = [1]]);
+    check("squeeze", &[("x", &[2, 1])], vec![]);
+    check("transpose", &[("x", &[2, 3, 4])], args![perm = [1, 2, 0]]);
+    check("slice_by_size", &[("x", &[4, 5])], args![begin = [1, 0], size = [2, 3]]);
+    check("slice_by_index", &[("x", &[4, 5])], args![begin = [3, 1], end = [4, 5], squeeze_mask = [1, 0]]);
+    check("concat", &[("a", &[2, 1]), ("b", &[2, 3])], args![axis = 1]);
+    check("gather", &[("x", &[2, 4, 3])], args![indices = Tensor::new([1, 3], vec![2, -1, 2]), axis = 1]);
+    check(
+        "rope",
+        &[("x", &[1, 3, 8])],
+        args![cos = numbers(&[1, 3, 4], 1, true), sin = numbers(&[1, 3, 4], 2, true)],
+    );
+}
+
+#[test]
+fn an_op_without_a_gradient_is_named() {
+    let message =
+        differentiate(&objective("reduce_min", &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
+    assert!(message.contains("`reduce_min` has no gradient"), "{message}");
+}
