@@ -32,6 +32,7 @@ mod runtime;
 mod source;
 mod tensor;
 mod train;
+mod train_language;
 
 pub use compile::{EntrySummary, HostOp, PlanSummary, compile};
 pub use error::{Error, ErrorKind, Result};
@@ -41,3 +42,4 @@ pub use model::{Model, Outputs};
 pub use options::{Chip, Device, Event, Options, Placement, Weights};
 pub use tensor::{DType, Tensor};
 pub use train::{Cost, Step, TrainOptions, Trainer};
+pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};

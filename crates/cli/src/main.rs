@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{chat, compile, generate, perplexity, run};
+use commands::{chat, compile, generate, perplexity, run, train};
 use settings::Settings;
 
 /// Run neural networks directly on the Apple Neural Engine, on a simulator of it, or on the CPU.
@@ -35,6 +35,8 @@ enum Command {
     Compile(compile::Arguments),
     /// Run a MIL file or a compiled folder on arrays
     Run(run::Arguments),
+    /// Train or fine-tune a language model on a text
+    Train(Box<train::Arguments>),
 }
 
 fn main() -> ExitCode {
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
         Command::Perplexity(arguments) => perplexity::run(arguments, &settings),
         Command::Compile(arguments) => compile::run(arguments, &settings),
         Command::Run(arguments) => run::run(arguments, &settings),
+        Command::Train(arguments) => train::run(*arguments, &settings),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

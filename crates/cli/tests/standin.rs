@@ -85,3 +85,25 @@ fn a_named_engine_never_falls_back() {
             .fails(3, &[reason, "--device cpu"]);
     }
 }
+
+#[test]
+fn ane_trains_to_the_weights_of_sim() {
+    let fixture = Fixture::named("llama");
+    let on = |device| {
+        let scratch = tempfile::tempdir().unwrap();
+        let result =
+            anekit("train --data /dev/stdin --steps 3 --seq 32 --batch 1 --lr 0.001 --placement engine")
+                .words("--chip m4 --device")
+                .arg(device)
+                .model(&fixture.folder)
+                .arg("--out")
+                .arg(scratch.path())
+                .stdin(fixture.string("text"))
+                .json();
+        assert_eq!(result["device"], device);
+        assert_eq!(result["skipped_steps"], 0);
+        assert!(result["dispatches_per_step"].as_u64().unwrap() > 0);
+        (result["last_loss"].clone(), std::fs::read(scratch.path().join("model.safetensors")).unwrap())
+    };
+    assert!(on("ane") == on("sim"));
+}

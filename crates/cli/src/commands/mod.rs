@@ -5,6 +5,7 @@ pub mod compile;
 pub mod generate;
 pub mod perplexity;
 pub mod run;
+pub mod train;
 
 use std::path::PathBuf;
 

@@ -9,3 +9,4 @@ mod perplexity;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;
+mod train;

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
@@ -81,6 +81,20 @@ impl Anekit {
     pub fn stdout(mut self, sink: impl Into<Stdio>) -> Self {
         self.0.stdout(sink);
         self
+    }
+
+    /// Starts the command in the background, and discards what it prints.
+    pub fn spawn(mut self) -> Child {
+        self.0.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    }
+
+    /// Has the system refuse to grow a file past this many blocks of 512 or 1024 bytes, as the shell counts.
+    pub fn with_file_limit(self, blocks: usize) -> Self {
+        let mut shell = Command::new("sh");
+        shell.arg("-c").arg(format!("ulimit -f {blocks} && exec \"$0\" \"$@\""));
+        shell.arg(self.0.get_program()).args(self.0.get_args());
+        shell.envs(self.0.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        Self(shell)
     }
 
     #[track_caller]

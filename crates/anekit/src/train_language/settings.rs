@@ -1,0 +1,246 @@
+//! What a run is asked to do, and the defaults for what it is not told.
+
+use std::path::PathBuf;
+
+use anekit_mil::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::model::Start;
+use crate::{Options, TrainOptions};
+
+/// What [`train_language_model`](crate::train_language_model) is to do.
+///
+/// A resumed run takes every setting that is not given from its checkpoint.
+#[derive(Clone, Debug, Default)]
+pub struct TrainingRun {
+    pub(super) model: PathBuf,
+    pub(super) data: Option<PathBuf>,
+    pub(super) out: Option<PathBuf>,
+    pub(super) tokenizer: Option<PathBuf>,
+    pub(super) lora: Option<usize>,
+    pub(super) seed: Option<u64>,
+    pub(super) resume: bool,
+    pub(super) overwrite: bool,
+    pub(super) dry_run: bool,
+    steps: Option<usize>,
+    sequence: Option<usize>,
+    batch: Option<usize>,
+    accumulate: Option<usize>,
+    learning_rate: Option<f32>,
+    warmup: Option<usize>,
+    clip: Option<f32>,
+    weight_decay: Option<f32>,
+    validation: Option<f32>,
+    validation_batches: Option<usize>,
+    save_every: Option<usize>,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) = $stored:expr;)+) => {
+        $($(#[$doc])*
+        pub fn $name(self, $value: $type) -> Self {
+            Self { $name: $stored, ..self }
+        })+
+    };
+}
+
+impl TrainingRun {
+    /// Starts from a Hugging Face id or folder, or from random weights for a `config.json` or a preset:
+    /// `tiny` or `stories110m`.
+    pub fn new(model: impl Into<PathBuf>) -> Self {
+        Self { model: model.into(), ..Self::default() }
+    }
+
+    setters! {
+        /// UTF-8 text, or JSON Lines with `text` or `messages`. Only a dry run can do without.
+        data(file: impl Into<PathBuf>) = Some(file.into());
+        /// The folder for the model, its checkpoint and its metrics. Only a dry run can do without.
+        out(folder: impl Into<PathBuf>) = Some(folder.into());
+        /// A Hugging Face id or folder. By default the model's own, or one token a byte for random weights.
+        tokenizer(model: impl Into<PathBuf>) = Some(model.into());
+        /// Freezes the model and trains a LoRA adapter of this rank.
+        lora(rank: usize) = Some(rank);
+        /// Decides the random weights and the order of the data. By default 0.
+        seed(seed: u64) = Some(seed);
+        /// Continues the run in the output folder, or begins it if it has no checkpoint yet.
+        resume(resume: bool) = resume;
+        /// Replaces the run in the output folder.
+        overwrite(overwrite: bool) = overwrite;
+        /// Compiles and reports, without training or writing.
+        dry_run(dry_run: bool) = dry_run;
+        /// The step at which the run ends. By default 1000.
+        steps(steps: usize) = Some(steps);
+        /// Tokens in a sequence. By default 256, or 64 for a small model with random weights.
+        sequence(tokens: usize) = Some(tokens);
+        /// Sequences in a batch. By default enough for 256 tokens, or 512 for such a small model.
+        batch(sequences: usize) = Some(sequences);
+        /// Batches whose gradients make one step. By default 1.
+        accumulate(batches: usize) = Some(batches);
+        /// The peak rate. By default 0.2 over the width for random weights, 3e-4 for LoRA, else 3e-5.
+        learning_rate(rate: f32) = Some(rate);
+        /// Steps over which the rate rises to its peak. By default a fifth of the steps, at most 200.
+        warmup(steps: usize) = Some(steps);
+        /// The largest norm of the gradient, or 0 for no limit. By default 1.
+        clip(norm: f32) = Some(norm);
+        /// AdamW's weight decay. By default 0.1 for random weights, else 0.
+        weight_decay(decay: f32) = Some(decay);
+        /// The share at the end of the data that is held out. By default 0.05.
+        validation(fraction: f32) = Some(fraction);
+        /// The most batches that one validation scores. By default 16.
+        validation_batches(batches: usize) = Some(batches);
+        /// Steps between checkpoints. By default 500.
+        save_every(steps: usize) = Some(steps);
+    }
+
+    /// Refuses what is wrong whatever the model, before anything is fetched or written.
+    pub(super) fn validate(&self, options: &Options) -> Result<()> {
+        options.validate()?;
+        ensure!(options.context.is_none(), "--context does not apply to training; use --seq");
+        ensure!(options.adapter.is_none(), "--adapter does not apply to training; use --lora, or --resume");
+        ensure!(!(self.resume && self.overwrite), "give --resume or --overwrite, not both");
+        ensure!(self.dry_run || self.data.is_some(), "name the text to learn with --data FILE");
+        ensure!(self.out.is_some() || (self.dry_run && !self.resume), "name the run's folder with --out DIR");
+        let counts = [
+            ("--steps", self.steps, i32::MAX as usize),
+            ("--save-every", self.save_every, i32::MAX as usize),
+            ("--seq", self.sequence, MOST_STEP_TOKENS),
+            ("--batch", self.batch, 1 << 16),
+            ("--accumulate", self.accumulate, 1 << 16),
+            ("--validation-batches", self.validation_batches, 1 << 16),
+            ("--lora", self.lora, 1 << 12),
+        ];
+        for (flag, count, most) in counts {
+            let count = count.unwrap_or(1);
+            ensure!((1..=most).contains(&count), "{flag} must be from 1 to {most}, not {count}");
+        }
+        let (rate, held) = (self.learning_rate.unwrap_or(1.0), self.validation.unwrap_or(0.0));
+        ensure!(rate > 0.0 && rate.is_finite(), "--lr must be a positive number, not {rate}");
+        for (flag, number) in [("--weight-decay", self.weight_decay), ("--clip", self.clip)] {
+            let number = number.unwrap_or(0.0);
+            ensure!(number >= 0.0 && number.is_finite(), "{flag} must be 0 or more, not {number}");
+        }
+        ensure!((0.0..1.0).contains(&held), "--validation must be at least 0 and below 1, not {held}");
+        Ok(())
+    }
+}
+
+const MOST_STEP_TOKENS: usize = 1 << 24;
+/// Of one batch: 4 GiB in fp32, and as much again for their gradient.
+const MOST_LOGITS: usize = 1 << 30;
+
+/// A run's settings with nothing left open. Checkpoints store it, so its fields are a format.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Recipe {
+    pub steps: usize,
+    pub sequence: usize,
+    pub batch: usize,
+    pub accumulate: usize,
+    pub learning_rate: f32,
+    pub warmup: usize,
+    pub clip: f32,
+    pub weight_decay: f32,
+    pub validation: f32,
+    pub validation_batches: usize,
+    pub save_every: usize,
+    pub lora: Option<usize>,
+    pub seed: u64,
+}
+
+impl Recipe {
+    pub fn new(run: &TrainingRun, start: &Start) -> Result<Self> {
+        // A narrow model learns sooner from many short sequences than from one long one.
+        let is_small = !start.is_pretrained && start.width() <= 256;
+        let (sequence, tokens) = if is_small { (64, 512) } else { (256, 256) };
+        let sequence = run.sequence.unwrap_or(start.model.max_context.min(sequence)).max(1);
+        let steps = run.steps.unwrap_or(1000);
+        let (learning_rate, weight_decay) = match (start.is_pretrained, run.lora) {
+            (false, _) => (0.2 / start.width().max(64) as f32, 0.1),
+            (true, None) => (3e-5, 0.0),
+            (true, Some(_)) => (3e-4, 0.0),
+        };
+        let recipe = Self {
+            steps,
+            sequence,
+            batch: run.batch.unwrap_or((tokens / sequence).max(1)),
+            accumulate: run.accumulate.unwrap_or(1),
+            learning_rate: run.learning_rate.unwrap_or(learning_rate),
+            warmup: run.warmup.unwrap_or((steps / 5).min(200)),
+            clip: run.clip.unwrap_or(1.0),
+            weight_decay: run.weight_decay.unwrap_or(weight_decay),
+            validation: run.validation.unwrap_or(0.05),
+            validation_batches: run.validation_batches.unwrap_or(16),
+            save_every: run.save_every.unwrap_or(500),
+            lora: run.lora,
+            seed: run.seed.unwrap_or(0),
+        };
+        recipe.check_size(start)?;
+        Ok(recipe)
+    }
+
+    fn check_size(&self, start: &Start) -> Result<()> {
+        let (limit, tokens) = (start.model.max_context, self.batch * self.sequence);
+        ensure!(
+            self.sequence <= limit,
+            "--seq is {}, but the model holds at most {limit} tokens",
+            self.sequence
+        );
+        ensure!(
+            tokens.saturating_mul(start.model.vocabulary) <= MOST_LOGITS,
+            "a batch of {tokens} tokens is too large for this vocabulary; lower --batch and raise --accumulate"
+        );
+        ensure!(
+            self.step_tokens() <= MOST_STEP_TOKENS,
+            "a step has {} tokens, and the limit is {MOST_STEP_TOKENS}; lower --accumulate",
+            self.step_tokens()
+        );
+        Ok(())
+    }
+
+    /// The recipe with which `run` continues a checkpoint. Only its length and its reporting may change.
+    pub fn resumed(&self, run: &TrainingRun) -> Result<Self> {
+        fn keep<T: PartialEq + std::fmt::Display>(flag: &str, given: Option<T>, saved: T) -> Result<()> {
+            match given.filter(|given| *given != saved) {
+                None => Ok(()),
+                Some(given) => bail!(
+                    "the run was started with {flag} {saved}, not {given}; drop {flag} to resume it, or \
+                     choose another --out"
+                ),
+            }
+        }
+        match self.lora {
+            Some(rank) => keep("--lora", run.lora, rank)?,
+            None => ensure!(
+                run.lora.is_none(),
+                "the run was started without --lora; drop --lora to resume it, or choose another --out"
+            ),
+        }
+        keep("--seq", run.sequence, self.sequence)?;
+        keep("--batch", run.batch, self.batch)?;
+        keep("--accumulate", run.accumulate, self.accumulate)?;
+        keep("--lr", run.learning_rate, self.learning_rate)?;
+        keep("--warmup", run.warmup, self.warmup)?;
+        keep("--clip", run.clip, self.clip)?;
+        keep("--weight-decay", run.weight_decay, self.weight_decay)?;
+        keep("--validation", run.validation, self.validation)?;
+        keep("--seed", run.seed, self.seed)?;
+        Ok(Self {
+            steps: run.steps.unwrap_or(self.steps),
+            save_every: run.save_every.unwrap_or(self.save_every),
+            validation_batches: run.validation_batches.unwrap_or(self.validation_batches),
+            ..self.clone()
+        })
+    }
+
+    pub fn step_tokens(&self) -> usize {
+        self.sequence * self.batch * self.accumulate
+    }
+
+    pub fn optimizer(&self) -> TrainOptions {
+        TrainOptions::new()
+            .learning_rate(self.learning_rate)
+            .weight_decay(self.weight_decay)
+            .clip(self.clip)
+            .warmup(self.warmup)
+            .decay_steps(self.steps)
+    }
+}
