@@ -70,9 +70,9 @@ impl TrainingRun {
         dry_run(dry_run: bool) = dry_run;
         /// The step at which the run ends. By default 1000.
         steps(steps: usize) = Some(steps);
-        /// Tokens in a sequence. By default 256, or 64 for a small model with random weights.
+        /// Tokens in a sequence. By default 256, or the model's limit if that is less.
         sequence(tokens: usize) = Some(tokens);
-        /// Sequences in a batch. By default enough for 256 tokens, or 512 for such a small model.
+        /// Sequences in a batch. By default enough for 256 tokens, or 512 for a small model with random weights.
         batch(sequences: usize) = Some(sequences);
         /// Batches whose gradients make one step. By default 1.
         accumulate(batches: usize) = Some(batches);
@@ -148,10 +148,9 @@ pub struct Recipe {
 
 impl Recipe {
     pub fn new(run: &TrainingRun, start: &Start) -> Result<Self> {
-        // A narrow model learns sooner from many short sequences than from one long one.
-        let is_small = !start.is_pretrained && start.width() <= 256;
-        let (sequence, tokens) = if is_small { (64, 512) } else { (256, 256) };
-        let sequence = run.sequence.unwrap_or(start.model.max_context.min(sequence)).max(1);
+        let sequence = run.sequence.unwrap_or(start.model.max_context.clamp(1, 256));
+        // A narrow model's steps are cheap, and from random weights it needs the steadier gradient.
+        let tokens = if !start.is_pretrained && start.width() <= 256 { 512 } else { 256 };
         let steps = run.steps.unwrap_or(1000);
         let (learning_rate, weight_decay) = match (start.is_pretrained, run.lora) {
             (false, _) => (0.2 / start.width().max(64) as f32, 0.1),

@@ -34,7 +34,7 @@ pub struct Arguments {
     /// The step at which the run ends [default: 1000]
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
-    /// Tokens in a sequence [default: 256; 64 for a small new model]
+    /// Tokens in a sequence [default: 256, capped by the model]
     #[arg(long, value_name = "N")]
     seq: Option<usize>,
     /// Sequences in a batch [default: enough for 256 tokens; 512 for a small new model]
@@ -234,7 +234,7 @@ fn as_text(summary: &TrainingSummary, written: Option<&Path>) -> String {
     }
     if let Some(ms) = summary.step_ms {
         let whose = if *device == Device::Sim { " in the simulator" } else { "" };
-        lines.push(format!("{steps} steps of {ms:.0} ms{whose}, {skipped_steps} skipped"));
+        lines.push(format!("{steps} steps of {ms:.1} ms{whose}, {skipped_steps} skipped"));
     }
     let losses = [
         ("training", summary.first_loss, summary.last_loss),
