@@ -111,7 +111,7 @@ impl Session<'_> {
             return error;
         }
         let kept = match self.saved {
-            0 => "No checkpoint was saved".into(),
+            0 => "Nothing was saved, so --overwrite loses nothing".into(),
             step => {
                 format!("The checkpoint of step {step} is whole; --resume --steps {step} writes its model")
             }
