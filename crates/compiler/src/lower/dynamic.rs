@@ -17,9 +17,9 @@ use super::{LANES, Lowerer};
 use crate::plan::View;
 use crate::rules::MAX_EXTENT;
 
-/// The scale for a trained weight, which is too large to measure on every call. It overflows only if a
-/// row of weights times numbers of magnitude 1 or less reaches 512.
-const TRAINED_WEIGHT_SCALE: f64 = 64.0;
+/// What the magnitudes in a column add up to after [`Lowerer::spread`]. A trained weight is too large to
+/// measure on every call, but none below 32 can then overflow a sum.
+pub const COLUMN_TOTAL: f64 = 1024.0;
 
 /// The start and length of each tile of an axis.
 fn tiles(extent: usize) -> impl Iterator<Item = (usize, usize)> {
@@ -31,6 +31,20 @@ impl Lowerer<'_, '_> {
     pub(super) fn normalise(&mut self, x: ValueId, axes: &[usize]) -> Result<(ValueId, ValueId)> {
         let divisor = self.magnitude(x, axes, 0.0)?;
         Ok((self.binary("real_div", x, divisor)?, divisor))
+    }
+
+    /// Scales each column so that its magnitudes add up to [`COLUMN_TOTAL`], and returns the divisors.
+    ///
+    /// The gradient of the logits is one large entry and thousands of tiny ones that weigh as much in all.
+    /// Scaled by the largest alone, their products would fall below the accumulator's step.
+    pub(super) fn spread(&mut self, x: ValueId) -> Result<(ValueId, Vec<ValueId>)> {
+        let (bounded, largest) = self.normalise(x, &[1])?;
+        let total =
+            self.unary("abs", bounded).and_then(|magnitudes| self.reduce("reduce_sum", magnitudes, 1))?;
+        let share = self
+            .with_scalar("add", total, 0.125)
+            .and_then(|total| self.scale(total, COLUMN_TOTAL.recip()))?;
+        Ok((self.binary("real_div", bounded, share)?, vec![share, largest]))
     }
 
     /// Undoes a scale and some divisors.
@@ -68,14 +82,13 @@ impl Lowerer<'_, '_> {
         let (ty, matrix) = (self.source().ty(x), self.source().ty(weight));
         let (rows, lanes, width) = (ty.rows(), lanes(ty.rows()), matrix.width());
         let x = self.channels(x, rows)?;
-        let (x, divisor) = self.normalise(x, &[1])?;
+        let (x, mut divisors) = self.spread(x)?;
         let mut weight = self.plain_as(weight, [1, matrix.rows(), 1, width])?;
-        let (mut scale, mut divisors) = (TRAINED_WEIGHT_SCALE, vec![divisor]);
         if !self.knowledge.options.training {
             let (bounded, largest) = self.normalise(weight, &[3, 1])?;
-            (weight, scale, divisors) = (bounded, scale_for(ty.width() as f64), vec![largest, divisor]);
+            weight = bounded;
+            divisors.insert(1, largest);
         }
-        let x = self.scale(x, scale)?;
         let mut parts = Vec::new();
         for (start, length) in tiles(matrix.rows()) {
             let tile = self.narrow(weight, 1, start, length)?;
@@ -84,7 +97,7 @@ impl Lowerer<'_, '_> {
             let x = self.reshape(x, [1, 1, self.shape(x)[1], lanes])?;
             let part = self.product(tile, x, [!depth_last, false])?;
             let part = self.reshape(part, [1, self.shape(part)[2], 1, lanes])?;
-            parts.push(self.restore(part, scale, &divisors)?);
+            parts.push(self.restore(part, 1.0, &divisors)?);
         }
         if !depth_last {
             parts = vec![parts[1..].iter().try_fold(parts[0], |sum, &part| self.binary("add", sum, part))?];

@@ -6,6 +6,7 @@ use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::{Arg, DType, Result, Tensor, TensorType, ValueId, args, ensure, f16, invalid};
 
 use super::Lowerer;
+use super::dynamic::COLUMN_TOTAL;
 use super::forms::{Form, rank_four};
 use super::range::{Matrix, Range};
 use crate::rules::MAX_EXTENT;
@@ -15,7 +16,7 @@ struct Bounded {
     value: ValueId,
     range: Range,
     /// What the operand was divided by to get that bound.
-    divisor: Option<ValueId>,
+    divisors: Vec<ValueId>,
 }
 
 fn constant<'a>(call: &Call<'a>, name: &str) -> Result<Option<&'a Tensor>> {
@@ -44,7 +45,13 @@ impl Lowerer<'_, '_> {
         let rows = call.ty("x")?.rows();
         let value = self.channels(x, rows)?;
         let input = match self.knowledge.ranges.get(&x) {
-            Some(range @ Range::Normalised { .. }) => Bounded { value, range: range.clone(), divisor: None },
+            Some(range @ Range::Normalised { .. }) => {
+                Bounded { value, range: range.clone(), divisors: Vec::new() }
+            }
+            _ if self.knowledge.options.training => {
+                let (value, divisors) = self.spread(value)?;
+                Bounded { value, range: Range::TotalAtMost(COLUMN_TOTAL), divisors }
+            }
             _ => self.bounded(value, &[1])?,
         };
         let source = self.source();
@@ -54,7 +61,7 @@ impl Lowerer<'_, '_> {
             && source.body.outputs.contains(&result);
         let matrix = if are_logits { Matrix::new(weight).centred() } else { Matrix::new(weight) };
         let scaling = matrix.scaling(&input.range)?;
-        if input.divisor.is_none() {
+        if input.divisors.is_empty() {
             let largest_bias =
                 bias.map_or(0.0, |bias| bias.to_f64().into_iter().map(f64::abs).fold(0.0, f64::max));
             self.knowledge.ranges.insert(result, Range::AtMost(scaling.worst_sum + largest_bias));
@@ -160,7 +167,7 @@ impl Lowerer<'_, '_> {
     /// Bounds an operand that could hold anything, by dividing it by its largest magnitude at run time.
     fn bounded(&mut self, x: ValueId, axes: &[usize]) -> Result<Bounded> {
         let (value, divisor) = self.normalise(x, axes)?;
-        Ok(Bounded { value, range: Range::AtMost(1.0), divisor: Some(divisor) })
+        Ok(Bounded { value, range: Range::AtMost(1.0), divisors: vec![divisor] })
     }
 
     fn kernel(&mut self, matrix: &Matrix, first: usize, shape: [usize; 4], scale: f64) -> ValueId {
@@ -182,7 +189,7 @@ impl Lowerer<'_, '_> {
         let mut y = self.emit("conv", [geometry, args![x = input.value, weight = kernel]].concat())?;
         // Shrink before the divisor and grow after it, so that only a result beyond fp16 can overflow.
         y = self.scale(y, scale.recip().min(1.0))?;
-        if let Some(divisor) = input.divisor {
+        for &divisor in &input.divisors {
             y = self.binary("mul", y, divisor)?;
         }
         y = self.scale(y, scale.recip().max(1.0))?;

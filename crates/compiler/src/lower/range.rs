@@ -16,6 +16,8 @@ pub enum Range {
     Normalised { gain: Vec<f32>, offset: Vec<f32> },
     /// No magnitude is larger.
     AtMost(f64),
+    /// The magnitudes in a row add up to no more.
+    TotalAtMost(f64),
 }
 
 /// The largest power of two that keeps sums of up to `worst_sum` within the budget.
@@ -71,14 +73,18 @@ impl<'a> Matrix<'a> {
         self.for_rows(0..self.outputs(), |row| {
             let worst = match input {
                 Range::AtMost(bound) => bound * sum(row, row, |weight, _| weight.abs()),
+                Range::TotalAtMost(total) => {
+                    total * f64::from(row.iter().fold(0f32, |largest, weight| largest.max(weight.abs())))
+                }
                 Range::Normalised { gain, offset } => {
                     sum(row, gain, |weight, gain| (weight * gain).powi(2)).sqrt()
                         + sum(row, offset, |weight, offset| (weight * offset).abs())
                 }
             };
+            let length = sum(row, row, |weight, _| weight * weight).sqrt();
             // `max` would let a NaN slip by.
-            worst_sum = if worst.is_nan() { f64::INFINITY } else { worst_sum.max(worst) };
-            longest = longest.max(sum(row, row, |weight, _| weight * weight).sqrt());
+            worst_sum = if (worst + length).is_nan() { f64::INFINITY } else { worst_sum.max(worst) };
+            longest = longest.max(length);
         });
         // The scaled weights must fit fp16 too, even where a tiny gain keeps the sums small.
         let scale = scale_for(worst_sum.max(longest));
