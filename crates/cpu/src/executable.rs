@@ -95,6 +95,7 @@ impl Executable {
             _ if has_empty_operand => None,
             "linear" => Some(products::linear(machine, call, packed, &step.tails)?),
             "matmul" => Some(products::matmul(machine, call)?),
+            "transpose" => products::transpose(machine, call)?,
             "conv" => Some(products::conv(machine, call)?),
             "attention" => Some(attention::attention(machine, call, states)?),
             "rope" => Some(attention::rope(machine, call)?),

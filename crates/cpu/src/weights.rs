@@ -71,7 +71,5 @@ impl Weights {
 fn pack<T: bytemuck::Pod + Default + Send + Sync>(matrix: &Tensor, target: &mut [u8], threads: &Threads) {
     let source: &[T] = bytemuck::cast_slice(matrix.bytes());
     let target = bytemuck::cast_slice_mut(target);
-    threads.for_chunks(target, matrix.ty().width() * PANEL, |start, panel| {
-        pack_panel(source, true, start, panel)
-    });
+    threads.for_chunks(target, matrix.ty().width() * PANEL, |start, panel| pack_panel(source, start, panel));
 }

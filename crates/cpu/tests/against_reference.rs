@@ -212,3 +212,12 @@ fn the_loss_and_the_backward_composites() {
         case.builder.op(kind, operands)
     });
 }
+
+#[test]
+fn transposes() {
+    compare(|case| {
+        let shape = [case.size(3), case.size(70), case.size(70)];
+        let (x, perm) = (case.input(&shape), case.pick(&[[0, 2, 1], [0, 2, 1], [2, 1, 0], [1, 0, 2]]));
+        case.builder.op("transpose", args![x = x, perm = perm])
+    });
+}

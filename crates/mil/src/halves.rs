@@ -1,27 +1,51 @@
 //! Bulk conversion between fp16 and fp32, which every copy to or from the engine goes through.
 
-use std::mem::MaybeUninit;
-
 use half::f16;
-use rten_simd::SimdOp;
-use rten_vecmath::{F16ToF32, F32ToF16};
+use half::slice::HalfFloatSliceExt;
 
+/// # Panics
+/// If the lengths differ.
 pub fn widen(source: &[f16], target: &mut [f32]) {
-    // SAFETY: both half types are a bare `u16`, and the conversion only writes numbers to its target.
-    let (source, target) = unsafe {
-        (
-            &*(std::ptr::from_ref(source) as *const [rten_simd::f16]),
-            &mut *(std::ptr::from_mut(target) as *mut [MaybeUninit<f32>]),
-        )
-    };
-    F16ToF32::new(source, target).dispatch();
+    let done = x86::widen(source, target);
+    source[done..].convert_to_f32_slice(&mut target[done..]);
 }
 
 /// Rounds to nearest, ties to even.
 pub fn narrow(source: &[f32], target: &mut [f16]) {
-    // SAFETY: as in `widen`.
-    let target = unsafe { &mut *(std::ptr::from_mut(target) as *mut [MaybeUninit<rten_simd::f16>]) };
-    F32ToF16::new(source, target).dispatch();
+    let done = x86::narrow(source, target);
+    target[done..].convert_from_f32_slice(&source[done..]);
+}
+
+/// On x86, `half` makes a call for every eight numbers. These loops take the whole eights, and say how many.
+mod x86 {
+    macro_rules! conversion {
+        ($name:ident, $from:ty, $to:ty, $convert:expr) => {
+            #[cfg(target_arch = "x86_64")]
+            pub fn $name(source: &[$from], target: &mut [$to]) -> usize {
+                use std::arch::x86_64::*;
+                #[target_feature(enable = "avx,f16c")]
+                fn eights(source: &[[$from; 8]], target: &mut [[$to; 8]]) -> usize {
+                    target.iter_mut().zip(source).for_each(|(target, &source)| {
+                        *target = bytemuck::cast($convert(bytemuck::cast(source)))
+                    });
+                    8 * source.len()
+                }
+                if !is_x86_feature_detected!("f16c") {
+                    return 0;
+                }
+                // SAFETY: F16C is present, and it implies AVX.
+                unsafe { eights(source.as_chunks().0, target.as_chunks_mut().0) }
+            }
+
+            #[cfg(not(target_arch = "x86_64"))]
+            pub fn $name(_: &[$from], _: &mut [$to]) -> usize {
+                0
+            }
+        };
+    }
+
+    conversion!(widen, half::f16, f32, _mm256_cvtph_ps);
+    conversion!(narrow, f32, half::f16, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>);
 }
 
 #[cfg(test)]

@@ -7,12 +7,15 @@
 mod isa;
 mod pack;
 mod tile;
+mod transpose;
 
 use anekit_mil::DType;
 pub use isa::Isa;
 pub use pack::{Strip, pack_panel, packed_length};
 
-use crate::buffers::Buffers;
+use transpose::transpose;
+
+use crate::buffers::{Buffer, Buffers};
 use crate::threads::{Disjoint, Threads};
 
 pub const PANEL: usize = 32;
@@ -65,7 +68,64 @@ pub struct Machine {
     pub buffers: Buffers,
 }
 
+/// The rows of its source that one task packs or transposes, reading them from start to end.
+const BAND: usize = 32;
+
 impl Machine {
+    /// Packs a right operand that is only known at run time: `[columns, depth]` if `depth_last`, else `[depth, columns]`.
+    pub fn pack(&self, matrix: &[f32], depth: usize, depth_last: bool) -> Buffer {
+        let columns = matrix.len() / depth;
+        let mut packed = self.buffers.take(packed_length(depth, columns));
+        packed[columns / PANEL * PANEL * depth..].fill(0.0);
+        if depth_last {
+            self.threads.for_chunks(&mut packed, depth * PANEL, |start, panel| {
+                transpose(&matrix[start..], depth, [PANEL.min(columns - start / depth), depth], panel, PANEL);
+            });
+            return packed;
+        }
+        let shared = Disjoint::new(&mut packed);
+        self.threads.for_each(depth.div_ceil(BAND), |band| {
+            for step in band * BAND..depth.min((band + 1) * BAND) {
+                let (whole, rest) = matrix[step * columns..][..columns].as_chunks::<PANEL>();
+                // SAFETY: each task has its own steps of every panel.
+                let part = |panel: usize, length| unsafe {
+                    shared.part((panel * depth + step) * PANEL..(panel * depth + step) * PANEL + length)
+                };
+                whole
+                    .iter()
+                    .enumerate()
+                    .for_each(|(panel, floats)| part(panel, PANEL).copy_from_slice(floats));
+                if !rest.is_empty() {
+                    part(whole.len(), rest.len()).copy_from_slice(rest);
+                }
+            }
+        });
+        packed
+    }
+
+    /// Transposes each `[rows, columns]` matrix of a stack.
+    pub fn transposed(&self, matrices: &[f32], [rows, columns]: [usize; 2]) -> Buffer {
+        let (mut result, size, bands) =
+            (self.buffers.take(matrices.len()), rows * columns, columns.div_ceil(BAND));
+        let shared = Disjoint::new(&mut result);
+        self.threads.for_each(matrices.len() / size * bands, |task| {
+            let (matrix, first) = (task / bands * size, task % bands * BAND);
+            let width = BAND.min(columns - first);
+            // SAFETY: each task has its own rows of the result.
+            let target = unsafe { shared.part(matrix + first * rows..matrix + (first + width) * rows) };
+            for top in (0..rows).step_by(BAND) {
+                transpose(
+                    &matrices[matrix + top * columns + first..],
+                    columns,
+                    [BAND.min(rows - top), width],
+                    &mut target[top..],
+                    rows,
+                );
+            }
+        });
+        result
+    }
+
     /// Writes `left`, `[rows, depth]`, times `right` to `result`, `[rows, columns]`. `finish` may change
     /// each tile before it is stored.
     pub fn multiply(

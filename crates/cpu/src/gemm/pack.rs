@@ -58,21 +58,14 @@ pub fn packed_length(depth: usize, columns: usize) -> usize {
     depth * columns.next_multiple_of(PANEL)
 }
 
-/// Fills the panel that starts at element `start` of the packed form of a matrix, which is stored as
-/// `[columns, depth]` if `depth_last` and as `[depth, columns]` if not.
-pub fn pack_panel<T: Copy + Default>(matrix: &[T], depth_last: bool, start: usize, panel: &mut [T]) {
+/// Fills the panel that starts at element `start` of the packed form of a `[columns, depth]` matrix.
+pub fn pack_panel<T: Copy + Default>(matrix: &[T], start: usize, panel: &mut [T]) {
     let steps = panel.as_chunks_mut::<PANEL>().0;
     let depth = steps.len();
     let (columns, first) = (matrix.len() / depth, start / depth);
     let width = PANEL.min(columns - first);
     if width < PANEL {
         steps.fill([T::default(); PANEL]);
-    }
-    if !depth_last {
-        for (step, row) in steps.iter_mut().zip(matrix.chunks_exact(columns)) {
-            step[..width].copy_from_slice(&row[first..][..width]);
-        }
-        return;
     }
     for (chunk, steps) in steps.chunks_mut(CHUNK).enumerate() {
         for column in 0..width {

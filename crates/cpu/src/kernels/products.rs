@@ -1,27 +1,16 @@
 //! The ops that are matrix products.
 
-use anekit_mil::ops::Call;
 use anekit_mil::ops::convolution::Conv;
 use anekit_mil::ops::matrix::Matmul;
+use anekit_mil::ops::{Call, layout};
 use anekit_mil::{Result, shape};
 
 use super::elementwise::Binary;
 use super::optional_floats;
 use crate::buffers::Buffer;
 use crate::fusion::Tail;
-use crate::gemm::{Machine, PANEL, Panels, pack_panel, packed_length};
+use crate::gemm::{Machine, PANEL, Panels};
 use crate::weights::Packed;
-
-impl Machine {
-    /// Packs a right operand that is only known at run time.
-    fn pack(&self, matrix: &[f32], depth: usize, depth_last: bool) -> Buffer {
-        let mut packed = self.buffers.take(packed_length(depth, matrix.len() / depth));
-        self.threads.for_chunks(&mut packed, depth * PANEL, |start, panel| {
-            pack_panel(matrix, depth_last, start, panel)
-        });
-        packed
-    }
-}
 
 pub fn linear(machine: &Machine, call: &Call, packed: Option<&Packed>, tails: &[Tail]) -> Result<Buffer> {
     let (x, weight, bias) = (call.tensor("x")?, call.tensor("weight")?, optional_floats(call, "bias")?);
@@ -61,9 +50,9 @@ pub fn linear(machine: &Machine, call: &Call, packed: Option<&Packed>, tails: &[
 
 pub fn matmul(machine: &Machine, call: &Call) -> Result<Buffer> {
     let product @ Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
-    let x = call.tensor("x")?.reshape(product.x_shape.clone());
-    let x = if product.transpose_x { x.transpose() } else { x };
-    let (x, y) = (x.to_f32(), call.tensor("y")?.to_f32());
+    let (x, y) = (call.tensor("x")?.to_f32(), call.tensor("y")?.to_f32());
+    let turned = product.transpose_x.then(|| machine.transposed(&x, [*depth, *rows]));
+    let x = turned.as_deref().unwrap_or(&x);
     let batch_strides =
         |shape: &[usize]| shape::broadcast_strides(&shape[..shape.len() - 2], product.batch.len());
     let (x_strides, y_strides) = (batch_strides(&product.x_shape), batch_strides(&product.y_shape));
@@ -104,4 +93,17 @@ pub fn conv(machine: &Machine, call: &Call) -> Result<Buffer> {
         );
     });
     Ok(result)
+}
+
+/// Swaps the last two axes of floats.
+pub fn transpose(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
+    let (x, order) = (call.tensor("x")?, layout::permutation(call)?);
+    Ok(match (x.as_slice(), x.shape().last_chunk(), order.split_last_chunk()) {
+        (Some(floats), Some(&matrix), Some((outer, &[last, before])))
+            if before + 1 == last && before == outer.len() && outer.is_sorted() =>
+        {
+            Some(machine.transposed(floats, matrix))
+        }
+        _ => None,
+    })
 }

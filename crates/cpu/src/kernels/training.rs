@@ -6,7 +6,7 @@ use anekit_mil::ops::elementwise::Gelu;
 use anekit_mil::ops::reduction::{self, Norm};
 use anekit_mil::ops::training::{Activation, scatter_into, targets};
 use rten_simd::{SimdOp, SimdUnaryOp};
-use rten_vecmath::{MaxNum, Sigmoid, Softmax, Sum, SumExpSub, SumSquareSub};
+use rten_vecmath::{Exp, MaxNum, Sigmoid, Softmax, Sum, SumSquareSub};
 
 use super::TASK_ELEMENTS;
 use super::elementwise::Binary;
@@ -19,10 +19,12 @@ pub fn cross_entropy(machine: &Machine, call: &Call) -> Result<Buffer> {
     let mut losses = vec![0f64; targets.len()];
     machine.threads.for_chunks(&mut losses, TASK_ELEMENTS.div_ceil(width), |first, losses| {
         for (index, loss) in (first..).zip(losses) {
-            let row = &logits[index * width..][..width];
+            let (row, mut shares) = (&logits[index * width..][..width], machine.buffers.take(width));
             let top = MaxNum::new(row).dispatch();
+            shares.iter_mut().zip(row).for_each(|(share, logit)| *share = logit - top);
+            Exp {}.map_mut(&mut shares);
             *loss = targets[index].map_or(0.0, |target| {
-                f64::from(top - row[target]) + f64::from(SumExpSub::new(row, top).dispatch()).ln()
+                f64::from(top - row[target]) + f64::from(Sum::new(&shares).dispatch()).ln()
             });
         }
     });
