@@ -15,13 +15,16 @@ def conv(x, weight, bias=None, strides=1, pad_type="valid", pad=None, dilations=
     return {3: F.conv1d, 4: F.conv2d}[x.ndim](x, weight, bias, strides, padding, dilations, groups)
 
 
-def pool(function):
-    def apply(x, kernel_sizes, strides, pad_type="valid", pad=(0, 0, 0, 0), **exclude):
-        assert pad_type == "custom" or not any(pad)
-        counted = {"count_include_pad": not flag for flag in exclude.values()}
-        return function(x, kernel_sizes, strides, pad[::2], **counted)
+def max_pool(x, kernel_sizes, strides, pad_type="valid", pad=(0, 0, 0, 0)):
+    return F.max_pool2d(x, kernel_sizes, strides, pad[::2])
 
-    return apply
+
+def avg_pool(
+    x, kernel_sizes, strides, pad_type="valid", pad=(0, 0, 0, 0), exclude_padding_from_average=False
+):
+    return F.avg_pool2d(
+        x, kernel_sizes, strides, pad[::2], count_include_pad=not exclude_padding_from_average
+    )
 
 
 def scatter(data, indices, updates, axis, mode):
@@ -109,8 +112,8 @@ OPS = {
     "linear": lambda x, weight, bias=None: F.linear(x, weight, bias),
     "matmul": matmul,
     "conv": conv,
-    "max_pool": pool(F.max_pool2d),
-    "avg_pool": pool(F.avg_pool2d),
+    "max_pool": max_pool,
+    "avg_pool": avg_pool,
     "scatter": scatter,
     "cross_entropy": cross_entropy,
     "reduce_sum": reduction(torch.sum),

@@ -115,7 +115,9 @@ CASES = [
         mode="add",
         host=True,
     ),
-    case("cross_entropy", None, logits=ROWS, targets=np.array([[3, 39, -1, 0, 7, 7, 20]], np.int32), host=True),
+    case(
+        "cross_entropy", None, logits=ROWS, targets=np.array([[3, 39, -1, 0, 7, 7, 20]], np.int32), host=True
+    ),
     case("linear", ROWS, weight=normal(33, 40), bias=normal(33)),
     case("reduce_sum", POSITIVE),
     case("softmax", 3 * X),

@@ -49,6 +49,21 @@ def test_tiny_learns_with_the_default_settings(tiny, figure):
     assert result["validation_loss"] < 2.3
 
 
+def test_tiny_learns_as_well_on_the_simulator(tiny, tmp_path, figure):
+    flags = ["--model", "tiny", "--steps", 300, "--device", "sim"]
+    loss = anekit("train", "--data", DATA, "--out", tmp_path, *flags)["validation_loss"]
+    figure(f"validation loss {loss:.3f} nats per byte")
+    assert loss < 2.3 and loss == pytest.approx(tiny[1]["validation_loss"], rel=0.03)
+
+
+@pytest.mark.parametrize("chip", ["m1", "m4"])
+def test_stories110m_trains_on_the_engine_with_few_programs(chip):
+    plan = anekit(
+        "train", "--model", "stories110m", "--seq", 256, "--dry-run", "--device", "sim", "--chip", chip
+    )
+    assert plan["engine_mac_fraction"] >= 0.99 and plan["compiles"] <= 20
+
+
 def test_transformers_gets_our_perplexity(tiny, tmp_path):
     folder, _ = tiny
     ours = score(tmp_path, "--model", folder)
