@@ -197,6 +197,15 @@ pub static RULES: &[Rule] = &[
             constants.map(|tensor| tensor.bytes().len()).sum::<usize>() > MAX_PROGRAM_BYTES
         }),
     ),
+    error(
+        "R-PORTS",
+        ALL,
+        "the framework's request check, as decompiled",
+        ["a request has from 1 to 255 inputs, and at most 255 outputs", "use fewer layers per program"],
+        Test::Function(|function| {
+            !(1..=255).contains(&function.body.inputs.len()) || function.body.outputs.len() > 255
+        }),
+    ),
     SLICE_SATURATION,
 ];
 

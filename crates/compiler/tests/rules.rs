@@ -1,5 +1,6 @@
 //! The rule table: each rule fires just past its limit, and the manual lists them all.
 
+use anekit_compiler::Chip;
 use anekit_compiler::rules::{RULES, check};
 use anekit_mil::{Builder, DType, Tensor, TensorType, Type, args};
 
@@ -64,6 +65,18 @@ fn each_rule_fires_just_past_its_limit() {
     for (obeying, breaking, expected) in cases {
         assert_eq!((&obeying[..], &breaking[..]), (&[][..], expected));
     }
+}
+
+#[test]
+fn a_request_has_at_most_255_inputs() {
+    let mut builder = Builder::new("main");
+    let inputs: Vec<_> =
+        (0..255).map(|index| builder.input(&format!("x{index}"), half(&[1])).unwrap()).collect();
+    let y = builder.op("relu", args![x = inputs[0]]).unwrap();
+    builder.output("y", y).unwrap();
+    assert!(check(builder.function(), Chip::DEFAULT).is_empty());
+    builder.input("one_more", half(&[1])).unwrap();
+    assert_eq!(check(builder.function(), Chip::DEFAULT)[0].rule.id, "R-PORTS");
 }
 
 #[test]
