@@ -34,7 +34,7 @@ fn objective<'a>(kind: &str, inputs: &[(&'a str, &[usize])], mut operands: Vec<(
 fn check(kind: &str, inputs: &[(&str, &[usize])], operands: Vec<(&str, Arg)>) {
     const STEP: f32 = 4e-3;
     let function = objective(kind, inputs, operands);
-    let signed = !["log", "sqrt", "pow"].contains(&kind);
+    let signed = !["log", "sqrt", "rsqrt", "pow"].contains(&kind);
     let values: Vec<_> =
         inputs.iter().enumerate().map(|(index, (_, shape))| numbers(shape, 7 * index, signed)).collect();
     let backward =
@@ -73,12 +73,15 @@ fn elementwise() {
     {
         check(kind, &[("x", &[2, 5])], vec![]);
     }
+    for kind in ["abs", "sin", "cos", "erf", "rsqrt", "inverse"] {
+        check(kind, &[("x", &[2, 5])], vec![]);
+    }
     for mode in ["TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"] {
         check("gelu", &[("x", &[9])], args![mode = mode]);
     }
     [2f32, -0.5, 3.0].into_iter().for_each(|exponent| check("pow", &[("x", &[5])], args![y = exponent]));
     check("cast", &[("x", &[5])], args![dtype = "fp32"]);
-    for kind in ["add", "sub", "mul", "real_div"] {
+    for kind in ["add", "sub", "mul", "real_div", "maximum", "minimum"] {
         check(kind, &[("x", &[2, 1, 3]), ("y", &[4, 1])], vec![]);
     }
 }
@@ -124,6 +127,8 @@ fn convolution_and_pooling() {
 fn reductions_norms_and_the_loss() {
     check("reduce_sum", &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
     check("reduce_mean", &[("x", &[2, 3, 4])], args![axes = [1], keep_dims = true]);
+    check("reduce_max", &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
+    check("reduce_min", &[("x", &[2, 3, 4])], args![axes = [1]]);
     check("softmax", &[("x", &[2, 3, 4])], args![axis = 1]);
     check("rms_norm", &[("x", &[3, 6]), ("gamma", &[6])], args![axes = [1], epsilon = 0.1f32]);
     check("layer_norm", &[("x", &[2, 3, 4]), ("gamma", &[2, 4]), ("beta", &[2, 4])], args![axes = [0, 2]]);
@@ -150,6 +155,6 @@ fn movement() {
 #[test]
 fn an_op_without_a_gradient_is_named() {
     let message =
-        differentiate(&objective("reduce_min", &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
-    assert!(message.contains("`reduce_min` has no gradient"), "{message}");
+        differentiate(&objective("softsign", &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
+    assert!(message.contains("`softsign` has no gradient"), "{message}");
 }

@@ -102,6 +102,7 @@ impl Trainer {
         ensure!(!parameters.is_empty(), "there is nothing to train; declare weights with Graph::parameter");
         let others = [
             (options.as_is, "--as-is"),
+            (options.adapter.is_some(), "--adapter"),
             (!options.shapes.is_empty(), "--shape"),
             (options.function.is_some(), "--function"),
             (options.context.is_some(), "--context"),

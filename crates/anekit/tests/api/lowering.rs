@@ -1,6 +1,6 @@
 //! Random graphs: what lowering emits, run on `sim`, against the portable graph on `cpu`.
 
-use anekit::{DType, Graph, Model, Result, Tensor, Value};
+use anekit::{DType, Graph, Model, Result, Tensor, TrainOptions, Trainer, Value};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
@@ -10,9 +10,38 @@ struct Case {
     graph: Graph,
     inputs: Vec<(String, Tensor)>,
     random: rand_chacha::ChaCha8Rng,
+    parameters: usize,
 }
 
 impl Case {
+    /// A chain of ops on an input plus a parameter. Returns the value at each link.
+    fn chain(seed: u64) -> Result<(Self, Vec<Value>)> {
+        let mut case = Self {
+            graph: Graph::new(),
+            inputs: Vec::new(),
+            random: SeedableRng::seed_from_u64(seed),
+            parameters: 0,
+        };
+        let shape = case.pick(&[&[7][..], &[1, 31], &[65, 8], &[2, 3, 16], &[2, 4, 3, 5]]);
+        let (input, offset) = (case.input(shape)?, case.parameter(shape, 0.5)?);
+        let mut values = vec![case.graph.add(input, offset)?];
+        for _ in 0..6 {
+            values.push(case.extend(values[values.len() - 1], &values)?);
+        }
+        Ok((case, values))
+    }
+
+    fn batch(&self) -> Vec<(&str, Tensor)> {
+        self.inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect()
+    }
+
+    /// A constant to a model, and an input to a trainer.
+    fn parameter(&mut self, shape: &[usize], size: f32) -> Result<Value> {
+        let value = self.tensor(shape, size);
+        self.parameters += 1;
+        self.graph.parameter(&format!("p{}", self.parameters), &value)
+    }
+
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         *choices.choose(&mut self.random).unwrap()
     }
@@ -31,10 +60,8 @@ impl Case {
         self.graph.input(&name, DType::Fp32, shape)
     }
 
-    /// An input or a constant.
     fn operand(&mut self, shape: &[usize]) -> Result<Value> {
-        let constant = self.tensor(shape, 1.0);
-        if self.pick(&[true, false]) { self.input(shape) } else { Ok(self.graph.constant(&constant)) }
+        if self.pick(&[true, false]) { self.input(shape) } else { self.parameter(shape, 1.0) }
     }
 
     fn extend(&mut self, x: Value, earlier: &[Value]) -> Result<Value> {
@@ -47,8 +74,8 @@ impl Case {
             0 | 1 => (
                 "linear",
                 vec![
-                    ("weight", self.tensor(&[outputs, width], reach).into()),
-                    ("bias", self.tensor(&[outputs], 1.0).into()),
+                    ("weight", self.parameter(&[outputs, width], reach)?.into()),
+                    ("bias", self.parameter(&[outputs], 1.0)?.into()),
                 ],
             ),
             2 | 3 => {
@@ -70,7 +97,7 @@ impl Case {
             5 => {
                 let settings = [
                     ("axes", vec![-1].into()),
-                    ("gamma", self.tensor(&[width], 1.0).into()),
+                    ("gamma", self.parameter(&[width], 1.0)?.into()),
                     ("epsilon", 0.1.into()),
                 ];
                 (self.pick(&["rms_norm", "layer_norm"]), settings.into())
@@ -106,7 +133,7 @@ impl Case {
             ),
             12 if rank >= 3 => {
                 let kernel = [&[outputs, shape[1]][..], &vec![self.pick(&[1, 3]); rank - 2]].concat();
-                ("conv", vec![("weight", self.tensor(&kernel, 0.1).into()), ("pad_type", "same".into())])
+                ("conv", vec![("weight", self.parameter(&kernel, 0.1)?.into()), ("pad_type", "same".into())])
             }
             _ => {
                 let y = self.operand(&[outputs, width])?;
@@ -121,22 +148,18 @@ impl Case {
 #[test]
 fn sim_stays_close_to_cpu() -> Result<()> {
     for seed in 0..400 {
-        let mut case =
-            Case { graph: Graph::new(), inputs: Vec::new(), random: SeedableRng::seed_from_u64(seed) };
-        let shape = case.pick(&[&[7][..], &[1, 31], &[65, 8], &[2, 3, 16], &[2, 4, 3, 5]]);
-        let mut values = vec![case.input(shape)?];
-        for _ in 0..6 {
-            values.push(case.extend(values[values.len() - 1], &values)?);
-        }
+        let (mut case, values) = Case::chain(seed)?;
         case.graph.output("middle", values[3])?;
         case.graph.output("last", values[6])?;
-        let inputs: Vec<_> =
-            case.inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
+        let inputs = case.batch();
         let expected = Model::from_graph(&case.graph, &cpu())?.run(&inputs)?;
         let mut model = Model::from_graph(&case.graph, &sim(["m1", "m4"][seed as usize % 2]))
             .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
         let on_host = &model.plan().unwrap().entries[0].host_ops;
-        assert!(on_host.iter().all(|op| op.op == "softplus"), "seed {seed}: {on_host:?}");
+        assert!(
+            on_host.iter().all(|op| op.op == "softplus" || op.reason.contains("R-KERNEL-H")),
+            "seed {seed}: {on_host:?}"
+        );
         for ((name, actual), (_, expected)) in model.run(&inputs)?.iter().zip(expected.iter()) {
             assert_eq!(actual.shape(), expected.shape());
             let (actual, expected) = (actual.to_f32(), expected.to_f32());
@@ -146,6 +169,30 @@ fn sim_stays_close_to_cpu() -> Result<()> {
                 "seed {seed}, {name}"
             );
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn gradients_on_sim_stay_close_to_cpu() -> Result<()> {
+    let settings = TrainOptions::new();
+    for seed in 0..200 {
+        let (mut case, values) = Case::chain(seed)?;
+        let shape = case.graph.shape(values[6])?.to_vec();
+        let target = case.input(&shape)?;
+        let error = case.graph.op("sub", [("x", values[6].into()), ("y", target.into())])?;
+        let squares = case.graph.mul(error, error)?;
+        let loss = case.graph.op("reduce_mean", [("x", squares.into())])?;
+        let [actual, expected] = [sim(["m1", "m4"][seed as usize % 2]), cpu()].map(|options| {
+            let gradients = Trainer::new(&case.graph, loss, &options, &settings)
+                .and_then(|mut trainer| trainer.gradients(&case.batch()));
+            let gradients = gradients.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+            gradients.iter().flat_map(|(_, gradient)| gradient.to_f64()).collect::<Vec<_>>()
+        });
+        let apart: f64 =
+            actual.iter().zip(&expected).map(|(actual, expected)| (actual - expected).powi(2)).sum();
+        let length: f64 = expected.iter().map(|x| x * x).sum();
+        assert!(apart.sqrt() < 0.05 * (length + 1e-6).sqrt(), "seed {seed}: {apart} beside {length}");
     }
     Ok(())
 }

@@ -6,12 +6,20 @@ use anekit_mil::{Result, ValueId, args, bail, ensure};
 
 use super::Tape;
 
+/// A reduction's result with the reduced axes kept.
+fn kept_shape(call: &Call) -> Result<Vec<usize>> {
+    let (ty, axes) = (call.ty("x")?, reduction::axes(call)?);
+    Ok((0..ty.rank()).map(|axis| if axes.contains(&axis) { 1 } else { ty.shape[axis] }).collect())
+}
+
 impl Tape {
     /// Hands `gradient`, that of the op's result, on to its operands.
     pub(super) fn propagate(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         let (kind, x, result) = (call.op.kind.as_str(), call.op.arg("x"), call.op.results[0]);
         match kind {
             "add" | "sub" | "mul" | "real_div" => self.arithmetic(call, gradient),
+            "maximum" | "minimum" => self.choice(call, gradient),
+            "reduce_max" | "reduce_min" => self.give(x, |tape| tape.extreme(call, gradient)),
             "linear" => self.linear(call, gradient),
             "matmul" => self.matmul(call, gradient),
             "concat" => self.concat(call, gradient),
@@ -40,10 +48,7 @@ impl Tape {
                 tape.binary("mul", centred, result)
             }),
             "reduce_sum" | "reduce_mean" => self.give(x, |tape| {
-                let (ty, axes) = (call.ty("x")?, reduction::axes(call)?);
-                let kept: Vec<_> = (0..ty.rank())
-                    .map(|axis| if axes.contains(&axis) { 1 } else { ty.shape[axis] })
-                    .collect();
+                let (ty, kept) = (call.ty("x")?, kept_shape(call)?);
                 let share = if kind == "reduce_sum" {
                     1.0
                 } else {
@@ -78,6 +83,29 @@ impl Tape {
             ("log", Some(x)) => {
                 self.builder.op("inverse", args![x = x, epsilon = call.number_or("epsilon", 0.0)? as f32])
             }
+            ("sin", Some(x)) => self.builder.op("cos", args![x = x]),
+            ("cos", Some(x)) => {
+                self.builder.op("sin", args![x = x]).and_then(|sin| self.with_number("mul", sin, -1.0))
+            }
+            ("inverse", _) => {
+                self.binary("mul", y, y).and_then(|square| self.with_number("mul", square, -1.0))
+            }
+            ("rsqrt", _) => {
+                let (square, half) = (self.binary("mul", y, y)?, self.with_number("mul", y, -0.5)?);
+                self.binary("mul", square, half)
+            }
+            ("erf", Some(x)) => {
+                let exponent =
+                    self.binary("mul", x, x).and_then(|square| self.with_number("mul", square, -1.0))?;
+                let bell = self.builder.op("exp", args![x = exponent])?;
+                self.with_number("mul", bell, std::f64::consts::FRAC_2_SQRT_PI)
+            }
+            ("abs", Some(x)) => {
+                let (ones, negated) =
+                    (self.filled(x, &self.shape(x), 1.0), self.with_number("mul", x, -1.0)?);
+                let (above, below) = (self.where_positive(x, ones)?, self.where_positive(negated, ones)?);
+                self.binary("sub", above, below)
+            }
             ("sqrt", _) => {
                 let half = self.filled(y, &[], 0.5);
                 self.binary("real_div", half, y)
@@ -98,6 +126,39 @@ impl Tape {
                 "the op `{kind}` has no gradient; keep it out of the path from the parameters to the loss"
             ),
         }
+    }
+
+    /// `value` where `x` is positive, and 0 elsewhere.
+    fn where_positive(&mut self, x: ValueId, value: ValueId) -> Result<ValueId> {
+        self.builder.op("activation_grad", args![x = x, gradient = value, of = "relu"])
+    }
+
+    /// The gradient goes to the operand that was chosen; in a tie, to `y`.
+    fn choice(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
+        let (x, y) = (call.id("x")?, call.id("y")?);
+        let lead =
+            if call.op.kind == "maximum" { self.binary("sub", x, y) } else { self.binary("sub", y, x) }?;
+        let to_x = self.where_positive(lead, gradient)?;
+        self.give(Some(x), |tape| tape.sum_to(to_x, &tape.shape(x)))?;
+        self.give(Some(y), |tape| {
+            tape.binary("sub", gradient, to_x).and_then(|rest| tape.sum_to(rest, &tape.shape(y)))
+        })
+    }
+
+    /// The gradient is shared among the elements that equal the extreme.
+    fn extreme(&mut self, call: &Call, gradient: ValueId) -> Result<ValueId> {
+        let (x, kept) = (call.id("x")?, kept_shape(call)?);
+        let (extreme, gradient) = (self.reshape(call.op.results[0], &kept)?, self.reshape(gradient, &kept)?);
+        let distance = if call.op.kind == "reduce_max" {
+            self.binary("sub", extreme, x)
+        } else {
+            self.binary("sub", x, extreme)
+        }?;
+        let ones = self.filled(x, &self.shape(x), 1.0);
+        let winners =
+            self.where_positive(distance, ones).and_then(|losers| self.binary("sub", ones, losers))?;
+        let share = self.sum_to(winners, &kept).and_then(|count| self.binary("real_div", gradient, count))?;
+        self.binary("mul", winners, share)
     }
 
     fn arithmetic(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
