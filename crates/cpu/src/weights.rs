@@ -7,6 +7,8 @@ use anekit_mil::{Bytes, DType, Error, Result, Tensor, TensorType};
 use crate::Threads;
 use crate::gemm::{PANEL, Panels, pack_panel, packed_length};
 
+const HUGE_PAGE: usize = 2 << 20;
+
 #[derive(Clone)]
 pub struct Packed {
     dtype: DType,
@@ -45,6 +47,8 @@ impl Weights {
             // Only advice: without huge pages everything still works.
             #[cfg(target_os = "linux")]
             let _ = arena.advise(memmap2::Advice::HugePage);
+            // Threads that pack one matrix would queue for the same huge page, so each first clears its own.
+            threads.for_chunks(&mut arena, HUGE_PAGE, |_, page| page[0] = 0);
             let mut start = 0;
             for matrix in &new {
                 let (source, target) = (matrix.cast(stored(matrix)), &mut arena[start..][..size(matrix)]);
