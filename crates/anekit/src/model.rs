@@ -170,7 +170,8 @@ impl Model {
             && let Some((name, _)) =
                 outputs.iter().find(|(_, tensor)| tensor.0.to_f32().iter().any(|x| x.is_infinite()))
         {
-            self.options.note(format!("output `{name}` holds infinity: the engine's fp16 may have overflowed; compare with --device cpu"));
+            let advice = "the engine's fp16 may have overflowed; compare with --device cpu";
+            self.options.note(format!("output `{name}` holds infinity: {advice}"));
         }
         Ok(outputs)
     }

@@ -7,7 +7,7 @@ use anekit_mil::{Arg, Builder, DType, Function, Tensor, TensorType, args, refere
 fn numbers(shape: &[usize], salt: usize, signed: bool) -> Tensor {
     let number = |at: usize| {
         (0.2 + ((at + salt) * 37 % 101) as f32 / 101.0)
-            * if signed && (at + salt) % 3 == 0 { -1.0 } else { 1.0 }
+            * if signed && (at + salt).is_multiple_of(3) { -1.0 } else { 1.0 }
     };
     Tensor::new(shape, (0..shape.iter().product()).map(number).collect())
 }

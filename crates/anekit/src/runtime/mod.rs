@@ -5,6 +5,7 @@ mod assignment;
 mod runner;
 mod self_check;
 mod slot;
+mod transfers;
 
 use anekit_apple::NeuralEngine;
 use anekit_compiler::{Chip, Plan};

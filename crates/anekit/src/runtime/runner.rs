@@ -3,16 +3,17 @@
 //! Ports that hold the same view of a value share a surface, so a result that the next program reads
 //! as it was written never passes through the host.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anekit_compiler::Plan;
-use anekit_compiler::plan::{Binding, Entry, Step, View};
+use anekit_compiler::plan::{Entry, Step, View};
 use anekit_cpu::{Cpu, Executable, States};
-use anekit_mil::device::Engine;
+use anekit_mil::device::{Engine, Surface};
 use anekit_mil::{Context, Result, Tensor, ensure, invalid};
 
 use super::assignment::Assignment;
 use super::slot::Slot;
+use super::transfers::Transfers;
 
 /// A loaded plan, whichever engine it is on.
 pub trait Run: Send {
@@ -33,7 +34,7 @@ pub struct Runner<E: Engine> {
     entries: Vec<(Entry, Vec<Stage<E::Request>>)>,
     host: Vec<Executable>,
     slots: Vec<Slot<E::Surface>>,
-    caches: HashMap<String, usize>,
+
     overflowed: bool,
 }
 
@@ -89,15 +90,11 @@ impl<E: Engine> Runner<E> {
             .iter()
             .map(|function| cpu.prepare(function.clone()))
             .collect::<Result<_>>()?;
-        let caches =
-            slots.iter().enumerate().filter(|(_, slot)| matches!(slot.binding.view, View::Cache { .. }));
-        let caches = caches.map(|(index, slot)| (slot.binding.value.name.clone(), index)).collect();
-        Ok(Self { engine, entries, host, slots, caches, overflowed: false })
+        Ok(Self { engine, entries, host, slots, overflowed: false })
     }
 
     fn execute(&mut self, entry: &str, inputs: &[Tensor], extent: Extent) -> Result<Vec<Tensor>> {
-        let Self { engine, entries, host, slots, caches, overflowed } = self;
-        *overflowed = false;
+        let Self { engine, entries, host, slots, overflowed } = self;
         let (entry, stages) = entries
             .iter_mut()
             .find(|(known, _)| known.name == entry)
@@ -107,101 +104,49 @@ impl<E: Engine> Runner<E> {
             expected.eq(inputs.iter().map(Tensor::shape)),
             "the inputs do not have the shapes that the plan was made for"
         );
-        let mut values = Values {
-            on_host: entry
-                .inputs
-                .iter()
-                .map(|input| input.name.clone())
-                .zip(inputs.iter().cloned())
-                .collect(),
-            on_engine: HashMap::new(),
-        };
-        let mut current = HashSet::new();
-        let updates_state = |stage: &Stage<_>| matches!(stage, Stage::Engine { outputs, .. } if outputs.iter().any(|&slot| matches!(slots[slot].binding.view, View::CacheUpdate { .. })));
-        let needed = if extent != Extent::State {
-            stages.len()
-        } else {
-            stages.iter().rposition(updates_state).map_or(0, |last| last + 1)
+        let named = entry.inputs.iter().map(|input| input.name.clone()).zip(inputs.iter().cloned());
+        let mut call = Transfers::new(slots, named.collect());
+        let needed = match extent {
+            Extent::State => {
+                stages.iter().rposition(|stage| stage.updates_state(&call)).map_or(0, |last| last + 1)
+            }
+            _ => stages.len(),
         };
         for stage in &mut stages[..needed] {
-            if extent == Extent::FirstOutput && values.has(&entry.outputs[0].name) {
+            if extent == Extent::FirstOutput && call.has(&entry.outputs[0].name) {
                 break;
             }
             match stage {
                 Stage::Host(index) => {
                     let function = host[*index].function();
-                    let arguments = function
-                        .arguments()
-                        .map(|input| values.get(&function[input].name, slots))
-                        .collect::<Result<Vec<_>>>()?;
-                    let names = function.body.outputs.iter().map(|&output| function[output].name.clone());
-                    values.on_host.extend(names.zip(host[*index].run(&arguments, &mut States::default())?));
+                    let arguments = function.arguments().map(|input| call.get(&function[input].name));
+                    let results =
+                        host[*index].run(&arguments.collect::<Result<Vec<_>>>()?, &mut States::default())?;
+                    for (&output, result) in function.body.outputs.iter().zip(results) {
+                        call.set(&function[output].name, result);
+                    }
                 }
                 Stage::Engine { request, inputs, outputs } => {
-                    for &slot in inputs.iter().filter(|&&slot| current.insert(slot)) {
-                        let Binding { view, value, .. } = &slots[slot].binding;
-                        match view {
-                            View::Cache { positions } => values
-                                .get(positions, slots)
-                                .and_then(|positions| slots[slot].vacate(&positions))?,
-                            _ => {
-                                values.get(&value.name, slots).and_then(|value| slots[slot].write(&value))?
-                            }
-                        }
-                    }
+                    inputs.iter().try_for_each(|&slot| call.fill(slot))?;
                     engine.evaluate(request)?;
-                    current.extend(outputs.iter().copied());
-                    for &slot in &*outputs {
-                        let Binding { view, value, .. } = &slots[slot].binding;
-                        if *view == View::Peak {
-                            *overflowed |= slots[slot].read()?.to_f32().iter().any(|peak| !peak.is_finite());
-                            continue;
-                        }
-                        let View::CacheUpdate { positions } = view else {
-                            values.on_engine.entry(value.name.clone()).or_default().push(slot);
-                            continue;
-                        };
-                        let (positions, cache) = (values.get(positions, slots)?, caches[&value.name]);
-                        let columns = slots[slot].read_lanes(positions.count())?;
-                        slots[cache].store(&positions, &columns)?;
-                    }
+                    outputs.iter().try_for_each(|&slot| call.collect(slot))?;
                 }
             }
         }
+        *overflowed = call.overflowed;
         let outputs = entry.outputs.iter().take(match extent {
             Extent::State => 0,
             Extent::FirstOutput => 1,
             Extent::Whole => usize::MAX,
         });
-        outputs.map(|output| Ok(values.get(&output.name, slots)?.cast(output.ty.dtype))).collect()
+        outputs.map(|output| Ok(call.get(&output.name)?.cast(output.ty.dtype))).collect()
     }
 }
 
-/// Where each value of one call is.
-struct Values {
-    on_host: HashMap<String, Tensor>,
-    on_engine: HashMap<String, Vec<usize>>,
-}
-
-impl Values {
-    fn has(&self, name: &str) -> bool {
-        self.on_host.contains_key(name) || self.on_engine.contains_key(name)
-    }
-
-    /// A value on the host, read from the engine's surfaces the first time that it is needed.
-    fn get<S: anekit_mil::device::Surface>(&mut self, name: &str, slots: &[Slot<S>]) -> Result<Tensor> {
-        if let Some(mut tiles) = self.on_engine.remove(name) {
-            tiles.sort_by_key(|&slot| match slots[slot].binding.view {
-                View::Channels { first_channel, .. } => first_channel,
-                _ => 0,
-            });
-            let parts = tiles.iter().map(|&slot| slots[slot].read()).collect::<Result<Vec<_>>>()?;
-            self.on_host.insert(
-                name.into(),
-                Tensor::concat(&parts, 1).reshape(slots[tiles[0]].binding.value.ty.shape.clone()),
-            );
-        }
-        self.on_host.get(name).cloned().ok_or_else(|| invalid!("the plan reads `{name}` before it is made"))
+impl<R> Stage<R> {
+    fn updates_state(&self, call: &Transfers<impl Surface>) -> bool {
+        let Self::Engine { outputs, .. } = self else { return false };
+        outputs.iter().any(|&slot| matches!(call.view(slot), View::CacheUpdate { .. }))
     }
 }
 

@@ -23,6 +23,8 @@ pub struct Slot<S> {
     marked: Vec<Range<usize>>,
     /// For a cache, the columns from here on have never been written.
     filled: usize,
+    /// The tensor last given to [`Slot::keep`].
+    kept: Option<Tensor>,
 }
 
 impl<S: Surface> Slot<S> {
@@ -36,7 +38,16 @@ impl<S: Surface> Slot<S> {
                 (0..layout.rows()).for_each(|row| fill(&layout, bytes, row, 0..layout.width(), HIDDEN))
             })?;
         }
-        Ok(Self { surface, layout, binding, marked, filled: 0 })
+        Ok(Self { surface, layout, binding, marked, filled: 0, kept: None })
+    }
+
+    /// Writes the view of `value` unless it is there already, as an adapter's matrices are from token to token.
+    pub fn keep(&mut self, value: Tensor) -> Result<()> {
+        if self.kept.take().is_none_or(|kept| kept.identity() != value.identity()) {
+            self.write(&value)?;
+        }
+        self.kept = Some(value);
+        Ok(())
     }
 
     /// Writes the view of `value`.

@@ -37,7 +37,8 @@ pub(crate) type NamedParameter = (String, String, mil::Tensor);
 ///
 /// let options = Options::new().device(Device::Sim);
 /// let mut trainer = Trainer::new(&graph, loss, &options, &TrainOptions::new().learning_rate(0.1))?;
-/// let batch = [("x", Tensor::from_f32(&[2, 2], vec![1.0, 0.0, 0.0, 1.0])?), ("labels", Tensor::from_i32(&[2], vec![1, 0])?)];
+/// let examples = Tensor::from_f32(&[2, 2], vec![1.0, 0.0, 0.0, 1.0])?;
+/// let batch = [("x", examples), ("labels", Tensor::from_i32(&[2], vec![1, 0])?)];
 /// for _ in 0..30 {
 ///     trainer.step(&batch)?;
 /// }
@@ -271,6 +272,7 @@ impl Trainer {
 
 fn overflow() -> mil::Error {
     invalid!(
-        "the model's values overflow the engine's fp16 at any loss scale; if training diverged, lower the learning rate, else use --device cpu"
+        "the model's values overflow the engine's fp16 at any loss scale; if training diverged, \
+         lower the learning rate, else use --device cpu"
     )
 }

@@ -108,3 +108,18 @@ fn mistakes_are_named() -> Result<()> {
     assert!(message(Trainer::new(&graph, spare, &cpu(), &TrainOptions::new())).contains("must be one float"));
     Ok(())
 }
+
+#[test]
+fn a_gradient_that_outgrows_fp16_on_the_host_skips_the_step() -> Result<()> {
+    // The host's gather adds 40 gradients, each the loss scale, into one row.
+    let mut graph = Graph::new();
+    let (x, weight) =
+        (graph.input("x", DType::Fp32, &[1, 8])?, graph.parameter("weight", &wave(&[8, 8], 1.3))?);
+    let hidden = graph.linear(x, weight, None)?;
+    let copies = graph.op("gather", [("x", hidden.into()), ("indices", vec![0; 40].into())])?;
+    let loss = graph.op("reduce_sum", [("x", copies.into())])?;
+    let mut trainer = Trainer::new(&graph, loss, &sim("m4"), &TrainOptions::new())?;
+    let batch = [("x", wave(&[1, 8], 0.7))];
+    assert!(trainer.step(&batch)?.skipped && !trainer.step(&batch)?.skipped);
+    Ok(())
+}

@@ -101,9 +101,12 @@ macro_rules! kernel {
     };
 }
 
-kernel!(#[cfg(target_arch = "x86_64")] #[target_feature(enable = "avx512f")] avx512, __m512, 1 2 3 4 5 6 7 8 9 10 11 12 => 2);
-kernel!(#[cfg(target_arch = "x86_64")] #[target_feature(enable = "avx2,fma,f16c")] avx2, __m256, 1 2 => 4, 3 4 5 6 => 2);
-kernel!(#[cfg(target_arch = "aarch64")] neon, float32x4_t, 1 2 => 8, 3 4 5 6 => 4);
+#[cfg(target_arch = "x86_64")]
+kernel!(#[target_feature(enable = "avx512f")] avx512, __m512, 1 2 3 4 5 6 7 8 9 10 11 12 => 2);
+#[cfg(target_arch = "x86_64")]
+kernel!(#[target_feature(enable = "avx2,fma,f16c")] avx2, __m256, 1 2 => 4, 3 4 5 6 => 2);
+#[cfg(target_arch = "aarch64")]
+kernel!(neon, float32x4_t, 1 2 => 8, 3 4 5 6 => 4);
 kernel!(portable, [f32; 4], 1 => 8, 2 => 4, 3 4 => 2);
 
 /// Implements [`Vector`] with one expression for each method.
@@ -165,7 +168,9 @@ vector! {
     fn splat(value: f32) -> Self = [value; 4];
     fn load_f32(source: *const f32) -> Self = source.cast::<Self>().read();
     fn load_f16(source: *const u16) -> Self = source.cast::<[f16; 4]>().read().map(f16::to_f32);
-    fn load_bf16(source: *const u16) -> Self = source.cast::<[u16; 4]>().read().map(|bits| f32::from_bits(u32::from(bits) << 16));
+    fn load_bf16(source: *const u16) -> Self =
+        source.cast::<[u16; 4]>().read().map(|bits| f32::from_bits(u32::from(bits) << 16));
     fn store(self, target: *mut f32) = target.cast::<Self>().write(self);
-    fn add_product(self, left: Self, right: Self) -> Self = std::array::from_fn(|lane| self[lane] + left[lane] * right[lane]);
+    fn add_product(self, left: Self, right: Self) -> Self =
+        std::array::from_fn(|lane| self[lane] + left[lane] * right[lane]);
 }

@@ -72,7 +72,7 @@ pub struct Machine {
 const BAND: usize = 32;
 
 impl Machine {
-    /// Packs a right operand that is only known at run time: `[columns, depth]` if `depth_last`, else `[depth, columns]`.
+    /// Packs a run-time right operand: `[columns, depth]` if `depth_last`, else `[depth, columns]`.
     pub fn pack(&self, matrix: &[f32], depth: usize, depth_last: bool) -> Buffer {
         let columns = matrix.len() / depth;
         let mut packed = self.buffers.take(packed_length(depth, columns));

@@ -23,7 +23,9 @@ impl<'a> Call<'a> {
     }
 
     pub fn definition(&self) -> Result<&'static OpDef> {
-        lookup(&self.op.kind).ok_or_else(|| invalid!("the op `{}` is not supported", self.op.kind))
+        lookup(&self.op.kind).ok_or_else(|| {
+            invalid!("the op `{}` is not supported; docs/formats.md lists those that are", self.op.kind)
+        })
     }
 
     /// Whether the op is known, its operands have fixed shapes and its attributes are at hand.

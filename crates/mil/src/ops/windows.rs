@@ -6,7 +6,10 @@ use crate::{Result, Tensor, TensorType, ensure};
 
 macro_rules! window_params {
     ($($extra:expr),*) => {{
-        const PARAMS: &[Param] = &[tensor("x"), attribute("kernel_sizes"), option("strides"), option("pad_type"), option("pad"), $($extra),*];
+        const PARAMS: &[Param] = &[
+            tensor("x"), attribute("kernel_sizes"), option("strides"), option("pad_type"), option("pad"),
+            $($extra),*
+        ];
         PARAMS
     }};
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anekit_compiler::Chip;
 use anekit_cpu::Threads;
-use anekit_mil::device::{self, Ports, Surface};
+use anekit_mil::device::{self, Ports};
 use anekit_sim::Simulator;
 
 use super::*;
