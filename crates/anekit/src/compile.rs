@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anekit_compiler::{Plan, passes};
+use anekit_compiler::Plan;
 use anekit_mil::ensure;
 
 use crate::source::Source;
@@ -89,13 +89,11 @@ pub fn compile(
     let (plan, portable) = if let Some(language) = &source.language {
         // Better to learn of a missing tokenizer now than on the machine that the folder is for.
         anekit_import::Tokenizer::load(&language.folder)?;
-        (source.language_plan(chip, options)?, source.program.functions)
+        (source.language_job()?.plan(chip, options)?, source.program.functions)
     } else {
-        let shapes: Vec<_> =
-            options.shapes.iter().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
-        let fixed = passes::fix_shapes(source.graph(), &shapes)?;
+        let fixed = source.fixed_graph(options)?;
         (
-            source.graph_plan(&fixed, chip, options)?,
+            source.graph_job(&fixed, options).plan(chip, options)?,
             vec![anekit_mil::Function { name: "main".into(), ..fixed }],
         )
     };

@@ -21,10 +21,18 @@
 #![warn(missing_docs)]
 #![forbid(unsafe_code)]
 
+mod cache;
+mod check;
 mod compile;
+mod doctor;
+mod embed;
+pub mod engine;
 mod error;
+mod estimate;
 mod folder;
 mod graph;
+mod inspect;
+mod job;
 mod language;
 mod model;
 mod options;
@@ -33,13 +41,30 @@ mod source;
 mod tensor;
 mod train;
 mod train_language;
+mod verify;
 
-pub use compile::{EntrySummary, HostOp, PlanSummary, compile};
+#[allow(unused_imports)]
+pub use cache::*;
+#[allow(unused_imports)]
+pub use check::*;
+#[allow(unused_imports)]
+pub use compile::*;
+#[allow(unused_imports)]
+pub use doctor::*;
+#[allow(unused_imports)]
+pub use embed::*;
+#[allow(unused_imports)]
+pub use estimate::*;
+#[allow(unused_imports)]
+pub use inspect::*;
+#[allow(unused_imports)]
+pub use verify::*;
+
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Operand, Value};
 pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};
-pub use model::{Model, Outputs};
-pub use options::{Chip, Device, Event, Options, Placement, Weights};
+pub use model::*;
+pub use options::{Chip, Device, Event, Options, Placement, Runtime, Weights};
 pub use tensor::{DType, Tensor};
 pub use train::{Cost, Step, TrainOptions, Trainer};
 pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};

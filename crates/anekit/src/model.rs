@@ -107,7 +107,7 @@ impl Model {
         self.prepared = None;
         let function = passes::fix_shapes(self.source.graph(), shapes)?;
         let loaded =
-            self.target.load(&self.options, |chip| self.source.graph_plan(&function, chip, &self.options))?;
+            self.target.load(&self.options, || Ok(self.source.graph_job(&function, &self.options)))?;
         let backend = match loaded {
             Some((runner, summary)) => {
                 for op in summary.entries.iter().flat_map(|entry| &entry.host_ops).take(1) {

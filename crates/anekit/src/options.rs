@@ -75,6 +75,19 @@ choice! {
     }
 }
 
+choice! {
+    /// Which of Apple's two private interfaces reaches the Neural Engine.
+    Runtime, "runtime" {
+        /// The in-memory one, and the client where that is missing or refuses a program's files.
+        #[default]
+        Auto = "auto",
+        /// `_ANEInMemoryModel`, which the most projects have run.
+        InMemory = "in-memory",
+        /// `_ANEClient`, which Core ML itself calls.
+        Client = "client",
+    }
+}
+
 /// An Apple chip, parsed from a name such as `m4`, `m2-max`, `M4 Pro` or `h16g`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chip(pub(crate) anekit_compiler::Chip);
@@ -125,6 +138,7 @@ type Listener = Arc<dyn Fn(Event) + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Options {
     pub(crate) device: Device,
+    pub(crate) runtime: Runtime,
     pub(crate) chip: Option<Chip>,
     pub(crate) placement: Placement,
     pub(crate) weights: Weights,
@@ -149,6 +163,11 @@ impl Options {
     /// Where to run.
     pub fn device(self, device: Device) -> Self {
         Self { device, ..self }
+    }
+
+    /// How to reach the Neural Engine.
+    pub fn runtime(self, runtime: Runtime) -> Self {
+        Self { runtime, ..self }
     }
 
     /// The chip to compile for or to simulate. By default this Mac's, else the M4.

@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anekit_compiler::{LANES, Plan, PlanOptions, passes};
+use anekit_compiler::{LANES, Plan, compress, passes};
 use anekit_import::{Adapter, Decoder, files, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
 
-use crate::{Event, Options, Placement, Weights, folder};
+use crate::job::{Job, Purpose};
+use crate::{Event, Options, Weights, folder};
 
 /// A language model's functions: logits for every position, and for the last alone.
 pub const SCORE: &str = "score";
@@ -119,7 +120,7 @@ impl Source {
         }
         if options.weights == Weights::Fp16 {
             ensure!(!options.as_is, "--weights changes a program, so it cannot go with --as-is");
-            passes::weights_to_fp16(&mut self.program.functions)?;
+            compress::weights_to_fp16(&mut self.program.functions)?;
         }
         Ok(self)
     }
@@ -153,44 +154,40 @@ impl Source {
         passes::fix_shapes(function, &[("tokens", &[1, tokens]), ("positions", &[1, tokens])])
     }
 
-    pub fn language_plan(&self, chip: anekit_compiler::Chip, options: &Options) -> Result<Plan> {
+    pub fn language_job(&self) -> Result<Job> {
         if let Some(plan) = &self.plan {
-            return Ok(plan.clone());
+            return Ok(Job::Planned(plan.clone()));
         }
         let entry = |&(name, tokens): &(&str, usize)| {
             Ok(Function { name: name.into(), ..self.language_function(SCORE, tokens)? })
         };
-        let entries = LANGUAGE_ENTRIES.iter().map(entry).collect::<Result<Vec<_>>>()?;
-        anekit_compiler::plan(
-            &entries,
-            &PlanOptions { outputs_are_logits: true, ..plan_options(chip, options) },
-        )
+        let entries = LANGUAGE_ENTRIES.iter().map(entry).collect::<Result<_>>()?;
+        Ok(Job::Lowered { entries, purpose: Purpose::Language })
     }
 
-    /// Plans `fixed`, which is [`Self::graph`] with its shapes fixed.
-    pub fn graph_plan(
-        &self,
-        fixed: &Function,
-        chip: anekit_compiler::Chip,
-        options: &Options,
-    ) -> Result<Plan> {
+    /// The graph with every shape fixed, by `--shape` alone.
+    pub fn fixed_graph(&self, options: &Options) -> Result<Function> {
+        let shapes: Vec<_> =
+            options.shapes.iter().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
+        passes::fix_shapes(self.graph(), &shapes)
+    }
+
+    /// The job for `fixed`, which is the graph with its shapes fixed.
+    pub fn graph_job(&self, fixed: &Function, options: &Options) -> Job {
         let fixed = Function { name: "main".into(), ..fixed.clone() };
         match &self.plan {
-            Some(plan) => Ok(plan.clone()),
-            None if options.as_is => anekit_compiler::plan_as_is(&self.program, self.graph(), &fixed, chip),
-            None => anekit_compiler::plan(&[fixed], &plan_options(chip, options)),
+            Some(plan) => Job::Planned(plan.clone()),
+            None if options.as_is => Job::AsIs { program: self.program.clone(), fixed },
+            None => Job::Lowered { entries: vec![fixed], purpose: Purpose::Graph },
         }
     }
-}
 
-pub fn plan_options(chip: anekit_compiler::Chip, options: &Options) -> PlanOptions {
-    let force_engine = options.placement == Placement::Engine;
-    PlanOptions {
-        chip,
-        layers_per_program: options.layers_per_program,
-        force_engine,
-        outputs_are_logits: false,
-        training: false,
+    /// The job for any kind of model, when there is no data to take shapes from.
+    pub fn job(&self, options: &Options) -> Result<Job> {
+        match self.language {
+            Some(_) => self.language_job(),
+            None => Ok(self.graph_job(&self.fixed_graph(options)?, options)),
+        }
     }
 }
 

@@ -6,6 +6,9 @@ use std::process::ExitCode;
 use crate::console;
 
 pub enum Failure {
+    /// The command worked, has said what it found, and the answer is no.
+    #[allow(dead_code)]
+    AnswerIsNo,
     Input(String),
     System(String),
     /// Whoever read our output has had enough, as `head` does.
@@ -17,6 +20,7 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 impl Failure {
     pub fn report(self) -> ExitCode {
         let (message, code) = match self {
+            Self::AnswerIsNo => return ExitCode::FAILURE,
             Self::Input(message) => (message, 2),
             Self::System(message) => (message, 3),
             Self::OutputClosed => return ExitCode::SUCCESS,

@@ -10,7 +10,10 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{chat, compile, generate, perplexity, run, train};
+use commands::{
+    cache, chat, check, compile, doctor, embed, estimate, generate, inspect, perplexity, run, train, verify,
+};
+use failure::Failure;
 use settings::Settings;
 
 /// Run neural networks directly on the Apple Neural Engine, on a simulator of it, or on the CPU.
@@ -37,17 +40,41 @@ enum Command {
     Run(run::Arguments),
     /// Train or fine-tune a language model on a text
     Train(Box<train::Arguments>),
+    /// Turn sentences into vectors
+    Embed(embed::Arguments),
+    /// Say whether a chip will take a model
+    Check(check::Arguments),
+    /// Run the engine beside the CPU, and name where they first part
+    Verify(verify::Arguments),
+    /// Predict a model's time and energy on a chip
+    Estimate(estimate::Arguments),
+    /// Describe a MIL, Core ML, ONNX, weight, HWX or E5 file
+    Inspect(inspect::Arguments),
+    /// Report this machine's chip and runtime, and test them
+    Doctor(doctor::Arguments),
+    /// Show or empty the cache of plans
+    Cache(cache::Arguments),
 }
 
 fn main() -> ExitCode {
     let Cli { command, settings } = Cli::parse();
     let outcome = match command {
+        Command::Check(arguments) => check::run(arguments, &settings),
+        _ if settings.chip.len() > 1 => {
+            Err(Failure::Input("only check takes several chips; give --chip one".into()))
+        }
         Command::Generate(arguments) => generate::run(arguments, &settings),
         Command::Chat(arguments) => chat::run(arguments, &settings),
         Command::Perplexity(arguments) => perplexity::run(arguments, &settings),
         Command::Compile(arguments) => compile::run(arguments, &settings),
         Command::Run(arguments) => run::run(arguments, &settings),
         Command::Train(arguments) => train::run(*arguments, &settings),
+        Command::Embed(arguments) => embed::run(arguments, &settings),
+        Command::Verify(arguments) => verify::run(arguments, &settings),
+        Command::Estimate(arguments) => estimate::run(arguments, &settings),
+        Command::Inspect(arguments) => inspect::run(arguments, &settings),
+        Command::Doctor(arguments) => doctor::run(arguments, &settings),
+        Command::Cache(arguments) => cache::run(arguments, &settings),
     };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

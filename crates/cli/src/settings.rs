@@ -1,6 +1,6 @@
 //! The flags that every command takes.
 
-use anekit::{Chip, Device, Options, Placement, Weights};
+use anekit::{Chip, Device, Options, Placement, Runtime, Weights};
 
 use crate::console::Reporter;
 
@@ -10,9 +10,12 @@ pub struct Settings {
     /// auto, ane, sim or cpu. auto is ane where it works, else cpu; a named device never falls back
     #[arg(long, global = true, default_value_t)]
     device: Device,
+    /// Which of Apple's interfaces reaches the engine: auto, in-memory or client
+    #[arg(long, global = true, default_value_t)]
+    runtime: Runtime,
     /// The chip to compile for: m1 to m5, alone or with -pro, -max or -ultra [default: this Mac's, else m4]
-    #[arg(long, global = true)]
-    chip: Option<Chip>,
+    #[arg(long, global = true, value_delimiter = ',')]
+    pub chip: Vec<Chip>,
     /// auto keeps work too small for a dispatch on the host; engine does not
     #[arg(long, global = true, default_value_t)]
     placement: Placement,
@@ -51,7 +54,7 @@ impl Settings {
     pub fn options(&self) -> Options {
         let reporter = Reporter::default();
         let mut options = Options::new().device(self.device).placement(self.placement).weights(self.weights);
-        options = given(options, self.chip, Options::chip);
+        options = given(options.runtime(self.runtime), self.chip.first().copied(), Options::chip);
         options = given(options, self.context, Options::context);
         options = given(options, self.layers_per_program, Options::layers_per_program);
         options = given(options, self.function.as_ref(), Options::function);

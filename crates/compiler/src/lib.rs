@@ -5,6 +5,8 @@
 
 pub mod autodiff;
 mod chip;
+pub mod compress;
+pub mod estimate;
 mod lower;
 pub mod passes;
 pub mod plan;
@@ -15,4 +17,4 @@ mod validate;
 pub use chip::Chip;
 pub use lower::LANES;
 pub use plan::Plan;
-pub use planner::{PlanOptions, plan, plan_as_is};
+pub use planner::{PlanOptions, Veto, plan, plan_as_is};

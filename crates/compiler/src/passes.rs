@@ -1,14 +1,11 @@
 //! Rewrites of portable graphs that hold for every device.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use anekit_mil::ops::Call;
 use anekit_mil::{
-    Context, DType, Function, Literal, Op, Result, Tensor, TensorType, Type, ValueId, bail, ensure, shape,
+    Context, DType, Function, Literal, Op, Result, TensorType, Type, ValueId, bail, ensure, shape,
 };
-
-use crate::lower::to_fp16;
 
 /// Gives the named inputs new shapes, infers every other type from them, and simplifies. After this every
 /// op is one that we know and every value has a fixed shape.
@@ -106,30 +103,4 @@ pub fn extract(function: &Function, inputs: &[ValueId], ops: &[&Op], outputs: &[
     }
     part.body.outputs = outputs.iter().map(|&output| copy(&mut part, output, false)).collect();
     part
-}
-
-/// Stores the constant weights of `linear` and `conv` ops as fp16.
-pub fn weights_to_fp16(functions: &mut [Function]) -> Result<()> {
-    let mut converted: HashMap<_, (Tensor, Tensor)> = HashMap::new();
-    for function in functions {
-        for index in 0..function.body.ops.len() {
-            let op = &function.body.ops[index];
-            let Some(id) = op.arg("weight") else { continue };
-            let Some(weight) = function.constant(id).filter(|weight| weight.dtype() != DType::Fp16).cloned()
-            else {
-                continue;
-            };
-            let (_, halves) = match converted.entry(weight.identity()) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    new.insert((weight.clone(), to_fp16(&weight).at(|| function.describe(op))?))
-                }
-            };
-            let halves = Literal::Tensor(halves.clone());
-            let copy = function.add_value(String::new(), halves.ty(), Some(halves));
-            let args = &mut function.body.ops[index].args;
-            args.iter_mut().filter(|(name, _)| name == "weight").for_each(|(_, values)| *values = vec![copy]);
-        }
-    }
-    Ok(())
 }

@@ -43,7 +43,7 @@ impl Decoder {
         let decode = source.language_function(NEXT, 1)?;
         let vocabulary = decode.body.outputs.first().map_or(0, |&logits| decode.ty(logits).width());
         let adapter = source.adapter.take();
-        let backend = match target.load(options, |chip| source.language_plan(chip, options))? {
+        let backend = match target.load(options, || source.language_job())? {
             Some((runner, summary)) => Backend::Engine(runner, summary),
             None => {
                 let prepared = [((NEXT, 1), target.cpu.prepare(decode)?)].into();

@@ -16,6 +16,7 @@ use anekit_sim::Simulator;
 pub use runner::Run;
 use runner::Runner;
 
+use crate::job::Job;
 use crate::{Device, Event, Options, PlanSummary};
 
 pub struct Target {
@@ -84,12 +85,13 @@ impl Target {
     pub fn load(
         &mut self,
         options: &Options,
-        plan: impl FnOnce(Chip) -> Result<Plan>,
+        job: impl FnOnce() -> Result<Job>,
     ) -> Result<Option<(Box<dyn Run>, PlanSummary)>> {
         if let Kind::Cpu = self.kind {
             return Ok(None);
         }
-        match plan(chosen_chip(options))
+        match job()
+            .and_then(|job| job.plan(chosen_chip(options), options))
             .and_then(|plan| Ok((self.runner(&plan, options)?, PlanSummary::of(&plan))))
         {
             Err(reason) if options.device == Device::Auto => {

@@ -29,13 +29,7 @@ pub fn run(engine: &(impl Engine + Clone), cpu: &Cpu) -> Result<()> {
     builder.output("normed", normed)?;
     let function = builder.finish();
 
-    let options = PlanOptions {
-        chip: Chip::STRICTEST,
-        layers_per_program: None,
-        force_engine: true,
-        outputs_are_logits: false,
-        training: false,
-    };
+    let options = PlanOptions { force_engine: true, ..PlanOptions::new(Chip::STRICTEST) };
     let plan = anekit_compiler::plan(std::slice::from_ref(&function), &options)?;
     let on_engine =
         Runner::new(engine.clone(), cpu, &plan, |_| {}).and_then(|mut runner| runner.run("main", &inputs));

@@ -1,12 +1,12 @@
 //! The compiled forward and backward pass, on any device.
 
-use anekit_compiler::{PlanOptions, autodiff, passes};
+use anekit_compiler::{autodiff, passes};
 use anekit_cpu::{Executable, States};
 use anekit_mil::{Function, Result, Tensor};
 
 use crate::Options;
+use crate::job::{Job, Purpose};
 use crate::runtime::{Run, Target};
-use crate::source::plan_options;
 
 const ENTRY: &str = "train";
 
@@ -37,13 +37,8 @@ impl Passes {
         options: &Options,
     ) -> Result<Self> {
         let both = Function { name: ENTRY.into(), ..autodiff::differentiate(function, parameters)? };
-        let plan = |chip| {
-            anekit_compiler::plan(
-                std::slice::from_ref(&both),
-                &PlanOptions { training: true, ..plan_options(chip, options) },
-            )
-        };
-        let Some((runner, plan)) = target.load(options, plan)? else {
+        let job = || Ok(Job::Lowered { entries: vec![both.clone()], purpose: Purpose::Training });
+        let Some((runner, plan)) = target.load(options, job)? else {
             let mut forward = both.clone();
             forward.body.outputs.truncate(1);
             return Ok(Self::Cpu {

@@ -1,11 +1,19 @@
 //! The public API, on `cpu` and `sim`.
 
 mod adapters;
+mod cache;
 mod compiled;
+mod compressed;
+mod coreml;
+mod embed;
+mod engine;
+mod estimate;
 mod language;
 mod lowering;
+mod onnx;
 mod range;
 mod training;
+mod verify;
 
 use std::path::PathBuf;
 

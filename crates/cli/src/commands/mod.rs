@@ -1,11 +1,18 @@
 //! One module for each command.
 
+pub mod cache;
 pub mod chat;
+pub mod check;
 pub mod compile;
+pub mod doctor;
+pub mod embed;
+pub mod estimate;
 pub mod generate;
+pub mod inspect;
 pub mod perplexity;
 pub mod run;
 pub mod train;
+pub mod verify;
 
 use std::path::PathBuf;
 

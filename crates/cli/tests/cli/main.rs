@@ -1,12 +1,19 @@
 //! The commands, their output and their exit codes. One binary, since each takes a while to link.
 
+mod cache;
 mod chat;
+mod check;
 mod compile;
+mod doctor;
+mod embed;
+mod estimate;
 mod flags;
 mod generate;
+mod inspect;
 mod models;
 mod perplexity;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;
 mod train;
+mod verify;

@@ -2,6 +2,8 @@
 
 mod partition;
 
+use std::sync::Arc;
+
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::Source;
 use anekit_mil::ops::Call;
@@ -11,7 +13,10 @@ use crate::lower::{self, Knowledge};
 use crate::plan::{Binding, Entry, HostOp, Named, Plan, Step, View};
 use crate::{Chip, passes, rules};
 
-#[derive(Clone, Debug)]
+/// Says why an op must stay on the host although it can be lowered, if it must.
+pub type Veto = Arc<dyn Fn(&Function, &Op) -> Option<String> + Send + Sync>;
+
+#[derive(Clone)]
 pub struct PlanOptions {
     pub chip: Chip,
     /// By default, as few as keep a model's layers within five programs, and at least three.
@@ -22,6 +27,14 @@ pub struct PlanOptions {
     pub outputs_are_logits: bool,
     /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
     pub training: bool,
+    pub vetoes: Vec<Veto>,
+}
+
+impl PlanOptions {
+    pub fn new(chip: Chip) -> Self {
+        let (force_engine, outputs_are_logits, training, vetoes) = Default::default();
+        Self { chip, layers_per_program: None, force_engine, outputs_are_logits, training, vetoes }
+    }
 }
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).

@@ -34,7 +34,8 @@ pub fn partition<'a>(
     let ops: Vec<_> = function.computations().collect();
     let mut reasons = Vec::new();
     for op in &ops {
-        let reason = lower::obstacle(knowledge, op);
+        let vetoed = options.vetoes.iter().find_map(|veto| veto(function, op));
+        let reason = vetoed.or_else(|| lower::obstacle(knowledge, op));
         if let Some(reason) =
             reason.as_ref().filter(|_| op.operands().any(|operand| function[operand].ty.is_state()))
         {

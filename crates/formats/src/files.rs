@@ -121,6 +121,6 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// True also for a broken link, so that an optional file which was lost is reported rather than skipped.
-pub(crate) fn is_listed(path: &Path) -> bool {
+pub fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }

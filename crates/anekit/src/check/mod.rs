@@ -1,0 +1,1 @@
+//! Whether a chip will take a model.

@@ -1,0 +1,1 @@
+//! Programs, surfaces and requests, for callers who drive the engine themselves.

@@ -1,0 +1,1 @@
+//! Where the engine's numbers part from the CPU's.

@@ -1,0 +1,1 @@
+//! Programs, surfaces and requests on `sim`.

@@ -1,0 +1,1 @@
+//! Predicts how long a program takes on the engine.

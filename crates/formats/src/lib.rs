@@ -1,0 +1,8 @@
+//! Internal to `anekit`: nothing here is a stable interface.
+//!
+//! Reads graph files that other tools wrote, and the files that Apple's compiler makes of them. Any of them
+//! may be damaged, so every reader checks sizes and depths before it allocates or recurses.
+
+pub mod coreml;
+pub mod files;
+pub mod onnx;
