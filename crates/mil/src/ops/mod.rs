@@ -4,6 +4,7 @@
 //! [`transformer`] and [`training`], which exist only in portable graphs.
 
 mod call;
+pub mod compressed;
 pub mod convolution;
 pub mod elementwise;
 pub mod layout;
@@ -94,6 +95,7 @@ pub fn all() -> impl Iterator<Item = &'static OpDef> {
         layout::OPS,
         matrix::OPS,
         convolution::OPS,
+        compressed::OPS,
         reduction::OPS,
         transformer::OPS,
         windows::OPS,
