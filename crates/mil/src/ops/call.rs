@@ -67,6 +67,7 @@ impl<'a> Call<'a> {
                 let (fits, needed) = match param.role {
                     Role::Attribute => (value.constant.is_some(), "a constant"),
                     Role::WrittenState => (value.ty.is_state(), "a state"),
+                    Role::Packed => (ty.dtype != DType::String, "a tensor of numbers"),
                     _ => (
                         ty.dtype != DType::String && ty.dtype.bits() >= 8,
                         "a tensor of numbers, 8 bits or wider",

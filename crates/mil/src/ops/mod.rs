@@ -50,6 +50,8 @@ impl OpDef {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
     Tensor,
+    /// A tensor whose elements may be narrower than a byte.
+    Packed,
     /// Any number of tensors.
     Variadic,
     /// Must be a constant.
@@ -71,6 +73,10 @@ const fn param(name: &'static str, role: Role) -> Param {
 
 const fn tensor(name: &'static str) -> Param {
     param(name, Role::Tensor)
+}
+
+pub const fn packed(name: &'static str) -> Param {
+    param(name, Role::Packed)
 }
 
 const fn attribute(name: &'static str) -> Param {
