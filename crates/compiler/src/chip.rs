@@ -14,7 +14,7 @@ pub struct Chip {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Tier {
+pub enum Tier {
     Base,
     Pro,
     Max,
@@ -32,6 +32,10 @@ impl Chip {
     pub const DEFAULT: Self = Self { generation: 4, tier: Tier::Base };
     /// A program that this chip takes obeys the rules of all the others.
     pub const STRICTEST: Self = Self { generation: 1, tier: Tier::Base };
+
+    pub fn tier(self) -> Tier {
+        self.tier
+    }
 
     pub fn generation(self) -> u8 {
         self.generation

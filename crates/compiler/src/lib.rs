@@ -14,7 +14,7 @@ mod planner;
 pub mod rules;
 mod validate;
 
-pub use chip::Chip;
+pub use chip::{Chip, Tier};
 pub use lower::LANES;
 pub use plan::Plan;
 pub use planner::{PlanOptions, Veto, plan, plan_as_is};

@@ -2,21 +2,21 @@
 
 use std::sync::{Arc, PoisonError, RwLock};
 
-use anekit_compiler::{Chip, rules};
+use anekit_compiler::Chip;
 use anekit_cpu::Threads;
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::{Engine, Layout, Port, Ports, Source, Surface};
 use anekit_mil::{Error, Result, ValueId, ensure, invalid, text, verify};
 
 use crate::interpreter::Interpreter;
+use crate::machine::Machine;
 
 /// What the padding of an output row is filled with: as fp16, a large number that no one should read.
 const GARBAGE: u8 = 0x7A;
 
 #[derive(Clone)]
 pub struct Simulator {
-    chip: Chip,
-    threads: Threads,
+    pub(crate) machine: Machine,
 }
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub struct Request {
 
 impl Simulator {
     pub fn new(chip: Chip, threads: Threads) -> Self {
-        Self { chip, threads }
+        Self { machine: Machine::new(chip, threads) }
     }
 }
 
@@ -54,8 +54,7 @@ impl Engine for Simulator {
         let function =
             program.function("main").ok_or_else(|| invalid!("the program has no function `main`"))?;
         verify(function)?;
-        let interpreter = Interpreter::new(function.clone(), self.chip, self.threads.clone())?;
-        rules::enforce(function, self.chip)?;
+        let interpreter = Interpreter::new(function.clone(), self.machine.clone())?;
         let port =
             |&id: &ValueId| Port { name: function[id].name.clone(), layout: Layout::padded(function.ty(id)) };
         let ports = Ports {

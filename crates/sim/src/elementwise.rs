@@ -8,6 +8,7 @@ use anekit_mil::{Result, Tensor, f16};
 use half::slice::HalfFloatSliceExt;
 
 use crate::interpreter::{halves, operand};
+use crate::machine::Machine;
 use crate::tables;
 
 const TASK_ELEMENTS: usize = 1 << 14;
@@ -25,7 +26,7 @@ pub fn is_binary(kind: &str) -> bool {
     matches!(kind, "add" | "sub" | "mul" | "real_div" | "pow" | "maximum" | "minimum")
 }
 
-pub fn binary(threads: &Threads, call: &Call) -> Result<Tensor> {
+pub fn binary(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let (x, y, shape) = (&operand(call, "x")?, &operand(call, "y")?, &call.result_type().shape);
     Ok(match call.op.kind.as_str() {
         "add" => zip(threads, x, y, shape, |x, y| x + y),
@@ -69,13 +70,18 @@ pub fn zip(
     Tensor::new(shape, result)
 }
 
-pub fn unary(threads: &Threads, call: &Call) -> Result<Tensor> {
+pub fn unary(Machine { threads, noise, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let mut x = operand(call, "x")?;
     // The default epsilons of rsqrt and log round to zero; that of inverse is left out, as measured.
     if call.has("epsilon") {
         x = zip(threads, &x, &operand(call, "epsilon")?.reshape([]), x.shape(), |x, epsilon| x + epsilon);
     }
     let (table, source) = (tables::lookup(&call.op.kind), halves(&x));
+    if let Some(noise) = *noise {
+        let disturb =
+            |x: &f16| tables::disturbed(&call.op.kind, *x, noise).unwrap_or(table[usize::from(x.to_bits())]);
+        return Ok(Tensor::new(x.shape(), source.iter().map(disturb).collect()));
+    }
     let mut result = vec![f16::ZERO; source.len()];
     threads.for_chunks(&mut result, TASK_ELEMENTS, |start, part| {
         part.iter_mut().zip(&source[start..]).for_each(|(y, x)| *y = table[usize::from(x.to_bits())]);

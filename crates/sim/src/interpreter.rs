@@ -1,23 +1,25 @@
 //! Runs a function op by op. Every value is fp16, and none is ever a NaN or a negative zero.
 
 use anekit_compiler::{Chip, rules};
-use anekit_cpu::Threads;
+
 use anekit_mil::ops::{Call, layout};
 use anekit_mil::{Context, DType, Function, Literal, Result, Tensor, ValueId, bail, ensure, f16, reference};
 
+use crate::machine::Machine;
 use crate::{elementwise, products, reductions, tables};
 
-pub type Kernel = fn(&Threads, &Call) -> Result<Tensor>;
+pub type Kernel = fn(&Machine, &Call) -> Result<Tensor>;
 
 pub struct Interpreter {
     function: Function,
-    threads: Threads,
+    machine: Machine,
     /// For each op that does work, its kernel and the values that die with it.
     steps: Vec<(Kernel, Vec<ValueId>)>,
 }
 
 impl Interpreter {
-    pub fn new(mut function: Function, chip: Chip, threads: Threads) -> Result<Self> {
+    /// Refuses a function that the chip would.
+    pub fn new(mut function: Function, machine: Machine) -> Result<Self> {
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
         ensure!(flexible.is_none(), "the engine needs every shape fixed (R-STATIC)");
         for value in &mut function.values {
@@ -31,14 +33,16 @@ impl Interpreter {
         let mut steps = Vec::new();
         for op in function.body.ops.iter().rev().filter(|op| op.kind != "const") {
             let call = Call::new(&function, op);
-            let kernel = call.infer().and_then(|_| kernel(&call, chip)).at(|| function.describe(op))?;
+            let kernel =
+                call.infer().and_then(|_| kernel(&call, machine.chip)).at(|| function.describe(op))?;
             steps.push((
                 kernel,
                 op.operands().filter(|value| !std::mem::replace(&mut needed[value.0], true)).collect(),
             ));
         }
         steps.reverse();
-        Ok(Self { function, threads, steps })
+        rules::enforce(&function, machine.chip)?;
+        Ok(Self { function, machine, steps })
     }
 
     pub fn run(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
@@ -48,8 +52,9 @@ impl Interpreter {
             values[input.0] = Some(admit(&tensor).reshape(function.ty(input).shape.clone()));
         }
         for (op, (kernel, last_uses)) in function.computations().zip(&self.steps) {
-            let result = kernel(&self.threads, &Call::with_values(function, op, &values))
-                .at(|| function.describe(op))?;
+            let call = Call::with_values(function, op, &values);
+            let result = kernel(&self.machine, &call).at(|| function.describe(op))?;
+            self.machine.observer.iter().for_each(|observe| observe(&call, std::slice::from_ref(&result)));
             values[op.results[0].0] = Some(result);
             last_uses.iter().for_each(|value| values[value.0] = None);
         }

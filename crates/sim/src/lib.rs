@@ -8,8 +8,11 @@ mod device;
 mod elementwise;
 mod interpreter;
 mod mac;
+mod machine;
+mod noise;
 mod products;
 mod reductions;
 mod tables;
 
 pub use device::Simulator;
+pub use machine::Observer;

@@ -1,6 +1,5 @@
 //! The ops that go through the multiply-accumulate path.
 
-use anekit_cpu::Threads;
 use anekit_mil::ops::Call;
 use anekit_mil::ops::convolution::Conv;
 use anekit_mil::ops::matrix::Matmul;
@@ -9,8 +8,9 @@ use anekit_mil::{Result, Tensor};
 use crate::elementwise::zip;
 use crate::interpreter::{halves, operand};
 use crate::mac;
+use crate::machine::Machine;
 
-pub fn matmul(threads: &Threads, call: &Call) -> Result<Tensor> {
+pub fn matmul(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let product @ Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
     let (x, y) = product.depth_last(&operand(call, "x")?, &operand(call, "y")?);
     let pairs = halves(&x).chunks_exact(rows * depth).zip(halves(&y).chunks_exact(columns * depth));
@@ -18,7 +18,7 @@ pub fn matmul(threads: &Threads, call: &Call) -> Result<Tensor> {
     Ok(Tensor::new(call.result_type().shape.clone(), results.concat()))
 }
 
-pub fn linear(threads: &Threads, call: &Call) -> Result<Tensor> {
+pub fn linear(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let (x, weight, shape) = (operand(call, "x")?, operand(call, "weight")?, &call.result_type().shape);
     let sums =
         Tensor::new(shape.clone(), mac::multiply(threads, halves(&x), halves(&weight), x.ty().width()));
@@ -29,7 +29,7 @@ pub fn linear(threads: &Threads, call: &Call) -> Result<Tensor> {
     })
 }
 
-pub fn conv(threads: &Threads, call: &Call) -> Result<Tensor> {
+pub fn conv(Machine { threads, noise, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let (conv, x, weight) = (Conv::of(call)?, operand(call, "x")?, operand(call, "weight")?);
     let (shape, depth) = (&call.result_type().shape, conv.patch_length());
     let mut result = Vec::with_capacity(call.result_type().count());
@@ -54,5 +54,6 @@ pub fn conv(threads: &Threads, call: &Call) -> Result<Tensor> {
             }
         }
     }
+    noise.iter().for_each(|noise| noise.disturb_sums(&mut result));
     Ok(Tensor::new(shape.clone(), result))
 }

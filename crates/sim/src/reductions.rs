@@ -1,6 +1,5 @@
 //! Reductions, softmax and layer norm: exact inside, and rounded once.
 
-use anekit_cpu::Threads;
 use anekit_mil::halves::widen;
 use anekit_mil::ops::{Call, reduction};
 use anekit_mil::{Result, Tensor, f16};
@@ -8,6 +7,7 @@ use anekit_mil::{Result, Tensor, f16};
 use crate::elementwise::store;
 use crate::interpreter::{halves, operand};
 use crate::mac::round_ties_away;
+use crate::machine::Machine;
 
 /// `x` with the given axes moved last, and the order of axes that this is.
 fn axes_last(x: &Tensor, axes: &[usize]) -> (Tensor, Vec<usize>) {
@@ -16,7 +16,7 @@ fn axes_last(x: &Tensor, axes: &[usize]) -> (Tensor, Vec<usize>) {
     (if order.is_sorted() { x.clone() } else { x.permute(&order) }, order)
 }
 
-pub fn reduce(_: &Threads, call: &Call) -> Result<Tensor> {
+pub fn reduce(_: &Machine, call: &Call) -> Result<Tensor> {
     let result = call.result_type();
     let (x, _) = axes_last(&operand(call, "x")?, &reduction::axes(call)?);
     let sum = |group: &[f32]| group.iter().map(|&x| f64::from(x)).sum::<f64>();
@@ -32,7 +32,7 @@ pub fn reduce(_: &Threads, call: &Call) -> Result<Tensor> {
 }
 
 /// The maximum is subtracted first (N-SOFTMAX). Infinity minus itself is 0, so infinite entries share all the mass.
-pub fn softmax(threads: &Threads, call: &Call) -> Result<Tensor> {
+pub fn softmax(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
     // exp of anything lower rounds to zero in fp16, and adds nothing that fp32 could hold to a sum of 1 or more.
     const NEGLIGIBLE: f32 = -40.0;
     let (x, order) = axes_last(&operand(call, "x")?, &[reduction::softmax_axis(call)?]);
@@ -61,7 +61,7 @@ pub fn softmax(threads: &Threads, call: &Call) -> Result<Tensor> {
     Ok(if back.is_sorted() { result } else { result.permute(&back) })
 }
 
-pub fn layer_norm(_: &Threads, call: &Call) -> Result<Tensor> {
+pub fn layer_norm(_: &Machine, call: &Call) -> Result<Tensor> {
     let exact = call.evaluate()?.remove(0);
     let mut result = vec![f16::ZERO; exact.count()];
     store(&exact.to_f32(), &mut result);

@@ -11,6 +11,9 @@ use std::sync::OnceLock;
 use anekit_mil::f16;
 use anekit_mil::ops::elementwise::{Gelu, erf, sigmoid, softplus};
 
+use crate::mac::round_ties_away;
+use crate::noise::Noise;
+
 const SEGMENTS: f64 = 32.0;
 
 struct Unary(&'static str, fn(f64) -> f64);
@@ -76,6 +79,27 @@ fn ramp(x: f64, exact: fn(f64) -> f64, reach: f64, at_zero: f64) -> f64 {
     if x.abs() >= end { x.max(0.0) } else { table.at(x) + at_zero }
 }
 
+/// What another healthy chip might give, if the function's worst error is published and `x` is inside its table.
+pub fn disturbed(kind: &str, x: f16, noise: Noise) -> Option<f16> {
+    let (exact, worst, reach): (fn(f64) -> f64, _, _) = match kind {
+        "sigmoid" => (sigmoid, 0.0034, 8.0),
+        "tanh" => (f64::tanh, 0.0017, 4.0),
+        "gelu" => (|x| Gelu::Exact.apply(x), 0.0059, 4.0),
+        "silu" => (|x| x * sigmoid(x), 0.01, 8.0),
+        "sin" => (f64::sin, 0.12, f64::INFINITY),
+        "cos" => (f64::cos, 0.12, f64::INFINITY),
+        _ => return None,
+    };
+    let x = x.to_f64();
+    let y = exact(x) + worst * noise.curve(x);
+    let bounded = match kind {
+        "sigmoid" => y.clamp(0.0, 1.0),
+        "gelu" | "silu" => y,
+        _ => y.clamp(-1.0, 1.0),
+    };
+    (x.abs() < reach).then(|| round_ties_away(bounded))
+}
+
 pub fn is_unary(kind: &str) -> bool {
     FUNCTIONS.iter().any(|function| function.0 == kind)
 }
@@ -97,6 +121,13 @@ pub fn lookup(kind: &str) -> &'static [f16] {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn noise_reaches_the_published_error_and_no_further() {
+        let error = |x: f16| Some((disturbed("sigmoid", x, Noise(3))?.to_f64() - sigmoid(x.into())).abs());
+        let worst = (0..=u16::MAX).map(f16::from_bits).filter_map(error).fold(0.0, f64::max);
+        assert!((0.003..0.0034 + 0.00025).contains(&worst), "{worst}");
+    }
 
     #[test]
     fn worst_errors_are_the_published_ones() {

@@ -1,0 +1,44 @@
+//! Everything that decides what a simulated run gives, and who may watch it.
+
+use std::sync::Arc;
+
+use anekit_compiler::Chip;
+use anekit_cpu::Threads;
+use anekit_mil::Tensor;
+use anekit_mil::ops::Call;
+
+use crate::Simulator;
+use crate::noise::Noise;
+
+/// Is shown each op that a program runs, with its operands, and then its results.
+pub type Observer = Arc<dyn Fn(&Call, &[Tensor]) + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Machine {
+    pub chip: Chip,
+    pub threads: Threads,
+    pub noise: Option<Noise>,
+    pub observer: Option<Observer>,
+}
+
+impl Machine {
+    pub fn new(chip: Chip, threads: Threads) -> Self {
+        Self { chip, threads, noise: None, observer: None }
+    }
+}
+
+impl Simulator {
+    /// A chip as far from our model as a healthy real one may be: each table function errs by up to its
+    /// published worst error, and each convolution by as much as the M5's do. A seed names one such chip,
+    /// which always gives the same result for the same input.
+    pub fn with_noise(mut self, seed: u64) -> Self {
+        self.machine.noise = Some(Noise(seed));
+        self
+    }
+
+    /// Shows `observer` every op of the programs that are loaded from now on.
+    pub fn with_observer(mut self, observer: Observer) -> Self {
+        self.machine.observer = Some(observer);
+        self
+    }
+}
