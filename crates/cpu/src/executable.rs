@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use std::time::{Duration, Instant};
+
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, Function, Result, Tensor, reference};
+use anekit_mil::{Context, Function, Op, Result, Tensor, ValueId, reference};
 
 use crate::fusion::{self, Step};
 use crate::gemm::Machine;
@@ -29,6 +31,17 @@ pub struct Executable {
     steps: Vec<(Step, Option<Packed>)>,
 }
 
+/// A step that has just run.
+pub struct Observation<'a> {
+    /// Its leading op.
+    pub op: &'a Op,
+    /// The values that it made, which are those of its last op.
+    pub results: &'a [ValueId],
+    /// Their contents. Floats are fp32 as a rule, whatever type is declared.
+    pub tensors: &'a [Tensor],
+    pub time: Duration,
+}
+
 impl Cpu {
     pub fn new(threads: Threads) -> Self {
         Self::with_isa(threads, Isa::available()[0])
@@ -40,7 +53,16 @@ impl Cpu {
 
     /// Prepares a function whose shapes are fixed.
     pub fn prepare(&self, function: Function) -> Result<Executable> {
-        let steps = fusion::steps(&function);
+        self.prepare_with(function, true)
+    }
+
+    /// As [`prepare`](Self::prepare), but with a step for each op, so that an observer sees every value.
+    pub fn prepare_unfused(&self, function: Function) -> Result<Executable> {
+        self.prepare_with(function, false)
+    }
+
+    fn prepare_with(&self, function: Function, fuse: bool) -> Result<Executable> {
+        let steps = fusion::steps(&function, fuse);
         let matrix = |step: &Step| {
             let op = &function.body.ops[step.op];
             function.constant(op.arg("weight")?).filter(|weight| op.kind == "linear" && weight.count() > 0)
@@ -64,6 +86,16 @@ impl Executable {
 
     /// Runs the function on its [arguments](Function::arguments), in order.
     pub fn run(&self, arguments: &[Tensor], states: &mut States) -> Result<Vec<Tensor>> {
+        self.run_observed(arguments, states, &mut |_| {})
+    }
+
+    /// As [`run`](Self::run), showing each step to `observe`.
+    pub fn run_observed(
+        &self,
+        arguments: &[Tensor],
+        states: &mut States,
+        observe: &mut dyn FnMut(Observation),
+    ) -> Result<Vec<Tensor>> {
         let function = &self.function;
         reference::check_arguments(function, arguments)?;
         let mut values = vec![None; function.values.len()];
@@ -73,7 +105,9 @@ impl Executable {
         for (step, packed) in &self.steps {
             let op = &function.body.ops[step.op];
             let call = Call::with_values(function, op, &values);
+            let started = Instant::now();
             let results = self.step(&call, step, packed.as_ref(), states).at(|| function.describe(op))?;
+            observe(Observation { op, results: &step.results, tensors: &results, time: started.elapsed() });
             for (result, tensor) in step.results.iter().zip(results) {
                 values[result.0] = Some(tensor);
             }

@@ -23,7 +23,8 @@ pub struct Step {
     pub last_uses: Vec<ValueId>,
 }
 
-pub fn steps(function: &Function) -> Vec<Step> {
+/// Without `fuse`, each op is a step.
+pub fn steps(function: &Function, fuse: bool) -> Vec<Step> {
     let ops = &function.body.ops;
     let mut readers = vec![Vec::new(); function.values.len()];
     for (index, op) in ops.iter().enumerate() {
@@ -39,7 +40,8 @@ pub fn steps(function: &Function) -> Vec<Step> {
         let mut step =
             Step { op: index, tails: Vec::new(), results: op.results.clone(), last_uses: Vec::new() };
         let mut position = index;
-        while op.kind == "linear"
+        while fuse
+            && op.kind == "linear"
             && op.operands().all(|operand| function.ty(operand).count() > 0)
             && !function.body.outputs.contains(&step.results[0])
             && let [reader] = readers[step.results[0].0][..]
@@ -95,7 +97,8 @@ mod tests {
         let down = builder.op("linear", args![x = gated, weight = weight])?;
         let sum = builder.op("add", args![x = x, y = down])?;
         builder.output("y", sum)?;
-        let tails: Vec<_> = super::steps(&builder.finish()).iter().map(|step| step.tails.len()).collect();
+        let tails: Vec<_> =
+            super::steps(&builder.finish(), true).iter().map(|step| step.tails.len()).collect();
         assert_eq!(tails, [0, 2, 1]);
         Ok(())
     }

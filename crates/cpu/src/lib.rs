@@ -12,7 +12,7 @@ mod optimizer;
 mod threads;
 mod weights;
 
-pub use executable::{Cpu, Executable, States};
+pub use executable::{Cpu, Executable, Observation, States};
 pub use gemm::Isa;
 pub use optimizer::{AdamW, sum_of_squares};
 pub use threads::Threads;
