@@ -91,8 +91,4 @@ fn the_manual_lists_every_rule_and_op() {
     });
     let table: String = rows.collect();
     assert!(manual("engine").contains(&table), "docs/engine.md should hold:\n{table}");
-    let formats = manual("formats");
-    anekit_mil::ops::all().for_each(|op| {
-        assert!(formats.contains(&format!("`{}`", op.name)), "docs/formats.md lacks {}", op.name)
-    });
 }

@@ -1,11 +1,11 @@
 //! Builds a function op by op, checking types at each call.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::ops::Call;
 use crate::{
-    Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, Type, ValueId, ensure, f16,
-    invalid, shape,
+    Block, Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, Type, ValueId, ensure,
+    f16, invalid, shape,
 };
 
 /// An operand: values already in the function, or a literal that becomes a named `const`.
@@ -69,6 +69,7 @@ pub struct Builder {
     function: Function,
     names: HashMap<String, ValueId>,
     constants: HashMap<ConstantKey, ValueId>,
+    ports: HashSet<ValueId>,
     /// Given to every op made from now on.
     pub origin: Origin,
 }
@@ -76,7 +77,13 @@ pub struct Builder {
 impl Builder {
     pub fn new(name: &str) -> Self {
         let function = Function::new(name);
-        Self { function, names: HashMap::new(), constants: HashMap::new(), origin: Origin::default() }
+        Self {
+            function,
+            names: HashMap::new(),
+            constants: HashMap::new(),
+            ports: HashSet::new(),
+            origin: Origin::default(),
+        }
     }
 
     pub fn function(&self) -> &Function {
@@ -95,6 +102,7 @@ impl Builder {
         let value = self.function.add_value(name.into(), ty, None);
         self.names.insert(name.into(), value);
         self.function.body.inputs.push(value);
+        self.ports.insert(value);
         Ok(value)
     }
 
@@ -130,7 +138,17 @@ impl Builder {
         Ok(results[0])
     }
 
-    pub fn op_with_results(&mut self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<Vec<ValueId>> {
+    pub fn op_with_results(&mut self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Vec<ValueId>> {
+        self.control(kind, args, Vec::new())
+    }
+
+    /// Appends a `cond` with its two branches, or a `while_loop` with its condition and its body.
+    pub fn control(
+        &mut self,
+        kind: &str,
+        mut args: Vec<(&str, Arg)>,
+        blocks: Vec<Block>,
+    ) -> Result<Vec<ValueId>> {
         // Apple's tools write arguments in alphabetical order.
         args.sort_by_key(|(name, _)| *name);
         let args = args.into_iter().filter_map(|(name, arg)| match arg {
@@ -138,12 +156,32 @@ impl Builder {
             Arg::Literal(literal) => Some((name.to_string(), vec![self.constant(literal)])),
             Arg::Absent => None,
         });
-        let mut op = Op::new(kind, args.collect(), Vec::new(), self.origin.clone());
+        let op = Op { blocks, ..Op::new(kind, args.collect(), Vec::new(), self.origin.clone()) };
         let types = Call::new(&self.function, &op).infer().at(|| self.function.describe(&op))?;
-        op.results = types.into_iter().map(|ty| self.named_value(kind, ty.into(), None)).collect();
+        Ok(self.append(op, types))
+    }
+
+    /// Appends an op whose results are known to have these types.
+    pub fn append(&mut self, mut op: Op, types: Vec<TensorType>) -> Vec<ValueId> {
+        op.results = types.into_iter().map(|ty| self.named_value(&op.kind, ty.into(), None)).collect();
         let results = op.results.clone();
         self.function.body.ops.push(op);
-        Ok(results)
+        results
+    }
+
+    /// Makes a block for [`control`](Self::control) of the ops that `fill` appends. It gets the block's
+    /// inputs and returns its outputs. Constants stay outside, where later ops can share them.
+    pub fn block(
+        &mut self,
+        inputs: &[TensorType],
+        fill: impl FnOnce(&mut Self, &[ValueId]) -> Result<Vec<ValueId>>,
+    ) -> Result<Block> {
+        let first = self.function.body.ops.len();
+        let inputs: Vec<_> =
+            inputs.iter().map(|ty| self.named_value("variable", ty.clone().into(), None)).collect();
+        let outputs = fill(self, &inputs)?;
+        let ops = self.function.body.ops.extract_if(first.., |op| op.kind != "const").collect();
+        Ok(Block { inputs, ops, outputs })
     }
 
     /// Returns `value` under `name`, through an `identity` if it must keep the name it has.
@@ -155,6 +193,7 @@ impl Builder {
         }
         self.rename(value, name.into());
         self.function.body.outputs.push(value);
+        self.ports.insert(value);
         Ok(())
     }
 
@@ -162,8 +201,14 @@ impl Builder {
         self.function
     }
 
+    /// Ends the function with these outputs, under the names that they have.
+    pub fn finish_with(mut self, outputs: Vec<ValueId>) -> Function {
+        self.function.body.outputs = outputs;
+        self.function
+    }
+
     pub fn is_port(&self, value: ValueId) -> bool {
-        self.function.body.inputs.contains(&value) || self.function.body.outputs.contains(&value)
+        self.ports.contains(&value)
     }
 
     /// Makes `name` available for an input or output, renaming any inner value that has it.

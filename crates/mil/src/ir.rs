@@ -1,5 +1,6 @@
 //! Programs in typed SSA form. Values are indices into their function, so analyses are plain vectors.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -81,6 +82,19 @@ impl Function {
         ValueId(self.values.len() - 1)
     }
 
+    /// Turns the attributes that hold a compressed weight's operands, as they do before ios18, into arguments.
+    pub fn adopt_attribute_operands(&mut self, op: &mut Op) {
+        if !crate::ops::has_operands_as_attributes(
+            &op.kind,
+            op.attributes.iter().map(|(name, _)| name.as_str()),
+        ) {
+            return;
+        }
+        for (name, literal) in op.attributes.extract_if(.., |(name, _)| name != "name") {
+            op.args.push((name, vec![self.add_value(String::new(), literal.ty(), Some(literal))]));
+        }
+    }
+
     /// The type of a value in a function whose shapes have been fixed.
     ///
     /// # Panics
@@ -159,8 +173,22 @@ impl Op {
         self.list(name).first().copied()
     }
 
+    /// Every value that the op reads: its arguments, and what its blocks take from outside.
     pub fn operands(&self) -> impl Iterator<Item = ValueId> + '_ {
-        self.args.iter().flat_map(|(_, values)| values.iter().copied())
+        self.args.iter().flat_map(|(_, values)| values.iter().copied()).chain(self.captures())
+    }
+
+    fn captures(&self) -> Vec<ValueId> {
+        if self.blocks.is_empty() {
+            return Vec::new();
+        }
+        let (mut seen, mut captures) = (HashSet::new(), Vec::new());
+        for block in &self.blocks {
+            seen.extend(block.inputs.iter().chain(block.ops.iter().flat_map(|op| &op.results)).copied());
+            let read = block.ops.iter().flat_map(Op::operands).chain(block.outputs.iter().copied());
+            captures.extend(read.filter(|&value| seen.insert(value)));
+        }
+        captures
     }
 }
 

@@ -124,6 +124,11 @@ impl Tensor {
         }
     }
 
+    /// The elements of an integer or bool tensor.
+    pub fn integers(&self) -> impl Iterator<Item = i128> + '_ {
+        (0..self.count()).map(|index| self.integer(index))
+    }
+
     pub fn to_f64(&self) -> Vec<f64> {
         match self.dtype() {
             DType::Fp64 => self.words().to_vec(),
@@ -170,6 +175,13 @@ impl Tensor {
                 halves::narrow(&self.to_f32(), bytemuck::cast_slice_mut(&mut rounded));
                 Self { ty: TensorType::new(dtype, self.shape()), bytes: Bytes::from_elements(rounded) }
             }
+            _ if dtype.is_integer() && self.dtype().is_integer() => {
+                let (low, high) = dtype.integer_range().into_inner();
+                Self::from_integers(
+                    TensorType::new(dtype, self.shape()),
+                    self.integers().map(|x| x.clamp(low, high)),
+                )
+            }
             _ => Self::from_numbers(TensorType::new(dtype, self.shape()), self.to_f64()),
         }
     }
@@ -193,6 +205,32 @@ impl Tensor {
             _ => return self.cast(DType::Int8).strided(shape, start, strides).cast(self.dtype()),
         };
         Self { ty, bytes }
+    }
+
+    /// The tensor of `shape` whose elements are those at `places`.
+    pub fn take(&self, shape: &[usize], places: impl IntoIterator<Item = usize>) -> Self {
+        self.take_runs(shape, places, 1)
+    }
+
+    /// The tensor of `shape` that is made of runs of `length` elements, one from each of `starts`.
+    pub fn take_runs(&self, shape: &[usize], starts: impl IntoIterator<Item = usize>, length: usize) -> Self {
+        let (ty, source) = (self.ty.with_shape(shape), &*self.bytes);
+        let width = ty.dtype.bytes(1);
+        let mut bytes = Vec::with_capacity(width * ty.count());
+        starts
+            .into_iter()
+            .for_each(|start| bytes.extend_from_slice(&source[start * width..][..length * width]));
+        Self::from_bytes(ty, Bytes::new(bytes)).expect("whole-byte elements that fill the shape")
+    }
+
+    /// The elements of both as one vector to [take](Self::take) from. Floats of two types become fp32.
+    pub fn end_to_end(first: &Self, second: &Self) -> Self {
+        let dtype = if first.dtype() == second.dtype() { first.dtype() } else { DType::Fp32 };
+        let bytes = [&**first.cast(dtype).bytes(), second.cast(dtype).bytes()].concat();
+        Self {
+            ty: TensorType::new(dtype, [first.count() + second.count()]),
+            bytes: Bytes::new(bytes).aligned(dtype.bytes(1)),
+        }
     }
 
     pub fn permute(&self, order: &[usize]) -> Self {

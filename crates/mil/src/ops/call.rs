@@ -1,6 +1,8 @@
 //! An op together with its operands: what type rules, evaluation and lowering all read.
 
-use super::{OpDef, Role, lookup};
+use std::collections::HashMap;
+
+use super::{OpDef, Role, lookup, spelling};
 use crate::{
     DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, bail, ensure, invalid, shape,
 };
@@ -11,6 +13,8 @@ pub struct Call<'a> {
     pub op: &'a Op,
     /// Run-time values by index. Constants are found in the function instead.
     values: &'a [Option<Tensor>],
+    /// The values within a branch, a loop or a spelling.
+    locals: Option<&'a HashMap<ValueId, Tensor>>,
 }
 
 impl<'a> Call<'a> {
@@ -19,12 +23,20 @@ impl<'a> Call<'a> {
     }
 
     pub fn with_values(function: &'a Function, op: &'a Op, values: &'a [Option<Tensor>]) -> Self {
-        Self { function, op, values }
+        Self { function, op, values, locals: None }
+    }
+
+    pub(super) fn with_locals(
+        function: &'a Function,
+        op: &'a Op,
+        locals: &'a HashMap<ValueId, Tensor>,
+    ) -> Self {
+        Self { locals: Some(locals), ..Self::new(function, op) }
     }
 
     pub fn definition(&self) -> Result<&'static OpDef> {
         lookup(&self.op.kind).ok_or_else(|| {
-            invalid!("the op `{}` is not supported; docs/formats.md lists those that are", self.op.kind)
+            invalid!("the op `{}` is not supported; docs/ops.md lists those that are", self.op.kind)
         })
     }
 
@@ -35,13 +47,33 @@ impl<'a> Call<'a> {
         };
         self.definition().is_ok_and(|definition| {
             let mut attributes = definition.params.iter().filter(|param| param.role == Role::Attribute);
-            self.op.operands().all(|operand| self.function[operand].ty.tensor().is_some())
+            let is_at_hand = |operand: ValueId| {
+                let value = &self.function[operand];
+                // Small integers may be read as bounds or counts, whatever their parameter's role.
+                let is_unread =
+                    matches!(&value.constant, Some(Literal::Blob(blob)) if blob.ty.dtype == DType::Int32);
+                value.ty.tensor().is_some() && !is_unread
+            };
+            self.op.blocks.is_empty()
+                && self.op.operands().all(is_at_hand)
+                && !self.is_moving_open_slice()
                 && attributes.all(|param| self.op.list(param.name).iter().all(is_loaded))
         })
     }
 
+    /// A slice to the end from a position that is not yet known has no shape yet.
+    fn is_moving_open_slice(&self) -> bool {
+        self.op.kind == "slice_by_size"
+            && self.is_composite()
+            && self.integers("size").is_ok_and(|size| size.contains(&-1))
+    }
+
     pub fn infer(&self) -> Result<Vec<TensorType>> {
         let definition = self.definition()?;
+        ensure!(
+            self.op.blocks.is_empty() || matches!(definition.name, "cond" | "while_loop"),
+            "takes no blocks"
+        );
         self.check_arguments(definition)?;
         let types = (definition.infer)(self)?;
         types.iter().try_for_each(|ty| shape::checked_count(&ty.shape).map(drop))?;
@@ -65,7 +97,9 @@ impl<'a> Call<'a> {
                     bail!("`{name}` needs a fixed shape, not {}", value.ty)
                 };
                 let (fits, needed) = match param.role {
-                    Role::Attribute => (value.constant.is_some(), "a constant"),
+                    Role::Attribute => {
+                        (value.constant.is_some(), "a constant, or follow from the inputs' shapes")
+                    }
                     Role::WrittenState => (value.ty.is_state(), "a state"),
                     Role::Packed => (ty.dtype != DType::String, "a tensor of numbers"),
                     _ => (
@@ -84,7 +118,7 @@ impl<'a> Call<'a> {
 
     /// The results, then the new contents of the [written states](Self::written_states).
     pub fn evaluate(&self) -> Result<Vec<Tensor>> {
-        (self.definition()?.evaluate)(self)
+        if self.is_composite() { spelling::evaluate(self) } else { (self.definition()?.evaluate)(self) }
     }
 
     pub fn macs(&self) -> usize {
@@ -133,7 +167,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn value(&self, id: ValueId) -> Result<&'a Tensor> {
-        let known = self.values.get(id.0).and_then(Option::as_ref).or(self.function.constant(id));
+        let local = self.locals.and_then(|locals| locals.get(&id));
+        let known = local.or(self.values.get(id.0).and_then(Option::as_ref)).or(self.function.constant(id));
         known.ok_or_else(|| invalid!("`{}` must be a tensor whose value is known", self.function[id].name))
     }
 
@@ -183,6 +218,11 @@ impl<'a> Call<'a> {
         Ok(self.integers_or(name, vec![default])?[0])
     }
 
+    /// The axis of `operand` that an optional attribute names.
+    pub fn axis_or(&self, name: &str, default: i64, operand: &str) -> Result<usize> {
+        shape::axis(self.integer_or(name, default)?, self.ty(operand)?.rank())
+    }
+
     /// An optional count, which must be at least 1.
     pub fn positive_or(&self, name: &str, default: usize) -> Result<usize> {
         let count = self.integer_or(name, default as i64)?;
@@ -201,6 +241,14 @@ impl<'a> Call<'a> {
             Some(Some(Literal::Text(text))) => Ok(text),
             Some(_) => bail!("`{name}` must be a string"),
         }
+    }
+
+    /// Makes the op's one result from integers, which wrap round as in numpy.
+    pub fn exact_result(&self, integers: impl IntoIterator<Item = i128>) -> Result<Vec<Tensor>> {
+        let is_bool = self.result_type().dtype == DType::Bool;
+        let stored =
+            integers.into_iter().map(|integer| if is_bool { (integer != 0).into() } else { integer });
+        Ok(vec![Tensor::from_integers(self.result_type().clone(), stored)])
     }
 
     /// Makes the op's one result from exact numbers. Floats become fp32, whatever type is declared.

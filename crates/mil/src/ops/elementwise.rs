@@ -19,20 +19,45 @@ macro_rules! guarded {
     };
 }
 
+/// A unary op that is also defined, and exact, on integers.
+macro_rules! numeric {
+    ($name:literal, $floats:expr, $integers:expr) => {
+        OpDef::new($name, &[tensor("x")], like_x, |call| match call.tensor("x")? {
+            x if x.dtype().is_float() => map(call, $floats),
+            x => call.exact_result(x.integers().map($integers)),
+        })
+    };
+}
+
 macro_rules! binary {
-    ($name:literal, $function:expr) => {
-        OpDef::new($name, &[tensor("x"), tensor("y")], broadcast_type, |call| zip(call, $function))
+    ($name:literal, $floats:expr, $integers:expr) => {
+        OpDef::new($name, &[tensor("x"), tensor("y")], broadcast_type, |call| zip(call, $floats, $integers))
     };
 }
 
 pub(super) const OPS: &[OpDef] = &[
     OpDef::new("identity", &[tensor("x")], like_x, |call| Ok(vec![call.tensor("x")?.clone()])),
     OpDef::new("cast", &[tensor("x"), attribute("dtype")], cast_type, |call| {
-        Ok(vec![call.tensor("x")?.cast(call.result_type().dtype)])
+        match (call.tensor("x")?, call.result_type().dtype) {
+            (x, dtype) if x.dtype().is_integer() && dtype.is_integer() => call.exact_result(x.integers()),
+            (x, dtype) => Ok(vec![x.cast(dtype)]),
+        }
     }),
-    OpDef::new("abs", &[tensor("x")], like_x, |call| map(call, f64::abs)),
-    OpDef::new("square", &[tensor("x")], like_x, |call| map(call, |x| x * x)),
+    numeric!("abs", f64::abs, i128::abs),
+    numeric!("square", |x| x * x, |x| x.wrapping_mul(x)),
+    numeric!("sign", |x| if x == 0.0 { 0.0 } else { x.signum() }, i128::signum),
+    numeric!("ceil", f64::ceil, |x| x),
+    numeric!("floor", f64::floor, |x| x),
+    numeric!("round", f64::round_ties_even, |x| x),
     unary!("sqrt", f64::sqrt),
+    unary!("exp2", f64::exp2),
+    unary!("tan", f64::tan),
+    unary!("asin", f64::asin),
+    unary!("acos", f64::acos),
+    unary!("atan", f64::atan),
+    unary!("sinh", f64::sinh),
+    unary!("cosh", f64::cosh),
+    unary!("atanh", f64::atanh),
     unary!("exp", f64::exp),
     unary!("sin", f64::sin),
     unary!("cos", f64::cos),
@@ -52,14 +77,54 @@ pub(super) const OPS: &[OpDef] = &[
         |call| Gelu::of(call).and(like_float_x(call)),
         |call| Gelu::of(call).and_then(|mode| map(call, |x| mode.apply(x))),
     ),
-    binary!("add", |x, y| x + y),
-    binary!("sub", |x, y| x - y),
-    binary!("mul", |x, y| x * y),
-    binary!("real_div", |x, y| x / y),
-    binary!("pow", f64::powf),
-    binary!("maximum", |x, y| if x > y || x.is_nan() { x } else { y }),
-    binary!("minimum", |x, y| if x < y || x.is_nan() { x } else { y }),
+    binary!("add", |x, y| x + y, |x, y| Ok(x + y)),
+    binary!("sub", |x, y| x - y, |x, y| Ok(x - y)),
+    binary!("mul", |x, y| x * y, |x, y| Ok(x.wrapping_mul(y))),
+    binary!("real_div", |x, y| x / y, quotient),
+    binary!("floor_div", |x, y| (x / y).floor(), floor_quotient),
+    binary!("mod", modulo, |x, y| Ok(x - floor_quotient(x, y)? * y)),
+    binary!("pow", f64::powf, power),
+    binary!("maximum", maximum, |x, y| Ok(x.max(y))),
+    binary!("minimum", minimum, |x, y| Ok(x.min(y))),
 ];
+
+pub(super) fn maximum(x: f64, y: f64) -> f64 {
+    if x > y || x.is_nan() { x } else { y }
+}
+
+pub(super) fn minimum(x: f64, y: f64) -> f64 {
+    if x < y || x.is_nan() { x } else { y }
+}
+
+/// Rounds toward zero.
+pub(super) fn quotient(x: i128, y: i128) -> Result<i128> {
+    x.checked_div(y).ok_or_else(|| invalid!("cannot divide the integer {x} by {y}"))
+}
+
+fn floor_quotient(x: i128, y: i128) -> Result<i128> {
+    Ok(quotient(x, y)? - i128::from(x % y != 0 && (x < 0) != (y < 0)))
+}
+
+/// Has the sign of the divisor, as in Python.
+fn modulo(x: f64, y: f64) -> f64 {
+    let remainder = x % y;
+    if remainder != 0.0 && (remainder < 0.0) != (y < 0.0) { remainder + y } else { remainder }
+}
+
+fn power(base: i128, exponent: i128) -> Result<i128> {
+    if exponent < 0 {
+        return if base.abs() > 1 { Ok(0) } else { quotient(1, power(base, -exponent)?) };
+    }
+    let step = |product: i128, bit: u32| {
+        product.wrapping_mul(product).wrapping_mul(if exponent >> bit & 1 == 1 { base } else { 1 })
+    };
+    Ok((0..i128::BITS - exponent.leading_zeros()).rev().fold(1, step))
+}
+
+/// The lower and upper bounds of a `clip`. Where they cross, the upper one wins.
+pub fn bounds(call: &Call) -> Result<(f64, f64)> {
+    Ok((call.number_or("alpha", f64::NEG_INFINITY)?, call.number_or("beta", f64::INFINITY)?))
+}
 
 pub fn erf(x: f64) -> f64 {
     libm::erf(x)
@@ -108,7 +173,7 @@ impl Gelu {
     }
 }
 
-fn like_x(call: &Call) -> Result<Vec<TensorType>> {
+pub(super) fn like_x(call: &Call) -> Result<Vec<TensorType>> {
     Ok(vec![call.ty("x")?.clone()])
 }
 
@@ -121,17 +186,30 @@ fn cast_type(call: &Call) -> Result<Vec<TensorType>> {
     )])
 }
 
-fn broadcast_type(call: &Call) -> Result<Vec<TensorType>> {
+pub(super) fn broadcast_type(call: &Call) -> Result<Vec<TensorType>> {
     let (x, y) = (call.ty("x")?, call.ty("y")?);
     ensure!(x.dtype == y.dtype, "`x` is {x} and `y` is {y}; cast one to the other's type");
     Ok(vec![x.with_shape(shape::broadcast(&x.shape, &y.shape)?)])
 }
 
-fn map(call: &Call, function: impl Fn(f64) -> f64) -> Result<Vec<Tensor>> {
+pub(super) fn map(call: &Call, function: impl Fn(f64) -> f64) -> Result<Vec<Tensor>> {
     call.result(call.numbers("x")?.into_iter().map(function))
 }
 
-fn zip(call: &Call, function: impl Fn(f64, f64) -> f64) -> Result<Vec<Tensor>> {
-    let operand = |name| Ok(call.tensor(name)?.broadcast_to(&call.result_type().shape).to_f64());
-    call.result(operand("x")?.into_iter().zip(operand("y")?).map(|(x, y)| function(x, y)))
+pub(super) fn broadcast_operand(call: &Call, name: &str) -> Result<Tensor> {
+    Ok(call.tensor(name)?.broadcast_to(&call.result_type().shape))
+}
+
+fn zip(
+    call: &Call,
+    floats: impl Fn(f64, f64) -> f64,
+    integers: fn(i128, i128) -> Result<i128>,
+) -> Result<Vec<Tensor>> {
+    let (x, y) = (broadcast_operand(call, "x")?, broadcast_operand(call, "y")?);
+    if !call.result_type().dtype.is_integer() {
+        return call.result(x.to_f64().into_iter().zip(y.to_f64()).map(|(x, y)| floats(x, y)));
+    }
+    call.exact_result(
+        x.integers().zip(y.integers()).map(|(x, y)| integers(x, y)).collect::<Result<Vec<_>>>()?,
+    )
 }

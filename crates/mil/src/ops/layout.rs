@@ -1,7 +1,7 @@
 //! Ops that move elements without changing them.
 
-use super::{Call, OpDef, Role, attribute, option, param, tensor};
-use crate::{DType, Result, Tensor, TensorType, bail, ensure, shape};
+use super::{Call, OpDef, Role, attribute, option, param, rearranging, spelling, tensor};
+use crate::{DType, Result, Tensor, TensorType, ensure, shape};
 
 pub(super) const OPS: &[OpDef] = &[
     OpDef::new("reshape", &[tensor("x"), attribute("shape")], reshape_type, reshape),
@@ -10,7 +10,13 @@ pub(super) const OPS: &[OpDef] = &[
     OpDef::new("transpose", &[tensor("x"), attribute("perm")], transpose_type, |call| {
         Ok(vec![call.tensor("x")?.permute(&permutation(call)?)])
     }),
-    OpDef::new("slice_by_size", &[tensor("x"), attribute("begin"), attribute("size")], slice_type, slice),
+    OpDef::new(
+        "slice_by_size",
+        &[tensor("x"), tensor("begin"), attribute("size")],
+        |call| if is_moving(call) { spelling::types(call) } else { slice_type(call) },
+        slice,
+    )
+    .spelt_when(is_moving, rearranging::moving_slice),
     OpDef::new(
         "slice_by_index",
         &[
@@ -32,12 +38,6 @@ pub(super) const OPS: &[OpDef] = &[
         concat_type,
         concat,
     ),
-    OpDef::new(
-        "gather",
-        &[tensor("x"), tensor("indices"), option("axis"), option("batch_dims"), option("validate_indices")],
-        gather_type,
-        gather,
-    ),
 ];
 
 /// Whether an op only gives its operand's elements a new shape.
@@ -49,6 +49,10 @@ pub fn is_slice(kind: &str) -> bool {
     matches!(kind, "slice_by_size" | "slice_by_index" | "crop")
 }
 
+fn is_moving(call: &Call) -> bool {
+    call.op.arg("begin").is_some_and(|begin| call.function.constant(begin).is_none())
+}
+
 fn reshape(call: &Call) -> Result<Vec<Tensor>> {
     Ok(vec![call.tensor("x")?.reshape(call.result_type().shape.clone())])
 }
@@ -57,8 +61,13 @@ fn reshape_type(call: &Call) -> Result<Vec<TensorType>> {
     let (x, wanted) = (call.ty("x")?, call.integers("shape")?);
     let mismatch =
         || crate::invalid!("cannot reshape {:?}, which has {} elements, to {wanted:?}", x.shape, x.count());
+    // A 0 copies the dimension that is as far from the end, unless only a real 0 can keep `x` empty.
+    let copied = |axis: usize| (axis + x.rank()).checked_sub(wanted.len()).map_or(1, |axis| x.shape[axis]);
+    let stays_empty =
+        (0..wanted.len()).any(|axis| wanted[axis] == -1 || wanted[axis] == 0 && copied(axis) == 0);
     let extent = |(axis, &dim): (usize, &i64)| match dim {
-        0 if wanted.len() == x.rank() => Ok(x.shape[axis]),
+        0 if x.count() == 0 && !stays_empty => Ok(0),
+        0 => Ok(copied(axis)),
         -1 => Ok(1),
         1.. => Ok(dim as usize),
         _ => Err(mismatch()),
@@ -108,6 +117,17 @@ pub struct Span {
     pub step: isize,
     /// The axis is dropped from the result.
     pub squeezed: bool,
+}
+
+impl Span {
+    /// A slice of a tensor of `shape` as a view: its extents, its first element and its strides.
+    pub fn view(spans: &[Self], shape: &[usize]) -> (Vec<usize>, usize, Vec<isize>) {
+        let strides = shape::strides(shape);
+        let start = spans.iter().zip(&strides).map(|(span, &stride)| span.start * stride as usize).sum();
+        let (lengths, steps) =
+            spans.iter().zip(&strides).map(|(span, stride)| (span.length, span.step * stride)).unzip();
+        (lengths, start, steps)
+    }
 }
 
 /// The meaning of any of the slicing ops, axis by axis.
@@ -171,17 +191,14 @@ pub fn spans(call: &Call) -> Result<Vec<Span>> {
     }
 }
 
-fn slice_type(call: &Call) -> Result<Vec<TensorType>> {
+pub(super) fn slice_type(call: &Call) -> Result<Vec<TensorType>> {
     let kept = spans(call)?.into_iter().filter(|span| !span.squeezed);
     Ok(vec![call.ty("x")?.with_shape(kept.map(|span| span.length).collect::<Vec<_>>())])
 }
 
 fn slice(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, spans) = (call.tensor("x")?, spans(call)?);
-    let strides = shape::strides(x.shape());
-    let start = spans.iter().zip(&strides).map(|(span, &stride)| span.start * stride as usize).sum();
-    let (lengths, steps): (Vec<_>, Vec<_>) =
-        spans.iter().zip(&strides).map(|(span, stride)| (span.length, span.step * stride)).unzip();
+    let x = call.tensor("x")?;
+    let (lengths, start, steps) = Span::view(&spans(call)?, x.shape());
     Ok(vec![x.strided(&lengths, start, &steps).reshape(call.result_type().shape.clone())])
 }
 
@@ -221,28 +238,6 @@ fn concat(call: &Call) -> Result<Vec<Tensor>> {
         let (before, along, after) = shape::around(parts[0].shape(), axis);
         parts = parts.iter().map(|part| part.reshape([before * along, after])).collect();
         axis = 1;
-    }
-    Ok(vec![Tensor::concat(&parts, axis).reshape(call.result_type().shape.clone())])
-}
-
-fn gather_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, indices) = (call.ty("x")?, call.ty("indices")?);
-    ensure!(indices.dtype.is_integer(), "`indices` must hold integers, not {}", indices.dtype);
-    ensure!(call.integer_or("batch_dims", 0)? == 0, "`batch_dims` other than 0 is not supported");
-    let axis = shape::axis(call.integer_or("axis", 0)?, x.rank())?;
-    Ok(vec![x.with_shape([&x.shape[..axis], &indices.shape, &x.shape[axis + 1..]].concat())])
-}
-
-fn gather(call: &Call) -> Result<Vec<Tensor>> {
-    let x = call.tensor("x")?;
-    let axis = shape::axis(call.integer_or("axis", 0)?, x.ty().rank())?;
-    let extent = x.shape()[axis] as i64;
-    let mut parts = vec![x.narrow(axis, 0, 0)];
-    for index in call.integers("indices")? {
-        if !(-extent..extent).contains(&index) {
-            bail!("the index {index} is outside an axis of {extent} elements");
-        }
-        parts.push(x.narrow(axis, index.rem_euclid(extent) as usize, 1));
     }
     Ok(vec![Tensor::concat(&parts, axis).reshape(call.result_type().shape.clone())])
 }

@@ -13,7 +13,8 @@ pub(super) const OPS: &[OpDef] = &[
         matmul_type,
         matmul,
     )
-    .with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth)),
+    .with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth))
+    .spelt_when(|call| call.ty("x").is_ok_and(|x| x.dtype.is_integer()), super::contraction::integer_matmul),
 ];
 
 pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
@@ -59,7 +60,8 @@ pub struct Matmul {
 
 impl Matmul {
     pub fn of(call: &Call) -> Result<Self> {
-        let (x, y) = (call.float("x")?, call.float("y")?);
+        let (x, y) = (call.ty("x")?, call.ty("y")?);
+        ensure!(x.dtype != crate::DType::Bool, "cannot multiply bools; cast them first");
         ensure!(x.dtype == y.dtype, "`x` is {x} and `y` is {y}; cast one to the other's type");
         ensure!(x.rank() > 0 && y.rank() > 0, "a scalar cannot be an operand; use mul");
         // A vector is a row on the left and, once transposed, a column on the right.

@@ -3,21 +3,37 @@
 //! Names and meanings are MIL's (see coremltools' op reference), except for the composites in
 //! [`transformer`] and [`training`], which exist only in portable graphs.
 
+pub mod activation;
 mod call;
 pub mod compressed;
+mod contraction;
+pub mod control;
 pub mod convolution;
+mod creation;
 pub mod elementwise;
+mod indexing;
 pub mod layout;
+mod logic;
 pub mod matrix;
+pub mod movement;
+mod normalization;
+mod ordering;
+mod rearranging;
+mod recurrent;
 pub mod reduction;
+pub mod resize;
+mod spelling;
 pub mod training;
 pub mod transformer;
-mod windows;
+mod volume;
+pub mod windows;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
 pub use call::Call;
+pub use spelling::Spelt;
+use spelling::{Spell, Spelling};
 
 use crate::{Result, Tensor, TensorType};
 
@@ -30,6 +46,8 @@ pub struct OpDef {
     evaluate: fn(&Call) -> Result<Vec<Tensor>>,
     /// Counts multiply-adds.
     macs: fn(&Call) -> Result<usize>,
+    /// The op in simpler ones. Where it applies, it takes the place of `evaluate`.
+    spelling: Option<Spelling>,
 }
 
 impl OpDef {
@@ -39,7 +57,23 @@ impl OpDef {
         infer: fn(&Call) -> Result<Vec<TensorType>>,
         evaluate: fn(&Call) -> Result<Vec<Tensor>>,
     ) -> Self {
-        Self { name, params, infer, evaluate, macs: |_| Ok(0) }
+        Self { name, params, infer, evaluate, macs: |_| Ok(0), spelling: None }
+    }
+
+    /// An op that its spelling defines.
+    const fn composite(name: &'static str, params: &'static [Param], spell: Spell) -> Self {
+        Self::new(name, params, spelling::types, spelling::evaluate)
+            .with_macs(spelling::macs)
+            .spelt_when(|_| true, spell)
+    }
+
+    const fn spelt_when(self, applies: fn(&Call) -> bool, spell: Spell) -> Self {
+        Self { spelling: Some(Spelling { applies, spell }), ..self }
+    }
+
+    /// Gives a composite a type rule that is quicker than spelling it.
+    const fn with_types(self, infer: fn(&Call) -> Result<Vec<TensorType>>) -> Self {
+        Self { infer, ..self }
     }
 
     const fn with_macs(self, macs: fn(&Call) -> Result<usize>) -> Self {
@@ -94,21 +128,35 @@ impl Param {
     }
 }
 
+/// The table's parts, each with its heading in the manual.
+pub const FAMILIES: &[(&str, &[&[OpDef]])] = &[
+    ("Elementwise", &[elementwise::OPS, activation::OPS]),
+    ("Comparison and logic", &[logic::OPS]),
+    ("Products", &[matrix::OPS, contraction::OPS]),
+    ("Convolution and pooling", &[convolution::OPS, windows::OPS]),
+    ("Resizing", &[resize::OPS]),
+    ("Reductions and norms", &[reduction::OPS, normalization::OPS, ordering::OPS]),
+    ("Layout", &[layout::OPS, rearranging::OPS, movement::OPS]),
+    ("Gather and scatter", &[indexing::OPS]),
+    ("Making tensors", &[creation::OPS]),
+    ("Recurrent layers", &[recurrent::OPS]),
+    ("Control flow and states", &[control::OPS]),
+    ("Compression", &[compressed::OPS]),
+    ("Language models and training", &[transformer::OPS, training::OPS]),
+];
+
 /// Every op that we know, by family.
 pub fn all() -> impl Iterator<Item = &'static OpDef> {
-    [
-        elementwise::OPS,
-        layout::OPS,
-        matrix::OPS,
-        convolution::OPS,
-        compressed::OPS,
-        reduction::OPS,
-        transformer::OPS,
-        windows::OPS,
-        training::OPS,
-    ]
-    .into_iter()
-    .flatten()
+    FAMILIES.iter().flat_map(|(_, parts)| parts.iter().copied().flatten())
+}
+
+/// Whether MIL text and protobufs hold this op's operands as attributes, as the weight forms of ios16 do.
+pub fn has_operands_as_attributes<'a>(kind: &str, mut names: impl Iterator<Item = &'a str>) -> bool {
+    match kind {
+        "constexpr_affine_dequantize" | "constexpr_cast" => true,
+        "constexpr_lut_to_dense" | "constexpr_sparse_to_dense" => names.any(|name| name == "shape"),
+        _ => false,
+    }
 }
 
 pub fn lookup(kind: &str) -> Option<&'static OpDef> {

@@ -1,26 +1,40 @@
 //! Ops that combine the elements along axes: reductions, softmax and norms.
 
+use super::elementwise::{maximum, minimum};
 use super::{Call, OpDef, like_float_x, option, tensor};
 use crate::{Result, Tensor, TensorType, ensure, shape};
 
+/// A reduction of floats, and its exact form if it has one for integers.
 macro_rules! reduction {
-    ($name:literal, $function:expr) => {
+    ($name:literal, $floats:expr, $integers:expr) => {
         OpDef::new($name, &[tensor("x"), option("axes"), option("keep_dims")], reduced_type, |call| {
-            let (numbers, groups) = (call.numbers("x")?, groups(call.ty("x")?, &axes(call)?));
-            call.result(
-                groups
-                    .iter()
-                    .map(|group| $function(&group.iter().map(|&at| numbers[at]).collect::<Vec<_>>())),
-            )
+            reduce(call, $floats, $integers)
         })
     };
 }
 
+type Exact = fn(&[i128]) -> Option<i128>;
+
 pub(super) const OPS: &[OpDef] = &[
-    reduction!("reduce_sum", |group: &[f64]| group.iter().sum()),
-    reduction!("reduce_mean", mean),
-    reduction!("reduce_max", largest),
-    reduction!("reduce_min", |group: &[f64]| group.iter().copied().fold(f64::INFINITY, f64::min)),
+    reduction!("reduce_sum", |group| group.iter().sum(), Some(|group| Some(group.iter().sum()))),
+    reduction!(
+        "reduce_mean",
+        mean,
+        Some(|group| group.iter().sum::<i128>().checked_div(group.len() as i128))
+    ),
+    reduction!(
+        "reduce_prod",
+        |group| group.iter().product(),
+        Some(|group| Some(group.iter().fold(1, |product, &x| product.wrapping_mul(x))))
+    ),
+    reduction!("reduce_max", largest, Some(|group| group.iter().copied().max())),
+    reduction!(
+        "reduce_min",
+        |group| group.iter().copied().fold(f64::INFINITY, minimum),
+        Some(|group| group.iter().copied().min())
+    ),
+    reduction!("reduce_l2_norm", |group| group.iter().map(|x| x * x).sum::<f64>().sqrt(), None),
+    reduction!("reduce_log_sum_exp", log_sum_exp, None),
     OpDef::new(
         "softmax",
         &[tensor("x"), option("axis")],
@@ -80,7 +94,25 @@ fn mean(group: &[f64]) -> f64 {
 }
 
 fn largest(group: &[f64]) -> f64 {
-    group.iter().copied().fold(f64::NEG_INFINITY, f64::max)
+    group.iter().copied().fold(f64::NEG_INFINITY, maximum)
+}
+
+fn log_sum_exp(group: &[f64]) -> f64 {
+    let top = largest(group);
+    if top.is_finite() { top + group.iter().map(|x| (x - top).exp()).sum::<f64>().ln() } else { top }
+}
+
+fn reduce(call: &Call, floats: fn(&[f64]) -> f64, integers: Option<Exact>) -> Result<Vec<Tensor>> {
+    let (x, groups) = (call.tensor("x")?, groups(call.ty("x")?, &axes(call)?));
+    if let Some(exact) = integers.filter(|_| !x.dtype().is_float()) {
+        // An empty group has the float's answer, brought into range: the lowest integer for a maximum.
+        let (low, high) = x.dtype().integer_range().into_inner();
+        let of_nothing = (floats(&[]) as i128).clamp(low, high);
+        let members = |group: &Vec<usize>| group.iter().map(|&at| x.integer(at)).collect::<Vec<_>>();
+        return call.exact_result(groups.iter().map(|group| exact(&members(group)).unwrap_or(of_nothing)));
+    }
+    let numbers = x.to_f64();
+    call.result(groups.iter().map(|group| floats(&group.iter().map(|&at| numbers[at]).collect::<Vec<_>>())))
 }
 
 pub(super) fn softmax(group: &mut [f64]) {

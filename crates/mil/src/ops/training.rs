@@ -1,4 +1,4 @@
-//! The loss, and the composites that gradients are written in. Only `scatter` is MIL's.
+//! The loss, and the composites that gradients are written in. None is MIL's.
 
 use super::elementwise::{Gelu, sigmoid};
 use super::reduction::{Norm, softmax};
@@ -40,12 +40,6 @@ pub(super) const OPS: &[OpDef] = &[
         &[tensor("x"), tensor("gradient"), attribute("of"), option("axes"), option("epsilon")],
         |call| Norm::of(call).and(like_gradient(call)),
         norm_grad,
-    ),
-    OpDef::new(
-        "scatter",
-        &[tensor("data"), tensor("indices"), tensor("updates"), option("axis"), attribute("mode")],
-        scatter_type,
-        scatter,
     ),
 ];
 
@@ -160,15 +154,6 @@ fn norm_grad(call: &Call) -> Result<Vec<Tensor>> {
     call.result(gradient)
 }
 
-fn scatter_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (data, indices) = (call.float("data")?, call.ty("indices")?);
-    ensure!(call.text_or("mode", "")? == "add", "only the mode \"add\" is supported");
-    ensure!(indices.dtype.is_integer(), "`indices` must hold integers, not {}", indices.dtype);
-    let axis = shape::axis(call.integer_or("axis", 0)?, data.rank())?;
-    call.check_optional("updates", &[&data.shape[..axis], &indices.shape, &data.shape[axis + 1..]].concat())?;
-    Ok(vec![data.clone()])
-}
-
 /// Adds the updates to `data`, which holds the operand of that name.
 pub fn scatter_into(call: &Call, data: &mut [f32]) -> Result<()> {
     let (ty, indices, updates) =
@@ -186,7 +171,7 @@ pub fn scatter_into(call: &Call, data: &mut [f32]) -> Result<()> {
     Ok(())
 }
 
-fn scatter(call: &Call) -> Result<Vec<Tensor>> {
+pub(super) fn scatter_add(call: &Call) -> Result<Vec<Tensor>> {
     let data = call.tensor("data")?.cast(DType::Fp32);
     let mut sums = data.to_f32().into_owned();
     scatter_into(call, &mut sums)?;

@@ -1,8 +1,9 @@
 //! Pooling, and the unfolding that turns a convolution into a matrix product so that it can be trained.
 
 use super::convolution::{Conv, Window};
-use super::{Call, OpDef, Param, attribute, option, tensor};
-use crate::{Result, Tensor, TensorType, ensure};
+use super::spelling::{self, Speller};
+use super::{Call, OpDef, Param, attribute, option, tensor, volume};
+use crate::{Result, Tensor, TensorType, ValueId, args, ensure};
 
 macro_rules! window_params {
     ($($extra:expr),*) => {{
@@ -15,13 +16,16 @@ macro_rules! window_params {
 }
 
 pub(super) const OPS: &[OpDef] = &[
-    OpDef::new("max_pool", window_params![option("ceil_mode")], pool_type, pool),
+    OpDef::new("max_pool", window_params![option("ceil_mode")], pool_type, pool)
+        .spelt_when(volume::is_volume, volume::pool),
     OpDef::new(
         "avg_pool",
         window_params![option("ceil_mode"), option("exclude_padding_from_average")],
         pool_type,
         pool,
-    ),
+    )
+    .spelt_when(volume::is_volume, volume::pool),
+    OpDef::composite("l2_pool", window_params![option("ceil_mode")], l2_pool),
     // Not MIL's: the gradient at `x` of the pooling op that `of` names.
     OpDef::new(
         "pool_grad",
@@ -44,24 +48,57 @@ pub(super) const OPS: &[OpDef] = &[
     ),
 ];
 
-fn geometry(call: &Call) -> Result<Conv> {
+pub(super) fn kernel_sizes(call: &Call) -> Result<Vec<usize>> {
+    let sizes = call.integers_or("kernel_sizes", vec![0; call.ty("x")?.rank().saturating_sub(2)])?;
+    Ok(sizes.into_iter().map(|size| size.max(0) as usize).collect())
+}
+
+/// The windows of a pooling op with one or two spatial axes, or of `unfold`.
+pub fn geometry(call: &Call) -> Result<Conv> {
     let (x, groups) = (&call.float("x")?.shape, call.positive_or("groups", 1)?);
     ensure!(
         matches!(x.len(), 3 | 4) && x[1] > 0 && x[1].is_multiple_of(groups),
         "`x` {x:?} must be [batch, channels] and one or two more axes"
     );
-    ensure!(!call.flag("ceil_mode")?, "`ceil_mode` is not supported");
-    let kernel: Vec<_> = call
-        .integers_or("kernel_sizes", vec![0; x.len() - 2])?
-        .into_iter()
-        .map(|size| size.max(0) as usize)
-        .collect();
-    let [height, width] = Window::pair(call, &x[2..], &kernel)?;
+    let [height, width] = Window::pair(call, &x[2..], &kernel_sizes(call)?)?;
     crate::shape::checked_count(&[height.output, width.output, height.size, width.size])?;
     Ok(Conv { batch: x[0], groups, group_inputs: x[1] / groups, group_outputs: 0, height, width })
 }
 
+/// The root of each window's sum of squares, as a mean over windows that are all made whole with zeros.
+fn l2_pool(s: &mut Speller) -> Result<Vec<ValueId>> {
+    let (call, x) = (s.call, s.get("x")?);
+    let (shape, sizes) = (s.shape(x), kernel_sizes(&call)?);
+    ensure!(shape.len() >= 3, "`x` {shape:?} must be [batch, channels] and up to three more axes");
+    let margins = |window: &Window| {
+        let needed = (window.output - 1) * window.stride + window.size;
+        [window.pad_before, needed.saturating_sub(window.pad_before + window.input)]
+    };
+    let pad: Vec<_> = Window::all(&call, &shape[2..], &sizes)?.iter().flat_map(margins).collect();
+    let (squares, strides) = (s.unary("square", x)?, s.optional("strides")?);
+    let mean = s.op(
+        "avg_pool",
+        args![x = squares, kernel_sizes = &sizes[..], strides = strides, pad_type = "custom", pad = &pad[..]],
+    )?;
+    let root = s.unary("sqrt", mean)?;
+    Ok(vec![s.with("mul", root, sizes.iter().map(|&size| size as f64).product::<f64>().sqrt())?])
+}
+
+/// What the sum at an output position of `avg_pool` is divided by. An overhang under `ceil_mode` never counts.
+pub fn divisor(conv: &Conv, position: usize, skips_padding: bool) -> usize {
+    let counted = |window: Window, position: usize| {
+        let (start, end) = (position * window.stride, window.pad_before + window.input);
+        let (first, last) =
+            if skips_padding { (window.pad_before, end) } else { (0, end + window.pad_after) };
+        (start + window.size).min(last).saturating_sub(start.max(first))
+    };
+    counted(conv.height, position / conv.width.output) * counted(conv.width, position % conv.width.output)
+}
+
 fn pool_type(call: &Call) -> Result<Vec<TensorType>> {
+    if volume::is_volume(call) {
+        return spelling::types(call);
+    }
     let (x, Conv { height, width, .. }) = (call.ty("x")?, geometry(call)?);
     Ok(vec![x.with_shape([&x.shape[..2], &[height.output, width.output][4 - x.rank()..]].concat())])
 }
@@ -77,10 +114,12 @@ fn pool_shares(call: &Call, mut visit: impl FnMut(usize, usize, f32)) -> Result<
         for (position, window) in sources.chunks_exact(conv.taps()).enumerate() {
             let (output, seen) = (index * conv.positions() + position, window.iter().flatten().copied());
             if takes_largest {
-                let largest = seen.reduce(|best, next| if inputs[next] > inputs[best] { next } else { best });
+                let largest = seen.reduce(|best, next| {
+                    if inputs[next] > inputs[best] || inputs[next].is_nan() { next } else { best }
+                });
                 largest.into_iter().for_each(|input| visit(output, index * plane + input, 1.0));
             } else {
-                let share = (if skips_padding { seen.clone().count() } else { window.len() } as f32).recip();
+                let share = (divisor(&conv, position, skips_padding) as f32).recip();
                 seen.for_each(|input| visit(output, index * plane + input, share));
             }
         }

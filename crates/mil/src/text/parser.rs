@@ -127,6 +127,7 @@ impl<'a> Scope<'a> {
         for declaration in declarations {
             op.results.push(self.define(cursor, declaration)?);
         }
+        self.function.adopt_attribute_operands(&mut op);
         if op.kind == "const" {
             self.take_constant(&mut op).map_err(|fault| cursor.error(&kind, fault))?;
         }

@@ -39,6 +39,23 @@ fn borrowed((name, literal): &(String, Literal)) -> (&str, &Literal) {
     (name, literal)
 }
 
+/// The attributes, operands among them, of a compressed weight in the form that has no arguments.
+fn operands_as_attributes<'a>(function: &'a Function, op: &'a Op) -> Option<Vec<(&'a str, &'a Literal)>> {
+    if !ops::has_operands_as_attributes(&op.kind, op.args.iter().map(|(name, _)| name.as_str())) {
+        return None;
+    }
+    let mut attributes: Vec<_> = op.attributes.iter().map(borrowed).collect();
+    for (name, values) in &op.args {
+        let [value] = values[..] else { return None };
+        attributes.push((name, function[value].constant.as_ref()?));
+    }
+    // `coremlc` sorts them, with the op's name in its place.
+    if op.args.is_sorted_by_key(|(name, _)| name) {
+        attributes.sort_by_key(|(name, _)| *name);
+    }
+    Some(attributes)
+}
+
 fn commas(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")
 }
@@ -60,6 +77,10 @@ impl Printer {
     fn op(&self, text: &mut String, function: &Function, op: &Op, level: usize) {
         if !op.results.is_empty() {
             *text += &(self.declarations(function, &op.results) + " = ");
+        }
+        if let Some(attributes) = operands_as_attributes(function, op) {
+            *text += &format!("{}(){}", op.kind, self.attributes(attributes.into_iter()));
+            return;
         }
         let args = op.args.iter().map(|(name, values)| {
             let list = commas(values.iter().map(|&value| match &function[value].constant {

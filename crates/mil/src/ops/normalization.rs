@@ -1,0 +1,109 @@
+//! The norms and reductions that are spelt in simpler ones.
+
+use super::spelling::Speller;
+use super::{OpDef, Param, attribute, option, tensor};
+use crate::{DType, Result, ValueId, args, ensure};
+
+const REDUCTION: &[Param] = &[tensor("x"), option("axes"), option("keep_dims")];
+
+pub(super) const OPS: &[OpDef] = &[
+    OpDef::composite(
+        "batch_norm",
+        &[
+            tensor("x"),
+            tensor("mean"),
+            tensor("variance"),
+            tensor("gamma").optional(),
+            tensor("beta").optional(),
+            option("epsilon"),
+        ],
+        batch_norm,
+    ),
+    OpDef::composite(
+        "instance_norm",
+        &[tensor("x"), tensor("gamma").optional(), tensor("beta").optional(), option("epsilon")],
+        instance_norm,
+    ),
+    OpDef::composite("l2_norm", &[tensor("x"), option("epsilon")], l2_norm),
+    OpDef::composite(
+        "local_response_norm",
+        &[tensor("x"), attribute("size"), option("alpha"), option("beta"), option("k")],
+        local_response_norm,
+    ),
+    OpDef::composite("reduce_l1_norm", REDUCTION, |s| Ok(vec![sum_of(s, "abs")?])),
+    OpDef::composite("reduce_sum_square", REDUCTION, |s| Ok(vec![sum_of(s, "square")?])),
+    OpDef::composite("reduce_log_sum", REDUCTION, |s| {
+        let sum = sum_of(s, "identity")?;
+        Ok(vec![s.op("log", args![x = sum, epsilon = 0f32])?])
+    }),
+];
+
+fn sum_of(s: &mut Speller, kind: &str) -> Result<ValueId> {
+    let (x, axes, keep_dims) = (s.get("x")?, s.optional("axes")?, s.optional("keep_dims")?);
+    let terms = s.unary(kind, x)?;
+    s.op("reduce_sum", args![x = terms, axes = axes, keep_dims = keep_dims])
+}
+
+/// Applies the operand `name`, if there is one, to each channel.
+fn adjust(s: &mut Speller, kind: &str, x: ValueId, name: &str) -> Result<ValueId> {
+    if !s.call.has(name) {
+        return Ok(x);
+    }
+    let y = s.per_channel(name, s.dtype(x))?;
+    s.binary(kind, x, y)
+}
+
+/// One scale and one shift for each channel, worked out in fp32 because a variance may be tiny.
+fn batch_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+    let (x, dtype, epsilon) = (s.get("x")?, s.call.float("x")?.dtype, s.call.number_or("epsilon", 1e-5)?);
+    let (mean, variance) = (s.per_channel("mean", DType::Fp32)?, s.per_channel("variance", DType::Fp32)?);
+    let scale = s.op("rsqrt", args![x = variance, epsilon = epsilon as f32])?;
+    let scale = adjust(s, "mul", scale, "gamma")?;
+    let shift = s.binary("mul", mean, scale)?;
+    let shift = s.with("mul", shift, -1.0)?;
+    let shift = adjust(s, "add", shift, "beta")?;
+    let (scale, shift) = (s.cast(scale, dtype)?, s.cast(shift, dtype)?);
+    let scaled = s.binary("mul", x, scale)?;
+    Ok(vec![s.binary("add", scaled, shift)?])
+}
+
+fn spatial_shape(s: &Speller) -> Result<Vec<usize>> {
+    let shape = &s.call.float("x")?.shape;
+    ensure!(shape.len() >= 3, "`x` needs at least 3 axes, but is {shape:?}");
+    Ok(shape.clone())
+}
+
+fn instance_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+    let axes: Vec<_> = (2..spatial_shape(s)?.len()).collect();
+    let (x, epsilon) = (s.get("x")?, s.optional("epsilon")?);
+    let bare = s.op("layer_norm", args![x = x, axes = &axes[..], epsilon = epsilon])?;
+    let scaled = adjust(s, "mul", bare, "gamma")?;
+    Ok(vec![adjust(s, "add", scaled, "beta")?])
+}
+
+/// An `rms_norm`, for which lowering has a form whose squares cannot overflow.
+fn l2_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+    let (x, shape) = (s.get("x")?, spatial_shape(s)?);
+    let first = shape.len() - 3;
+    let (count, axes) = (shape[first..].iter().product::<usize>() as f64, [first, first + 1, first + 2]);
+    let epsilon = s.call.number_or("epsilon", 1e-6)? / count.max(1.0);
+    let bare = s.op("rms_norm", args![x = x, axes = axes, epsilon = epsilon as f32])?;
+    Ok(vec![s.with("mul", bare, count.sqrt().recip())?])
+}
+
+fn local_response_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+    let (call, x, shape) = (s.call, s.get("x")?, spatial_shape(s)?);
+    let size = call.positive_or("size", 1)?;
+    let squares = s.unary("square", x)?;
+    let channels_as_rows = s.reshape(squares, &[shape[0], 1, shape[1], shape[2..].iter().product()])?;
+    let pad = [size / 2, (size - 1) / 2, 0, 0];
+    let mean = s.op(
+        "avg_pool",
+        args![x = channels_as_rows, kernel_sizes = [size, 1], pad_type = "custom", pad = pad],
+    )?;
+    let mean = s.reshape(mean, &shape)?;
+    let scaled = s.with("mul", mean, call.number_or("alpha", 1e-4)?)?;
+    let base = s.with("add", scaled, call.number_or("k", 1.0)?)?;
+    let factor = s.with("pow", base, -call.number_or("beta", 0.75)?)?;
+    Ok(vec![s.binary("mul", x, factor)?])
+}

@@ -1,0 +1,248 @@
+//! LSTM, GRU and plain recurrent layers, spelt by unrolling.
+//!
+//! `x` is `[steps, batch, inputs]`. The input's share in every gate is one product over all steps.
+
+use super::activation::hard_sigmoid;
+use super::spelling::Speller;
+use super::{Call, OpDef, Param, option, tensor};
+use crate::{Result, TensorType, ValueId, args, bail, ensure};
+
+/// The longest sequence that is unrolled.
+pub const MAX_STEPS: usize = 16_384;
+
+macro_rules! layer {
+    ($name:literal, $($param:expr),*) => {{
+        const PARAMS: &[Param] = &[
+            tensor("x"), tensor("initial_h"), tensor("weight_ih"), tensor("weight_hh"), tensor("bias").optional(),
+            option("direction"), option("output_sequence"), option("activation"), $($param),*
+        ];
+        OpDef::composite($name, PARAMS, unroll).with_types(layer_type).with_macs(|call| {
+            let (layer, rows) = (Layer::of(call)?, call.ty("x")?.rows());
+            Ok(layer.passes.len() * rows * (call.ty("weight_ih")?.count() + call.ty("weight_hh")?.count()))
+        })
+    }};
+}
+
+pub(super) const OPS: &[OpDef] = &[
+    layer!("rnn",),
+    layer!("gru", option("recurrent_activation"), option("reset_after"), tensor("input_bias").optional()),
+    layer!(
+        "lstm",
+        tensor("initial_c"),
+        tensor("peephole").optional(),
+        tensor("weight_ih_back").optional(),
+        tensor("weight_hh_back").optional(),
+        tensor("bias_back").optional(),
+        tensor("peephole_back").optional(),
+        option("recurrent_activation"),
+        option("cell_activation"),
+        option("clip")
+    ),
+];
+
+struct Layer {
+    steps: usize,
+    batch: usize,
+    hidden: usize,
+    /// For each direction, how its weights' names end, and whether it runs backward.
+    passes: &'static [(&'static str, bool)],
+}
+
+impl Layer {
+    fn of(call: &Call) -> Result<Self> {
+        let (x, kind) = (call.float("x")?, call.op.kind.as_str());
+        let [steps @ (1..), batch, inputs] = x.shape[..] else {
+            bail!("`x` must be [steps, batch, inputs] with at least one step, not {:?}", x.shape)
+        };
+        ensure!(
+            steps <= MAX_STEPS,
+            "the sequence has {steps} steps; the limit is {MAX_STEPS}, so run it in parts"
+        );
+        let passes: &[_] = match call.text_or("direction", "forward")? {
+            "forward" => &[("", false)],
+            "reverse" => &[("", true)],
+            "bidirectional" if kind == "lstm" => &[("", false), ("_back", true)],
+            other => {
+                bail!("`direction` must be forward, reverse or, for an lstm, bidirectional, not {other:?}")
+            }
+        };
+        let hidden = call.ty("weight_hh")?.width();
+        let rows = hidden
+            * if kind == "lstm" {
+                4
+            } else if kind == "gru" {
+                3
+            } else {
+                1
+            };
+        for (suffix, _) in passes {
+            for (stem, shape) in [("weight_ih", [rows, inputs]), ("weight_hh", [rows, hidden])] {
+                let name = format!("{stem}{suffix}");
+                call.id(&name).and(call.check_optional(&name, &shape))?;
+            }
+            call.check_optional(&format!("bias{suffix}"), &[rows])?;
+            call.check_optional(&format!("peephole{suffix}"), &[3 * hidden])?;
+        }
+        call.check_optional("input_bias", &[rows])?;
+        call.check_optional("initial_h", &[batch, passes.len() * hidden])?;
+        call.check_optional("initial_c", &[batch, passes.len() * hidden])?;
+        Ok(Self { steps, batch, hidden, passes })
+    }
+}
+
+fn layer_type(call: &Call) -> Result<Vec<TensorType>> {
+    let (x, Layer { steps, batch, hidden, passes }) = (call.ty("x")?, Layer::of(call)?);
+    let (kept, width) = (if call.flag("output_sequence")? { steps } else { 1 }, passes.len() * hidden);
+    let mut types = vec![x.with_shape([kept, batch, width]), x.with_shape([batch, width])];
+    types.extend(call.has("initial_c").then(|| x.with_shape([batch, width])));
+    Ok(types)
+}
+
+fn unroll(s: &mut Speller) -> Result<Vec<ValueId>> {
+    let layer @ Layer { batch, hidden, passes, .. } = Layer::of(&s.call)?;
+    let mut by_pass = Vec::new();
+    for index in 0..passes.len() {
+        let (states, cell) = one_direction(s, &layer, index)?;
+        let last = states[states.len() - 1];
+        let mut kept = if s.call.flag("output_sequence")? { states } else { vec![last] };
+        if passes[index].1 {
+            kept.reverse();
+        }
+        let (count, joined) = (kept.len(), s.concat(kept, 0)?);
+        by_pass.push(
+            [s.reshape(joined, &[count, batch, hidden])?, last].into_iter().chain(cell).collect::<Vec<_>>(),
+        );
+    }
+    let join = |result: usize| {
+        s.concat(by_pass.iter().map(|results| results[result]).collect(), if result == 0 { 2 } else { 1 })
+    };
+    (0..by_pass[0].len()).map(join).collect()
+}
+
+/// What a step needs besides its input and the state.
+struct Cell {
+    hidden: usize,
+    weight: ValueId,
+    /// Added to the hidden state's product, where that differs from adding it to the input's.
+    bias: Option<ValueId>,
+    peephole: Option<ValueId>,
+}
+
+/// The hidden state after each step, in the order of running, and an LSTM's last cell state.
+fn one_direction(s: &mut Speller, layer: &Layer, index: usize) -> Result<(Vec<ValueId>, Option<ValueId>)> {
+    let (&Layer { steps, batch, hidden, .. }, (suffix, backward)) = (layer, layer.passes[index]);
+    let (x, ty) = (s.get("x")?, s.call.ty("x")?);
+    let operand =
+        |s: &mut Speller, name: &str| s.optional(name)?.map(|value| s.cast(value, ty.dtype)).transpose();
+    let initial = |s: &mut Speller, name| {
+        operand(s, name)?.map(|state| s.narrow(state, 1, index * hidden, hidden)).transpose()
+    };
+    let (mut h, mut c) = (initial(s, "initial_h")?.unwrap_or(x), initial(s, "initial_c")?);
+    let mut cell = Cell {
+        hidden,
+        weight: s.get(&format!("weight_hh{suffix}"))?,
+        bias: operand(s, &format!("bias{suffix}"))?,
+        peephole: operand(s, &format!("peephole{suffix}"))?,
+    };
+    let input_bias = match operand(s, "input_bias")? {
+        None if !s.call.flag("reset_after")? => cell.bias.take(),
+        own => own,
+    };
+    let (rows, weight) = (s.reshape(x, &[steps * batch, ty.width()])?, s.get(&format!("weight_ih{suffix}"))?);
+    let inputs = s.op("linear", args![x = rows, weight = weight, bias = input_bias])?;
+    let mut states = Vec::new();
+    for step in 0..steps {
+        let input = s.narrow(inputs, 0, if backward { steps - 1 - step } else { step } * batch, batch)?;
+        h = match &mut c {
+            Some(c) => cell.lstm(s, input, h, c)?,
+            None if s.call.op.kind == "gru" => cell.gru(s, input, h)?,
+            None => {
+                let sum = cell.sums(s, input, h)?;
+                activate(s, sum, "activation")?
+            }
+        };
+        states.push(h);
+    }
+    Ok((states, c))
+}
+
+fn activate(s: &mut Speller, x: ValueId, name: &str) -> Result<ValueId> {
+    match s
+        .call
+        .text_or(name, if name == "recurrent_activation" { "sigmoid" } else { "tanh" })?
+        .to_lowercase()
+        .as_str()
+    {
+        kind @ ("sigmoid" | "tanh" | "relu") => s.unary(kind, x),
+        "scaled_tanh" => s.unary("tanh", x),
+        "hard_sigmoid" => hard_sigmoid(s, x, 0.2, 0.5),
+        "linear" => Ok(x),
+        other => {
+            bail!("`{name}` must be sigmoid, tanh, relu, scaled_tanh, hard_sigmoid or linear, not {other:?}")
+        }
+    }
+}
+
+impl Cell {
+    fn sums(&self, s: &mut Speller, input: ValueId, h: ValueId) -> Result<ValueId> {
+        let product = s.op("linear", args![x = h, weight = self.weight, bias = self.bias])?;
+        s.binary("add", product, input)
+    }
+
+    /// One gate's part of an axis that holds all the gates.
+    fn part(&self, s: &mut Speller, all: ValueId, axis: usize, gate: usize) -> Result<ValueId> {
+        s.narrow(all, axis, gate * self.hidden, self.hidden)
+    }
+
+    /// The gates are input, forget, output and cell.
+    fn lstm(&self, s: &mut Speller, input: ValueId, h: ValueId, c: &mut ValueId) -> Result<ValueId> {
+        let sums = self.sums(s, input, h)?;
+        let gate = |s: &mut Speller, index: usize, c: ValueId| {
+            let mut sum = self.part(s, sums, 1, index)?;
+            if let Some(peephole) = self.peephole {
+                let weights = self.part(s, peephole, 0, index)?;
+                let glimpse = s.binary("mul", c, weights)?;
+                sum = s.binary("add", sum, glimpse)?;
+            }
+            activate(s, sum, "recurrent_activation")
+        };
+        let (admit, keep, candidate) = (gate(s, 0, *c)?, gate(s, 1, *c)?, self.part(s, sums, 1, 3)?);
+        let candidate = activate(s, candidate, "cell_activation")?;
+        let (kept, admitted) = (s.binary("mul", keep, *c)?, s.binary("mul", admit, candidate)?);
+        *c = s.binary("add", kept, admitted)?;
+        if s.call.has("clip") {
+            let limit = s.call.number_or("clip", 0.0)?;
+            *c = s.clip(*c, -limit, limit)?;
+        }
+        let (show, content) = (gate(s, 2, *c)?, activate(s, *c, "activation")?);
+        s.binary("mul", show, content)
+    }
+
+    /// The gates are reset, candidate and update.
+    fn gru(&self, s: &mut Speller, input: ValueId, h: ValueId) -> Result<ValueId> {
+        let product = |s: &mut Speller, gate: usize, h: ValueId| {
+            let weight = self.part(s, self.weight, 0, gate)?;
+            let bias = self.bias.map(|bias| self.part(s, bias, 0, gate)).transpose()?;
+            s.op("linear", args![x = h, weight = weight, bias = bias])
+        };
+        let finish = |s: &mut Speller, gate: usize, product: ValueId, activation: &str| {
+            let input = self.part(s, input, 1, gate)?;
+            let sum = s.binary("add", product, input)?;
+            activate(s, sum, activation)
+        };
+        let (reset, update) = (product(s, 0, h)?, product(s, 2, h)?);
+        let (reset, update) =
+            (finish(s, 0, reset, "recurrent_activation")?, finish(s, 2, update, "recurrent_activation")?);
+        let remembered = if s.call.flag("reset_after")? {
+            let whole = product(s, 1, h)?;
+            s.binary("mul", reset, whole)?
+        } else {
+            let kept = s.binary("mul", reset, h)?;
+            product(s, 1, kept)?
+        };
+        let candidate = finish(s, 1, remembered, "activation")?;
+        let change = s.binary("sub", h, candidate)?;
+        let change = s.binary("mul", update, change)?;
+        s.binary("add", candidate, change)
+    }
+}
