@@ -170,7 +170,7 @@ pub fn load(folder: &Path) -> Result<Source> {
         program.functions.split_off(portable.ok_or_else(|| damaged(folder, "host steps are missing"))?);
     let host_functions =
         host_functions.iter().map(|function| passes::fix_shapes(function, &[])).collect::<Result<_>>()?;
-    let plan = Plan { chip: manifest.chip, programs, host_functions, entries: manifest.entries };
+    let plan = Plan::new(manifest.chip, programs, host_functions, manifest.entries);
     plan.validate().map_err(|error| damaged(folder, error))?;
     let language = manifest.language.map(|Limits { context, max_context }| Language {
         folder: folder.into(),

@@ -17,4 +17,4 @@ mod validate;
 pub use chip::{Chip, Tier};
 pub use lower::LANES;
 pub use plan::Plan;
-pub use planner::{PlanOptions, Veto, plan, plan_as_is};
+pub use planner::{PlanOptions, Veto, lower_alone, plan, plan_as_is};

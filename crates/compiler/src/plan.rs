@@ -3,7 +3,7 @@
 //! The serialised form of [`Entry`] is part of `plan.json`, which users keep: extend it, never change it.
 
 use anekit_mil::device::Source;
-use anekit_mil::{Function, TensorType};
+use anekit_mil::{Function, Origin, TensorType};
 use serde::{Deserialize, Serialize};
 
 use crate::Chip;
@@ -15,6 +15,19 @@ pub struct Plan {
     pub host_functions: Vec<Function>,
     /// The ways to call the plan. They share states of the same name.
     pub entries: Vec<Entry>,
+    /// For each program, every run of portable ops that was lowered to it. Empty in a plan that was loaded
+    /// or taken as it is.
+    pub sources: Vec<Vec<Run>>,
+}
+
+/// The portable ops that one engine step came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub entry: usize,
+    /// Indices in `body.ops` of the entry's function, in order.
+    pub ops: Vec<usize>,
+    /// How many numbered layers the ops belong to.
+    pub layers: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,6 +38,8 @@ pub struct Entry {
     pub steps: Vec<Step>,
     pub engine_macs: u64,
     pub host_macs: u64,
+    #[serde(skip)]
+    pub repairs: Vec<Repair>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,15 +53,52 @@ pub struct Named {
 #[serde(tag = "on", rename_all = "snake_case")]
 pub enum Step {
     /// Runs a host function, whose inputs and outputs are named as the entry's values are.
-    Host {
-        function: usize,
-        ops: Vec<HostOp>,
-    },
+    Host { function: usize, ops: Vec<HostOp> },
     Engine {
         program: usize,
         inputs: Vec<Binding>,
         outputs: Vec<Binding>,
+        #[serde(skip)]
+        trace: Trace,
     },
+}
+
+/// How an engine step answers to the portable graph. Empty in a plan that was loaded.
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    /// One for each of the program's computations, in order.
+    pub ops: Vec<Served>,
+    pub taps: Vec<Tap>,
+}
+
+/// The portable op that one of the engine's was made for.
+#[derive(Clone, Debug)]
+pub struct Served {
+    /// The name of its first result.
+    pub value: String,
+    pub origin: Origin,
+}
+
+/// Where a portable value can be read inside a program.
+#[derive(Clone, Debug)]
+pub struct Tap {
+    pub value: Named,
+    /// The names of the engine's values that hold it.
+    pub tiles: Vec<String>,
+    /// As in [`View::Channels`]; with `None`, the elements are in their own order.
+    pub rows: Option<usize>,
+    /// It is a mask, or masked scores, so numbers below the range of fp16 are clamped on purpose.
+    pub saturates: bool,
+}
+
+/// A change to an op that the chip would have rejected or got wrong as it was written.
+#[derive(Clone, Debug)]
+pub struct Repair {
+    pub value: String,
+    pub op: String,
+    pub origin: Origin,
+    pub rule: &'static str,
+    pub action: &'static str,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,6 +122,8 @@ pub struct Binding {
 pub enum View {
     /// The value's elements in their own order.
     Plain,
+    /// As `Plain`, for a mask that is added to scores: whatever is below the range of fp16 becomes its least number.
+    Saturated,
     /// The value as a matrix of `rows` rows, transposed: the port is `[1, channels, 1, lanes]` and holds the
     /// columns from `first_channel` on. Lanes past `rows` are padding.
     Channels { rows: usize, first_channel: usize },
@@ -83,6 +137,18 @@ pub enum View {
     CacheUpdate { positions: String },
     /// The largest magnitude that the program met, whatever the value named: infinite after an overflow.
     Peak,
+}
+
+impl Plan {
+    /// A plan that was stored, or one to be filled.
+    pub fn new(
+        chip: Chip,
+        programs: Vec<Source>,
+        host_functions: Vec<Function>,
+        entries: Vec<Entry>,
+    ) -> Self {
+        Self { chip, programs, host_functions, entries, sources: Vec::new() }
+    }
 }
 
 impl Entry {
@@ -109,5 +175,12 @@ impl Entry {
 impl Named {
     pub fn of(function: &Function, value: anekit_mil::ValueId) -> Self {
         Self { name: function[value].name.clone(), ty: function.ty(value).clone() }
+    }
+}
+
+impl Served {
+    pub fn of(function: &Function, op: &anekit_mil::Op) -> Self {
+        let value = op.results.first().map(|&result| function[result].name.clone()).unwrap_or_default();
+        Self { value, origin: op.origin.clone() }
     }
 }

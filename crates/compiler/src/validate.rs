@@ -29,7 +29,7 @@ impl Plan {
                             .map(|&output| (function[output].name.clone(), function.ty(output).clone())),
                     );
                 }
-                Step::Engine { program, inputs, outputs } => {
+                Step::Engine { program, inputs, outputs, .. } => {
                     ensure!(*program < self.programs.len(), "a program is missing");
                     for binding in inputs.iter().chain(outputs) {
                         let counts = [&binding.port, &binding.value]
@@ -81,7 +81,7 @@ impl Values {
     fn can_fill(&self, Binding { port, value, view }: &Binding) -> bool {
         let (is_made, is_half) = (self.require(value).is_ok(), port.ty.dtype == DType::Fp16);
         match view {
-            View::Plain => is_made && port.ty.count() == value.ty.count(),
+            View::Plain | View::Saturated => is_made && port.ty.count() == value.ty.count(),
             View::Channels { rows, first_channel } => {
                 is_made
                     && (1..=port.ty.width()).contains(rows)

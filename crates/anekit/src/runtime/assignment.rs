@@ -34,7 +34,7 @@ impl Assignment {
         let mut sides = Vec::new();
         for (index, entry) in plan.entries.iter().enumerate() {
             for step in &entry.steps {
-                if let Step::Engine { program, inputs, outputs } = step {
+                if let Step::Engine { program, inputs, outputs, .. } = step {
                     sides.extend([
                         (index, &ports[*program].inputs, inputs),
                         (index, &ports[*program].outputs, outputs),

@@ -12,6 +12,7 @@ mod forms;
 mod movement;
 mod products;
 mod range;
+mod record;
 mod reductions;
 
 use std::collections::{HashMap, HashSet};
@@ -22,9 +23,10 @@ use anekit_mil::{Builder, Context, Function, Op, Result, ValueId, bail, ensure};
 pub(crate) use emit::to_fp16;
 use forms::{Form, Forms};
 use range::Range;
+use record::Record;
 
 use crate::PlanOptions;
-use crate::plan::Binding;
+use crate::plan::{Binding, Repair, Trace};
 use crate::rules::{self, Severity};
 
 /// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
@@ -71,6 +73,8 @@ pub struct Lowered {
     pub function: Function,
     pub inputs: Vec<Binding>,
     pub outputs: Vec<Binding>,
+    pub trace: Trace,
+    pub repairs: Vec<Repair>,
 }
 
 struct Lowerer<'a, 'k> {
@@ -85,10 +89,11 @@ struct Lowerer<'a, 'k> {
     magnitudes: Vec<ValueId>,
     /// Only shapes matter, so large weights are not prepared.
     is_trial: bool,
+    record: Record<'a>,
 }
 
 /// Why an op cannot run on the engine, if it cannot.
-pub fn obstacle(knowledge: &mut Knowledge, op: &Op) -> Option<String> {
+pub fn obstacle<'a>(knowledge: &mut Knowledge<'a>, op: &'a Op) -> Option<String> {
     let chip = knowledge.options.chip;
     let lowered = match Lowerer::new(knowledge, true).op_alone(op) {
         Ok(lowered) => lowered,
@@ -101,7 +106,7 @@ pub fn obstacle(knowledge: &mut Knowledge, op: &Op) -> Option<String> {
 }
 
 /// Makes one program of ops that have no [`obstacle`].
-pub fn lower(knowledge: &mut Knowledge, ops: &[&Op], outputs: &[ValueId]) -> Result<Lowered> {
+pub fn lower<'a>(knowledge: &mut Knowledge<'a>, ops: &[&'a Op], outputs: &[ValueId]) -> Result<Lowered> {
     let source = knowledge.source;
     let mut lowerer = Lowerer::new(knowledge, false);
     for op in ops {
@@ -119,22 +124,32 @@ pub fn lower(knowledge: &mut Knowledge, ops: &[&Op], outputs: &[ValueId]) -> Res
 
 impl<'a, 'k> Lowerer<'a, 'k> {
     fn new(knowledge: &'k mut Knowledge<'a>, is_trial: bool) -> Self {
-        let (forms, made, inputs, outputs, magnitudes) = Default::default();
-        Self { knowledge, builder: Builder::new("main"), forms, made, inputs, outputs, magnitudes, is_trial }
+        let (forms, made, inputs, outputs, magnitudes, record) = Default::default();
+        Self {
+            knowledge,
+            builder: Builder::new("main"),
+            forms,
+            made,
+            inputs,
+            outputs,
+            magnitudes,
+            is_trial,
+            record,
+        }
     }
 
     fn source(&self) -> &'a Function {
         self.knowledge.source
     }
 
-    fn op_alone(mut self, op: &Op) -> Result<Lowered> {
+    fn op_alone(mut self, op: &'a Op) -> Result<Lowered> {
         self.op(op)?;
         self.export(op.results[0])?;
         Ok(self.finish())
     }
 
-    fn op(&mut self, op: &Op) -> Result<()> {
-        self.builder.origin = op.origin.clone();
+    fn op(&mut self, op: &'a Op) -> Result<()> {
+        self.serve(op);
         let call = &Call::new(self.source(), op);
         let result = call.result_type();
         ensure!(result.dtype.is_float(), "the engine has no {} arithmetic", result.dtype);
@@ -167,7 +182,14 @@ impl<'a, 'k> Lowerer<'a, 'k> {
     }
 
     fn finish(self) -> Lowered {
-        let function = crate::passes::prune(&self.builder.finish());
-        Lowered { function: emit::with_name_attributes(function), inputs: self.inputs, outputs: self.outputs }
+        let function = crate::passes::prune(self.builder.function());
+        let (trace, repairs) = (self.trace(&function), self.record.repairs);
+        Lowered {
+            function: emit::with_name_attributes(function),
+            inputs: self.inputs,
+            outputs: self.outputs,
+            trace,
+            repairs,
+        }
     }
 }

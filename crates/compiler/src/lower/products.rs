@@ -186,6 +186,7 @@ impl Lowerer<'_, '_> {
         geometry: Vec<(&str, Arg)>,
         bias: Option<Tensor>,
     ) -> Result<ValueId> {
+        self.repaired("R-MAC-RANGE", "it is scaled so that no sum overflows and small products count");
         let mut y = self.emit("conv", [geometry, args![x = input.value, weight = kernel]].concat())?;
         // Shrink before the divisor and grow after it, so that only a result beyond fp16 can overflow.
         y = self.scale(y, scale.recip().min(1.0))?;

@@ -2,6 +2,7 @@
 
 mod partition;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anekit_mil::blob::{self, WEIGHT_FILE};
@@ -10,7 +11,7 @@ use anekit_mil::ops::Call;
 use anekit_mil::{Context, Function, Op, Program, Result, ValueId, ensure, text};
 
 use crate::lower::{self, Knowledge};
-use crate::plan::{Binding, Entry, HostOp, Named, Plan, Step, View};
+use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, Served, Step, Trace, View};
 use crate::{Chip, passes, rules};
 
 /// Says why an op must stay on the host although it can be lowered, if it must.
@@ -21,6 +22,8 @@ pub struct PlanOptions {
     pub chip: Chip,
     /// By default, as few as keep a model's layers within five programs, and at least three.
     pub layers_per_program: Option<usize>,
+    /// The most portable ops in one program.
+    pub ops_per_program: Option<usize>,
     /// Use the engine even for work too small to repay a dispatch.
     pub force_engine: bool,
     /// The outputs only feed a softmax, so each row may be shifted to where fp16 is most exact.
@@ -33,14 +36,21 @@ pub struct PlanOptions {
 impl PlanOptions {
     pub fn new(chip: Chip) -> Self {
         let (force_engine, outputs_are_logits, training, vetoes) = Default::default();
-        Self { chip, layers_per_program: None, force_engine, outputs_are_logits, training, vetoes }
+        Self {
+            chip,
+            layers_per_program: None,
+            ops_per_program: None,
+            force_engine,
+            outputs_are_logits,
+            training,
+            vetoes,
+        }
     }
 }
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).
 pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
-    let mut plan =
-        Plan { chip: options.chip, programs: Vec::new(), host_functions: Vec::new(), entries: Vec::new() };
+    let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
     for function in functions {
         let mut entry = entry(function);
         let mut knowledge = Knowledge::new(function, options);
@@ -56,7 +66,15 @@ pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
                     let lowered = lower::lower(&mut knowledge, &part.ops, &part.outputs)?;
                     rules::enforce(&lowered.function, options.chip)?;
                     let program = plan.add_program(Program::new(vec![lowered.function]));
-                    Step::Engine { program, inputs: lowered.inputs, outputs: lowered.outputs }
+                    plan.sources.resize(plan.programs.len(), Vec::new());
+                    plan.sources[program].push(run(function, plan.entries.len(), &part.ops));
+                    entry.repairs.extend(lowered.repairs);
+                    Step::Engine {
+                        program,
+                        inputs: lowered.inputs,
+                        outputs: lowered.outputs,
+                        trace: lowered.trace,
+                    }
                 }
             };
             entry.steps.push(step);
@@ -64,6 +82,32 @@ pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
         plan.entries.push(entry);
     }
     Ok(plan)
+}
+
+/// One program of just these ops, given by their indices in `body.ops`, to find which of them a compiler rejects.
+/// It returns every result that none of them uses.
+pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) -> Result<Source> {
+    let ops: Vec<_> = ops.iter().map(|&index| &function.body.ops[index]).collect();
+    let used: HashSet<_> = ops.iter().flat_map(|op| op.operands()).collect();
+    let outputs: Vec<_> =
+        ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
+    let lowered = lower::lower(&mut Knowledge::new(function, options), &ops, &outputs)?;
+    let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
+    let program = plan.add_program(Program::new(vec![lowered.function]));
+    Ok(plan.programs.swap_remove(program))
+}
+
+fn run(function: &Function, entry: usize, ops: &[&Op]) -> Run {
+    let members: HashSet<_> = ops.iter().map(|&op| std::ptr::from_ref(op)).collect();
+    let all = function.body.ops.iter().enumerate();
+    Run {
+        entry,
+        ops: all
+            .filter(|(_, op)| members.contains(&std::ptr::from_ref(*op)))
+            .map(|(index, _)| index)
+            .collect(),
+        layers: ops.iter().filter_map(|op| op.origin.layer).collect::<HashSet<_>>().len(),
+    }
 }
 
 /// A plan that hands a function to the engine unchanged, but for its weights, which go into one file.
@@ -78,7 +122,7 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
         "the engine needs every shape fixed (R-STATIC); run without --as-is to have that done"
     );
     rules::enforce(function, chip)?;
-    let mut plan = Plan { chip, programs: Vec::new(), host_functions: Vec::new(), entries: Vec::new() };
+    let mut plan = Plan::new(chip, Vec::new(), Vec::new(), Vec::new());
     let functions = vec![Function { name: "main".into(), ..function.clone() }];
     let program = plan.add_program(Program {
         functions,
@@ -92,7 +136,14 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
             .collect()
     };
     let mut entry = Entry { engine_macs: macs(function, function.computations()), ..entry(fixed) };
-    entry.steps.push(Step::Engine { program, inputs: bind(&entry.inputs), outputs: bind(&entry.outputs) });
+    let trace =
+        Trace { ops: function.computations().map(|op| Served::of(function, op)).collect(), taps: Vec::new() };
+    entry.steps.push(Step::Engine {
+        program,
+        inputs: bind(&entry.inputs),
+        outputs: bind(&entry.outputs),
+        trace,
+    });
     plan.entries.push(entry);
     Ok(plan)
 }
@@ -105,6 +156,7 @@ fn entry(function: &Function) -> Entry {
         steps: Vec::new(),
         engine_macs: 0,
         host_macs: 0,
+        repairs: Vec::new(),
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Part<'a> {
 
 pub fn partition<'a>(
     function: &'a Function,
-    knowledge: &mut Knowledge,
+    knowledge: &mut Knowledge<'a>,
     options: &PlanOptions,
 ) -> Result<Vec<Part<'a>>> {
     let ops: Vec<_> = function.computations().collect();
@@ -129,7 +129,9 @@ fn programs<'a>(
         parts.last_mut().expect("one was just added").ops.extend(group);
         (layers, bytes) = (layers + usize::from(is_layer), bytes + group_bytes);
     }
-    parts
+    let most_ops = options.ops_per_program.unwrap_or(usize::MAX).max(1);
+    let capped = parts.iter().flat_map(|part| part.ops.chunks(most_ops));
+    capped.map(|ops| Part { ops: ops.to_vec(), outputs: Vec::new(), host_reasons: None }).collect()
 }
 
 fn assign_outputs(function: &Function, parts: &mut Vec<Part>) {

@@ -1,0 +1,67 @@
+//! What a program was made from: the op that each of its own serves, where values can be read, and repairs.
+
+use std::collections::{HashMap, HashSet};
+
+use anekit_mil::{Function, Op, ValueId};
+
+use super::Lowerer;
+use super::forms::Form;
+use crate::plan::{Named, Repair, Served, Tap, Trace};
+
+/// The ops that have been lowered, each with the number of engine values that there were before it.
+#[derive(Default)]
+pub struct Record<'a> {
+    turns: Vec<(usize, &'a Op)>,
+    pub repairs: Vec<Repair>,
+}
+
+impl<'a> Lowerer<'a, '_> {
+    /// Charges what is emitted from now on to `op`.
+    pub(super) fn serve(&mut self, op: &'a Op) {
+        self.builder.origin = op.origin.clone();
+        self.record.turns.push((self.builder.function().values.len(), op));
+    }
+
+    /// Notes that the op being lowered would have fallen foul of `rule` as it was written.
+    pub(super) fn repaired(&mut self, rule: &'static str, action: &'static str) {
+        let Some(&(_, op)) = self.record.turns.last() else { return };
+        let Served { value, origin } = Served::of(self.source(), op);
+        let mut its_own = self.record.repairs.iter().rev().take_while(|repair| repair.value == value);
+        if !its_own.any(|repair| repair.rule == rule) {
+            self.record.repairs.push(Repair { value, op: op.kind.clone(), origin, rule, action });
+        }
+    }
+
+    /// `finished` is the builder's function after pruning, which keeps names.
+    pub(super) fn trace(&self, finished: &Function) -> Trace {
+        let (built, source) = (self.builder.function(), self.source());
+        let positions: HashMap<_, _> = built
+            .values
+            .iter()
+            .enumerate()
+            .map(|(position, value)| (value.name.as_str(), position))
+            .collect();
+        let served = |op: &Op| {
+            let position = positions[finished[op.results[0]].name.as_str()];
+            let turn = self.record.turns.partition_point(|&(first, _)| first <= position);
+            Served::of(source, self.record.turns[turn - 1].1)
+        };
+        let computed: HashSet<_> = finished.computations().map(|op| &finished[op.results[0]].name).collect();
+        let tap = |&value: &ValueId| {
+            self.forms.get(&value)?.iter().find_map(|form| {
+                let (tiles, rows) = match form {
+                    Form::Plain(tensor) => (vec![*tensor], None),
+                    Form::Channels { rows, tiles } => (tiles.clone(), Some(*rows)),
+                };
+                let tiles: Vec<_> = tiles.iter().map(|&tile| built[tile].name.clone()).collect();
+                let saturates = false;
+                let is_kept = tiles.iter().all(|tile| computed.contains(tile));
+                is_kept.then(|| Tap { value: Named::of(source, value), tiles, rows, saturates })
+            })
+        };
+        let mut seen = HashSet::new();
+        let results =
+            self.record.turns.iter().flat_map(|(_, op)| &op.results).filter(|&&value| seen.insert(value));
+        Trace { ops: finished.computations().map(served).collect(), taps: results.filter_map(tap).collect() }
+    }
+}
