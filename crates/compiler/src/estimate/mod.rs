@@ -1,1 +1,63 @@
-//! Predicts how long a program takes on the engine.
+//! Predicts time and energy on the engine, from a small physical model that is fitted to published timings.
+//!
+//! A program costs one dispatch, and each op in it the slower of its arithmetic and its memory traffic.
+//! [`work`] counts those, and [`machine`] prices them. No figure from here is a measurement.
+
+mod constants;
+#[cfg(test)]
+mod fit;
+mod machine;
+mod published;
+mod work;
+
+use anekit_mil::ops::Call;
+use anekit_mil::{Function, Op};
+
+use crate::Chip;
+pub use machine::{Machine, Route, Time};
+pub use published::{Published, rated_tops};
+pub use work::{Work, is_in_notch, work};
+
+/// Nobody has timed our `cpu` engine on a Mac, so the host's speeds are round guesses for one fast core.
+const HOST_MACS_PER_MS: f64 = 50e6;
+const HOST_BYTES_PER_MS: f64 = 30e6;
+const HOST_OP_MS: f64 = 0.001;
+
+/// The fixed cost of running a program.
+pub fn dispatch_ms(chip: Chip) -> f64 {
+    Machine::of(chip).dispatch_ms(Route::InMemory)
+}
+
+/// The time that `ops` take inside one program, without its dispatch.
+pub fn engine_ms(function: &Function, ops: &[&Op], chip: Chip) -> f64 {
+    let machine = Machine::of(chip);
+    work(function, ops, &function.body.outputs).iter().map(|work| machine.time(work).ms).sum()
+}
+
+/// The time that the host takes to copy bytes into or out of a surface.
+pub fn copy_ms(bytes: usize, chip: Chip) -> f64 {
+    Machine::of(chip).copy_ms(bytes as f64)
+}
+
+/// The time that `ops` take on the host.
+pub fn host_ms(function: &Function, ops: &[&Op]) -> f64 {
+    let op_ms = |op: &&Op| {
+        // A lookup reads only the rows that it returns.
+        let read = op.operands().filter(|_| !op.kind.starts_with("gather"));
+        let types = read.chain(op.results.iter().copied()).filter_map(|value| function[value].ty.tensor());
+        let bytes: usize = types.map(|ty| ty.dtype.bytes(ty.count())).sum();
+        HOST_OP_MS
+            + host_stream_ms(bytes as f64).max(Call::new(function, op).macs() as f64 / HOST_MACS_PER_MS)
+    };
+    ops.iter().filter(|op| !work::is_free(&op.kind)).map(op_ms).sum()
+}
+
+/// The time that the host takes to pass once over this many bytes.
+pub fn host_stream_ms(bytes: f64) -> f64 {
+    bytes / HOST_BYTES_PER_MS
+}
+
+/// Nine in ten published times lie between these multiples of their cross-validated prediction.
+pub fn interval() -> [f64; 2] {
+    constants::fitted_interval()
+}
