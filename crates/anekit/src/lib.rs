@@ -36,6 +36,7 @@ mod job;
 mod language;
 mod model;
 mod options;
+mod report;
 mod runtime;
 mod source;
 mod tensor;
@@ -53,8 +54,10 @@ pub use compile::*;
 pub use doctor::*;
 #[allow(unused_imports)]
 pub use embed::*;
-#[allow(unused_imports)]
-pub use estimate::*;
+pub use estimate::{
+    Bound, Breakdown, Estimate, EstimateOptions, LayerEstimate, Route, StepEstimate, estimate,
+    estimate_graph, estimate_training,
+};
 #[allow(unused_imports)]
 pub use inspect::*;
 #[allow(unused_imports)]

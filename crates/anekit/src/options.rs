@@ -38,6 +38,8 @@ macro_rules! choice {
     };
 }
 
+pub(crate) use choice;
+
 choice! {
     /// Where a model runs. Only [`Device::Auto`] ever falls back to another.
     Device, "device" {

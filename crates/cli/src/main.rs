@@ -4,6 +4,7 @@ mod arrays;
 mod commands;
 mod console;
 mod failure;
+mod report;
 mod settings;
 
 use std::process::ExitCode;

@@ -101,17 +101,7 @@ impl Trainer {
     ) -> Result<Self> {
         settings.validate()?;
         ensure!(!parameters.is_empty(), "there is nothing to train; declare weights with Graph::parameter");
-        let others = [
-            (options.as_is, "--as-is"),
-            (options.adapter.is_some(), "--adapter"),
-            (!options.shapes.is_empty(), "--shape"),
-            (options.function.is_some(), "--function"),
-            (options.context.is_some(), "--context"),
-            (options.weights != Weights::Stored, "--weights"),
-        ];
-        others.iter().try_for_each(|(given, flag)| {
-            if *given { Err(invalid!("{flag} does not apply to training")) } else { Ok(()) }
-        })?;
+        check_options(options)?;
         let mut data = anekit_compiler::passes::fix_shapes(&function, &[])?;
         let names: Vec<_> = parameters.iter().map(|(_, input, _)| input.as_str()).collect();
         let mut target = Target::choose(options)?;
@@ -268,6 +258,21 @@ impl Trainer {
         );
         Ok(Gradients { loss, sums, factor, norm })
     }
+}
+
+/// Refuses the options that only apply to inference.
+pub(crate) fn check_options(options: &Options) -> mil::Result<()> {
+    let others = [
+        (options.as_is, "--as-is"),
+        (options.adapter.is_some(), "--adapter"),
+        (!options.shapes.is_empty(), "--shape"),
+        (options.function.is_some(), "--function"),
+        (options.context.is_some(), "--context"),
+        (options.weights != Weights::Stored, "--weights"),
+    ];
+    others.iter().try_for_each(|(given, flag)| {
+        if *given { Err(invalid!("{flag} does not apply to training")) } else { Ok(()) }
+    })
 }
 
 fn overflow() -> mil::Error {

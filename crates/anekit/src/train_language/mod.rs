@@ -9,6 +9,7 @@ mod model;
 mod output;
 mod session;
 mod settings;
+mod step_job;
 
 use std::ops::ControlFlow;
 
@@ -23,6 +24,7 @@ use output::{CHECKPOINT, METRICS, Output};
 use session::Session;
 use settings::Recipe;
 pub use settings::TrainingRun;
+pub(crate) use step_job::step_job;
 
 /// A step that has just been done.
 #[derive(Clone, Debug)]

@@ -1,11 +1,63 @@
 //! `anekit estimate`.
 
-use crate::failure::{Failure, Outcome};
-use crate::settings::Settings;
+use std::path::PathBuf;
+
+use anekit::{EstimateOptions, Route, TrainingRun};
+
+use crate::console::print_line;
+use crate::failure::Outcome;
+use crate::report::ReportFlag;
+use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, or a compiled folder
+    model: PathBuf,
+    /// Cost a MIL program as it is written, without lowering
+    #[arg(long)]
+    as_is: bool,
+    /// The interface that calls the engine: in-memory or e5rt
+    #[arg(long, default_value_t)]
+    route: Route,
+    /// Also count copying the inputs into surfaces and the outputs out of them
+    #[arg(long)]
+    host_copy: bool,
+    #[command(flatten)]
+    report: ReportFlag,
+    /// Cost a training step. MODEL may then also be tiny, stories110m or a config.json
+    #[arg(long, conflicts_with = "as_is")]
+    train: bool,
+    /// Tokens in a training sequence [default: as for train]
+    #[arg(long, value_name = "N", requires = "train")]
+    seq: Option<usize>,
+    /// Sequences in a training batch [default: as for train]
+    #[arg(long, value_name = "N", requires = "train")]
+    batch: Option<usize>,
+    /// Batches whose gradients make one step [default: 1]
+    #[arg(long, value_name = "N", requires = "train")]
+    accumulate: Option<usize>,
+    /// Cost the training of a LoRA adapter
+    #[arg(long, value_name = "RANK", requires = "train")]
+    lora: Option<usize>,
+}
 
-pub fn run(_: Arguments, _: &Settings) -> Outcome {
-    Err(Failure::Input("this build has no estimate command".into()))
+impl Arguments {
+    fn training_run(&self) -> TrainingRun {
+        let mut run = given(TrainingRun::new(&self.model), self.seq, TrainingRun::sequence);
+        run = given(run, self.batch, TrainingRun::batch);
+        run = given(run, self.accumulate, TrainingRun::accumulate);
+        given(run, self.lora, TrainingRun::lora)
+    }
+}
+
+pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    arguments.report.check()?;
+    let options = settings.options().as_is(arguments.as_is);
+    let counted = EstimateOptions::new().route(arguments.route).host_copy(arguments.host_copy);
+    let estimate = match arguments.train {
+        true => anekit::estimate_training(&arguments.training_run(), &options, &counted)?,
+        false => anekit::estimate(&arguments.model, &options, &counted)?,
+    };
+    arguments.report.save(|| estimate.to_html())?;
+    if settings.json { print_line(estimate.to_json()) } else { print_line(estimate) }
 }
