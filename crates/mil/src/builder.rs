@@ -70,6 +70,7 @@ pub struct Builder {
     names: HashMap<String, ValueId>,
     constants: HashMap<ConstantKey, ValueId>,
     ports: HashSet<ValueId>,
+    reserved: HashSet<String>,
     /// Given to every op made from now on.
     pub origin: Origin,
 }
@@ -82,6 +83,7 @@ impl Builder {
             names: HashMap::new(),
             constants: HashMap::new(),
             ports: HashSet::new(),
+            reserved: HashSet::new(),
             origin: Origin::default(),
         }
     }
@@ -121,9 +123,15 @@ impl Builder {
         if let Some(&known) = key.as_ref().and_then(|key| self.constants.get(key)) {
             return known;
         }
+        let value = self.distinct_constant(literal);
+        self.constants.extend(key.map(|key| (key, value)));
+        value
+    }
+
+    /// A named `const` that no other use shares.
+    pub fn distinct_constant(&mut self, literal: Literal) -> ValueId {
         let value = self.named_value("const", literal.ty(), Some(literal));
         self.function.body.ops.push(Op::new("const", Vec::new(), vec![value], self.origin.clone()));
-        self.constants.extend(key.map(|key| (key, value)));
         value
     }
 
@@ -211,6 +219,26 @@ impl Builder {
         self.ports.contains(&value)
     }
 
+    /// Keeps these names from being made up, so that they can be [suggested](Self::suggest_name) later.
+    pub fn reserve_names(&mut self, names: impl IntoIterator<Item = String>) {
+        self.reserved.extend(names);
+    }
+
+    /// Gives a value this name, if it is free and the value's own was made up.
+    pub fn suggest_name(&mut self, value: ValueId, name: &str) {
+        let is_made_up = !self.is_port(value) && !self.reserved.contains(&self.function[value].name);
+        if is_made_up && crate::text::is_identifier(name) && !self.names.contains_key(name) {
+            self.rename(value, name.into());
+        }
+    }
+
+    /// Gives a value this name, taking it from any inner value that has it.
+    pub fn claim_name(&mut self, value: ValueId, name: &str) -> Result<()> {
+        self.vacate(name)?;
+        self.rename(value, name.into());
+        Ok(())
+    }
+
     /// Makes `name` available for an input or output, renaming any inner value that has it.
     fn vacate(&mut self, name: &str) -> Result<()> {
         ensure!(
@@ -232,7 +260,9 @@ impl Builder {
 
     fn fresh_name(&self, stem: &str) -> String {
         let mut candidates = (self.function.values.len()..).map(|number| format!("{stem}_{number}"));
-        candidates.find(|name| !self.names.contains_key(name)).expect("the candidates never end")
+        candidates
+            .find(|name| !self.names.contains_key(name) && !self.reserved.contains(name))
+            .expect("the candidates never end")
     }
 
     fn named_value(&mut self, stem: &str, ty: Type, constant: Option<Literal>) -> ValueId {

@@ -178,6 +178,15 @@ impl Op {
         self.args.iter().flat_map(|(_, values)| values.iter().copied()).chain(self.captures())
     }
 
+    /// Changes what the op and its blocks read.
+    pub fn replace_operands(&mut self, new: &impl Fn(ValueId) -> ValueId) {
+        self.args.iter_mut().flat_map(|(_, values)| values).for_each(|value| *value = new(*value));
+        for block in &mut self.blocks {
+            block.ops.iter_mut().for_each(|op| op.replace_operands(new));
+            block.outputs.iter_mut().for_each(|output| *output = new(*output));
+        }
+    }
+
     fn captures(&self) -> Vec<ValueId> {
         if self.blocks.is_empty() {
             return Vec::new();

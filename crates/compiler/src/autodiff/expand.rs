@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::convolution::Conv;
-use anekit_mil::ops::reduction;
-use anekit_mil::{Arg, Builder, Context, Function, Result, ValueId, args, invalid};
+use anekit_mil::ops::{activation, elementwise, reduction};
+use anekit_mil::{Arg, Builder, Context, Function, Result, Tensor, ValueId, args, invalid};
 
 type Operands<'a> = Vec<(&'a str, Arg)>;
 
@@ -33,7 +33,12 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
         let result = match op.kind.as_str() {
             "conv" if is_active => conv(&mut builder, &call, operands),
             "rms_norm" | "layer_norm" if is_active => norm(&mut builder, &call, operands),
-            kind => builder.op(kind, operands),
+            "clip" | "leaky_relu" if is_active => piecewise(&mut builder, &call, operands),
+            kind => {
+                let results = builder.op_with_results(kind, operands).at(|| function.describe(op))?;
+                copies.extend(op.results.iter().copied().zip(results));
+                continue;
+            }
         };
         copies.insert(op.results[0], result.at(|| function.describe(op))?);
     }
@@ -63,6 +68,20 @@ fn combine(
         y = builder.op("cast", args![x = y, dtype = dtype.name()])?;
     }
     builder.op(kind, args![x = x, y = y])
+}
+
+/// Straight pieces, as maxima and minima.
+fn piecewise(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<ValueId> {
+    let (x, ty) = (take(&mut operands, "x").unwrap_or(Arg::Absent), call.result_type());
+    let number = |number: f64| Tensor::from_numbers(ty.with_shape([]), [number]);
+    if call.op.kind == "clip" {
+        let (low, high) = elementwise::bounds(call)?;
+        let raised = builder.op("maximum", args![x = x, y = number(low)])?;
+        return builder.op("minimum", args![x = raised, y = number(high)]);
+    }
+    let slope = activation::leak(call)?;
+    let leaked = builder.op("mul", args![x = x.clone(), y = number(slope)])?;
+    builder.op(if slope <= 1.0 { "maximum" } else { "minimum" }, args![x = x, y = leaked])
 }
 
 /// A bare norm, then its gain and its offset.

@@ -1,6 +1,7 @@
 //! Each op's gradient, in ordinary ops. `give` reshapes a term to its operand, so rules need not.
 
 use anekit_mil::ops::matrix::Matmul;
+use anekit_mil::ops::movement::{Pad, PadMode};
 use anekit_mil::ops::{Call, layout, reduction};
 use anekit_mil::{Result, ValueId, args, bail, ensure};
 
@@ -57,6 +58,29 @@ impl Tape {
                 let (gradient, shares) =
                     (tape.reshape(gradient, &kept)?, tape.filled(gradient, &ty.shape, share));
                 tape.binary("mul", shares, gradient)
+            }),
+            "reduce_log_sum_exp" => self.give(x, |tape| {
+                let kept = kept_shape(call)?;
+                let (total, gradient) =
+                    (tape.reshape(call.op.results[0], &kept)?, tape.reshape(gradient, &kept)?);
+                let exponent = tape.binary("sub", call.id("x")?, total)?;
+                let share = tape.builder.op("exp", args![x = exponent])?;
+                tape.binary("mul", share, gradient)
+            }),
+            "pad" if Pad::of(call)?.mode == PadMode::Constant => self.give(x, |tape| {
+                let begin: Vec<_> = Pad::of(call)?.margins.iter().map(|[before, _]| *before).collect();
+                tape.builder.op(
+                    "slice_by_size",
+                    args![x = gradient, begin = &begin[..], size = &call.ty("x")?.shape[..]],
+                )
+            }),
+            "select" => ["a", "b"].into_iter().try_for_each(|side| {
+                self.give(call.op.arg(side), |tape| {
+                    let zero = tape.filled(gradient, &[], 0.0);
+                    let (a, b) = if side == "a" { (gradient, zero) } else { (zero, gradient) };
+                    let chosen = tape.builder.op("select", args![cond = call.id("cond")?, a = a, b = b])?;
+                    tape.sum_to(chosen, &call.ty(side)?.shape)
+                })
             }),
             "transpose" => self.give(x, |tape| {
                 let order = layout::permutation(call)?;

@@ -1,0 +1,75 @@
+//! Rewrites of portable graphs that hold for every device. Each takes time and memory in proportion to the
+//! graph, and hands on the names of values and the origins of ops.
+
+mod activations;
+mod extract;
+mod fold;
+mod layout;
+mod norms;
+mod peephole;
+mod products;
+mod specialize;
+mod states;
+
+use anekit_mil::ops::Call;
+use anekit_mil::{Context, DType, Function, Result, TensorType, Type, bail, ensure, shape};
+
+pub use extract::{extract, prune};
+pub use specialize::{shape_inputs, specialize};
+pub use states::{LiftedState, lift_states};
+
+/// Gives the named inputs new shapes, infers every other type from them, and simplifies. After this every
+/// op is one that we know and is not a composite, and every value has a fixed shape.
+pub fn fix_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<Function> {
+    let mut function = prune(function);
+    fix_inputs(&mut function, shapes)?;
+    let folded = prune(&fold::fold(&function)?);
+    check_outputs(&folded)?;
+    Ok(prune(&peephole::simplify(folded)))
+}
+
+/// Gives the named inputs new shapes and infers every other type from them. The ops stay as they are.
+pub fn infer_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<Function> {
+    let mut fixed = function.clone();
+    fixed.attributes.retain(|(name, _)| name != "FlexibleShapeInformation");
+    fix_inputs(&mut fixed, shapes)?;
+    for op in function.computations() {
+        let types = Call::new(&fixed, op).infer().at(|| function.describe(op))?;
+        check_result_count(types.len(), op.results.len()).at(|| function.describe(op))?;
+        op.results.iter().zip(types).for_each(|(&result, ty)| fixed[result].ty = ty.into());
+    }
+    check_outputs(&fixed)?;
+    Ok(fixed)
+}
+
+fn fix_inputs(function: &mut Function, shapes: &[(&str, &[usize])]) -> Result<()> {
+    let shapes: std::collections::HashMap<_, _> = shapes.iter().rev().copied().collect();
+    for input in function.body.inputs.clone() {
+        let value = &mut function[input];
+        if let Some((shape, (dtype, _))) = shapes.get(value.name.as_str()).zip(value.ty.dims()) {
+            shape::checked_count(shape).at(|| format!("input `{}`", value.name))?;
+            value.ty = TensorType::new(dtype, *shape).into();
+        }
+        match &value.ty {
+            ty if ty.tensor().is_some_and(|ty| ty.dtype != DType::String) => {}
+            ty @ Type::Flexible(..) => {
+                bail!("input `{0}` is {ty}; fix its shape with --shape {0}=...", value.name)
+            }
+            ty => bail!("input `{}` is {ty}, which is not supported", value.name),
+        }
+    }
+    Ok(())
+}
+
+fn check_outputs(function: &Function) -> Result<()> {
+    for output in function.body.outputs.iter().map(|&output| &function[output]) {
+        let is_numeric = matches!(&output.ty, Type::Tensor(ty) if ty.dtype != DType::String);
+        ensure!(is_numeric, "output `{}` is {}, which is not supported", output.name, output.ty);
+    }
+    Ok(())
+}
+
+fn check_result_count(made: usize, declared: usize) -> Result<()> {
+    ensure!(made == declared, "gives {made} results, not {declared}");
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Brings constants into the products beside them: a matrix as a weight, a factor into it, a term as a bias.
+
+use anekit_mil::ops::Call;
+use anekit_mil::ops::matrix::Matmul;
+use anekit_mil::{DType, Tensor, args};
+
+use super::peephole::{Graph, Rewrite, along, arrangements};
+
+/// A shared weight is only copied for scaling if it is this small.
+const SMALL_WEIGHT: usize = 1024;
+
+pub(super) fn constant_matmul(graph: &Graph, call: &Call) -> Option<Rewrite> {
+    let (x, y) = arrangements(call).next().filter(|_| call.op.kind == "matmul")?;
+    let (matrix, product) = (graph.function.constant(y)?, Matmul::of(call).ok()?);
+    if matrix.ty().rank() != 2 || product.transpose_x {
+        return None;
+    }
+    let weight = if product.transpose_y { y } else { return Some(Rewrite::Linear(x, y)) };
+    Some(Rewrite::Op("linear", args![x = x, weight = weight]))
+}
+
+pub(super) fn scale_and_bias(graph: &Graph, call: &Call) -> Option<Rewrite> {
+    let (kind, result) = (call.op.kind.as_str(), call.result_type());
+    if !matches!(kind, "add" | "sub" | "mul" | "real_div") || result.count() == 0 {
+        return None;
+    }
+    arrangements(call).find_map(|(x, y)| {
+        let product = graph.maker(x).filter(|_| graph.is_read_once(x))?;
+        let axis = match product.op.kind.as_str() {
+            "linear" => graph.ty(x).rank() - 1,
+            "conv" | "conv_transpose" => 1,
+            _ => return None,
+        };
+        let mut numbers = along(graph.function.constant(y)?, &graph.ty(x).shape, &[axis])?.to_f64();
+        let mut bias = product.numbers_or("bias", 0.0, numbers.len()).ok()?;
+        match kind {
+            "sub" => numbers.iter_mut().for_each(|term| *term = -*term),
+            "real_div" => numbers.iter_mut().for_each(|factor| *factor = factor.recip()),
+            _ => {}
+        }
+        let is_factor = matches!(kind, "mul" | "real_div");
+        bias.iter_mut()
+            .zip(&numbers)
+            .for_each(|(bias, number)| *bias = if is_factor { *bias * number } else { *bias + number });
+        let bias = Tensor::from_numbers(result.with_shape([numbers.len()]), bias);
+        let weight = if is_factor { Some(scaled_weight(graph, &product, &numbers)?) } else { None };
+        let is_finite = bias.to_f32().iter().all(|bias| bias.is_finite());
+        let bias = Some(bias).filter(|_| !is_factor || product.has("bias"));
+        is_finite.then(|| Rewrite::Amended(product.op.clone(), args![bias = bias, weight = weight]))
+    })
+}
+
+/// The weight with a factor for each output channel, unless that would cost memory, range or precision.
+fn scaled_weight(graph: &Graph, product: &Call, factors: &[f64]) -> Option<Tensor> {
+    let id = product.op.arg("weight")?;
+    let weight = graph.function.constant(id).filter(|weight| weight.count() > 0)?;
+    let is_shared = !graph.is_read_once(id);
+    if weight.dtype() != product.result_type().dtype || is_shared && weight.count() > SMALL_WEIGHT {
+        return None;
+    }
+    let (shape, groups) = (weight.shape(), product.positive_or("groups", 1).ok()?);
+    let is_transposed = product.op.kind == "conv_transpose";
+    let run: usize = shape[1 + usize::from(is_transposed)..].iter().product();
+    let mut scaled = weight.to_f32().into_owned();
+    for (index, numbers) in scaled.chunks_exact_mut(run).enumerate() {
+        let channel = if is_transposed {
+            index / shape[1] / (shape[0] / groups) * shape[1] + index % shape[1]
+        } else {
+            index
+        };
+        numbers.iter_mut().for_each(|number| *number *= factors[channel] as f32);
+    }
+    let largest = scaled.iter().fold(0f32, |largest, number| largest.max(number.abs()));
+    let range = if weight.dtype() == DType::Fp32 { 0.0..=f32::MAX } else { 2f32.powi(-8)..=65_504.0 };
+    range.contains(&largest).then(|| Tensor::new(shape, scaled).cast(weight.dtype()))
+}
