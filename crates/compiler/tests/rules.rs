@@ -1,94 +1,189 @@
-//! The rule table: each rule fires just past its limit, and the manual lists them all.
+//! The rule table: each rule has a program that breaks it and one that just obeys it.
 
-use anekit_compiler::Chip;
-use anekit_compiler::rules::{RULES, check};
-use anekit_mil::{Builder, DType, Tensor, TensorType, Type, args};
+use std::collections::HashSet;
 
-/// The rules that a program of one op breaks.
-fn broken(
-    chip: &str,
-    input: impl Into<Type>,
-    kind: &str,
-    mut operands: Vec<(&str, anekit_mil::Arg)>,
-) -> Vec<&'static str> {
-    let mut builder = Builder::new("main");
-    operands.extend(args![x = builder.input("x", input).unwrap()]);
-    let y = builder.op(kind, operands).unwrap();
-    builder.output("y", y).unwrap();
-    let mut ids: Vec<_> =
-        check(&builder.finish(), chip.parse().unwrap()).iter().map(|finding| finding.rule.id).collect();
-    ids.dedup();
-    ids
+use anekit_compiler::rules::{self, Severity};
+use anekit_mil::{DType, Function, Tensor, TensorType, blob, text};
+
+const ERROR: Option<Severity> = Some(Severity::Error);
+const WARNING: Option<Severity> = Some(Severity::Warning);
+
+/// A rule, a chip, how much it matters there, and a program in the [shorthand](parse), in which each
+/// `«a¦b»` is `a` to break the rule and `b` to obey it.
+#[rustfmt::skip]
+const CASES: &[(&str, &str, Option<Severity>, &str)] = &[
+    ("R-IN-ORDER", "m4", WARNING, "h[8] x, h[8] «a¦z»: h[8] y = relu(x = x)"),
+    ("R-OUT-ORDER", "m4", WARNING, "h[8] x: h[8] y = relu(x = x); h[8] z = abs(x = x) -> «z, y¦y, z»"),
+    ("R-MULTI-IN", "m4", WARNING, "h[8] x«, h[8] z¦»: h[8] y = relu(x = x)"),
+    ("R-IN-SIZE", "m4", WARNING, "h[64] x, h[«65¦64»] z: h[64] y = relu(x = x)"),
+    ("R-OUT-SIZE", "m4", WARNING, "h[64] x: h[64] y = relu(x = x); h[«128¦64»] z = tile(x = x, reps = i[«2¦1»]) -> y, z"),
+    ("R-MIN-WIDTH", "m4", WARNING, "h[«63¦64»] x: h[«63¦64»] y = relu(x = x)"),
+    ("R-WIDTH-ALIGN", "m4", WARNING, "h[«72¦80»] x: h[«72¦80»] y = relu(x = x)"),
+    ("R-MIN-SURFACE", "m4", WARNING, "h[«383¦384», 64] x: h[«383¦384», 64] y = relu(x = x)"),
+    ("R-IO-DTYPE", "m4", ERROR, "tensor<«int32¦fp32», [8]> x: h[8] y = cast(x = x, dtype = s[fp16])"),
+    ("R-IO-DTYPE", "m1", ERROR, "tensor<uint8, [8]> x: h[8] y = «cast(x = x, dtype = s[fp16])¦dequantize(input = x, scale = fp16(1))»"),
+    ("R-STATIC", "m1", ERROR, "h[«?¦1», 8] x: h[«?¦1», 8] y = relu(x = x)"),
+    ("R-EMPTY", "m4", ERROR, "«h[8] y:¦h[8] x: h[8] y = mul(x = x, y = fp16(1))»"),
+    ("R-PROGRAM-SIZE", "m4", ERROR, "h[1, 50000] x: h[1, «20001¦20000»] y = linear(x = x, weight = w[«20001¦20000», 50000])"),
+    ("R-LIVE-OUT", "m4", ERROR, "h[8] x: h[8] y = relu(x = x) -> «gone¦y»"),
+    ("R-PIXEL", "m1", ERROR, "«pixel_buffer<fp16, [8]>¦h[8]» x: h[8] y = relu(x = x)"),
+    ("R-CONST-ATTR", "m4", ERROR, "h[8, 8] x: h[8, 8] y = matmul(x = x, y = x, transpose_x = «false¦bool(false)»)"),
+    ("R-RANK", "m5", ERROR, "h[«1, ¦»1, 1, 1, 1, 8] x: h[«1, ¦»1, 1, 1, 1, 8] y = relu(x = x)"),
+    ("R-RANK", "m1", ERROR, "h[«1, ¦»1, 1, 8, 8] x: h[«1, ¦»1, 1, 8, 8] y = matmul(x = x, y = x)"),
+    ("R-RANK", "m1", ERROR, "h[1, 2, «¦1, »8] x: h[1, 2, «¦1, »8] y = conv(x = x, weight = w[2, 2, «¦1, »1])"),
+    ("R-ZERO-DIM", "m4", ERROR, "h[«0¦1»] x: h[«0¦1»] y = relu(x = x)"),
+    ("R-ZERO-DIM", "m4", ERROR, "h[«-3¦1»] x: h[1] y = relu(x = x)"),
+    ("R-DIM", "m3", ERROR, "h[«16385¦16384»] x: h[«16385¦16384»] y = relu(x = x)"),
+    ("R-DIM", "m4", ERROR, "h[«65537¦65536», 1] x: h[«65537¦65536», 1] y = relu(x = x)"),
+    ("R-CHANNELS", "m2", ERROR, "h[1, «65537¦65536», 1, 1] x: h[1, «65537¦65536», 1, 1] y = relu(x = x)"),
+    ("R-KERNEL-W", "m1", ERROR, "h[1, 1, 1, «14¦13»] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, «14¦13»])"),
+    ("R-KERNEL-W", "m5", ERROR, "h[1, 1, 1, «16¦15»] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, «16¦15»])"),
+    ("R-KERNEL-H", "m1", ERROR, "h[1, 1, «30¦29», 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, «30¦29», 1])"),
+    ("R-KERNEL-H", "m4", WARNING, "h[1, 1, «2¦3», 1] x: h[1, 1, «2¦3», 1] y = conv(x = x, weight = w[1, 1, 3, 1], pad_type = s[same])"),
+    ("R-GROUPS", "m1", ERROR, "h[1, 4, 1, 1] x: h[1, «5¦6», 1, 1] y = conv(x = x, weight = w[«5¦6», 2, 1, 1], groups = int32(2))"),
+    ("R-CONV3D", "m5", ERROR, "h[1, 1, «2, ¦»2, 2] x: h[1, 1, «2, ¦»2, 2] y = conv(x = x, weight = w[1, 1, «1, ¦»1, 1])"),
+    ("R-POOL", "m1", WARNING, "h[1, 1, 1, «14¦13»] x: h[1, 1, 1, 1] y = avg_pool(x = x, kernel_sizes = i[1, «14¦13»])"),
+    ("R-PAD", "m1", ERROR, "h[1, 1, 1] x: h[«2, 1¦1, 2», 1] y = pad(x = x, pad = i[«1, 0, 0, 0¦0, 0, 1, 0», 0, 0])"),
+    ("R-PAD", "m1", ERROR, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1], mode = s[«reflect¦constant»])"),
+    ("R-PAD", "m2", None, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1], mode = s[reflect])"),
+    ("R-ARG", "m1", ERROR, "h[«2049¦2048»] x: int32 y = reduce_argmax(x = x)"),
+    ("R-SOFTMAX-POW2", "m3", WARNING, "h[«257¦256»] x: h[«257¦256»] y = softmax(x = x)"),
+    ("R-STATE", "m5", ERROR, "«state<h[8]>¦h[8]» x: h[8] y = «read_state(input¦relu(x» = x)"),
+    ("R-OP", "m5", ERROR, "h[8] x: h[8] y = «tan¦atan»(x = x)"),
+    ("R-OP", "m1", ERROR, "h[1, 1, 2, 2] x: h[1, 1, 2, 2] y = «resample(coordinates = x, ¦relu(»x = x)"),
+    ("R-OP", "m5", WARNING, "h[8] x: tensor<fp32, [8]> y = «constexpr_cast(source_val = w[8], output_¦cast(x = x, »dtype = s[fp32])"),
+    ("R-DTYPE", "m4", ERROR, "tensor<«fp32¦fp16», [8]> x: tensor<«fp32¦fp16», [8]> y = relu(x = x)"),
+    ("R-DTYPE", "m4", ERROR, "tensor<«fp32¦fp16», [8]> x: tensor<bool, [8]> y = less(x = x, y = x)"),
+    ("R-DTYPE", "m4", ERROR, "h[8] x: tensor<«int32¦fp32», [8]> y = cast(x = x, dtype = s[«int32¦fp32»])"),
+    ("R-TRIG", "m2", ERROR, "h[8] x: h[8] y = «sin¦tanh»(x = x)"),
+    ("R-TRIG", "m3", None, "h[8] x: h[8] y = sin(x = x)"),
+    ("R-TOPK", "m1", ERROR, "h[8] x, tensor<int32, [1]> z: h[2] y = slice_by_size(x = x, begin = «z¦i[1]», size = i[2])"),
+    ("R-TOPK", "m5", ERROR, "h[8] x: h[«4¦5»] y, tensor<int32, [«4¦5»]> z = topk(x = x, k = int32(«4¦5»))"),
+    ("R-CONV-BIAS", "m4", ERROR, "h[1, 1, 1, 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, 1]«, bias = w[1]¦»)"),
+    ("R-CONV-BIAS", "m1", WARNING, "h[1, 1, 1, 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, 1]«, bias = w[1]¦»)"),
+    ("R-DYN-CONV", "m1", ERROR, "h[«2¦1», 1, 1, 1] x, h[1, 1, 1, 1] z: h[«2¦1», 1, 1, 1] y = conv(x = x, weight = z)"),
+    ("R-COMPILE-BATCH", "m1", WARNING, "h[«64¦63», 1, 1, 1] x, h[1, 1, 1, 1] z: h[«64¦63», 1, 1, 1] y = conv(x = x, weight = z)"),
+    ("R-SQUARE", "m5", ERROR, "h[«193¦192»] x: h[«193¦192»] a = square(x = x); h[«193¦192»] y = tanh(x = a)"),
+    ("R-MUL-ZERO", "m5", ERROR, "h[8] x: fp16 a = reduce_sum(x = x); fp16 y = mul(x = a, y = fp16(«0¦0.5»))"),
+    ("R-CONCAT", "m4", WARNING, "h[8] x: int32 a = const()[val = int32(0)]; bool b = const()[val = bool(false)]; h[16] y = concat(values = (x, x), axis = a«¦, interleave = b»)"),
+    ("R-GELU", "m4", WARNING, "h[8] x: h[8] y = «gelu¦tanh»(x = x)"),
+    ("R-MEAN", "m3", WARNING, "h[8] x: fp16 y = reduce_«mean¦sum»(x = x)"),
+    ("R-RSQRT", "m3", WARNING, "h[8] x: h[8] y = «rsqrt(¦pow(y = fp16(-0.5), »x = x)"),
+    ("R-RSQRT", "m4", WARNING, "fp16 x: fp16 a = «reduce_sum¦abs»(x = x); fp16 b = add(x = a, y = x); fp16 y = sqrt(x = b)"),
+    ("R-SLICE-INPUT", "m3", WARNING, "h[1, 1, 1, 1] x: h[1, 1, 1, 1] a = conv(x = x, weight = w[1, 1, 1, 1]); h[1, 1, 1, 1] y = slice_by_index(x = «x¦a», begin = i[0, 0, 0, 0], end = i[1, 1, 1, 1])"),
+    ("R-QUANT", "m3", WARNING, "tensor<uint8, [8]> x: h[8] y = «cast(x = x, dtype = s[fp16])¦dequantize(input = x, scale = fp16(1))»"),
+    ("R-FAN-IN", "m1", WARNING, "h[1] x: h[«12¦11»] y = concat(values = («x, ¦»x, x, x, x, x, x, x, x, x, x, x), axis = int32(0))"),
+    ("R-SLICE-SAT", "m3", WARNING, "h[8] x: h[4] y = slice_by_size(x = x, begin = i[«1¦0»], size = i[4])"),
+    ("R-SLICE-SAT", "m4", None, "h[8] x: h[4] y = slice_by_size(x = x, begin = i[1], size = i[4])"),
+    ("R-SLICE-CONCAT", "m2", ERROR, "h[8] x: h[4] a = slice_by_size(x = x, begin = i[4], size = i[4]); h[4] b = slice_by_size(x = x, begin = i[«1¦0»], size = i[4]); h[8] y = concat(values = (a, b), axis = int32(0))"),
+    ("R-SDPA-MASK", "m4", ERROR, "h[1, 8, 8] x: h[1, 8, 8] y = scaled_dot_product_attention(query = x, key = x, value = x«, attn_mask = x¦»)"),
+    ("R-SDPA-SIZE", "m1", WARNING, "h[1, «512¦511», 8] x: h[1, «512¦511», 8] y = scaled_dot_product_attention(query = x, key = x, value = x)"),
+    ("R-MAC-RANGE", "m4", WARNING, "h[1, 2] x: h[1, 2] a = tanh(x = x); h[1, 1] y = linear(x = a, weight = h[1, 2]([[16384, «-16384¦-16376»]]))"),
+    ("R-INT8-RANGE", "m5", WARNING, "h[1, 2] x: h[1, 2] a = constexpr_blockwise_shift_scale(data = tensor<«int8¦int4», [1, 2]>([[1, 2]]), scale = w[1, 1]); h[1, 1] y = linear(x = x, weight = a)"),
+    ("R-BLOCK-SCALES", "m4", WARNING, "h[1, 4] x: h[2, 4] a = constexpr_blockwise_shift_scale(data = tensor<int8, [2, 4]>([1, 2, 3, 4, 5, 6, 7, 8]), scale = w[2, «2¦1»]); h[1, 2] y = linear(x = x, weight = a)"),
+];
+
+/// Replaces each `OPEN...CLOSE`.
+fn expand(text: &str, [open, close]: [&str; 2], replace: impl Fn(&str) -> String) -> String {
+    let mut parts = text.split(open);
+    let first = parts.next().unwrap().to_string();
+    parts.fold(first, |done, part| {
+        let (inner, rest) = part.split_once(close).unwrap();
+        done + &replace(inner) + rest
+    })
 }
 
-fn half(shape: &[usize]) -> TensorType {
-    TensorType::new(DType::Fp16, shape)
+/// Reads `inputs: op; op -> outputs`, where the output is `y` by default. `h[shape]` is an fp16 type,
+/// `w[shape]` a weight, `i[list]` integers and `s[word]` a string.
+fn parse(shorthand: &str) -> anekit_mil::Result<Function> {
+    let text = expand(shorthand, ["i[", "]"], |list| {
+        format!("tensor<int32, [{}]>([{list}])", list.split(',').count())
+    });
+    let text = expand(&text, ["s[", "]"], |word| format!("string({word:?})"));
+    let blob = r#"BLOBFILE(path = string("@model_path/w"), offset = uint64(64))"#;
+    let text = expand(&text, ["w[", "]"], |shape| format!("h[{shape}]({blob})"));
+    let text = expand(&text, ["h[", "]"], |shape| format!("tensor<fp16, [{shape}]>"));
+    let (inputs, rest) = text.split_once(':').unwrap();
+    let (ops, outputs) = rest.split_once("->").unwrap_or((rest, "y"));
+    let end = if ops.is_empty() { "" } else { ";" };
+    let program = format!("program(1.3) {{ func main<ios18>({inputs}) {{ {ops}{end} }} -> ({outputs}); }}");
+    Ok(text::parse(&program)?.functions.remove(0))
 }
 
-#[test]
-fn each_rule_fires_just_past_its_limit() {
-    let relu = |chip, shape: &[usize]| broken(chip, half(shape), "relu", vec![]);
-    let conv = |chip, [height, width]: [usize; 2], bias: Option<Tensor>| {
-        broken(
-            chip,
-            half(&[1, 1, 32, 32]),
-            "conv",
-            args![weight = Tensor::zeros(half(&[1, 1, height, width])), bias = bias],
-        )
-    };
-    let slice =
-        |chip, start: usize| broken(chip, half(&[8]), "slice_by_size", args![begin = [start], size = [4]]);
-    let single = TensorType::new(DType::Fp32, [4]);
-    let cast = |to| broken("m4", single.clone(), "cast", args![dtype = to]);
-    let weights =
-        |rows| broken("m4", half(&[1, 32768]), "linear", args![weight = Tensor::zeros(half(&[rows, 32768]))]);
-    let cases: [(_, _, &[_]); 14] = [
-        (relu("m4", &[1; 5]), relu("m4", &[1; 6]), &["R-RANK"]),
-        (relu("m4", &[1]), relu("m4", &[0]), &["R-ZERO-DIM"]),
-        (relu("m3", &[16384]), relu("m3", &[16385]), &["R-DIM"]),
-        (relu("m4", &[65536]), relu("m4", &[65537]), &["R-DIM"]),
-        (relu("m1", &[65536, 1, 1]), relu("m1", &[65537, 1, 1]), &["R-CHANNELS"]),
-        (cast("fp16"), cast("int32"), &["R-IO-DTYPE", "R-DTYPE"]),
-        (conv("m1", [1, 13], None), conv("m1", [1, 14], None), &["R-KERNEL-W"]),
-        (conv("m5", [1, 15], None), conv("m5", [1, 16], None), &["R-KERNEL-W"]),
-        (conv("m1", [29, 1], None), conv("m1", [30, 1], None), &["R-KERNEL-H"]),
-        (conv("m4", [1, 1], None), conv("m4", [1, 1], Some(Tensor::zeros(half(&[1])))), &["R-CONV-BIAS"]),
-        (broken("m3", half(&[4]), "sin", vec![]), broken("m2", half(&[4]), "sin", vec![]), &["R-TRIG"]),
-        ([slice("m3", 0), slice("m4", 1)].concat(), slice("m3", 1), &["R-SLICE-SAT"]),
-        (
-            relu("m4", &[4]),
-            broken("m4", Type::State(Box::new(half(&[4]).into())), "relu", vec![]),
-            &["R-STATE"],
-        ),
-        (weights(30_000), weights(31_000), &["R-PROGRAM-SIZE"]),
-    ];
-    for (obeying, breaking, expected) in cases {
-        assert_eq!((&obeying[..], &breaking[..]), (&[][..], expected));
+fn severity(function: anekit_mil::Result<Function>, id: &str, chip: &str) -> Option<Severity> {
+    let chip = chip.parse().unwrap();
+    match function {
+        Ok(function) => {
+            rules::check(&function, chip).iter().find(|found| found.rule.id == id).map(|found| found.severity)
+        }
+        Err(error) => {
+            let rule = rules::cited(&error.to_string(), chip).filter(|rule| rule.id == id);
+            rule.unwrap_or_else(|| panic!("{id}: {error}")).severity(chip)
+        }
     }
 }
 
 #[test]
-fn a_request_has_at_most_255_inputs() {
-    let mut builder = Builder::new("main");
-    let inputs: Vec<_> =
-        (0..255).map(|index| builder.input(&format!("x{index}"), half(&[1])).unwrap()).collect();
-    let y = builder.op("relu", args![x = inputs[0]]).unwrap();
-    builder.output("y", y).unwrap();
-    assert!(check(builder.function(), Chip::DEFAULT).is_empty());
-    builder.input("one_more", half(&[1])).unwrap();
-    assert_eq!(check(builder.function(), Chip::DEFAULT)[0].rule.id, "R-PORTS");
+fn each_rule_fires_just_past_its_limit() {
+    for &(id, chip, expected, template) in CASES {
+        let found = [0, 1].map(|side| {
+            let program =
+                expand(template, ["«", "»"], |choice| choice.split('¦').nth(side).unwrap().into());
+            severity(parse(&program), id, chip)
+        });
+        assert_eq!(found, [expected, None], "{id} on {chip}: {template}");
+    }
+    let tested: HashSet<_> = CASES.iter().map(|case| case.0).collect();
+    let untested: Vec<_> = rules::all().map(|rule| rule.id).filter(|id| !tested.contains(id)).collect();
+    assert_eq!(untested, ["R-PORTS", "R-BLOB-OFFSET", "R-BLOB-HEADER"], "these have tests of their own");
 }
 
 #[test]
-fn the_manual_lists_every_rule_and_op() {
-    let manual = |page| {
-        std::fs::read_to_string(format!("{}/../../docs/{page}.md", env!("CARGO_MANIFEST_DIR"))).unwrap()
-    };
-    let rows = RULES.iter().map(|rule| {
-        let (first, last) = rule.generations.clone().into_inner();
-        let chips = if first == last { format!("M{first}") } else { format!("M{first}-M{last}") };
-        format!("| {} | {chips} | {} | {} |\n", rule.id, rule.statement, rule.evidence)
+fn a_request_has_at_most_255_inputs() {
+    let found = [256, 255].map(|count| {
+        let others: String = (1..count).map(|index| format!(", h[1] x{index}")).collect();
+        severity(parse(&format!("h[1] x{others}: h[1] y = relu(x = x)")), "R-PORTS", "m4")
     });
-    let table: String = rows.collect();
-    assert!(manual("engine").contains(&table), "docs/engine.md should hold:\n{table}");
+    assert_eq!(found, [ERROR, None]);
+}
+
+#[test]
+fn a_blob_is_named_by_a_truthful_record() {
+    let ty = TensorType::new(DType::Fp16, [64]);
+    let mut writer = blob::BlobWriter::default();
+    let record = writer.push(&Tensor::zeros(ty.clone())).unwrap();
+    let file = writer.finish().to_vec();
+    let broken = |file: &[u8], offset| {
+        let error = blob::read(&anekit_mil::Bytes::new(file.to_vec()), offset, &ty).err()?;
+        Some(rules::cited(&error.to_string(), "m4".parse().unwrap()).unwrap().id)
+    };
+    assert_eq!([broken(&file, record), broken(&file, record + 64)], [None, Some("R-BLOB-OFFSET")]);
+    for field in [8, 16] {
+        let mut file = file.clone();
+        file[record as usize + field..][..8].fill(0);
+        assert_eq!(broken(&file, record), Some("R-BLOB-HEADER"));
+    }
+}
+
+#[test]
+fn the_manual_lists_every_rule() {
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/engine.md")).unwrap();
+    let row = |rule: &rules::Rule| {
+        let chips = |level| {
+            let chips = (1..=5).map(|generation| format!("M{generation}"));
+            let chips: Vec<_> = chips.filter(|chip| rule.severity(chip.parse().unwrap()) == level).collect();
+            if chips.len() == 5 { "all".into() } else { chips.join(" ") }
+        };
+        format!(
+            "| {} | {} | {} | {} | {} |\n",
+            rule.id,
+            chips(ERROR),
+            chips(WARNING),
+            rule.statement,
+            rule.evidence
+        )
+    };
+    let table: String = rules::all().map(row).collect();
+    assert!(manual.contains(&table), "docs/engine.md should hold:\n{table}");
 }

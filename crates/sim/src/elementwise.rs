@@ -76,10 +76,10 @@ pub fn unary(Machine { threads, noise, .. }: &Machine, call: &Call) -> Result<Te
     if call.has("epsilon") {
         x = zip(threads, &x, &operand(call, "epsilon")?.reshape([]), x.shape(), |x, epsilon| x + epsilon);
     }
-    let (table, source) = (tables::lookup(&call.op.kind), halves(&x));
+    let name = tables::name(call)?;
+    let (table, source) = (tables::lookup(name), halves(&x));
     if let Some(noise) = *noise {
-        let disturb =
-            |x: &f16| tables::disturbed(&call.op.kind, *x, noise).unwrap_or(table[usize::from(x.to_bits())]);
+        let disturb = |x: &f16| tables::disturbed(name, *x, noise).unwrap_or(table[usize::from(x.to_bits())]);
         return Ok(Tensor::new(x.shape(), source.iter().map(disturb).collect()));
     }
     let mut result = vec![f16::ZERO; source.len()];

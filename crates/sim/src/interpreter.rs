@@ -1,47 +1,65 @@
-//! Runs a function op by op. Every value is fp16, and none is ever a NaN or a negative zero.
+//! Runs a function op by op. Every float is fp16, and none is ever a NaN or a negative zero.
 
-use anekit_compiler::{Chip, rules};
+use std::collections::HashSet;
 
-use anekit_mil::ops::{Call, layout};
-use anekit_mil::{Context, DType, Function, Literal, Result, Tensor, ValueId, bail, ensure, f16, reference};
+use anekit_compiler::rules;
+use anekit_mil::ops::Call;
+use anekit_mil::{Context, DType, Function, Literal, Op, Result, Tensor, ValueId, ensure, f16, reference};
 
+use crate::elementwise::{self, store};
 use crate::machine::Machine;
-use crate::{elementwise, products, reductions, tables};
+use crate::{products, reductions, tables};
 
-pub type Kernel = fn(&Machine, &Call) -> Result<Tensor>;
+/// The largest magnitude that survives a format with four more fraction bits (N-SLICE, R-INT8-RANGE).
+pub const SATURATION: f32 = 4094.0;
+
+type Kernel = fn(&Machine, &Call) -> Result<Tensor>;
 
 pub struct Interpreter {
     function: Function,
     machine: Machine,
-    /// For each op that does work, its kernel and the values that die with it.
-    steps: Vec<(Kernel, Vec<ValueId>)>,
+    steps: Vec<Step>,
+}
+
+struct Step {
+    op: usize,
+    /// Without one, the result is the exact one, rounded.
+    kernel: Option<Kernel>,
+    /// Activations above [`SATURATION`] enter as infinity.
+    saturates: bool,
+    last_uses: Vec<ValueId>,
 }
 
 impl Interpreter {
     /// Refuses a function that the chip would.
     pub fn new(mut function: Function, machine: Machine) -> Result<Self> {
+        rules::enforce(&function, machine.chip)?;
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
         ensure!(flexible.is_none(), "the engine needs every shape fixed (R-STATIC)");
-        for value in &mut function.values {
-            match &mut value.constant {
-                Some(Literal::Tensor(tensor)) if tensor.dtype() == DType::Fp16 => *tensor = admit(tensor),
-                _ => {}
-            }
-        }
+        let saturating: HashSet<_> = [&rules::SLICE_SATURATION, &rules::INT8_RANGE]
+            .into_iter()
+            .flat_map(|rule| rule.offenders(&function, machine.chip))
+            .collect();
+        bake_constants(&mut function)?;
         let mut needed = vec![false; function.values.len()];
         function.body.outputs.iter().for_each(|output| needed[output.0] = true);
         let mut steps = Vec::new();
-        for op in function.body.ops.iter().rev().filter(|op| op.kind != "const") {
+        for (index, op) in
+            function.body.ops.iter().enumerate().rev().filter(|(_, op)| !is_baked(&function, op))
+        {
             let call = Call::new(&function, op);
-            let kernel =
-                call.infer().and_then(|_| kernel(&call, machine.chip)).at(|| function.describe(op))?;
-            steps.push((
-                kernel,
-                op.operands().filter(|value| !std::mem::replace(&mut needed[value.0], true)).collect(),
-            ));
+            call.infer().at(|| function.describe(op))?;
+            steps.push(Step {
+                op: index,
+                kernel: kernel(&call),
+                saturates: op.results.iter().any(|result| saturating.contains(result)),
+                last_uses: op
+                    .operands()
+                    .filter(|value| !std::mem::replace(&mut needed[value.0], true))
+                    .collect(),
+            });
         }
         steps.reverse();
-        rules::enforce(&function, machine.chip)?;
         Ok(Self { function, machine, steps })
     }
 
@@ -51,19 +69,71 @@ impl Interpreter {
         for (&input, tensor) in function.body.inputs.iter().zip(inputs) {
             values[input.0] = Some(admit(&tensor).reshape(function.ty(input).shape.clone()));
         }
-        for (op, (kernel, last_uses)) in function.computations().zip(&self.steps) {
-            let call = Call::with_values(function, op, &values);
-            let result = kernel(&self.machine, &call).at(|| function.describe(op))?;
-            self.machine.observer.iter().for_each(|observe| observe(&call, std::slice::from_ref(&result)));
-            values[op.results[0].0] = Some(result);
-            last_uses.iter().for_each(|value| values[value.0] = None);
+        self.machine.observer.iter().for_each(|observer| observer.begin());
+        for step in &self.steps {
+            let op = &function.body.ops[step.op];
+            let results = self.step(step, &mut values).at(|| function.describe(op))?;
+            for (result, tensor) in op.results.iter().zip(results) {
+                values[result.0] = Some(tensor);
+            }
+            self.machine
+                .observer
+                .iter()
+                .for_each(|observer| observer.see(&Call::with_values(function, op, &values)));
+            step.last_uses.iter().for_each(|value| values[value.0] = None);
         }
         reference::outputs(function, &values)
     }
+
+    fn step(&self, step: &Step, values: &mut [Option<Tensor>]) -> Result<Vec<Tensor>> {
+        let op = &self.function.body.ops[step.op];
+        // Other readers of these operands must still get them whole.
+        let whole: Vec<_> = op
+            .operands()
+            .filter(|_| step.saturates)
+            .map(|operand| (operand, values[operand.0].clone()))
+            .collect();
+        whole.iter().for_each(|(operand, tensor)| values[operand.0] = tensor.as_ref().map(saturate));
+        let call = Call::with_values(&self.function, op, values);
+        let results = match step.kernel {
+            Some(kernel) => vec![kernel(&self.machine, &call)?],
+            None => call.evaluate()?.iter().map(rounded).collect(),
+        };
+        whole.into_iter().for_each(|(operand, tensor)| values[operand.0] = tensor);
+        Ok(results)
+    }
+}
+
+/// Leaves every weight as the multipliers get it: expanded, and in fp16 (N-TYPE).
+fn bake_constants(function: &mut Function) -> Result<()> {
+    for index in 0..function.body.ops.len() {
+        let op = function.body.ops[index].clone();
+        if op.kind.starts_with("constexpr_") {
+            let call = Call::new(function, &op);
+            let tensors = call.infer().and_then(|_| call.evaluate()).at(|| function.describe(&op))?;
+            for (&result, tensor) in op.results.iter().zip(tensors) {
+                function[result].constant = Some(Literal::Tensor(tensor.cast(function.ty(result).dtype)));
+            }
+        }
+    }
+    for value in &mut function.values {
+        match &mut value.constant {
+            Some(Literal::Tensor(tensor)) if tensor.dtype() == DType::Fp16 => *tensor = admit(tensor),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn is_baked(function: &Function, op: &Op) -> bool {
+    op.results.first().is_some_and(|&result| function[result].constant.is_some())
 }
 
 /// A tensor as the engine reads it: a NaN is positive infinity (N-NAN), and zero has no sign (N-ZERO).
 fn admit(tensor: &Tensor) -> Tensor {
+    if !tensor.dtype().is_float() {
+        return tensor.clone();
+    }
     let tensor = tensor.cast(DType::Fp16);
     let entered = |half: f16| match half.to_bits() {
         0x8000 => f16::ZERO,
@@ -76,44 +146,57 @@ fn admit(tensor: &Tensor) -> Tensor {
     Tensor::new(tensor.shape(), halves(&tensor).iter().copied().map(entered).collect())
 }
 
-pub fn halves(tensor: &Tensor) -> &[f16] {
-    tensor.as_slice().expect("the simulator holds every value as fp16")
+/// An exact result as the engine stores it.
+pub fn rounded(tensor: &Tensor) -> Tensor {
+    match tensor.dtype() {
+        // An op that gives fp16 has only moved its operands' elements.
+        dtype if dtype == DType::Fp16 || !dtype.is_float() => tensor.clone(),
+        _ => {
+            let mut result = vec![f16::ZERO; tensor.count()];
+            store(&tensor.to_f32(), &mut result);
+            Tensor::new(tensor.shape(), result)
+        }
+    }
 }
 
-/// A float operand, in fp16 even if it is a constant of another type.
+fn saturate(tensor: &Tensor) -> Tensor {
+    let limit =
+        |&half: &f16| if half.to_f32().abs() > SATURATION { f16::INFINITY.copysign(half) } else { half };
+    match tensor.as_slice() {
+        Some(halves) => Tensor::new(tensor.shape(), halves.iter().map(limit).collect()),
+        None => tensor.clone(),
+    }
+}
+
+pub fn halves(tensor: &Tensor) -> &[f16] {
+    tensor.as_slice().expect("the simulator holds every float as fp16")
+}
+
+/// An operand in fp16, even if it is a constant of another type.
 pub fn operand(call: &Call, name: &str) -> Result<Tensor> {
     let tensor = call.tensor(name)?;
-    Ok(if tensor.dtype() == DType::Fp16 { tensor.clone() } else { admit(tensor) })
+    Ok(if tensor.dtype() == DType::Fp16 { tensor.clone() } else { admit(&tensor.cast(DType::Fp16)) })
 }
 
-fn kernel(call: &Call, chip: Chip) -> Result<Kernel> {
-    let moved: Kernel = |_, call| Ok(call.evaluate()?.remove(0).cast(DType::Fp16));
-    Ok(match call.op.kind.as_str() {
+fn kernel(call: &Call) -> Option<Kernel> {
+    if !call.result_type().dtype.is_float() {
+        return None;
+    }
+    Some(match call.op.kind.as_str() {
         "conv" => products::conv,
+        "conv_transpose" => products::conv_transpose,
         "matmul" => products::matmul,
         "linear" => products::linear,
+        "einsum" => products::einsum,
+        "scaled_dot_product_attention" => products::attention,
         "softmax" => reductions::softmax,
         "layer_norm" => reductions::layer_norm,
         "reduce_sum" | "reduce_mean" | "reduce_max" | "reduce_min" => reductions::reduce,
+        "reduce_log_sum" | "reduce_log_sum_exp" => reductions::log_sum,
         // An fp32 port is converted as it is read or written.
         "cast" => |_, call| operand(call, "x"),
-        _ if rules::is_offset_width_slice(call) && rules::SLICE_SATURATION.applies_to(chip) => |_, call| {
-            // The values pass through a format that is 16 times larger (N-SLICE).
-            let saturate =
-                |half: f16| if half.to_f32().abs() > 4094.0 { f16::INFINITY.copysign(half) } else { half };
-            let slice = call.evaluate()?.remove(0).cast(DType::Fp16);
-            Ok(Tensor::new(slice.shape(), halves(&slice).iter().copied().map(saturate).collect()))
-        },
-        kind if layout::is_reshape(kind)
-            || layout::is_slice(kind)
-            || matches!(kind, "transpose" | "concat") =>
-        {
-            moved
-        }
         kind if elementwise::is_binary(kind) => elementwise::binary,
         kind if tables::is_unary(kind) => elementwise::unary,
-        kind => {
-            bail!("the engine has no {kind}; run without --as-is to have it rewritten or kept on the host")
-        }
+        _ => return None,
     })
 }

@@ -15,4 +15,6 @@ mod reductions;
 mod tables;
 
 pub use device::Simulator;
+pub use interpreter::SATURATION;
 pub use machine::Observer;
+pub use tables::{SOFTPLUS_LIMIT, is_approximate};

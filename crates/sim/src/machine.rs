@@ -4,21 +4,25 @@ use std::sync::Arc;
 
 use anekit_compiler::Chip;
 use anekit_cpu::Threads;
-use anekit_mil::Tensor;
+
 use anekit_mil::ops::Call;
 
 use crate::Simulator;
 use crate::noise::Noise;
 
-/// Is shown each op that a program runs, with its operands, and then its results.
-pub type Observer = Arc<dyn Fn(&Call, &[Tensor]) + Send + Sync>;
+pub trait Observer: Send + Sync {
+    /// A program is about to run.
+    fn begin(&self);
+    /// An op has run. The call holds its operands and its results.
+    fn see(&self, call: &Call);
+}
 
 #[derive(Clone)]
 pub struct Machine {
     pub chip: Chip,
     pub threads: Threads,
     pub noise: Option<Noise>,
-    pub observer: Option<Observer>,
+    pub observer: Option<Arc<dyn Observer>>,
 }
 
 impl Machine {
@@ -37,7 +41,7 @@ impl Simulator {
     }
 
     /// Shows `observer` every op of the programs that are loaded from now on.
-    pub fn with_observer(mut self, observer: Observer) -> Self {
+    pub fn with_observer(mut self, observer: Arc<dyn Observer>) -> Self {
         self.machine.observer = Some(observer);
         self
     }

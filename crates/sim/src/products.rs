@@ -1,59 +1,129 @@
 //! The ops that go through the multiply-accumulate path.
 
+use anekit_cpu::Threads;
 use anekit_mil::ops::Call;
-use anekit_mil::ops::convolution::Conv;
+use anekit_mil::ops::convolution::{Conv, Window};
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{Result, Tensor};
+use anekit_mil::{Result, Tensor, f16, shape};
 
 use crate::elementwise::zip;
 use crate::interpreter::{halves, operand};
-use crate::mac;
+use crate::mac::Batch;
 use crate::machine::Machine;
+use crate::reductions::softmax_of_rows;
+
+/// `[..., rows, depth]` times `[..., depth, columns]`, where the leading axes broadcast.
+fn multiply(threads: &Threads, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    let split = |operand: &Tensor| {
+        let (batch, matrix) = operand.shape().split_last_chunk::<2>().expect("it is a batch of matrices");
+        (batch.to_vec(), *matrix)
+    };
+    let ((x_batch, [rows, depth]), (y_batch, [_, columns])) = (split(x), split(y));
+    let batch = shape::broadcast(&x_batch, &y_batch)?;
+    let whole = |matrix: [usize; 2]| [&batch[..], &matrix].concat();
+    let (x, y) = (x.broadcast_to(&whole([rows, depth])), y.broadcast_to(&whole([depth, columns])));
+    let product = Batch { count: batch.iter().product(), rows, depth, columns };
+    Ok(Tensor::new(whole([rows, columns]), product.multiply(threads, halves(&x), halves(&y))))
+}
+
+/// Adds the op's bias, if it has one, to sums that are rounded already.
+fn with_bias(threads: &Threads, call: &Call, sums: Tensor, later_axes: usize) -> Result<Tensor> {
+    let sums = sums.reshape(call.result_type().shape.clone());
+    if !call.has("bias") {
+        return Ok(sums);
+    }
+    let bias = operand(call, "bias")?;
+    let bias = bias.reshape([vec![bias.count()], vec![1; later_axes]].concat());
+    Ok(zip(threads, &sums, &bias, sums.shape(), |sum, bias| sum + bias))
+}
 
 pub fn matmul(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
-    let product @ Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
-    let (x, y) = product.depth_last(&operand(call, "x")?, &operand(call, "y")?);
-    let pairs = halves(&x).chunks_exact(rows * depth).zip(halves(&y).chunks_exact(columns * depth));
-    let results: Vec<_> = pairs.map(|(x, y)| mac::multiply(threads, x, y, *depth)).collect();
-    Ok(Tensor::new(call.result_type().shape.clone(), results.concat()))
+    let Matmul { x_shape, y_shape, transpose_x, transpose_y, .. } = Matmul::of(call)?;
+    let arrange = |name, shape: Vec<usize>, transpose: bool| {
+        operand(call, name).map(|x| if transpose { x.reshape(shape).transpose() } else { x.reshape(shape) })
+    };
+    let (x, y) = (arrange("x", x_shape, transpose_x)?, arrange("y", y_shape, transpose_y)?);
+    Ok(multiply(threads, &x, &y)?.reshape(call.result_type().shape.clone()))
 }
 
 pub fn linear(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
-    let (x, weight, shape) = (operand(call, "x")?, operand(call, "weight")?, &call.result_type().shape);
-    let sums =
-        Tensor::new(shape.clone(), mac::multiply(threads, halves(&x), halves(&weight), x.ty().width()));
-    Ok(if call.has("bias") {
-        zip(threads, &sums, &operand(call, "bias")?, shape, |sum, bias| sum + bias)
-    } else {
-        sums
-    })
+    let x = operand(call, "x")?;
+    let columns = x.reshape([x.ty().rows(), x.ty().width()]).transpose();
+    with_bias(threads, call, multiply(threads, &operand(call, "weight")?, &columns)?.transpose(), 0)
 }
 
-pub fn conv(Machine { threads, noise, .. }: &Machine, call: &Call) -> Result<Tensor> {
-    let (conv, x, weight) = (Conv::of(call)?, operand(call, "x")?, operand(call, "weight")?);
-    let (shape, depth) = (&call.result_type().shape, conv.patch_length());
-    let mut result = Vec::with_capacity(call.result_type().count());
-    for item in 0..conv.batch {
-        for (group, kernels) in halves(&weight).chunks_exact(conv.group_outputs * depth).enumerate() {
-            let patches = conv.patches(halves(&x), item, group);
-            if depth == 1 {
-                // One product is no sum, and is exempt from the ceiling (N-CEILING).
-                let (kernels, patches) = (
-                    Tensor::new([kernels.len(), 1], kernels.to_vec()),
-                    Tensor::new([patches.len()], patches),
-                );
-                result.extend_from_slice(halves(&zip(
-                    threads,
-                    &kernels,
-                    &patches,
-                    &[kernels.count(), patches.count()],
-                    |x, y| x * y,
-                )));
-            } else {
-                result.extend(mac::multiply(threads, kernels, &patches, depth));
+/// MIL's one equation, `chw,whr->chr`: a matrix product for each `h`.
+pub fn einsum(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
+    let swap = |x: &Tensor| x.reshape(shape::with_rank(x.shape(), 4)).permute(&[0, 2, 1, 3]);
+    let operands = call.op.list("values").iter().map(|&value| call.value(value).map(swap));
+    let operands = operands.collect::<Result<Vec<_>>>()?;
+    Ok(swap(&multiply(threads, &operands[0], &operands[1])?).reshape(call.result_type().shape.clone()))
+}
+
+/// The mask is ignored (R-SDPA-MASK).
+pub fn attention(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
+    let query = operand(call, "query")?;
+    let scores = multiply(threads, &query, &operand(call, "key")?.transpose())?;
+    let scale = Tensor::scalar(f16::from_f32((query.ty().width() as f32).sqrt().recip()));
+    let scores = zip(threads, &scores, &scale, scores.shape(), |score, scale| score * scale);
+    multiply(threads, &softmax_of_rows(threads, &scores), &operand(call, "value")?)
+}
+
+pub fn conv(machine: &Machine, call: &Call) -> Result<Tensor> {
+    convolve(machine, call, &Conv::of(call)?, &operand(call, "weight")?, Window::source)
+}
+
+pub fn conv_transpose(_: &Machine, _: &Call) -> Result<Tensor> {
+    anekit_mil::bail!("conv_transpose is not in the op table")
+}
+
+/// `kernels` are `[outputs, group inputs, taps...]`, and `source` says what a tap sees at an output position.
+fn convolve(
+    Machine { threads, noise, .. }: &Machine,
+    call: &Call,
+    conv: &Conv,
+    kernels: &Tensor,
+    source: fn(&Window, usize, usize) -> Option<usize>,
+) -> Result<Tensor> {
+    let (x, depth, positions) = (operand(call, "x")?, conv.patch_length(), conv.positions());
+    let batch =
+        Batch { count: conv.batch * conv.groups, rows: conv.group_outputs, depth, columns: positions };
+    let mut sums = if conv.is_pointwise() && depth > 1 {
+        batch.multiply(threads, halves(kernels), halves(&x))
+    } else {
+        let (places, plane, taps) = (places(conv, source), conv.height.input * conv.width.input, conv.taps());
+        let gather = |index: usize, row: usize, first: usize, target: &mut [f16]| {
+            let inputs = &halves(&x)[(index * conv.group_inputs + row / taps) * plane..][..plane];
+            for (target, &place) in target.iter_mut().zip(&places[row % taps * positions + first..]) {
+                *target = inputs.get(place as usize).copied().unwrap_or(f16::ZERO);
             }
+        };
+        if depth > 1 {
+            batch.multiply_gathered(threads, halves(kernels), &gather)
+        } else {
+            // One product is no sum, and is exempt from the ceiling (N-CEILING).
+            let mut seen = vec![f16::ZERO; batch.count * positions];
+            seen.chunks_exact_mut(positions).enumerate().for_each(|(index, seen)| gather(index, 0, 0, seen));
+            let seen = Tensor::new([conv.batch, conv.groups, 1, positions], seen);
+            let shape = [conv.batch, conv.groups, batch.rows, positions];
+            let kernels = kernels.reshape([conv.groups, batch.rows, 1]);
+            halves(&zip(threads, &kernels, &seen, &shape, |x, y| x * y)).to_vec()
+        }
+    };
+    noise.iter().for_each(|noise| noise.disturb_sums(&mut sums));
+    with_bias(threads, call, Tensor::new([sums.len()], sums), x.ty().rank() - 2)
+}
+
+/// For each tap and each output position, the place in an input plane; past its end for padding.
+fn places(Conv { height, width, .. }: &Conv, source: fn(&Window, usize, usize) -> Option<usize>) -> Vec<u32> {
+    let mut places = Vec::new();
+    for (down, across) in (0..height.size).flat_map(|down| (0..width.size).map(move |across| (down, across)))
+    {
+        let columns: Vec<_> = (0..width.output).map(|position| source(width, position, across)).collect();
+        for row in (0..height.output).map(|position| source(height, position, down)) {
+            let place = |column: &Option<usize>| Some((row? * width.input + (*column)?) as u32);
+            places.extend(columns.iter().map(|column| place(column).unwrap_or(u32::MAX)));
         }
     }
-    noise.iter().for_each(|noise| noise.disturb_sums(&mut result));
-    Ok(Tensor::new(shape.clone(), result))
+    places
 }

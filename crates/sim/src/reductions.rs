@@ -1,19 +1,28 @@
-//! Reductions, softmax and layer norm: exact inside, and rounded once.
+//! Reductions, softmax and layer norm: exact inside and rounded once, but for the logarithms of sums.
 
+use anekit_cpu::Threads;
 use anekit_mil::halves::widen;
 use anekit_mil::ops::{Call, reduction};
 use anekit_mil::{Result, Tensor, f16};
 
 use crate::elementwise::store;
-use crate::interpreter::{halves, operand};
+use crate::interpreter::{halves, operand, rounded};
 use crate::mac::round_ties_away;
 use crate::machine::Machine;
+use crate::tables;
 
 /// `x` with the given axes moved last, and the order of axes that this is.
 fn axes_last(x: &Tensor, axes: &[usize]) -> (Tensor, Vec<usize>) {
     let order: Vec<_> =
         (0..x.ty().rank()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
     (if order.is_sorted() { x.clone() } else { x.permute(&order) }, order)
+}
+
+/// Undoes [`axes_last`].
+fn axes_back(x: Tensor, order: &[usize]) -> Tensor {
+    let mut back = vec![0; order.len()];
+    order.iter().enumerate().for_each(|(position, &axis)| back[axis] = position);
+    if back.is_sorted() { x } else { x.permute(&back) }
 }
 
 pub fn reduce(_: &Machine, call: &Call) -> Result<Tensor> {
@@ -31,12 +40,27 @@ pub fn reduce(_: &Machine, call: &Call) -> Result<Tensor> {
     Ok(Tensor::new(result.shape.clone(), groups.map(|group| round_ties_away(reduced(group))).collect()))
 }
 
-/// The maximum is subtracted first (N-SOFTMAX). Infinity minus itself is 0, so infinite entries share all the mass.
+/// Unlike softmax, this subtracts no maximum, so the exponential of a large logit overflows.
+pub fn log_sum(_: &Machine, call: &Call) -> Result<Tensor> {
+    let result = call.result_type();
+    let (x, _) = axes_last(&operand(call, "x")?, &reduction::axes(call)?);
+    let apply = |name, x: f16| tables::lookup(name)[usize::from(x.to_bits())];
+    let term = |&x: &f16| if call.op.kind == "reduce_log_sum" { x } else { apply("exp", x) }.to_f64();
+    let groups = halves(&x).chunks_exact(x.count() / result.count());
+    let logarithms = groups.map(|group| apply("log", round_ties_away(group.iter().map(term).sum())));
+    Ok(Tensor::new(result.shape.clone(), logarithms.collect()))
+}
+
 pub fn softmax(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
+    let (x, order) = axes_last(&operand(call, "x")?, &[reduction::softmax_axis(call)?]);
+    Ok(axes_back(softmax_of_rows(threads, &x), &order))
+}
+
+/// The maximum is subtracted first (N-SOFTMAX). Infinity minus itself is 0, so infinite entries share all the mass.
+pub fn softmax_of_rows(threads: &Threads, x: &Tensor) -> Tensor {
     // exp of anything lower rounds to zero in fp16, and adds nothing that fp32 could hold to a sum of 1 or more.
     const NEGLIGIBLE: f32 = -40.0;
-    let (x, order) = axes_last(&operand(call, "x")?, &[reduction::softmax_axis(call)?]);
-    let (mut result, width) = (halves(&x).to_vec(), x.ty().width());
+    let (mut result, width) = (halves(x).to_vec(), x.ty().width());
     threads.for_chunks(&mut result, 4096usize.next_multiple_of(width), |_, rows| {
         let mut floats = vec![0.0; width];
         for row in rows.chunks_exact_mut(width) {
@@ -55,15 +79,15 @@ pub fn softmax(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor>
             store(&floats, row);
         }
     });
-    let mut back = vec![0; order.len()];
-    order.iter().enumerate().for_each(|(position, &axis)| back[axis] = position);
-    let result = Tensor::new(x.shape(), result);
-    Ok(if back.is_sorted() { result } else { result.permute(&back) })
+    Tensor::new(x.shape(), result)
 }
 
+/// An infinity, which is what a NaN entered as, counts as the largest finite value (N-NAN).
 pub fn layer_norm(_: &Machine, call: &Call) -> Result<Tensor> {
-    let exact = call.evaluate()?.remove(0);
-    let mut result = vec![f16::ZERO; exact.count()];
-    store(&exact.to_f32(), &mut result);
-    Ok(Tensor::new(exact.shape(), result))
+    let (input, x) = (call.id("x")?, operand(call, "x")?);
+    let finite = halves(&x).iter().map(|half| half.clamp(f16::MIN, f16::MAX)).collect();
+    let mut values = vec![None; call.op.operands().max().unwrap_or(input).0 + 1];
+    call.op.operands().for_each(|operand| values[operand.0] = call.value(operand).ok().cloned());
+    values[input.0] = Some(Tensor::new(x.shape(), finite));
+    Ok(rounded(&Call::with_values(call.function, call.op, &values).evaluate()?[0]))
 }

@@ -8,17 +8,21 @@
 
 use std::sync::OnceLock;
 
-use anekit_mil::f16;
+use anekit_mil::ops::Call;
 use anekit_mil::ops::elementwise::{Gelu, erf, sigmoid, softplus};
+use anekit_mil::{Result, f16};
 
 use crate::mac::round_ties_away;
 use crate::noise::Noise;
 
 const SEGMENTS: f64 = 32.0;
+/// From here on softplus gives 0, as Core ML's users report. It is where the exponential reaches 32768.
+pub const SOFTPLUS_LIMIT: f64 = 15.0 * std::f64::consts::LN_2;
 
 struct Unary(&'static str, fn(f64) -> f64);
 
-const FUNCTIONS: [Unary; 17] = [
+const FUNCTIONS: [Unary; 20] = [
+    Unary("atan", f64::atan),
     Unary("abs", f64::abs),
     Unary("relu", |x| x.max(0.0)),
     Unary("square", |x| x * x),
@@ -30,7 +34,7 @@ const FUNCTIONS: [Unary; 17] = [
     Unary("sin", f64::sin),
     Unary("cos", f64::cos),
     Unary("erf", erf),
-    Unary("softplus", |x| if x == f64::INFINITY { 0.0 } else { softplus(x) }),
+    Unary("softplus", |x| if x >= SOFTPLUS_LIMIT { 0.0 } else { softplus(x) }),
     Unary("softsign", |x| x / (1.0 + x.abs())),
     Unary("sigmoid", |x| {
         Table { exact: sigmoid, knots: [-8.0, 8.0], clamps: [-9.9375, 8.3203125], limits: [0.0, 1.0] }.at(x)
@@ -42,6 +46,8 @@ const FUNCTIONS: [Unary; 17] = [
             .copysign(x)
     }),
     Unary("gelu", |x| ramp(x, |x| Gelu::Exact.apply(x), 4.0, -0.000543)),
+    Unary("TANH_APPROXIMATION", |x| ramp(x, |x| Gelu::Tanh.apply(x), 4.0, -0.000543)),
+    Unary("SIGMOID_APPROXIMATION", |x| ramp(x, |x| Gelu::Sigmoid.apply(x), 4.0, -0.000543)),
     Unary("silu", |x| ramp(x, |x| x * sigmoid(x), 8.0, -0.001259)),
 ];
 
@@ -86,6 +92,7 @@ pub fn disturbed(kind: &str, x: f16, noise: Noise) -> Option<f16> {
         "tanh" => (f64::tanh, 0.0017, 4.0),
         "gelu" => (|x| Gelu::Exact.apply(x), 0.0059, 4.0),
         "silu" => (|x| x * sigmoid(x), 0.01, 8.0),
+        "atan" => (f64::atan, 0.04, f64::INFINITY),
         "sin" => (f64::sin, 0.12, f64::INFINITY),
         "cos" => (f64::cos, 0.12, f64::INFINITY),
         _ => return None,
@@ -94,10 +101,23 @@ pub fn disturbed(kind: &str, x: f16, noise: Noise) -> Option<f16> {
     let y = exact(x) + worst * noise.curve(x);
     let bounded = match kind {
         "sigmoid" => y.clamp(0.0, 1.0),
-        "gelu" | "silu" => y,
+        "gelu" | "silu" | "atan" => y,
         _ => y.clamp(-1.0, 1.0),
     };
     (x.abs() < reach).then(|| round_ties_away(bounded))
+}
+
+/// Whether the op's table is simulated, so that its results are not the exact ones, rounded.
+pub fn is_approximate(kind: &str) -> bool {
+    matches!(kind, "sigmoid" | "tanh" | "gelu" | "silu")
+}
+
+/// The name of an op's function: its kind, or the mode of an approximate GELU.
+pub fn name<'a>(call: &Call<'a>) -> Result<&'a str> {
+    Ok(match call.text_or("mode", "EXACT")? {
+        "EXACT" => &call.op.kind,
+        mode => mode,
+    })
 }
 
 pub fn is_unary(kind: &str) -> bool {

@@ -27,7 +27,7 @@ use record::Record;
 
 use crate::PlanOptions;
 use crate::plan::{Binding, Repair, Trace};
-use crate::rules::{self, Severity};
+use crate::rules;
 
 /// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
 pub const LANES: usize = 64;
@@ -99,10 +99,7 @@ pub fn obstacle<'a>(knowledge: &mut Knowledge<'a>, op: &'a Op) -> Option<String>
         Ok(lowered) => lowered,
         Err(refusal) => return Some(refusal.to_string()),
     };
-    let broken = rules::check(&lowered.function, chip)
-        .into_iter()
-        .find(|finding| finding.rule.severity == Severity::Error);
-    broken.map(|finding| format!("{} ({})", finding.rule.statement, finding.rule.id))
+    rules::first_error(&lowered.function, chip)
 }
 
 /// Makes one program of ops that have no [`obstacle`].

@@ -1,32 +1,47 @@
-//! The vectorised sums. One loop over integers is compiled for each instruction set.
+//! The vectorised sums, for one block of a product.
 //!
-//! It is only used for pairs of rows whose magnitudes rule out an overflow, so order cannot matter.
+//! Each sum is an `f64` that starts at [`ORIGIN`], where the last bit is worth one step, so that adding a
+//! product to it rounds just as the engine does. The right operands are made a hair too large, which turns
+//! every tie outward and is too little to move any other product across one.
+
+use std::ops::Range;
 
 use anekit_mil::f16;
-use anekit_mil::halves::widen;
+use anekit_mil::halves::{narrow, widen};
 
-use super::{CEILING, LOWEST_EXPONENT_SUM, STEPS_PER_UNIT, dot, exponent, round_ties_away};
+use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, exponent};
 
-/// Rows are padded with zeros to a multiple of this, so that no scalar loop is left over.
-const ALIGNMENT: usize = 16;
+/// The most rows and columns in a block, and the depth taken at once: its operands stay in cache.
+pub const SIDE: usize = 128;
+/// The sums that are kept in registers.
+const ROWS: usize = 4;
+const COLUMNS: usize = 8;
+const ORIGIN: f64 = 1.5 * (1u64 << 36) as f64;
+const NUDGE: f64 = 1.0 + 1.0 / (1u64 << 36) as f64;
 
-/// Some rows, widened, with what bounds their products.
+type Sums = [[f64; COLUMNS]; ROWS];
+
+/// By a left operand's exponent field, the least magnitude whose product with it counts.
+const THRESHOLDS: [f64; 32] = {
+    let (mut thresholds, mut field) = ([0.0; 32], 0);
+    while field < 32 {
+        let needed = LOWEST_EXPONENT_SUM - exponent(f16::from_bits(field << 10));
+        if needed > exponent(f16::ZERO) {
+            thresholds[field as usize] = f64::from_bits(((1023 + needed) as u64) << 52);
+        }
+        field += 1;
+    }
+    thresholds
+};
+
+/// What [`Kernel::sums`] multiplies.
 pub struct Block<'a> {
-    halves: &'a [&'a [f16]],
-    stride: usize,
-    /// Each operand carries half of the factor that turns a product into steps.
-    floats: Vec<f32>,
-    exponents: Vec<i32>,
-    norms: Vec<Norms>,
-}
-
-#[derive(Clone, Copy)]
-struct Norms {
-    largest: f32,
-    total: f32,
-    length: f32,
-    /// Only zeros follow this many elements.
-    used: usize,
+    /// Whole rows of the left operand.
+    pub left: &'a [f16],
+    pub depth: usize,
+    pub columns: usize,
+    /// Fills in the block's part of one row of the right operand.
+    pub right: &'a dyn Fn(usize, &mut [f16]),
 }
 
 /// An instruction set that this processor has.
@@ -36,46 +51,9 @@ pub struct Kernel(Features);
 #[derive(Clone, Copy, Debug)]
 enum Features {
     #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
     Avx2,
     /// On Arm this includes NEON.
     Baseline,
-}
-
-/// Evaluates an expression in a function that is compiled for the kernel's instruction set.
-macro_rules! compiled_for {
-    ($kernel:expr, $work:expr) => {{
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq")]
-        fn avx512<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx2,fma")]
-        fn avx2<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        match $kernel.0 {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a `Kernel` is only made for instructions that are present.
-            Features::Avx512 => unsafe {
-                avx512(
-                    #[inline(always)]
-                    || $work,
-                )
-            },
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: as above.
-            Features::Avx2 => unsafe {
-                avx2(
-                    #[inline(always)]
-                    || $work,
-                )
-            },
-            Features::Baseline => $work,
-        }
-    }};
 }
 
 impl Kernel {
@@ -83,139 +61,190 @@ impl Kernel {
     pub fn available() -> Vec<Self> {
         let candidates = [
             #[cfg(target_arch = "x86_64")]
-            (
-                Features::Avx512,
-                is_x86_feature_detected!("avx512bw")
-                    && is_x86_feature_detected!("avx512vl")
-                    && is_x86_feature_detected!("avx512dq"),
-            ),
-            #[cfg(target_arch = "x86_64")]
             (Features::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
             (Features::Baseline, true),
         ];
         candidates.into_iter().filter(|(_, present)| *present).map(|(features, _)| Self(features)).collect()
     }
 
-    pub fn prepare<'a>(self, rows: &'a [&'a [f16]], depth: usize) -> Block<'a> {
-        compiled_for!(self, prepare(rows, depth))
-    }
-
-    /// The sum for each pair of rows, as `[left rows, right rows]`.
-    pub fn multiply(self, left: &Block, right: &Block) -> Vec<f16> {
-        compiled_for!(self, multiply(left, right))
+    /// The block's sums, row by row.
+    pub fn sums(self, block: &Block) -> Vec<f16> {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2(block: &Block) -> Vec<f16> {
+            sums::<true>(block)
+        }
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a `Kernel` is only made for instructions that are present.
+            Features::Avx2 => unsafe { with_avx2(block) },
+            Features::Baseline => sums::<{ cfg!(target_arch = "aarch64") }>(block),
+        }
     }
 }
 
-#[inline(always)]
-fn prepare<'a>(halves: &'a [&'a [f16]], depth: usize) -> Block<'a> {
-    let stride = depth.next_multiple_of(ALIGNMENT);
-    let (mut floats, mut exponents) = (vec![0.0; halves.len() * stride], vec![0; halves.len() * stride]);
-    let mut norms = Vec::with_capacity(halves.len());
-    for (index, row) in halves.iter().enumerate() {
-        let (floats, exponents) =
-            (&mut floats[index * stride..][..stride], &mut exponents[index * stride..][..depth]);
-        widen(row, &mut floats[..depth]);
-        let mut largest = 0;
-        for (target, &half) in exponents.iter_mut().zip(*row) {
-            *target = exponent(half);
-            largest = largest.max(half.to_bits() & 0x7FFF);
-        }
-        let (mut totals, mut squares) = ([0f32; ALIGNMENT], [0f32; ALIGNMENT]);
-        for chunk in floats.as_chunks_mut::<ALIGNMENT>().0 {
-            for lane in 0..ALIGNMENT {
-                totals[lane] += chunk[lane].abs();
-                squares[lane] += chunk[lane] * chunk[lane];
-                chunk[lane] *= STEPS_PER_UNIT.sqrt() as f32;
-            }
-        }
-        let is_zero = |chunk: &&[f32; ALIGNMENT]| chunk.iter().fold(0, |bits, x| bits | x.to_bits()) == 0;
-        let used = stride - ALIGNMENT * floats.as_chunks().0.iter().rev().take_while(is_zero).count();
-        let (total, length) = (totals.iter().sum(), squares.iter().sum::<f32>().sqrt());
-        norms.push(Norms { largest: f16::from_bits(largest).to_f32(), total, length, used });
-    }
-    Block { halves, stride, floats, exponents, norms }
+/// A stretch of [`ROWS`] rows of the left operand.
+struct Left {
+    values: [[f64; SIDE]; ROWS],
+    bits: [[u16; SIDE]; ROWS],
+    /// At each depth, the least exponent of a number that is not zero.
+    lowest: [i16; SIDE],
+    /// The greatest sum of a row's magnitudes.
+    total: f32,
 }
 
-/// Whether no partial sum of two rows can reach the ceiling, with room for all rounding.
-#[inline(always)]
-fn cannot_overflow(left: &Block, row: usize, right: &Block, column: usize) -> bool {
-    let (x, y, limit) = (left.norms[row], right.norms[column], 0.99 * CEILING as f32);
-    if x.largest.is_infinite() || y.largest.is_infinite() {
-        return false;
-    }
-    if (x.largest * y.total).min(x.total * y.largest).min(x.length * y.length) < limit {
-        return true;
-    }
-    // The norms are loose when the two rows are large in different places.
-    let (x, y) = (&left.floats[row * left.stride..][..left.stride], &right.floats[column * right.stride..]);
-    let mut totals = [0f32; ALIGNMENT];
-    for (x, y) in x.as_chunks::<ALIGNMENT>().0.iter().zip(y.as_chunks::<ALIGNMENT>().0) {
-        for lane in 0..ALIGNMENT {
-            totals[lane] += (x[lane] * y[lane]).abs();
-        }
-    }
-    totals.iter().sum::<f32>() < limit * STEPS_PER_UNIT as f32
+/// A stretch of [`COLUMNS`] columns of the right operand.
+#[derive(Clone)]
+#[repr(align(64))]
+struct Right {
+    values: [[f64; COLUMNS]; SIDE],
+    lowest: [i16; SIDE],
+    largest: f32,
 }
 
 #[inline(always)]
-fn multiply(left: &Block, right: &Block) -> Vec<f16> {
-    let (rows, columns) = (left.halves.len(), right.halves.len());
-    let mut result = vec![f16::ZERO; rows * columns];
-    for column in (0..columns).step_by(2) {
-        for row in (0..rows).step_by(4) {
-            // A tile at an edge repeats its last row.
-            let tile_rows: [usize; 4] = std::array::from_fn(|offset| (row + offset).min(rows - 1));
-            let tile_columns = [column, (column + 1).min(columns - 1)];
-            let mut is_safe = true;
-            for row in tile_rows {
-                for column in tile_columns {
-                    is_safe = is_safe && cannot_overflow(left, row, right, column);
-                }
-            }
-            let steps = match is_safe {
-                // SAFETY: no product of these rows is too large for an i32.
-                true => Some(unsafe { tile(left, tile_rows, right, tile_columns) }),
-                false => None,
-            };
-            for (down, row) in tile_rows.into_iter().enumerate() {
-                for (across, column) in tile_columns.into_iter().enumerate() {
-                    result[row * columns + column] = match &steps {
-                        Some(steps) => round_ties_away(f64::from(steps[down][across]) / STEPS_PER_UNIT),
-                        None => dot(left.halves[row], right.halves[column]),
-                    };
+fn sums<const FUSED: bool>(block: &Block) -> Vec<f16> {
+    let (rows, panels) = (block.left.len() / block.depth, block.columns.div_ceil(COLUMNS));
+    let mut sums = vec![[[ORIGIN; COLUMNS]; ROWS]; rows.div_ceil(ROWS) * panels];
+    let mut left =
+        Left { values: [[0.0; SIDE]; ROWS], bits: [[0; SIDE]; ROWS], lowest: [0; SIDE], total: 0.0 };
+    let mut rights = vec![Right { values: [[0.0; COLUMNS]; SIDE], lowest: [0; SIDE], largest: 0.0 }; panels];
+    for start in (0..block.depth).step_by(SIDE) {
+        let stretch = start..block.depth.min(start + SIDE);
+        load_right(&mut rights, block, stretch.clone());
+        // The empty slots of a cache add nothing.
+        if rights.iter().all(|right| right.largest == 0.0) {
+            continue;
+        }
+        for (rows, sums) in block.left.chunks(ROWS * block.depth).zip(sums.chunks_exact_mut(panels)) {
+            left.load(rows, block.depth, stretch.clone());
+            for (right, sums) in rights.iter().zip(sums) {
+                // An infinite operand gives an infinite or NaN bound, and so the careful loop.
+                let room = 0.99 * SUM_CEILING - f64::from(left.total * right.largest);
+                match sums.as_flattened().iter().fold(true, |safe, sum| safe & ((sum - ORIGIN).abs() < room))
+                {
+                    true => add::<FUSED>(sums, &left, right, stretch.len()),
+                    false => add_with_ceiling(sums, &left, right, stretch.len()),
                 }
             }
         }
+    }
+    let mut result = vec![f16::ZERO; rows * block.columns];
+    let mut floats = [[0f32; COLUMNS]; SIDE / COLUMNS];
+    for (row, result) in result.chunks_exact_mut(block.columns).enumerate() {
+        for (floats, sums) in floats.iter_mut().zip(&sums[row / ROWS * panels..][..panels]) {
+            for (float, sum) in floats.iter_mut().zip(&sums[row % ROWS]) {
+                // Keep ten bits of the fraction, after adding half of the last, so that narrowing is exact.
+                *float = f64::from_bits(((sum - ORIGIN).to_bits() + (1 << 41)) >> 42 << 42) as f32;
+            }
+        }
+        narrow(&floats.as_flattened()[..block.columns], result);
     }
     result
 }
 
-/// # Safety
-/// Every product of the rows, in steps, must be finite and fit an `i32`.
+/// The exponent that decides whether a product counts. Zero's never matters.
 #[inline(always)]
-unsafe fn tile(left: &Block, rows: [usize; 4], right: &Block, columns: [usize; 2]) -> [[i32; 2]; 4] {
-    let used =
-        |block: &Block, rows: &[usize]| rows.iter().fold(0, |used, &row| used.max(block.norms[row].used));
-    let depth = used(left, &rows).min(used(right, &columns));
-    let (left_starts, right_starts) =
-        (rows.map(|row| row * left.stride), columns.map(|row| row * right.stride));
-    let mut sums = [[0i32; 2]; 4];
-    for at in 0..depth / ALIGNMENT * ALIGNMENT {
-        for down in 0..4 {
-            for across in 0..2 {
-                let (x, y) = (left_starts[down] + at, right_starts[across] + at);
-                // SAFETY: `depth` is within both strides, and the caller bounds the products.
-                let steps = unsafe {
-                    // The product has 22 bits, so it is exact, and adding a half cannot round it across an integer.
-                    let product = left.floats.get_unchecked(x) * right.floats.get_unchecked(y);
-                    let steps: i32 = (product + 0.5f32.copysign(product)).to_int_unchecked();
-                    let counts = *left.exponents.get_unchecked(x)
-                        >= LOWEST_EXPONENT_SUM - right.exponents.get_unchecked(y);
-                    if counts { steps } else { 0 }
-                };
-                sums[down][across] = sums[down][across].wrapping_add(steps);
+fn telling_exponent(bits: u16) -> i16 {
+    if bits & 0x7FFF == 0 { 16 } else { exponent(f16::from_bits(bits)) as i16 }
+}
+
+impl Left {
+    /// Takes up to [`ROWS`] rows. The sums of any that are missing are never read.
+    #[inline(always)]
+    fn load(&mut self, rows: &[f16], depth: usize, stretch: Range<usize>) {
+        (self.lowest, self.total) = ([i16::MAX; SIDE], 0.0);
+        for ((row, values), bits) in rows.chunks_exact(depth).zip(&mut self.values).zip(&mut self.bits) {
+            let (row, mut floats, mut totals) = (&row[stretch.clone()], [0f32; SIDE], [0f32; 16]);
+            widen(row, &mut floats[..row.len()]);
+            for ((half, bits), lowest) in row.iter().zip(bits).zip(&mut self.lowest) {
+                (*bits, *lowest) = (half.to_bits(), telling_exponent(half.to_bits()).min(*lowest));
+            }
+            for (value, float) in values.iter_mut().zip(&floats) {
+                *value = f64::from(*float);
+            }
+            for chunk in floats.as_chunks::<16>().0 {
+                for lane in 0..16 {
+                    totals[lane] += chunk[lane].abs();
+                }
+            }
+            self.total = self.total.max(totals.iter().sum());
+        }
+    }
+}
+
+#[inline(always)]
+fn load_right(rights: &mut [Right], block: &Block, stretch: Range<usize>) {
+    let (mut halves, mut floats, mut largest) = ([f16::ZERO; SIDE], [0f32; SIDE], [0u16; SIDE]);
+    let width = rights.len() * COLUMNS;
+    for (at, row) in stretch.enumerate() {
+        (block.right)(row, &mut halves[..block.columns]);
+        widen(&halves[..width], &mut floats[..width]);
+        let mut exponents = [0; SIDE];
+        for ((half, exponent), largest) in halves[..width].iter().zip(&mut exponents).zip(&mut largest) {
+            (*exponent, *largest) =
+                (telling_exponent(half.to_bits()), (half.to_bits() & 0x7FFF).max(*largest));
+        }
+        let parts = floats.as_chunks::<COLUMNS>().0.iter().zip(exponents.as_chunks::<COLUMNS>().0);
+        for (right, (floats, exponents)) in rights.iter_mut().zip(parts) {
+            for (value, float) in right.values[at].iter_mut().zip(floats) {
+                *value = f64::from(*float) * NUDGE;
+            }
+            right.lowest[at] = exponents.iter().fold(i16::MAX, |lowest, &exponent| lowest.min(exponent));
+        }
+    }
+    for (right, largest) in rights.iter_mut().zip(largest.as_chunks::<COLUMNS>().0) {
+        right.largest = f16::from_bits(largest.iter().fold(0, |top, &bits| top.max(bits))).to_f32();
+    }
+}
+
+#[inline(always)]
+fn threshold(left: &Left, row: usize, at: usize) -> f64 {
+    THRESHOLDS[usize::from(left.bits[row][at] >> 10 & 0x1F)]
+}
+
+/// Adds products that cannot bring a sum to the ceiling.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn add<const FUSED: bool>(target: &mut Sums, left: &Left, right: &Right, depth: usize) {
+    let step = |sum: f64, x: f64, y: f64| if FUSED { x.mul_add(y, sum) } else { sum + x * y };
+    let mut sums = *target;
+    for at in 0..depth.min(SIDE) {
+        let ys = &right.values[at];
+        if i32::from(left.lowest[at]).wrapping_add(right.lowest[at].into()) >= LOWEST_EXPONENT_SUM {
+            for row in 0..ROWS {
+                for column in 0..COLUMNS {
+                    sums[row][column] = step(sums[row][column], left.values[row][at], ys[column]);
+                }
+            }
+        } else {
+            for row in 0..ROWS {
+                let least = threshold(left, row, at);
+                for column in 0..COLUMNS {
+                    let y = if ys[column].abs() >= least { ys[column] } else { 0.0 };
+                    sums[row][column] = step(sums[row][column], left.values[row][at], y);
+                }
             }
         }
     }
-    sums
+    *target = sums;
+}
+
+/// Adds any products. A sum that reaches the ceiling becomes infinite and stays so.
+#[inline(always)]
+fn add_with_ceiling(sums: &mut Sums, left: &Left, right: &Right, depth: usize) {
+    for (row, target) in sums.iter_mut().enumerate() {
+        let mut sums = *target;
+        for at in 0..depth.min(SIDE) {
+            let (x, least) = (left.values[row][at], threshold(left, row, at));
+            for (sum, &y) in sums.iter_mut().zip(&right.values[at]) {
+                let product = x * y;
+                let counts = (y.abs() >= least) & !product.is_nan() & sum.is_finite();
+                let next = *sum + if counts { product } else { 0.0 };
+                *sum =
+                    if (next - ORIGIN).abs() < SUM_CEILING { next } else { (next - ORIGIN) * f64::INFINITY };
+            }
+        }
+        *target = sums;
+    }
 }

@@ -1,26 +1,24 @@
 //! The engine's multiply-accumulate path (N-MAC), bit for bit.
 //!
-//! [`dot`] is the model, which reproduces the matmul and convolution errors that sbryngelson/ANEForge
-//! measured on M1 to M5. [`multiply`] gives the same bits quickly.
+//! `dot`, in the tests below, is the model, which reproduces the matmul and convolution errors that
+//! sbryngelson/ANEForge measured on M1 to M5. [`Batch::multiply`] gives the same bits quickly.
 
 mod block;
 
+use anekit_compiler::rules::SUM_CEILING;
 use anekit_cpu::Threads;
 use anekit_mil::f16;
-use half::slice::HalfFloatSliceExt;
 
-use block::{Block, Kernel};
+use block::{Block, Kernel, SIDE};
 
-/// Sums count in steps of 2^-16.
-const STEPS_PER_UNIT: f64 = 65536.0;
-/// A sum that reaches 32768 becomes infinite and stays so (N-CEILING).
-const CEILING: f64 = 32768.0;
 /// A product vanishes if its operands' exponents add up to less than this.
 const LOWEST_EXPONENT_SUM: i32 = -16;
 
 /// The unbiased exponent; -14 for a subnormal.
-fn exponent(half: f16) -> i32 {
-    i32::from(half.to_bits() >> 10 & 0x1F).max(1) - 15
+#[inline(always)]
+const fn exponent(half: f16) -> i32 {
+    let field = (half.to_bits() >> 10 & 0x1F) as i32;
+    (if field == 0 { 1 } else { field }).wrapping_sub(15)
 }
 
 /// Rounds to fp16 with ties away from zero, as the engine does with sums. A NaN or a zero gives +0.
@@ -37,77 +35,104 @@ pub fn round_ties_away(value: f64) -> f16 {
     f16::from_bits(if value < 0.0 && bits != 0 { bits | 0x8000 } else { bits })
 }
 
-/// One sum of products. In which order partial sums overflow is unmeasured; this goes from first to last.
-pub fn dot(left: &[f16], right: &[f16]) -> f16 {
-    let mut steps = 0.0;
-    for (&x, &y) in
-        left.iter().zip(right).filter(|(x, y)| exponent(**x) + exponent(**y) >= LOWEST_EXPONENT_SUM)
-    {
-        let product = (x.to_f64() * y.to_f64() * STEPS_PER_UNIT).round();
-        // Infinity times zero is zero (N-INVALID).
-        steps += if product.is_nan() { 0.0 } else { product };
-        if steps.abs() >= CEILING * STEPS_PER_UNIT {
-            return if steps > 0.0 { f16::INFINITY } else { f16::NEG_INFINITY };
-        }
-    }
-    round_ties_away(steps / STEPS_PER_UNIT)
+/// Products of `[rows, depth]` matrices with `[depth, columns]` ones.
+#[derive(Clone, Copy)]
+pub struct Batch {
+    pub count: usize,
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
 }
 
-/// The [`dot`] of every row of `left` with every row of `right`, as `[left rows, right rows]`.
-pub fn multiply(threads: &Threads, left: &[f16], right: &[f16], depth: usize) -> Vec<f16> {
-    multiply_with(Kernel::available()[0], threads, left, right, depth)
-}
+/// Given a product's index, a row of its right matrix and a first column, fills in that row from there on.
+pub type Rows<'a> = &'a (dyn Fn(usize, usize, usize, &mut [f16]) + Sync);
 
-fn multiply_with(kernel: Kernel, threads: &Threads, left: &[f16], right: &[f16], depth: usize) -> Vec<f16> {
-    const LEFT_ROWS: usize = 16;
-    const RIGHT_ELEMENTS: usize = 1 << 16;
-    // Padding lanes and empty cache slots are runs of equal rows, so only the first of a run is computed.
-    let (mut distinct, mut runs): (Vec<&[f16]>, Vec<usize>) = Default::default();
-    for row in right.chunks_exact(depth) {
-        if distinct.last().is_none_or(|last| last.reinterpret_cast() != row.reinterpret_cast()) {
-            distinct.push(row);
-            runs.push(0);
-        }
-        *runs.last_mut().expect("a run has begun") += 1;
+impl Batch {
+    /// All the products, one after another. If `left` holds fewer matrices than `right`, they repeat.
+    pub fn multiply(self, threads: &Threads, left: &[f16], right: &[f16]) -> Vec<f16> {
+        // Padding lanes and empty cache slots are equal columns at the end, so only the first is computed.
+        let distinct = right.chunks_exact(self.columns).fold(1, |distinct, row| {
+            let (last, rest) = (row[self.columns - 1].to_bits(), &row[distinct - 1..]);
+            rest.iter().rposition(|half| half.to_bits() != last).map_or(distinct, |at| distinct + at + 1)
+        });
+        let rows = |index: usize, row: usize, first: usize, target: &mut [f16]| {
+            target
+                .copy_from_slice(&right[(index * self.depth + row) * self.columns + first..][..target.len()]);
+        };
+        self.run(Kernel::available()[0], threads, left, &rows, distinct)
     }
-    let block_rows = (RIGHT_ELEMENTS / depth).next_multiple_of(4).max(4);
-    let blocks: Vec<_> = distinct.chunks(block_rows).map(|rows| kernel.prepare(rows, depth)).collect();
-    let columns = right.len() / depth;
-    let mut result = vec![f16::ZERO; left.len() / depth * columns];
-    threads.for_chunks(&mut result, LEFT_ROWS * columns, |start, result| {
-        let rows: Vec<_> =
-            left.chunks_exact(depth).skip(start / columns).take(result.len() / columns).collect();
-        let (left, mut column): (Block, _) = (kernel.prepare(&rows, depth), 0);
-        for (right, runs) in blocks.iter().zip(runs.chunks(block_rows)) {
-            let (sums, width) = (kernel.multiply(&left, right), runs.iter().sum::<usize>());
-            for (sums, row) in sums.chunks_exact(runs.len()).zip(result.chunks_exact_mut(columns)) {
-                let mut row = &mut row[column..][..width];
-                sums.iter().zip(runs).for_each(|(&sum, &run)| {
-                    row.split_off_mut(..run).expect("the runs fill the row").fill(sum)
-                });
+
+    /// The same, for right matrices that are never laid out whole.
+    pub fn multiply_gathered(self, threads: &Threads, left: &[f16], right: Rows) -> Vec<f16> {
+        self.run(Kernel::available()[0], threads, left, right, self.columns)
+    }
+
+    /// Computes the first `distinct` columns, and repeats the last of them.
+    fn run(self, kernel: Kernel, threads: &Threads, left: &[f16], right: Rows, distinct: usize) -> Vec<f16> {
+        let Self { count, rows, depth, columns } = self;
+        let (down, across) = (rows.div_ceil(SIDE), distinct.div_ceil(SIDE));
+        let mut blocks = vec![Vec::new(); count * down * across];
+        let width = |block: usize| SIDE.min(distinct - block % across * SIDE);
+        threads.for_chunks(&mut blocks, 1, |block, sums| {
+            let (index, first_row) = (block / across / down, block / across % down * SIDE);
+            let matrix = &left[index * rows * depth % left.len()..][..rows * depth];
+            sums[0] = kernel.sums(&Block {
+                left: &matrix[first_row * depth..rows.min(first_row + SIDE) * depth],
+                depth,
+                columns: width(block),
+                right: &|row, target| right(index, row, block % across * SIDE, target),
+            });
+        });
+        let mut result = Vec::with_capacity(count * rows * columns);
+        for band in blocks.chunks_exact(across) {
+            for row in 0..band[0].len() / width(0) {
+                for (block, sums) in band.iter().enumerate() {
+                    result.extend_from_slice(&sums[row * width(block)..][..width(block)]);
+                }
+                result.resize(result.len() + columns - distinct, result[result.len() - 1]);
             }
-            column += width;
         }
-    });
-    result
+        result
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use anekit_mil::Tensor;
+    use half::slice::HalfFloatSliceExt;
     use rand::{Rng, SeedableRng};
 
     use super::*;
+
+    /// Sums count in steps of 2^-16.
+    const STEPS_PER_UNIT: f64 = 65536.0;
+
+    /// One sum of products. In which order partial sums overflow is unmeasured; this goes from first to last.
+    fn dot(left: &[f16], right: &[f16]) -> f16 {
+        let mut steps = 0.0;
+        for (&x, &y) in
+            left.iter().zip(right).filter(|(x, y)| exponent(**x) + exponent(**y) >= LOWEST_EXPONENT_SUM)
+        {
+            let product = (x.to_f64() * y.to_f64() * STEPS_PER_UNIT).round();
+            // Infinity times zero is zero (N-INVALID).
+            steps += if product.is_nan() { 0.0 } else { product };
+            if steps.abs() >= SUM_CEILING * STEPS_PER_UNIT {
+                return if steps > 0.0 { f16::INFINITY } else { f16::NEG_INFINITY };
+            }
+        }
+        round_ties_away(steps / STEPS_PER_UNIT)
+    }
 
     #[test]
     fn every_kernel_gives_the_bits_of_the_model() {
         let (threads, mut random) = (Threads::new(2), rand_chacha::ChaCha8Rng::seed_from_u64(0));
         for case in 0..300 {
-            let depth = random.random_range(1..200);
+            let depth = random.random_range(1..300);
             let mut matrix = || {
                 // Magnitudes from subnormal to overflowing; few mantissa bits make ties common.
                 let (top, mask) = (random.random_range(1..26u16), [0x83FF, 0x8300][case % 2]);
                 let mut rows: Vec<Vec<f16>> = Vec::new();
-                for _ in 0..random.random_range(1..22) {
+                for _ in 0..random.random_range(1..if case % 50 == 0 { 270 } else { 22 }) {
                     let mut row: Vec<_> = (0..depth)
                         .map(|_| {
                             random.random::<u16>() & mask
@@ -122,12 +147,21 @@ mod tests {
                     }
                     rows.push(row.into_iter().map(f16::from_bits).collect());
                 }
+                let last = rows[rows.len() - 1].clone();
+                rows.extend(vec![last; case % 3]);
                 rows
             };
             let (left, right) = (matrix(), matrix());
             let expected: Vec<_> = left.iter().flat_map(|x| right.iter().map(|y| dot(x, y))).collect();
+            let batch = Batch { count: 1, rows: left.len(), depth, columns: right.len() };
+            let turned = Tensor::new([right.len(), depth], right.concat()).transpose();
+            let actual = batch.multiply(&threads, &left.concat(), turned.as_slice().unwrap());
+            assert_eq!(actual.reinterpret_cast(), expected.reinterpret_cast(), "case {case}");
+            let gather = |_, at: usize, first: usize, target: &mut [f16]| {
+                target.iter_mut().zip(&right[first..]).for_each(|(target, column)| *target = column[at]);
+            };
             for kernel in Kernel::available() {
-                let actual = multiply_with(kernel, &threads, &left.concat(), &right.concat(), depth);
+                let actual = batch.run(kernel, &threads, &left.concat(), &gather, batch.columns);
                 assert_eq!(actual.reinterpret_cast(), expected.reinterpret_cast(), "{kernel:?}, case {case}");
             }
         }

@@ -1,0 +1,153 @@
+//! Forms that compile, and then give wrong numbers without a word.
+
+use anekit_mil::ops::{Call, layout};
+use anekit_mil::{DType, f16};
+
+use super::site::Site;
+use super::{Rule, Test};
+
+/// A conv or matmul sum that reaches this becomes infinite.
+pub const SUM_CEILING: f64 = 32768.0;
+const PRODUCTS: &[&str] = &["conv", "conv_transpose", "linear", "matmul", "einsum"];
+const ATTENTION: &[&str] = &["scaled_dot_product_attention"];
+const SPELL_OUT: &str = "write matmul, add the mask, softmax, matmul";
+
+/// Lowering steers round this rule, and the simulator reproduces it.
+pub const SLICE_SATURATION: Rule = Rule::new(
+    "R-SLICE-SAT",
+    [
+        "a slice that starts past 0 on the last axis turns magnitudes above 4094 into infinity",
+        "transpose, and slice another axis",
+        "ANEForge on M1 and M2; assumed for M3",
+    ],
+    Test::Op(|site| Some(slices_width(*site))),
+)
+.warning_on(1..=3);
+
+pub const SLICE_CONCAT: Rule = Rule::new(
+    "R-SLICE-CONCAT",
+    [
+        "a concat of several slices that start past 0 on the last axis returns the wrong elements",
+        "transpose the axis away first",
+        "ANEForge on M1 and M2; assumed for M3",
+    ],
+    Test::Op(|site| {
+        let parts = site.of(&["concat"])?.op.operands().filter_map(|part| site.graph.maker(part));
+        Some(parts.filter(|part| slices_width(site.graph.site(part))).count() > 1)
+    }),
+)
+.error_on(1..=2)
+.warning_on(3..=3);
+
+pub const MASK_IGNORED: Rule = Rule::new(
+    "R-SDPA-MASK",
+    ["scaled_dot_product_attention ignores its mask", SPELL_OUT, "maderix/ANE on M4 and Orion on M4 Max"],
+    Test::Op(|site| Some(site.of(ATTENTION)?.has("attn_mask"))),
+)
+.error_on(4..=4);
+
+pub const INT8_RANGE: Rule = Rule::new(
+    "R-INT8-RANGE",
+    [
+        "a product with int8 weights turns activations above 4094 into infinity",
+        "scale the activations down before it, and the result up after",
+        "ANEForge on M1, M2 and M5, for matmul; assumed for conv",
+    ],
+    Test::Op(|site| Some(site.of(PRODUCTS)?.sources().any(is_int8_weight))),
+);
+
+pub const BLOCK_SCALES: Rule = Rule::new(
+    "R-BLOCK-SCALES",
+    [
+        "int8 weights with several scales to an output channel may give wrong products",
+        "use one scale for each output channel, or a 4-bit table",
+        "a Core ML bug report, with a cosine of 0.37; ANEForge cannot feed them to a matmul",
+    ],
+    Test::Op(|site| {
+        let has_blocks = |weight: Site| {
+            let blocks = weight.of(&["constexpr_blockwise_shift_scale"])?.ty("scale")?;
+            // A matmul's weight may have its output channels on either axis.
+            let channels = weight
+                .result()?
+                .shape
+                .iter()
+                .zip(&blocks.shape)
+                .any(|(extent, count)| extent == count && blocks.count() == *count);
+            Some(is_int8_weight(weight) && blocks.count() > 1 && !channels)
+        };
+        Some(site.of(PRODUCTS)?.sources().any(|weight| has_blocks(weight) == Some(true)))
+    }),
+);
+
+pub const RULES: &[Rule] = &[
+    SLICE_SATURATION,
+    SLICE_CONCAT,
+    MASK_IGNORED,
+    Rule::new(
+        "R-SDPA-SIZE",
+        [
+            "fused attention may be wrong once both lengths reach 512 or one reaches 4096, and uses one mask for all heads",
+            SPELL_OUT,
+            "ANEForge, through the native layer and not MIL",
+        ],
+        Test::Op(|site| {
+            let length = |name| site.of(ATTENTION)?.shape(name)?.iter().rev().nth(1).copied();
+            let (queries, keys) = (length("query")?, length("key")?);
+            let planes = site.shape("attn_mask").and_then(|mask| mask.iter().rev().nth(2));
+            Some(queries.min(keys) >= 512 || queries.max(keys) >= 4096 || planes > Some(&1))
+        }),
+    ),
+    Rule::new(
+        "R-MAC-RANGE",
+        [
+            "a conv or matmul sum that reaches 32768, even part-way, becomes infinite",
+            "scale down before it and up after; `anekit verify` shows the headroom on your data",
+            "ane-guide and ANEForge on M1, M2, M4 and M5",
+        ],
+        Test::Op(|site| Some(largest_sum(site.of(PRODUCTS)?).is_none_or(|sum| sum >= SUM_CEILING))),
+    ),
+    INT8_RANGE,
+    BLOCK_SCALES,
+];
+
+pub fn is_offset_width_slice(call: &Call) -> bool {
+    layout::is_slice(&call.op.kind)
+        && layout::spans(call).is_ok_and(|spans| spans.last().is_some_and(|span| span.start > 0))
+}
+
+fn slices_width(site: Site) -> bool {
+    layout::is_slice(&site.op.kind) && site.call().is_some_and(|call| is_offset_width_slice(&call))
+}
+
+fn is_int8_weight(site: Site) -> bool {
+    let codes = site.ty("quantized_data").or_else(|| site.ty("data"));
+    site.is_weight() && codes.is_some_and(|codes| matches!(codes.dtype, DType::Int8 | DType::UInt8))
+}
+
+/// A bound on every sum of a product with a constant weight, whatever the program's inputs.
+fn largest_sum(site: Site) -> Option<f64> {
+    let weight = site.graph.function.constant(site.op.arg("weight").or(site.op.arg("y"))?)?;
+    let is_transposed = site.number("transpose_y") == Some(1.0);
+    let rows = match (site.op.kind.as_str(), weight.ty().rank()) {
+        ("conv" | "linear", 2..) => weight.reshape([weight.shape()[0], weight.shape()[1..].iter().product()]),
+        ("matmul", 2..) if is_transposed => weight.clone(),
+        ("matmul", 2..) => weight.transpose(),
+        _ => return None,
+    };
+    let depth = rows.ty().width();
+    // One product is no sum.
+    if depth == 1 && site.is(&["conv"]) {
+        return Some(0.0);
+    }
+    let input = match site.source("x") {
+        Some(source) if source.is(&["sigmoid", "sigmoid_hard", "tanh", "softmax", "softsign", "erf"]) => 1.0,
+        Some(source) if source.is(&["relu6"]) => 6.0,
+        Some(source) if source.is(&["clip"]) => {
+            source.number("alpha")?.abs().max(source.number("beta")?.abs())
+        }
+        _ => f16::MAX.into(),
+    };
+    let numbers = rows.to_f32();
+    let totals = numbers.chunks(depth.max(1)).map(|row| row.iter().map(|x| x.abs()).sum::<f32>());
+    Some(input * f64::from(totals.fold(0.0, f32::max)))
+}

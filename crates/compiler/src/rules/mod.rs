@@ -1,0 +1,210 @@
+//! What a program must obey to run on the engine, one row to a rule.
+//!
+//! The planner keeps an op on the host when its lowering would break a rule, and no program reaches a
+//! device, real or simulated, without passing them. Nobody here has measured any of this: each row
+//! names the project that did.
+
+mod hazards;
+mod ops;
+mod ports;
+mod shapes;
+mod site;
+mod support;
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use anekit_mil::{Error, Function, Op, Origin, Result, TensorType, ValueId};
+
+pub use hazards::{
+    BLOCK_SCALES, INT8_RANGE, MASK_IGNORED, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING,
+    is_offset_width_slice,
+};
+use site::{Graph, Site};
+
+use crate::Chip;
+
+/// The greatest height, width or matmul extent that every chip takes.
+pub const MAX_EXTENT: usize = 16384;
+pub const MAX_CHANNELS: usize = 65536;
+/// The most weight bytes in one program.
+pub const MAX_PROGRAM_BYTES: usize = 2_000_000_000;
+/// The smallest surface that every report agrees will work (R-MIN-SURFACE, measured by Orion).
+pub const MIN_SURFACE_BYTES: usize = 49_152;
+
+/// Chips by their number: 1 for M1, and so on.
+type Generations = RangeInclusive<u8>;
+
+const LATEST: u8 = Chip::LATEST_GENERATION;
+const ALL: Generations = 1..=LATEST;
+const NONE: Generations = 0..=0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    /// The chip was seen to reject the form or to get it wrong, and nobody reports running it.
+    Error,
+    /// The reports disagree, the chip is untested, the fault depends on values, or our runtime avoids it.
+    Warning,
+}
+
+pub struct Rule {
+    pub id: &'static str,
+    /// Where breaking it is an error.
+    pub errors: Generations,
+    /// Where else it is a warning.
+    pub warnings: Generations,
+    pub statement: &'static str,
+    pub fix: &'static str,
+    pub evidence: &'static str,
+    test: Test,
+}
+
+/// Says whether something breaks the rule.
+enum Test {
+    /// Given the type of each input and of each computed value.
+    Tensor(fn(&TensorType) -> bool),
+    /// Given each input and output.
+    Port(fn(&Graph, ValueId) -> bool),
+    /// `None` where the op lacks what the rule is about.
+    Op(fn(&Site) -> Option<bool>),
+    Function(fn(&Function) -> bool),
+    /// The reader of the text or of the weight file refuses it, and names the rule.
+    Reading,
+}
+
+impl Rule {
+    /// A rule that is a warning on every chip.
+    const fn new(id: &'static str, [statement, fix, evidence]: [&'static str; 3], test: Test) -> Self {
+        Self { id, errors: NONE, warnings: ALL, statement, fix, evidence, test }
+    }
+
+    const fn error_on(self, errors: Generations) -> Self {
+        Self { errors, ..self }
+    }
+
+    const fn warning_on(self, warnings: Generations) -> Self {
+        Self { warnings, ..self }
+    }
+
+    /// An error on some chips, where the others are known to differ.
+    const fn only_on(self, errors: Generations) -> Self {
+        self.error_on(errors).warning_on(NONE)
+    }
+
+    pub fn severity(&self, chip: Chip) -> Option<Severity> {
+        let levels = [(&self.errors, Severity::Error), (&self.warnings, Severity::Warning)];
+        levels.into_iter().find(|(chips, _)| chips.contains(&chip.generation())).map(|(_, level)| level)
+    }
+
+    pub fn applies_to(&self, chip: Chip) -> bool {
+        self.severity(chip).is_some()
+    }
+
+    /// The first result of each op that breaks this rule on `chip`.
+    pub fn offenders(&'static self, function: &Function, chip: Chip) -> Vec<ValueId> {
+        findings(function, chip, [self].into_iter()).iter().filter_map(|finding| finding.value).collect()
+    }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Rule> {
+    [ports::RULES, shapes::RULES, support::RULES, ops::RULES, hazards::RULES].into_iter().flatten()
+}
+
+/// The rule whose id a message gives in brackets, as it holds for `chip` if it has several rows.
+pub fn cited(message: &str, chip: Chip) -> Option<&'static Rule> {
+    let rows = all().filter(|rule| message.contains(&format!("({})", rule.id)));
+    rows.min_by_key(|rule| (!message.contains(rule.statement), !rule.applies_to(chip)))
+}
+
+pub struct Finding {
+    pub rule: &'static Rule,
+    pub severity: Severity,
+    /// The input or result at fault, unless it is the whole function.
+    pub value: Option<ValueId>,
+    /// The kind of op that makes it.
+    pub op: Option<String>,
+    pub origin: Origin,
+    /// Says what is at fault, and its type.
+    pub subject: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (origin, Rule { statement, id, fix, .. }) = (self.origin.to_string(), self.rule);
+        let colon = if origin.is_empty() { "" } else { ": " };
+        write!(f, "{origin}{colon}{}: {statement} ({id}); {fix}", self.subject)
+    }
+}
+
+/// Every rule that a function breaks on `chip`. Its types need be neither fixed nor right.
+pub fn check(function: &Function, chip: Chip) -> Vec<Finding> {
+    findings(function, chip, all())
+}
+
+/// The part of [`check`] that refuses a function.
+pub fn errors(function: &Function, chip: Chip) -> Vec<Finding> {
+    findings(function, chip, all().filter(|rule| rule.severity(chip) == Some(Severity::Error)))
+}
+
+/// Why the chip would reject the function, if it would.
+pub fn first_error(function: &Function, chip: Chip) -> Option<String> {
+    errors(function, chip).first().map(|finding| format!("{} ({})", finding.rule.statement, finding.rule.id))
+}
+
+/// Fails, listing the first few errors, if the chip would reject the function.
+pub fn enforce(function: &Function, chip: Chip) -> Result<()> {
+    let lines: String = errors(function, chip).iter().take(10).map(|error| format!("\n  {error}")).collect();
+    if lines.is_empty() {
+        return Ok(());
+    }
+    Err(Error::input(format!("the engine of an {chip} would reject this program:{lines}")))
+}
+
+fn findings(function: &Function, chip: Chip, rules: impl Iterator<Item = &'static Rule>) -> Vec<Finding> {
+    let (graph, body) = (Graph::new(function), &function.body);
+    let sites: Vec<_> = function.computations().map(|op| graph.site(op)).collect();
+    let mut findings = Vec::new();
+    for (rule, severity) in rules.filter_map(|rule| Some((rule, rule.severity(chip)?))) {
+        let mut report = |value: Option<ValueId>, op: Option<&Op>| {
+            let (origin, kind) = (op.map(|op| op.origin.clone()), op.map(|op| op.kind.clone()));
+            let subject = match (value.map(|value| &function[value]), kind.as_deref()) {
+                (Some(value), kind) => {
+                    format!("{} `{}` is {}", kind.unwrap_or("input"), value.name, value.ty)
+                }
+                (None, Some(kind)) => kind.into(),
+                (None, None) => format!("function `{}`", function.name),
+            };
+            findings.push(Finding {
+                rule,
+                severity,
+                value,
+                op: kind,
+                origin: origin.unwrap_or_default(),
+                subject,
+            });
+        };
+        let mut report_value = |&value: &ValueId| report(Some(value), graph.maker(value));
+        match rule.test {
+            Test::Tensor(breaks) => {
+                let computed =
+                    sites.iter().filter(|site| !site.is_weight()).flat_map(|site| &site.op.results);
+                let values = body.inputs.iter().chain(computed);
+                values
+                    .filter(|&&value| function[value].ty.tensor().is_some_and(breaks))
+                    .for_each(report_value);
+            }
+            Test::Port(breaks) => {
+                let ports = body.inputs.iter().chain(&body.outputs);
+                ports.filter(|&&port| breaks(&graph, port)).for_each(&mut report_value);
+            }
+            Test::Op(breaks) => {
+                for site in sites.iter().filter(|site| breaks(site) == Some(true)) {
+                    report(site.op.results.first().copied(), Some(site.op));
+                }
+            }
+            Test::Function(breaks) if breaks(function) => report(None, None),
+            Test::Function(_) | Test::Reading => {}
+        }
+    }
+    findings
+}

@@ -1,0 +1,118 @@
+//! Which ops and element types each chip has.
+
+use anekit_mil::DType;
+
+use super::site::Site;
+use super::{ALL, Rule, Test};
+
+/// The ops that ran in ANEForge's sweep of an M5 and that ane-guide lists for every chip, with `cast` and
+/// `identity`, which others run.
+const EVERY_CHIP: &str = "\
+    conv conv_transpose linear matmul einsum scaled_dot_product_attention \
+    add sub mul real_div floor_div pow maximum minimum abs square sqrt rsqrt inverse exp exp2 log sign ceil \
+    floor round clip threshold atan \
+    relu relu6 leaky_relu prelu clamped_relu thresholded_relu elu sigmoid sigmoid_hard tanh scaled_tanh gelu \
+    silu erf softplus softplus_parametric softsign linear_activation softmax \
+    equal not_equal greater greater_equal less less_equal logical_not select \
+    reduce_sum reduce_mean reduce_max reduce_min reduce_sum_square reduce_l1_norm reduce_l2_norm \
+    reduce_log_sum reduce_log_sum_exp \
+    layer_norm instance_norm batch_norm l2_norm local_response_norm avg_pool max_pool l2_pool \
+    reshape expand_dims squeeze flatten2d transpose concat split stack pad crop slice_by_size slice_by_index \
+    reverse tile fill fill_like \
+    depth_to_space space_to_depth pixel_shuffle pixel_unshuffle space_to_batch batch_to_space \
+    quantize dequantize constexpr_affine_dequantize constexpr_lut_to_dense constexpr_sparse_to_dense \
+    constexpr_blockwise_shift_scale constexpr_lut_to_sparse constexpr_sparse_blockwise_shift_scale \
+    resize resize_bilinear resize_nearest_neighbor upsample_bilinear upsample_nearest_neighbor \
+    cast identity";
+const SAMPLING: &[&str] = &["affine", "resample"];
+const TRIGONOMETRY: &[&str] = &["sin", "cos"];
+const STATE: &[&str] = &["read_state", "write_state", "coreml_update_state"];
+const DOUBTED: &[&str] = &["constexpr_cast", "range_1d", "non_maximum_suppression"];
+const ON_HOST: &str = "drop --as-is, to have it rewritten or kept on the host";
+
+pub const RULES: &[Rule] = &[
+    Rule::new(
+        "R-STATE",
+        [
+            "state does not compile",
+            "pass it as an input and an output",
+            "ane-guide and ANEForge on M1 and M5",
+        ],
+        Test::Port(|graph, port| graph.function[port].ty.is_state()),
+    )
+    .error_on(ALL),
+    Rule::new(
+        "R-OP",
+        ["no chip has this op", ON_HOST, "ANEForge's sweep of 166 ops on M5, and ane-guide"],
+        Test::Op(|site| {
+            let has_own_rule =
+                [SAMPLING, TRIGONOMETRY, STATE, DOUBTED, &["topk"]].iter().any(|kinds| site.is(kinds));
+            Some(!has_own_rule && !EVERY_CHIP.split(' ').any(|kind| kind == site.op.kind))
+        }),
+    )
+    .error_on(ALL),
+    Rule::new(
+        "R-OP",
+        ["affine, resample and range_1d need an M2 or later", ON_HOST, "ane-guide on M1"],
+        Test::Op(|site| Some(site.is(SAMPLING) || site.is(&["range_1d"]))),
+    )
+    .only_on(1..=1),
+    Rule::new(
+        "R-OP",
+        [
+            "constexpr_cast, range_1d and non_maximum_suppression may not run on the engine",
+            ON_HOST,
+            "ane-guide; they pass ANEForge's sweep on M5",
+        ],
+        Test::Op(|site| Some(site.is(DOUBTED))),
+    ),
+    Rule::new(
+        "R-DTYPE",
+        [
+            "all arithmetic is fp16",
+            "cast to fp16 after the inputs and back before the outputs",
+            "ane-guide and ANEForge on M1 and M5",
+        ],
+        Test::Op(has_wide_arithmetic),
+    )
+    .error_on(ALL),
+    Rule::new(
+        "R-TRIG",
+        ["sin and cos need an M3 or later", "pass a table in", "ane-guide and ANEForge on M1 and M2"],
+        Test::Op(|site| Some(site.is(TRIGONOMETRY))),
+    )
+    .only_on(1..=2),
+    Rule::new(
+        "R-TOPK",
+        [
+            "top-k, sorting and slicing at a computed position need an M2 or later",
+            "do it on the host",
+            "ane-guide on M1",
+        ],
+        Test::Op(|site| {
+            let is_computed = |name| site.op.arg(name).is_some_and(|value| !site.graph.is_baked(value));
+            let is_slice = site.is(&["slice_by_size", "slice_by_index"]);
+            Some(site.is(&["topk", "argsort"]) || (is_slice && (is_computed("begin") || is_computed("end"))))
+        }),
+    )
+    .only_on(1..=1),
+    Rule::new(
+        "R-TOPK",
+        ["top-k fails for a k of 3 or 4", "ask for 5, and slice", "ANEForge on M5"],
+        Test::Op(|site| Some([3.0, 4.0].contains(&site.of(&["topk"])?.number("k")?))),
+    )
+    .error_on(ALL),
+];
+
+fn has_wide_arithmetic(site: &Site) -> Option<bool> {
+    let dtype = |value| site.graph.function[value].ty.dims().map(|(dtype, _)| dtype);
+    // Truth values and quantised activations pass between ops too.
+    let is_wide = |dtype| !matches!(dtype, DType::Fp16 | DType::Bool | DType::Int8 | DType::UInt8);
+    let result = dtype(*site.op.results.first()?)?;
+    Some(match result {
+        _ if site.is_weight() => false,
+        DType::Fp32 => !site.is(&["cast"]),
+        DType::Bool if !site.is(&["cast"]) => is_wide(dtype(site.op.arg("x")?)?),
+        _ => is_wide(result),
+    })
+}
