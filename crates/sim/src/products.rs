@@ -7,7 +7,7 @@ use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::{Result, Tensor, f16, shape};
 
 use crate::elementwise::zip;
-use crate::interpreter::{halves, operand};
+use crate::interpreter::{halves, operand, rounded};
 use crate::mac::Batch;
 use crate::machine::Machine;
 use crate::reductions::softmax_of_rows;
@@ -52,12 +52,19 @@ pub fn linear(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
     with_bias(threads, call, multiply(threads, &operand(call, "weight")?, &columns)?.transpose(), 0)
 }
 
-/// MIL's one equation, `chw,whr->chr`: a matrix product for each `h`.
+/// MIL's own equation, `nchw,nwhr->nchr`, is a matrix product for each `h`. Any other is exact, and rounded.
 pub fn einsum(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
-    let swap = |x: &Tensor| x.reshape(shape::with_rank(x.shape(), 4)).permute(&[0, 2, 1, 3]);
-    let operands = call.op.list("values").iter().map(|&value| call.value(value).map(swap));
-    let operands = operands.collect::<Result<Vec<_>>>()?;
-    Ok(swap(&multiply(threads, &operands[0], &operands[1])?).reshape(call.result_type().shape.clone()))
+    let equation = call.text_or("equation", "")?.replace(' ', "");
+    let pattern = |equation: &str| equation.chars().map(|letter| equation.find(letter)).collect::<Vec<_>>();
+    if ["nchw,nwhr->nchr", "chw,whr->chr"].map(pattern).contains(&pattern(&equation)) {
+        let swap = |x: &Tensor| x.reshape(shape::with_rank(x.shape(), 4)).permute(&[0, 2, 1, 3]);
+        let operand = |at: usize| call.value(call.op.list("values")[at]).map(|x| swap(&rounded(x)));
+        let (x, y) = (operand(0)?, operand(1)?);
+        if x.shape()[3] == y.shape()[2] {
+            return Ok(swap(&multiply(threads, &x, &y)?).reshape(call.result_type().shape.clone()));
+        }
+    }
+    Ok(rounded(&call.evaluate()?[0]))
 }
 
 /// The mask is ignored (R-SDPA-MASK).
@@ -73,8 +80,18 @@ pub fn conv(machine: &Machine, call: &Call) -> Result<Tensor> {
     convolve(machine, call, &Conv::of(call)?, &operand(call, "weight")?, Window::source)
 }
 
-pub fn conv_transpose(_: &Machine, _: &Call) -> Result<Tensor> {
-    anekit_mil::bail!("conv_transpose is not in the op table")
+/// A convolution whose windows run from outputs to inputs.
+pub fn conv_transpose(machine: &Machine, call: &Call) -> Result<Tensor> {
+    let adjoint @ Conv { groups, group_inputs, group_outputs, .. } = Conv::of_transposed(call)?;
+    let turn = |window: Window| Window { input: window.output, output: window.input, ..window };
+    let (height, width) = (turn(adjoint.height), turn(adjoint.width));
+    let conv = Conv { group_inputs: group_outputs, group_outputs: group_inputs, height, width, ..adjoint };
+    let weight = operand(call, "weight")?.reshape([groups, group_outputs, group_inputs, conv.taps()]);
+    let source = |window: &Window, position: usize, tap: usize| {
+        let offset = (position + window.pad_before).checked_sub(tap * window.dilation)?;
+        Some(offset / window.stride).filter(|&at| offset.is_multiple_of(window.stride) && at < window.input)
+    };
+    convolve(machine, call, &conv, &weight.permute(&[0, 2, 1, 3]), source)
 }
 
 /// `kernels` are `[outputs, group inputs, taps...]`, and `source` says what a tap sees at an output position.
@@ -88,7 +105,8 @@ fn convolve(
     let (x, depth, positions) = (operand(call, "x")?, conv.patch_length(), conv.positions());
     let batch =
         Batch { count: conv.batch * conv.groups, rows: conv.group_outputs, depth, columns: positions };
-    let mut sums = if conv.is_pointwise() && depth > 1 {
+    let mut sums = if conv.is_pointwise() && conv.height.pad_before + conv.width.pad_before == 0 && depth > 1
+    {
         batch.multiply(threads, halves(kernels), halves(&x))
     } else {
         let (places, plane, taps) = (places(conv, source), conv.height.input * conv.width.input, conv.taps());
