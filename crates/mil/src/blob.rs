@@ -65,7 +65,7 @@ pub fn read(file: &Bytes, offset: u64, ty: &TensorType) -> Result<Tensor> {
     let long = |at: usize| bytemuck::pod_read_unaligned::<u64>(&record[at..at + 8]);
     ensure!(
         word(0) == SENTINEL,
-        "no blob starts at offset {offset}; an offset names the 64-byte record (64 for the first), not the data"
+        "no blob starts at offset {offset}; an offset names the 64-byte record (64 for the first), not the data (R-BLOB-OFFSET)"
     );
     let (code, length, position) = (word(4), long(8), long(16));
     let stored = DType::ALL.iter().find(|dtype| dtype.blob_code() == Some(code));
@@ -77,11 +77,11 @@ pub fn read(file: &Bytes, offset: u64, ty: &TensorType) -> Result<Tensor> {
     let needed = ty.dtype.bytes(ty.count());
     ensure!(
         length == needed as u64,
-        "the blob at offset {offset} has {length} bytes, but {ty} takes {needed}"
+        "the blob at offset {offset} has {length} bytes, but {ty} takes {needed} (R-BLOB-HEADER)"
     );
     ensure!(
         position >= offset + RECORD as u64,
-        "the blob at offset {offset} places its data at {position}, before the end of its own record"
+        "the blob at offset {offset} places its data at {position}, before the end of its own record (R-BLOB-HEADER)"
     );
     Tensor::from_bytes(ty.clone(), window(position, needed)?)
 }

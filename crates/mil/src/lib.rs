@@ -28,4 +28,4 @@ pub use half::{bf16, f16};
 pub use ir::{BlobRef, Block, Dialect, Function, Literal, Op, Origin, Payload, Program, Value, ValueId};
 pub use tensor::Tensor;
 pub use types::{TensorType, Type};
-pub use verify::verify;
+pub use verify::{check_types, verify};

@@ -34,7 +34,7 @@ impl Verifier<'_> {
             op.operands().for_each(|operand| self.require(operand));
             op.blocks.iter().for_each(|inner| self.block(inner));
             op.results.iter().for_each(|&result| self.define(result));
-            if let Err(fault) = self.types(op) {
+            if let Err(fault) = check_types(self.function, op) {
                 self.faults.push(format!("{}: {fault}", self.function.describe(op)));
             }
         }
@@ -52,19 +52,20 @@ impl Verifier<'_> {
             self.faults.push(format!("`{}` is used before it is defined", self.function[value].name));
         }
     }
+}
 
-    fn types(&self, op: &Op) -> Result<()> {
-        let call = Call::new(self.function, op);
-        if !call.is_inferable() {
-            return Ok(());
-        }
-        let inferred = call.infer()?;
-        let (made, declared) = (inferred.len(), op.results.len());
-        ensure!(made == declared, "gives {made} results, but {declared} are declared");
-        for (&result, ty) in op.results.iter().zip(&inferred) {
-            let declared = &self.function[result].ty;
-            ensure!(declared.admits(ty), "gives {ty}, but is declared as {declared}");
-        }
-        Ok(())
+/// Checks one op's operands, and the types that are declared for its results.
+pub fn check_types(function: &Function, op: &Op) -> Result<()> {
+    let call = Call::new(function, op);
+    if !call.is_inferable() {
+        return Ok(());
     }
+    let inferred = call.infer()?;
+    let (made, declared) = (inferred.len(), op.results.len());
+    ensure!(made == declared, "gives {made} results, but {declared} are declared");
+    for (&result, ty) in op.results.iter().zip(&inferred) {
+        let declared = &function[result].ty;
+        ensure!(declared.admits(ty), "gives {ty}, but is declared as {declared}");
+    }
+    Ok(())
 }

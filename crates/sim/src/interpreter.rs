@@ -1,7 +1,5 @@
 //! Runs a function op by op. Every float is fp16, and none is ever a NaN or a negative zero.
 
-use std::collections::HashSet;
-
 use anekit_compiler::rules;
 use anekit_mil::ops::Call;
 use anekit_mil::{Context, DType, Function, Literal, Op, Result, Tensor, ValueId, ensure, f16, reference};
@@ -36,10 +34,7 @@ impl Interpreter {
         rules::enforce(&function, machine.chip)?;
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
         ensure!(flexible.is_none(), "the engine needs every shape fixed (R-STATIC)");
-        let saturating: HashSet<_> = [&rules::SLICE_SATURATION, &rules::INT8_RANGE]
-            .into_iter()
-            .flat_map(|rule| rule.offenders(&function, machine.chip))
-            .collect();
+        let saturating = rules::saturating(&function, machine.chip);
         bake_constants(&mut function)?;
         let mut needed = vec![false; function.values.len()];
         function.body.outputs.iter().for_each(|output| needed[output.0] = true);

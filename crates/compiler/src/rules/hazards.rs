@@ -1,6 +1,6 @@
 //! Forms that compile, and then give wrong numbers without a word.
 
-use anekit_mil::ops::{Call, layout};
+use anekit_mil::ops::layout;
 use anekit_mil::{DType, f16};
 
 use super::site::Site;
@@ -8,7 +8,8 @@ use super::{Rule, Test};
 
 /// A conv or matmul sum that reaches this becomes infinite.
 pub const SUM_CEILING: f64 = 32768.0;
-const PRODUCTS: &[&str] = &["conv", "conv_transpose", "linear", "matmul", "einsum"];
+/// The ops that have such sums.
+pub const PRODUCTS: &[&str] = &["conv", "conv_transpose", "linear", "matmul", "einsum"];
 const ATTENTION: &[&str] = &["scaled_dot_product_attention"];
 const SPELL_OUT: &str = "write matmul, add the mask, softmax, matmul";
 
@@ -110,13 +111,9 @@ pub const RULES: &[Rule] = &[
     BLOCK_SCALES,
 ];
 
-pub fn is_offset_width_slice(call: &Call) -> bool {
-    layout::is_slice(&call.op.kind)
-        && layout::spans(call).is_ok_and(|spans| spans.last().is_some_and(|span| span.start > 0))
-}
-
 fn slices_width(site: Site) -> bool {
-    layout::is_slice(&site.op.kind) && site.call().is_some_and(|call| is_offset_width_slice(&call))
+    let start = || Some(layout::spans(&site.call()?).ok()?.last()?.start);
+    layout::is_slice(&site.op.kind) && start() > Some(0)
 }
 
 fn is_int8_weight(site: Site) -> bool {

@@ -11,14 +11,14 @@ mod shapes;
 mod site;
 mod support;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::RangeInclusive;
 
 use anekit_mil::{Error, Function, Op, Origin, Result, TensorType, ValueId};
 
 pub use hazards::{
-    BLOCK_SCALES, INT8_RANGE, MASK_IGNORED, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING,
-    is_offset_width_slice,
+    BLOCK_SCALES, INT8_RANGE, MASK_IGNORED, PRODUCTS, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING,
 };
 use site::{Graph, Site};
 
@@ -99,11 +99,12 @@ impl Rule {
     pub fn applies_to(&self, chip: Chip) -> bool {
         self.severity(chip).is_some()
     }
+}
 
-    /// The first result of each op that breaks this rule on `chip`.
-    pub fn offenders(&'static self, function: &Function, chip: Chip) -> Vec<ValueId> {
-        findings(function, chip, [self].into_iter()).iter().filter_map(|finding| finding.value).collect()
-    }
+/// The result of each op whose values pass through a format that holds no more than 4094.
+pub fn saturating(function: &Function, chip: Chip) -> HashSet<ValueId> {
+    let findings = findings(function, chip, [&SLICE_SATURATION, &INT8_RANGE].into_iter());
+    findings.iter().filter_map(|finding| finding.value).collect()
 }
 
 pub fn all() -> impl Iterator<Item = &'static Rule> {

@@ -69,14 +69,12 @@ impl<'a> Site<'a> {
         self.op.arg(name).is_some()
     }
 
-    /// The type of an operand. Before ios18, a weight's operands are attributes.
-    pub fn ty(self, name: &str) -> Option<TensorType> {
-        let attribute = || self.op.attributes.iter().find(|(key, _)| key == name)?.1.ty().tensor().cloned();
-        self.op.arg(name).map_or_else(attribute, |value| self.graph.ty(value).cloned())
+    pub fn ty(self, name: &str) -> Option<&'a TensorType> {
+        self.graph.ty(self.op.arg(name)?)
     }
 
     pub fn shape(self, name: &str) -> Option<&'a [usize]> {
-        Some(&self.graph.ty(self.op.arg(name)?)?.shape)
+        Some(&self.ty(name)?.shape)
     }
 
     pub fn result(self) -> Option<&'a TensorType> {

@@ -13,6 +13,9 @@ impl Cursor<'_> {
         if word.text == "tuple" {
             return Ok(Type::Tuple(self.list(["<", ">"], Self::ty)?));
         }
+        if word.text == "pixel_buffer" {
+            return Err(self.error(&word, "a pixel buffer is not supported; declare a tensor (R-PIXEL)"));
+        }
         if !["tensor", "state", "list", "dict"].contains(&word.text) {
             return Err(self.error(&word, format!("`{}` is not a type", word.text)));
         }
@@ -40,6 +43,10 @@ impl Cursor<'_> {
     fn dimension(&mut self) -> Result<Option<usize>> {
         if self.eat("?") {
             return Ok(None);
+        }
+        if self.current.text.parse::<i64>().is_ok_and(|extent| extent < 0) {
+            let message = format!("a dimension cannot be {} (R-ZERO-DIM)", self.current.text);
+            return Err(self.error(&self.current, message));
         }
         let extent =
             self.current.text.parse().map_err(|_| self.expected("a dimension (a whole number or `?`)"))?;

@@ -81,7 +81,11 @@ impl<'a> Scope<'a> {
         }
         cursor.close("}")?;
         cursor.expect("->")?;
-        let outputs = cursor.list(["(", ")"], |cursor| self.reference(cursor))?;
+        let outputs = cursor.list(["(", ")"], |cursor| match &cursor.current {
+            name if name.kind == Kind::Word && !self.names.contains_key(name.text) => Err(cursor
+                .error(name, format!("`{}` is not defined, yet it is returned (R-LIVE-OUT)", name.text))),
+            _ => self.reference(cursor),
+        })?;
         Ok(Block { inputs, ops, outputs })
     }
 
@@ -166,7 +170,7 @@ impl<'a> Scope<'a> {
             }
             None if is_bare_literal => Err(cursor.error(
                 &token,
-                "a literal needs its type, as in `bool(true)` or `int32(1)`, or a named const",
+                "a literal needs its type, as in `bool(true)` or `int32(1)`, or a named const (R-CONST-ATTR)",
             )),
             None if token.kind == Kind::Word => {
                 Err(cursor.error(&token, format!("`{}` is not defined", token.text)))
