@@ -1,1 +1,217 @@
-//! ONNX models.
+//! ONNX models, translated to MIL.
+//!
+//! A model is translated afresh for each set of input shapes. With every shape known, its shape arithmetic
+//! folds away as it is met, branches are chosen and loops unrolled, and what remains is a plain graph.
+
+mod emitter;
+mod node;
+mod ops;
+mod ports;
+mod schema;
+mod tensors;
+mod value;
+mod walk;
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+
+use anekit_mil::{Bytes, Context, Function, Result, Tensor, TensorType, bail, ensure, invalid};
+use prost::Message;
+
+pub use ops::support_table;
+pub use ports::{Dim, Port};
+
+use crate::files;
+use emitter::Emitter;
+use ports::Names;
+use tensors::Store;
+
+/// The newest version of the standard ops whose meanings we know.
+const NEWEST_OPSET: i64 = 29;
+const MOST_FAULTS_SHOWN: usize = 12;
+
+pub fn recognises(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) && !path.is_dir()
+}
+
+/// A parsed file, whether or not we can run it.
+pub struct File {
+    model: schema::Model,
+    graph: schema::Graph,
+    store: Store,
+}
+
+/// What a file says of itself.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub producer: String,
+    pub ir_version: i64,
+    /// Each domain with its version.
+    pub opsets: Vec<(String, i64)>,
+    /// Each name with its port, or with why it is none that we support.
+    pub inputs: Vec<(String, Result<Port>)>,
+    pub outputs: Vec<(String, Result<Port>)>,
+    /// How often each op occurs, in branches, loops and functions too.
+    pub ops: BTreeMap<String, usize>,
+    /// The ops and attributes that we do not support.
+    pub unsupported: Vec<String>,
+    /// The initializers' elements and bytes.
+    pub parameters: usize,
+    pub weight_bytes: usize,
+}
+
+struct Mapped(Bytes);
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl File {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::parse(files::map(path)?, Some(files::folder_of(path).into())).at(|| path.display())
+    }
+
+    /// A file's content. Without a folder it can have no external data.
+    pub fn parse(content: Bytes, folder: Option<PathBuf>) -> Result<Self> {
+        ensure!(!content.is_empty(), "the file is empty; export or download it again");
+        let damaged = |why: &str| invalid!("the file is truncated, damaged or not ONNX ({why}); export or download it again");
+        let mut model = schema::Model::decode(prost::bytes::Bytes::from_owner(Mapped(content))).map_err(|error| {
+            // The cause comes last, after the path of fields that led to it.
+            damaged(error.to_string().rsplit(": ").next().unwrap_or_default())
+        })?;
+        let graph = model.graph.take().ok_or_else(|| damaged("it has no graph"))?;
+        Ok(Self { model, graph, store: Store::new(folder) })
+    }
+
+    pub fn describe(&self) -> Description {
+        let mut ops = BTreeMap::new();
+        self.for_each_node(|node| *ops.entry(ops::full_name(node)).or_default() += 1);
+        let (inputs, outputs, _) = self.ports();
+        let types: Vec<_> = self.graph.initializer.iter().flat_map(tensors::stored_type).collect();
+        let domain = |name: &str| if name.is_empty() { "ai.onnx".into() } else { name.to_string() };
+        Description {
+            producer: format!("{} {}", self.model.producer_name, self.model.producer_version).trim().into(),
+            ir_version: self.model.ir_version,
+            opsets: self.model.opset_import.iter().map(|opset| (domain(&opset.domain), opset.version)).collect(),
+            inputs,
+            outputs,
+            ops,
+            unsupported: self.unsupported(),
+            parameters: types.iter().map(TensorType::count).sum(),
+            weight_bytes: types.iter().map(|ty| ty.dtype.bytes(ty.count())).sum(),
+        }
+    }
+
+    fn for_each_node(&self, mut visit: impl FnMut(&schema::Node)) {
+        let functions = self.model.functions.iter().flat_map(|function| &function.node);
+        let mut pending: Vec<_> = self.graph.node.iter().chain(functions).collect();
+        while let Some(node) = pending.pop() {
+            visit(node);
+            pending.extend(node.attribute.iter().flat_map(|attribute| &attribute.g).flat_map(|graph| &graph.node));
+        }
+    }
+
+    fn unsupported(&self) -> Vec<String> {
+        let (functions, mut faults) = (walk::functions(&self.model), BTreeSet::new());
+        self.for_each_node(|node| {
+            if !functions.contains_key(&walk::function_key(node)) {
+                faults.extend(ops::lookup(node).err());
+            }
+        });
+        faults.into_iter().collect()
+    }
+
+    fn ports(&self) -> (NamedPorts, NamedPorts, Names) {
+        // Older exporters list every weight among the inputs.
+        let weights: HashSet<_> = self.graph.initializer.iter().map(|tensor| &tensor.name).collect();
+        let inputs = self.graph.input.iter().filter(|input| !weights.contains(&input.name));
+        let mut names = Names::reserving(inputs.clone().chain(&self.graph.output).map(|port| port.name.as_str()));
+        let mut read = |info: &schema::ValueInfo| (info.name.clone(), Port::read(info, &mut names));
+        (inputs.map(&mut read).collect(), self.graph.output.iter().map(read).collect(), names)
+    }
+}
+
+type NamedPorts = Vec<(String, Result<Port>)>;
+
+/// A file whose ops, inputs and outputs we support.
+pub struct Model {
+    file: File,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    names: Names,
+}
+
+pub enum Translation {
+    Done {
+        function: Function,
+        /// The inputs whose values went into the function, so that it holds for those values only.
+        deciding: Vec<usize>,
+    },
+    /// A shape depends on the values of an input, and there was no data. The error says which.
+    NeedsData(anekit_mil::Error),
+}
+
+impl Model {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::new(File::open(path)?).at(|| path.display())
+    }
+
+    pub fn new(file: File) -> Result<Self> {
+        let mut faults = file.unsupported();
+        if faults.len() > MOST_FAULTS_SHOWN {
+            let hidden = faults.split_off(MOST_FAULTS_SHOWN).len();
+            faults.push(format!("and {hidden} more"));
+        }
+        ensure!(faults.is_empty(), "not supported: {}; docs/onnx.md lists what is", faults.join(", "));
+        walk::standard_opset(&file.model.opset_import)?;
+        let (inputs, outputs, names) = file.ports();
+        let checked = |ports: NamedPorts, side: &str| {
+            let mut seen = HashSet::new();
+            let check = |(name, port): (String, Result<Port>)| {
+                let place = || format!("{side} `{}`{}", name.escape_debug(), users(&file.graph, &name));
+                ensure!(seen.insert(name.clone()), "{} is declared twice", place());
+                port.at(place)
+            };
+            ports.into_iter().map(check).collect::<Result<Vec<_>>>()
+        };
+        let (inputs, outputs) = (checked(inputs, "input")?, checked(outputs, "output")?);
+        ensure!(!outputs.is_empty(), "the graph has no outputs");
+        Ok(Self { file, inputs, outputs, names })
+    }
+
+    /// Every input's shape, from those that are given.
+    pub fn complete_shapes(&self, given: &[Option<&[usize]>]) -> Result<Vec<Vec<usize>>> {
+        ports::complete_shapes(&self.inputs, given)
+    }
+
+    /// Translates for a shape of each input. `data` is empty or holds every input; it is read only where a
+    /// shape or a branch depends on it.
+    pub fn translate(&self, shapes: &[Vec<usize>], data: &[Tensor]) -> Result<Translation> {
+        let emitter = Emitter::new(self.names.clone());
+        let inputs = self.inputs.iter().zip(shapes).enumerate();
+        let inputs = inputs.map(|(index, (port, shape))| emitter.input(port, shape, data.get(index)));
+        let outcome = walk::model(&self.file, &emitter, inputs.collect()).and_then(|results| {
+            self.outputs.iter().zip(results).try_for_each(|(port, result)| emitter.output(port, result))
+        });
+        match outcome {
+            Ok(()) => Ok(emitter.finish()),
+            Err(error) if emitter.lacked_data() => Ok(Translation::NeedsData(error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn translate_with_defaults(&self) -> Result<Function> {
+        match self.translate(&self.complete_shapes(&vec![None; self.inputs.len()])?, &[])? {
+            Translation::Done { function, .. } => Ok(function),
+            Translation::NeedsData(error) => bail!("{error}"),
+        }
+    }
+}
+
+/// Names the op that reads or writes a value, for a message about that value.
+fn users(graph: &schema::Graph, value: &str) -> String {
+    let user = graph.node.iter().find(|node| node.input.iter().chain(&node.output).any(|name| name == value));
+    user.map(|node| format!(" of {}", ops::full_name(node))).unwrap_or_default()
+}

@@ -1,0 +1,297 @@
+//! The MIL function under construction. An op on constants is evaluated at once, so a shape is a constant
+//! by the time that a later node asks for it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+
+use anekit_mil::ops::Call;
+use anekit_mil::{
+    Arg, Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, ValueId, args, bail, ensure,
+};
+
+use super::ports::Names;
+use super::value::Value;
+use super::{Port, Translation};
+
+/// The most elements of an input whose values may decide a shape or a branch.
+const MOST_DECIDING_ELEMENTS: usize = 4096;
+/// The most elements of a constant that translation makes from nothing, such as a range or a table of indices.
+const MOST_MADE_ELEMENTS: usize = 1 << 26;
+/// Bounds unrolling. Folded ops count too.
+const MOST_STEPS: usize = 1 << 20;
+/// Plain evaluation is slow, so heavier ops are left to a device even when their operands are constants.
+const MOST_FOLDED_MACS: usize = 1 << 22;
+
+pub struct Emitter {
+    state: RefCell<State>,
+    steps: Cell<usize>,
+    lacked_data: Cell<bool>,
+}
+
+struct State {
+    function: Function,
+    names: Names,
+    origin: Origin,
+    /// The position of the op that computes each value.
+    makers: HashMap<ValueId, usize>,
+    /// The inputs' names in the file.
+    input_names: Vec<String>,
+    /// The inputs' data, and what has been worked out from it.
+    known: Vec<Option<Tensor>>,
+    deciding: BTreeSet<usize>,
+    /// The values that carry a name from the file.
+    named: BTreeSet<ValueId>,
+    quantized: HashMap<ValueId, Quantized>,
+}
+
+/// The stored form of a constant that is `codes * scale`.
+#[derive(Clone)]
+pub struct Quantized {
+    pub codes: Tensor,
+    /// One number, or one for each index along `axis`.
+    pub scale: Tensor,
+    pub axis: usize,
+}
+
+/// The elements of a constant that translation is about to make.
+pub fn made_count(shape: &[usize]) -> Result<usize> {
+    let count = anekit_mil::shape::checked_count(shape)?;
+    ensure!(count <= MOST_MADE_ELEMENTS, "it needs a constant of {shape:?}; the limit is {MOST_MADE_ELEMENTS} elements");
+    Ok(count)
+}
+
+impl State {
+    fn add(&mut self, stem: &str, ty: TensorType) -> ValueId {
+        let name = self.names.claim(&format!("{stem}_{}", self.function.values.len()));
+        self.function.add_value(name, ty.into(), None)
+    }
+
+    fn constant(&mut self, literal: Literal) -> ValueId {
+        let id = self.add("const", literal.ty().tensor().expect("a tensor or a string").clone());
+        self.function[id].constant = Some(literal);
+        self.function.body.ops.push(Op::new("const", Vec::new(), vec![id], self.origin.clone()));
+        id
+    }
+
+    /// Types an op and gives it results, without placing it in the function.
+    fn prepare(&mut self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<Op> {
+        args.sort_by_key(|(name, _)| *name);
+        let mut op = Op::new(kind, Vec::new(), Vec::new(), self.origin.clone());
+        for (name, arg) in args {
+            match arg {
+                Arg::Values(values) => op.args.push((name.into(), values)),
+                Arg::Literal(literal) => op.args.push((name.into(), vec![self.constant(literal)])),
+                Arg::Absent => {}
+            }
+        }
+        let types = Call::new(&self.function, &op).infer()?;
+        op.results = types.into_iter().map(|ty| self.add(kind, ty)).collect();
+        Ok(op)
+    }
+
+    fn place(&mut self, op: Op) -> Vec<ValueId> {
+        let results = op.results.clone();
+        self.makers.extend(results.iter().map(|&result| (result, self.function.body.ops.len())));
+        self.function.body.ops.push(op);
+        results
+    }
+
+    fn folded(&self, op: &Op) -> Result<Option<Vec<Tensor>>> {
+        let function = &self.function;
+        let types = op.results.iter().map(|&result| function.ty(result));
+        let made = types.clone().map(TensorType::count).max().unwrap_or(0);
+        if made == 0 {
+            return Ok(Some(types.cloned().map(Tensor::zeros).collect()));
+        }
+        let read = op.operands().map(|operand| function.ty(operand).count()).sum();
+        let call = Call::new(function, op);
+        let is_constant = op.operands().all(|operand| function[operand].constant.is_some());
+        if !is_constant || made > MOST_MADE_ELEMENTS.max(read) || call.macs() > MOST_FOLDED_MACS {
+            return Ok(None);
+        }
+        Ok(Some(call.evaluate()?.iter().zip(types).map(|(tensor, ty)| tensor.cast(ty.dtype)).collect()))
+    }
+
+    /// The positions of the ops, not yet evaluated, that a value is computed by, and the inputs that they read.
+    fn ancestry(&self, value: ValueId) -> (BTreeSet<usize>, BTreeSet<usize>) {
+        let (mut ops, mut inputs, mut pending) = (BTreeSet::new(), BTreeSet::new(), vec![value]);
+        while let Some(value) = pending.pop() {
+            match self.makers.get(&value) {
+                None if value.0 < self.input_names.len() => _ = inputs.insert(value.0),
+                Some(&maker) if self.known.get(value.0).is_none_or(Option::is_none) && ops.insert(maker) => {
+                    pending.extend(self.function.body.ops[maker].operands());
+                }
+                _ => {}
+            }
+        }
+        (ops, inputs)
+    }
+
+    fn large_input(&self, inputs: &BTreeSet<usize>) -> Option<usize> {
+        inputs.iter().copied().find(|&input| self.function.ty(ValueId(input)).count() > MOST_DECIDING_ELEMENTS)
+    }
+}
+
+impl Emitter {
+    pub fn new(names: Names) -> Self {
+        let state = State {
+            function: Function::new("main"),
+            names,
+            origin: Origin::default(),
+            makers: HashMap::new(),
+            input_names: Vec::new(),
+            known: Vec::new(),
+            deciding: BTreeSet::new(),
+            named: BTreeSet::new(),
+            quantized: HashMap::new(),
+        };
+        Self { state: state.into(), steps: Cell::new(0), lacked_data: Cell::new(false) }
+    }
+
+    pub fn value(&self, id: ValueId) -> Value<'_> {
+        Value { emitter: self, id }
+    }
+
+    /// Declares the next input. All of them come before any other value.
+    pub fn input(&self, port: &Port, shape: &[usize], data: Option<&Tensor>) -> ValueId {
+        let state = &mut *self.state.borrow_mut();
+        let id = state.function.add_value(port.identifier.clone(), TensorType::new(port.dtype, shape).into(), None);
+        state.function.body.inputs.push(id);
+        state.input_names.push(port.name.escape_debug().to_string());
+        state.known.push(data.cloned());
+        id
+    }
+
+    pub fn output(&self, port: &Port, mut id: ValueId) -> Result<()> {
+        let state = &mut *self.state.borrow_mut();
+        let ty = state.function.ty(id);
+        ensure!(
+            ty.dtype == port.dtype,
+            "output `{}` is declared as {port}, but the graph gives {ty}",
+            port.name.escape_debug()
+        );
+        if !state.makers.contains_key(&id) || state.function.body.outputs.contains(&id) {
+            let copy = state.prepare("identity", args![x = id])?;
+            id = state.place(copy)[0];
+        }
+        state.function[id].name = port.identifier.clone();
+        state.function.body.outputs.push(id);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Translation {
+        let State { function, deciding, .. } = self.state.into_inner();
+        Translation::Done { function, deciding: deciding.into_iter().collect() }
+    }
+
+    pub fn lacked_data(&self) -> bool {
+        self.lacked_data.get()
+    }
+
+    /// Ascribes the ops that follow to a node of the file.
+    pub fn enter(&self, node: &str) {
+        self.state.borrow_mut().origin.scope = Some(node.into());
+    }
+
+    /// Counts work toward the limit on unrolling.
+    pub fn step(&self) -> Result<()> {
+        self.steps.set(self.steps.get() + 1);
+        ensure!(self.steps.get() <= MOST_STEPS, "the graph unrolls to more than {MOST_STEPS} steps, which is the limit");
+        Ok(())
+    }
+
+    /// Names a computed value after the first value of the file that it stands for.
+    pub fn name(&self, id: ValueId, name: &str) {
+        let state = &mut *self.state.borrow_mut();
+        if id.0 >= state.input_names.len() && state.named.insert(id) {
+            state.function[id].name = state.names.claim(name);
+        }
+    }
+
+    pub fn ty(&self, id: ValueId) -> TensorType {
+        self.state.borrow().function.ty(id).clone()
+    }
+
+    pub fn constant_of(&self, id: ValueId) -> Option<Tensor> {
+        self.state.borrow().function.constant(id).cloned()
+    }
+
+    pub fn tensor(&self, tensor: Tensor) -> Value<'_> {
+        self.value(self.state.borrow_mut().constant(Literal::Tensor(tensor)))
+    }
+
+    /// A constant whose element at each row-major position is given by `element`.
+    pub fn table(&self, dtype: DType, shape: &[usize], element: impl FnMut(usize) -> f64) -> Result<Value<'_>> {
+        Ok(self.tensor(Tensor::from_numbers(TensorType::new(dtype, shape), (0..made_count(shape)?).map(element))))
+    }
+
+    pub fn op(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
+        Ok(self.op_with_results(kind, args)?[0])
+    }
+
+    pub fn op_with_results(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Vec<Value<'_>>> {
+        self.step()?;
+        let state = &mut *self.state.borrow_mut();
+        let op = state.prepare(kind, args)?;
+        let results = match state.folded(&op)? {
+            Some(tensors) => tensors.into_iter().map(|tensor| state.constant(Literal::Tensor(tensor))).collect(),
+            None => state.place(op),
+        };
+        Ok(results.into_iter().map(|id| self.value(id)).collect())
+    }
+
+    /// An op on constants that is to stay an op, as a compressed weight is.
+    pub fn unfolded(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
+        let state = &mut *self.state.borrow_mut();
+        let op = state.prepare(kind, args)?;
+        Ok(self.value(state.place(op)[0]))
+    }
+
+    pub fn remember_quantized(&self, id: ValueId, stored: Quantized) {
+        self.state.borrow_mut().quantized.insert(id, stored);
+    }
+
+    pub fn quantized(&self, id: ValueId) -> Option<Quantized> {
+        self.state.borrow().quantized.get(&id).cloned()
+    }
+
+    /// Whether a value depends on no input that is too large to specialise on.
+    pub fn is_knowable(&self, id: ValueId) -> bool {
+        let state = self.state.borrow();
+        state.large_input(&state.ancestry(id).1).is_none()
+    }
+
+    /// The elements of a value that decides a shape or a branch. If they depend on inputs, they are worked out
+    /// from the data, and the translation holds for that data only.
+    pub fn known(&self, id: ValueId) -> Result<Tensor> {
+        if let Some(constant) = self.constant_of(id) {
+            return Ok(constant);
+        }
+        let state = &mut *self.state.borrow_mut();
+        let (ops, inputs) = state.ancestry(id);
+        if let Some(input) = state.large_input(&inputs) {
+            bail!(
+                "a shape or a branch here depends on the values of input `{}`, which is {}; only inputs of up to \
+                 {MOST_DECIDING_ELEMENTS} elements may decide one, so cut the model before this node",
+                state.input_names[input],
+                state.function.ty(ValueId(input))
+            );
+        }
+        if let Some(&input) = inputs.iter().find(|&&input| state.known[input].is_none()) {
+            self.lacked_data.set(true);
+            bail!(
+                "a shape or a branch here depends on the values of input `{}`; `run` and `verify` take them \
+                 from --input, and for other commands it must be an initializer",
+                state.input_names[input]
+            );
+        }
+        state.deciding.extend(inputs);
+        state.known.resize(state.function.values.len(), None);
+        for op in ops.into_iter().map(|position| &state.function.body.ops[position]) {
+            let call = Call::with_values(&state.function, op, &state.known);
+            let results = call.evaluate().at(|| state.function.describe(op))?;
+            op.results.iter().zip(results).for_each(|(result, tensor)| state.known[result.0] = Some(tensor));
+        }
+        Ok(state.known[id.0].as_ref().expect("its ops have just run").cast(state.function.ty(id).dtype))
+    }
+}

@@ -1,0 +1,138 @@
+//! Quantisation. Products of quantised tensors are computed in floats, between a dequantise and a quantise.
+
+use anekit_mil::{DType, Result, Tensor, args, ensure};
+
+use super::convolution::{self, convolve};
+use super::matrix::product;
+use super::{Definition, Node, Value, op, several};
+use crate::onnx::emitter::Quantized;
+use crate::onnx::value::Operand;
+
+const INTEGERS: &str = "Integer types only";
+
+pub const OPS: &[Definition] = &[
+    op("QuantizeLinear", 3, "axis block_size output_dtype precision saturate", |node| {
+        let (x, grid) = (node.input(0)?, Grid::of(node, 1, node.int("axis", 1)?)?);
+        let dtype = grid.zero_point.map(Value::dtype).or(node.dtype("output_dtype")?).unwrap_or(DType::UInt8);
+        grid.quantize(x, dtype)
+    })
+    .limited(INTEGERS),
+    op("DequantizeLinear", 3, "axis block_size output_dtype", |node| {
+        let floats = Grid::of(node, 1, node.int("axis", 1)?)?.dequantize(node.input(0)?)?;
+        floats.cast(node.dtype("output_dtype")?.unwrap_or(floats.dtype()))
+    })
+    .limited(INTEGERS),
+    several("DynamicQuantizeLinear", 1, "", quantize_to_own_range),
+    op("QLinearMatMul", 8, "", |node| {
+        let floats = product(node, dequantized(node, 0, -2)?, dequantized(node, 3, -1)?)?;
+        Grid::of(node, 6, -2)?.quantize(floats, node.input(7)?.dtype())
+    })
+    .in_fp32(),
+    op("QLinearConv", 9, convolution::ATTRIBUTES, |node| {
+        let scale = node.input(1)?.flatten()?.mul(node.input(4)?.flatten()?)?;
+        let bias = node.optional(8)?.map(|bias| bias.cast(scale.dtype())?.mul(scale)).transpose()?;
+        let floats = convolve(node, dequantized(node, 0, 1)?, dequantized(node, 3, 0)?, bias)?;
+        Grid::of(node, 6, 1)?.quantize(floats, node.input(7)?.dtype())
+    }),
+    op("MatMulInteger", 4, "", |node| product(node, centred(node, 0, -2, DType::Int32)?, centred(node, 1, -1, DType::Int32)?)),
+    // In fp64, since sums of such products are far past the engine's range, and it takes no fp64.
+    op("ConvInteger", 4, convolution::ATTRIBUTES, |node| {
+        convolve(node, centred(node, 0, 1, DType::Fp64)?, centred(node, 1, 0, DType::Fp64)?, None)?.cast(DType::Int32)
+    })
+    .limited("Sums are exact up to 2^24"),
+];
+
+/// The numbers that integers stand for: `(integer - zero_point) * scale`.
+struct Grid<'a> {
+    scale: Value<'a>,
+    zero_point: Option<Value<'a>>,
+    axis: i64,
+    /// How many neighbours along the axis share a scale, or 0 if there is one scale for each index.
+    block: i64,
+}
+
+/// Shapes a scale or a zero point to broadcast against `x`.
+fn spread<'a>(parameter: Value<'a>, x: Value<'a>, axis: i64, block: i64) -> Result<Value<'a>> {
+    match (parameter.count(), parameter.rank()) {
+        (1, _) => parameter.reshape(&[]),
+        _ if block > 0 => {
+            let axis = x.axis(axis)?;
+            let blocks = x.emitter.table(DType::Int32, &[x.shape()[axis]], |index| (index / block as usize) as f64)?;
+            parameter.gather(axis, blocks)
+        }
+        (_, 1) => parameter.along(x.axis(axis)?, x.rank()),
+        _ => Ok(parameter),
+    }
+}
+
+impl<'a> Grid<'a> {
+    /// From the scale at input `first` and the zero point after it.
+    fn of(node: Node<'a>, first: usize, axis: i64) -> Result<Self> {
+        Ok(Self { scale: node.input(first)?, zero_point: node.optional(first + 1)?, axis, block: node.int("block_size", 0)? })
+    }
+
+    /// The scale and the zero point as constants, if MIL's `quantize` and `dequantize` can take them.
+    fn native(&self, dtype: DType) -> Option<(Tensor, Option<Tensor>)> {
+        let compact = |value: Value| value.constant().map(|tensor| if tensor.count() == 1 { tensor.reshape([]) } else { tensor });
+        let (scale, zero_point) = (compact(self.scale)?, self.zero_point.map_or(Some(None), |zero| compact(zero).map(Some))?);
+        let is_plain = self.block == 0 && scale.ty().rank() <= 1 && scale.to_f64().iter().all(|&scale| scale > 0.0);
+        (is_plain && dtype.bits() == 8).then_some((scale, zero_point))
+    }
+
+    fn axis_for(&self, x: Value) -> Result<Option<usize>> {
+        (self.scale.count() > 1).then(|| x.axis(self.axis)).transpose()
+    }
+
+    /// The scale and the zero point in fp32, shaped for `x`.
+    fn spread_over(&self, x: Value<'a>) -> Result<(Value<'a>, Option<Value<'a>>)> {
+        let spread = |parameter: Value<'a>| spread(parameter.cast(DType::Fp32)?, x, self.axis, self.block);
+        Ok((spread(self.scale)?, self.zero_point.map(spread).transpose()?))
+    }
+
+    fn quantize(&self, x: Value<'a>, dtype: DType) -> Result<Value<'a>> {
+        ensure!(dtype.is_integer(), "quantising to {dtype} is not supported");
+        if let Some((scale, zero_point)) = self.native(dtype).filter(|_| x.dtype() == self.scale.dtype()) {
+            let args = args![input = x, scale = scale, zero_point = zero_point, axis = self.axis_for(x)?, output_dtype = dtype.name()];
+            return x.emitter.op("quantize", args);
+        }
+        let ((scale, zero_point), (low, high)) = (self.spread_over(x)?, dtype.integer_range().into_inner());
+        let codes = x.cast(DType::Fp32)?.div(scale)?.round()?.add_optional(zero_point)?.clamp(low as f64, high as f64)?;
+        // Ops take nothing narrower than a byte.
+        codes.cast(if dtype.bits() < 8 { DType::Int8 } else { dtype })
+    }
+
+    fn dequantize(&self, codes: Value<'a>) -> Result<Value<'a>> {
+        ensure!(codes.dtype().is_integer(), "dequantising {} is not supported", codes.dtype());
+        let Some((scale, zero_point)) = self.native(codes.dtype()).filter(|_| self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype())) else {
+            let ((scale, zero_point), floats) = (self.spread_over(codes)?, codes.cast(DType::Fp32)?);
+            return zero_point.map_or(Ok(floats), |zero| floats.sub(zero))?.mul(scale)?.cast(self.scale.dtype());
+        };
+        let is_symmetric = codes.dtype() == DType::Int8 && zero_point.iter().all(|zero| zero.bytes().iter().all(|&byte| byte == 0));
+        let axis = self.axis_for(codes)?;
+        let floats = codes.emitter.op("dequantize", args![input = codes, scale = scale.clone(), zero_point = zero_point, axis = axis])?;
+        if let Some(stored) = codes.constant().filter(|_| is_symmetric) {
+            codes.emitter.remember_quantized(floats.id, Quantized { codes: stored, scale, axis: axis.unwrap_or(0) });
+        }
+        Ok(floats)
+    }
+}
+
+fn dequantized(node: Node, input: usize, axis: i64) -> Result<Value> {
+    Grid::of(node, input + 1, axis)?.dequantize(node.input(input)?)
+}
+
+/// An operand of an integer product, less its zero point.
+fn centred(node: Node, input: usize, axis: i64, dtype: DType) -> Result<Value> {
+    let x = node.input(input)?.cast(dtype)?;
+    node.optional(input + 2)?.map_or(Ok(x), |zero_point| x.sub(spread(zero_point.cast(dtype)?, x, axis, 0)?))
+}
+
+fn quantize_to_own_range(node: Node) -> Result<Vec<Value>> {
+    let x = node.input(0)?;
+    let extreme = |kind| x.flatten()?.reduce(kind, &[0])?.reshape(&[]);
+    let (low, high) = (extreme("reduce_min")?.min(0.0)?, extreme("reduce_max")?.max(0.0)?);
+    let scale = high.sub(low)?.only_where(high.differs(low)?, 1.0)?.div(255.0)?;
+    let zero_point = 0f64.beside(x).sub(low.div(scale)?)?.round()?.clamp(0.0, 255.0)?;
+    let codes = Grid { scale, zero_point: Some(zero_point), axis: 0, block: 0 }.quantize(x, DType::UInt8)?;
+    Ok(vec![codes, scale, zero_point.cast(DType::UInt8)?])
+}

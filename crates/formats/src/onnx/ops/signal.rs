@@ -1,0 +1,79 @@
+//! Fourier transforms, as products with constant matrices, and the windows that go with them.
+
+use std::f64::consts::TAU;
+
+use anekit_mil::{DType, Result, ensure};
+
+use super::{Definition, Node, Value, op};
+use crate::onnx::tensors::extents;
+
+const WINDOW: &str = "output_datatype periodic";
+const SHORT: &str = "Lengths up to 4096";
+
+pub const OPS: &[Definition] = &[
+    op("HannWindow", 1, WINDOW, |node| window(node, [0.5, 0.5, 0.0])),
+    op("BlackmanWindow", 1, WINDOW, |node| window(node, [0.42, 0.5, 0.08])),
+    op("HammingWindow", 1, "alpha beta output_datatype periodic", |node| {
+        let (alpha, beta) = if node.opset < 29 { (25.0 / 46.0, 21.0 / 46.0) } else { (0.54, 0.46) };
+        window(node, [node.float("alpha", alpha)?, node.float("beta", beta)?, 0.0])
+    }),
+    op("DFT", 3, "axis inverse onesided", fourier).in_fp32().limited(SHORT),
+    op("STFT", 4, "onesided", short_time).in_fp32().limited(SHORT),
+];
+
+fn length(value: Value) -> Result<usize> {
+    Ok(extents(&[value.known_integer()?])?[0])
+}
+
+fn window(node: Node, [constant, first, second]: [f64; 3]) -> Result<Value> {
+    let size = length(node.input(0)?)?;
+    let period = size as f64 - if node.flag("periodic", true)? { 0.0 } else { 1.0 };
+    node.emitter.table(node.dtype("output_datatype")?.unwrap_or(DType::Fp32), &[size], |index| {
+        let angle = TAU * index as f64 / period;
+        constant - first * angle.cos() + second * (2.0 * angle).cos()
+    })
+}
+
+/// Transforms `[..., samples, parts]`, where a real signal has one part and a complex one two. The signal is
+/// cut, or taken to continue with zeros, to make `length`. A one-sided inverse gives a real signal.
+fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> Result<Value> {
+    let own = x.shape_from_rank(2)?;
+    let (axis, parts) = (own.len() - 2, own[own.len() - 1]);
+    ensure!(matches!(parts, 1 | 2), "the last axis must hold 1 or 2 parts, but the shape is {own:?}");
+    ensure!((1..=4096).contains(&length), "a transform's length must be from 1 to 4096, not {length}");
+    let (half, restores_real) = (length / 2 + 1, is_inverse && is_one_sided);
+    let samples = own[axis].min(if restores_real { half } else { length });
+    let (bins, made) = if restores_real { (length, 1) } else { (if is_one_sided { half } else { length }, 2) };
+    let matrix = x.emitter.table(x.dtype(), &[samples * parts, bins * made], |index| {
+        let (row, column) = (index / (bins * made), index % (bins * made));
+        let (sample, bin) = (row / parts, column / made);
+        let angle = TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
+        let (sin, cos) = angle.sin_cos();
+        // A bin that has a mirror image stands for both.
+        let copies = if restores_real && !(2 * sample).is_multiple_of(length) { 2.0 } else { 1.0 };
+        [[cos, sin], [-sin, cos]][row % parts][column % made] * if is_inverse { copies / length as f64 } else { 1.0 }
+    })?;
+    let rows = x.narrow(axis, 0, samples)?.reshape(&[own[..axis].iter().product(), samples * parts])?;
+    rows.matmul(matrix)?.reshape(&[&own[..axis], &[bins, made]].concat())
+}
+
+fn fourier(node: Node) -> Result<Value> {
+    let (x, is_inverse, is_one_sided) = (node.input(0)?, node.flag("inverse", false)?, node.flag("onesided", false)?);
+    let axis = node.optional(2)?.map_or_else(|| node.int("axis", if node.opset < 20 { 1 } else { -2 }), Value::known_integer)?;
+    let (axis, last) = (x.axis(axis)?, x.shape_from_rank(2)?.len() - 2);
+    ensure!(axis <= last, "the last axis holds the parts of a number, so it cannot be transformed");
+    let samples = x.shape()[axis];
+    let default = if is_inverse && is_one_sided { 2 * samples.saturating_sub(1) } else { samples };
+    transform(x.move_axis(axis, last)?, node.optional(1)?.map_or(Ok(default), length)?, is_inverse, is_one_sided)?.move_axis(last, axis)
+}
+
+fn short_time(node: Node) -> Result<Value> {
+    let (x, step, window) = (node.input(0)?, length(node.input(1)?)?, node.optional(2)?);
+    let [_, samples, _] = x.dims()?;
+    let size = node.optional(3)?.map_or(Ok(window.map_or(samples, Value::count)), length)?;
+    ensure!(step > 0 && (1..=samples).contains(&size), "frames of {size} in steps of {step} do not fit {samples} samples");
+    let places = node.emitter.table(DType::Int32, &[(samples - size) / step + 1, size], |at| (at / size * step + at % size) as f64)?;
+    let frames = x.gather(1, places)?;
+    let frames = window.map_or(Ok(frames), |window| frames.mul(window.along(2, 4)?))?;
+    transform(frames, size, false, node.flag("onesided", true)?)
+}

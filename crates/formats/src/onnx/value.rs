@@ -1,0 +1,353 @@
+//! A tensor of the function under construction, with the ops that translations are spelt in.
+
+use anekit_mil::{Arg, DType, Result, Tensor, TensorType, ValueId, args, ensure, invalid, shape};
+
+use super::emitter::Emitter;
+
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    pub emitter: &'a Emitter,
+    pub id: ValueId,
+}
+
+impl From<Value<'_>> for Arg {
+    fn from(value: Value) -> Self {
+        value.id.into()
+    }
+}
+
+/// A value, or a number that takes the type of the value that it meets.
+pub trait Operand<'a>: Copy {
+    fn beside(self, other: Value<'a>) -> Value<'a>;
+}
+
+impl<'a> Operand<'a> for Value<'a> {
+    fn beside(self, _: Value<'a>) -> Value<'a> {
+        self
+    }
+}
+
+impl<'a> Operand<'a> for f64 {
+    fn beside(self, other: Value<'a>) -> Value<'a> {
+        other.emitter.tensor(Tensor::from_numbers(TensorType::new(other.dtype(), []), [self]))
+    }
+}
+
+/// Keeps later arithmetic from overflowing. No extent comes near the bound, so "to the end" keeps its meaning.
+pub fn bounded(integer: impl Into<i128>) -> i64 {
+    integer.into().clamp(i32::MIN.into(), i32::MAX.into()) as i64
+}
+
+macro_rules! unary {
+    ($($name:ident),+) => {
+        $(pub fn $name(self) -> Result<Self> { self.unary(stringify!($name)) })+
+    };
+}
+
+macro_rules! binary {
+    ($($name:ident = $kind:literal),+) => {
+        $(pub fn $name(self, other: impl Operand<'a>) -> Result<Self> { self.binary($kind, other) })+
+    };
+}
+
+impl<'a> Value<'a> {
+    pub fn ty(self) -> TensorType {
+        self.emitter.ty(self.id)
+    }
+
+    pub fn dtype(self) -> DType {
+        self.ty().dtype
+    }
+
+    pub fn shape(self) -> Vec<usize> {
+        self.ty().shape
+    }
+
+    pub fn rank(self) -> usize {
+        self.ty().rank()
+    }
+
+    pub fn count(self) -> usize {
+        self.ty().count()
+    }
+
+    /// The extents of a tensor that must have `N` axes.
+    pub fn dims<const N: usize>(self) -> Result<[usize; N]> {
+        self.shape().try_into().map_err(|shape| invalid!("expected a tensor of {N} axes, not {shape:?}"))
+    }
+
+    /// The shape of a tensor that must have at least `rank` axes.
+    pub fn shape_from_rank(self, rank: usize) -> Result<Vec<usize>> {
+        let shape = self.shape();
+        ensure!(shape.len() >= rank, "expected a tensor of at least {rank} axes, not {shape:?}");
+        Ok(shape)
+    }
+
+    pub fn axis(self, axis: i64) -> Result<usize> {
+        shape::axis(axis, self.rank())
+    }
+
+    pub fn constant(self) -> Option<Tensor> {
+        self.emitter.constant_of(self.id)
+    }
+
+    /// The elements, which decide a shape. See [`Emitter::known`].
+    pub fn known(self) -> Result<Tensor> {
+        self.emitter.known(self.id)
+    }
+
+    pub fn known_integers(self) -> Result<Vec<i64>> {
+        let tensor = self.known()?;
+        ensure!(!tensor.dtype().is_float(), "expected integers, not {}", tensor.ty());
+        Ok((0..tensor.count()).map(|index| bounded(tensor.integer(index))).collect())
+    }
+
+    pub fn known_number(self) -> Result<f64> {
+        ensure!(self.count() == 1, "expected one number, not {}", self.ty());
+        Ok(self.known()?.to_f64()[0])
+    }
+
+    pub fn known_integer(self) -> Result<i64> {
+        Ok(bounded(self.known_number()? as i64))
+    }
+
+    /// The one element of a constant that has just one.
+    pub fn constant_number(self) -> Option<f64> {
+        self.constant().filter(|tensor| tensor.count() == 1).map(|tensor| tensor.to_f64()[0])
+    }
+
+    /// Applies an op whose first operand is `x`.
+    pub fn apply(self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<Self> {
+        args.push(("x", self.into()));
+        self.emitter.op(kind, args)
+    }
+
+    pub fn unary(self, kind: &str) -> Result<Self> {
+        self.apply(kind, Vec::new())
+    }
+
+    pub fn binary(self, kind: &str, other: impl Operand<'a>) -> Result<Self> {
+        self.apply(kind, args![y = other.beside(self)])
+    }
+
+    unary!(abs, exp, floor, round, sigmoid, sign, sqrt, square, tanh, logical_not);
+    binary!(add = "add", sub = "sub", mul = "mul", div = "real_div", floor_div = "floor_div", modulo = "mod");
+    binary!(pow = "pow", max = "maximum", min = "minimum", and = "logical_and", or = "logical_or");
+    binary!(equals = "equal", differs = "not_equal", below = "less", above = "greater");
+    binary!(at_most = "less_equal", at_least = "greater_equal");
+
+    pub fn log(self) -> Result<Self> {
+        self.apply("log", args![epsilon = 0f32])
+    }
+
+    pub fn negate(self) -> Result<Self> {
+        self.mul(-1.0)
+    }
+
+    /// `number - self`.
+    pub fn taken_from(self, number: f64) -> Result<Self> {
+        number.beside(self).sub(self)
+    }
+
+    pub fn scale(self, factor: f64) -> Result<Self> {
+        if factor == 1.0 { Ok(self) } else { self.mul(factor) }
+    }
+
+    pub fn add_optional(self, other: Option<Self>) -> Result<Self> {
+        other.map_or(Ok(self), |other| self.add(other))
+    }
+
+    pub fn clamp(self, low: f64, high: f64) -> Result<Self> {
+        self.max(low)?.min(high)
+    }
+
+    /// This value where `condition` holds, and `other` elsewhere.
+    pub fn only_where(self, condition: Self, other: impl Operand<'a>) -> Result<Self> {
+        self.emitter.op("select", args![cond = condition, a = self, b = other.beside(self)])
+    }
+
+    /// Converts to a type that holds the values, or to a float.
+    pub fn cast(self, dtype: DType) -> Result<Self> {
+        match self.constant() {
+            _ if self.dtype() == dtype => Ok(self),
+            Some(constant) => Ok(self.emitter.tensor(constant.cast(dtype))),
+            None => self.apply("cast", args![dtype = dtype.name()]),
+        }
+    }
+
+    /// Converts integers to another integer type, keeping the low bits of those that do not fit.
+    pub fn wrap_to(self, dtype: DType) -> Result<Self> {
+        let (range, own) = (dtype.integer_range(), self.dtype().integer_range());
+        if let Some(constant) = self.constant() {
+            let integers = (0..constant.count()).map(|index| constant.integer(index));
+            return Ok(self.emitter.tensor(Tensor::from_integers(TensorType::new(dtype, self.shape()), integers)));
+        }
+        if (range.contains(own.start()) && range.contains(own.end())) || dtype.bits() == 64 {
+            return self.cast(dtype);
+        }
+        let (low, period) = (*range.start() as f64, (range.end() - range.start() + 1) as f64);
+        self.cast(DType::Int64)?.sub(low)?.modulo(period)?.add(low)?.cast(dtype)
+    }
+
+    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+        let ty = self.ty();
+        ensure!(
+            shape::checked_count(shape)? == ty.count(),
+            "cannot reshape {:?}, which has {} elements, to {shape:?}",
+            ty.shape,
+            ty.count()
+        );
+        match self.constant() {
+            _ if ty.shape == shape => Ok(self),
+            Some(constant) => Ok(self.emitter.tensor(constant.reshape(shape))),
+            None if ty.count() == 0 => Ok(self.emitter.tensor(Tensor::zeros(ty.with_shape(shape)))),
+            None if shape.is_empty() => self.unary("squeeze"),
+            None => self.apply("reshape", args![shape = shape]),
+        }
+    }
+
+    pub fn flatten(self) -> Result<Self> {
+        self.reshape(&[self.count()])
+    }
+
+    pub fn insert_axis(self, axis: usize) -> Result<Self> {
+        let mut shape = self.shape_from_rank(axis)?;
+        shape.insert(axis, 1);
+        self.reshape(&shape)
+    }
+
+    /// Shapes a vector to broadcast along one axis of a tensor of `rank` axes.
+    pub fn along(self, axis: usize, rank: usize) -> Result<Self> {
+        self.reshape(&(0..rank).map(|other| if other == axis { self.count() } else { 1 }).collect::<Vec<_>>())
+    }
+
+    pub fn permute(self, order: &[usize]) -> Result<Self> {
+        let is_unchanged = order.iter().copied().eq(0..self.rank());
+        if is_unchanged { Ok(self) } else { self.apply("transpose", args![perm = order]) }
+    }
+
+    pub fn move_axis(self, from: usize, to: usize) -> Result<Self> {
+        let mut order: Vec<_> = (0..self.shape_from_rank(from.max(to) + 1)?.len()).collect();
+        order.remove(from);
+        order.insert(to, from);
+        self.permute(&order)
+    }
+
+    pub fn narrow(self, axis: usize, start: usize, length: usize) -> Result<Self> {
+        let mut size = self.shape_from_rank(axis + 1)?;
+        if start == 0 && length == size[axis] {
+            return Ok(self);
+        }
+        let mut begin = vec![0; size.len()];
+        (begin[axis], size[axis]) = (start, length);
+        self.apply("slice_by_size", args![begin = &begin[..], size = &size[..]])
+    }
+
+    /// One index of an axis, without that axis.
+    pub fn pick(self, axis: usize, index: usize) -> Result<Self> {
+        let part = self.narrow(axis, index, 1)?;
+        let mut shape = part.shape();
+        shape.remove(axis);
+        part.reshape(&shape)
+    }
+
+    /// Equal parts of an axis.
+    pub fn chunks<const N: usize>(self, axis: usize) -> Result<[Self; N]> {
+        let extent = self.shape_from_rank(axis + 1)?[axis];
+        ensure!(extent.is_multiple_of(N), "axis {axis} of {:?} does not split into {N} parts", self.shape());
+        let mut parts = [self; N];
+        for (index, part) in parts.iter_mut().enumerate() {
+            *part = self.narrow(axis, index * extent / N, extent / N)?;
+        }
+        Ok(parts)
+    }
+
+    pub fn reverse(self, axis: usize) -> Result<Self> {
+        self.apply("reverse", args![axes = [axis]])
+    }
+
+    pub fn gather(self, axis: usize, indices: Self) -> Result<Self> {
+        self.apply("gather", args![indices = indices, axis = axis])
+    }
+
+    pub fn gather_along(self, axis: usize, indices: Self) -> Result<Self> {
+        self.apply("gather_along_axis", args![indices = indices, axis = axis])
+    }
+
+    pub fn tile(self, repeats: &[usize]) -> Result<Self> {
+        ensure!(repeats.len() == self.rank(), "{:?} cannot be repeated {repeats:?} times", self.shape());
+        if repeats.contains(&0) {
+            let shape: Vec<_> = self.shape().iter().zip(repeats).map(|(extent, times)| extent * times).collect();
+            return self.emitter.table(self.dtype(), &shape, |_| 0.0);
+        }
+        if repeats.iter().all(|&times| times == 1) { Ok(self) } else { self.apply("tile", args![reps = repeats]) }
+    }
+
+    /// Broadcasts against a shape, both ways.
+    pub fn expand(self, other: &[usize]) -> Result<Self> {
+        let target = shape::broadcast(&self.shape(), other)?;
+        shape::checked_count(&target)?;
+        let own = shape::with_rank(&self.shape(), target.len());
+        let repeats: Vec<_> = own.iter().zip(&target).map(|(&own, &target)| if own == 1 { target } else { 1 }).collect();
+        self.reshape(&own)?.tile(&repeats)
+    }
+
+    /// A tensor of this one's type that holds one number throughout.
+    pub fn filled(self, shape: &[usize], number: f64) -> Result<Self> {
+        number.beside(self).expand(shape)
+    }
+
+    /// Adds `number` before and after one axis.
+    pub fn extend(self, axis: usize, [before, after]: [usize; 2], number: f64) -> Result<Self> {
+        let margin = |length| {
+            let mut shape = self.shape_from_rank(axis + 1)?;
+            shape[axis] = length;
+            self.filled(&shape, number)
+        };
+        concat(&[margin(before)?, self, margin(after)?], axis)
+    }
+
+    /// Reduces over some axes, and keeps them.
+    pub fn reduce(self, kind: &str, axes: &[usize]) -> Result<Self> {
+        if axes.is_empty() { Ok(self) } else { self.apply(kind, args![axes = axes, keep_dims = true]) }
+    }
+
+    pub fn softmax(self, axis: usize) -> Result<Self> {
+        self.apply("softmax", args![axis = axis])
+    }
+
+    pub fn log_softmax(self, axis: usize) -> Result<Self> {
+        // Without the shift, large scores would leave the difference few digits.
+        let shifted = self.sub(self.reduce("reduce_max", &[axis])?)?;
+        shifted.sub(shifted.reduce("reduce_log_sum_exp", &[axis])?)
+    }
+
+    pub fn matmul(self, other: Self) -> Result<Self> {
+        self.apply("matmul", args![y = other])
+    }
+
+    /// The product with the transpose of `other`.
+    pub fn matmul_transposed(self, other: Self) -> Result<Self> {
+        self.apply("matmul", args![y = other, transpose_y = true])
+    }
+
+    /// The positions along one of this tensor's axes, shaped to broadcast against it.
+    pub fn positions(self, axis: usize, dtype: DType) -> Result<Self> {
+        let extent = self.shape_from_rank(axis + 1)?[axis];
+        self.emitter.table(dtype, &[extent], |index| index as f64)?.along(axis, self.rank())
+    }
+}
+
+pub fn concat<'a>(parts: &[Value<'a>], axis: usize) -> Result<Value<'a>> {
+    let first = *parts.first().ok_or_else(|| invalid!("there is nothing to join"))?;
+    let filled: Vec<_> = parts.iter().filter(|part| part.count() > 0).map(|part| part.id).collect();
+    match filled[..] {
+        [only] => Ok(first.emitter.value(only)),
+        [] => first.emitter.op("concat", args![values = parts.iter().map(|part| part.id).collect::<Vec<_>>(), axis = axis]),
+        _ => first.emitter.op("concat", args![values = filled, axis = axis]),
+    }
+}
+
+pub fn stack<'a>(parts: &[Value<'a>], axis: usize) -> Result<Value<'a>> {
+    concat(&parts.iter().map(|part| part.insert_axis(axis)).collect::<Result<Vec<_>>>()?, axis)
+}
