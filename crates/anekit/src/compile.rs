@@ -65,7 +65,7 @@ impl PlanSummary {
     }
 }
 
-/// Compiles a MIL file, or a language model by Hugging Face id or folder, into `destination`.
+/// Compiles any model that [`Model::load`](crate::Model::load) takes, or a language model, into `destination`.
 ///
 /// This needs no Mac. [`Model::load`](crate::Model::load) and [`LanguageModel::load`](crate::LanguageModel::load)
 /// open the result on any device. An earlier plan at `destination` is replaced; any other content is an error.
@@ -89,7 +89,7 @@ pub fn compile(
     let (plan, portable) = if let Some(language) = &source.language {
         // Better to learn of a missing tokenizer now than on the machine that the folder is for.
         anekit_import::Tokenizer::load(&language.folder)?;
-        (source.language_job()?.plan(chip, options)?, source.program.functions)
+        (source.language_job()?.plan(chip, options)?, source.program.functions.clone())
     } else {
         let fixed = source.fixed_graph(options)?;
         (
@@ -97,6 +97,6 @@ pub fn compile(
             vec![anekit_mil::Function { name: "main".into(), ..fixed }],
         )
     };
-    folder::save(destination.as_ref(), portable, source.language.as_ref(), &plan)?;
+    folder::save(destination.as_ref(), portable, &source, &plan)?;
     Ok(PlanSummary::of(&plan))
 }

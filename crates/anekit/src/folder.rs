@@ -18,7 +18,7 @@ use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::{Error, Function, Program, Result, device, ensure, invalid, text};
 use serde::{Deserialize, Serialize};
 
-use crate::source::{Language, Source};
+use crate::source::{Interface, Language, Source};
 
 pub const MANIFEST: &str = "plan.json";
 const FORMAT: &str = "anekit-plan";
@@ -32,6 +32,8 @@ struct Manifest {
     version: u64,
     chip: Chip,
     language: Option<Limits>,
+    /// A graph's inputs and outputs as its user knows them. Older folders lack it.
+    interface: Option<Interface>,
     programs: usize,
     /// The first functions of the host's graph are the portable ones; this many host steps follow.
     host_functions: usize,
@@ -70,7 +72,7 @@ pub fn check_destination(folder: &Path) -> Result<()> {
 }
 
 /// Writes the folder beside its destination and then moves it there, so that it is never seen half made.
-pub fn save(folder: &Path, portable: Vec<Function>, language: Option<&Language>, plan: &Plan) -> Result<()> {
+pub fn save(folder: &Path, portable: Vec<Function>, source: &Source, plan: &Plan) -> Result<()> {
     check_destination(folder)?;
     let failed = |error| Error::file("write", folder, error);
     let folder = folder.canonicalize().or_else(|_| std::path::absolute(folder)).map_err(failed)?;
@@ -78,7 +80,7 @@ pub fn save(folder: &Path, portable: Vec<Function>, language: Option<&Language>,
     fs::create_dir_all(parent).map_err(failed)?;
     let staging = tempfile::Builder::new().prefix(".anekit-").tempdir_in(parent).map_err(failed)?;
     let (new, old) = (staging.path().join("new"), staging.path().join("old"));
-    write_contents(&new, portable, language, plan).map_err(failed)?;
+    write_contents(&new, portable, source, plan).map_err(failed)?;
     if folder.exists() {
         fs::rename(&folder, &old).map_err(failed)?;
     }
@@ -88,9 +90,10 @@ pub fn save(folder: &Path, portable: Vec<Function>, language: Option<&Language>,
 fn write_contents(
     folder: &Path,
     portable: Vec<Function>,
-    language: Option<&Language>,
+    source: &Source,
     plan: &Plan,
 ) -> std::io::Result<()> {
+    let language = source.language.as_ref();
     let write = |name: &str, bytes: &[u8]| {
         let path = folder.join(name);
         fs::create_dir_all(path.parent().unwrap_or(folder))?;
@@ -129,6 +132,7 @@ fn write_contents(
         chip: plan.chip,
         language: language
             .map(|language| Limits { context: language.context, max_context: language.max_context }),
+        interface: language.is_none().then(|| source.interface.clone()),
         programs: plan.programs.len(),
         host_functions: plan.host_functions.len(),
         entries: plan.entries.clone(),
@@ -177,5 +181,5 @@ pub fn load(folder: &Path) -> Result<Source> {
         context,
         max_context,
     });
-    Ok(Source { program, language, adapter: None, plan: Some(plan) })
+    Source::of_plan(program, plan, language, manifest.interface).map_err(|error| damaged(folder, error))
 }

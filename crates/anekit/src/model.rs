@@ -2,27 +2,39 @@
 
 use std::path::Path;
 
-use anekit_compiler::passes;
 use anekit_cpu::{Executable, States};
-use anekit_mil::{self as mil, Context, Function, bail, ensure, invalid};
+use anekit_mil::{self as mil, Function, ensure, invalid};
 
 use crate::runtime::{Run, Target};
-use crate::source::{Source, check_input_shape};
-use crate::tensor::convert_faithfully;
-use crate::{Device, Graph, Options, PlanSummary, Result, Tensor};
+use crate::source::{Fixed, Source};
+use crate::{Device, Graph, Options, PlanSummary, Port, Result, Tensor};
 
 /// A graph, ready to run on a device.
 pub struct Model {
     source: Source,
     options: Options,
     target: Target,
-    /// Made at load if the shapes are known then, and again whenever a flexible input changes shape.
-    prepared: Option<Prepared>,
+    /// The graph for each of the latest sets of shapes, the most recently used first.
+    prepared: Vec<Prepared>,
+    /// How many of those are kept.
+    capacity: usize,
+    /// What the last run left in the states. Empty before the first.
+    states: Vec<mil::Tensor>,
 }
 
 struct Prepared {
     function: Function,
+    shapes: Vec<Vec<usize>>,
+    /// The inputs whose values went into the function, with those values.
+    deciding: Vec<(usize, mil::Tensor)>,
     backend: Backend,
+}
+
+impl Prepared {
+    fn fits(&self, data: &[mil::Tensor]) -> bool {
+        self.shapes.iter().zip(data).all(|(shape, tensor)| shape == tensor.shape())
+            && self.deciding.iter().all(|(input, value)| *value == data[*input])
+    }
 }
 
 enum Backend {
@@ -57,7 +69,8 @@ impl std::ops::Index<&str> for Outputs {
 }
 
 impl Model {
-    /// Loads a `.mil` file, a folder that holds a `model.mil`, or a folder written by [`compile`](crate::compile()).
+    /// Loads a `.mil`, `.onnx`, `.mlmodel`, `.mlpackage` or `.mlmodelc`, or a folder written by
+    /// [`compile`](crate::compile()).
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let path = path.as_ref();
         std::fs::metadata(path).map_err(|error| mil::Error::file("open", path, error))?;
@@ -86,26 +99,37 @@ impl Model {
         Self::new(Source::of_graph(graph.program()).with_options(options)?, Target::choose(options)?, options)
     }
 
-    fn new(source: Source, target: Target, options: &Options) -> Result<Self> {
-        let function = source.graph();
-        let is_fixed = |input| {
-            function[input].ty.tensor().is_some()
-                || options.shapes.iter().any(|(name, _)| *name == function[input].name)
+    pub(crate) fn new(source: Source, target: Target, options: &Options) -> Result<Self> {
+        let mut model = Self {
+            source,
+            options: options.clone(),
+            target,
+            prepared: Vec::new(),
+            capacity: 1,
+            states: Vec::new(),
         };
-        let shapes_are_known = function.arguments().all(is_fixed);
-        let mut model = Self { source, options: options.clone(), target, prepared: None };
-        if shapes_are_known {
-            let shapes: Vec<_> =
-                options.shapes.iter().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
-            model.prepare(&shapes)?;
+        if let Some(shapes) = model.source.settled_shapes(options)?
+            && let Ok(fixed) = model.source.fix(&shapes, &[], options)?
+        {
+            model.load_fixed(fixed, shapes, &[])?;
         }
         Ok(model)
     }
 
-    fn prepare(&mut self, shapes: &[(&str, &[usize])]) -> mil::Result<()> {
+    /// Puts the graph that fits the data first, and makes it if there is none.
+    fn select(&mut self, data: &[mil::Tensor]) -> mil::Result<()> {
+        if let Some(index) = self.prepared.iter().position(|prepared| prepared.fits(data)) {
+            self.prepared[..=index].rotate_right(1);
+            return Ok(());
+        }
+        let fixed = self.source.fix_for(data, &self.options)?;
+        self.load_fixed(fixed, data.iter().map(|tensor| tensor.shape().to_vec()).collect(), data)
+    }
+
+    fn load_fixed(&mut self, fixed: Fixed, shapes: Vec<Vec<usize>>, data: &[mil::Tensor]) -> mil::Result<()> {
+        let Fixed { function, deciding } = fixed;
         // The engine limits how many programs are loaded at once, so the old ones go first.
-        self.prepared = None;
-        let function = passes::fix_shapes(self.source.graph(), shapes)?;
+        self.prepared.truncate(self.capacity - 1);
         let loaded =
             self.target.load(&self.options, || Ok(self.source.graph_job(&function, &self.options)))?;
         let backend = match loaded {
@@ -121,7 +145,8 @@ impl Model {
             }
             None => Backend::Cpu(Box::new(self.target.cpu.prepare(function.clone())?), States::default()),
         };
-        self.prepared = Some(Prepared { function, backend });
+        let deciding = deciding.into_iter().map(|input| (input, data[input].clone())).collect();
+        self.prepared.insert(0, Prepared { function, shapes, deciding, backend });
         Ok(())
     }
 
@@ -132,39 +157,57 @@ impl Model {
 
     /// The names of the inputs, in order.
     pub fn input_names(&self) -> Vec<&str> {
-        let function = self.source.graph();
-        function.arguments().map(|input| function[input].name.as_str()).collect()
+        self.inputs().iter().map(Port::name).collect()
+    }
+
+    /// The inputs, in order. States are not among them.
+    pub fn inputs(&self) -> &[Port] {
+        &self.source.interface.inputs
+    }
+
+    /// The outputs, in order, with the shapes that the model declares.
+    pub fn outputs(&self) -> &[Port] {
+        &self.source.interface.outputs
+    }
+
+    /// Sets the model's states to zeros, as they were before the first run.
+    pub fn reset(&mut self) {
+        self.states.clear();
+        for prepared in &mut self.prepared {
+            if let Backend::Cpu(_, states) = &mut prepared.backend {
+                *states = States::default();
+            }
+        }
+    }
+
+    /// Compiles the model for these inputs without running it, which [`run`](Self::run) otherwise does whenever
+    /// a shape changes.
+    pub fn prepare(&mut self, inputs: &[(&str, Tensor)]) -> Result<()> {
+        Ok(self.select(&self.source.admit(inputs, &self.options)?)?)
     }
 
     /// How the model is laid out on the engine. `None` on the CPU, and until flexible inputs have a shape.
     pub fn plan(&self) -> Option<&PlanSummary> {
-        match &self.prepared.as_ref()?.backend {
+        match &self.prepared.first()?.backend {
             Backend::Engine(_, summary) => Some(summary),
             Backend::Cpu(..) => None,
         }
     }
 
     /// Runs the model on one tensor for each input. A tensor of another type is converted if its values fit.
+    ///
+    /// States keep their contents from one run to the next, until [`reset`](Self::reset).
     pub fn run(&mut self, inputs: &[(&str, Tensor)]) -> Result<Outputs> {
-        let arguments = arguments(self.source.graph(), inputs)?;
-        for (name, fixed) in &self.options.shapes {
-            if let Some((_, tensor)) =
-                inputs.iter().find(|(input, tensor)| input == name && fixed != tensor.shape())
-            {
-                bail!("--shape fixes input `{name}` at {fixed:?}, but its data is {:?}", tensor.shape());
-            }
-        }
-        let fits =
-            |prepared: &Prepared| mil::reference::check_arguments(&prepared.function, &arguments).is_ok();
-        if !self.prepared.as_ref().is_some_and(fits) {
-            self.prepare(&inputs.iter().map(|(name, tensor)| (*name, tensor.shape())).collect::<Vec<_>>())?;
-        }
-        let Prepared { function, backend } = self.prepared.as_mut().expect("it was just prepared");
-        let results = match backend {
+        let data = self.source.admit(inputs, &self.options)?;
+        self.select(&data)?;
+        let (interface, Prepared { function, backend, .. }) = (&self.source.interface, &mut self.prepared[0]);
+        let arguments = interface.arguments(function, &data, &self.states);
+        let mut results = match backend {
             Backend::Cpu(executable, states) => executable.run(&arguments, states)?,
             Backend::Engine(runner, _) => runner.run("main", &arguments)?,
         };
-        let names = function.body.outputs.iter().map(|&output| function[output].name.clone());
+        self.states = results.split_off(interface.outputs.len());
+        let names = interface.outputs.iter().map(|port| port.name().to_string());
         let outputs = Outputs(names.zip(results.into_iter().map(Tensor::wrap)).collect());
         if let Backend::Engine(..) = backend
             && let Some((name, _)) =
@@ -175,19 +218,4 @@ impl Model {
         }
         Ok(outputs)
     }
-}
-
-/// Named tensors in the order and the types of a function's inputs.
-pub(crate) fn arguments(function: &Function, inputs: &[(&str, Tensor)]) -> mil::Result<Vec<mil::Tensor>> {
-    for (index, (name, tensor)) in inputs.iter().enumerate() {
-        check_input_shape(function, name, tensor.shape())?;
-        ensure!(inputs[..index].iter().all(|(other, _)| other != name), "input `{name}` is given twice");
-    }
-    let argument = |input: mil::ValueId| {
-        let mil::Value { name, ty, .. } = &function[input];
-        let given = inputs.iter().find(|(given, _)| given == name).zip(ty.dims());
-        let ((_, tensor), (dtype, _)) = given.ok_or_else(|| invalid!("input `{name}` ({ty}) is missing"))?;
-        convert_faithfully(&tensor.0, dtype).at(|| format!("input `{name}`"))
-    };
-    function.arguments().map(argument).collect()
 }

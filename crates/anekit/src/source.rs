@@ -1,10 +1,19 @@
 //! What a model's name or path leads to: a portable program, and perhaps a plan already made for it.
 
+mod interface;
+mod picture;
+mod shaping;
+
 use std::path::{Path, PathBuf};
 
 use anekit_compiler::{LANES, Plan, compress, passes};
+use anekit_formats::onnx;
 use anekit_import::{Adapter, Decoder, files, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
+
+pub use interface::{Interface, Port};
+#[allow(unused_imports)]
+pub use shaping::{Bound, Fixed};
 
 use crate::job::{Job, Purpose};
 use crate::{Event, Options, Weights, folder};
@@ -16,13 +25,22 @@ pub const NEXT: &str = "next";
 pub const LANGUAGE_ENTRIES: [(&str, usize); 2] = [("prefill", LANES), ("decode", 1)];
 
 pub struct Source {
+    /// Empty for a format that is translated for each set of shapes.
     pub program: Program,
+    format: Format,
+    /// A graph's inputs and outputs.
+    pub interface: Interface,
     /// Present for a language model.
     pub language: Option<Language>,
     /// The values of a language model's inputs after `tokens` and `positions`.
     pub adapter: Option<Adapter>,
     /// Present for a compiled folder.
     pub plan: Option<Plan>,
+}
+
+enum Format {
+    Mil,
+    Onnx(Box<onnx::Model>),
 }
 
 #[derive(Clone)]
@@ -39,9 +57,12 @@ impl Source {
         let extension = model.extension().map(|extension| extension.to_ascii_lowercase());
         let source = if model.join(folder::MANIFEST).is_file() {
             folder::load(model)?
+        } else if onnx::recognises(model) {
+            let model = onnx::Model::open(model)?;
+            Self::translated(Interface::of_onnx(&model), Format::Onnx(model.into()))
         } else if model.join("model.mil").is_file() {
             Self::of_graph(files::load_mil(&model.join("model.mil"))?)
-        } else if let Some(kind @ ("onnx" | "mlmodel" | "mlpackage" | "gguf" | "safetensors" | "bin")) =
+        } else if let Some(kind @ ("mlmodel" | "mlpackage" | "gguf" | "safetensors" | "bin")) =
             extension.as_ref().and_then(|name| name.to_str())
         {
             bail!(
@@ -57,7 +78,28 @@ impl Source {
     }
 
     pub fn of_graph(program: Program) -> Self {
-        Self { program, language: None, adapter: None, plan: None }
+        let interface = Interface::default();
+        Self { program, format: Format::Mil, interface, language: None, adapter: None, plan: None }
+    }
+
+    fn translated(interface: Interface, format: Format) -> Self {
+        Self { interface, format, ..Self::of_graph(Program::new(Vec::new())) }
+    }
+
+    /// A compiled folder's content. Older folders, and those of language models, record no interface.
+    pub fn of_plan(
+        program: Program,
+        plan: Plan,
+        language: Option<Language>,
+        interface: Option<Interface>,
+    ) -> Result<Self> {
+        let interface = interface.map(|interface| interface.fixed_as(&program.functions[0])).transpose()?;
+        Ok(Self {
+            plan: Some(plan),
+            language,
+            interface: interface.unwrap_or_default(),
+            ..Self::of_graph(program)
+        })
     }
 
     fn of_language_model(model: &Path, options: &Options) -> Result<Self> {
@@ -70,7 +112,11 @@ impl Source {
         let Decoder { program, adapter, context, max_context, notes, .. } =
             Decoder::load_adapted(&folder, options.context, options.adapter.as_deref())?;
         notes.iter().for_each(|note| options.note(note));
-        Ok(Self { program, language: Some(Language { folder, context, max_context }), adapter, plan: None })
+        Ok(Self {
+            language: Some(Language { folder, context, max_context }),
+            adapter,
+            ..Self::of_graph(program)
+        })
     }
 
     /// Applies the options that change the program, and refuses those that cannot apply to it.
@@ -114,14 +160,27 @@ impl Source {
             if let Some((_, flag)) = graph_only.iter().find(|flag| flag.0) {
                 bail!("{flag} does not apply to a language model");
             }
-        } else {
-            ensure!(options.context.is_none(), "--context only applies to a language model");
+            compress_weights(&mut self.program.functions, options)?;
+            return Ok(self);
+        }
+        ensure!(options.context.is_none(), "--context only applies to a language model");
+        ensure!(
+            !options.as_is || options.weights == Weights::Stored,
+            "--weights changes a program, so it cannot go with --as-is"
+        );
+        if let Format::Mil = self.format {
             self.keep_chosen_function(options)?;
+        } else {
+            ensure!(
+                !options.as_is,
+                "--as-is takes MIL as it is written, and this model is not MIL; drop the flag"
+            );
+            ensure!(
+                options.function.as_ref().is_none_or(|name| name == "main"),
+                "this model has only the function `main`; drop --function"
+            );
         }
-        if options.weights == Weights::Fp16 {
-            ensure!(!options.as_is, "--weights changes a program, so it cannot go with --as-is");
-            compress::weights_to_fp16(&mut self.program.functions)?;
-        }
+        self.flagged_shapes(options)?;
         Ok(self)
     }
 
@@ -136,13 +195,13 @@ impl Source {
         );
         let function = self.graph();
         ensure!(!function.body.outputs.is_empty(), "the function `{name}` has no outputs");
-        for (input, shape) in &options.shapes {
-            check_input_shape(function, input, shape)?;
+        if self.interface.outputs.is_empty() {
+            self.interface = Interface::of_function(function, Vec::new())?;
         }
         Ok(())
     }
 
-    /// The one function of a source that is not a language model.
+    /// The one function of a source that is MIL and not a language model.
     pub fn graph(&self) -> &Function {
         &self.program.functions[0]
     }
@@ -165,13 +224,6 @@ impl Source {
         Ok(Job::Lowered { entries, purpose: Purpose::Language })
     }
 
-    /// The graph with every shape fixed, by `--shape` alone.
-    pub fn fixed_graph(&self, options: &Options) -> Result<Function> {
-        let shapes: Vec<_> =
-            options.shapes.iter().map(|(name, shape)| (name.as_str(), shape.as_slice())).collect();
-        passes::fix_shapes(self.graph(), &shapes)
-    }
-
     /// The job for `fixed`, which is the graph with its shapes fixed.
     pub fn graph_job(&self, fixed: &Function, options: &Options) -> Job {
         let fixed = Function { name: "main".into(), ..fixed.clone() };
@@ -191,15 +243,10 @@ impl Source {
     }
 }
 
-/// Checks that a function has an input of this name which can take this shape.
-pub fn check_input_shape(function: &Function, name: &str, shape: &[usize]) -> Result<()> {
-    let Some(input) = function.arguments().find(|&input| function[input].name == name) else {
-        let names: Vec<_> = function.arguments().map(|input| function[input].name.as_str()).collect();
-        bail!("the model has no input `{name}`; its inputs are: {}", names.join(", "));
-    };
-    let declared = &function[input].ty;
-    let fits =
-        declared.dims().is_some_and(|(dtype, _)| declared.admits(&anekit_mil::TensorType::new(dtype, shape)));
-    ensure!(fits, "input `{name}` is {declared}, so it cannot have the shape {shape:?}");
+/// Applies `--weights`.
+fn compress_weights(functions: &mut [Function], options: &Options) -> Result<()> {
+    if options.weights == Weights::Fp16 {
+        compress::weights_to_fp16(functions)?;
+    }
     Ok(())
 }

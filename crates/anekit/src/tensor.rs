@@ -18,7 +18,7 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => mil::DType::$variant,)+ }
             }
 
-            fn of(inner: mil::DType) -> Option<Self> {
+            pub(crate) fn of(inner: mil::DType) -> Option<Self> {
                 match inner { $(mil::DType::$variant => Some(Self::$variant),)+ _ => None }
             }
         }

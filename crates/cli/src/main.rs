@@ -4,6 +4,8 @@ mod arrays;
 mod commands;
 mod console;
 mod failure;
+mod inputs;
+mod pictures;
 mod report;
 mod settings;
 

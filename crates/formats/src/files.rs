@@ -116,7 +116,7 @@ pub fn load_mil(path: &Path) -> Result<Program> {
     load(&read_text(path)?).at(|| path.display())
 }
 
-fn folder_of(path: &Path) -> &Path {
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

@@ -18,7 +18,7 @@ use passes::Passes;
 use scaler::Scaler;
 
 use crate::runtime::Target;
-use crate::{Device, Graph, Options, Result, Tensor, Value, Weights, model};
+use crate::{Device, Graph, Options, Result, Tensor, Value, Weights};
 
 /// A parameter's name, the function's input that takes it, and its first value.
 pub(crate) type NamedParameter = (String, String, mil::Tensor);
@@ -223,7 +223,8 @@ impl Trainer {
     }
 
     fn arguments(&self, batch: &[(&str, Tensor)], loss_scale: f32) -> mil::Result<Vec<mil::Tensor>> {
-        let mut data = model::arguments(&self.data, batch)?.into_iter();
+        let mut data =
+            crate::source::Interface::of_function(&self.data, Vec::new())?.admit(batch)?.into_iter();
         let inputs = self.inputs.iter().filter_map(|parameter| {
             parameter.map_or_else(|| data.next(), |index| Some(self.parameters[index].value()))
         });

@@ -1,24 +1,24 @@
 //! `anekit run`.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anekit::{Device, Model, Tensor};
 use serde_json::{Map, json};
 
-use crate::arrays;
 use crate::console::print_line;
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::settings::Settings;
+use crate::{arrays, inputs};
 
 const VALUES_SHOWN: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A .mil file, or a folder written by compile
+    /// A .mil, .onnx, .mlpackage, .mlmodelc or .mlmodel, or a folder written by compile
     model: PathBuf,
-    /// FILE.npz, or NAME=FILE.npy; repeatable
+    /// FILE.npz, NAME=FILE.npy, or NAME=FILE.png or .jpg for an image input; repeatable
     #[arg(long, short, value_name = "INPUT")]
     input: Vec<String>,
     /// Write the outputs to this file
@@ -33,16 +33,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    let mut arrays = Vec::new();
-    for input in &arguments.input {
-        arrays.extend(read_input(input)?);
-    }
-    let inputs: Vec<_> = arrays.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
-    // Knowing the shapes now keeps compilation out of the timed calls.
-    let options = inputs
-        .iter()
-        .fold(settings.options(), |options, (name, tensor)| options.shape(*name, tensor.shape()));
-    let mut model = Model::load(&arguments.model, &options.as_is(arguments.as_is))?;
+    let inputs = inputs::read(&arguments.input)?;
+    let inputs = inputs.named();
+    let mut model = Model::load(&arguments.model, &settings.options().as_is(arguments.as_is))?;
+    // This keeps compilation out of the timed calls.
+    model.prepare(&inputs)?;
     let mut times = Vec::new();
     let outputs = loop {
         let started = Instant::now();
@@ -79,16 +74,6 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     }
     let caveat = if model.device() == Device::Sim { " (the simulator's time, not the chip's)" } else { "" };
     print_line(format_args!("{median_ms:.3} ms on {}{caveat}", model.device()))
-}
-
-fn read_input(input: &str) -> Outcome<Vec<(String, Tensor)>> {
-    match input.split_once('=').filter(|_| !Path::new(input).exists()) {
-        Some((name, file)) => Ok(vec![(name.into(), arrays::read_npy(file.as_ref())?)]),
-        None if input.ends_with(".npy") => {
-            Err(Failure::Input(format!("say which input {input} is, as in --input NAME={input}")))
-        }
-        None => arrays::read_npz(input.as_ref()),
-    }
 }
 
 fn describe(tensor: &Tensor, with_values: bool) -> serde_json::Value {

@@ -6,7 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use anekit_mil::ops::Call;
 use anekit_mil::{
-    Arg, Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, ValueId, args, bail, ensure,
+    Arg, Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, ValueId, args, bail,
+    ensure,
 };
 
 use super::ports::Names;
@@ -56,7 +57,10 @@ pub struct Quantized {
 /// The elements of a constant that translation is about to make.
 pub fn made_count(shape: &[usize]) -> Result<usize> {
     let count = anekit_mil::shape::checked_count(shape)?;
-    ensure!(count <= MOST_MADE_ELEMENTS, "it needs a constant of {shape:?}; the limit is {MOST_MADE_ELEMENTS} elements");
+    ensure!(
+        count <= MOST_MADE_ELEMENTS,
+        "it needs a constant of {shape:?}; the limit is {MOST_MADE_ELEMENTS} elements"
+    );
     Ok(count)
 }
 
@@ -128,7 +132,10 @@ impl State {
     }
 
     fn large_input(&self, inputs: &BTreeSet<usize>) -> Option<usize> {
-        inputs.iter().copied().find(|&input| self.function.ty(ValueId(input)).count() > MOST_DECIDING_ELEMENTS)
+        inputs
+            .iter()
+            .copied()
+            .find(|&input| self.function.ty(ValueId(input)).count() > MOST_DECIDING_ELEMENTS)
     }
 }
 
@@ -155,7 +162,11 @@ impl Emitter {
     /// Declares the next input. All of them come before any other value.
     pub fn input(&self, port: &Port, shape: &[usize], data: Option<&Tensor>) -> ValueId {
         let state = &mut *self.state.borrow_mut();
-        let id = state.function.add_value(port.identifier.clone(), TensorType::new(port.dtype, shape).into(), None);
+        let id = state.function.add_value(
+            port.identifier.clone(),
+            TensorType::new(port.dtype, shape).into(),
+            None,
+        );
         state.function.body.inputs.push(id);
         state.input_names.push(port.name.escape_debug().to_string());
         state.known.push(data.cloned());
@@ -196,7 +207,10 @@ impl Emitter {
     /// Counts work toward the limit on unrolling.
     pub fn step(&self) -> Result<()> {
         self.steps.set(self.steps.get() + 1);
-        ensure!(self.steps.get() <= MOST_STEPS, "the graph unrolls to more than {MOST_STEPS} steps, which is the limit");
+        ensure!(
+            self.steps.get() <= MOST_STEPS,
+            "the graph unrolls to more than {MOST_STEPS} steps, which is the limit"
+        );
         Ok(())
     }
 
@@ -221,8 +235,16 @@ impl Emitter {
     }
 
     /// A constant whose element at each row-major position is given by `element`.
-    pub fn table(&self, dtype: DType, shape: &[usize], element: impl FnMut(usize) -> f64) -> Result<Value<'_>> {
-        Ok(self.tensor(Tensor::from_numbers(TensorType::new(dtype, shape), (0..made_count(shape)?).map(element))))
+    pub fn table(
+        &self,
+        dtype: DType,
+        shape: &[usize],
+        element: impl FnMut(usize) -> f64,
+    ) -> Result<Value<'_>> {
+        Ok(self.tensor(Tensor::from_numbers(
+            TensorType::new(dtype, shape),
+            (0..made_count(shape)?).map(element),
+        )))
     }
 
     pub fn op(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
@@ -234,7 +256,9 @@ impl Emitter {
         let state = &mut *self.state.borrow_mut();
         let op = state.prepare(kind, args)?;
         let results = match state.folded(&op)? {
-            Some(tensors) => tensors.into_iter().map(|tensor| state.constant(Literal::Tensor(tensor))).collect(),
+            Some(tensors) => {
+                tensors.into_iter().map(|tensor| state.constant(Literal::Tensor(tensor))).collect()
+            }
             None => state.place(op),
         };
         Ok(results.into_iter().map(|id| self.value(id)).collect())

@@ -76,11 +76,14 @@ impl File {
     /// A file's content. Without a folder it can have no external data.
     pub fn parse(content: Bytes, folder: Option<PathBuf>) -> Result<Self> {
         ensure!(!content.is_empty(), "the file is empty; export or download it again");
-        let damaged = |why: &str| invalid!("the file is truncated, damaged or not ONNX ({why}); export or download it again");
-        let mut model = schema::Model::decode(prost::bytes::Bytes::from_owner(Mapped(content))).map_err(|error| {
-            // The cause comes last, after the path of fields that led to it.
-            damaged(error.to_string().rsplit(": ").next().unwrap_or_default())
-        })?;
+        let damaged = |why: &str| {
+            invalid!("the file is truncated, damaged or not ONNX ({why}); export or download it again")
+        };
+        let mut model =
+            schema::Model::decode(prost::bytes::Bytes::from_owner(Mapped(content))).map_err(|error| {
+                // The cause comes last, after the path of fields that led to it.
+                damaged(error.to_string().rsplit(": ").next().unwrap_or_default())
+            })?;
         let graph = model.graph.take().ok_or_else(|| damaged("it has no graph"))?;
         Ok(Self { model, graph, store: Store::new(folder) })
     }
@@ -94,7 +97,12 @@ impl File {
         Description {
             producer: format!("{} {}", self.model.producer_name, self.model.producer_version).trim().into(),
             ir_version: self.model.ir_version,
-            opsets: self.model.opset_import.iter().map(|opset| (domain(&opset.domain), opset.version)).collect(),
+            opsets: self
+                .model
+                .opset_import
+                .iter()
+                .map(|opset| (domain(&opset.domain), opset.version))
+                .collect(),
             inputs,
             outputs,
             ops,
@@ -109,7 +117,9 @@ impl File {
         let mut pending: Vec<_> = self.graph.node.iter().chain(functions).collect();
         while let Some(node) = pending.pop() {
             visit(node);
-            pending.extend(node.attribute.iter().flat_map(|attribute| &attribute.g).flat_map(|graph| &graph.node));
+            pending.extend(
+                node.attribute.iter().flat_map(|attribute| &attribute.g).flat_map(|graph| &graph.node),
+            );
         }
     }
 
@@ -127,7 +137,8 @@ impl File {
         // Older exporters list every weight among the inputs.
         let weights: HashSet<_> = self.graph.initializer.iter().map(|tensor| &tensor.name).collect();
         let inputs = self.graph.input.iter().filter(|input| !weights.contains(&input.name));
-        let mut names = Names::reserving(inputs.clone().chain(&self.graph.output).map(|port| port.name.as_str()));
+        let mut names =
+            Names::reserving(inputs.clone().chain(&self.graph.output).map(|port| port.name.as_str()));
         let mut read = |info: &schema::ValueInfo| (info.name.clone(), Port::read(info, &mut names));
         (inputs.map(&mut read).collect(), self.graph.output.iter().map(read).collect(), names)
     }

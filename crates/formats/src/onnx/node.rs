@@ -99,7 +99,8 @@ impl<'a> Node<'a> {
 
     /// An attribute that must be at least 1.
     pub fn count(self, name: &str, default: Option<usize>) -> Result<usize> {
-        let count = default.map_or_else(|| self.required_int(name), |default| self.int(name, default as i64))?;
+        let count =
+            default.map_or_else(|| self.required_int(name), |default| self.int(name, default as i64))?;
         ensure!(count > 0, "`{name}` must be positive, not {count}");
         Ok(count as usize)
     }
@@ -154,14 +155,18 @@ impl<'a> Node<'a> {
 
     pub fn texts(self, name: &str) -> Result<Option<Vec<String>>> {
         let decode = |text: &Vec<u8>| String::from_utf8_lossy(text).into_owned();
-        Ok(self.attribute(name, AttributeKind::Strings)?.map(|attribute| attribute.strings.iter().map(decode).collect()))
+        Ok(self
+            .attribute(name, AttributeKind::Strings)?
+            .map(|attribute| attribute.strings.iter().map(decode).collect()))
     }
 
     /// A string that must be one of `choices`, of which the first is the default.
     pub fn choice(self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
         let Some(text) = self.text(name)? else { return Ok(choices[0]) };
         let choice = choices.iter().copied().find(|choice| *choice == text);
-        choice.ok_or_else(|| invalid!("`{name}` = {text:?} is not supported; use one of {}", choices.join(", ")))
+        choice.ok_or_else(|| {
+            invalid!("`{name}` = {text:?} is not supported; use one of {}", choices.join(", "))
+        })
     }
 
     /// An attribute that names an element type. 0 stands for none.
@@ -170,7 +175,8 @@ impl<'a> Node<'a> {
     }
 
     pub fn tensor(self, name: &str) -> Result<Option<Tensor>> {
-        let stored = self.attribute(name, AttributeKind::Tensor)?.and_then(|attribute| attribute.t.as_deref());
+        let stored =
+            self.attribute(name, AttributeKind::Tensor)?.and_then(|attribute| attribute.t.as_deref());
         stored.map(|stored| self.scope.store().tensor(stored)).transpose()
     }
 

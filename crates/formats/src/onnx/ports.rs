@@ -33,7 +33,8 @@ pub enum Dim {
 impl Port {
     pub(super) fn read(info: &schema::ValueInfo, names: &mut Names) -> Result<Self> {
         let tensor = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
-        let tensor = tensor.ok_or_else(|| invalid!("only tensors are supported, not sequences, maps or optionals"))?;
+        let tensor =
+            tensor.ok_or_else(|| invalid!("only tensors are supported, not sequences, maps or optionals"))?;
         let dtype = tensors::element_type(tensor.elem_type.into())?;
         ensure!(dtype.bits() >= 8, "{dtype} is supported only for weights");
         let dim = |dim: &schema::Dimension| match dim.value {
@@ -69,7 +70,8 @@ impl fmt::Display for Port {
 /// and of defaults.
 pub fn complete_shapes(inputs: &[Port], given: &[Option<&[usize]>]) -> Result<Vec<Vec<usize>>> {
     let mut named = HashMap::new();
-    for (dims, shape) in inputs.iter().zip(given).filter_map(|(input, shape)| input.dims.as_ref().zip(*shape)) {
+    for (dims, shape) in inputs.iter().zip(given).filter_map(|(input, shape)| input.dims.as_ref().zip(*shape))
+    {
         for (dim, &extent) in dims.iter().zip(shape) {
             if let Dim::Flexible(name) = dim {
                 named.entry(name).or_insert(extent);
@@ -81,12 +83,16 @@ pub fn complete_shapes(inputs: &[Port], given: &[Option<&[usize]>]) -> Result<Ve
         let name = input.name.escape_debug();
         let shape = match (shape, &input.dims) {
             (Some(shape), _) => shape.to_vec(),
-            (None, None) => bail!("input `{name}` has no declared shape; give it one with --shape {name}=..."),
+            (None, None) => {
+                bail!("input `{name}` has no declared shape; give it one with --shape {name}=...")
+            }
             (None, Some(dims)) => (dims.iter().enumerate())
                 .map(|(axis, dim)| match dim {
                     Dim::Fixed(extent) => *extent,
                     Dim::Flexible(name) if name.is_empty() => default_extent(name, axis, dims.len()),
-                    Dim::Flexible(name) => *named.entry(name).or_insert(default_extent(name, axis, dims.len())),
+                    Dim::Flexible(name) => {
+                        *named.entry(name).or_insert(default_extent(name, axis, dims.len()))
+                    }
                 })
                 .collect(),
         };
@@ -123,7 +129,8 @@ impl Names {
 
     pub fn claim(&mut self, name: &str) -> String {
         let letters = name.trim_start_matches('/').chars();
-        let mut stem: String = letters.map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
+        let mut stem: String =
+            letters.map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
         if !stem.starts_with(|letter: char| !letter.is_ascii_digit()) {
             stem.insert_str(0, "v_");
         }
@@ -131,7 +138,8 @@ impl Names {
         let is_free = |candidate: &String| {
             !self.taken.contains(candidate) && (candidate == name || !self.reserved.contains(candidate))
         };
-        let identifier = std::iter::once(stem.clone()).chain(numbered).find(is_free).expect("numbers never end");
+        let identifier =
+            std::iter::once(stem.clone()).chain(numbered).find(is_free).expect("numbers never end");
         self.taken.insert(identifier.clone());
         identifier
     }

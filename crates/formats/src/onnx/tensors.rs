@@ -113,7 +113,9 @@ impl Store {
             DType::Int32 => Bytes::from_elements(stored.int32_data.clone()),
             DType::Int64 => Bytes::from_elements(stored.int64_data.clone()),
             DType::UInt64 => Bytes::from_elements(stored.uint64_data.clone()),
-            DType::UInt32 => Bytes::from_elements(stored.uint64_data.iter().map(|&word| word as u32).collect()),
+            DType::UInt32 => {
+                Bytes::from_elements(stored.uint64_data.iter().map(|&word| word as u32).collect())
+            }
             dtype if dtype.bits() == 16 => {
                 Bytes::from_elements(stored.int32_data.iter().map(|&word| word as u16).collect())
             }
@@ -125,7 +127,9 @@ impl Store {
     fn external(&self, entries: &[schema::Entry], needed: usize) -> Result<Bytes> {
         let field = |key| entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
         let number = |key, default| match field(key) {
-            Some(text) => text.parse().map_err(|_| invalid!("its external {key} {text:?} is not a count of bytes")),
+            Some(text) => {
+                text.parse().map_err(|_| invalid!("its external {key} {text:?} is not a count of bytes"))
+            }
             None => Ok(default),
         };
         let location = field("location").ok_or_else(|| invalid!("its external data has no location"))?;
@@ -143,7 +147,9 @@ impl Store {
         if let Some(file) = self.kept().files.get(location) {
             return Ok(file.clone());
         }
-        let Some(folder) = &self.folder else { bail!("its data is in {location:?}; load the model by its path") };
+        let Some(folder) = &self.folder else {
+            bail!("its data is in {location:?}; load the model by its path")
+        };
         let file = files::map(&locate(folder, location)?)?;
         self.kept().files.insert(location.into(), file.clone());
         Ok(file)
@@ -151,14 +157,17 @@ impl Store {
 }
 
 fn locate(folder: &Path, location: &str) -> Result<PathBuf> {
-    let outside = || invalid!("its data file {location:?} is outside the model's folder; keep it beside the model");
-    if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+    let outside =
+        || invalid!("its data file {location:?} is outside the model's folder; keep it beside the model");
+    if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    {
         return Err(outside());
     }
     let path = folder.join(location);
     ensure!(path.exists(), "the data file {} is missing; keep it with the model", path.display());
     // The Hugging Face cache links each file of a snapshot to its store of blobs.
-    let resolve = |path: &Path| path.canonicalize().map_err(|error| anekit_mil::Error::file("read", path, error));
+    let resolve =
+        |path: &Path| path.canonicalize().map_err(|error| anekit_mil::Error::file("read", path, error));
     let (target, home) = (resolve(&path)?, resolve(folder)?);
     let snapshots = home.ancestors().find(|ancestor| ancestor.ends_with("snapshots"));
     let is_cached = snapshots.is_some_and(|snapshots| target.starts_with(snapshots.with_file_name("blobs")));

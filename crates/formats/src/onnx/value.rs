@@ -141,7 +141,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn negate(self) -> Result<Self> {
-        self.mul(-1.0)
+        if self.dtype().is_float() { self.mul(-1.0) } else { self.taken_from(0.0) }
     }
 
     /// `number - self`.
@@ -166,27 +166,16 @@ impl<'a> Value<'a> {
         self.emitter.op("select", args![cond = condition, a = self, b = other.beside(self)])
     }
 
-    /// Converts to a type that holds the values, or to a float.
+    /// An integer that does not fit another integer type keeps its low bits.
     pub fn cast(self, dtype: DType) -> Result<Self> {
         match self.constant() {
             _ if self.dtype() == dtype => Ok(self),
-            Some(constant) => Ok(self.emitter.tensor(constant.cast(dtype))),
-            None => self.apply("cast", args![dtype = dtype.name()]),
+            // No op takes elements narrower than a byte.
+            Some(packed) if packed.dtype().bits() < 8 => {
+                self.emitter.tensor(packed.cast(DType::Int8)).cast(dtype)
+            }
+            _ => self.apply("cast", args![dtype = dtype.name()]),
         }
-    }
-
-    /// Converts integers to another integer type, keeping the low bits of those that do not fit.
-    pub fn wrap_to(self, dtype: DType) -> Result<Self> {
-        let (range, own) = (dtype.integer_range(), self.dtype().integer_range());
-        if let Some(constant) = self.constant() {
-            let integers = (0..constant.count()).map(|index| constant.integer(index));
-            return Ok(self.emitter.tensor(Tensor::from_integers(TensorType::new(dtype, self.shape()), integers)));
-        }
-        if (range.contains(own.start()) && range.contains(own.end())) || dtype.bits() == 64 {
-            return self.cast(dtype);
-        }
-        let (low, period) = (*range.start() as f64, (range.end() - range.start() + 1) as f64);
-        self.cast(DType::Int64)?.sub(low)?.modulo(period)?.add(low)?.cast(dtype)
     }
 
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
@@ -277,10 +266,15 @@ impl<'a> Value<'a> {
     pub fn tile(self, repeats: &[usize]) -> Result<Self> {
         ensure!(repeats.len() == self.rank(), "{:?} cannot be repeated {repeats:?} times", self.shape());
         if repeats.contains(&0) {
-            let shape: Vec<_> = self.shape().iter().zip(repeats).map(|(extent, times)| extent * times).collect();
+            let shape: Vec<_> =
+                self.shape().iter().zip(repeats).map(|(extent, times)| extent * times).collect();
             return self.emitter.table(self.dtype(), &shape, |_| 0.0);
         }
-        if repeats.iter().all(|&times| times == 1) { Ok(self) } else { self.apply("tile", args![reps = repeats]) }
+        if repeats.iter().all(|&times| times == 1) {
+            Ok(self)
+        } else {
+            self.apply("tile", args![reps = repeats])
+        }
     }
 
     /// Broadcasts against a shape, both ways.
@@ -288,7 +282,8 @@ impl<'a> Value<'a> {
         let target = shape::broadcast(&self.shape(), other)?;
         shape::checked_count(&target)?;
         let own = shape::with_rank(&self.shape(), target.len());
-        let repeats: Vec<_> = own.iter().zip(&target).map(|(&own, &target)| if own == 1 { target } else { 1 }).collect();
+        let repeats: Vec<_> =
+            own.iter().zip(&target).map(|(&own, &target)| if own == 1 { target } else { 1 }).collect();
         self.reshape(&own)?.tile(&repeats)
     }
 
@@ -343,7 +338,9 @@ pub fn concat<'a>(parts: &[Value<'a>], axis: usize) -> Result<Value<'a>> {
     let filled: Vec<_> = parts.iter().filter(|part| part.count() > 0).map(|part| part.id).collect();
     match filled[..] {
         [only] => Ok(first.emitter.value(only)),
-        [] => first.emitter.op("concat", args![values = parts.iter().map(|part| part.id).collect::<Vec<_>>(), axis = axis]),
+        [] => first
+            .emitter
+            .op("concat", args![values = parts.iter().map(|part| part.id).collect::<Vec<_>>(), axis = axis]),
         _ => first.emitter.op("concat", args![values = filled, axis = axis]),
     }
 }

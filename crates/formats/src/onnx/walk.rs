@@ -21,7 +21,11 @@ pub fn function_key(node: &schema::Node) -> FunctionKey<'_> {
 }
 
 pub fn functions(model: &schema::Model) -> HashMap<FunctionKey<'_>, &schema::Function> {
-    model.functions.iter().map(|function| ((&*function.domain, &*function.name, &*function.overload), function)).collect()
+    model
+        .functions
+        .iter()
+        .map(|function| ((&*function.domain, &*function.name, &*function.overload), function))
+        .collect()
 }
 
 /// The version of the standard ops among a model's or a function's imports.
@@ -54,9 +58,13 @@ struct Surroundings<'a> {
 /// Translates a model's main graph, and gives its outputs.
 pub fn model(file: &File, emitter: &Emitter, inputs: Vec<ValueId>) -> Result<Vec<ValueId>> {
     let (functions, opset) = (&functions(&file.model), standard_opset(&file.model.opset_import)?);
-    let surroundings = Surroundings { store: &file.store, emitter, functions, opset, arguments: &[], depth: 0 };
+    let surroundings =
+        Surroundings { store: &file.store, emitter, functions, opset, arguments: &[], depth: 0 };
     let root = Scope { surroundings, parent: None, items: HashMap::new() };
-    root.graph(&file.graph, inputs.into_iter().map(Item::Tensor).collect())?.iter().map(Item::tensor).collect()
+    root.graph(&file.graph, inputs.into_iter().map(Item::Tensor).collect())?
+        .iter()
+        .map(Item::tensor)
+        .collect()
 }
 
 impl<'a> Scope<'a> {
@@ -65,7 +73,10 @@ impl<'a> Scope<'a> {
     }
 
     fn nested(surroundings: Surroundings<'a>, parent: Option<&'a Scope<'a>>) -> Result<Self> {
-        ensure!(surroundings.depth < MOST_DEPTH, "graphs and functions nest more than {MOST_DEPTH} deep, which is the limit");
+        ensure!(
+            surroundings.depth < MOST_DEPTH,
+            "graphs and functions nest more than {MOST_DEPTH} deep, which is the limit"
+        );
         surroundings.emitter.step()?;
         let surroundings = Surroundings { depth: surroundings.depth + 1, ..surroundings };
         Ok(Self { surroundings, parent, items: HashMap::new() })
@@ -73,7 +84,10 @@ impl<'a> Scope<'a> {
 
     /// Translates a graph that may read this scope's names.
     pub fn graph(&self, graph: &schema::Graph, inputs: Vec<Item>) -> Result<Vec<Item>> {
-        ensure!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported; store them dense");
+        ensure!(
+            graph.sparse_initializer.is_empty(),
+            "sparse initializers are not supported; store them dense"
+        );
         let Surroundings { emitter, store, .. } = self.surroundings;
         let mut scope = Scope::nested(self.surroundings, Some(self))?;
         for stored in &graph.initializer {
@@ -89,7 +103,11 @@ impl<'a> Scope<'a> {
         scope.run(&graph.node, graph.output.iter().map(|output| &output.name))
     }
 
-    fn run<'n>(mut self, nodes: &'a [schema::Node], outputs: impl Iterator<Item = &'n String>) -> Result<Vec<Item>> {
+    fn run<'n>(
+        mut self,
+        nodes: &'a [schema::Node],
+        outputs: impl Iterator<Item = &'n String>,
+    ) -> Result<Vec<Item>> {
         for node in nodes {
             let label = [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty());
             let label = label.unwrap_or(&node.op_type);
@@ -118,7 +136,9 @@ impl<'a> Scope<'a> {
             _ if name.is_empty() => Ok(None),
             (Some(item), _) => Ok(item.clone()),
             (None, Some(parent)) => parent.find(name),
-            (None, None) => bail!("`{}` is used before any input, initializer or node defines it", name.escape_debug()),
+            (None, None) => {
+                bail!("`{}` is used before any input, initializer or node defines it", name.escape_debug())
+            }
         }
     }
 
@@ -135,12 +155,20 @@ impl<'a> Scope<'a> {
             attributes.extend(value.map(|value| (attribute.name.as_str(), value)));
         }
         if let Some(function) = functions.get(&function_key(node)) {
-            attributes.extend(function.attribute_proto.iter().map(|default| (default.name.as_str(), default)));
+            attributes
+                .extend(function.attribute_proto.iter().map(|default| (default.name.as_str(), default)));
             return self.call(function, items, &attributes);
         }
         let definition = ops::lookup(node).map_err(|fault| invalid!("not supported: {fault}"))?;
         let opset = opset.ok_or_else(|| invalid!("the model names no opset; it may be truncated"))?;
-        let node = Node { scope: self, emitter, opset, items: &items, attributes: &attributes, outputs: &node.output };
+        let node = Node {
+            scope: self,
+            emitter,
+            opset,
+            items: &items,
+            attributes: &attributes,
+            outputs: &node.output,
+        };
         definition.translate(node)
     }
 

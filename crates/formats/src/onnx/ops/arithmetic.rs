@@ -11,13 +11,11 @@ macro_rules! same {
     };
 }
 
-const NARROW: &str = "Integers of up to 32 bits";
-
 pub const OPS: &[Definition] = &[
-    op("Add", 2, "", |node| wrapping(node, Value::add)),
-    op("Sub", 2, "", |node| wrapping(node, Value::sub)),
-    op("Mul", 2, "", |node| wrapping(node, Value::mul)),
-    op("Div", 2, "", |node| wrapping(node, divide)),
+    same!("Add", "add"),
+    same!("Sub", "sub"),
+    same!("Mul", "mul"),
+    same!("Div", "real_div"),
     op("Mod", 2, "fmod", modulo),
     op("Pow", 2, "", power),
     same!("And", "logical_and"),
@@ -33,37 +31,21 @@ pub const OPS: &[Definition] = &[
     op("Min", ANY, "", |node| combine(node, "minimum")),
     op("Sum", ANY, "", |node| combine(node, "add")),
     op("Mean", ANY, "", |node| combine(node, "add")?.div(node.items.len() as f64)),
-    op("BitShift", 2, "direction", shift).limited(NARROW),
-    op("BitwiseAnd", 2, "", |node| bitwise(node, "logical_and")).limited(NARROW),
-    op("BitwiseOr", 2, "", |node| bitwise(node, "logical_or")).limited(NARROW),
-    op("BitwiseXor", 2, "", |node| bitwise(node, "logical_xor")).limited(NARROW),
-    op("BitwiseNot", 1, "", |node| widened(node.input(0)?)?.taken_from(-1.0)?.wrap_to(node.input(0)?.dtype())).limited(NARROW),
+    op("BitShift", 2, "direction", shift),
+    op("BitwiseAnd", 2, "", |node| bitwise(node, "logical_and")),
+    op("BitwiseOr", 2, "", |node| bitwise(node, "logical_or")),
+    op("BitwiseXor", 2, "", |node| bitwise(node, "logical_xor")),
+    op("BitwiseNot", 1, "", |node| integers(node, 0)?.negate()?.sub(1.0)),
 ];
 
 fn combine<'a>(node: Node<'a>, kind: &str) -> Result<Value<'a>> {
     node.all_inputs()?.into_iter().skip(1).try_fold(node.input(0)?, |total, part| total.binary(kind, part))
 }
 
-/// Integer results keep their low bits in ONNX, where MIL's would stop at the end of their range.
-fn wrapping<'a>(node: Node<'a>, run: fn(Value<'a>, Value<'a>) -> Result<Value<'a>>) -> Result<Value<'a>> {
-    let [x, y] = node.inputs()?;
-    let dtype = x.dtype();
-    let overflows_easily = dtype.is_integer() && (dtype.bits() < 32 || dtype == DType::UInt32);
-    if overflows_easily && dtype == y.dtype() { run(widened(x)?, widened(y)?)?.wrap_to(dtype) } else { run(x, y) }
-}
-
-fn widened(x: Value) -> Result<Value> {
-    ensure!(x.dtype().is_integer() && x.dtype().bits() <= 32, "only integers of up to 32 bits are supported, not {}", x.dtype());
-    x.cast(DType::Int64)
-}
-
-/// Where rounding the quotient down differs from rounding it toward zero.
-fn rounds_differently<'a>(x: Value<'a>, y: Value<'a>) -> Result<Value<'a>> {
-    x.modulo(y)?.differs(0.0)?.and(x.below(0.0)?.binary("logical_xor", y.below(0.0)?)?)
-}
-
-fn divide<'a>(x: Value<'a>, y: Value<'a>) -> Result<Value<'a>> {
-    if x.dtype().is_float() { x.div(y) } else { x.floor_div(y)?.add(rounds_differently(x, y)?.cast(x.dtype())?) }
+fn integers(node: Node, input: usize) -> Result<Value> {
+    let x = node.input(input)?;
+    ensure!(x.dtype().is_integer(), "it takes integers, not {}", x.dtype());
+    Ok(x)
 }
 
 fn modulo(node: Node) -> Result<Value> {
@@ -71,7 +53,7 @@ fn modulo(node: Node) -> Result<Value> {
     match node.flag("fmod", false)? {
         false => x.modulo(y),
         true if x.dtype().is_float() => x.abs()?.modulo(y.abs()?)?.mul(x.sign()?),
-        true => x.modulo(y)?.sub(y.only_where(rounds_differently(x, y)?, 0.0)?),
+        true => x.sub(x.div(y)?.mul(y)?),
     }
 }
 
@@ -86,24 +68,27 @@ fn power(node: Node) -> Result<Value> {
 }
 
 fn shift(node: Node) -> Result<Value> {
-    let dtype = node.input(0)?.dtype();
-    let (x, places, bits) = (widened(node.input(0)?)?, widened(node.input(1)?)?, dtype.bits() as f64);
+    let (x, places) = (integers(node, 0)?, integers(node, 1)?);
+    let bits = x.dtype().bits() as f64;
     // A negative shift moves every bit out, as one that is too long does.
     let places = places.min(bits)?.only_where(places.at_least(0.0)?, bits)?;
-    let power_of_two = |exponent| 2f64.beside(x).pow(exponent);
     ensure!(node.has("direction"), "`direction` is missing");
-    match node.choice("direction", &["LEFT", "RIGHT"])? {
-        "LEFT" => x.modulo(power_of_two(places.taken_from(bits)?)?)?.mul(power_of_two(places)?)?.wrap_to(dtype),
-        _ => x.floor_div(power_of_two(places)?)?.cast(dtype),
+    if node.choice("direction", &["LEFT", "RIGHT"])? == "LEFT" {
+        return x.mul(2f64.beside(x).pow(places)?);
     }
+    // In three steps, so that each divisor fits the type.
+    let part = |offset| 2f64.beside(x).pow(places.add(offset)?.floor_div(3.0)?);
+    x.floor_div(part(0.0)?)?.floor_div(part(1.0)?)?.floor_div(part(2.0)?)
 }
 
 /// MIL has logic on bools only, so the bits are spread along a new last axis.
 fn bitwise<'a>(node: Node<'a>, kind: &str) -> Result<Value<'a>> {
     let dtype = node.input(0)?.dtype();
-    let weights = node.emitter.table(DType::Int64, &[dtype.bits()], |bit| (bit as f64).exp2())?;
-    let bits = |x: Value<'a>| widened(x)?.insert_axis(x.rank())?.floor_div(weights)?.modulo(2.0)?.equals(1.0);
-    let combined = bits(node.input(0)?)?.binary(kind, bits(node.input(1)?)?)?;
+    let weights = node.emitter.table(DType::UInt64, &[dtype.bits()], |bit| (bit as f64).exp2())?;
+    let bits = |x: Value<'a>| {
+        x.cast(DType::UInt64)?.insert_axis(x.rank())?.floor_div(weights)?.modulo(2.0)?.equals(1.0)
+    };
+    let combined = bits(integers(node, 0)?)?.binary(kind, bits(integers(node, 1)?)?)?;
     let last = combined.rank() - 1;
-    weights.only_where(combined, 0.0)?.reduce("reduce_sum", &[last])?.pick(last, 0)?.wrap_to(dtype)
+    weights.only_where(combined, 0.0)?.reduce("reduce_sum", &[last])?.pick(last, 0)?.cast(dtype)
 }

@@ -36,12 +36,20 @@ fn attention(node: Node) -> Result<Vec<Value>> {
     };
     let (keys, values) = (with_past(1)?, with_past(2)?);
     let ([_, heads, _, size], [_, key_heads, _, _]) = (query.dims()?, keys.dims()?);
-    ensure!(key_heads > 0 && heads.is_multiple_of(key_heads), "{heads} query heads cannot share {key_heads} key heads");
+    ensure!(
+        key_heads > 0 && heads.is_multiple_of(key_heads),
+        "{heads} query heads cannot share {key_heads} key heads"
+    );
     let [shared_keys, shared_values] = [keys, values].map(|x| {
         let [batch, _, length, size] = x.dims()?;
-        if heads == key_heads { Ok(x) } else { x.insert_axis(2)?.tile(&[1, 1, heads / key_heads, 1, 1])?.reshape(&[batch, heads, length, size]) }
+        if heads == key_heads {
+            Ok(x)
+        } else {
+            x.insert_axis(2)?.tile(&[1, 1, heads / key_heads, 1, 1])?.reshape(&[batch, heads, length, size])
+        }
     });
-    let scores = query.mul(node.float("scale", (size as f64).sqrt().recip())?)?.matmul_transposed(shared_keys?)?;
+    let scores =
+        query.mul(node.float("scale", (size as f64).sqrt().recip())?)?.matmul_transposed(shared_keys?)?;
     let cap = node.float("softcap", 0.0)?;
     let capped = if cap > 0.0 { scores.div(cap)?.tanh()?.mul(cap)? } else { scores };
     let bias = bias(node, scores)?;
@@ -70,7 +78,8 @@ fn bias<'a>(node: Node<'a>, scores: Value<'a>) -> Result<Option<Value<'a>>> {
         let last = mask.shape_from_rank(1)?.len() - 1;
         terms.push(mask.extend(last, [0, keys.saturating_sub(mask.ty().width())], f64::NEG_INFINITY)?);
     }
-    let (mut query_positions, key_positions) = (scores.positions(2, DType::Int64)?, scores.positions(3, DType::Int64)?);
+    let (mut query_positions, key_positions) =
+        (scores.positions(2, DType::Int64)?, scores.positions(3, DType::Int64)?);
     if let Some(past) = node.optional(4)? {
         query_positions = query_positions.add(past.dims::<4>()?[2] as f64)?;
     }
@@ -99,13 +108,19 @@ fn rotate(node: Node) -> Result<Value> {
         0 => size,
         _ => node.count("rotary_embedding_dim", None)?,
     };
-    let table = |input| node.optional(3)?.map_or(node.input(input), |positions| node.input(input)?.gather(0, positions))?.insert_axis(1);
+    let table = |input| {
+        node.optional(3)?
+            .map_or(node.input(input), |positions| node.input(input)?.gather(0, positions))?
+            .insert_axis(1)
+    };
     let (cos, sin, part) = (table(1)?, table(2)?, x.narrow(3, 0, rotated)?);
     // The two members of a pair are neighbours, or half the rotated part apart.
-    let (pairs, axis) = if node.flag("interleaved", false)? { ([rotated / 2, 2], 4) } else { ([2, rotated / 2], 3) };
+    let (pairs, axis) =
+        if node.flag("interleaved", false)? { ([rotated / 2, 2], 4) } else { ([2, rotated / 2], 3) };
     let pairs = part.reshape(&[batch, heads, length, pairs[0], pairs[1]])?;
     let (real, imaginary) = (pairs.pick(axis, 0)?, pairs.pick(axis, 1)?);
     let turned = [real.mul(cos)?.sub(imaginary.mul(sin)?)?, real.mul(sin)?.add(imaginary.mul(cos)?)?];
-    let turned = if axis == 3 { concat(&turned, 3)? } else { stack(&turned, axis)?.reshape(&part.shape())? };
+    let turned =
+        if axis == 3 { concat(&turned, 3)? } else { stack(&turned, axis)?.reshape(&part.shape())? };
     as_given(concat(&[turned, x.narrow(3, rotated, size - rotated)?], 3)?, node.input(0)?)
 }

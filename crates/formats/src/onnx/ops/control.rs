@@ -7,19 +7,25 @@ use super::{ANY, Definition, Item, Node, Value, items, op};
 use crate::onnx::value::{concat, stack};
 
 const UNROLLED: &str = "Unrolled, so its end must follow from constants or small inputs";
-const SCAN: &str = "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions";
+const SCAN: &str =
+    "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions";
 
 pub const OPS: &[Definition] = &[
     items("Identity", 1, "", |node| Ok(vec![node.item(0)?.clone()])),
-    items("If", 1, "else_branch then_branch", branch).limited("A condition computed from a large input needs branches of equal shapes"),
+    items("If", 1, "else_branch then_branch", branch)
+        .limited("A condition computed from a large input needs branches of equal shapes"),
     items("Loop", ANY, "body", repeat).limited(UNROLLED),
     items("Scan", ANY, SCAN, scan).limited("From opset 9"),
-    op("OptionalHasElement", 1, "", |node| node.emitter.table(DType::Bool, &[], |_| node.item(0).is_ok().into())),
+    op("OptionalHasElement", 1, "", |node| {
+        node.emitter.table(DType::Bool, &[], |_| node.item(0).is_ok().into())
+    }),
     items("OptionalGetElement", 1, "", |node| Ok(vec![node.item(0)?.clone()])),
     items("SequenceEmpty", 0, "dtype", |_| sequence_of(Vec::new())),
     items("SequenceConstruct", ANY, "", |node| sequence_of(node.all_inputs()?)),
     op("SequenceLength", 1, "", |node| Ok(node.emitter.tensor(Tensor::scalar(sequence(node)?.len() as i64)))),
-    op("SequenceAt", 2, "", |node| sequence(node).and_then(|parts| Ok(parts[position(node, 1, parts.len(), parts.len())?]))),
+    op("SequenceAt", 2, "", |node| {
+        sequence(node).and_then(|parts| Ok(parts[position(node, 1, parts.len(), parts.len())?]))
+    }),
     items("SequenceInsert", 3, "", |node| {
         let mut parts = sequence(node)?;
         parts.insert(position(node, 2, parts.len(), parts.len() + 1)?, node.input(1)?);
@@ -33,7 +39,10 @@ pub const OPS: &[Definition] = &[
     items("SplitToSequence", 2, "axis keepdims", split_to_sequence),
     op("ConcatFromSequence", 1, "axis new_axis", |node| {
         let (parts, is_new) = (sequence(node)?, node.flag("new_axis", false)?);
-        let axis = shape::axis(node.required_int("axis")?, parts.first().map_or(1, |part| part.rank()) + usize::from(is_new))?;
+        let axis = shape::axis(
+            node.required_int("axis")?,
+            parts.first().map_or(1, |part| part.rank()) + usize::from(is_new),
+        )?;
         if is_new { stack(&parts, axis) } else { concat(&parts, axis) }
     }),
 ];
@@ -59,7 +68,9 @@ fn split_to_sequence(node: Node) -> Result<Vec<Item>> {
     let x = node.input(0)?;
     let axis = x.axis(node.int("axis", 0)?)?;
     let extent = x.shape()[axis];
-    let in_steps = |step: usize| (0..extent).step_by(step).map(move |start| x.narrow(axis, start, step.min(extent - start)));
+    let in_steps = |step: usize| {
+        (0..extent).step_by(step).map(move |start| x.narrow(axis, start, step.min(extent - start)))
+    };
     sequence_of(match node.optional(1)? {
         Some(lengths) if lengths.rank() > 0 => split_into(x, axis, &lengths.known_integers()?)?,
         Some(length) => {
@@ -79,7 +90,12 @@ fn branch(node: Node) -> Result<Vec<Item>> {
     }
     let choose = |(yes, no): (Item, Item)| {
         let (yes, no) = (node.emitter.value(yes.tensor()?), node.emitter.value(no.tensor()?));
-        ensure!(yes.ty() == no.ty(), "its branches give {} and {}, and a large input decides between them", yes.ty(), no.ty());
+        ensure!(
+            yes.ty() == no.ty(),
+            "its branches give {} and {}, and a large input decides between them",
+            yes.ty(),
+            no.ty()
+        );
         Ok(yes.only_where(condition.reshape(&[])?, no)?.into())
     };
     take("then_branch")?.into_iter().zip(take("else_branch")?).map(choose).collect()
@@ -94,7 +110,10 @@ struct Passes {
 impl Passes {
     fn new(node: Node, carried: std::ops::Range<usize>) -> Result<Self> {
         let collected = vec![Vec::new(); node.outputs.len().saturating_sub(carried.len())];
-        Ok(Self { carried: carried.map(|input| node.item(input).cloned()).collect::<Result<_>>()?, collected })
+        Ok(Self {
+            carried: carried.map(|input| node.item(input).cloned()).collect::<Result<_>>()?,
+            collected,
+        })
     }
 
     fn record(&mut self, mut results: Vec<Item>) -> Result<()> {
@@ -107,10 +126,15 @@ impl Passes {
         Ok(())
     }
 
-    fn finish<'a>(mut self, node: Node<'a>, join: impl Fn(usize, Vec<Value<'a>>) -> Result<Value<'a>>) -> Result<Vec<Item>> {
+    fn finish<'a>(
+        mut self,
+        node: Node<'a>,
+        join: impl Fn(usize, Vec<Value<'a>>) -> Result<Value<'a>>,
+    ) -> Result<Vec<Item>> {
         for (index, parts) in self.collected.into_iter().enumerate() {
             ensure!(!parts.is_empty(), "it never runs, so the shape of what it collects is unknown");
-            self.carried.push(join(index, parts.into_iter().map(|part| node.emitter.value(part)).collect())?.into());
+            self.carried
+                .push(join(index, parts.into_iter().map(|part| node.emitter.value(part)).collect())?.into());
         }
         Ok(self.carried)
     }
@@ -119,7 +143,8 @@ impl Passes {
 fn repeat(node: Node) -> Result<Vec<Item>> {
     let (mut passes, body) = (Passes::new(node, 2..node.items.len().max(2))?, node.graph("body")?);
     let limit = node.optional(0)?.map_or(Ok(f64::INFINITY), Value::known_number)?;
-    let mut condition = node.optional(1)?.map_or_else(|| node.emitter.table(DType::Bool, &[], |_| 1.0), Ok)?;
+    let mut condition =
+        node.optional(1)?.map_or_else(|| node.emitter.table(DType::Bool, &[], |_| 1.0), Ok)?;
     for pass in (0i64..).take_while(|&pass| (pass as f64) < limit) {
         // Without a condition to start from, the one that the body gives is ignored.
         if node.item(1).is_ok() && condition.known_number()? == 0.0 {
@@ -137,19 +162,27 @@ fn repeat(node: Node) -> Result<Vec<Item>> {
 fn scan(node: Node) -> Result<Vec<Item>> {
     ensure!(node.opset >= 9, "the form of opset 8 is not supported; export for a newer opset");
     let scanned = node.count("num_scan_inputs", None)?;
-    ensure!(scanned <= node.items.len(), "`num_scan_inputs` is {scanned}, but it has {} inputs", node.items.len());
+    ensure!(
+        scanned <= node.items.len(),
+        "`num_scan_inputs` is {scanned}, but it has {} inputs",
+        node.items.len()
+    );
     let first = node.items.len() - scanned;
-    let setting = |name, index: usize| Ok::<_, anekit_mil::Error>(node.ints(name)?.and_then(|list| list.get(index).copied()).unwrap_or(0));
+    let setting = |name, index: usize| {
+        Ok::<_, anekit_mil::Error>(node.ints(name)?.and_then(|list| list.get(index).copied()).unwrap_or(0))
+    };
     let oriented = |index| {
         let x = node.input(first + index)?;
         let x = x.move_axis(x.axis(setting("scan_input_axes", index)?)?, 0)?;
         if setting("scan_input_directions", index)? != 0 { x.reverse(0) } else { Ok(x) }
     };
-    let (inputs, mut passes) = ((0..scanned).map(oriented).collect::<Result<Vec<_>>>()?, Passes::new(node, 0..first)?);
+    let (inputs, mut passes) =
+        ((0..scanned).map(oriented).collect::<Result<Vec<_>>>()?, Passes::new(node, 0..first)?);
     let length = inputs[0].shape()[0];
     ensure!(inputs.iter().all(|input| input.shape()[0] == length), "its scanned inputs differ in length");
     for step in 0..length {
-        let elements = inputs.iter().map(|input| Ok(input.pick(0, step)?.into())).collect::<Result<Vec<Item>>>()?;
+        let elements =
+            inputs.iter().map(|input| Ok(input.pick(0, step)?.into())).collect::<Result<Vec<Item>>>()?;
         passes.record(node.scope.graph(node.graph("body")?, [&passes.carried[..], &elements].concat())?)?;
     }
     passes.finish(node, |index, mut parts| {

@@ -13,9 +13,15 @@ pub const ATTRIBUTES: &str = "auto_pad dilations group kernel_shape pads strides
 const SPATIAL: &str = "Up to 3 spatial axes";
 
 pub const OPS: &[Definition] = &[
-    op("Conv", 3, ATTRIBUTES, |node| convolve(node, node.input(0)?, node.input(1)?, node.optional(2)?)).limited(SPATIAL),
-    op("ConvTranspose", 3, "auto_pad dilations group kernel_shape output_padding output_shape pads strides", transposed)
+    op("Conv", 3, ATTRIBUTES, |node| convolve(node, node.input(0)?, node.input(1)?, node.optional(2)?))
         .limited(SPATIAL),
+    op(
+        "ConvTranspose",
+        3,
+        "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
+        transposed,
+    )
+    .limited(SPATIAL),
     several("CausalConvWithState", 4, "activation dilation", causal),
     op("Col2Im", 3, "dilations pads strides", columns_to_image),
 ];
@@ -24,12 +30,21 @@ pub const OPS: &[Definition] = &[
 fn spatial(node: Node, x: Value, weight: Value) -> Result<(Vec<usize>, Vec<usize>)> {
     let (input, kernel) = (x.shape_from_rank(3)?.split_off(2), weight.shape_from_rank(3)?.split_off(2));
     if let Some(declared) = node.ints("kernel_shape")? {
-        ensure!(extents(&declared)? == kernel, "`kernel_shape` is {declared:?}, but the weight is {:?}", weight.shape());
+        ensure!(
+            extents(&declared)? == kernel,
+            "`kernel_shape` is {declared:?}, but the weight is {:?}",
+            weight.shape()
+        );
     }
     Ok((input, kernel))
 }
 
-pub fn convolve<'a>(node: Node<'a>, x: Value<'a>, weight: Value<'a>, bias: Option<Value<'a>>) -> Result<Value<'a>> {
+pub fn convolve<'a>(
+    node: Node<'a>,
+    x: Value<'a>,
+    weight: Value<'a>,
+    bias: Option<Value<'a>>,
+) -> Result<Value<'a>> {
     let (input, kernel) = spatial(node, x, weight)?;
     let window = Window::of(node, &input, &kernel)?;
     let args = args![
@@ -49,8 +64,15 @@ fn transposed(node: Node) -> Result<Value> {
     let (input, kernel) = spatial(node, x, weight)?;
     let (window, auto_pad) = (Window::settings(node, &input, &kernel)?, auto_pad(node)?);
     let extra = node.sizes("output_padding", input.len(), 0)?;
-    let wanted = node.ints("output_shape")?.map(|shape| extents(&shape[shape.len().saturating_sub(input.len())..])).transpose()?;
-    ensure!(wanted.as_ref().is_none_or(|shape| shape.len() == input.len()), "`output_shape` must have {} entries", input.len());
+    let wanted = node
+        .ints("output_shape")?
+        .map(|shape| extents(&shape[shape.len().saturating_sub(input.len())..]))
+        .transpose()?;
+    ensure!(
+        wanted.as_ref().is_none_or(|shape| shape.len() == input.len()),
+        "`output_shape` must have {} entries",
+        input.len()
+    );
     // What is cut from each end of the full result, and the positions added that no tap reaches.
     let (mut cuts, mut margins) = (Vec::new(), vec![[0; 2]; 2]);
     for (axis, slide) in window.0.iter().enumerate() {
@@ -80,15 +102,24 @@ fn transposed(node: Node) -> Result<Value> {
 
 fn causal(node: Node) -> Result<Vec<Value>> {
     let [x, weight] = node.inputs()?;
-    let ([batch, channels, length], [_, _, size], dilation) = (x.dims()?, weight.dims()?, node.count("dilation", Some(1))?);
+    let ([batch, channels, length], [_, _, size], dilation) =
+        (x.dims()?, weight.dims()?, node.count("dilation", Some(1))?);
     let history = size.saturating_sub(1) * dilation;
     let past = node.optional(3)?.map_or_else(|| x.filled(&[batch, channels, history], 0.0), Ok)?;
-    ensure!(past.shape() == [batch, channels, history], "the state must be {:?}, not {:?}", [batch, channels, history], past.shape());
+    ensure!(
+        past.shape() == [batch, channels, history],
+        "the state must be {:?}, not {:?}",
+        [batch, channels, history],
+        past.shape()
+    );
     if length == 0 {
         return Ok(vec![x, past]);
     }
     let whole = concat(&[past, x], 2)?;
-    let mut result = whole.apply("conv", args![weight = weight, bias = node.optional(2)?, dilations = [dilation], groups = channels])?;
+    let mut result = whole.apply(
+        "conv",
+        args![weight = weight, bias = node.optional(2)?, dilations = [dilation], groups = channels],
+    )?;
     if node.choice("activation", &["none", "silu", "swish"])? != "none" {
         result = result.unary("silu")?;
     }

@@ -17,7 +17,8 @@ pub const OPS: &[Definition] = &[
         let shape = node.input(0)?.shape();
         let rank = shape.len() as i64;
         let resolve = |axis: i64| if axis < 0 { axis + rank } else { axis }.clamp(0, rank) as usize;
-        let part = shape.get(resolve(node.int("start", 0)?)..resolve(node.int("end", rank)?)).unwrap_or_default();
+        let part =
+            shape.get(resolve(node.int("start", 0)?)..resolve(node.int("end", rank)?)).unwrap_or_default();
         node.emitter.table(DType::Int64, &[part.len()], |axis| part[axis] as f64)
     }),
     op("Size", 1, "", |node| Ok(node.emitter.tensor(Tensor::scalar(node.input(0)?.count() as i64)))),
@@ -26,7 +27,8 @@ pub const OPS: &[Definition] = &[
         let (x, diagonal) = (node.input(0)?, node.int("k", 0)?);
         let [rows, columns] = x.dims()?;
         let is_one = |index: usize| (index % columns) as i64 - (index / columns) as i64 == diagonal;
-        node.emitter.table(node.dtype("dtype")?.unwrap_or(x.dtype()), &[rows, columns], |index| is_one(index).into())
+        node.emitter
+            .table(node.dtype("dtype")?.unwrap_or(x.dtype()), &[rows, columns], |index| is_one(index).into())
     }),
     op("OneHot", 3, "axis", one_hot),
     op("NonZero", 1, "", |node| {
@@ -41,7 +43,10 @@ pub const OPS: &[Definition] = &[
     op("Compress", 2, "axis", |node| {
         let x = if node.has("axis") { node.input(0)? } else { node.input(0)?.flatten()? };
         let kept = nonzero(node.input(1)?)?;
-        x.gather(x.axis(node.int("axis", 0)?)?, node.emitter.table(DType::Int32, &[kept.len()], |index| kept[index] as f64)?)
+        x.gather(
+            x.axis(node.int("axis", 0)?)?,
+            node.emitter.table(DType::Int32, &[kept.len()], |index| kept[index] as f64)?,
+        )
     })
     .limited(DECIDING),
 ];
@@ -68,7 +73,10 @@ fn range(node: Node) -> Result<Value> {
     let [start, limit, step] = node.inputs()?.map(Value::known_number);
     let (start, limit, step, dtype) = (start?, limit?, step?, node.input(0)?.dtype());
     // In the operands' own precision, so that 0 to 0.3 by 0.1 has as many elements as it does elsewhere.
-    let steps = Tensor::from_numbers(TensorType::new(if dtype == DType::Fp32 { dtype } else { DType::Fp64 }, []), [(limit - start) / step]);
+    let steps = Tensor::from_numbers(
+        TensorType::new(if dtype == DType::Fp32 { dtype } else { DType::Fp64 }, []),
+        [(limit - start) / step],
+    );
     let length = steps.to_f64()[0].ceil();
     ensure!(length.is_finite(), "there is no range from {start} to {limit} in steps of {step}");
     node.emitter.table(dtype, &[length as usize], |index| start + index as f64 * step)
@@ -76,9 +84,11 @@ fn range(node: Node) -> Result<Value> {
 
 fn one_hot(node: Node) -> Result<Value> {
     let [indices, depth, values] = node.inputs()?;
-    let (axis, depth) = (shape::axis(node.int("axis", -1)?, indices.rank() + 1)?, extents(&[depth.known_integer()?])?[0]);
+    let (axis, depth) =
+        (shape::axis(node.int("axis", -1)?, indices.rank() + 1)?, extents(&[depth.known_integer()?])?[0]);
     let indices = indices.cast(DType::Int64)?.insert_axis(axis)?;
-    let classes = node.emitter.table(DType::Int64, &[depth], |class| class as f64)?.along(axis, indices.rank())?;
+    let classes =
+        node.emitter.table(DType::Int64, &[depth], |class| class as f64)?.along(axis, indices.rank())?;
     let mut is_hot = indices.equals(classes)?;
     if node.opset >= 11 {
         is_hot = is_hot.or(indices.equals(classes.sub(depth as f64)?)?)?;
@@ -89,5 +99,11 @@ fn one_hot(node: Node) -> Result<Value> {
 
 /// The row-major positions of the elements that are not zero.
 fn nonzero(x: Value) -> Result<Vec<usize>> {
-    Ok(x.known()?.to_f64().into_iter().enumerate().filter(|(_, number)| *number != 0.0).map(|(at, _)| at).collect())
+    Ok(x.known()?
+        .to_f64()
+        .into_iter()
+        .enumerate()
+        .filter(|(_, number)| *number != 0.0)
+        .map(|(at, _)| at)
+        .collect())
 }

@@ -56,7 +56,8 @@ pub const OPS: &[Definition] = &[
     op("IsInf", 1, "detect_negative detect_positive", |node| {
         let x = node.input(0)?;
         let sought = |name, infinity| Ok(if node.flag(name, true)? { infinity } else { f64::NAN });
-        x.equals(sought("detect_negative", f64::NEG_INFINITY)?)?.or(x.equals(sought("detect_positive", f64::INFINITY)?)?)
+        x.equals(sought("detect_negative", f64::NEG_INFINITY)?)?
+            .or(x.equals(sought("detect_positive", f64::INFINITY)?)?)
     }),
     op("Relu", 1, "", |node| {
         let x = node.input(0)?;
@@ -65,7 +66,8 @@ pub const OPS: &[Definition] = &[
     op("LeakyRelu", 1, "alpha", |node| with_alpha(node.input(0)?, "leaky_relu", node.float("alpha", 0.01)?)),
     op("Elu", 1, "alpha", |node| with_alpha(node.input(0)?, "elu", node.float("alpha", 1.0)?)),
     op("Selu", 1, "alpha gamma", |node| {
-        let (alpha, gamma) = (node.float("alpha", 1.673_263_192_176_818_8)?, node.float("gamma", 1.050_701_022_148_132_3)?);
+        let (alpha, gamma) =
+            (node.float("alpha", 1.673_263_192_176_818_8)?, node.float("gamma", 1.050_701_022_148_132_3)?);
         with_alpha(node.input(0)?, "elu", alpha)?.mul(gamma)
     })
     .in_fp32(),
@@ -75,7 +77,9 @@ pub const OPS: &[Definition] = &[
     })
     .in_fp32(),
     op("ThresholdedRelu", 1, "alpha", |node| thresholded(node.input(0)?, node.float("alpha", 1.0)?)),
-    op("HardSigmoid", 1, "alpha beta", |node| hard_sigmoid(node.input(0)?, node.float("alpha", 0.2)?, node.float("beta", 0.5)?)),
+    op("HardSigmoid", 1, "alpha beta", |node| {
+        hard_sigmoid(node.input(0)?, node.float("alpha", 0.2)?, node.float("beta", 0.5)?)
+    }),
     op("HardSwish", 1, "", |node| hard_sigmoid(node.input(0)?, 1.0 / 6.0, 0.5)?.mul(node.input(0)?)),
     op("Mish", 1, "", |node| node.input(0)?.unary("softplus")?.tanh()?.mul(node.input(0)?)),
     op("Swish", 1, "alpha", |node| swish(node.input(0)?, node.float("alpha", 1.0)?)),
@@ -100,9 +104,9 @@ pub const OPS: &[Definition] = &[
     op("Clip", 3, "max min", clip),
     // The two rounding attributes apply only to 8-bit floats, which are refused as types.
     op("Cast", 1, "round_mode saturate to", |node| {
-        convert(node.input(0)?, node.dtype("to")?.ok_or_else(|| invalid!("`to` is missing"))?)
+        node.input(0)?.cast(node.dtype("to")?.ok_or_else(|| invalid!("`to` is missing"))?)
     }),
-    op("CastLike", 2, "round_mode saturate", |node| convert(node.input(0)?, node.input(1)?.dtype())),
+    op("CastLike", 2, "round_mode saturate", |node| node.input(0)?.cast(node.input(1)?.dtype())),
 ];
 
 /// Takes the form that keeps its digits for small arguments, or the one that does for the rest.
@@ -135,7 +139,8 @@ fn swish(x: Value, alpha: f64) -> Result<Value> {
 }
 
 fn gelu(node: Node) -> Result<Value> {
-    let mode = if node.choice("approximate", &["none", "tanh"])? == "tanh" { "TANH_APPROXIMATION" } else { "EXACT" };
+    let mode =
+        if node.choice("approximate", &["none", "tanh"])? == "tanh" { "TANH_APPROXIMATION" } else { "EXACT" };
     node.input(0)?.apply("gelu", args![mode = mode])
 }
 
@@ -147,14 +152,12 @@ fn clip(node: Node) -> Result<Value> {
     };
     let (low, high) = (bound("min", 1)?, bound("max", 2)?);
     match (low.and_then(Value::constant_number), high.and_then(Value::constant_number)) {
-        (Some(alpha), Some(beta)) if x.dtype().is_float() && alpha < beta => x.apply("clip", args![alpha = low, beta = high]),
+        (Some(alpha), Some(beta)) if x.dtype().is_float() && alpha < beta => {
+            x.apply("clip", args![alpha = low, beta = high])
+        }
         _ => {
             let raised = low.map_or(Ok(x), |low| x.max(low))?;
             high.map_or(Ok(raised), |high| raised.min(high))
         }
     }
-}
-
-fn convert(x: Value, dtype: DType) -> Result<Value> {
-    if x.dtype().is_integer() && dtype.is_integer() { x.wrap_to(dtype) } else { x.cast(dtype) }
 }

@@ -19,7 +19,10 @@ pub const OPS: &[Definition] = &[
         if updates.count() == 0 {
             return Ok(data);
         }
-        node.emitter.op("scatter_nd", args![data = data, indices = indices, updates = updates, mode = scatter_mode(node)?])
+        node.emitter.op(
+            "scatter_nd",
+            args![data = data, indices = indices, updates = updates, mode = scatter_mode(node)?],
+        )
     }),
     op("TensorScatter", 3, "axis mode", write_to_cache),
     op("ReverseSequence", 2, "batch_axis time_axis", |node| {
@@ -44,7 +47,12 @@ fn gather(node: Node) -> Result<Value> {
 
 /// The part of `x` that `indices` covers on the other axes.
 fn corner<'a>(x: Value<'a>, indices: Value<'a>, axis: usize) -> Result<Value<'a>> {
-    ensure!(x.rank() == indices.rank(), "the data {:?} and the indices {:?} differ in rank", x.shape(), indices.shape());
+    ensure!(
+        x.rank() == indices.rank(),
+        "the data {:?} and the indices {:?} differ in rank",
+        x.shape(),
+        indices.shape()
+    );
     let others = indices.shape().into_iter().enumerate().filter(|&(other, _)| other != axis);
     others.into_iter().try_fold(x, |part, (other, extent)| part.narrow(other, 0, extent))
 }
@@ -55,7 +63,8 @@ fn gather_nd(node: Node) -> Result<Value> {
     let last = shape.len() - 1;
     ensure!((0..=last as i64).contains(&batches), "`batch_dims` is {batches}, but the indices are {shape:?}");
     // A batch axis is one more coordinate, which counts up.
-    let coordinate = |axis| indices.positions(axis, indices.dtype())?.expand(&[&shape[..last], &[1]].concat());
+    let coordinate =
+        |axis| indices.positions(axis, indices.dtype())?.expand(&[&shape[..last], &[1]].concat());
     let mut coordinates = (0..batches as usize).map(coordinate).collect::<Result<Vec<_>>>()?;
     coordinates.push(indices);
     x.apply("gather_nd", args![indices = crate::onnx::value::concat(&coordinates, last)?])
@@ -72,15 +81,30 @@ fn scatter_elements(node: Node) -> Result<Value> {
     if corner(data, indices, axis)?.shape() == data.shape() {
         return scatter_along(data, axis, indices, updates, mode);
     }
-    let coordinate = |other| if other == axis { Ok(indices) } else { indices.positions(other, indices.dtype())?.expand(&indices.shape()) };
+    let coordinate = |other| {
+        if other == axis {
+            Ok(indices)
+        } else {
+            indices.positions(other, indices.dtype())?.expand(&indices.shape())
+        }
+    };
     let coordinates = (0..data.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
     let indices = crate::onnx::value::stack(&coordinates, data.rank())?;
     node.emitter.op("scatter_nd", args![data = data, indices = indices, updates = updates, mode = mode])
 }
 
-pub fn scatter_along<'a>(data: Value<'a>, axis: usize, indices: Value<'a>, updates: Value<'a>, mode: &str) -> Result<Value<'a>> {
+pub fn scatter_along<'a>(
+    data: Value<'a>,
+    axis: usize,
+    indices: Value<'a>,
+    updates: Value<'a>,
+    mode: &str,
+) -> Result<Value<'a>> {
     let indices = indices.expand(&updates.shape())?;
-    data.emitter.op("scatter_along_axis", args![data = data, indices = indices, updates = updates, axis = axis, mode = mode])
+    data.emitter.op(
+        "scatter_along_axis",
+        args![data = data, indices = indices, updates = updates, axis = axis, mode = mode],
+    )
 }
 
 fn write_to_cache(node: Node) -> Result<Value> {
@@ -95,8 +119,14 @@ fn write_to_cache(node: Node) -> Result<Value> {
 }
 
 /// Reverses the first `lengths[item]` steps of each batch item.
-pub fn reverse_prefixes<'a>(x: Value<'a>, lengths: Value<'a>, batch_axis: usize, time_axis: usize) -> Result<Value<'a>> {
-    let (steps, lengths) = (x.positions(time_axis, DType::Int64)?, lengths.cast(DType::Int64)?.along(batch_axis, x.rank())?);
+pub fn reverse_prefixes<'a>(
+    x: Value<'a>,
+    lengths: Value<'a>,
+    batch_axis: usize,
+    time_axis: usize,
+) -> Result<Value<'a>> {
+    let (steps, lengths) =
+        (x.positions(time_axis, DType::Int64)?, lengths.cast(DType::Int64)?.along(batch_axis, x.rank())?);
     let sources = lengths.sub(1.0)?.sub(steps)?.only_where(steps.below(lengths)?, steps)?;
     x.gather_along(time_axis, sources.expand(&shape::broadcast(&sources.shape(), &x.shape())?)?)
 }

@@ -16,7 +16,12 @@ pub const OPS: &[Definition] = &[
     op("Squeeze", 2, "axes", squeeze),
     op("Unsqueeze", 2, "axes", |node| {
         let (x, axes) = (node.input(0)?, node.required_list("axes", 1)?);
-        ensure!(axes.len() <= shape::MAX_RANK, "it adds {} axes; the limit is {}", axes.len(), shape::MAX_RANK);
+        ensure!(
+            axes.len() <= shape::MAX_RANK,
+            "it adds {} axes; the limit is {}",
+            axes.len(),
+            shape::MAX_RANK
+        );
         let (mut axes, mut shape) = (shape::axes(&axes, x.rank() + axes.len())?, x.shape());
         axes.sort_unstable();
         axes.into_iter().for_each(|axis| shape.insert(axis, 1));
@@ -24,9 +29,15 @@ pub const OPS: &[Definition] = &[
     }),
     op("Transpose", 1, "perm", |node| {
         let x = node.input(0)?;
-        x.permute(&node.ints("perm")?.map_or_else(|| Ok((0..x.rank()).rev().collect()), |order| shape::axes(&order, x.rank()))?)
+        x.permute(
+            &node
+                .ints("perm")?
+                .map_or_else(|| Ok((0..x.rank()).rev().collect()), |order| shape::axes(&order, x.rank()))?,
+        )
     }),
-    op("Concat", ANY, "axis", |node| concat(&node.all_inputs()?, node.input(0)?.axis(node.required_int("axis")?)?)),
+    op("Concat", ANY, "axis", |node| {
+        concat(&node.all_inputs()?, node.input(0)?.axis(node.required_int("axis")?)?)
+    }),
     several("Split", 2, "axis num_outputs split", split),
     op("Slice", 5, "axes ends starts", slice),
     op("Expand", 2, "", |node| node.input(0)?.expand(&extents(&node.input(1)?.known_integers()?)?)),
@@ -47,8 +58,13 @@ pub const OPS: &[Definition] = &[
     op("SpaceToDepth", 1, "blocksize mode", |node| {
         let (x, size) = (node.input(0)?, node.count("blocksize", None)?);
         let [batch, channels, height, width] = x.dims()?;
-        let order = if node.choice("mode", &["DCR", "CRD"])? == "DCR" { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
-        let blocks = x.reshape(&[batch, channels, height / size, size, width / size, size])?.permute(&order)?;
+        let order = if node.choice("mode", &["DCR", "CRD"])? == "DCR" {
+            [0, 3, 5, 1, 2, 4]
+        } else {
+            [0, 1, 3, 5, 2, 4]
+        };
+        let blocks =
+            x.reshape(&[batch, channels, height / size, size, width / size, size])?.permute(&order)?;
         blocks.reshape(&[batch, channels * size * size, height / size, width / size])
     }),
     op("Trilu", 2, "upper", |node| {
@@ -62,7 +78,8 @@ pub const OPS: &[Definition] = &[
 ];
 
 fn reshape(node: Node) -> Result<Value> {
-    let (x, wanted, keeps_zero) = (node.input(0)?, node.input(1)?.known_integers()?, node.flag("allowzero", false)?);
+    let (x, wanted, keeps_zero) =
+        (node.input(0)?, node.input(1)?.known_integers()?, node.flag("allowzero", false)?);
     let own = x.shape();
     let mismatch = || invalid!("cannot reshape {own:?}, which has {} elements, to {wanted:?}", x.count());
     let extent = |(axis, &extent): (usize, &i64)| match extent {
@@ -70,7 +87,8 @@ fn reshape(node: Node) -> Result<Value> {
         -1 => Some(1),
         _ => usize::try_from(extent).ok(),
     };
-    let mut shape: Vec<_> = wanted.iter().enumerate().map(extent).collect::<Option<_>>().ok_or_else(mismatch)?;
+    let mut shape: Vec<_> =
+        wanted.iter().enumerate().map(extent).collect::<Option<_>>().ok_or_else(mismatch)?;
     let given = shape::checked_count(&shape)?;
     match (0..wanted.len()).filter(|&axis| wanted[axis] == -1).collect::<Vec<_>>()[..] {
         [] => {}
@@ -91,7 +109,11 @@ fn squeeze(node: Node) -> Result<Value> {
 fn split(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let (axis, parts) = (x.axis(node.int("axis", 0)?)?, node.count("num_outputs", Some(node.outputs.len()))?);
-    ensure!(parts == node.outputs.len(), "`num_outputs` is {parts}, but it has {} outputs", node.outputs.len());
+    ensure!(
+        parts == node.outputs.len(),
+        "`num_outputs` is {parts}, but it has {} outputs",
+        node.outputs.len()
+    );
     let extent = x.shape()[axis];
     let lengths = node.list("split", 1)?.unwrap_or_else(|| {
         let length = extent.div_ceil(parts);
@@ -122,10 +144,14 @@ pub fn axes_or_first(x: Value, axes: Option<Vec<i64>>, count: usize) -> Result<V
 }
 
 fn slice(node: Node) -> Result<Value> {
-    let (x, starts, ends) = (node.input(0)?, node.required_list("starts", 1)?, node.required_list("ends", 2)?);
+    let (x, starts, ends) =
+        (node.input(0)?, node.required_list("starts", 1)?, node.required_list("ends", 2)?);
     let axes = axes_or_first(x, node.list("axes", 3)?, starts.len())?;
     let steps = node.list("steps", 4)?.unwrap_or(vec![1; axes.len()]);
-    ensure!(ends.len() == axes.len() && steps.len() == axes.len(), "its starts, ends and steps differ in length");
+    ensure!(
+        ends.len() == axes.len() && steps.len() == axes.len(),
+        "its starts, ends and steps differ in length"
+    );
     let own: Vec<_> = x.shape().into_iter().map(|extent| extent as i32).collect();
     let (mut begin, mut end, mut stride) = (vec![0; own.len()], own.clone(), vec![1; own.len()]);
     for (index, &axis) in axes.iter().enumerate() {
@@ -156,7 +182,11 @@ fn pad(node: Node) -> Result<Value> {
         let sides = [pads[index], pads[axes.len() + index]];
         let [front, back] = sides.map(|side| (-side).max(0) as usize);
         let kept = x.shape()[axis].checked_sub(front + back);
-        x = x.narrow(axis, front, kept.ok_or_else(|| invalid!("the pads {pads:?} remove more than {:?} has", x.shape()))?)?;
+        x = x.narrow(
+            axis,
+            front,
+            kept.ok_or_else(|| invalid!("the pads {pads:?} remove more than {:?} has", x.shape()))?,
+        )?;
         margins[axis] = sides.map(|side| side.max(0) as usize);
     }
     let fill = node.optional(2)?.filter(|fill| fill.count() > 0);
@@ -208,10 +238,14 @@ fn center(node: Node) -> Result<Value> {
 fn dropout(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let number = |input, default| node.optional(input)?.map_or(Ok(default), Value::known_number);
-    ensure!(number(2, 0.0)? == 0.0 || number(1, 0.5)? == 0.0, "training mode is not supported; export the model in eval mode");
+    ensure!(
+        number(2, 0.0)? == 0.0 || number(1, 0.5)? == 0.0,
+        "training mode is not supported; export the model in eval mode"
+    );
     if !node.wants(1) {
         return Ok(vec![x]);
     }
-    let kept = node.emitter.table(if node.opset < 10 { x.dtype() } else { DType::Bool }, &x.shape(), |_| 1.0)?;
+    let kept =
+        node.emitter.table(if node.opset < 10 { x.dtype() } else { DType::Bool }, &x.shape(), |_| 1.0)?;
     Ok(vec![x, kept])
 }

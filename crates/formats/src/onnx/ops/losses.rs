@@ -17,7 +17,12 @@ pub const OPS: &[Definition] = &[
 
 fn loss<'a>(node: Node<'a>, log_probabilities: Value<'a>) -> Result<Value<'a>> {
     let labels = node.input(1)?.cast(DType::Int64)?;
-    ensure!(labels.rank() + 1 == log_probabilities.rank(), "labels of {:?} do not fit scores of {:?}", labels.shape(), log_probabilities.shape());
+    ensure!(
+        labels.rank() + 1 == log_probabilities.rank(),
+        "labels of {:?} do not fit scores of {:?}",
+        labels.shape(),
+        log_probabilities.shape()
+    );
     let counts = labels.differs(node.exact_int("ignore_index")?.unwrap_or(i64::MIN) as f64)?;
     let labels = labels.only_where(counts, 0.0)?;
     let weights = match node.optional(2)? {

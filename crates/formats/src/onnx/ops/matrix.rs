@@ -15,9 +15,12 @@ pub const OPS: &[Definition] = &[
 pub fn weight<'a>(node: Node<'a>, value: Value<'a>, transposed: bool) -> Result<Value<'a>> {
     let arrange = |tensor: Tensor| if transposed { node.scope.store().transposed(&tensor) } else { tensor };
     match (node.emitter.quantized(value.id), value.constant()) {
-        (Some(Quantized { codes, scale, axis }), _) if scale.count() == 1 || axis == usize::from(transposed) => {
+        (Some(Quantized { codes, scale, axis }), _)
+            if scale.count() == 1 || axis == usize::from(transposed) =>
+        {
             let zero_point = Tensor::zeros(TensorType::new(DType::Int8, []));
-            let args = args![quantized_data = arrange(codes), scale = scale, zero_point = zero_point, axis = 0];
+            let args =
+                args![quantized_data = arrange(codes), scale = scale, zero_point = zero_point, axis = 0];
             node.emitter.unfolded("constexpr_affine_dequantize", args)
         }
         (_, Some(constant)) if transposed => Ok(node.emitter.tensor(arrange(constant))),
@@ -33,7 +36,10 @@ fn is_weight(value: Value) -> bool {
 /// The product as numpy defines it, in which a vector counts as a row on the left and a column on the right.
 pub fn product<'a>(node: Node<'a>, x: Value<'a>, y: Value<'a>) -> Result<Value<'a>> {
     let (left, right) = (x.shape_from_rank(1)?, y.shape_from_rank(1)?);
-    ensure!(left[left.len() - 1] == right[right.len().saturating_sub(2)], "cannot multiply {left:?} by {right:?}");
+    ensure!(
+        left[left.len() - 1] == right[right.len().saturating_sub(2)],
+        "cannot multiply {left:?} by {right:?}"
+    );
     ensure!(x.dtype() == y.dtype(), "cannot multiply {} by {}", x.ty(), y.ty());
     match (left.len(), right.len()) {
         _ if is_weight(y) => x.apply("linear", args![weight = weight(node, y, true)?]),
@@ -45,19 +51,29 @@ pub fn product<'a>(node: Node<'a>, x: Value<'a>, y: Value<'a>) -> Result<Value<'
 
 fn gemm(node: Node) -> Result<Value> {
     let [x, y] = node.inputs()?;
-    let (alpha, beta, is_transposed) = (node.float("alpha", 1.0)?, node.float("beta", 1.0)?, node.flag("transB", false)?);
+    let (alpha, beta, is_transposed) =
+        (node.float("alpha", 1.0)?, node.float("beta", 1.0)?, node.flag("transB", false)?);
     let x = if node.flag("transA", false)? { x.permute(&[1, 0])? } else { x };
     let ([rows, depth], right) = (x.dims()?, y.dims::<2>()?);
     let (right_depth, columns) = if is_transposed { (right[1], right[0]) } else { (right[0], right[1]) };
     ensure!(depth == right_depth, "cannot multiply {:?} by {:?}", [rows, depth], [right_depth, columns]);
     let scaled = |value: Value<'_>, factor: f64| {
         let value = node.emitter.value(value.id);
-        if x.dtype().is_float() || factor.fract() == 0.0 { value.scale(factor) } else { bail!("a factor of {factor} needs floats") }
+        if x.dtype().is_float() || factor.fract() == 0.0 {
+            value.scale(factor)
+        } else {
+            bail!("a factor of {factor} needs floats")
+        }
     };
-    let mut addend = node.optional(2)?.filter(|_| beta != 0.0).map(|addend| scaled(addend, beta)).transpose()?;
+    let mut addend =
+        node.optional(2)?.filter(|_| beta != 0.0).map(|addend| scaled(addend, beta)).transpose()?;
     let product = if is_weight(y) {
-        let is_bias = |addend: &mut Value| alpha == 1.0 && addend.ty().width() == columns && addend.count() == columns;
-        let bias = addend.take_if(|addend| addend.constant().is_some() && is_bias(addend)).map(Value::flatten).transpose()?;
+        let is_bias =
+            |addend: &mut Value| alpha == 1.0 && addend.ty().width() == columns && addend.count() == columns;
+        let bias = addend
+            .take_if(|addend| addend.constant().is_some() && is_bias(addend))
+            .map(Value::flatten)
+            .transpose()?;
         x.apply("linear", args![weight = weight(node, y, !is_transposed)?, bias = bias])?
     } else {
         x.apply("matmul", args![y = y, transpose_y = is_transposed])?
@@ -79,8 +95,12 @@ struct Term<'a> {
 
 /// The labels of a term, whose ellipsis, if it has one, stands for `hidden` axes.
 fn labels(term: &str, hidden: usize) -> Result<Vec<Label>> {
-    let (before, after, hidden) = term.split_once("...").map_or((term, "", 0), |(before, after)| (before, after, hidden));
-    ensure!(before.chars().chain(after.chars()).all(|letter| letter.is_ascii_alphabetic()), "the term {term:?} is malformed");
+    let (before, after, hidden) =
+        term.split_once("...").map_or((term, "", 0), |(before, after)| (before, after, hidden));
+    ensure!(
+        before.chars().chain(after.chars()).all(|letter| letter.is_ascii_alphabetic()),
+        "the term {term:?} is malformed"
+    );
     let broadcast = (0..hidden).rev().map(|axis| Label::Broadcast(std::cmp::Reverse(axis)));
     Ok(before.chars().map(Label::Letter).chain(broadcast).chain(after.chars().map(Label::Letter)).collect())
 }
@@ -93,7 +113,10 @@ impl<'a> Term<'a> {
         // A repeated label takes the diagonal.
         for axis in (0..value.rank()).rev() {
             if let Some(twin) = term.labels[..axis].iter().position(|&label| label == term.labels[axis]) {
-                let on_diagonal = term.value.positions(axis, DType::Int32)?.equals(term.value.positions(twin, DType::Int32)?)?;
+                let on_diagonal = term
+                    .value
+                    .positions(axis, DType::Int32)?
+                    .equals(term.value.positions(twin, DType::Int32)?)?;
                 term.value = term.value.only_where(on_diagonal, 0.0)?;
                 term.sum(axis)?;
             }
@@ -108,7 +131,9 @@ impl<'a> Term<'a> {
     }
 
     fn sum_all_but(&mut self, is_kept: impl Fn(&Label) -> bool) -> Result<()> {
-        (0..self.labels.len()).rev().try_for_each(|axis| if is_kept(&self.labels[axis]) { Ok(()) } else { self.sum(axis) })
+        (0..self.labels.len())
+            .rev()
+            .try_for_each(|axis| if is_kept(&self.labels[axis]) { Ok(()) } else { self.sum(axis) })
     }
 
     fn axes(&self, labels: &[Label]) -> Vec<usize> {
@@ -122,42 +147,60 @@ impl<'a> Term<'a> {
     /// As a stack of matrices.
     fn matrices(&self, stack: &[Label], rows: &[Label], columns: &[Label]) -> Result<Value<'a>> {
         let matrix = [rows, columns].map(|labels| self.extents(labels).iter().product());
-        self.value.permute(&self.axes(&[stack, rows, columns].concat()))?.reshape(&[&self.extents(stack)[..], &matrix].concat())
+        self.value
+            .permute(&self.axes(&[stack, rows, columns].concat()))?
+            .reshape(&[&self.extents(stack)[..], &matrix].concat())
     }
 
     /// The product, summed over the labels that are not `needed` later.
     fn contract(mut self, mut other: Self, needed: &[Label]) -> Result<Self> {
         self.sum_all_but(|label| needed.contains(label) || other.labels.contains(label))?;
         other.sum_all_but(|label| needed.contains(label) || self.labels.contains(label))?;
-        let (shared, rows): (Vec<_>, Vec<_>) = self.labels.iter().partition(|label| other.labels.contains(label));
+        let (shared, rows): (Vec<_>, Vec<_>) =
+            self.labels.iter().partition(|label| other.labels.contains(label));
         let (stack, depth): (Vec<_>, Vec<_>) = shared.iter().partition(|label| needed.contains(label));
         let columns: Vec<_> = other.labels.iter().copied().filter(|label| !shared.contains(label)).collect();
-        let product = self.matrices(&stack, &rows, &depth)?.matmul(other.matrices(&stack, &depth, &columns)?)?;
-        let shape = [&product.shape()[..stack.len()], &self.extents(&rows), &other.extents(&columns)].concat();
+        let product =
+            self.matrices(&stack, &rows, &depth)?.matmul(other.matrices(&stack, &depth, &columns)?)?;
+        let shape =
+            [&product.shape()[..stack.len()], &self.extents(&rows), &other.extents(&columns)].concat();
         Ok(Self { value: product.reshape(&shape)?, labels: [stack, rows, columns].concat() })
     }
 }
 
 fn einsum(node: Node) -> Result<Value> {
     let equation = node.text("equation")?.unwrap_or_default().replace(' ', "");
-    let (texts, wanted) = equation.split_once("->").map_or((&*equation, None), |(texts, wanted)| (texts, Some(wanted)));
+    let (texts, wanted) =
+        equation.split_once("->").map_or((&*equation, None), |(texts, wanted)| (texts, Some(wanted)));
     let (texts, inputs): (Vec<_>, _) = (texts.split(',').collect(), node.all_inputs()?);
     ensure!(texts.len() == inputs.len(), "the equation {equation:?} does not have {} terms", inputs.len());
-    let mut terms = inputs.into_iter().zip(&texts).map(|(input, text)| Term::new(input, text)).collect::<Result<Vec<_>>>()?;
+    let mut terms = inputs
+        .into_iter()
+        .zip(&texts)
+        .map(|(input, text)| Term::new(input, text))
+        .collect::<Result<Vec<_>>>()?;
     let mut all: Vec<_> = terms.iter().flat_map(|term| term.labels.clone()).collect();
     all.sort_unstable();
     all.dedup();
     let wanted = match wanted {
         Some(text) => labels(text, all.iter().filter(|label| matches!(label, Label::Broadcast(_))).count())?,
-        None => all.iter().copied().filter(|label| !matches!(label, Label::Letter(letter) if equation.matches(*letter).count() > 1)).collect(),
+        None => all
+            .iter()
+            .copied()
+            .filter(|label| !matches!(label, Label::Letter(letter) if equation.matches(*letter).count() > 1))
+            .collect(),
     };
     let mut result = terms.remove(0);
     while !terms.is_empty() {
         let next = terms.remove(0);
-        let needed: Vec<_> = wanted.iter().chain(terms.iter().flat_map(|term| &term.labels)).copied().collect();
+        let needed: Vec<_> =
+            wanted.iter().chain(terms.iter().flat_map(|term| &term.labels)).copied().collect();
         result = result.contract(next, &needed)?;
     }
     result.sum_all_but(|label| wanted.contains(label))?;
-    ensure!(result.labels.len() == wanted.len(), "the result of {equation:?} repeats a label, or has one that no input has");
+    ensure!(
+        result.labels.len() == wanted.len(),
+        "the result of {equation:?} repeats a label, or has one that no input has"
+    );
     result.value.permute(&result.axes(&wanted))
 }

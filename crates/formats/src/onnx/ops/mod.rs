@@ -51,21 +51,41 @@ enum Translation {
     Items(fn(Node) -> Result<Vec<Item>>),
 }
 
-const fn define(name: &'static str, most_inputs: usize, attributes: &'static str, translation: Translation) -> Definition {
+const fn define(
+    name: &'static str,
+    most_inputs: usize,
+    attributes: &'static str,
+    translation: Translation,
+) -> Definition {
     Definition { name, most_inputs, attributes, translation, in_fp32: false, limits: "" }
 }
 
 /// An op with one output.
-const fn op(name: &'static str, inputs: usize, attributes: &'static str, run: fn(Node) -> Result<Value>) -> Definition {
+const fn op(
+    name: &'static str,
+    inputs: usize,
+    attributes: &'static str,
+    run: fn(Node) -> Result<Value>,
+) -> Definition {
     define(name, inputs, attributes, Translation::One(run))
 }
 
-const fn several(name: &'static str, inputs: usize, attributes: &'static str, run: fn(Node) -> Result<Vec<Value>>) -> Definition {
+const fn several(
+    name: &'static str,
+    inputs: usize,
+    attributes: &'static str,
+    run: fn(Node) -> Result<Vec<Value>>,
+) -> Definition {
     define(name, inputs, attributes, Translation::Several(run))
 }
 
 /// An op whose outputs may be sequences.
-const fn items(name: &'static str, inputs: usize, attributes: &'static str, run: fn(Node) -> Result<Vec<Item>>) -> Definition {
+const fn items(
+    name: &'static str,
+    inputs: usize,
+    attributes: &'static str,
+    run: fn(Node) -> Result<Vec<Item>>,
+) -> Definition {
     define(name, inputs, attributes, Translation::Items(run))
 }
 
@@ -132,13 +152,18 @@ pub fn is_standard(domain: &str) -> bool {
 }
 
 pub fn full_name(node: &schema::Node) -> String {
-    let name = if is_standard(&node.domain) { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) };
+    let name = if is_standard(&node.domain) {
+        node.op_type.clone()
+    } else {
+        format!("{}.{}", node.domain, node.op_type)
+    };
     name.escape_debug().to_string()
 }
 
 /// A node's definition, or a phrase for what about the node we do not support.
 pub fn lookup(node: &schema::Node) -> Result<&'static Definition, String> {
-    static TABLE: LazyLock<HashMap<&str, &Definition>> = LazyLock::new(|| all().map(|op| (op.name, op)).collect());
+    static TABLE: LazyLock<HashMap<&str, &Definition>> =
+        LazyLock::new(|| all().map(|op| (op.name, op)).collect());
     let name = full_name(node);
     let definition = *TABLE.get(name.as_str()).ok_or_else(|| format!("the op {name}"))?;
     let is_known = |attribute: &str| definition.attributes.split_whitespace().any(|known| known == attribute);
@@ -155,6 +180,8 @@ pub fn lookup(node: &schema::Node) -> Result<&'static Definition, String> {
 pub fn support_table() -> String {
     let mut definitions: Vec<_> = all().collect();
     definitions.sort_by_key(|op| op.name);
-    let row = |op: &Definition| format!("| {} | {} | {} |\n", op.name, op.attributes.replace(' ', ", "), op.limits);
-    "| Op | Attributes | Limits |\n|---|---|---|\n".to_string() + &definitions.into_iter().map(row).collect::<String>()
+    let row =
+        |op: &Definition| format!("| {} | {} | {} |\n", op.name, op.attributes.replace(' ', ", "), op.limits);
+    "| Op | Attributes | Limits |\n|---|---|---|\n".to_string()
+        + &definitions.into_iter().map(row).collect::<String>()
 }

@@ -9,11 +9,17 @@ const LAST_AXES: &str = "axis epsilon stash_type";
 
 pub const OPS: &[Definition] = &[
     several("LayerNormalization", 3, LAST_AXES, layer),
-    op("RMSNormalization", 2, LAST_AXES, |node| over_last_axes(node, "rms_norm", node.input(0)?, node.input(1)?, None)),
-    op("SimplifiedLayerNormalization", 2, LAST_AXES, |node| over_last_axes(node, "rms_norm", node.input(0)?, node.input(1)?, None)),
+    op("RMSNormalization", 2, LAST_AXES, |node| {
+        over_last_axes(node, "rms_norm", node.input(0)?, node.input(1)?, None)
+    }),
+    op("SimplifiedLayerNormalization", 2, LAST_AXES, |node| {
+        over_last_axes(node, "rms_norm", node.input(0)?, node.input(1)?, None)
+    }),
     several("BatchNormalization", 5, "epsilon momentum training_mode", batch).in_fp32(),
     op("InstanceNormalization", 3, "epsilon", |node| grouped(node, node.input(0)?.shape_from_rank(2)?[1])),
-    op("GroupNormalization", 3, "epsilon num_groups stash_type", |node| grouped(node, node.count("num_groups", None)?)),
+    op("GroupNormalization", 3, "epsilon num_groups stash_type", |node| {
+        grouped(node, node.count("num_groups", None)?)
+    }),
     op("MeanVarianceNormalization", 1, "axes epsilon", |node| {
         let x = node.input(0)?;
         let mut axes = shape::axes(&node.ints("axes")?.unwrap_or(vec![0, 2, 3]), x.rank())?;
@@ -27,7 +33,10 @@ pub const OPS: &[Definition] = &[
     op("LpNormalization", 1, "axis p", |node| {
         let (x, order) = (node.input(0)?, node.int("p", 2)?);
         ensure!(matches!(order, 1 | 2), "`p` must be 1 or 2, not {order}");
-        let norm = x.reduce(if order == 1 { "reduce_l1_norm" } else { "reduce_l2_norm" }, &[x.axis(node.int("axis", -1)?)?])?;
+        let norm = x.reduce(
+            if order == 1 { "reduce_l1_norm" } else { "reduce_l2_norm" },
+            &[x.axis(node.int("axis", -1)?)?],
+        )?;
         x.div(norm.only_where(norm.differs(0.0)?, 1.0)?)
     }),
     op("LRN", 1, "alpha beta bias size", local_response).in_fp32(),
@@ -42,13 +51,22 @@ fn last_axes(node: Node, x: Value) -> Result<Vec<usize>> {
     Ok((x.axis(node.int("axis", -1)?)?..x.rank()).collect())
 }
 
-fn over_last_axes<'a>(node: Node<'a>, kind: &str, x: Value<'a>, scale: Value<'a>, shift: Option<Value<'a>>) -> Result<Value<'a>> {
+fn over_last_axes<'a>(
+    node: Node<'a>,
+    kind: &str,
+    x: Value<'a>,
+    scale: Value<'a>,
+    shift: Option<Value<'a>>,
+) -> Result<Value<'a>> {
     let (axes, epsilon) = (last_axes(node, x)?, node.float("epsilon", EPSILON)? as f32);
     let fits = |factor: Value| factor.ty() == x.ty().with_shape(&x.shape()[axes[0]..]);
     if fits(scale) && shift.is_none_or(fits) {
         return x.apply(kind, args![axes = &axes[..], epsilon = epsilon, gamma = scale, beta = shift]);
     }
-    x.apply(kind, args![axes = &axes[..], epsilon = epsilon])?.cast(scale.dtype())?.mul(scale)?.add_optional(shift)
+    x.apply(kind, args![axes = &axes[..], epsilon = epsilon])?
+        .cast(scale.dtype())?
+        .mul(scale)?
+        .add_optional(shift)
 }
 
 fn layer(node: Node) -> Result<Vec<Value>> {
@@ -77,7 +95,8 @@ fn batch(node: Node) -> Result<Vec<Value>> {
         return Ok(vec![normalize(mean, variance)?]);
     }
     let (own_mean, own_variance) = moments(x, &(0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())?;
-    let (own_mean, own_variance, momentum) = (own_mean.flatten()?, own_variance.flatten()?, node.float("momentum", 0.9)?);
+    let (own_mean, own_variance, momentum) =
+        (own_mean.flatten()?, own_variance.flatten()?, node.float("momentum", 0.9)?);
     Ok(vec![
         normalize(own_mean, own_variance)?,
         mean.mul(momentum)?.add(own_mean.mul(1.0 - momentum)?)?,
@@ -89,9 +108,15 @@ fn batch(node: Node) -> Result<Vec<Value>> {
 fn grouped(node: Node, groups: usize) -> Result<Value> {
     let [x, scale, shift] = node.inputs()?;
     let own = x.shape_from_rank(2)?;
-    ensure!(groups > 0 && own[1].is_multiple_of(groups), "{own:?} does not split into {groups} groups of channels");
+    ensure!(
+        groups > 0 && own[1].is_multiple_of(groups),
+        "{own:?} does not split into {groups} groups of channels"
+    );
     let factors = if node.has("num_groups") && node.opset < 21 { groups } else { own[1] };
-    ensure!(scale.count() == factors && shift.count() == factors, "the scale and the bias must have {factors} elements");
+    ensure!(
+        scale.count() == factors && shift.count() == factors,
+        "the scale and the bias must have {factors} elements"
+    );
     let length = own[1..].iter().product::<usize>() / groups;
     let args = args![axes = [2], epsilon = node.float("epsilon", EPSILON)? as f32];
     let normalized = x.reshape(&[own[0], groups, length])?.apply("layer_norm", args)?;
@@ -103,7 +128,9 @@ fn local_response(node: Node) -> Result<Value> {
     let (x, size) = (node.input(0)?, node.count("size", None)?);
     let channels = x.shape_from_rank(2)?[1];
     let squares = x.square()?.extend(1, [(size - 1) / 2, size / 2], 0.0)?;
-    let sum = (1..size).try_fold(squares.narrow(1, 0, channels)?, |sum, start| sum.add(squares.narrow(1, start, channels)?))?;
+    let sum = (1..size).try_fold(squares.narrow(1, 0, channels)?, |sum, start| {
+        sum.add(squares.narrow(1, start, channels)?)
+    })?;
     let divisor = sum.mul(node.float("alpha", 1e-4)? / size as f64)?.add(node.float("bias", 1.0)?)?;
     x.div(divisor.pow(node.float("beta", 0.75)?)?)
 }

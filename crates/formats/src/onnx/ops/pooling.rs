@@ -14,7 +14,9 @@ pub const OPS: &[Definition] = &[
     op("AveragePool", 1, "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", average),
     op("LpPool", 1, "auto_pad ceil_mode dilations kernel_shape p pads strides", |node| {
         let window = window(node)?;
-        lp_norm(node, |powers| mean_with_padding(node, powers, &window)?.mul(window.product(|slide| slide.size) as f64))
+        lp_norm(node, |powers| {
+            mean_with_padding(node, powers, &window)?.mul(window.product(|slide| slide.size) as f64)
+        })
     })
     .in_fp32(),
     op("GlobalAveragePool", 1, "", |node| global(node.input(0)?, "reduce_mean")),
@@ -42,11 +44,18 @@ fn lp_norm<'a>(node: Node<'a>, sum: impl Fn(Value<'a>) -> Result<Value<'a>>) -> 
 
 /// Whether MIL's pools can do it, if the overhang is taken as more padding.
 fn is_native(x: Value, window: &Window) -> bool {
-    let fits = |slide: &Slide| slide.dilation == 1 && slide.pads[0].max(slide.pads[1] + slide.overhang()) < slide.size;
+    let fits = |slide: &Slide| {
+        slide.dilation == 1 && slide.pads[0].max(slide.pads[1] + slide.overhang()) < slide.size
+    };
     x.dtype().is_float() && window.0.len() <= 3 && window.0.iter().all(fits)
 }
 
-fn native<'a>(x: Value<'a>, kind: &str, window: &Window, excludes_padding: Option<bool>) -> Result<Value<'a>> {
+fn native<'a>(
+    x: Value<'a>,
+    kind: &str,
+    window: &Window,
+    excludes_padding: Option<bool>,
+) -> Result<Value<'a>> {
     let args = args![
         kernel_sizes = &window.each(|slide| slide.size)[..],
         strides = &window.each(|slide| slide.stride)[..],
@@ -82,10 +91,15 @@ fn largest(node: Node) -> Result<Vec<Value>> {
             strides = shape::strides(&input.iter().rev().copied().collect::<Vec<_>>());
             strides.reverse();
         }
-        let index = |at: usize| (at / plane * plane) as f64 + shape::offset(at % plane, &input, &strides) as f64;
+        let index =
+            |at: usize| (at / plane * plane) as f64 + shape::offset(at % plane, &input, &strides) as f64;
         let indices = gathered(node, node.emitter.table(DType::Int64, &x.shape(), index)?, &window, -1.0)?;
         let is_largest = taps.equals(taps.reduce("reduce_max", &[3])?)?.and(indices.at_least(0.0)?)?;
-        results.push(indices.gather_along(3, first(is_largest.cast(DType::Int32)?, "reduce_argmax", 3)?)?.reshape(&shape)?);
+        results.push(
+            indices
+                .gather_along(3, first(is_largest.cast(DType::Int32)?, "reduce_argmax", 3)?)?
+                .reshape(&shape)?,
+        );
     }
     Ok(results)
 }
@@ -94,7 +108,9 @@ fn largest(node: Node) -> Result<Vec<Value>> {
 fn mean_with_padding<'a>(node: Node<'a>, x: Value<'a>, window: &Window) -> Result<Value<'a>> {
     match is_native(x, window) {
         true => native(x, "avg_pool", window, Some(false)),
-        false => gathered(node, x, window, 0.0)?.reduce("reduce_mean", &[3])?.reshape(&pooled_shape(x, window)),
+        false => {
+            gathered(node, x, window, 0.0)?.reduce("reduce_mean", &[3])?.reshape(&pooled_shape(x, window))
+        }
     }
 }
 
@@ -108,7 +124,9 @@ fn average(node: Node) -> Result<Value> {
         let mut factor = 1.0;
         for slide in window.0.iter().rev() {
             let [before, after] = slide.pads.map(|pad| if counts_padding { pad as i64 } else { 0 });
-            let is_counted = |&tap: &usize| (-before..slide.input as i64 + after).contains(&slide.source(position % slide.output, tap));
+            let is_counted = |&tap: &usize| {
+                (-before..slide.input as i64 + after).contains(&slide.source(position % slide.output, tap))
+            };
             factor *= slide.size as f64 / (0..slide.size).filter(is_counted).count().max(1) as f64;
             position /= slide.output;
         }
@@ -121,7 +139,9 @@ fn unpool(node: Node) -> Result<Value> {
     let [x, indices] = node.inputs()?;
     let own = x.shape_from_rank(3)?;
     let window = Window::settings(node, &own[2..], &kernel(node)?)?;
-    let extent = |slide: &Slide| ((slide.input - 1) * slide.stride + slide.size).saturating_sub(slide.pads[0] + slide.pads[1]);
+    let extent = |slide: &Slide| {
+        ((slide.input - 1) * slide.stride + slide.size).saturating_sub(slide.pads[0] + slide.pads[1])
+    };
     let mut shape = [&own[..2], &window.each(extent)].concat();
     if let Some(wanted) = node.optional(2)? {
         shape = extents(&wanted.known_integers()?)?;

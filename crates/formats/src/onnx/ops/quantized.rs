@@ -34,10 +34,10 @@ pub const OPS: &[Definition] = &[
         let floats = convolve(node, dequantized(node, 0, 1)?, dequantized(node, 3, 0)?, bias)?;
         Grid::of(node, 6, 1)?.quantize(floats, node.input(7)?.dtype())
     }),
-    op("MatMulInteger", 4, "", |node| product(node, centred(node, 0, -2, DType::Int32)?, centred(node, 1, -1, DType::Int32)?)),
-    // In fp64, since sums of such products are far past the engine's range, and it takes no fp64.
+    op("MatMulInteger", 4, "", integer_product),
     op("ConvInteger", 4, convolution::ATTRIBUTES, |node| {
-        convolve(node, centred(node, 0, 1, DType::Fp64)?, centred(node, 1, 0, DType::Fp64)?, None)?.cast(DType::Int32)
+        convolve(node, centred(node, 0, 1, DType::Fp64)?, centred(node, 1, 0, DType::Fp64)?, None)?
+            .cast(DType::Int32)
     })
     .limited("Sums are exact up to 2^24"),
 ];
@@ -57,7 +57,8 @@ fn spread<'a>(parameter: Value<'a>, x: Value<'a>, axis: i64, block: i64) -> Resu
         (1, _) => parameter.reshape(&[]),
         _ if block > 0 => {
             let axis = x.axis(axis)?;
-            let blocks = x.emitter.table(DType::Int32, &[x.shape()[axis]], |index| (index / block as usize) as f64)?;
+            let blocks =
+                x.emitter.table(DType::Int32, &[x.shape()[axis]], |index| (index / block as usize) as f64)?;
             parameter.gather(axis, blocks)
         }
         (_, 1) => parameter.along(x.axis(axis)?, x.rank()),
@@ -68,14 +69,23 @@ fn spread<'a>(parameter: Value<'a>, x: Value<'a>, axis: i64, block: i64) -> Resu
 impl<'a> Grid<'a> {
     /// From the scale at input `first` and the zero point after it.
     fn of(node: Node<'a>, first: usize, axis: i64) -> Result<Self> {
-        Ok(Self { scale: node.input(first)?, zero_point: node.optional(first + 1)?, axis, block: node.int("block_size", 0)? })
+        Ok(Self {
+            scale: node.input(first)?,
+            zero_point: node.optional(first + 1)?,
+            axis,
+            block: node.int("block_size", 0)?,
+        })
     }
 
     /// The scale and the zero point as constants, if MIL's `quantize` and `dequantize` can take them.
     fn native(&self, dtype: DType) -> Option<(Tensor, Option<Tensor>)> {
-        let compact = |value: Value| value.constant().map(|tensor| if tensor.count() == 1 { tensor.reshape([]) } else { tensor });
-        let (scale, zero_point) = (compact(self.scale)?, self.zero_point.map_or(Some(None), |zero| compact(zero).map(Some))?);
-        let is_plain = self.block == 0 && scale.ty().rank() <= 1 && scale.to_f64().iter().all(|&scale| scale > 0.0);
+        let compact = |value: Value| {
+            value.constant().map(|tensor| if tensor.count() == 1 { tensor.reshape([]) } else { tensor })
+        };
+        let (scale, zero_point) =
+            (compact(self.scale)?, self.zero_point.map_or(Some(None), |zero| compact(zero).map(Some))?);
+        let is_plain =
+            self.block == 0 && scale.ty().rank() <= 1 && scale.to_f64().iter().all(|&scale| scale > 0.0);
         (is_plain && dtype.bits() == 8).then_some((scale, zero_point))
     }
 
@@ -92,26 +102,49 @@ impl<'a> Grid<'a> {
     fn quantize(&self, x: Value<'a>, dtype: DType) -> Result<Value<'a>> {
         ensure!(dtype.is_integer(), "quantising to {dtype} is not supported");
         if let Some((scale, zero_point)) = self.native(dtype).filter(|_| x.dtype() == self.scale.dtype()) {
-            let args = args![input = x, scale = scale, zero_point = zero_point, axis = self.axis_for(x)?, output_dtype = dtype.name()];
+            let args = args![
+                input = x,
+                scale = scale,
+                zero_point = zero_point,
+                axis = self.axis_for(x)?,
+                output_dtype = dtype.name()
+            ];
             return x.emitter.op("quantize", args);
         }
         let ((scale, zero_point), (low, high)) = (self.spread_over(x)?, dtype.integer_range().into_inner());
-        let codes = x.cast(DType::Fp32)?.div(scale)?.round()?.add_optional(zero_point)?.clamp(low as f64, high as f64)?;
+        let codes = x
+            .cast(DType::Fp32)?
+            .div(scale)?
+            .round()?
+            .add_optional(zero_point)?
+            .clamp(low as f64, high as f64)?;
         // Ops take nothing narrower than a byte.
         codes.cast(if dtype.bits() < 8 { DType::Int8 } else { dtype })
     }
 
     fn dequantize(&self, codes: Value<'a>) -> Result<Value<'a>> {
         ensure!(codes.dtype().is_integer(), "dequantising {} is not supported", codes.dtype());
-        let Some((scale, zero_point)) = self.native(codes.dtype()).filter(|_| self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype())) else {
+        let Some((scale, zero_point)) = self
+            .native(codes.dtype())
+            .filter(|_| self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype()))
+        else {
             let ((scale, zero_point), floats) = (self.spread_over(codes)?, codes.cast(DType::Fp32)?);
-            return zero_point.map_or(Ok(floats), |zero| floats.sub(zero))?.mul(scale)?.cast(self.scale.dtype());
+            return zero_point
+                .map_or(Ok(floats), |zero| floats.sub(zero))?
+                .mul(scale)?
+                .cast(self.scale.dtype());
         };
-        let is_symmetric = codes.dtype() == DType::Int8 && zero_point.iter().all(|zero| zero.bytes().iter().all(|&byte| byte == 0));
+        let is_symmetric = codes.dtype() == DType::Int8
+            && zero_point.iter().all(|zero| zero.bytes().iter().all(|&byte| byte == 0));
         let axis = self.axis_for(codes)?;
-        let floats = codes.emitter.op("dequantize", args![input = codes, scale = scale.clone(), zero_point = zero_point, axis = axis])?;
+        let floats = codes.emitter.op(
+            "dequantize",
+            args![input = codes, scale = scale.clone(), zero_point = zero_point, axis = axis],
+        )?;
         if let Some(stored) = codes.constant().filter(|_| is_symmetric) {
-            codes.emitter.remember_quantized(floats.id, Quantized { codes: stored, scale, axis: axis.unwrap_or(0) });
+            codes
+                .emitter
+                .remember_quantized(floats.id, Quantized { codes: stored, scale, axis: axis.unwrap_or(0) });
         }
         Ok(floats)
     }
@@ -119,6 +152,20 @@ impl<'a> Grid<'a> {
 
 fn dequantized(node: Node, input: usize, axis: i64) -> Result<Value> {
     Grid::of(node, input + 1, axis)?.dequantize(node.input(input)?)
+}
+
+/// A product in parts short enough for the CPU's fp32 sums to be exact. They are declared as fp64, which keeps
+/// them off the engine: they are far past its range.
+fn integer_product(node: Node) -> Result<Value> {
+    const EXACT_DEPTH: usize = 256;
+    let (x, y) = (centred(node, 0, -2, DType::Fp64)?, centred(node, 1, -1, DType::Fp64)?);
+    let (x_axis, y_axis, depth) = (x.axis(-1)?, y.rank().saturating_sub(2), x.ty().width());
+    ensure!(y.shape().get(y_axis) == Some(&depth), "cannot multiply {:?} by {:?}", x.shape(), y.shape());
+    let part = |start: usize| {
+        let length = EXACT_DEPTH.min(depth - start);
+        product(node, x.narrow(x_axis, start, length)?, y.narrow(y_axis, start, length)?)?.cast(DType::Int32)
+    };
+    (EXACT_DEPTH..depth).step_by(EXACT_DEPTH).try_fold(part(0)?, |sum, start| sum.add(part(start)?))
 }
 
 /// An operand of an integer product, less its zero point.

@@ -35,8 +35,15 @@ struct Activation {
 impl Activation {
     /// Those of all directions. Each takes from the lists of alphas and betas only what it needs.
     fn all(node: Node, defaults: &[&str], directions: usize) -> Result<Vec<Self>> {
-        let names = node.texts("activations")?.unwrap_or_else(|| defaults.repeat(directions).into_iter().map(Into::into).collect());
-        ensure!(names.len() >= defaults.len() * directions, "it needs {} activations, not {}", defaults.len() * directions, names.len());
+        let names = node
+            .texts("activations")?
+            .unwrap_or_else(|| defaults.repeat(directions).into_iter().map(Into::into).collect());
+        ensure!(
+            names.len() >= defaults.len() * directions,
+            "it needs {} activations, not {}",
+            defaults.len() * directions,
+            names.len()
+        );
         let [alphas, betas] = ["activation_alpha", "activation_beta"].map(|name| node.floats(name));
         let (mut alphas, mut betas) = (alphas?.unwrap_or_default().iter(), betas?.unwrap_or_default().iter());
         let activation = |name: String| {
@@ -101,7 +108,8 @@ impl<'a> Cell<'a, '_> {
         match self.kind {
             Kind::Plain => Ok(vec![self.activate(0, input.add(recurrent)?)?]),
             Kind::Gru => {
-                let [update, reset] = self.activate(0, input.narrow(1, 0, 2 * size)?.add(recurrent)?)?.chunks(1)?;
+                let [update, reset] =
+                    self.activate(0, input.narrow(1, 0, 2 * size)?.add(recurrent)?)?.chunks(1)?;
                 let remembered = match self.node.flag("linear_before_reset", false)? {
                     true => affine(hidden, self.recurrence[1])?.mul(reset)?,
                     false => affine(hidden.mul(reset)?, self.recurrence[1])?,
@@ -116,7 +124,11 @@ impl<'a> Cell<'a, '_> {
                     self.activate(0, gates[index].add_optional(peek)?)
                 };
                 let admit = gate(0, state[1])?;
-                let keep = if self.node.flag("input_forget", false)? { admit.taken_from(1.0)? } else { gate(2, state[1])? };
+                let keep = if self.node.flag("input_forget", false)? {
+                    admit.taken_from(1.0)?
+                } else {
+                    gate(2, state[1])?
+                };
                 let cell = keep.mul(state[1])?.add(admit.mul(self.activate(1, gates[3])?)?)?;
                 Ok(vec![gate(1, cell)?.mul(self.activations[2].apply(cell)?)?, cell])
             }
@@ -125,14 +137,23 @@ impl<'a> Cell<'a, '_> {
 
     /// The hidden state of every step, `[steps, batch, size]`, and the last state. Steps past an item's length
     /// give zeros and leave its state alone.
-    fn run(&self, inputs: Value<'a>, mut state: Vec<Value<'a>>, lengths: Option<Value<'a>>) -> Result<(Value<'a>, Vec<Value<'a>>)> {
+    fn run(
+        &self,
+        inputs: Value<'a>,
+        mut state: Vec<Value<'a>>,
+        lengths: Option<Value<'a>>,
+    ) -> Result<(Value<'a>, Vec<Value<'a>>)> {
         let mut outputs = Vec::new();
         for step in 0..inputs.shape()[0] {
             let next = self.step(inputs.pick(0, step)?, &state)?;
             match lengths.map(|lengths| lengths.along(0, 2)?.above(step as f64)).transpose()? {
                 Some(is_live) => {
                     outputs.push(next[0].only_where(is_live, 0.0)?);
-                    state = next.iter().zip(state).map(|(next, old)| next.only_where(is_live, old)).collect::<Result<_>>()?;
+                    state = next
+                        .iter()
+                        .zip(state)
+                        .map(|(next, old)| next.only_where(is_live, old))
+                        .collect::<Result<_>>()?;
                 }
                 None => {
                     outputs.push(next[0]);
@@ -151,15 +172,28 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
         Kind::Lstm => (4, 2, &["Sigmoid", "Tanh", "Tanh"]),
     };
     let direction = node.choice("direction", &["forward", "reverse", "bidirectional"])?;
-    let (directions, batch_axis) = (1 + usize::from(direction == "bidirectional"), usize::from(!node.flag("layout", false)?));
+    let (directions, batch_axis) =
+        (1 + usize::from(direction == "bidirectional"), usize::from(!node.flag("layout", false)?));
     let activations = Activation::all(node, defaults, directions)?;
     let [x, weights, recurrences] = node.inputs()?;
     let x = x.move_axis(batch_axis, 1)?;
     let ([steps, batch, _], size) = (x.dims()?, node.count("hidden_size", Some(recurrences.ty().width()))?);
     let expected = [directions, gates * size, size];
-    ensure!(recurrences.shape() == expected, "the recurrence weights must be {expected:?}, not {:?}", recurrences.shape());
-    let is_whole = |lengths: &Value| lengths.constant().is_some_and(|lengths| lengths.to_f64().iter().all(|&length| length == steps as f64));
-    let lengths = node.optional(4)?.filter(|lengths| !is_whole(lengths)).map(|lengths| lengths.cast(DType::Int64)).transpose()?;
+    ensure!(
+        recurrences.shape() == expected,
+        "the recurrence weights must be {expected:?}, not {:?}",
+        recurrences.shape()
+    );
+    let is_whole = |lengths: &Value| {
+        lengths
+            .constant()
+            .is_some_and(|lengths| lengths.to_f64().iter().all(|&length| length == steps as f64))
+    };
+    let lengths = node
+        .optional(4)?
+        .filter(|lengths| !is_whole(lengths))
+        .map(|lengths| lengths.cast(DType::Int64))
+        .transpose()?;
     let mut results = vec![Vec::new(); 1 + states];
     for index in 0..directions {
         let own = |input| node.optional(input)?.map(|value| value.pick(0, index)).transpose();
@@ -168,7 +202,8 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
             let bias = biases.map(|biases| biases[1].narrow(0, start, length)).transpose()?;
             Ok((recurrences.pick(0, index)?.narrow(0, start, length)?, bias))
         };
-        let parts: &[_] = if kind == Kind::Gru { &[(0, 2 * size), (2 * size, size)] } else { &[(0, gates * size)] };
+        let parts: &[_] =
+            if kind == Kind::Gru { &[(0, 2 * size), (2 * size, size)] } else { &[(0, gates * size)] };
         let cell = Cell {
             node,
             kind,
@@ -186,8 +221,12 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
             (sequence, None) => sequence.reverse(0),
         };
         let inputs = affine(oriented(x)?, (weights.pick(0, index)?, biases.map(|biases| biases[0])))?;
-        let (outputs, last) = cell.run(inputs, (5..5 + states).map(initial).collect::<Result<_>>()?, lengths)?;
-        results.iter_mut().zip([oriented(outputs)?].into_iter().chain(last)).for_each(|(parts, part)| parts.push(part));
+        let (outputs, last) =
+            cell.run(inputs, (5..5 + states).map(initial).collect::<Result<_>>()?, lengths)?;
+        results
+            .iter_mut()
+            .zip([oriented(outputs)?].into_iter().chain(last))
+            .for_each(|(parts, part)| parts.push(part));
     }
     let outputs = stack(&results[0], 1)?;
     let outputs = if batch_axis == 0 { outputs.move_axis(2, 0) } else { Ok(outputs) };

@@ -21,7 +21,11 @@ pub const OPS: &[Definition] = &[
     reduction!("ReduceMax", f64::NEG_INFINITY, |x, axes| x.reduce("reduce_max", axes)),
     reduction!("ReduceMin", f64::INFINITY, |x, axes| x.reduce("reduce_min", axes)),
     reduction!("ReduceL1", 0.0, |x, axes| sum(x.abs()?, axes)),
-    reduction!("ReduceL2", 0.0, |x, axes| if axes.is_empty() { x.abs() } else { floats(x)?.reduce("reduce_l2_norm", axes) }),
+    reduction!("ReduceL2", 0.0, |x, axes| if axes.is_empty() {
+        x.abs()
+    } else {
+        floats(x)?.reduce("reduce_l2_norm", axes)
+    }),
     reduction!("ReduceSumSquare", 0.0, |x, axes| sum(x.square()?, axes)),
     reduction!("ReduceLogSum", f64::NEG_INFINITY, |x, axes| floats(sum(x, axes)?)?.log()),
     reduction!("ReduceLogSumExp", f64::NEG_INFINITY, |x, axes| floats(x)?.reduce("reduce_log_sum_exp", axes)),
@@ -30,7 +34,9 @@ pub const OPS: &[Definition] = &[
     op("Softmax", 1, "axis", |node| along_axis(node, Value::softmax)),
     op("LogSoftmax", 1, "axis", |node| along_axis(node, Value::log_softmax)),
     op("Hardmax", 1, "axis", |node| {
-        along_axis(node, |x, axis| x.positions(axis, DType::Int32)?.equals(first(x, "reduce_argmax", axis)?)?.cast(x.dtype()))
+        along_axis(node, |x, axis| {
+            x.positions(axis, DType::Int32)?.equals(first(x, "reduce_argmax", axis)?)?.cast(x.dtype())
+        })
     }),
     op("CumSum", 2, "exclusive reverse", |node| {
         let (axis, exclusive, reverse) = running_settings(node)?;
@@ -54,7 +60,11 @@ fn floats(x: Value) -> Result<Value> {
     if x.dtype().is_float() { Ok(x) } else { x.cast(DType::Fp32) }
 }
 
-fn reduce<'a>(node: Node<'a>, empty: f64, run: fn(Value<'a>, &[usize]) -> Result<Value<'a>>) -> Result<Value<'a>> {
+fn reduce<'a>(
+    node: Node<'a>,
+    empty: f64,
+    run: fn(Value<'a>, &[usize]) -> Result<Value<'a>>,
+) -> Result<Value<'a>> {
     let (x, keep) = (node.input(0)?, node.flag("keepdims", true)?);
     let mut axes = shape::axes(&node.list("axes", 1)?.unwrap_or_default(), x.rank())?;
     if axes.is_empty() && !node.flag("noop_with_empty_axes", false)? {
@@ -102,7 +112,11 @@ fn running_settings(node: Node) -> Result<(usize, bool, bool)> {
 }
 
 /// Combines each element with all before it, in steps that double.
-fn running<'a>(mut x: Value<'a>, axis: usize, combine: fn(Value<'a>, Value<'a>) -> Result<Value<'a>>) -> Result<Value<'a>> {
+fn running<'a>(
+    mut x: Value<'a>,
+    axis: usize,
+    combine: fn(Value<'a>, Value<'a>) -> Result<Value<'a>>,
+) -> Result<Value<'a>> {
     let length = x.shape()[axis];
     for step in (0..usize::BITS).map(|power| 1 << power).take_while(|&step| step < length) {
         let later = combine(x.narrow(axis, 0, length - step)?, x.narrow(axis, step, length - step)?)?;
@@ -125,13 +139,19 @@ fn top(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let axis = x.axis(node.int("axis", -1)?)?;
     let k = node.optional(1)?.map_or_else(|| node.required_int("k"), Value::known_integer)?;
-    ensure!((0..=x.shape()[axis] as i64).contains(&k), "cannot take {k} elements from axis {axis} of {:?}", x.shape());
+    ensure!(
+        (0..=x.shape()[axis] as i64).contains(&k),
+        "cannot take {k} elements from axis {axis} of {:?}",
+        x.shape()
+    );
     if k == 0 {
         let none = x.narrow(axis, 0, 0)?;
         return Ok(vec![none, 0f64.beside(none).cast(DType::Int64)?.expand(&none.shape())?]);
     }
     // `sorted` = 0 allows any order, so it allows this one.
     let args = args![x = x, k = k as usize, axis = axis, ascending = !node.flag("largest", true)?];
-    let [values, indices] = node.emitter.op_with_results("topk", args)?[..] else { bail!("topk must give two results") };
+    let [values, indices] = node.emitter.op_with_results("topk", args)?[..] else {
+        bail!("topk must give two results")
+    };
     Ok(vec![values, indices.cast(DType::Int64)?])
 }

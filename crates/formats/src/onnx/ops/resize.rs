@@ -19,7 +19,8 @@ const MAPPINGS: [&str; 7] = [
     "tf_crop_and_resize",
 ];
 
-pub const OPS: &[Definition] = &[op("Resize", 4, ATTRIBUTES, resize).in_fp32(), op("Upsample", 2, "mode scales", resize).in_fp32()];
+pub const OPS: &[Definition] =
+    &[op("Resize", 4, ATTRIBUTES, resize).in_fp32(), op("Upsample", 2, "mode scales", resize).in_fp32()];
 
 #[derive(Clone, Copy)]
 struct Axis {
@@ -54,8 +55,16 @@ impl Method {
         let is_old = node.opset < 11;
         Ok(Self {
             mode: node.choice("mode", &["nearest", "linear", "cubic"])?,
-            mapping: if is_old { "asymmetric" } else { node.choice("coordinate_transformation_mode", &MAPPINGS)? },
-            rounding: if is_old { "inward" } else { node.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])? },
+            mapping: if is_old {
+                "asymmetric"
+            } else {
+                node.choice("coordinate_transformation_mode", &MAPPINGS)?
+            },
+            rounding: if is_old {
+                "inward"
+            } else {
+                node.choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?
+            },
             sharpness: node.float("cubic_coeff_a", -0.75)?,
             antialias: node.flag("antialias", false)?,
             excludes_outside: node.flag("exclude_outside", false)?,
@@ -69,7 +78,9 @@ impl Method {
         match self.mapping {
             "pytorch_half_pixel" | "align_corners" if axis.output == 1 => 0.0,
             "tf_crop_and_resize" if axis.output == 1 => (start + end) / 2.0 * (input - 1.0),
-            "tf_crop_and_resize" => start * (input - 1.0) + position * (end - start) * (input - 1.0) / (output - 1.0),
+            "tf_crop_and_resize" => {
+                start * (input - 1.0) + position * (end - start) * (input - 1.0) / (output - 1.0)
+            }
             "half_pixel_symmetric" => centred + (input - output / axis.scale) / 2.0,
             "align_corners" => position * (input - 1.0) / (output - 1.0),
             "asymmetric" => position / axis.scale,
@@ -106,8 +117,15 @@ impl Method {
         let tap = |tap: usize| {
             let at = source.floor() + 1.0 - (taps / 2) as f64 + tap as f64;
             let distance = (at - source) / self.stretch(axis);
-            let weight = if self.mode == "cubic" { cubic(distance, self.sharpness) } else { (1.0 - distance.abs()).max(0.0) };
-            (at.max(0.0).min(last), if self.excludes_outside && !(0.0..=last).contains(&at) { 0.0 } else { weight })
+            let weight = if self.mode == "cubic" {
+                cubic(distance, self.sharpness)
+            } else {
+                (1.0 - distance.abs()).max(0.0)
+            };
+            (
+                at.max(0.0).min(last),
+                if self.excludes_outside && !(0.0..=last).contains(&at) { 0.0 } else { weight },
+            )
         };
         let filter: Vec<_> = (0..taps).map(tap).collect();
         let total: f64 = filter.iter().map(|(_, weight)| weight).sum();
@@ -116,7 +134,10 @@ impl Method {
 
     fn resample<'a>(&self, x: Value<'a>, axis: &Axis) -> Result<Value<'a>> {
         if self.mode == "nearest" {
-            return x.gather(axis.index, x.emitter.table(DType::Int32, &[axis.output], |position| self.nearest(axis, position))?);
+            return x.gather(
+                axis.index,
+                x.emitter.table(DType::Int32, &[axis.output], |position| self.nearest(axis, position))?,
+            );
         }
         let table = [axis.output, self.taps(axis)];
         made_count(&table)?;
@@ -130,12 +151,20 @@ impl Method {
     /// One of MIL's own ops, which the engine has, if it does just this to the last two axes.
     fn native<'a>(&self, x: Value<'a>, axes: &[Axis]) -> Result<Option<Value<'a>>> {
         let [height, width] = axes else { return Ok(None) };
-        let is_whole = |axis: &Axis| axis.scale.fract() == 0.0 && axis.output == axis.input * axis.scale as usize;
-        if x.rank() != 4 || (height.index, width.index) != (2, 3) || !x.dtype().is_float() || !axes.iter().all(is_whole) {
+        let is_whole =
+            |axis: &Axis| axis.scale.fract() == 0.0 && axis.output == axis.input * axis.scale as usize;
+        if x.rank() != 4
+            || (height.index, width.index) != (2, 3)
+            || !x.dtype().is_float()
+            || !axes.iter().all(is_whole)
+        {
             return Ok(None);
         }
-        let repeats = |axis: &Axis| (0..axis.output).all(|at| self.nearest(axis, at) == (at as f64 / axis.scale).floor());
-        let mut args = args![scale_factor_height = height.scale as usize, scale_factor_width = width.scale as usize];
+        let repeats = |axis: &Axis| {
+            (0..axis.output).all(|at| self.nearest(axis, at) == (at as f64 / axis.scale).floor())
+        };
+        let mut args =
+            args![scale_factor_height = height.scale as usize, scale_factor_width = width.scale as usize];
         let kind = match (self.mode, self.mapping) {
             (_, "tf_crop_and_resize") => return Ok(None),
             ("nearest", _) if axes.iter().all(repeats) => "upsample_nearest_neighbor",
@@ -152,7 +181,12 @@ impl Method {
 /// The axes that change.
 fn axes(node: Node, method: &Method) -> Result<Vec<Axis>> {
     let x = node.input(0)?;
-    let given = |input| node.optional(input)?.filter(|list| list.count() > 0).map(|list| Ok(list.known()?.to_f64())).transpose();
+    let given = |input| {
+        node.optional(input)?
+            .filter(|list| list.count() > 0)
+            .map(|list| Ok(list.known()?.to_f64()))
+            .transpose()
+    };
     let scales: Result<_> = match node.floats("scales")? {
         Some(scales) => Ok(Some(scales.iter().map(|&scale| scale.into()).collect())),
         None => given(if node.opset < 11 { 1 } else { 2 }),
@@ -163,10 +197,18 @@ fn axes(node: Node, method: &Method) -> Result<Vec<Axis>> {
         _ => bail!("it needs either scales or sizes"),
     };
     let count = if node.has("axes") { targets.len() } else { x.rank() };
-    ensure!(targets.len() == count && targets.iter().all(|&target| target > 0.0), "cannot resize {:?} by {targets:?}", x.shape());
+    ensure!(
+        targets.len() == count && targets.iter().all(|&target| target > 0.0),
+        "cannot resize {:?} by {targets:?}",
+        x.shape()
+    );
     let (indices, own) = (axes_or_first(x, node.ints("axes")?, count)?, x.shape());
     let region = if method.mapping == "tf_crop_and_resize" { given(1)? } else { None };
-    ensure!(region.as_ref().is_none_or(|region| region.len() == 2 * count), "`roi` must have {} entries", 2 * count);
+    ensure!(
+        region.as_ref().is_none_or(|region| region.len() == 2 * count),
+        "`roi` must have {} entries",
+        2 * count
+    );
     let ratios = indices.iter().zip(&targets).map(|(&index, size)| size / own[index] as f64);
     let common = match node.choice("keep_aspect_ratio_policy", &["stretch", "not_larger", "not_smaller"])? {
         "not_larger" if are_sizes => ratios.reduce(f64::min),
@@ -197,11 +239,16 @@ fn resize(node: Node) -> Result<Value> {
     if let Some(result) = method.native(given, &axes)? {
         return Ok(result);
     }
-    ensure!(given.dtype().is_float() || method.mode == "nearest", "integers can be resized only in the mode nearest");
+    ensure!(
+        given.dtype().is_float() || method.mode == "nearest",
+        "integers can be resized only in the mode nearest"
+    );
     let mut x = axes.iter().try_fold(given, |x, axis| method.resample(x, axis))?;
     for axis in axes.iter().filter(|_| method.mapping == "tf_crop_and_resize") {
-        let is_inside = |position| (0.0..=axis.input as f64 - 1.0).contains(&method.source(axis, position)).into();
-        let inside = node.emitter.table(DType::Bool, &[axis.output], is_inside)?.along(axis.index, x.rank())?;
+        let is_inside =
+            |position| (0.0..=axis.input as f64 - 1.0).contains(&method.source(axis, position)).into();
+        let inside =
+            node.emitter.table(DType::Bool, &[axis.output], is_inside)?.along(axis.index, x.rank())?;
         x = x.only_where(inside, node.float("extrapolation_value", 0.0)?)?;
     }
     Ok(x)

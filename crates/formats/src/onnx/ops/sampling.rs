@@ -27,7 +27,9 @@ impl Axis {
         let (start, span) = if self.aligns_corners { (0.0, self.extent - 1.0) } else { (-0.5, self.extent) };
         let position = match self.padding {
             "zeros" => return Ok(position),
-            "reflection" if span > 0.0 => position.sub(start)?.modulo(2.0 * span)?.sub(span)?.abs()?.taken_from(start + span)?,
+            "reflection" if span > 0.0 => {
+                position.sub(start)?.modulo(2.0 * span)?.sub(span)?.abs()?.taken_from(start + span)?
+            }
             _ => position,
         };
         position.clamp(0.0, self.extent - 1.0)
@@ -47,12 +49,19 @@ impl Axis {
             "nearest" => (position.round()?, vec![position.filled(&position.shape(), 1.0)?]),
             "linear" | "bilinear" => (below, vec![fraction.taken_from(1.0)?, fraction]),
             _ => {
-                let weights = [far(fraction.add(1.0)?), near(fraction), near(fraction.taken_from(1.0)?), far(fraction.taken_from(2.0)?)];
+                let weights = [
+                    far(fraction.add(1.0)?),
+                    near(fraction),
+                    near(fraction.taken_from(1.0)?),
+                    far(fraction.taken_from(2.0)?),
+                ];
                 (below.sub(1.0)?, weights.into_iter().collect::<Result<_>>()?)
             }
         };
         let weights = stack(&weights, position.rank())?;
-        let indices = self.padded(first.insert_axis(position.rank())?.add(weights.positions(position.rank(), first.dtype())?)?)?;
+        let indices = self.padded(
+            first.insert_axis(position.rank())?.add(weights.positions(position.rank(), first.dtype())?)?,
+        )?;
         let inside = indices.clamp(0.0, self.extent - 1.0)?;
         Ok((inside.cast(DType::Int32)?, weights.only_where(inside.equals(indices)?, 0.0)?))
     }
@@ -65,33 +74,46 @@ fn sample(node: Node) -> Result<Value> {
     let fits = points.len() == own.len() && points[0] == batch && points[axes + 1] == axes && x.count() > 0;
     ensure!(fits, "a grid of {points:?} does not fit a tensor of {own:?}");
     let mode = node.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;
-    let (aligns_corners, padding) = (node.flag("align_corners", false)?, node.choice("padding_mode", &["zeros", "border", "reflection"])?);
+    let (aligns_corners, padding) = (
+        node.flag("align_corners", false)?,
+        node.choice("padding_mode", &["zeros", "border", "reflection"])?,
+    );
     let count = points[1..=axes].iter().product();
     let grid = grid.reshape(&[batch, 1, count, axes])?;
-    let (mut places, mut weights) = (0f64.beside(grid).cast(DType::Int32)?.reshape(&[1; 4])?, 1f64.beside(grid).reshape(&[1; 4])?);
+    let (mut places, mut weights) =
+        (0f64.beside(grid).cast(DType::Int32)?.reshape(&[1; 4])?, 1f64.beside(grid).reshape(&[1; 4])?);
     for (index, &extent) in own[2..].iter().enumerate() {
         // The grid lists the last axis first.
-        let (indices, factors) = Axis { extent: extent as f64, aligns_corners, padding }.taps(grid.pick(3, axes - 1 - index)?, mode)?;
+        let (indices, factors) = Axis { extent: extent as f64, aligns_corners, padding }
+            .taps(grid.pick(3, axes - 1 - index)?, mode)?;
         let combined = [batch, 1, count, places.ty().width() * indices.ty().width()];
-        places = places.mul(extent as f64)?.insert_axis(4)?.add(indices.insert_axis(3)?)?.reshape(&combined)?;
+        places =
+            places.mul(extent as f64)?.insert_axis(4)?.add(indices.insert_axis(3)?)?.reshape(&combined)?;
         weights = weights.insert_axis(4)?.mul(factors.insert_axis(3)?)?.reshape(&combined)?;
     }
     let (taps, planes) = (places.ty().width(), x.reshape(&[batch, channels, x.count() / batch / channels])?);
-    let samples = planes.gather_along(2, places.reshape(&[batch, 1, count * taps])?.tile(&[1, channels, 1])?)?;
+    let samples =
+        planes.gather_along(2, places.reshape(&[batch, 1, count * taps])?.tile(&[1, channels, 1])?)?;
     let terms = samples.cast(weights.dtype())?.reshape(&[batch, channels, count, taps])?.mul(weights)?;
     terms.reduce("reduce_sum", &[3])?.reshape(&[&own[..2], &points[1..=axes]].concat())?.cast(x.dtype())
 }
 
 fn affine_grid(node: Node) -> Result<Value> {
-    let (theta, size, aligns_corners) = (node.input(0)?, extents(&node.input(1)?.known_integers()?)?, node.flag("align_corners", false)?);
+    let (theta, size, aligns_corners) =
+        (node.input(0)?, extents(&node.input(1)?.known_integers()?)?, node.flag("align_corners", false)?);
     let [batch, axes, _] = theta.dims()?;
     ensure!(size.len() == axes + 2, "matrices of {:?} do not fit a size of {size:?}", theta.shape());
     let (spatial, strides) = (&size[2..], shape::strides(&size[2..]));
     let points = node.emitter.table(theta.dtype(), &[1, spatial.iter().product(), axes + 1], |index| {
         // Each point is its coordinates, last axis first, and then 1.
         let Some(axis) = axes.checked_sub(1 + index % (axes + 1)) else { return 1.0 };
-        let (position, extent) = ((index / (axes + 1) / strides[axis] as usize % spatial[axis]) as f64, spatial[axis] as f64);
-        if aligns_corners { 2.0 * position / (extent - 1.0).max(1.0) - 1.0 } else { (2.0 * position + 1.0) / extent - 1.0 }
+        let (position, extent) =
+            ((index / (axes + 1) / strides[axis] as usize % spatial[axis]) as f64, spatial[axis] as f64);
+        if aligns_corners {
+            2.0 * position / (extent - 1.0).max(1.0) - 1.0
+        } else {
+            (2.0 * position + 1.0) / extent - 1.0
+        }
     })?;
     points.matmul_transposed(theta)?.reshape(&[&[batch], spatial, &[axes]].concat())
 }

@@ -43,36 +43,53 @@ fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> R
     ensure!((1..=4096).contains(&length), "a transform's length must be from 1 to 4096, not {length}");
     let (half, restores_real) = (length / 2 + 1, is_inverse && is_one_sided);
     let samples = own[axis].min(if restores_real { half } else { length });
-    let (bins, made) = if restores_real { (length, 1) } else { (if is_one_sided { half } else { length }, 2) };
+    let (bins, made) =
+        if restores_real { (length, 1) } else { (if is_one_sided { half } else { length }, 2) };
     let matrix = x.emitter.table(x.dtype(), &[samples * parts, bins * made], |index| {
         let (row, column) = (index / (bins * made), index % (bins * made));
         let (sample, bin) = (row / parts, column / made);
-        let angle = TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
+        let angle =
+            TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
         let (sin, cos) = angle.sin_cos();
         // A bin that has a mirror image stands for both.
         let copies = if restores_real && !(2 * sample).is_multiple_of(length) { 2.0 } else { 1.0 };
-        [[cos, sin], [-sin, cos]][row % parts][column % made] * if is_inverse { copies / length as f64 } else { 1.0 }
+        [[cos, sin], [-sin, cos]][row % parts][column % made]
+            * if is_inverse { copies / length as f64 } else { 1.0 }
     })?;
     let rows = x.narrow(axis, 0, samples)?.reshape(&[own[..axis].iter().product(), samples * parts])?;
     rows.matmul(matrix)?.reshape(&[&own[..axis], &[bins, made]].concat())
 }
 
 fn fourier(node: Node) -> Result<Value> {
-    let (x, is_inverse, is_one_sided) = (node.input(0)?, node.flag("inverse", false)?, node.flag("onesided", false)?);
-    let axis = node.optional(2)?.map_or_else(|| node.int("axis", if node.opset < 20 { 1 } else { -2 }), Value::known_integer)?;
+    let (x, is_inverse, is_one_sided) =
+        (node.input(0)?, node.flag("inverse", false)?, node.flag("onesided", false)?);
+    let axis = node
+        .optional(2)?
+        .map_or_else(|| node.int("axis", if node.opset < 20 { 1 } else { -2 }), Value::known_integer)?;
     let (axis, last) = (x.axis(axis)?, x.shape_from_rank(2)?.len() - 2);
     ensure!(axis <= last, "the last axis holds the parts of a number, so it cannot be transformed");
     let samples = x.shape()[axis];
     let default = if is_inverse && is_one_sided { 2 * samples.saturating_sub(1) } else { samples };
-    transform(x.move_axis(axis, last)?, node.optional(1)?.map_or(Ok(default), length)?, is_inverse, is_one_sided)?.move_axis(last, axis)
+    transform(
+        x.move_axis(axis, last)?,
+        node.optional(1)?.map_or(Ok(default), length)?,
+        is_inverse,
+        is_one_sided,
+    )?
+    .move_axis(last, axis)
 }
 
 fn short_time(node: Node) -> Result<Value> {
     let (x, step, window) = (node.input(0)?, length(node.input(1)?)?, node.optional(2)?);
     let [_, samples, _] = x.dims()?;
     let size = node.optional(3)?.map_or(Ok(window.map_or(samples, Value::count)), length)?;
-    ensure!(step > 0 && (1..=samples).contains(&size), "frames of {size} in steps of {step} do not fit {samples} samples");
-    let places = node.emitter.table(DType::Int32, &[(samples - size) / step + 1, size], |at| (at / size * step + at % size) as f64)?;
+    ensure!(
+        step > 0 && (1..=samples).contains(&size),
+        "frames of {size} in steps of {step} do not fit {samples} samples"
+    );
+    let places = node.emitter.table(DType::Int32, &[(samples - size) / step + 1, size], |at| {
+        (at / size * step + at % size) as f64
+    })?;
     let frames = x.gather(1, places)?;
     let frames = window.map_or(Ok(frames), |window| frames.mul(window.along(2, 4)?))?;
     transform(frames, size, false, node.flag("onesided", true)?)

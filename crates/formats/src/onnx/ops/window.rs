@@ -22,7 +22,8 @@ impl Slide {
 
     /// How far the last window extends past the padding, as it may with `ceil_mode`.
     pub fn overhang(&self) -> usize {
-        ((self.output - 1) * self.stride + self.reach()).saturating_sub(self.pads[0] + self.input + self.pads[1])
+        ((self.output - 1) * self.stride + self.reach())
+            .saturating_sub(self.pads[0] + self.input + self.pads[1])
     }
 
     /// The input position under a tap. It is negative or past the end in the padding.
@@ -38,8 +39,15 @@ impl Window {
     pub fn settings(node: Node, input: &[usize], kernel: &[usize]) -> Result<Self> {
         let axes = input.len();
         ensure!(kernel.len() == axes, "a kernel of {kernel:?} does not fit spatial axes of {input:?}");
-        ensure!(!kernel.contains(&0) && !input.contains(&0), "neither the kernel {kernel:?} nor the input {input:?} may be empty");
-        let (strides, dilations, pads) = (node.sizes("strides", axes, 1)?, node.sizes("dilations", axes, 1)?, node.sizes("pads", 2 * axes, 0)?);
+        ensure!(
+            !kernel.contains(&0) && !input.contains(&0),
+            "neither the kernel {kernel:?} nor the input {input:?} may be empty"
+        );
+        let (strides, dilations, pads) = (
+            node.sizes("strides", axes, 1)?,
+            node.sizes("dilations", axes, 1)?,
+            node.sizes("pads", 2 * axes, 0)?,
+        );
         shape::checked_count(kernel)?;
         let slide = |axis: usize| Slide {
             input: input[axis],
@@ -62,8 +70,12 @@ impl Window {
                 "VALID" => slide.pads = [0, 0],
                 _ => slide.pads = halves(needed.saturating_sub(slide.input), auto_pad),
             }
-            let padded = slide.pads[0] + slide.input + slide.pads[1] + if rounds_up { slide.stride - 1 } else { 0 };
-            ensure!(padded >= slide.reach(), "a kernel of {kernel:?} does not fit an input of {input:?}, padding included");
+            let padded =
+                slide.pads[0] + slide.input + slide.pads[1] + if rounds_up { slide.stride - 1 } else { 0 };
+            ensure!(
+                padded >= slide.reach(),
+                "a kernel of {kernel:?} does not fit an input of {input:?}, padding included"
+            );
             slide.output = (padded - slide.reach()) / slide.stride + 1;
             if rounds_up && (slide.output - 1) * slide.stride >= slide.pads[0] + slide.input {
                 slide.output -= 1;

@@ -1,0 +1,40 @@
+//! The `--input` flag.
+
+use std::path::Path;
+
+use anekit::Tensor;
+
+use crate::failure::{Failure, Outcome};
+use crate::{arrays, pictures};
+
+pub struct Inputs(Vec<(String, Tensor)>);
+
+impl Inputs {
+    pub fn named(&self) -> Vec<(&str, Tensor)> {
+        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect()
+    }
+}
+
+/// Reads each `FILE.npz`, `NAME=FILE.npy`, `NAME=FILE.png` or `NAME=FILE.jpg`.
+pub fn read(flags: &[String]) -> Outcome<Inputs> {
+    let mut inputs = Vec::new();
+    for flag in flags {
+        match split(flag) {
+            Some((name, file)) if pictures::recognises(file) => {
+                inputs.push((name.into(), pictures::read(file)?))
+            }
+            Some((name, file)) => inputs.push((name.into(), arrays::read_npy(file)?)),
+            None if flag.ends_with(".npy") || pictures::recognises(flag.as_ref()) => {
+                return Err(Failure::Input(format!("say which input {flag} is, as in --input NAME={flag}")));
+            }
+            None => inputs.extend(arrays::read_npz(flag.as_ref())?),
+        }
+    }
+    Ok(Inputs(inputs))
+}
+
+/// A name and a file. Either may hold a `=` itself, so the first split that leaves a file wins.
+fn split(flag: &str) -> Option<(&str, &Path)> {
+    let mut splits = flag.match_indices('=').map(|(at, _)| (&flag[..at], Path::new(&flag[at + 1..])));
+    splits.clone().find(|(_, file)| file.exists()).or(splits.next()).filter(|_| !Path::new(flag).exists())
+}
