@@ -52,7 +52,7 @@ start_check() {
     CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}/$1")
     mkdir -p "$CARGO_TARGET_DIR"
     cd "$root" || exit
-    export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+    export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=false
     # These would override the flags that each check sets for its target.
     unset RUSTFLAGS CARGO_ENCODED_RUSTFLAGS
 }

@@ -24,7 +24,7 @@
 mod cache;
 mod check;
 mod compile;
-mod doctor;
+pub mod doctor;
 mod embed;
 pub mod engine;
 mod error;
@@ -44,14 +44,12 @@ mod train;
 mod train_language;
 mod verify;
 
-#[allow(unused_imports)]
-pub use cache::*;
+pub use cache::{Cache, CacheEntry};
 #[allow(unused_imports)]
 pub use check::*;
 #[allow(unused_imports)]
 pub use compile::*;
-#[allow(unused_imports)]
-pub use doctor::*;
+
 #[allow(unused_imports)]
 pub use embed::*;
 pub use estimate::{

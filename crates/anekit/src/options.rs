@@ -151,6 +151,8 @@ pub struct Options {
     pub(crate) function: Option<String>,
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
     pub(crate) as_is: bool,
+    pub(crate) no_cache: bool,
+    pub(crate) hardware_time: bool,
     listener: Option<Listener>,
 }
 
@@ -221,6 +223,16 @@ impl Options {
     /// Gives a MIL program to the device as it is written, without lowering.
     pub fn as_is(self, as_is: bool) -> Self {
         Self { as_is, ..self }
+    }
+
+    /// Whether plans and first-run verdicts are kept in the [`Cache`](crate::Cache). By default they are.
+    pub fn cache(self, cache: bool) -> Self {
+        Self { no_cache: !cache, ..self }
+    }
+
+    /// Asks for [`Request::hardware_time`](crate::engine::Request::hardware_time), which takes the client runtime.
+    pub fn hardware_time(self, hardware_time: bool) -> Self {
+        Self { hardware_time, ..self }
     }
 
     /// Calls `listener` with notes and progress.

@@ -6,6 +6,8 @@ use std::env::consts::{ARCH, OS};
 use anekit_mil::device::{Engine, Ports, Source, Surface};
 use anekit_mil::{Error, Result};
 
+use crate::{Channel, ClassListing, DeviceInfo, Mac, Route, SelectorCheck, Settings, Usage};
+
 /// This Mac's Neural Engine.
 #[derive(Clone, Debug)]
 pub struct NeuralEngine(Infallible);
@@ -13,19 +15,62 @@ pub struct NeuralEngine(Infallible);
 #[derive(Clone)]
 pub struct Absent(Infallible);
 
+fn absent<T>() -> Result<T> {
+    Err(Error::system(format!("the Neural Engine needs an Apple silicon Mac, and this is {OS} on {ARCH}")))
+}
+
 impl NeuralEngine {
     /// Fails with the reason why this platform has no engine.
-    pub fn open() -> Result<Self> {
-        Err(Error::system(format!(
-            "the Neural Engine needs an Apple silicon Mac, and this is {OS} on {ARCH}"
-        )))
+    pub fn open(_: Settings) -> Result<Self> {
+        absent()
+    }
+
+    pub fn route(&self) -> Route {
+        match self.0 {}
+    }
+
+    pub fn take_detour(&self) -> Option<String> {
+        match self.0 {}
+    }
+
+    pub fn attributes(&self, _: &Absent) -> Result<String> {
+        match self.0 {}
     }
 }
 
-/// A Mac's processor name, such as "Apple M4 Pro". Always `None` on this platform.
-pub fn chip_name() -> Option<String> {
-    None
+pub struct Meter(Infallible);
+
+impl Meter {
+    pub fn start() -> Result<Self> {
+        absent()
+    }
+
+    pub fn read(&mut self) -> Result<Vec<Channel>> {
+        match self.0 {}
+    }
 }
+
+pub fn mac() -> Mac {
+    Mac::default()
+}
+
+pub fn device_info() -> DeviceInfo {
+    DeviceInfo::default()
+}
+
+pub fn usage() -> Usage {
+    Usage::default()
+}
+
+pub fn selectors() -> Result<Vec<SelectorCheck>> {
+    absent()
+}
+
+pub fn classes() -> Result<Vec<ClassListing>> {
+    absent()
+}
+
+pub fn sweep() {}
 
 impl Engine for NeuralEngine {
     type Program = Absent;
@@ -33,6 +78,10 @@ impl Engine for NeuralEngine {
     type Request = Absent;
 
     fn load(&self, _: &Source) -> Result<(Absent, Ports)> {
+        match self.0 {}
+    }
+
+    fn function(&self, _: &Absent, _: &str) -> Result<(Absent, Ports)> {
         match self.0 {}
     }
 
@@ -63,7 +112,7 @@ impl Surface for Absent {
 mod tests {
     #[test]
     fn open_names_the_platform() {
-        let error = super::NeuralEngine::open().unwrap_err();
+        let error = super::NeuralEngine::open(Default::default()).unwrap_err();
         assert_eq!(error.kind(), anekit_mil::ErrorKind::System);
         assert!(error.to_string().ends_with(&format!("this is {} on {}", super::OS, super::ARCH)));
     }

@@ -8,8 +8,14 @@
 mod absent;
 #[cfg(any(target_os = "macos", ane_standin))]
 mod binding;
+mod facts;
+mod limits;
+mod settings;
 
 #[cfg(not(any(target_os = "macos", ane_standin)))]
-pub use absent::{NeuralEngine, chip_name};
+pub use absent::*;
 #[cfg(any(target_os = "macos", ane_standin))]
-pub use binding::{NeuralEngine, chip_name};
+pub use binding::*;
+pub use facts::{Channel, ClassListing, DeviceInfo, Mac, SelectorCheck};
+pub use limits::{Limits, Usage};
+pub use settings::{Route, Settings};

@@ -64,3 +64,15 @@ impl Reporter {
         }
     }
 }
+
+/// Writes beside the destination and then moves the file there, so that it is never seen half made.
+pub fn write_file(path: &std::path::Path, content: &[u8]) -> Outcome {
+    let write = || {
+        let staging = tempfile::tempdir_in(std::path::absolute(path)?.with_file_name(""))?;
+        std::fs::write(staging.path().join("new"), content)?;
+        std::fs::rename(staging.path().join("new"), path)
+    };
+    write().map_err(|error: io::Error| {
+        Failure::Input(format!("cannot write {}: {}", path.display(), error.kind()))
+    })
+}

@@ -81,3 +81,10 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
+
+/// This very command line again, for a child process.
+fn own_command() -> std::io::Result<std::process::Command> {
+    let mut command = std::process::Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1));
+    Ok(command)
+}

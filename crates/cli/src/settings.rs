@@ -9,7 +9,7 @@ use crate::console::Reporter;
 pub struct Settings {
     /// auto, ane, sim or cpu. auto is ane where it works, else cpu; a named device never falls back
     #[arg(long, global = true, default_value_t)]
-    device: Device,
+    pub device: Device,
     /// Which of Apple's interfaces reaches the engine: auto, in-memory or client
     #[arg(long, global = true, default_value_t)]
     runtime: Runtime,
@@ -37,6 +37,9 @@ pub struct Settings {
     /// Threads for the host's work [default: all cores]
     #[arg(long, global = true, value_name = "N")]
     threads: Option<usize>,
+    /// Neither read nor write the cache of plans and first-run verdicts
+    #[arg(long, global = true)]
+    no_cache: bool,
     /// Print one JSON object on stdout, and nothing else there
     #[arg(long, global = true)]
     pub json: bool,
@@ -54,7 +57,11 @@ impl Settings {
     pub fn options(&self) -> Options {
         let reporter = Reporter::default();
         let mut options = Options::new().device(self.device).placement(self.placement).weights(self.weights);
-        options = given(options.runtime(self.runtime), self.chip.first().copied(), Options::chip);
+        options = given(
+            options.runtime(self.runtime).cache(!self.no_cache),
+            self.chip.first().copied(),
+            Options::chip,
+        );
         options = given(options, self.context, Options::context);
         options = given(options, self.layers_per_program, Options::layers_per_program);
         options = given(options, self.function.as_ref(), Options::function);

@@ -6,25 +6,68 @@ mod support;
 
 use support::{Anekit, Fixture, anekit};
 
-/// Each fault, and what a message about it must say.
-const FAULTS: [(&str, &str); 3] = [
-    ("no-engine", "Neural Engine"),
-    ("wrong-result", "failed its self-check"),
-    ("reject-compile", "the fault reject-compile is set"),
+/// Each fault that leaves no way to use the engine, and what a message about it must say.
+const FAULTS: [(&[(&str, &str)], &str); 13] = [
+    (&[(FAULT, "no-engine")], "virtual machine"),
+    (&[(FAULT, "no-runtime")], "class _ANEInMemoryModel is missing"),
+    (&[(FAULT, "code-22")], "code 22"),
+    (&[(FAULT, "no-resources")], "code 54"),
+    (&[(FAULT, "evaluate-fails")], "status=0x1d"),
+    (&[(FAULT, "silent-failure")], "without giving an error"),
+    (&[(FAULT, "exception")], "raised an exception"),
+    (&[(FAULT, "reject-compile")], "caused by: InvalidMILProgram"),
+    (&[("TMPDIR", "/missing/folder")], "writable temporary folder"),
+    (&[(FAULT, "wrong-result")], "failed its self-check"),
+    (&[(FAULT, "wrong-result"), PAST_THE_SELF_CHECK], "first-run check"),
+    (&[(FAULT, "swapped-ports"), PAST_THE_SELF_CHECK], "first-run check"),
+    (&[(FAULT, "skewed-rows"), PAST_THE_SELF_CHECK], "first-run check"),
 ];
+const FAULT: &str = "STANDIN_FAULT";
+const PAST_THE_SELF_CHECK: (&str, &str) = ("STANDIN_SPARE", "1");
+
+/// A Mac of its own: with Apple's cache, ours, and a temporary folder.
+struct Mac(tempfile::TempDir);
+
+impl Mac {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn run(&self, command: Anekit, variables: &[(&str, &str)]) -> Anekit {
+        let command = ["STANDIN_STATE", "ANEKIT_CACHE_DIR", "TMPDIR"]
+            .iter()
+            .fold(command, |command, name| command.env(name, self.0.path()));
+        variables.iter().fold(command, |command, (name, value)| command.env(name, value))
+    }
+
+    fn generate(&self, variables: &[(&str, &str)]) -> Anekit {
+        self.run(greedy(&Fixture::named("llama")), variables)
+    }
+
+    /// The time of each compile that ended this way.
+    fn compiles(&self, outcome: &str) -> Vec<f64> {
+        let log = std::fs::read_to_string(self.0.path().join("compiles")).unwrap();
+        log.lines().filter_map(|line| line.strip_prefix(outcome)?.trim().parse().ok()).collect()
+    }
+
+    fn staged(&self) -> usize {
+        let list = |folder| std::fs::read_dir(self.0.path().join(folder)).into_iter().flatten().flatten();
+        list("standin").count()
+            + list("").filter(|entry| entry.file_name().to_string_lossy().starts_with("anekit-")).count()
+    }
+}
 
 fn greedy(fixture: &Fixture) -> Anekit {
     fixture.greedy().model(&fixture.folder).words("--placement engine")
 }
 
-#[test]
-fn ane_generates_the_tokens_of_transformers() {
-    for name in ["llama", "qwen3", "gpt2"] {
-        let fixture = Fixture::named(name);
-        let result = greedy(&fixture).words("--device ane").json();
-        assert_eq!(result["device"], "ane");
-        assert_eq!(result["tokens"], fixture.expected["greedy"], "{name}");
-    }
+/// Expects the right tokens from `device`, and returns the notes.
+#[track_caller]
+fn assert_runs_on(device: &str, command: Anekit) -> String {
+    let printed = command.arg("--json").exits(0);
+    assert_eq!(printed.json()["device"], device, "{}", printed.stderr);
+    assert_eq!(printed.json()["tokens"], Fixture::named("llama").expected["greedy"]);
+    printed.stderr
 }
 
 #[test]
@@ -52,38 +95,133 @@ fn ane_equals_sim_across_prefill_chunks_and_programs() {
 }
 
 #[test]
-fn auto_picks_a_healthy_engine() {
-    let fixture = Fixture::named("llama");
-    let printed = greedy(&fixture).arg("--json").exits(0);
-    assert!(printed.stderr.contains("using ane"), "{}", printed.stderr);
-    assert_eq!(printed.json()["device"], "ane");
-    assert_eq!(printed.json()["tokens"], fixture.expected["greedy"]);
-}
-
-#[test]
-fn auto_says_why_it_leaves_a_faulty_engine() {
-    let fixture = Fixture::named("llama");
-    for (fault, reason) in FAULTS {
-        let printed = greedy(&fixture).arg("--json").env("STANDIN_FAULT", fault).exits(0);
+fn a_chip_with_the_published_errors_passes_its_first_run() {
+    for name in ["llama", "gpt2", "qwen3"] {
+        let printed = Mac::new().run(greedy(&Fixture::named(name)), &[(FAULT, "noisy")]).exits(0);
         assert!(
-            printed.stderr.contains("using cpu") && printed.stderr.contains(reason),
+            printed.stderr.contains("using ane") && !printed.stderr.contains("cpu"),
             "{}",
             printed.stderr
         );
-        assert_eq!(printed.json()["device"], "cpu");
-        assert_eq!(printed.json()["tokens"], fixture.expected["greedy"]);
     }
 }
 
 #[test]
-fn a_named_engine_never_falls_back() {
-    let fixture = Fixture::named("llama");
-    for (fault, reason) in FAULTS {
-        greedy(&fixture)
-            .words("--device ane")
-            .env("STANDIN_FAULT", fault)
-            .fails(3, &[reason, "--device cpu"]);
+fn auto_says_why_it_leaves_a_faulty_engine_and_a_named_one_fails() {
+    for (variables, reason) in FAULTS {
+        let mac = Mac::new();
+        let notes = assert_runs_on("cpu", mac.generate(variables));
+        assert!(notes.contains("using cpu") && notes.contains(reason), "{notes}");
+        mac.generate(variables).words("--device ane").fails(3, &[reason, "--device cpu"]);
     }
+}
+
+#[test]
+fn a_verdict_lasts_as_long_as_the_os_build() {
+    let mac = Mac::new();
+    assert_runs_on("cpu", mac.generate(&[(FAULT, "skewed-rows"), PAST_THE_SELF_CHECK]));
+    assert!(assert_runs_on("cpu", mac.generate(&[])).contains("in an earlier run"));
+    assert_runs_on("ane", mac.generate(&[("STANDIN_BUILD", "25A1")]));
+}
+
+#[test]
+fn the_client_takes_over_from_a_changed_or_refused_in_memory_route() {
+    for (fault, reason) in
+        [("missing-class", "is missing"), ("changed-type", "type code 'q'"), ("code-10", "code 10")]
+    {
+        let notes = assert_runs_on("ane", Mac::new().generate(&[(FAULT, fault)]));
+        assert!(notes.contains("using the client runtime") && notes.contains(reason), "{notes}");
+        Mac::new().generate(&[(FAULT, fault)]).words("--device ane --runtime in-memory").fails(3, &[reason]);
+    }
+}
+
+#[test]
+fn two_starts_at_once_succeed_and_a_later_one_compiles_nothing() {
+    for runtime in ["in-memory", "client"] {
+        let mac = Mac::new();
+        let start = || assert_runs_on("ane", mac.generate(&[]).arg("--runtime").arg(runtime));
+        std::thread::scope(|scope| drop([scope.spawn(start), scope.spawn(start)]));
+        let compiles = mac.compiles("compiled").len();
+        start();
+        assert_eq!((mac.compiles("compiled").len(), mac.staged()), (compiles, 0));
+    }
+}
+
+#[test]
+fn the_next_start_cleans_up_after_a_kill() {
+    for runtime in ["in-memory", "client"] {
+        let mac = Mac::new();
+        let start = |variables| mac.generate(variables).arg("--runtime").arg(runtime);
+        // The self-check is cached first, so that what is left behind is a program that never loads again.
+        assert_runs_on("ane", start(&[]));
+        for context in ["100", "200", "256"] {
+            assert!(
+                !start(&[(FAULT, "killed")])
+                    .arg("--context")
+                    .arg(context)
+                    .words("--layers-per-program 1")
+                    .spawn()
+                    .wait()
+                    .unwrap()
+                    .success()
+            );
+            assert_eq!(mac.staged(), 2, "a folder and its lock");
+        }
+        assert_runs_on("ane", start(&[]));
+        assert_eq!(mac.staged(), 0);
+    }
+}
+
+#[test]
+fn a_rejected_op_is_found_kept_on_the_host_and_remembered() {
+    let (mac, variables) = (
+        Mac::new(),
+        [("STANDIN_REJECT", "= tanh("), ("STANDIN_TOLERATE", "0"), ("ANEKIT_COMPILE_BACKOFF", "0.1")],
+    );
+    // The self-check has a tanh too, so it is compiled beforehand.
+    mac.run(anekit("doctor --classes"), &[]).exits(0);
+    let notes = assert_runs_on("ane", mac.generate(&variables));
+    assert!(
+        notes.contains("layers; trying 1")
+            && notes.contains("rejects model.layers.0.mlp")
+            && notes.contains("every silu("),
+        "{notes}"
+    );
+    assert!(!notes.contains("layers.1"), "{notes}");
+    let rejections = mac.compiles("rejected");
+    assert!(rejections.windows(2).all(|pair| pair[1] - pair[0] > 0.099), "{rejections:?}");
+    // Another context is another plan, with the same form of op.
+    assert_runs_on("ane", mac.generate(&variables).words("--context 128"));
+    assert_eq!(mac.compiles("rejected"), rejections);
+}
+
+#[test]
+fn programs_that_are_too_large_are_split() {
+    for (text, most, note) in
+        [("= softmax(", "1", "layers; trying 1"), ("= conv(", "4", "no single op is at fault")]
+    {
+        let notes = assert_runs_on(
+            "ane",
+            Mac::new().generate(&[("STANDIN_REJECT", text), ("STANDIN_TOLERATE", most)]),
+        );
+        assert!(notes.contains(note) && !notes.contains("on the host"), "{notes}");
+    }
+}
+
+#[test]
+fn the_doctor_reports_a_crash_and_a_changed_selector() {
+    let mac = Mac::new();
+    mac.run(anekit("doctor --classes"), &[]).exits(0);
+    let report = mac.run(anekit("doctor --only several-blobs"), &[(FAULT, "killed")]).exits(1).stdout;
+    assert!(report.contains("crashed several-blobs: it ended with signal: 9"), "{report}");
+    let report = mac.run(anekit("doctor --classes"), &[(FAULT, "changed-type")]).exits(1).stdout;
+    assert!(report.contains("failed  -[_ANEInMemoryModel compiledModelExists]: expected"), "{report}");
+    let report = mac.run(anekit("doctor --only power-channels"), &[(FAULT, "no-energy")]).exits(0).stdout;
+    assert!(report.contains("light load: unavailable"), "{report}");
+    let report = mac.run(anekit("doctor"), &[(FAULT, "no-engine")]).json();
+    assert!(
+        report["ane_available"] == false && report["reason"].as_str().unwrap().contains("virtual machine")
+    );
 }
 
 #[test]

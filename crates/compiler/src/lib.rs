@@ -18,3 +18,6 @@ pub use chip::{Chip, Tier};
 pub use lower::LANES;
 pub use plan::Plan;
 pub use planner::{PlanOptions, Veto, lower_alone, plan, plan_as_is};
+
+/// Differs between any two builds that could make different plans.
+pub const FINGERPRINT: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_FINGERPRINT"));

@@ -1,6 +1,9 @@
 //! What the Neural Engine and its simulator have in common: MIL text and weight bytes go in, and data
 //! moves through surfaces that are bound to named, strided ports.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use crate::{Bytes, DType, Result, Tensor, TensorType, ensure, shape};
 
 /// A program just as Apple's compiler gets it.
@@ -11,15 +14,36 @@ pub struct Source {
     pub weights: Bytes,
 }
 
-pub trait Engine: Send + 'static {
-    type Program: Send;
+impl Source {
+    /// A name that only equal programs share.
+    pub fn digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&(self.text.len() as u64).to_le_bytes()).update(self.text.as_bytes());
+        hasher.update(&self.weights).finalize().to_hex().to_string()
+    }
+}
+
+/// How many requests of one program Apple's runtime holds in flight.
+pub const QUEUE_DEPTH: usize = 127;
+
+/// Hears, on any thread, that a submitted request has ended.
+pub trait Listener: Send + Sync {
+    fn finished(&self, ticket: u64, outcome: Result<()>);
+}
+
+pub trait Engine: Send + Sync + 'static {
+    /// One function of a loaded program.
+    type Program: Send + Sync;
     /// Memory that both the host and the engine can reach. Clones share it.
     type Surface: Surface;
     /// A program with a surface bound to every port. It keeps them all alive.
     type Request: Send;
 
-    /// Compiles and loads a program, and reports its ports.
+    /// Compiles and loads a program, and gives its function `main`, or else its first.
     fn load(&self, source: &Source) -> Result<(Self::Program, Ports)>;
+
+    /// Another function of a loaded program.
+    fn function(&self, program: &Self::Program, name: &str) -> Result<(Self::Program, Ports)>;
     /// A surface of at least `bytes` bytes, all zero.
     fn surface(&self, bytes: usize) -> Result<Self::Surface>;
     /// Binds surfaces in the order of the program's [`Ports`].
@@ -31,9 +55,29 @@ pub trait Engine: Send + 'static {
     ) -> Result<Self::Request>;
     /// Runs the program and waits for its outputs.
     fn evaluate(&self, request: &mut Self::Request) -> Result<()>;
+
+    /// Starts the program. Unless this fails, `listener` hears of its end once at most. False means that this
+    /// engine has no queue of its own, and nothing was started.
+    fn submit(
+        &self,
+        _request: &mut Self::Request,
+        _listener: Arc<dyn Listener>,
+        _ticket: u64,
+    ) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn queue_depth(&self, _program: &Self::Program) -> usize {
+        QUEUE_DEPTH
+    }
+
+    /// How long the hardware worked on the last run, if it says.
+    fn hardware_time(&self, _request: &Self::Request) -> Option<Duration> {
+        None
+    }
 }
 
-pub trait Surface: Clone + Send {
+pub trait Surface: Clone + Send + Sync {
     fn read<R>(&self, access: impl FnOnce(&[u8]) -> R) -> Result<R>;
     fn write<R>(&self, access: impl FnOnce(&mut [u8]) -> R) -> Result<R>;
 }

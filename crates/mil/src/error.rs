@@ -10,9 +10,21 @@ pub enum ErrorKind {
     System,
 }
 
+/// A failure of the engine that a caller can do something about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Apple's compiler refused the program; a smaller one may pass.
+    Rejected,
+    /// macOS refused the staged files; the other route may work.
+    BadBundle,
+    /// Too many or too large programs are loaded.
+    Full,
+}
+
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
+    fault: Option<Fault>,
     message: String,
 }
 
@@ -20,11 +32,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
     pub fn input(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Input, message: message.into() }
+        Self { kind: ErrorKind::Input, fault: None, message: message.into() }
     }
 
     pub fn system(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::System, message: message.into() }
+        Self { kind: ErrorKind::System, fault: None, message: message.into() }
     }
 
     /// A failed file operation, such as `"read"`, blamed on the path where the path explains it.
@@ -35,6 +47,14 @@ impl Error {
             NotFound | IsADirectory | NotADirectory | InvalidFilename | InvalidInput => Self::input(message),
             _ => Self::system(message),
         }
+    }
+
+    pub fn with_fault(self, fault: Option<Fault>) -> Self {
+        Self { fault, ..self }
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault
     }
 
     pub fn kind(&self) -> ErrorKind {

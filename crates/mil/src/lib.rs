@@ -23,7 +23,7 @@ mod verify;
 pub use builder::{Arg, Builder};
 pub use bytes::Bytes;
 pub use dtype::{DType, Element};
-pub use error::{Context, Error, ErrorKind, Result};
+pub use error::{Context, Error, ErrorKind, Fault, Result};
 pub use half::{bf16, f16};
 pub use ir::{BlobRef, Block, Dialect, Function, Literal, Op, Origin, Payload, Program, Value, ValueId};
 pub use tensor::Tensor;

@@ -6,7 +6,7 @@ use anekit_compiler::Chip;
 use anekit_cpu::Threads;
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::{Engine, Layout, Port, Ports, Source, Surface};
-use anekit_mil::{Error, Result, ValueId, ensure, invalid, text, verify};
+use anekit_mil::{Error, Function, Result, ValueId, ensure, invalid, text, verify};
 
 use crate::interpreter::Interpreter;
 use crate::machine::Machine;
@@ -19,8 +19,12 @@ pub struct Simulator {
     pub(crate) machine: Machine,
 }
 
+/// One of a program's functions.
 #[derive(Clone)]
-pub struct Program(Arc<(Interpreter, Ports)>);
+pub struct Program {
+    functions: Arc<[(String, Interpreter, Ports)]>,
+    index: usize,
+}
 
 #[derive(Clone)]
 pub struct Memory(Arc<RwLock<Vec<u8>>>);
@@ -51,17 +55,30 @@ impl Engine for Simulator {
             );
             Ok(source.weights.clone())
         })?;
-        let function =
-            program.function("main").ok_or_else(|| invalid!("the program has no function `main`"))?;
-        verify(function)?;
-        let interpreter = Interpreter::new(function.clone(), self.machine.clone())?;
-        let port =
-            |&id: &ValueId| Port { name: function[id].name.clone(), layout: Layout::padded(function.ty(id)) };
-        let ports = Ports {
-            inputs: function.body.inputs.iter().map(port).collect(),
-            outputs: function.body.outputs.iter().map(port).collect(),
+        let prepare = |function: &Function| {
+            verify(function)?;
+            let interpreter = Interpreter::new(function.clone(), self.machine.clone())?;
+            let port = |&id: &ValueId| Port {
+                name: function[id].name.clone(),
+                layout: Layout::padded(function.ty(id)),
+            };
+            let ports = Ports {
+                inputs: function.body.inputs.iter().map(port).collect(),
+                outputs: function.body.outputs.iter().map(port).collect(),
+            };
+            Ok((function.name.clone(), interpreter, ports))
         };
-        Ok((Program(Arc::new((interpreter, ports.clone()))), ports))
+        let functions = program.functions.iter().map(prepare).collect::<Result<_>>()?;
+        self.function(
+            &Program { functions, index: 0 },
+            &program.function("main").unwrap_or(&program.functions[0]).name,
+        )
+    }
+
+    fn function(&self, Program { functions, .. }: &Program, name: &str) -> Result<(Program, Ports)> {
+        let index = functions.iter().position(|(known, ..)| known == name);
+        let index = index.ok_or_else(|| invalid!("the program has no function `{name}`"))?;
+        Ok((Program { functions: functions.clone(), index }, functions[index].2.clone()))
     }
 
     fn surface(&self, bytes: usize) -> Result<Memory> {
@@ -69,7 +86,7 @@ impl Engine for Simulator {
     }
 
     fn bind(&self, program: &Program, inputs: &[Memory], outputs: &[Memory]) -> Result<Request> {
-        let (_, ports) = &*program.0;
+        let (.., ports) = &program.functions[program.index];
         for (ports, surfaces) in [(&ports.inputs, inputs), (&ports.outputs, outputs)] {
             if ports.len() != surfaces.len() {
                 return Err(Error::system(format!(
@@ -92,7 +109,7 @@ impl Engine for Simulator {
     }
 
     fn evaluate(&self, request: &mut Request) -> Result<()> {
-        let (interpreter, ports) = &*request.program.0;
+        let (_, interpreter, ports) = &request.program.functions[request.program.index];
         let read = |(port, surface): (&Port, &Memory)| {
             surface.read(|bytes| port.layout.read(bytes, port.layout.width()))
         };

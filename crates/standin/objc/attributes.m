@@ -1,5 +1,4 @@
 // The `modelAttributes` of a loaded program.
-
 #import "standin.h"
 
 static NSNumber *number(size_t value) { return [NSNumber numberWithUnsignedLongLong:value]; }
@@ -17,33 +16,45 @@ static NSDictionary *live_entry(Port port, NSString *symbol) {
     return entry;
 }
 
-NSDictionary *model_attributes(const Program *program) {
-    NSMutableDictionary *procedure = [NSMutableDictionary dictionary];
-    NSMutableDictionary *description = [NSMutableDictionary dictionary];
-    NSMutableDictionary *status = [NSMutableDictionary dictionary];
-    for (Side side = Inputs; side <= Outputs; side++) {
-        NSMutableArray *names = [NSMutableArray array], *indices = [NSMutableArray array];
-        NSMutableArray *live = [NSMutableArray array];
-        size_t ports = standin_port_count(program, side);
-        // Each list has an order of its own, so that matching them by position goes wrong.
-        for (size_t symbol = 0; symbol < ports; symbol++) {
-            Port port = standin_port(program, side, symbol);
-            NSString *name = [NSString stringWithFormat:@"%s%s", port.name, side == Outputs ? "@output" : ""];
-            [names addObject:name];
-            [indices addObject:number((symbol + 1) % ports)];
-            [live insertObject:live_entry(port, name) atIndex:0];
-        }
-        NSString *word = side == Inputs ? @"Input" : @"Output";
-        [description setObject:names forKey:[NSString stringWithFormat:@"kANEFModel%@SymbolsArrayKey", word]];
-        [procedure setObject:indices forKey:[NSString stringWithFormat:@"ANEFModel%@SymbolIndexArray", word]];
-        [status setObject:live forKey:[NSString stringWithFormat:@"Live%@List", word]];
+// Each list has an order of its own, so that matching them by position goes wrong.
+static void describe_side(const Function *function, Side side, NSMutableArray *names,
+                          NSMutableDictionary *procedure, NSMutableDictionary *status) {
+    NSMutableArray *indices = [NSMutableArray array], *live = [NSMutableArray array];
+    size_t ports = standin_port_count(function, side);
+    for (size_t index = 0; index < ports; index++) {
+        Port port = standin_port(function, side, index);
+        NSString *name = [NSString stringWithFormat:@"%s%s", port.name, side == Outputs ? "@output" : ""];
+        [names addObject:name];
+        [indices addObject:number(standin_first_symbol(function, side) + (index + 1) % ports)];
+        [live insertObject:live_entry(port, name) atIndex:0];
     }
-    [status setObject:@"main" forKey:@"Name"];
-    [procedure setObject:number(0) forKey:@"ANEFModelProcedureID"];
-    [description setObject:[NSArray arrayWithObject:procedure] forKey:@"ANEFModelProcedures"];
-    [description setObject:[NSDictionary dictionaryWithObject:number(0) forKey:@"main"]
-                    forKey:@"kANEFModelProcedureNameToIDMapKey"];
-    NSArray *statuses = [NSArray arrayWithObject:status];
+    NSString *word = side == Inputs ? @"Input" : @"Output";
+    [procedure setObject:indices forKey:[NSString stringWithFormat:@"ANEFModel%@SymbolIndexArray", word]];
+    [status setObject:live forKey:[NSString stringWithFormat:@"Live%@List", word]];
+}
+
+NSDictionary *model_attributes(const Program *program) {
+    NSMutableArray *names[] = {[NSMutableArray array], [NSMutableArray array]};
+    NSMutableArray *procedures = [NSMutableArray array], *statuses = [NSMutableArray array];
+    NSMutableDictionary *numbers = [NSMutableDictionary dictionary];
+    for (size_t index = 0; index < standin_function_count(program); index++) {
+        const Function *function = standin_function(program, index);
+        NSString *name = [NSString stringWithUTF8String:standin_function_name(function)];
+        NSMutableDictionary *procedure = [NSMutableDictionary dictionary];
+        NSMutableDictionary *status = [NSMutableDictionary dictionary];
+        for (Side side = Inputs; side <= Outputs; side++)
+            describe_side(function, side, names[side], procedure, status);
+        [status setObject:name forKey:@"Name"];
+        [procedure setObject:number(index) forKey:@"ANEFModelProcedureID"];
+        [numbers setObject:number(index) forKey:name];
+        [procedures addObject:procedure];
+        [statuses insertObject:status atIndex:0];
+    }
+    NSDictionary *description = [NSDictionary
+        dictionaryWithObjectsAndKeys:names[Inputs], @"kANEFModelInputSymbolsArrayKey",
+                                     names[Outputs], @"kANEFModelOutputSymbolsArrayKey",
+                                     procedures, @"ANEFModelProcedures",
+                                     numbers, @"kANEFModelProcedureNameToIDMapKey", nil];
     return [NSDictionary
         dictionaryWithObjectsAndKeys:description, @"ANEFModelDescription",
                                      statuses, @"NetworkStatusList", nil];

@@ -6,7 +6,9 @@
 static const char *const FAULTS[] = {
     "no-engine",      "intel",          "rosetta",        "old-macos",    "missing-selector",
     "changed-type",   "reject-compile", "stale-cache",    "no-resources", "overlapping-rows",
-    "evaluate-fails", "silent-failure", "exception",      "wrong-result",
+    "evaluate-fails", "silent-failure", "exception",      "wrong-result", "missing-class",
+    "no-runtime",     "code-10",        "code-22",        "lost-handler", "swapped-ports",
+    "skewed-rows",    "noisy",          "no-energy",      "no-ioreport",  "killed",
 };
 static const char *const COUNTED[CounterCount] = {"objects", "surfaces", "loaded programs"};
 enum { FailedAudit = 70 };
@@ -57,6 +59,13 @@ void require_pool(void) {
     if (![NSAutoreleasePool currentPool]) record("a call was made without pool");
 }
 
+void require_call(unsigned int qos, NSDictionary *options, NSError **error) {
+    require_pool();
+    require(qos == 21, @"the QoS must be 21, not %u", qos);
+    require(error && !*error, @"the error slot must be given, and hold nil");
+    require([options isKindOfClass:[NSDictionary class]], @"the options must be a dictionary, never nil");
+}
+
 // Foundation only logs to report misuse, such as an autorelease without a pool or a message to a zombie.
 static void record_foundation_log(NSString *message) { complain(@"%@", message); }
 
@@ -87,7 +96,9 @@ __attribute__((constructor)) static void start_audit(void) {
 }
 
 __attribute__((destructor)) static void finish_audit(void) {
-    for (Counter counter = 0; counter < CounterCount; counter++) {
+    await_handlers();
+    // What a lost request holds must never be freed.
+    for (Counter counter = 0; counter < CounterCount && !fault("lost-handler"); counter++) {
         char message[64];
         snprintf(message, sizeof message, "leaked %s: %ld", COUNTED[counter], standin_live(counter));
         if (standin_live(counter) != 0) record(message);

@@ -3,7 +3,7 @@
 #import "standin.h"
 
 // FNV-1a, padded to the length of the SHA-256 that Apple uses.
-static NSString *digest(NSData *data) {
+NSString *digest(NSData *data) {
     const uint8_t *bytes = [data bytes];
     unsigned long long hash = 0xcbf29ce484222325;
     for (size_t i = 0, length = [data length]; i < length; i++) hash = (hash ^ bytes[i]) * 0x100000001b3;

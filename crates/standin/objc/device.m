@@ -23,6 +23,10 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
         const char *version = fault("old-macos") ? "14.7.1" : "15.0";
         return answer(version, strlen(version) + 1, buffer, capacity);
     }
+    if (strcmp(name, "kern.osversion") == 0) {
+        const char *build = getenv("STANDIN_BUILD") ?: "24A335";
+        return answer(build, strlen(build) + 1, buffer, capacity);
+    }
     // An Intel Mac has neither of the flags.
     if (fault("intel")) return -1;
     int yes = 1, translated = fault("rosetta");
@@ -40,6 +44,15 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
     return !fault("no-engine");
 }
 
++ (NSString *)aneArchitectureType {
+    return fault("no-engine") ? nil : @"h16g";
+}
++ (unsigned int)numANEs {
+    return 1;
+}
++ (unsigned int)numANECores {
+    return fault("no-engine") ? 2 : 16;
+}
 + (BOOL)isVirtualMachine {
     require_pool();
     return fault("no-engine");

@@ -41,6 +41,24 @@ static BOOL driver_error(NSError **error, int status) {
     return engine_error(error, 8, description);
 }
 
+void *_Block_copy(const void *block);
+void _Block_release(const void *block);
+
+// Faults that give plausible numbers and no error.
+static void spoil(uint8_t *memory, Port port) {
+    for (size_t byte = 1; fault("wrong-result") && byte < port.bytes; byte += 2) memory[byte] ^= 0x80;
+    // Each row but the first starts one element late.
+    size_t row = port.strides[3];
+    for (size_t start = row; fault("skewed-rows") && start < port.bytes; start += row)
+        memmove(memory + start + 2, memory + start, row - 2);
+}
+
+static void swap_last_two(void **memory, size_t count) {
+    void *last = memory[count - 1];
+    memory[count - 1] = memory[count - 2];
+    memory[count - 2] = last;
+}
+
 @implementation _ANERequest
 + (id)requestWithInputs:(NSArray *)inputs
            inputIndices:(NSArray *)inputIndices
@@ -64,7 +82,41 @@ static BOOL driver_error(NSError **error, int status) {
     return request;
 }
 
++ (id)requestWithInputs:(NSArray *)inputs
+           inputIndices:(NSArray *)inputIndices
+                outputs:(NSArray *)outputs
+          outputIndices:(NSArray *)outputIndices
+          weightsBuffer:(id)weightsBuffer
+              perfStats:(NSArray *)perfStats
+         procedureIndex:(NSNumber *)procedureIndex
+           sharedEvents:(id)sharedEvents
+      transactionHandle:(NSNumber *)transactionHandle {
+    require([sharedEvents isKindOfClass:NSClassFromString(@"_ANESharedEvents")] && !transactionHandle,
+            @"the events must be _ANESharedEvents, with no transaction");
+    _ANERequest *request = [self requestWithInputs:inputs
+                                      inputIndices:inputIndices
+                                           outputs:outputs
+                                     outputIndices:outputIndices
+                                     weightsBuffer:weightsBuffer
+                                         perfStats:perfStats
+                                    procedureIndex:procedureIndex];
+    request->events = [sharedEvents retain];
+    return request;
+}
+
+- (void)setCompletionHandler:(void *)block {
+    require(block && !handler, @"a request takes one handler");
+    handler = _Block_copy(block);
+}
+
+- (id)perfStats {
+    return statistics;
+}
+
 - (void)dealloc {
+    if (handler) _Block_release(handler);
+    [events release];
+    [statistics release];
     for (Side side = Inputs; side <= Outputs; side++) {
         [objects[side] release];
         [symbols[side] release];
@@ -82,15 +134,15 @@ static BOOL driver_error(NSError **error, int status) {
 }
 
 // Puts one side's surfaces in symbol order, and returns the driver's status.
-- (int)arrange:(IOSurfaceRef *)surfaces side:(Side)side program:(const Program *)program {
-    size_t ports = standin_port_count(program, side), previous_size = 0;
-    if ([objects[side] count] != ports || [procedure intValue] != 0) return WrongSymbols;
+- (int)arrange:(IOSurfaceRef *)surfaces side:(Side)side function:(const Function *)function {
+    size_t ports = standin_port_count(function, side), previous_size = 0;
+    if ([objects[side] count] != ports) return WrongSymbols;
     for (size_t i = 0; i < ports; i++) {
-        size_t symbol = [[symbols[side] objectAtIndex:i] unsignedLongLongValue];
+        size_t symbol = [[symbols[side] objectAtIndex:i] longLongValue] - standin_first_symbol(function, side);
         if (symbol >= ports || surfaces[symbol]) return WrongSymbols;
         surfaces[symbol] = ((_ANEIOSurfaceObject *)[objects[side] objectAtIndex:i])->surface;
         size_t size = IOSurfaceGetAllocSize(surfaces[symbol]);
-        if (size < standin_port(program, side, symbol).bytes) return WrongSize;
+        if (size < standin_port(function, side, symbol).bytes) return WrongSize;
         if (has_harsh_ports() && (size < SmallestSurface || (i > 0 && size != previous_size)))
             return WrongSize;
         previous_size = size;
@@ -98,29 +150,29 @@ static BOOL driver_error(NSError **error, int status) {
     return 0;
 }
 
-- (BOOL)runProgram:(const Program *)program error:(NSError **)error {
-    if (![self validate] || fault("silent-failure")) return NO;
+- (BOOL)runProgram:(const Program *)program isFaulty:(BOOL)isFaulty error:(NSError **)error {
     if (fault("evaluate-fails")) return driver_error(error, WrongSize);
+    if ([procedure longLongValue] >= standin_function_count(program)) return driver_error(error, WrongSymbols);
+    const Function *function = standin_function(program, [procedure intValue]);
 
     // The inputs, then the outputs.
     IOSurfaceRef surfaces[2 * MostPorts] = {0};
     void *memory[2 * MostPorts];
     size_t inputs = [objects[Inputs] count], ports = inputs + [objects[Outputs] count];
-    int status = [self arrange:surfaces side:Inputs program:program]
-                     ?: [self arrange:surfaces + inputs side:Outputs program:program];
+    int status = [self arrange:surfaces side:Inputs function:function]
+                     ?: [self arrange:surfaces + inputs side:Outputs function:function];
     if (status) return driver_error(error, status);
     for (size_t output = inputs; output < ports; output++)
         for (size_t other = 0; other < output; other++)
-            require(surfaces[other] != surfaces[output], @"an output shares its surface with another port");
+            if (surfaces[other] == surfaces[output]) return driver_error(error, WrongSymbols);
 
     size_t begun = 0;
     while (begun < ports && (memory[begun] = begin_engine_access(surfaces[begun]))) begun++;
     char message[MessageSize];
-    BOOL succeeded = begun == ports && standin_evaluate(program, memory, memory + inputs, message);
-    // Flipping the sign of every fp16 element keeps the numbers plausible.
-    for (size_t output = inputs; succeeded && fault("wrong-result") && output < ports; output++)
-        for (size_t byte = 1; byte < standin_port(program, Outputs, output - inputs).bytes; byte += 2)
-            ((uint8_t *)memory[output])[byte] ^= 0x80;
+    if (isFaulty && fault("swapped-ports") && has_harsh_ports() && inputs > 1) swap_last_two(memory, inputs);
+    BOOL succeeded = begun == ports && standin_evaluate(function, memory, memory + inputs, message);
+    for (size_t output = inputs; succeeded && isFaulty && output < ports; output++)
+        spoil(memory[output], standin_port(function, Outputs, output - inputs));
     for (size_t port = 0; port < begun; port++) end_engine_access(surfaces[port]);
 
     require(begun == ports, @"a program was evaluated while one of its surfaces was locked");

@@ -22,6 +22,9 @@ const char *__wrap_method_getTypeEncoding(Method method) {
     if (strcmp(name, "initWithBytes:length:encoding:") == 0) return "@@:^vQi";
     if (strcmp(name, "lengthOfBytesUsingEncoding:") == 0) return "Q@:i";
 
+    // GCC has no blocks.
+    if (strcmp(name, "setCompletionHandler:") == 0) return "v@:@?";
+
     // GCC puts the `r` of a pointer to const after the `^`.
     const char *encoding = __real_method_getTypeEncoding(method);
     if (!strstr(encoding, "^r")) return encoding;
@@ -30,4 +33,14 @@ const char *__wrap_method_getTypeEncoding(Method method) {
     for (char *found; (found = strstr(respelt, "^r"));) memmove(found + 1, found + 2, strlen(found + 1));
     // The selector table keeps one copy of each string for good.
     return sel_getName(sel_registerName(respelt));
+}
+
+Class __real_objc_getClass(const char *name);
+
+// A class cannot be taken away again, so the faults that remove one hide it from the binding.
+Class __wrap_objc_getClass(const char *name) {
+    const char *fault = getenv("STANDIN_FAULT") ?: "";
+    bool hides_both = strcmp(fault, "no-runtime") == 0, hides_first = strcmp(fault, "missing-class") == 0;
+    if ((hides_both || hides_first) && strcmp(name, "_ANEInMemoryModel") == 0) return Nil;
+    return hides_both && strcmp(name, "_ANEClient") == 0 ? Nil : __real_objc_getClass(name);
 }

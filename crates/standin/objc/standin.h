@@ -13,6 +13,8 @@ void complain(NSString *format, ...);
 // Unless the condition holds, complains and raises an exception.
 void require(BOOL condition, NSString *format, ...);
 void require_pool(void);
+// Checks what every call into the runtime has.
+void require_call(unsigned int qos, NSDictionary *options, NSError **error);
 
 typedef enum { LiveObjects, LiveSurfaces, LoadedPrograms, CounterCount } Counter;
 void count(Counter counter, long change);
@@ -32,9 +34,10 @@ void CFRelease(IOSurfaceRef surface);
 void *begin_engine_access(IOSurfaceRef surface);
 void end_engine_access(IOSurfaceRef surface);
 
-// The simulator, from src/lib.rs. Ports are numbered by symbol index.
+// The simulator, from src/lib.rs. A function's ports are in the order of their symbols.
 
 typedef struct Program Program;
+typedef struct Function Function;
 typedef enum { Inputs, Outputs } Side;
 typedef struct {
     const char *name, *type;
@@ -42,12 +45,17 @@ typedef struct {
 } Port;
 enum { MessageSize = 1024 };
 
-Program *standin_compile(const char *chip, size_t row_alignment, const void *text, size_t text_length,
-                         const void *weights, size_t weights_length, char *message);
+Program *standin_compile(const char *chip, size_t row_alignment, bool is_noisy, const void *text,
+                         size_t text_length, const void *weights, size_t weights_length, char *message);
 void standin_free(Program *program);
-size_t standin_port_count(const Program *program, Side side);
-Port standin_port(const Program *program, Side side, size_t symbol);
-bool standin_evaluate(const Program *program, void *const *inputs, void *const *outputs, char *message);
+size_t standin_function_count(const Program *program);
+const Function *standin_function(const Program *program, size_t index);
+const char *standin_function_name(const Function *function);
+// Symbols are counted over all functions.
+size_t standin_first_symbol(const Function *function, Side side);
+size_t standin_port_count(const Function *function, Side side);
+Port standin_port(const Function *function, Side side, size_t port);
+bool standin_evaluate(const Function *function, void *const *inputs, void *const *outputs, char *message);
 
 // device.m
 
@@ -61,6 +69,7 @@ BOOL engine_error(NSError **slot, NSInteger code, NSString *description);
 NSDictionary *model_attributes(const Program *program);
 
 // descriptor.m
+NSString *digest(NSData *data);
 
 @interface _ANEInMemoryModelDescriptor : StandinObject {
 @public
@@ -70,10 +79,43 @@ NSDictionary *model_attributes(const Program *program);
 @end
 
 // request.m
-
 @interface _ANERequest : StandinObject {
     NSArray *objects[2], *symbols[2];
     NSNumber *procedure;
+  @public
+    id events, statistics;
+    void *handler;
 }
-- (BOOL)runProgram:(const Program *)program error:(NSError **)error;
+- (BOOL)validate;
+- (BOOL)runProgram:(const Program *)program isFaulty:(BOOL)isFaulty error:(NSError **)error;
 @end
+
+// daemon.m
+enum { QueueDepth = 127 };
+BOOL is_cached(NSString *key);
+void purge(NSString *key);
+BOOL compile_program(NSString *key, NSData *text, NSData *weights, NSError **error);
+
+@interface LoadedProgram : StandinObject {
+    BOOL is_unloaded, is_faulty;
+  @public
+    Program *program;
+    long evaluations, slots;
+}
++ (LoadedProgram *)withText:(NSData *)text weights:(NSData *)weights error:(NSError **)error;
+- (BOOL)evaluate:(_ANERequest *)request error:(NSError **)error;
+- (BOOL)run:(_ANERequest *)request error:(NSError **)error;
+- (void)unload;
+@end
+
+// queue.m
+// Runs the request on another thread, and then calls its handler.
+BOOL enqueue(LoadedProgram *program, _ANERequest *request);
+void await_handlers(void);
+
+// events.m
+void await_events(id events);
+void signal_events(id events);
+
+// power.m
+void draw_power(void);

@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char};
 use anekit_mil::device::Source;
 use anekit_mil::{Bytes, Result};
 
-use program::Program;
+use program::{Function, Program};
 
 type Message = [u8; 1024];
 
@@ -38,6 +38,7 @@ pub struct Port {
 pub unsafe extern "C" fn standin_compile(
     chip: *const c_char,
     row_alignment: usize,
+    is_noisy: bool,
     text: *const u8,
     text_length: usize,
     weights: *const u8,
@@ -53,21 +54,41 @@ pub unsafe extern "C" fn standin_compile(
     let source = Source { text, weights: Bytes::new(copy(weights, weights_length)) };
     // SAFETY: the caller vouches for the string.
     let chip = unsafe { CStr::from_ptr(chip) }.to_string_lossy();
-    report(Program::compile(&chip, row_alignment, &source), message).map(Box::new)
+    report(Program::compile(&chip, row_alignment, is_noisy, &source), message).map(Box::new)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn standin_free(_: Box<Program>) {}
 
 #[unsafe(no_mangle)]
-pub extern "C" fn standin_port_count(program: &Program, side: Side) -> usize {
-    program.symbols(side).len()
+pub extern "C" fn standin_function_count(program: &Program) -> usize {
+    program.0.len()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn standin_function(program: &Program, index: usize) -> &Function {
+    &program.0[index]
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn standin_function_name(function: &Function) -> *const c_char {
+    function.name.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn standin_first_symbol(function: &Function, side: Side) -> usize {
+    function.first_symbols[side as usize]
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn standin_port_count(function: &Function, side: Side) -> usize {
+    function.symbols(side).len()
 }
 
 /// The strings live as long as the program.
 #[unsafe(no_mangle)]
-pub extern "C" fn standin_port(program: &Program, side: Side, symbol: usize) -> Port {
-    let symbol = &program.symbols(side)[symbol];
+pub extern "C" fn standin_port(function: &Function, side: Side, symbol: usize) -> Port {
+    let symbol = &function.symbols(side)[symbol];
     let layout = symbol.reported;
     Port {
         name: symbol.name.as_ptr(),
@@ -85,12 +106,12 @@ pub extern "C" fn standin_port(program: &Program, side: Side, symbol: usize) -> 
 /// Each list must hold the memory of every port in symbol order. No output may overlap another port.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn standin_evaluate(
-    program: &Program,
+    function: &Function,
     inputs: *const *const u8,
     outputs: *const *mut u8,
     message: &mut Message,
 ) -> bool {
-    let sizes = |side| program.symbols(side).iter().map(|symbol| symbol.reported.bytes()).enumerate();
+    let sizes = |side| function.symbols(side).iter().map(|symbol| symbol.reported.bytes()).enumerate();
     // SAFETY: the caller vouches for the lists and the memory.
     let (inputs, mut outputs): (Vec<_>, Vec<_>) = unsafe {
         (
@@ -102,7 +123,7 @@ pub unsafe extern "C" fn standin_evaluate(
                 .collect(),
         )
     };
-    report(program.evaluate(&inputs, &mut outputs), message).is_some()
+    report(function.evaluate(&inputs, &mut outputs), message).is_some()
 }
 
 fn report<T>(result: Result<T>, message: &mut Message) -> Option<T> {

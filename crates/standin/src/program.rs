@@ -14,7 +14,12 @@ use crate::Side;
 /// As fp16 this is a NaN, and as fp32 it is over 10^37, so padding that is read as data shows.
 const GARBAGE: u8 = 0x7e;
 
-pub struct Program {
+pub struct Program(pub Vec<Function>);
+
+pub struct Function {
+    pub name: CString,
+    /// The index of its first input and of its first output, counted over all functions.
+    pub first_symbols: [usize; 2],
     /// The lock also keeps two evaluations off the simulator's surfaces.
     machine: Mutex<(Simulator, <Simulator as Engine>::Request)>,
     inputs: Vec<Symbol>,
@@ -30,11 +35,33 @@ pub struct Symbol {
 }
 
 impl Program {
-    pub fn compile(chip: &str, row_alignment: usize, source: &Source) -> Result<Self> {
+    pub fn compile(chip: &str, row_alignment: usize, is_noisy: bool, source: &Source) -> Result<Self> {
         let chip: Chip = chip.parse().map_err(|error| invalid!("STANDIN_CHIP: {error}"))?;
         ensure!(row_alignment > 0, "STANDIN_ROW_ALIGNMENT must be a number of bytes");
         let simulator = Simulator::new(chip, Threads::new(1));
-        let (program, ports) = simulator.load(source)?;
+        let simulator = if is_noisy { simulator.with_noise(0x57a9d1) } else { simulator };
+        let (program, _) = simulator.load(source)?;
+        let (mut functions, mut first_symbols) = (Vec::new(), [0, 0]);
+        for declared in anekit_mil::text::parse(&source.text)?.functions.iter().rev() {
+            let function =
+                Function::new(simulator.clone(), &program, declared, row_alignment, first_symbols)?;
+            first_symbols =
+                [first_symbols[0] + function.inputs.len(), first_symbols[1] + function.outputs.len()];
+            functions.push(function);
+        }
+        Ok(Self(functions))
+    }
+}
+
+impl Function {
+    fn new(
+        simulator: Simulator,
+        program: &<Simulator as Engine>::Program,
+        declared: &anekit_mil::Function,
+        row_alignment: usize,
+        first_symbols: [usize; 2],
+    ) -> Result<Self> {
+        let (program, ports) = simulator.function(program, &declared.name)?;
 
         // One size for all, so that only the stand-in's own rules on sizes apply.
         let size = ports
@@ -51,14 +78,12 @@ impl Program {
             |symbols: &[Symbol]| symbols.iter().map(|symbol| symbol.surface.clone()).collect::<Vec<_>>();
         let request = simulator.bind(&program, &surfaces(&inputs), &surfaces(&outputs))?;
 
-        let parsed = anekit_mil::text::parse(&source.text)?;
-        let main =
-            parsed.function("main").ok_or_else(|| invalid!("the stand-in needs a function named main"))?;
         let names =
-            |values: &[ValueId]| values.iter().map(|value| &*main.values[value.0].name).collect::<Vec<_>>();
-        scramble(&mut inputs, &names(&main.body.inputs));
-        scramble(&mut outputs, &names(&main.body.outputs));
-        Ok(Self { machine: Mutex::new((simulator, request)), inputs, outputs })
+            |values: &[ValueId]| values.iter().map(|&value| &*declared[value].name).collect::<Vec<_>>();
+        scramble(&mut inputs, &names(&declared.body.inputs));
+        scramble(&mut outputs, &names(&declared.body.outputs));
+        let name = CString::new(declared.name.as_str()).expect("MIL names hold no NUL");
+        Ok(Self { name, first_symbols, machine: Mutex::new((simulator, request)), inputs, outputs })
     }
 
     pub fn symbols(&self, side: Side) -> &[Symbol] {

@@ -1,23 +1,26 @@
 //! Chooses a device and loads plans onto it. Everything above the [`Engine`](anekit_mil::device::Engine)
 //! trait is shared by `ane` and `sim`.
 
+pub mod any;
 mod assignment;
+pub mod first_run;
+pub mod loader;
+mod rejection;
 mod runner;
 mod self_check;
 mod slot;
 mod transfers;
 
-use anekit_apple::NeuralEngine;
-use anekit_compiler::{Chip, Plan};
+use anekit_apple::{NeuralEngine, Route, Settings};
+use anekit_compiler::Chip;
 use anekit_cpu::{Cpu, Threads};
-use anekit_mil::{Error, Result, ensure};
-use anekit_sim::Simulator;
-
+use anekit_mil::{Error, ErrorKind, Result};
+use loader::Loader;
 pub use runner::Run;
 use runner::Runner;
 
 use crate::job::Job;
-use crate::{Device, Event, Options, PlanSummary};
+use crate::{Device, Options, PlanSummary, Runtime};
 
 pub struct Target {
     pub cpu: Cpu,
@@ -33,7 +36,7 @@ enum Kind {
 
 /// This Mac's chip; for one that we do not know, the strictest.
 fn own_chip(options: &Options) -> Option<Chip> {
-    let name = anekit_apple::chip_name().filter(|name| name.starts_with("Apple"))?;
+    let name = anekit_apple::mac().chip.filter(|name| name.starts_with("Apple"))?;
     Some(name.parse().unwrap_or_else(|_| {
         options.note(format!("{name} is a chip that anekit does not know, so it gets the strictest rules"));
         Chip::STRICTEST
@@ -44,6 +47,21 @@ pub fn chosen_chip(options: &Options) -> Chip {
     options.chip.map(|chip| chip.0).or_else(|| own_chip(options)).unwrap_or(Chip::DEFAULT)
 }
 
+pub fn settings(options: &Options) -> Settings {
+    let route = match options.runtime {
+        Runtime::Auto => None,
+        Runtime::InMemory => Some(Route::InMemory),
+        Runtime::Client => Some(Route::Client),
+    };
+    Settings { route, hardware_time: options.hardware_time, ..Settings::default() }
+}
+
+fn note_detour(engine: &NeuralEngine, options: &Options) {
+    if let Some(reason) = engine.take_detour() {
+        options.note(format!("using the client runtime in place of the in-memory one: {reason}"));
+    }
+}
+
 impl Target {
     pub fn choose(options: &Options) -> Result<Self> {
         options.validate()?;
@@ -51,7 +69,8 @@ impl Target {
             options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
         );
         let cpu = Cpu::new(threads.clone());
-        let open = || NeuralEngine::open().and_then(|engine| self_check::run(&engine, &cpu).and(Ok(engine)));
+        anekit_apple::Limits::current()?;
+        let open = || Self::open_checked(options);
         let kind = match options.device {
             Device::Cpu => Kind::Cpu,
             Device::Sim => Kind::Sim,
@@ -72,6 +91,14 @@ impl Target {
         Ok(Self { cpu, threads, kind })
     }
 
+    /// Opens the Neural Engine, which must pass its self-check.
+    pub fn open_checked(options: &Options) -> Result<NeuralEngine> {
+        let engine = NeuralEngine::open(settings(options))?;
+        self_check::run(&engine, &Cpu::new(Threads::new(1)))?;
+        note_detour(&engine, options);
+        Ok(engine)
+    }
+
     pub fn device(&self) -> Device {
         match self.kind {
             Kind::Cpu => Device::Cpu,
@@ -90,36 +117,27 @@ impl Target {
         if let Kind::Cpu = self.kind {
             return Ok(None);
         }
-        match job()
-            .and_then(|job| job.plan(chosen_chip(options), options))
-            .and_then(|plan| Ok((self.runner(&plan, options)?, PlanSummary::of(&plan))))
-        {
+        let load = |job: Job| {
+            let chip = if let Job::Planned(plan) = &job { Some(plan.chip) } else { None };
+            let loader = Loader::new(self.neural_engine(), chip, &self.threads, options)?;
+            let (plan, programs) = loader.job(&job)?;
+            let runner: Box<dyn Run> = Box::new(Runner::new(loader.engine, &self.cpu, &plan, programs)?);
+            Ok((runner, PlanSummary::of(&plan)))
+        };
+        match job().and_then(load) {
             Err(reason) if options.device == Device::Auto => {
                 options.note(format!("using cpu instead: {reason}"));
                 self.kind = Kind::Cpu;
                 Ok(None)
             }
+            Err(reason) if options.device == Device::Ane && reason.kind() == ErrorKind::System => {
+                Err(Error::system(format!("{reason}; --device cpu runs without the engine")))
+            }
             loaded => loaded.map(Some),
         }
     }
 
-    fn runner(&self, plan: &Plan, options: &Options) -> Result<Box<dyn Run>> {
-        let progress = |done| options.emit(Event::Compile { done, total: plan.programs.len() });
-        let Kind::Ane(engine) = &self.kind else {
-            return Ok(Box::new(Runner::new(
-                Simulator::new(plan.chip, self.threads.clone()),
-                &self.cpu,
-                plan,
-                progress,
-            )?));
-        };
-        // Newer chips accept forms that give wrong numbers on older ones.
-        let own = own_chip(&Options::new()).unwrap_or(plan.chip);
-        ensure!(
-            plan.chip.generation() <= own.generation(),
-            "the plan is for an {}, but this Mac needs one for an {own}; compile with --chip {own}",
-            plan.chip
-        );
-        Ok(Box::new(Runner::new(engine.clone(), &self.cpu, plan, progress)?))
+    pub fn neural_engine(&self) -> Option<NeuralEngine> {
+        if let Kind::Ane(engine) = &self.kind { Some(engine.clone()) } else { None }
     }
 }

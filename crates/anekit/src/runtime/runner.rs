@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use anekit_compiler::Plan;
 use anekit_compiler::plan::{Entry, Step, View};
 use anekit_cpu::{Cpu, Executable, States};
-use anekit_mil::device::{Engine, Surface};
-use anekit_mil::{Context, Result, Tensor, ensure, invalid};
+use anekit_mil::device::{Engine, Ports, Surface};
+use anekit_mil::{Result, Tensor, ensure, invalid};
 
 use super::assignment::Assignment;
 use super::slot::Slot;
@@ -53,15 +53,13 @@ enum Stage<R> {
 }
 
 impl<E: Engine> Runner<E> {
-    pub fn new(engine: E, cpu: &Cpu, plan: &Plan, progress: impl Fn(usize)) -> Result<Self> {
-        let mut programs = Vec::new();
-        for (index, source) in plan.programs.iter().enumerate() {
-            progress(index);
-            programs.push(
-                engine.load(source).at(|| format!("program {} of {}", index + 1, plan.programs.len()))?,
-            );
-        }
-        progress(programs.len());
+    /// Loads the programs too, without the cache or any check.
+    pub fn load(engine: E, cpu: &Cpu, plan: &Plan) -> Result<Self> {
+        let programs = plan.programs.iter().map(|source| engine.load(source)).collect::<Result<_>>()?;
+        Self::new(engine, cpu, plan, programs)
+    }
+
+    pub fn new(engine: E, cpu: &Cpu, plan: &Plan, programs: Vec<(E::Program, Ports)>) -> Result<Self> {
         let assignment = Assignment::new(plan, &programs.iter().map(|(_, ports)| ports).collect::<Vec<_>>())?;
         let sizes = assignment.sizes();
         let slot = |((binding, layout), size)| Slot::new(engine.surface(size)?, layout, binding);

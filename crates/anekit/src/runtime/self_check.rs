@@ -1,7 +1,7 @@
 //! Before the Neural Engine is trusted, it must get one small program right.
 //!
 //! The program has weights, several ports and padded rows, so a misread weight file, swapped ports or a
-//! wrong stride all show. It says nothing of how a particular model's programs will compile.
+//! wrong stride all show. So a broken engine is told apart from a rejected op before any search for one.
 
 use anekit_compiler::{Chip, PlanOptions};
 use anekit_cpu::{Cpu, States};
@@ -32,7 +32,7 @@ pub fn run(engine: &(impl Engine + Clone), cpu: &Cpu) -> Result<()> {
     let options = PlanOptions { force_engine: true, ..PlanOptions::new(Chip::STRICTEST) };
     let plan = anekit_compiler::plan(std::slice::from_ref(&function), &options)?;
     let on_engine =
-        Runner::new(engine.clone(), cpu, &plan, |_| {}).and_then(|mut runner| runner.run("main", &inputs));
+        Runner::load(engine.clone(), cpu, &plan).and_then(|mut runner| runner.run("main", &inputs));
     let actual = on_engine.at(|| "the Neural Engine failed its self-check")?;
     for (actual, expected) in actual.iter().zip(cpu.prepare(function)?.run(&inputs, &mut States::default())?)
     {

@@ -1,7 +1,7 @@
 //! The public API, on `cpu` and `sim`.
 
 mod adapters;
-mod cache;
+
 mod compiled;
 mod compressed;
 mod coreml;
@@ -12,6 +12,7 @@ mod language;
 mod lowering;
 mod onnx;
 mod range;
+mod samples;
 mod training;
 mod verify;
 

@@ -1,6 +1,6 @@
 //! Failed calls: the whole `NSError` chain, and its likely cause in plain words.
 
-use anekit_mil::Error;
+use anekit_mil::{Error, Fault, Result};
 use objc2::rc::Retained;
 use objc2_foundation::{NSError, NSUnderlyingErrorKey};
 
@@ -12,12 +12,6 @@ const NO_RESOURCES: isize = 54;
 /// Ends a chain that leads back to itself.
 const LONGEST_CHAIN: usize = 16;
 
-pub struct Failure {
-    pub error: Error,
-    /// The engine is full, which compiling again cannot cure.
-    pub lacks_resources: bool,
-}
-
 struct Link {
     domain: String,
     code: isize,
@@ -25,19 +19,36 @@ struct Link {
 }
 
 /// Sends a message that answers `BOOL` and may leave an error. Only the `BOOL` says whether it worked.
-pub fn attempt(action: &str, send: impl FnOnce(ErrorSlot) -> bool) -> Result<(), Failure> {
-    let mut lacks_resources = false;
-    let outcome = pool::call(action, || {
+pub fn attempt(action: &str, send: impl FnOnce(ErrorSlot) -> bool) -> Result<()> {
+    pool::call(action, || {
         let mut error = std::ptr::null_mut();
-        if send(&mut error) {
-            return Ok(());
-        }
         // SAFETY: the slot is still nil, or holds an error that lives as long as this pool.
-        let chain = chain(unsafe { Retained::retain(error) });
-        lacks_resources = chain.iter().any(|link| link.domain == ENGINE && link.code == NO_RESOURCES);
-        Err(Error::system(describe(action, &chain)))
-    });
-    outcome.map_err(|error| Failure { error, lacks_resources })
+        if send(&mut error) { Ok(()) } else { Err(unsafe { explain(action, error) }) }
+    })
+}
+
+/// # Safety
+///
+/// `error` must be nil or alive, and an autorelease pool in place.
+pub unsafe fn explain(action: &str, error: *mut NSError) -> Error {
+    // SAFETY: the caller vouches for the pointer.
+    let chain = chain(unsafe { Retained::retain(error) });
+    Error::system(describe(action, &chain))
+        .with_fault(chain.iter().rev().find_map(fault).filter(|_| !chain.iter().any(lacks_space)))
+}
+
+fn fault(link: &Link) -> Option<Fault> {
+    let says = |words| link.description.contains(words);
+    match (link.domain == ENGINE).then_some(link.code) {
+        Some(NO_RESOURCES) => Some(Fault::Full),
+        Some(10) => Some(Fault::BadBundle),
+        Some(4 | 6) => Some(Fault::Rejected),
+        // A program can also make the compiler crash.
+        _ => ["InvalidMILProgram", "CompilationFailure", "ANECCompile", "ANECompilerService"]
+            .into_iter()
+            .any(says)
+            .then_some(Fault::Rejected),
+    }
 }
 
 fn chain(outermost: Option<Retained<NSError>>) -> Vec<Link> {
@@ -70,6 +81,12 @@ fn describe(action: &str, chain: &[Link]) -> String {
         Some(cause) => format!("cannot {action}: {cause}. Apple's runtime said: {report}"),
         None => format!("cannot {action}: Apple's runtime failed for a reason we do not know: {report}"),
     }
+}
+
+fn lacks_space(link: &Link) -> bool {
+    ["No space left", "Failed to allocate memory for file"]
+        .iter()
+        .any(|words| link.description.contains(words))
 }
 
 /// Codes come first, because the wording changes between versions of macOS.
@@ -106,7 +123,7 @@ fn likely_cause(link: &Link) -> Option<&'static str> {
         _ if says("CompilationFailure") => {
             "Apple's compiler cannot fit the program to this chip; use fewer layers or ops per program"
         }
-        _ if says("No space left") || says("Failed to allocate memory for file") => {
+        _ if lacks_space(link) => {
             "the disk is full, or too many programs are compiling at once; free some space and try again"
         }
         _ if says("ANECompilerService") => "Apple's compiler crashed; wait 15 seconds and try again",

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use anekit_mil::{Error, Result};
 
 use super::library::Library;
+use crate::Mac;
 
 /// No public project has confirmed a run on anything older.
 const OLDEST_MACOS: u32 = 15;
@@ -46,9 +47,13 @@ impl Kernel {
     }
 }
 
-/// This Mac's processor name, such as "Apple M4 Pro".
-pub fn chip_name() -> Option<String> {
-    Kernel::open().ok()?.text(c"machdep.cpu.brand_string")
+pub fn mac() -> Mac {
+    let Ok(kernel) = Kernel::open() else { return Mac::default() };
+    Mac {
+        chip: kernel.text(c"machdep.cpu.brand_string"),
+        os_version: kernel.text(c"kern.osproductversion"),
+        os_build: kernel.text(c"kern.osversion"),
+    }
 }
 
 /// Refuses the Macs on which the private runtime is not known to work.

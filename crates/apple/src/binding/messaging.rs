@@ -5,9 +5,12 @@ use std::ffi::CString;
 
 use anekit_mil::{Error, Result};
 use objc2::Message;
-use objc2::encode::EncodeReturn;
+use objc2::encode::{EncodeArguments, EncodeReturn};
 use objc2::rc::Retained;
 use objc2::runtime::{AnyClass, Bool, Sel, VerificationError};
+
+use super::classes::OPTIONAL;
+use crate::SelectorCheck;
 
 pub struct Class {
     pub name: &'static str,
@@ -18,6 +21,12 @@ pub struct Class {
 pub struct Method {
     pub selector: fn() -> Sel,
     pub verify: fn(&AnyClass, Sel) -> Result<(), VerificationError>,
+    pub encoding: fn() -> String,
+}
+
+pub fn encoding<A: EncodeArguments, R: EncodeReturn>() -> String {
+    let arguments: Vec<_> = A::ENCODINGS.iter().map(ToString::to_string).collect();
+    format!("{} ({})", R::ENCODING_RETURN, arguments.join(", "))
 }
 
 /// A Rust type for what a method returns.
@@ -38,6 +47,19 @@ impl Returned for bool {
         raw.as_bool()
     }
 }
+
+macro_rules! returned_as_is {
+($($ty:ty),+) => {
+        $(impl Returned for $ty {
+            type Raw = Self;
+
+            unsafe fn from_raw(raw: Self) -> Self {
+                raw
+            }
+        })+
+};
+}
+returned_as_is!((), i8, u32, u64);
 
 impl<T: Message> Returned for Option<Retained<T>> {
     type Raw = *mut T;
@@ -69,10 +91,12 @@ macro_rules! private_class {
                 class_methods: &[$(Method {
                     selector: || objc2::sel!($($class_selector)+),
                     verify: AnyClass::verify_sel::<($($parameter_type,)*), <$result as Returned>::Raw>,
+                    encoding: encoding::<($($parameter_type,)*), <$result as Returned>::Raw>,
                 }),*],
                 instance_methods: &[$(Method {
                     selector: || objc2::sel!($($selector)+),
                     verify: AnyClass::verify_sel::<($($argument_type,)*), <$answer as Returned>::Raw>,
+                    encoding: encoding::<($($argument_type,)*), <$answer as Returned>::Raw>,
                 }),*],
             };
 
@@ -92,9 +116,16 @@ macro_rules! private_class {
 }
 pub(super) use private_class;
 
-/// Checks that each class exists and that each of its methods has the types we declared.
+/// Checks that each class exists and that each method we cannot do without has the types we declared.
 pub fn verify(classes: &[Class]) -> Result<()> {
-    let differences: Vec<_> = classes.iter().flat_map(differences).collect();
+    let checks = classes.iter().flat_map(Class::checks).filter(|check| !check.is_optional);
+    let mut differences: Vec<_> = checks
+        .filter_map(|check| match check.difference? {
+            missing if missing.starts_with("class ") => Some(missing),
+            difference => Some(format!("{}: {difference}", check.method)),
+        })
+        .collect();
+    differences.dedup();
     if differences.is_empty() {
         return Ok(());
     }
@@ -104,19 +135,33 @@ pub fn verify(classes: &[Class]) -> Result<()> {
     )))
 }
 
-fn differences(expected: &Class) -> Vec<String> {
-    let name = expected.name;
-    let Some(class) = CString::new(name).ok().and_then(|name| AnyClass::get(&name)) else {
-        return vec![format!("class {name} is missing")];
-    };
-    let class_methods = expected.class_methods.iter().map(|method| ('+', class.metaclass(), method));
-    let instance_methods = expected.instance_methods.iter().map(|method| ('-', class, method));
-    class_methods
-        .chain(instance_methods)
-        .filter_map(|(sign, owner, method)| {
+impl Class {
+    pub fn checks(&self) -> Vec<SelectorCheck> {
+        let name = self.name;
+        let class = CString::new(name).ok().and_then(|name| AnyClass::get(&name));
+        let class_methods =
+            self.class_methods.iter().map(|method| ('+', class.map(AnyClass::metaclass), method));
+        let instance_methods = self.instance_methods.iter().map(|method| ('-', class, method));
+        let check = |(sign, owner, method): (char, Option<&AnyClass>, &Method)| {
             let selector = (method.selector)();
-            let difference = (method.verify)(owner, selector).err()?;
-            Some(format!("{sign}[{name} {selector}]: {difference}"))
-        })
-        .collect()
+            SelectorCheck {
+                method: format!("{sign}[{name} {selector}]"),
+                expected: (method.encoding)(),
+                is_optional: OPTIONAL
+                    .iter()
+                    .any(|optional| *optional == name || *optional == selector.to_string()),
+                difference: match owner {
+                    Some(owner) => (method.verify)(owner, selector).err().map(|error| error.to_string()),
+                    None => Some(format!("class {name} is missing")),
+                },
+            }
+        };
+        class_methods.chain(instance_methods).map(check).collect()
+    }
+
+    /// Whether an optional method is there, with the types we declared.
+    pub fn has(&self, selector: &str) -> bool {
+        let ending = format!(" {selector}]");
+        self.checks().iter().any(|check| check.method.ends_with(&ending) && check.difference.is_none())
+    }
 }

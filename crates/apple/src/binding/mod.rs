@@ -1,11 +1,19 @@
 //! The engine, on macOS or against the stand-in framework.
 
+mod budget;
 mod classes;
+mod client;
+mod completion;
+mod events;
 mod failure;
 mod host;
+mod in_memory;
+mod io_report;
 mod io_surface;
 mod library;
 mod messaging;
+#[cfg(all(feature = "metal", target_os = "macos"))]
+pub mod metal;
 mod model;
 mod pool;
 mod ports;
@@ -13,29 +21,93 @@ mod property;
 mod request;
 mod staging;
 mod surface;
+mod survey;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
-use anekit_mil::device::{Engine, Ports, Source};
-use anekit_mil::{Error, Result};
-
-use classes::DeviceInfo;
-pub use host::chip_name;
+use anekit_mil::device::{Engine, Listener, Ports, Source};
+use anekit_mil::{Error, Fault, Result};
+pub use budget::usage;
+use classes::{ClientModel, Device, InMemoryModel, RequestObject, Statistics};
+pub use host::mac;
+pub use io_report::Meter;
 use library::Library;
 use model::Model;
 use ports::Procedure;
 use request::Request;
+pub use staging::sweep;
 use surface::Surface;
+pub use survey::{classes, device_info, selectors};
+
+use crate::{Route, Settings};
 
 const FRAMEWORK: &str = "/System/Library/PrivateFrameworks/AppleNeuralEngine.framework/AppleNeuralEngine";
 
-/// This Mac's Neural Engine. Holding one proves that the framework's classes were verified.
-#[derive(Clone, Debug)]
-pub struct NeuralEngine {
+/// What this version of macOS offers. Holding one proves that the framework's classes were verified.
+#[derive(Debug)]
+struct Framework {
     surfaces: io_surface::Functions,
+    in_memory: Result<()>,
+    client: Result<()>,
+    has_handlers: bool,
+    has_events: bool,
+    has_statistics: bool,
+    can_purge: bool,
+    tells_queue_depth: bool,
 }
 
-/// A loaded program. It is unloaded once it and all of its requests are gone.
+impl Framework {
+    fn get() -> Result<&'static Self> {
+        static FOUND: OnceLock<Result<Framework>> = OnceLock::new();
+        FOUND
+            .get_or_init(|| host::check().and_then(|()| pool::call("open the Neural Engine", Self::probe)))
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
+    fn probe() -> Result<Self> {
+        Library::open(FRAMEWORK)?;
+        messaging::verify(classes::BOTH_ROUTES)?;
+        // SAFETY: both methods were just verified, and take no arguments.
+        match unsafe { (Device::has_engine(), Device::is_virtual_machine()) } {
+            (true, _) => {}
+            (false, true) => {
+                return Err(Error::system("this Mac is a virtual machine, which has no Neural Engine"));
+            }
+            (false, false) => return Err(Error::system("macOS reports that this Mac has no Neural Engine")),
+        }
+        let has_handlers = RequestObject::CLASS.has("setCompletionHandler:");
+        let mut events = classes::EVENTS.iter().flat_map(messaging::Class::checks);
+        Ok(Self {
+            surfaces: io_surface::Functions::load()?,
+            in_memory: messaging::verify(classes::IN_MEMORY_ROUTE),
+            client: messaging::verify(classes::CLIENT_ROUTE),
+            has_handlers,
+            has_events: has_handlers
+                && RequestObject::CLASS.has(classes::WITH_EVENTS)
+                && events.all(|check| check.difference.is_none()),
+            has_statistics: RequestObject::CLASS.has("perfStats") && Statistics::CLASS.has("hwExecutionTime"),
+            can_purge: InMemoryModel::CLASS.has("purgeCompiledModel"),
+            tells_queue_depth: InMemoryModel::CLASS.has("queueDepth") && ClientModel::CLASS.has("queueDepth"),
+        })
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// This Mac's Neural Engine.
+#[derive(Clone, Debug)]
+pub struct NeuralEngine {
+    framework: &'static Framework,
+    settings: Settings,
+    /// The route of the next load, and why it is not the usual one if nobody has been told yet.
+    route: Arc<Mutex<(Route, Option<String>)>>,
+}
+
+/// One function of a program, which is unloaded once all its functions and requests are gone.
 pub struct Program {
     model: Arc<Model>,
     procedure: Procedure,
@@ -43,25 +115,37 @@ pub struct Program {
 
 impl NeuralEngine {
     /// Loads and verifies Apple's runtime, or gives the reason why this Mac cannot use it.
-    pub fn open() -> Result<Self> {
-        static ENGINE: OnceLock<Result<NeuralEngine>> = OnceLock::new();
-        ENGINE.get_or_init(Self::probe).clone()
+    pub fn open(settings: Settings) -> Result<Self> {
+        let framework = Framework::get()?;
+        let route = match (settings.route, &framework.in_memory, &framework.client) {
+            (Some(Route::Client), _, client) => client.clone().and(Ok((Route::Client, None)))?,
+            (None, _, Ok(())) if settings.hardware_time => (Route::Client, None),
+            (None, Err(reason), Ok(())) => (Route::Client, Some(reason.to_string())),
+            (_, in_memory, _) => in_memory.clone().and(Ok((Route::InMemory, None)))?,
+        };
+        Ok(Self { framework, settings, route: Arc::new(Mutex::new(route)) })
     }
 
-    fn probe() -> Result<Self> {
-        host::check()?;
-        let (surfaces, present, is_virtual) = pool::call("open the Neural Engine", || {
-            Library::open(FRAMEWORK)?;
-            let surfaces = io_surface::Functions::load()?;
-            messaging::verify(classes::IN_MEMORY_ROUTE)?;
-            // SAFETY: both methods were just verified, and take no arguments.
-            unsafe { Ok((surfaces, DeviceInfo::has_engine(), DeviceInfo::is_virtual_machine())) }
-        })?;
-        match (present, is_virtual) {
-            (true, _) => Ok(Self { surfaces }),
-            (false, true) => Err(Error::system("this Mac is a virtual machine, which has no Neural Engine")),
-            (false, false) => Err(Error::system("macOS reports that this Mac has no Neural Engine")),
-        }
+    pub fn route(&self) -> Route {
+        lock(&self.route).0
+    }
+
+    /// Why the client is used in place of the in-memory route; once only.
+    pub fn take_detour(&self) -> Option<String> {
+        lock(&self.route).1.take()
+    }
+
+    /// A program's `modelAttributes`, as JSON.
+    pub fn attributes(&self, program: &Program) -> Result<String> {
+        Ok(program.model.attributes().to_string())
+    }
+}
+
+impl Program {
+    fn new(model: Arc<Model>, name: Option<&str>) -> Result<(Self, Ports)> {
+        let procedure = Procedure::find(model.attributes(), name)?;
+        let ports = procedure.ports();
+        Ok((Self { model, procedure }, ports))
     }
 }
 
@@ -71,14 +155,27 @@ impl Engine for NeuralEngine {
     type Request = Request;
 
     fn load(&self, source: &Source) -> Result<(Program, Ports)> {
-        let model = Model::load(source)?;
-        let procedure = Procedure::main(&model.attributes()?)?;
-        let ports = procedure.ports();
-        Ok((Program { model: Arc::new(model), procedure }, ports))
+        let load = |route| Model::load(self.framework, &self.settings, route, source);
+        let route = self.route();
+        let can_detour =
+            route == Route::InMemory && self.settings.route.is_none() && self.framework.client.is_ok();
+        let model = match load(route) {
+            Err(reason) if can_detour && reason.fault() == Some(Fault::BadBundle) => {
+                let model = load(Route::Client)?;
+                *lock(&self.route) = (Route::Client, Some(reason.to_string()));
+                model
+            }
+            loaded => loaded?,
+        };
+        Program::new(model, None)
+    }
+
+    fn function(&self, program: &Program, name: &str) -> Result<(Program, Ports)> {
+        Program::new(program.model.clone(), Some(name))
     }
 
     fn surface(&self, bytes: usize) -> Result<Surface> {
-        Surface::new(self.surfaces, bytes)
+        Surface::new(self.framework.surfaces, bytes)
     }
 
     fn bind(&self, program: &Program, inputs: &[Surface], outputs: &[Surface]) -> Result<Request> {
@@ -87,5 +184,17 @@ impl Engine for NeuralEngine {
 
     fn evaluate(&self, request: &mut Request) -> Result<()> {
         request.evaluate()
+    }
+
+    fn submit(&self, request: &mut Request, listener: Arc<dyn Listener>, ticket: u64) -> Result<bool> {
+        request.submit(listener, ticket)
+    }
+
+    fn queue_depth(&self, program: &Program) -> usize {
+        program.model.queue_depth()
+    }
+
+    fn hardware_time(&self, request: &Request) -> Option<Duration> {
+        request.hardware_time()
     }
 }

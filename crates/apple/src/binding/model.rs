@@ -1,153 +1,170 @@
-//! A program's life in `_ANEInMemoryModel`: describe, stage, compile, load, evaluate, unload.
+//! A program on either route. It can be unloaded to make room, and is then loaded again when next used.
 
-use anekit_mil::blob::{MODEL_PATH, WEIGHT_FILE};
-use anekit_mil::device::Source;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use anekit_mil::device::{QUEUE_DEPTH, Source};
 use anekit_mil::{Error, Result};
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
-use objc2_foundation::{NSData, NSDictionary, NSNumber, NSString};
 
-use super::classes::{Descriptor, InMemoryModel, QOS, RequestObject, Weights};
-use super::failure::{Failure, attempt};
-use super::pool::{self, Kept};
+use super::budget::{Seat, Turn};
+use super::classes::{ErrorSlot, RequestObject};
+use super::failure::attempt;
 use super::property::Property;
-use super::staging::Folder;
+use super::{Framework, client, in_memory, lock, pool};
+use crate::{Route, Settings};
+
+pub const DESCRIBE: &str = "hand the program to the Neural Engine";
+pub const COMPILE: &str = "compile the program for the Neural Engine";
+pub const LOAD: &str = "load the program onto the Neural Engine";
+pub const RUN: &str = "run the program on the Neural Engine";
 
 /// The size of a weight file that holds no blob.
 const BLOB_HEADER: usize = 64;
-const DESCRIBE: &str = "hand the program to the Neural Engine";
 
-/// A loaded model, which is unloaded when dropped.
-pub struct Model {
-    instance: Instance,
-    folder: Folder,
+/// A program that one route has loaded, and unloads when dropped. Each method needs an autorelease pool.
+///
+/// It belongs to no thread and may evaluate several requests at once. Loading and unloading change it, but
+/// they happen only before it is shared and in `drop`.
+pub trait Resident: Send + Sync {
+    fn attributes(&self) -> Option<Retained<AnyObject>>;
+
+    /// # Safety
+    ///
+    /// The framework must tell queue depths.
+    unsafe fn queue_depth(&self) -> i8;
+
+    /// # Safety
+    ///
+    /// Until the outputs are written, nothing else may use the request or its outputs, or write to its inputs.
+    unsafe fn evaluate(&self, request: &RequestObject, error: ErrorSlot) -> bool;
 }
 
-// SAFETY: a loaded model belongs to no thread and may evaluate several requests at once. Compiling,
-// loading and unloading change it, but they happen only before it is shared and in `drop`.
-unsafe impl Send for Model {}
-// SAFETY: as above.
-unsafe impl Sync for Model {}
+/// Whoever holds one keeps the program from being unloaded.
+pub struct Loaded {
+    resident: Box<dyn Resident>,
+    _seat: Seat,
+}
 
-impl Model {
-    /// Must only be reached through a `NeuralEngine`, which has verified the classes.
-    pub fn load(source: &Source) -> Result<Self> {
-        let weights = Some(&source.weights[..]).filter(|weights| weights.len() > BLOB_HEADER);
-        let mut instance = Instance::new(&source.text, weights)?;
-        let folder = instance.folder()?;
-        let staging = folder.lock()?;
-        match instance.is_compiled()?.then(|| instance.load()) {
-            Some(Ok(())) => {}
-            Some(Err(failure)) if failure.lacks_resources => return Err(failure.error),
-            cached => {
-                // The cache had lost or spoilt its entry. Such a load is retried on a fresh object.
-                if cached.is_some() {
-                    instance = Instance::new(&source.text, weights)?;
-                }
-                staging.write(&source.text, weights)?;
-                instance.compile()?;
-                instance.load().map_err(|failure| failure.error)?;
-            }
-        }
-        drop(staging);
-        Ok(Self { instance, folder })
-    }
-
-    pub fn attributes(&self) -> Result<Property> {
-        pool::call("read the program's ports", || {
-            // SAFETY: the class is verified, and a pool is in place.
-            let attributes = unsafe { self.instance.object.attributes() };
-            Ok(attributes.map_or(Property::Other, |attributes| Property::read(&attributes)))
-        })
-    }
-
-    /// Blocks until the outputs are written.
+impl Loaded {
+    /// Blocks until the outputs are written, unless the request has a handler.
     ///
     /// # Safety
     ///
-    /// Until then, nothing else may use the request or its outputs, or write to its inputs.
+    /// As for [`Resident::evaluate`].
     pub unsafe fn evaluate(&self, request: &RequestObject) -> Result<()> {
-        let Instance { object, options } = &self.instance;
-        // SAFETY: the class is verified, the model is loaded, and the caller holds the surfaces.
-        let evaluate = |error: &mut _| unsafe { object.evaluate(QOS, options, request, error) };
-        attempt("run the program on the Neural Engine", evaluate).map_err(|failure| failure.error)
+        // SAFETY: the caller's promise is the same.
+        attempt(RUN, |error| unsafe { self.resident.evaluate(request, error) })
     }
 }
 
-impl Drop for Model {
-    fn drop(&mut self) {
-        // Unloading deletes the staging folder, which another process may be compiling from. If the lock
-        // cannot be had then nobody can stage either, and a program left loaded would be worse.
-        let _staging = self.folder.lock();
-        // SAFETY: the class is verified, the model is loaded, and every request holds the model alive.
-        let _ = attempt("unload the program", |error| unsafe { self.instance.object.unload(QOS, error) });
+/// All that it takes to load a program.
+pub struct Recipe {
+    pub framework: &'static Framework,
+    pub settings: Settings,
+    pub route: Route,
+    pub source: Source,
+}
+
+impl Recipe {
+    pub fn weights(&self) -> Option<&[u8]> {
+        Some(&self.source.weights[..]).filter(|weights| weights.len() > BLOB_HEADER)
+    }
+
+    fn load(&self, turn: &Turn) -> Result<(Arc<Loaded>, Property)> {
+        let (resident, _seat) = turn.seat(|| match self.route {
+            Route::InMemory => in_memory::load(self, turn),
+            Route::Client => client::load(self, turn),
+        })?;
+        let attributes = pool::call("read the program's ports", || {
+            Ok(resident.attributes().map_or(Property::Other, |attributes| Property::read(&attributes)))
+        })?;
+        Ok((Arc::new(Loaded { resident, _seat }), attributes))
     }
 }
 
-/// A model object in any state.
-struct Instance {
-    object: Kept<InMemoryModel>,
-    /// Empty, but never nil: the runtime adds its own keys to a copy.
-    options: Kept<NSDictionary>,
+pub struct Model {
+    pub(super) recipe: Recipe,
+    attributes: Property,
+    queue_depth: usize,
+    loaded: Mutex<Option<Arc<Loaded>>>,
+    last_use: AtomicU64,
 }
 
-impl Instance {
-    fn new(text: &str, weights: Option<&[u8]>) -> Result<Self> {
-        pool::call(DESCRIBE, || {
-            let (text, weights) = (NSData::with_bytes(text.as_bytes()), weight_dictionary(weights));
-            // SAFETY: the classes are verified, and a pool is in place.
-            let object = unsafe {
-                Descriptor::with_text(&text, &weights, None)
-                    .and_then(|descriptor| InMemoryModel::with_descriptor(&descriptor))
-            };
-            let object = object.ok_or_else(|| missing("model"))?;
-            Ok(Self { object: Kept::new(object), options: Kept::new(NSDictionary::new()) })
-        })
-    }
+fn now() -> u64 {
+    static USES: AtomicU64 = AtomicU64::new(0);
+    USES.fetch_add(1, Relaxed)
+}
 
-    fn folder(&self) -> Result<Folder> {
-        let text = |object: Option<Retained<AnyObject>>, what| {
-            let string = object.and_then(|object| object.downcast::<NSString>().ok());
-            string.map(|string| string.to_string()).ok_or_else(|| missing(what))
+impl Model {
+    pub(super) fn load(
+        framework: &'static Framework,
+        settings: &Settings,
+        route: Route,
+        source: &Source,
+    ) -> Result<Arc<Self>> {
+        let recipe = Recipe { framework, settings: settings.clone(), route, source: source.clone() };
+        let mut turn = Turn::take()?;
+        let (loaded, attributes) = recipe.load(&turn)?;
+        let reported = match framework.tells_queue_depth {
+            // SAFETY: the method is verified, and a pool is in place.
+            true => pool::call(LOAD, || Ok(unsafe { loaded.resident.queue_depth() }))?,
+            false => 0,
         };
-        pool::call(DESCRIBE, || {
-            // SAFETY: the class is verified, and a pool is in place.
-            let (path, identifier) = unsafe { (self.object.local_path(), self.object.identifier()) };
-            Folder::new(text(path, "staging folder")?.into(), &text(identifier, "identifier")?)
-        })
+        let queue_depth = usize::try_from(reported).ok().filter(|&depth| depth > 0).unwrap_or(QUEUE_DEPTH);
+        let model = Arc::new(Self {
+            recipe,
+            attributes,
+            queue_depth,
+            loaded: Mutex::new(Some(loaded)),
+            last_use: now().into(),
+        });
+        turn.register(&model);
+        Ok(model)
     }
 
-    fn is_compiled(&self) -> Result<bool> {
-        // SAFETY: the class is verified, and a pool is in place.
-        pool::call("look for the compiled program", || Ok(unsafe { self.object.is_compiled() }))
+    pub fn attributes(&self) -> &Property {
+        &self.attributes
     }
 
-    fn compile(&self) -> Result<()> {
-        // SAFETY: the class is verified, and a pool is in place.
-        let compile = |error: &mut _| unsafe { self.object.compile(QOS, &self.options, error) };
-        attempt("compile the program for the Neural Engine", compile).map_err(|failure| failure.error)
+    pub fn queue_depth(&self) -> usize {
+        self.queue_depth
     }
 
-    fn load(&self) -> Result<(), Failure> {
-        // SAFETY: the class is verified, and a pool is in place.
-        let load = |error: &mut _| unsafe { self.object.load(QOS, &self.options, error) };
-        attempt("load the program onto the Neural Engine", load)
+    pub fn last_use(&self) -> u64 {
+        self.last_use.load(Relaxed)
+    }
+
+    pub fn hold(&self) -> Result<Arc<Loaded>> {
+        self.last_use.store(now(), Relaxed);
+        let present = || lock(&self.loaded).clone();
+        if let Some(loaded) = present() {
+            return Ok(loaded);
+        }
+        let turn = Turn::take()?;
+        if let Some(loaded) = present() {
+            return Ok(loaded);
+        }
+        let (loaded, attributes) = self.recipe.load(&turn)?;
+        if !attributes.has_same_ports(&self.attributes) {
+            return Err(Error::system(
+                "a program came back with other ports after it was unloaded; load the model again",
+            ));
+        }
+        *lock(&self.loaded) = Some(loaded.clone());
+        Ok(loaded)
+    }
+
+    pub fn unload_if_idle(&self) -> bool {
+        let idle = lock(&self.loaded).take_if(|loaded| Arc::strong_count(loaded) == 1);
+        idle.is_some()
     }
 }
 
-/// The runtime takes whichever inner entry it meets first, and that is `data` for exactly these two keys.
-/// The bytes are copied because nothing says when the runtime lets go of them.
-fn weight_dictionary(weights: Option<&[u8]>) -> Retained<Weights> {
-    let Some(weights) = weights else { return NSDictionary::new() };
-    let (offset, data) = (NSNumber::new_i32(0), NSData::with_bytes(weights));
-    let keys = ["offset", "data"].map(NSString::from_str);
-    let file = NSDictionary::<NSString, AnyObject>::from_slices(&[&*keys[0], &*keys[1]], &[&offset, &data]);
-    NSDictionary::from_slices(&[&*NSString::from_str(&format!("{MODEL_PATH}{WEIGHT_FILE}"))], &[&*file])
-}
-
-fn missing(what: &str) -> Error {
+pub fn missing(what: &str) -> Error {
     Error::system(format!(
-        "cannot {DESCRIBE}: Apple's runtime gave no {what}; this version of macOS may have changed its \
-         private interface"
+        "cannot {DESCRIBE}: Apple's runtime gave no {what}; this version of macOS may have changed its private interface"
     ))
 }

@@ -9,12 +9,14 @@ use anekit_mil::{DType, Error, Result};
 use super::property::{Found, Property};
 
 /// One MIL function of a loaded program.
+#[derive(Clone)]
 pub struct Procedure {
     pub index: usize,
     pub inputs: Vec<Symbol>,
     pub outputs: Vec<Symbol>,
 }
 
+#[derive(Clone)]
 pub struct Symbol {
     /// Counted over all procedures.
     pub index: usize,
@@ -22,9 +24,20 @@ pub struct Symbol {
 }
 
 impl Procedure {
-    /// The function `main`, or the only one.
-    pub fn main(attributes: &Property) -> Result<Self> {
-        Self::named(attributes, "main").map_err(|problem| {
+    /// The function of this name; by default `main`, or else the first.
+    pub fn find(attributes: &Property, name: Option<&str>) -> Result<Self> {
+        let default = || {
+            let names = attributes
+                .get("ANEFModelDescription")
+                .ok()?
+                .table("kANEFModelProcedureNameToIDMapKey")
+                .ok()?;
+            names
+                .iter()
+                .min_by_key(|(name, index)| (name != "main", index.as_count()))
+                .map(|(name, _)| name.as_str())
+        };
+        Self::named(attributes, name.or_else(default).unwrap_or("main")).map_err(|problem| {
             Error::system(format!(
                 "cannot use the ports that Apple's runtime reports: {problem}; this version of macOS may \
                  have changed its private interface"
@@ -196,7 +209,7 @@ mod tests {
 
     #[test]
     fn traces_each_port_by_name() {
-        let main = Procedure::main(&attributes([2, 1])).unwrap();
+        let main = Procedure::find(&attributes([2, 1]), None).unwrap();
         let symbols = main.inputs.iter().chain(&main.outputs);
         let found: Vec<_> =
             symbols.map(|Symbol { index, port }| (*index, &*port.name, port.layout.width())).collect();

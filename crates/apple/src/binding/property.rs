@@ -6,7 +6,7 @@ use objc2_foundation::{NSArray, NSDictionary, NSNumber, NSString};
 /// Deeper than anything we read, and the end of a collection that holds itself.
 const DEEPEST: usize = 8;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Property {
     Text(String),
     Number(i64),
@@ -42,7 +42,9 @@ impl Property {
                 let name = key.downcast_ref::<NSString>()?.to_string();
                 Some((name, Self::read_at(&*table.objectForKey(&key)?, depth + 1)))
             });
-            Self::Table(entries.collect())
+            let mut entries: Vec<_> = entries.collect();
+            entries.sort_by(|(left, _), (right, _)| left.cmp(right));
+            Self::Table(entries)
         } else {
             Self::Other
         }
@@ -79,10 +81,33 @@ impl Property {
         }
     }
 
+    /// Whether requests made for one set of model attributes suit another.
+    pub fn has_same_ports(&self, other: &Self) -> bool {
+        ["ANEFModelDescription", "NetworkStatusList"].iter().all(|key| self.get(key) == other.get(key))
+    }
+
     pub fn as_count(&self) -> Option<usize> {
         match self {
             Self::Number(number) => usize::try_from(*number).ok(),
             _ => None,
+        }
+    }
+}
+
+/// JSON, for the plain names that attributes hold.
+impl std::fmt::Display for Property {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Text(text) => write!(f, "{text:?}"),
+            Self::Number(number) => write!(f, "{number}"),
+            Self::List(items) => {
+                write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(","))
+            }
+            Self::Table(entries) => {
+                let entries: Vec<_> = entries.iter().map(|(key, value)| format!("{key:?}:{value}")).collect();
+                write!(f, "{{{}}}", entries.join(","))
+            }
+            Self::Other => f.write_str("null"),
         }
     }
 }

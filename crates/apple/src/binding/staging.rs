@@ -1,22 +1,26 @@
 //! The folder from which Apple's compiler reads a program.
 //!
-//! The runtime names it after the program's content, so every thread and process that loads an equal
-//! program uses the same folder, and unloading deletes it. A lock file beside it makes them take turns.
+//! It is named after the program's content, so every thread and process that loads an equal program uses
+//! the same folder. A lock file beside it says who does. The system frees the lock of a process that is
+//! killed, so a folder whose lock is free can be swept away.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use anekit_mil::blob::WEIGHT_FILE;
 use anekit_mil::{Error, Result};
 
+const LOCK_EXTENSION: &str = "anekit-lock";
+
+/// The in-memory route's folder, which unloading deletes, so that its users take turns.
 pub struct Folder(PathBuf);
 
 /// Sole use of a staging folder. Dropping it removes the folder and the lock file.
 pub struct Staging<'a> {
     folder: &'a Path,
-    lock_path: PathBuf,
     _lock: File,
 }
 
@@ -24,6 +28,8 @@ impl Folder {
     /// We delete this folder, so it must plainly belong to this one program.
     pub fn new(path: PathBuf, identifier: &str) -> Result<Self> {
         if path.is_absolute() && path.file_name().is_some_and(|name| name == identifier) {
+            static SWEPT: Once = Once::new();
+            SWEPT.call_once(|| path.parent().into_iter().for_each(sweep_in));
             return Ok(Self(path));
         }
         Err(Error::system(format!(
@@ -32,18 +38,87 @@ impl Folder {
         )))
     }
 
-    /// Waits for any other user of the folder. The system frees the lock of a process that is killed.
+    /// Waits for any other user of the folder.
     pub fn lock(&self) -> Result<Staging<'_>> {
-        let lock_path = self.0.with_added_extension("lock");
-        let lock = lock(&lock_path).map_err(|error| failure("lock", &lock_path, error))?;
-        Ok(Staging { folder: &self.0, lock_path, _lock: lock })
+        Ok(Staging { folder: &self.0, _lock: lock(&self.0, File::lock)? })
     }
 }
 
-fn lock(path: &Path) -> io::Result<File> {
-    loop {
-        let file = File::options().create(true).append(true).open(path)?;
-        match file.lock() {
+/// A share in the client's folder, which stays while any process has the program loaded.
+pub struct Lease {
+    folder: PathBuf,
+    lock: File,
+}
+
+impl Lease {
+    pub fn new(key: &str, text: &str, weights: Option<&[u8]>) -> Result<Self> {
+        static SWEPT: Once = Once::new();
+        SWEPT.call_once(sweep);
+        let folder = std::env::temp_dir().join(format!("anekit-{key}"));
+        let lease = Self { lock: lock(&folder, File::lock_shared)?, folder };
+        write(&lease.folder, text, weights).and(Ok(lease))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.folder
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let _ = self.lock.unlock();
+        remove_if_free(&self.folder);
+    }
+}
+
+/// Removes the folders that killed processes left in the temporary folder.
+pub fn sweep() {
+    sweep_in(&std::env::temp_dir());
+}
+
+fn sweep_in(parent: &Path) {
+    let paths = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path());
+    for lock in paths.filter(|path| path.extension().is_some_and(|extension| extension == LOCK_EXTENSION)) {
+        remove_if_free(&lock.with_extension(""));
+    }
+}
+
+fn remove_if_free(folder: &Path) {
+    let Ok(lock) = File::open(folder.with_added_extension(LOCK_EXTENSION)) else { return };
+    if lock.try_lock().is_ok() && lock.metadata().is_ok_and(|metadata| metadata.nlink() > 0) {
+        remove(folder);
+    }
+}
+
+/// The folder may never have been made, and what cannot be removed does not spoil a program.
+fn remove(folder: &Path) {
+    let _ = fs::remove_dir_all(folder);
+    let _ = fs::remove_file(folder.with_added_extension(LOCK_EXTENSION));
+}
+
+/// Each file appears whole, as another process may be compiling from the folder.
+fn write(folder: &Path, text: &str, weights: Option<&[u8]>) -> Result<()> {
+    for (name, content) in
+        [("model.mil", text.as_bytes())].into_iter().chain(weights.map(|weights| (WEIGHT_FILE, weights)))
+    {
+        let path = folder.join(name);
+        if fs::read(&path).is_ok_and(|present| present == content) {
+            continue;
+        }
+        let partial = path.with_added_extension(std::process::id().to_string());
+        fs::create_dir_all(path.parent().unwrap_or(folder))
+            .and_then(|()| fs::write(&partial, content))
+            .and_then(|()| fs::rename(&partial, &path))
+            .map_err(|error| failure("write", &path, error))?;
+    }
+    Ok(())
+}
+
+fn lock(folder: &Path, take: fn(&File) -> io::Result<()>) -> Result<File> {
+    let path = folder.with_added_extension(LOCK_EXTENSION);
+    let locked = || loop {
+        let file = File::options().create(true).append(true).open(&path)?;
+        match take(&file) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
             locked => locked?,
         }
@@ -51,34 +126,23 @@ fn lock(path: &Path) -> io::Result<File> {
         if file.metadata()?.nlink() > 0 {
             return Ok(file);
         }
-    }
+    };
+    locked().map_err(|error| failure("lock", &path, error))
 }
 
 impl Staging<'_> {
     /// Writes the program, in place of anything that a killed process left behind.
     pub fn write(&self, text: &str, weights: Option<&[u8]>) -> Result<()> {
         match fs::remove_dir_all(self.folder) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                return Err(failure("clear", self.folder, error));
-            }
-            _ => self.write_file("model.mil", text.as_bytes())?,
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(failure("clear", self.folder, error)),
+            _ => write(self.folder, text, weights),
         }
-        weights.map_or(Ok(()), |weights| self.write_file(WEIGHT_FILE, weights))
-    }
-
-    fn write_file(&self, name: &str, content: &[u8]) -> Result<()> {
-        let path = self.folder.join(name);
-        fs::create_dir_all(path.parent().unwrap_or(self.folder))
-            .and_then(|()| fs::write(&path, content))
-            .map_err(|error| failure("write", &path, error))
     }
 }
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        // The folder may never have been made, and what cannot be removed does not spoil the program.
-        let _ = fs::remove_dir_all(self.folder);
-        let _ = fs::remove_file(&self.lock_path);
+        remove(self.folder);
     }
 }
 
@@ -100,6 +164,17 @@ mod tests {
         for (path, identifier) in [("/tmp", "AB_CD"), ("AB_CD", "AB_CD"), ("/tmp/", ""), ("/tmp/..", "..")] {
             assert!(Folder::new(path.into(), identifier).is_err(), "{path}");
         }
+    }
+
+    #[test]
+    fn sweeping_spares_folders_in_use_and_those_of_others() {
+        let root = tempfile::tempdir().unwrap();
+        let [live, dead, foreign] = ["AB", "CD", "EF"].map(|name| Folder(root.path().join(name)));
+        let _staging = live.lock().unwrap();
+        drop(lock(&dead.0, File::lock).unwrap());
+        [&live, &dead, &foreign].iter().for_each(|folder| write(&folder.0, "text", None).unwrap());
+        sweep_in(root.path());
+        assert_eq!([&live, &dead, &foreign].map(|folder| folder.0.exists()), [true, false, true]);
     }
 
     #[test]

@@ -1,1 +1,27 @@
-//! `anekit doctor`.
+//! `anekit doctor` without an engine.
+
+use crate::support::anekit;
+
+#[test]
+#[cfg(not(target_os = "macos"))]
+fn it_says_why_there_is_no_engine() {
+    let report = anekit("doctor").json();
+    assert_eq!(report["ane_available"], false);
+    assert!(report["reason"].as_str().unwrap().contains("needs an Apple silicon Mac"));
+    assert!(anekit("doctor --classes").exits(0).stdout.contains("needs an Apple silicon Mac"));
+}
+
+#[test]
+fn the_simulator_passes_the_published_probes_and_is_named_as_such() {
+    let report =
+        anekit("doctor --device sim --chip m1 --only special-values,sums,port-order,hardware-time").json();
+    let checks = report["checks"].as_array().unwrap();
+    let [order, values, sums, time] = &checks[checks.len() - 4..] else { unreachable!() };
+    for check in [order, values, sums] {
+        assert!(
+            check["status"] == "passed" && check["detail"].as_str().unwrap().starts_with("simulated"),
+            "{check}"
+        );
+    }
+    assert_eq!(time["status"], "skipped");
+}

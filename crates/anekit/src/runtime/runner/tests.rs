@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anekit_compiler::Chip;
 use anekit_cpu::Threads;
-use anekit_mil::device::{self, Ports};
+use anekit_mil::device;
 use anekit_sim::Simulator;
 
 use super::*;
@@ -53,6 +53,10 @@ impl Engine for Watched<Simulator> {
         Ok((program, ports))
     }
 
+    fn function(&self, program: &Self::Program, name: &str) -> Result<(Self::Program, Ports)> {
+        self.inner.function(program, name)
+    }
+
     fn surface(&self, bytes: usize) -> Result<Memory> {
         Ok(Watched { inner: self.inner.surface(bytes)?, changes: self.changes.clone() })
     }
@@ -83,7 +87,7 @@ fn the_host_writes_no_more_for_a_late_token_or_a_large_context() -> Result<()> {
         let options = Options::new().context(context).layers_per_program(1);
         let plan = Source::open(&folder, &options)?.language_job()?.plan(Chip::DEFAULT, &options)?;
         let engine = Watched { inner: Simulator::new(plan.chip, Threads::new(1)), changes: Arc::default() };
-        let mut runner = Runner::new(engine.clone(), &Cpu::new(Threads::new(1)), &plan, |_| {})?;
+        let mut runner = Runner::load(engine.clone(), &Cpu::new(Threads::new(1)), &plan)?;
         for position in 0..context as i32 {
             engine.changes.store(0, Relaxed);
             runner

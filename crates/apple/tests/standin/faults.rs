@@ -1,15 +1,11 @@
 //! Each way in which Apple's runtime can fail ends in a clear error, with nothing leaked or left staged.
-#![cfg(ane_standin)]
 
-mod common;
-
-use anekit_apple::NeuralEngine;
+use crate::common::*;
 use anekit_mil::device::{Engine, Source};
 use anekit_mil::{ErrorKind, Result};
-use common::*;
 
-fn with_fault(fault: &str, body: impl FnOnce()) {
-    isolated(&[("STANDIN_FAULT", fault)], body);
+fn with_fault(fault: &str, body: impl Fn()) {
+    on_both_routes(&[("STANDIN_FAULT", fault)], body);
 }
 
 #[track_caller]
@@ -18,50 +14,47 @@ fn assert_system<T>(result: Result<T>, expected: &[&str]) {
 }
 
 fn load(source: &Source) -> Result<()> {
-    NeuralEngine::open().unwrap().load(source).map(drop)
+    open().unwrap().load(source).map(drop)
 }
 
 #[test]
 fn no_framework() {
     isolated(&[("STANDIN", "/missing/framework")], || {
-        assert_system(NeuralEngine::open(), &["cannot load /missing/framework", "No such file"]);
+        assert_system(open(), &["cannot load /missing/framework", "No such file"]);
     });
 }
 
 #[test]
 fn no_engine() {
-    with_fault("no-engine", || assert_system(NeuralEngine::open(), &["virtual machine"]));
+    with_fault("no-engine", || assert_system(open(), &["virtual machine"]));
 }
 
 #[test]
 fn intel() {
-    with_fault("intel", || assert_system(NeuralEngine::open(), &["this is an Intel Mac"]));
+    with_fault("intel", || assert_system(open(), &["this is an Intel Mac"]));
 }
 
 #[test]
 fn rosetta() {
-    with_fault("rosetta", || assert_system(NeuralEngine::open(), &["under Rosetta"]));
+    with_fault("rosetta", || assert_system(open(), &["under Rosetta"]));
 }
 
 #[test]
 fn old_macos() {
-    with_fault("old-macos", || assert_system(NeuralEngine::open(), &["macOS 15 or later", "macOS 14.7.1"]));
+    with_fault("old-macos", || assert_system(open(), &["macOS 15 or later", "macOS 14.7.1"]));
 }
 
 #[test]
 fn missing_selector() {
-    with_fault("missing-selector", || {
-        assert_system(
-            NeuralEngine::open(),
-            &["(-[_ANEInMemoryModel compiledModelExists]: method not found)"],
-        );
+    isolated(&[("STANDIN_FAULT", "missing-selector")], || {
+        assert_system(open(), &["(-[_ANEInMemoryModel compiledModelExists]: method not found)"]);
     });
 }
 
 #[test]
 fn changed_type() {
-    with_fault("changed-type", || {
-        assert_system(NeuralEngine::open(), &["compiledModelExists", "type code 'q'"])
+    isolated(&[("STANDIN_FAULT", "changed-type")], || {
+        assert_system(open(), &["compiledModelExists", "type code 'q'"])
     });
 }
 
@@ -100,7 +93,7 @@ fn overlapping_rows() {
 
 #[test]
 fn unusable_temporary_folder() {
-    isolated(&[("TMPDIR", "/missing/folder")], || {
+    on_both_routes(&[("TMPDIR", "/missing/folder")], || {
         assert_system(load(&sample()), &["/missing/folder", "writable temporary folder"]);
     });
 }

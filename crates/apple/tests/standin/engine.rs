@@ -1,12 +1,7 @@
 //! The binding against a healthy stand-in: numbers, sharing and clean-up.
-#![cfg(ane_standin)]
-
-mod common;
-
-use anekit_apple::{NeuralEngine, chip_name};
+use crate::common::*;
 use anekit_mil::ErrorKind;
 use anekit_mil::device::{Engine, Port, Surface};
-use common::*;
 
 #[test]
 fn unsorted_ports_of_odd_widths_give_the_right_numbers() {
@@ -24,7 +19,7 @@ fn unsorted_ports_of_odd_widths_give_the_right_numbers() {
 
 #[test]
 fn follows_strides_other_than_the_usual_ones() {
-    isolated(&[("STANDIN_ROW_ALIGNMENT", "160")], || {
+    on_both_routes(&[("STANDIN_ROW_ALIGNMENT", "160")], || {
         let mut bound = Bound::new();
         assert!(bound.ports.outputs.iter().all(|port| port.layout.strides[3] == 160));
         bound.assert_right(0);
@@ -40,7 +35,7 @@ fn each_port_may_have_a_surface_of_its_own_size() {
 
 #[test]
 fn one_programs_output_is_the_next_ones_input() {
-    let engine = NeuralEngine::open().unwrap();
+    let engine = open().unwrap();
     let (program, _) = engine.load(&doubler(1)).unwrap();
     let surfaces = [(); 3].map(|()| engine.surface(SURFACE_BYTES).unwrap());
     surfaces[0]
@@ -57,7 +52,7 @@ fn one_programs_output_is_the_next_ones_input() {
 
 #[test]
 fn surfaces_are_whole_pages_of_zeros_that_clones_share() {
-    let engine = NeuralEngine::open().unwrap();
+    let engine = open().unwrap();
     for (asked, given) in [(0, 16384), (16384, 16384), (16385, 32768)] {
         let surface = engine.surface(asked).unwrap();
         assert_eq!(surface.read(<[u8]>::to_vec).unwrap(), vec![0; given]);
@@ -71,7 +66,7 @@ fn surfaces_are_whole_pages_of_zeros_that_clones_share() {
 
 #[test]
 fn bind_refuses_surfaces_that_cannot_work() {
-    let engine = NeuralEngine::open().unwrap();
+    let engine = open().unwrap();
     let (program, _) = engine.load(&doubler(257)).unwrap();
     let [small, large] = [1, SURFACE_BYTES].map(|bytes| [engine.surface(bytes).unwrap()]);
     let error = assert_fails(engine.bind(&program, &small, &large), &["input x", "16448", "16384"]);
@@ -154,7 +149,7 @@ fn load_from_threads(count: usize) {
 /// The stand-in complains if a cached program is compiled again.
 #[test]
 fn threads_that_load_one_program_compile_it_once() {
-    isolated(&[], || load_from_threads(4));
+    on_both_routes(&[], || load_from_threads(4));
 }
 
 /// With a stale cache every load stages and compiles, while the others load and unload.
@@ -164,6 +159,11 @@ fn processes_take_turns_with_the_staging_folder() {
 }
 
 #[test]
+fn processes_share_the_clients_folder() {
+    assert_clean(in_children(3, &[CLIENT], || load_from_threads(2)));
+}
+
+#[test]
 fn reads_the_chips_name() {
-    isolated(&[("STANDIN_CHIP", "m1")], || assert_eq!(chip_name().as_deref(), Some("Apple M1")));
+    isolated(&[("STANDIN_CHIP", "m1")], || assert_eq!(anekit_apple::mac().chip.as_deref(), Some("Apple M1")));
 }

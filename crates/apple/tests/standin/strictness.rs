@@ -1,7 +1,4 @@
 //! The stand-in notices misuse. Without this, the other tests could pass because nothing was checked.
-#![cfg(ane_standin)]
-
-mod common;
 
 use std::ffi::CStr;
 use std::os::unix::process::ExitStatusExt;
@@ -9,9 +6,8 @@ use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::ptr::null_mut;
 
-use anekit_apple::NeuralEngine;
+use crate::common::*;
 use anekit_mil::device::{Engine, Surface as _};
-use common::*;
 use objc2::encode::{Encoding, RefEncode};
 use objc2::msg_send;
 use objc2::rc::{Retained, autoreleasepool};
@@ -38,7 +34,7 @@ macro_rules! send {
 }
 
 fn class(name: &CStr) -> &'static AnyClass {
-    NeuralEngine::open().unwrap();
+    open().unwrap();
     AnyClass::get(name).unwrap()
 }
 
@@ -90,7 +86,7 @@ fn loaded() -> Object {
 }
 
 fn surface(bytes: usize) -> *mut RawSurface {
-    NeuralEngine::open().unwrap();
+    open().unwrap();
     let keys = ["Width", "BytesPerRow", "AllocSize", "Height", "BytesPerElement", "PixelFormat"];
     let keys = keys.map(|key| NSString::from_str(&format!("IOSurface{key}")));
     let values = [bytes, bytes, bytes, 1, 1, 0].map(|value| NSNumber::new_i64(value as i64));
@@ -231,7 +227,7 @@ fn over_release() {
 #[test]
 fn access_without_a_lock() {
     let outputs = in_children(1, &[], || {
-        let surface = NeuralEngine::open().unwrap().surface(1).unwrap();
+        let surface = open().unwrap().surface(1).unwrap();
         let address = surface.read(|bytes| bytes.as_ptr()).unwrap();
         // SAFETY: the page is mapped but protected, so this child process ends here. It needs no core file.
         unsafe {
@@ -271,7 +267,7 @@ fn the_harshest_port_reports_hold_by_default() {
 #[test]
 fn symbols_are_neither_sorted_nor_as_declared() {
     isolated(&[], || {
-        let engine = NeuralEngine::open().unwrap();
+        let engine = open().unwrap();
         // This compiles the sample, so that our own model of it loads from the cache.
         let _loaded = engine.load(&sample()).unwrap();
         autoreleasepool(|_| {

@@ -1,12 +1,6 @@
-//! A sample program, and a way to give a test a process of its own.
+//! A sample program, bound to surfaces.
 
-// Each test file uses a different part.
-#![allow(dead_code)]
-
-use std::path::PathBuf;
-use std::process::{Command, Output};
-
-use anekit_apple::NeuralEngine;
+use anekit_apple::{NeuralEngine, Route, Settings};
 use anekit_mil::blob::BlobWriter;
 use anekit_mil::device::{Engine, Port, Ports, Source, Surface as _};
 use anekit_mil::{DType, Result, Tensor};
@@ -16,7 +10,24 @@ pub type Request = <NeuralEngine as Engine>::Request;
 
 /// The least that the harshest report allows.
 pub const SURFACE_BYTES: usize = 49_152;
-const IN_CHILD: &str = "ANEKIT_TEST_IN_CHILD";
+pub use crate::process::*;
+
+/// Makes [`open`] take the client route in a child process.
+pub const CLIENT: (&str, &str) = ("TEST_ROUTE", "client");
+
+pub fn open() -> Result<NeuralEngine> {
+    let route = if std::env::var_os(CLIENT.0).is_some() { Route::Client } else { Route::InMemory };
+    NeuralEngine::open(Settings { route: Some(route), ..Settings::default() })
+}
+
+/// Runs `body` on each route, in processes of their own.
+#[track_caller]
+pub fn on_both_routes(variables: &[(&str, &str)], body: impl Fn()) {
+    assert_clean(in_children(1, variables, &body));
+    if !is_child() {
+        assert_clean(in_children(1, &[variables, &[CLIENT]].concat(), body));
+    }
+}
 const WEIGHTS: [[f32; 4]; 2] = [[1.0, 2.0, 0.0, -1.0], [0.5, 0.0, 3.0, 1.0]];
 
 /// Ports of unequal sizes, declared out of order, with widths on both sides of the row padding.
@@ -60,7 +71,7 @@ impl Bound {
     }
 
     pub fn with_sizes(size: impl Fn(&Port) -> usize) -> Self {
-        let engine = NeuralEngine::open().unwrap();
+        let engine = open().unwrap();
         let (program, ports) = engine.load(&sample()).unwrap();
         let surfaces =
             |ports: &[Port]| ports.iter().map(|port| engine.surface(size(port)).unwrap()).collect();
@@ -107,65 +118,4 @@ pub fn assert_fails<T>(result: Result<T>, expected: &[&str]) -> anekit_mil::Erro
     let Err(error) = result else { panic!("expected an error with {expected:?}") };
     assert!(expected.iter().all(|words| error.to_string().contains(words)), "no {expected:?} in: {error}");
     error
-}
-
-pub fn symbol<T: Copy>(name: &std::ffi::CStr) -> T {
-    let path = std::ffi::CString::new(std::env::var("STANDIN").unwrap()).unwrap();
-    // SAFETY: both names end in NUL, and each test asks for a function by its prototype in `standin.h`.
-    unsafe {
-        let address = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr());
-        assert!(!address.is_null(), "the stand-in has no {name:?}");
-        std::mem::transmute_copy(&address)
-    }
-}
-
-/// The stand-in's counts of objects, surfaces and loaded programs.
-pub fn live() -> [i64; 3] {
-    [0, 1, 2].map(|counter| symbol::<extern "C" fn(u32) -> i64>(c"standin_live")(counter))
-}
-
-/// What is in the stand-in's staging area under a temporary folder.
-pub fn staged(temporary: &std::path::Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(temporary.join("standin")).into_iter().flatten();
-    entries.map(|entry| entry.unwrap().path()).collect()
-}
-
-/// Runs the calling test again in `copies` new processes at once, where it runs `body`. That is because
-/// the stand-in's switches, cache and counts belong to a whole process. A child gets no outputs back.
-pub fn in_children(copies: usize, variables: &[(&str, &str)], body: impl FnOnce()) -> Vec<Output> {
-    if std::env::var_os(IN_CHILD).is_some() {
-        body();
-        return Vec::new();
-    }
-    // The harness names each thread after its test.
-    let thread = std::thread::current();
-    let test = thread.name().unwrap();
-    let temporary = tempfile::tempdir().unwrap();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact", "--nocapture"]).env(IN_CHILD, "1").env("TMPDIR", temporary.path());
-    command.env_remove("STANDIN_LOG").envs(variables.iter().copied());
-    command.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::piped());
-    let children: Vec<_> = (0..copies).map(|_| command.spawn().unwrap()).collect();
-    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
-    for output in &outputs {
-        assert!(String::from_utf8_lossy(&output.stdout).contains("running 1 test"), "{test} was not found");
-        if output.status.success() {
-            assert_eq!(staged(temporary.path()), [""; 0].map(PathBuf::from));
-        }
-    }
-    outputs
-}
-
-#[track_caller]
-pub fn assert_clean(outputs: Vec<Output>) {
-    for output in outputs {
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success() && errors.is_empty(), "{}: {errors}", output.status);
-    }
-}
-
-/// Runs `body` in a process of its own, which must pass, leak nothing and draw no complaint.
-#[track_caller]
-pub fn isolated(variables: &[(&str, &str)], body: impl FnOnce()) {
-    assert_clean(in_children(1, variables, body));
 }

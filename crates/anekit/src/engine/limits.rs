@@ -1,0 +1,63 @@
+//! What a process allows itself of Apple's runtime.
+
+use std::time::Duration;
+
+use crate::Result;
+
+/// The budgets of this process, which keep it within the limits that others have met in Apple's runtime.
+///
+/// They start from `ANEKIT_MAX_LOADED`, `ANEKIT_MAX_COMPILES`, `ANEKIT_COMPILE_BACKOFF` and `ANEKIT_TIMEOUT`.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits(anekit_apple::Limits);
+
+impl Limits {
+    /// The limits in force.
+    pub fn current() -> Result<Self> {
+        Ok(Self(anekit_apple::Limits::current()?))
+    }
+
+    /// How many programs stay loaded; 100 by default. The one idle longest makes room, and comes back when used.
+    pub fn loaded(self, loaded: usize) -> Self {
+        Self(anekit_apple::Limits { loaded, ..self.0 })
+    }
+
+    /// How many programs may be compiled; 100 by default. Loading one from Apple's cache does not count.
+    pub fn compiles(self, compiles: usize) -> Self {
+        Self(anekit_apple::Limits { compiles, ..self.0 })
+    }
+
+    /// How long after a rejection the next compile waits; 15 s by default.
+    pub fn backoff(self, backoff: Duration) -> Self {
+        Self(anekit_apple::Limits { backoff, ..self.0 })
+    }
+
+    /// How long a submitted request may go without an answer; 30 s by default, and a day at most.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self(anekit_apple::Limits { timeout: timeout.min(Duration::from_secs(86_400)), ..self.0 })
+    }
+
+    /// Puts these limits in force, from the next load on.
+    pub fn apply(self) -> Result<()> {
+        Ok(self.0.set()?)
+    }
+}
+
+/// What this process has used of its [`Limits`]. The simulator uses none.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Programs that are loaded now.
+    pub loaded: usize,
+    /// Compiles so far, failed ones included.
+    pub compiles: usize,
+    /// How often a program was unloaded to make room.
+    pub evictions: usize,
+}
+
+impl Usage {
+    /// The counts at this moment.
+    pub fn current() -> Self {
+        let anekit_apple::Usage { loaded, compiles, evictions, .. } = anekit_apple::usage();
+        Self { loaded, compiles, evictions }
+    }
+}

@@ -1,0 +1,117 @@
+//! What to do when Apple's compiler rejects a program, which it does without saying why.
+//!
+//! First the programs get fewer layers. Then the rejected one is halved until one op is left, and that form of op
+//! stays on the host from then on. Each rejection costs a wait, so a half is only tried when it must be.
+
+use std::sync::Arc;
+
+use anekit_compiler::plan::Run;
+use anekit_compiler::{PlanOptions, Veto};
+use anekit_mil::{Fault, Function, Literal, Op, Result, ValueId};
+
+use super::loader::Loader;
+use crate::cache::Key;
+
+const REASON: &str = "Apple's compiler rejected this form of op on this Mac";
+
+/// An op's kind, its operands' types and its attributes: the same in every layer.
+fn form(function: &Function, op: &Op) -> String {
+    let operand = |&value: &ValueId| match &function[value].constant {
+        Some(Literal::Text(text)) => format!("{text:?}"),
+        Some(Literal::Tensor(tensor)) if !tensor.dtype().is_float() && tensor.count() <= 16 => {
+            format!("{:?}", tensor.to_f64())
+        }
+        Some(_) => format!("constant {}", function[value].ty),
+        None => function[value].ty.to_string(),
+    };
+    let argument = |(name, values): &(String, Vec<ValueId>)| {
+        format!("{name} = {}", values.iter().map(operand).collect::<Vec<_>>().join(" "))
+    };
+    format!("{}({})", op.kind, op.args.iter().map(argument).collect::<Vec<_>>().join(", "))
+}
+
+fn veto(forms: Vec<String>) -> Veto {
+    Arc::new(move |function, op| forms.contains(&form(function, op)).then(|| REASON.into()))
+}
+
+impl Loader<'_> {
+    fn rejections(&self) -> (Key, Vec<String>) {
+        let key = Key::new("rejections", &[&self.machine]);
+        let forms =
+            self.cache.as_ref().and_then(|cache| cache.get(&key)).map_or_else(Vec::new, |(forms, _)| forms);
+        (key, forms)
+    }
+
+    /// Keeps on the host the forms that this Mac has rejected before.
+    pub(super) fn remembered_veto(&self) -> Option<Veto> {
+        Some(self.rejections().1).filter(|forms| !forms.is_empty()).map(veto)
+    }
+
+    /// Changes the options so that `run`, a rejected program's part of `function`, is planned another way.
+    pub(super) fn work_round(
+        &self,
+        function: &Function,
+        run: &Run,
+        plan_options: &mut PlanOptions,
+    ) -> Result<()> {
+        if run.layers > 1 {
+            self.options.note(format!(
+                "Apple's compiler rejected a program of {} layers; trying {}",
+                run.layers,
+                run.layers / 2
+            ));
+            plan_options.layers_per_program = Some(run.layers / 2);
+            return Ok(());
+        }
+        let is_rejected = |ops: &[usize]| {
+            let Ok(source) = anekit_compiler::lower_alone(function, ops, plan_options) else {
+                return Ok(false);
+            };
+            match self.load_unchecked(&source) {
+                Err(error) if error.fault() == Some(Fault::Rejected) => Ok(true),
+                loaded => loaded.and(Ok(false)),
+            }
+        };
+        if run.ops.len() > 1 {
+            self.options.note(format!(
+                "Apple's compiler rejected a program; looking for the cause among its {} ops",
+                run.ops.len()
+            ));
+        }
+        let (mut suspects, mut smallest_rejected) = (&run.ops[..], run.ops.len());
+        while suspects.len() > 1 {
+            let (first, second) = suspects.split_at(suspects.len() / 2);
+            suspects = second;
+            if is_rejected(first)? {
+                (suspects, smallest_rejected) = (first, first.len());
+            }
+        }
+        if smallest_rejected > 1 && !is_rejected(suspects)? {
+            let most = smallest_rejected.div_ceil(2);
+            self.options.note(format!("no single op is at fault; trying programs of {most} ops at most"));
+            plan_options.ops_per_program = Some(most);
+            return Ok(());
+        }
+
+        let op = &function.body.ops[suspects[0]];
+        let culprit = form(function, op);
+        self.options.note(format!(
+            "Apple's compiler rejects {}, so every {culprit} stays on the host",
+            function.describe(op)
+        ));
+        plan_options.vetoes.push(veto(vec![culprit.clone()]));
+        plan_options.layers_per_program = self.options.layers_per_program;
+        if let Some(cache) = &self.cache {
+            let (key, mut forms) = self.rejections();
+            forms.push(culprit);
+            cache.put(
+                &key,
+                &format!("{}; forms of op: {}", self.machine, forms.len()),
+                &forms,
+                &[],
+                self.options,
+            );
+        }
+        Ok(())
+    }
+}

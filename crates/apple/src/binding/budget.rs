@@ -1,0 +1,110 @@
+//! Keeps a process within Apple's limits: how many programs are loaded, how many were compiled, and how soon
+//! after a failure the compiler is asked again.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+use anekit_mil::{Error, Fault, Result};
+
+use super::lock;
+use super::model::Model;
+use crate::{Limits, Usage};
+
+/// Others retry a load that found the engine full after this long.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+static MODELS: Mutex<Vec<Weak<Model>>> = Mutex::new(Vec::new());
+static LAST_FAILURE: Mutex<Option<Instant>> = Mutex::new(None);
+static LOADED: AtomicUsize = AtomicUsize::new(0);
+static COMPILES: AtomicUsize = AtomicUsize::new(0);
+static EVICTIONS: AtomicUsize = AtomicUsize::new(0);
+
+pub fn usage() -> Usage {
+    let backoff = Limits::current().map_or(Duration::ZERO, |limits| limits.backoff);
+    Usage {
+        loaded: LOADED.load(Relaxed),
+        compiles: COMPILES.load(Relaxed),
+        evictions: EVICTIONS.load(Relaxed),
+        backoff: lock(&LAST_FAILURE)
+            .map_or(Duration::ZERO, |failure| backoff.saturating_sub(failure.elapsed())),
+    }
+}
+
+/// Counts one loaded program, until dropped.
+pub struct Seat(());
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        LOADED.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The right to compile and load. One thread has it at a time, as compiles at once are reported to fail.
+pub struct Turn {
+    models: MutexGuard<'static, Vec<Weak<Model>>>,
+    limits: Limits,
+}
+
+impl Turn {
+    pub fn take() -> Result<Self> {
+        Ok(Self { limits: Limits::current()?, models: lock(&MODELS) })
+    }
+
+    pub fn register(&mut self, model: &Arc<Model>) {
+        self.models.retain(|model| model.strong_count() > 0);
+        self.models.push(Arc::downgrade(model));
+    }
+
+    /// Runs `load` with room made for it, and makes more if the engine is full all the same.
+    pub fn seat<T>(&self, load: impl Fn() -> Result<T>) -> Result<(T, Seat)> {
+        while LOADED.load(Relaxed) >= self.limits.loaded {
+            if !self.evict() {
+                return Err(Error::system(format!(
+                    "all {} programs that may be loaded are running; wait for one, or raise ANEKIT_MAX_LOADED",
+                    self.limits.loaded
+                )));
+            }
+        }
+        let mut has_waited = false;
+        loop {
+            match load() {
+                Ok(loaded) => {
+                    LOADED.fetch_add(1, Relaxed);
+                    return Ok((loaded, Seat(())));
+                }
+                Err(error) if error.fault() != Some(Fault::Full) => return Err(error),
+                Err(_) if self.evict() => {}
+                Err(error) if std::mem::replace(&mut has_waited, true) => return Err(error),
+                Err(_) => std::thread::sleep(PATIENCE),
+            }
+        }
+    }
+
+    /// Unloads the program that has been idle longest. It is loaded again when next used.
+    fn evict(&self) -> bool {
+        let mut models: Vec<_> = self.models.iter().filter_map(Weak::upgrade).collect();
+        models.sort_by_cached_key(|model| model.last_use());
+        let has_evicted = models.iter().any(|model| model.unload_if_idle());
+        EVICTIONS.fetch_add(has_evicted.into(), Relaxed);
+        has_evicted
+    }
+
+    pub fn compile(&self, compile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Usage { compiles, backoff, .. } = usage();
+        if compiles >= self.limits.compiles {
+            return Err(Error::system(format!(
+                "this process has spent its budget of {} compiles, and Apple's compiler is reported to fail after about 119; start it again, or raise ANEKIT_MAX_COMPILES",
+                self.limits.compiles
+            )));
+        }
+        std::thread::sleep(backoff);
+        COMPILES.fetch_add(1, Relaxed);
+        compile().inspect_err(|error| {
+            if error.fault() == Some(Fault::Rejected) {
+                *lock(&LAST_FAILURE) = Some(Instant::now());
+            }
+        })
+    }
+}

@@ -1,0 +1,9 @@
+//! The binding against the stand-in framework. `scripts/check-standin` runs it.
+#![cfg(ane_standin)]
+
+mod common;
+mod engine;
+mod faults;
+mod process;
+mod queue;
+mod strictness;
