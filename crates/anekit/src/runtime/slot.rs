@@ -65,6 +65,14 @@ impl<S: Surface> Slot<S> {
                 .reshape([rows, value.count() / rows])
                 .narrow(1, first_channel, self.layout.rows())
                 .transpose(),
+            // A mask holds the most negative number of its own type, which fp16 need only match in effect.
+            View::Saturated => {
+                let floor = f16::MIN.to_f32();
+                Tensor::new(
+                    value.shape(),
+                    value.to_f32().iter().map(|&x| if x < floor { floor } else { x }).collect(),
+                )
+            }
             _ => value.clone(),
         };
         let data = convert_faithfully(&data, self.layout.dtype).at(|| {

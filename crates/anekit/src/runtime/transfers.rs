@@ -57,8 +57,9 @@ impl<'a, S: Surface> Transfers<'a, S> {
                 _ => 0,
             });
             let parts = tiles.iter().map(|&slot| self.slots[slot].read()).collect::<Result<Vec<_>>>()?;
-            let shape = self.slots[tiles[0]].binding.value.ty.shape.clone();
-            self.set(name, Tensor::concat(&parts, 1).reshape(shape));
+            let ty = self.slots[tiles[0]].binding.value.ty.clone();
+            let value = Tensor::concat(&parts, 1).reshape(ty.shape);
+            self.set(name, if ty.dtype.is_float() { value } else { value.cast(ty.dtype) });
         }
         self.on_host.get(name).cloned().ok_or_else(|| invalid!("the plan reads `{name}` before it is made"))
     }
