@@ -101,19 +101,24 @@ pub fn write_atomically(path: &Path, content: &[u8]) -> Result<()> {
 pub fn load_mil(path: &Path) -> Result<Program> {
     let load = |source: &str| {
         let mut program = text::parse(source)?;
-        blob::load(&mut program, |name| {
-            let weights = folder_of(path).join(name);
-            ensure!(
-                weights.exists(),
-                "the weight file {} is missing; keep it with the program",
-                weights.display()
-            );
-            map(&weights)
-        })?;
+        load_weights(&mut program, folder_of(path))?;
         program.functions.iter().try_for_each(verify)?;
         Ok(program)
     };
     load(&read_text(path)?).at(|| path.display())
+}
+
+/// Replaces a program's references to weights by tensors mapped from the files in `folder`.
+pub fn load_weights(program: &mut Program, folder: &Path) -> Result<()> {
+    blob::load(program, |name| {
+        let weights = folder.join(name);
+        ensure!(
+            weights.exists(),
+            "the weight file {} is missing; keep it with the program",
+            weights.display()
+        );
+        map(&weights)
+    })
 }
 
 pub(crate) fn folder_of(path: &Path) -> &Path {

@@ -52,38 +52,114 @@ impl BlobWriter {
     }
 }
 
+/// The record before a blob's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// Where the record is, which is what `BLOBFILE` names.
+    pub offset: u64,
+    code: u32,
+    /// The data's length in bytes.
+    pub length: u64,
+    position: u64,
+    unused_bits: u64,
+}
+
+fn window(file: &Bytes, start: u64, length: u64) -> Result<Bytes> {
+    let [first, count] = [start, length].map(|number| usize::try_from(number).unwrap_or(usize::MAX));
+    file.window(first, count).ok_or_else(|| {
+        invalid!(
+            "the file is truncated: it has {} bytes and needs {}; restore it",
+            file.len(),
+            start.saturating_add(length)
+        )
+    })
+}
+
+fn word_at(file: &[u8], at: u64) -> Option<u32> {
+    file.get(usize::try_from(at).ok()?..)?.first_chunk().copied().map(u32::from_le_bytes)
+}
+
+impl Record {
+    fn at(file: &Bytes, offset: u64) -> Result<Self> {
+        let record = window(file, offset, RECORD as u64)?;
+        let long = |at: usize| bytemuck::pod_read_unaligned::<u64>(&record[at..at + 8]);
+        ensure!(
+            long(0) as u32 == SENTINEL,
+            "no blob starts at offset {offset}; an offset names the 64-byte record (64 for the first), not the data (R-BLOB-OFFSET)"
+        );
+        Ok(Self {
+            offset,
+            code: (long(0) >> 32) as u32,
+            length: long(8),
+            position: long(16),
+            unused_bits: long(24),
+        })
+    }
+
+    pub fn dtype(&self) -> Option<DType> {
+        DType::ALL.iter().copied().find(|dtype| dtype.blob_code() == Some(self.code))
+    }
+
+    pub fn type_name(&self) -> String {
+        self.dtype().map_or(format!("unknown type {}", self.code), |dtype| dtype.to_string())
+    }
+
+    /// How many elements the blob holds. Older writers leave garbage where narrow types count their unused bits.
+    pub fn elements(&self) -> Option<u64> {
+        let bits = self.dtype()?.bits() as u64;
+        let unused = if bits < 8 { self.unused_bits.min(7) } else { 0 };
+        Some(self.length.saturating_mul(8).saturating_sub(unused) / bits)
+    }
+
+    fn data(&self, file: &Bytes) -> Result<Bytes> {
+        let Self { offset, position, length, .. } = *self;
+        ensure!(
+            position >= offset + RECORD as u64,
+            "the blob at offset {offset} places its data at {position}, before the end of its own record (R-BLOB-HEADER)"
+        );
+        window(file, position, length)
+    }
+}
+
+/// Whether a file starts as a weight file does.
+pub fn recognises(file: &[u8]) -> bool {
+    word_at(file, 4) == Some(VERSION) && file.iter().skip(8).take(RECORD - 8).all(|&byte| byte == 0)
+}
+
+/// Every blob of a file. They are found by following the records, aligned or not, whatever the header counts.
+pub fn list(file: &Bytes) -> Result<Vec<Record>> {
+    ensure!(recognises(&window(file, 0, RECORD as u64)?), "this is not a weight file of version {VERSION}");
+    let (mut records, mut end) = (Vec::new(), RECORD as u64);
+    while file[end as usize..].iter().any(|&byte| byte != 0) {
+        let offset =
+            if word_at(file, end) == Some(SENTINEL) { end } else { end.next_multiple_of(RECORD as u64) };
+        let record = Record::at(file, offset)?;
+        end = record.data(file).map(|_| record.position + record.length)?;
+        records.push(record);
+    }
+    let counted = word_at(file, 0).unwrap_or(0) as usize;
+    ensure!(
+        records.len() >= counted,
+        "the file is truncated: it has {} of its {counted} blobs; restore it",
+        records.len()
+    );
+    Ok(records)
+}
+
 /// Reads the blob whose record is at `offset`, which must hold a tensor of type `ty`.
 pub fn read(file: &Bytes, offset: u64, ty: &TensorType) -> Result<Tensor> {
-    let window = |start: u64, length: usize| {
-        file.window(usize::try_from(start).unwrap_or(usize::MAX), length).ok_or_else(|| {
-            let end = start.saturating_add(length as u64);
-            invalid!("the file is truncated: it has {} bytes and needs {end}; restore it", file.len())
-        })
-    };
-    let record = window(offset, RECORD)?;
-    let word = |at: usize| bytemuck::pod_read_unaligned::<u32>(&record[at..at + 4]);
-    let long = |at: usize| bytemuck::pod_read_unaligned::<u64>(&record[at..at + 8]);
+    let record = Record::at(file, offset)?;
     ensure!(
-        word(0) == SENTINEL,
-        "no blob starts at offset {offset}; an offset names the 64-byte record (64 for the first), not the data (R-BLOB-OFFSET)"
-    );
-    let (code, length, position) = (word(4), long(8), long(16));
-    let stored = DType::ALL.iter().find(|dtype| dtype.blob_code() == Some(code));
-    ensure!(
-        stored == Some(&ty.dtype),
+        record.dtype() == Some(ty.dtype),
         "the blob at offset {offset} holds {}, but the program declares {ty}",
-        stored.map_or(format!("unknown type {code}"), ToString::to_string)
+        record.type_name()
     );
-    let needed = ty.dtype.bytes(ty.count());
+    let (length, needed) = (record.length, ty.dtype.bytes(ty.count()));
     ensure!(
         length == needed as u64,
         "the blob at offset {offset} has {length} bytes, but {ty} takes {needed} (R-BLOB-HEADER)"
     );
-    ensure!(
-        position >= offset + RECORD as u64,
-        "the blob at offset {offset} places its data at {position}, before the end of its own record (R-BLOB-HEADER)"
-    );
-    Tensor::from_bytes(ty.clone(), window(position, needed)?)
+    Tensor::from_bytes(ty.clone(), record.data(file)?)
 }
 
 /// Replaces every `BLOBFILE` by its tensor. `open` gets each file's path within the model's folder, once.
@@ -100,7 +176,8 @@ pub fn load(program: &mut Program, mut open: impl FnMut(&str) -> Result<Bytes>) 
     Ok(())
 }
 
-fn relative_path(path: &str) -> Result<&str> {
+/// A weight file's path within the model's folder, refusing one that leads out of it.
+pub fn relative_path(path: &str) -> Result<&str> {
     let inside =
         |relative: &&str| !relative.starts_with('/') && relative.split(['/', '\\']).all(|part| part != "..");
     path.strip_prefix(MODEL_PATH).filter(inside).ok_or_else(|| {
@@ -131,7 +208,8 @@ pub fn store(program: &mut Program, path: &str, belongs: impl Fn(&Tensor) -> boo
     writer.finish()
 }
 
-fn literals(program: &mut Program) -> Vec<&mut Literal> {
+/// Every literal of a program that can be a weight.
+pub fn literals(program: &mut Program) -> Vec<&mut Literal> {
     fn in_block<'a>(block: &'a mut Block, found: &mut Vec<&'a mut Literal>) {
         for op in &mut block.ops {
             found.extend(op.attributes.iter_mut().map(|(_, literal)| literal));

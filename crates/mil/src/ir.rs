@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use crate::{DType, Tensor, TensorType, Type};
+use crate::{DType, Result, Tensor, TensorType, Type, bail, ensure, ops};
 
 /// How scalars are spelt: `tensor<int32, []>` in `program(1.0)`, `int32` in `program(1.3)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,17 +82,29 @@ impl Function {
         ValueId(self.values.len() - 1)
     }
 
-    /// Turns the attributes that hold a compressed weight's operands, as they do before ios18, into arguments.
-    pub fn adopt_attribute_operands(&mut self, op: &mut Op) {
-        if !crate::ops::has_operands_as_attributes(
+    /// Moves the data that files hold in attributes to where the IR has it: a `const`'s value to its result,
+    /// and the operands of a compressed weight from before ios18 to its arguments.
+    pub fn adopt_attributes(&mut self, op: &mut Op) -> Result<()> {
+        if op.kind == "const" {
+            let position = op.attributes.iter().position(|(name, _)| name == "val");
+            let (Some(position), &[result], [], []) =
+                (position, &op.results[..], &op.args[..], &op.blocks[..])
+            else {
+                bail!("a const has one result, no arguments and a `val` attribute");
+            };
+            let (_, literal) = op.attributes.remove(position);
+            let (declared, actual) = (&self[result].ty, literal.ty());
+            ensure!(*declared == actual, "this const is declared as {declared}, but its value is {actual}");
+            self[result].constant = Some(literal);
+        } else if ops::has_operands_as_attributes(
             &op.kind,
             op.attributes.iter().map(|(name, _)| name.as_str()),
         ) {
-            return;
+            for (name, literal) in op.attributes.extract_if(.., |(name, _)| name != "name") {
+                op.args.push((name, vec![self.add_value(String::new(), literal.ty(), Some(literal))]));
+            }
         }
-        for (name, literal) in op.attributes.extract_if(.., |(name, _)| name != "name") {
-            op.args.push((name, vec![self.add_value(String::new(), literal.ty(), Some(literal))]));
-        }
+        Ok(())
     }
 
     /// The type of a value in a function whose shapes have been fixed.

@@ -6,6 +6,7 @@ mod number;
 mod parser;
 mod printer;
 
+pub use number::print_float;
 pub use parser::parse;
 pub use printer::print;
 

@@ -1,6 +1,6 @@
 //! Parses programs by recursive descent, resolving names as it goes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::MAX_TEXT_BYTES;
 use super::lexer::{Cursor, Kind, Token};
@@ -30,10 +30,11 @@ pub fn parse(source: &str) -> Result<Program> {
     cursor.expect(")")?;
     let mut program = Program { dialect, attributes: cursor.attributes()?, functions: Vec::new() };
     cursor.expect("{")?;
+    let mut function_names = HashSet::new();
     while program.functions.is_empty() || !cursor.eat("}") {
         cursor.expect("func")?;
         let name = cursor.take(Kind::Word, "a function's name")?;
-        if program.function(name.text).is_some() {
+        if !function_names.insert(name.text) {
             return Err(cursor.error(&name, format!("two functions are named `{}`", name.text)));
         }
         let scope =
@@ -131,24 +132,8 @@ impl<'a> Scope<'a> {
         for declaration in declarations {
             op.results.push(self.define(cursor, declaration)?);
         }
-        self.function.adopt_attribute_operands(&mut op);
-        if op.kind == "const" {
-            self.take_constant(&mut op).map_err(|fault| cursor.error(&kind, fault))?;
-        }
+        self.function.adopt_attributes(&mut op).map_err(|fault| cursor.error(&kind, fault))?;
         Ok(op)
-    }
-
-    /// Moves a `const` op's `val` attribute to its result, where operands look for it.
-    fn take_constant(&mut self, op: &mut Op) -> Result<()> {
-        let position = op.attributes.iter().position(|(name, _)| name == "val");
-        let (Some(position), &[result], []) = (position, &op.results[..], &op.args[..]) else {
-            crate::bail!("a const has one result, no arguments and a `val` attribute");
-        };
-        let (_, literal) = op.attributes.remove(position);
-        let (declared, actual) = (&self.function[result].ty, literal.ty());
-        ensure!(*declared == actual, "this const is declared as {declared}, but its value is {actual}");
-        self.function[result].constant = Some(literal);
-        Ok(())
     }
 
     fn operand(&mut self, cursor: &mut Cursor<'a>) -> Result<ValueId> {

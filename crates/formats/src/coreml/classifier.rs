@@ -1,0 +1,76 @@
+//! A classifier's last op gives a label and a dictionary. We give tensors instead.
+
+use anekit_mil::{DType, Function, Literal, Op, Payload, Result, Tensor, TensorType, ValueId, bail};
+
+fn classes(function: &Function, op: &Op) -> Vec<String> {
+    fn collect(payload: &Payload, labels: &mut Vec<String>) {
+        match payload {
+            Payload::Word(label) | Payload::Text(label) => labels.push(label.clone()),
+            Payload::List(items) | Payload::Tuple(items) => {
+                items.iter().for_each(|item| collect(item, labels))
+            }
+            Payload::Dict(_) => {}
+        }
+    }
+    let mut labels = Vec::new();
+    if let Some(Literal::Structured(_, payload)) =
+        op.arg("classes").and_then(|classes| function[classes].constant.as_ref())
+    {
+        collect(payload, &mut labels);
+    }
+    labels
+}
+
+pub(super) fn labels(function: &Function) -> Vec<String> {
+    function.computations().find(|op| op.kind == "classify").map_or(Vec::new(), |op| classes(function, op))
+}
+
+/// The label becomes its position among the classes, or the class itself if classes are integers. The
+/// dictionary becomes a vector of probabilities.
+pub(super) fn replace(function: &mut Function) -> Result<()> {
+    let Some(position) = function.body.ops.iter().position(|op| op.kind == "classify") else { return Ok(()) };
+    let op = function.body.ops[position].clone();
+    let (labels, scores) = (classes(function, &op), op.arg("probabilities"));
+    let (Some((scores, (dtype, _))), &[label, table], 1..) = (
+        scores.and_then(|scores| Some((scores, function[scores].ty.dims()?))),
+        &op.results[..],
+        labels.len(),
+    ) else {
+        bail!("{}: needs `probabilities`, a list of `classes`, and two results", function.describe(&op));
+    };
+    let inline = |function: &mut Function, tensor: Tensor| {
+        function.add_value(String::new(), tensor.ty().clone().into(), Some(Literal::Tensor(tensor)))
+    };
+    let step = |kind: &str, args: &[(&str, ValueId)], result| {
+        Op::new(
+            kind,
+            args.iter().map(|&(name, value)| (name.into(), vec![value])).collect(),
+            vec![result],
+            op.origin.clone(),
+        )
+    };
+    let is_numbered = function[label].ty.dims().is_some_and(|(dtype, _)| dtype.is_integer());
+    let numbers = labels
+        .iter()
+        .map(|label| label.parse::<i64>().ok())
+        .collect::<Option<Vec<_>>>()
+        .filter(|_| is_numbered);
+    let (shape, index_type) =
+        (inline(function, Tensor::new([1], vec![labels.len() as i32])), TensorType::new(DType::Int32, []));
+    function[table].ty = TensorType::new(dtype, [labels.len()]).into();
+    let mut steps = vec![step("reshape", &[("shape", shape), ("x", scores)], table)];
+    if let Some(numbers) = numbers {
+        let index = function.add_value(format!("{}_position", function[label].name), index_type.into(), None);
+        let numbers = inline(function, Tensor::new([numbers.len()], numbers));
+        function[label].ty = TensorType::new(DType::Int64, []).into();
+        steps.extend([
+            step("reduce_argmax", &[("x", table)], index),
+            step("gather", &[("indices", index), ("x", numbers)], label),
+        ]);
+    } else {
+        function[label].ty = index_type.into();
+        steps.push(step("reduce_argmax", &[("x", table)], label));
+    }
+    function.body.ops.splice(position..=position, steps);
+    Ok(())
+}
