@@ -2,23 +2,24 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
-
 use std::time::{Duration, Instant};
 
 use anekit_mil::ops::Call;
 use anekit_mil::{Context, Function, Op, Result, Tensor, ValueId, reference};
 
-use crate::fusion::{self, Step};
 use crate::gemm::Machine;
-use crate::kernels::{attention, elementwise, norm, products, training};
-use crate::weights::{Packed, Weights};
-use crate::{Isa, Threads};
+use crate::task::Task;
+use crate::weights::Weights;
+use crate::{Isa, Threads, fusion, layout};
+
+type Watcher = Arc<dyn Fn(&Observation) + Send + Sync>;
 
 /// The engine. Its clones, and all that they prepare, share threads, buffers and packed weights.
 #[derive(Clone)]
 pub struct Cpu {
     machine: Machine,
     weights: Arc<Mutex<Weights>>,
+    watcher: Option<Watcher>,
 }
 
 /// The contents of states, by name, in the layout that their kernel wants. They start as zeros.
@@ -27,15 +28,18 @@ pub struct States(pub(crate) HashMap<String, Vec<f32>>);
 
 pub struct Executable {
     machine: Machine,
+    watcher: Option<Watcher>,
     function: Function,
-    steps: Vec<(Step, Option<Packed>)>,
+    tasks: Vec<Task>,
 }
 
 /// A step that has just run.
 pub struct Observation<'a> {
     /// Its leading op.
     pub op: &'a Op,
-    /// The values that it made, which are those of its last op.
+    /// The kind of that op, or `attention` for all the ops of one.
+    pub kind: &'a str,
+    /// The values of [`Executable::function`] that it made, which are those of its last op.
     pub results: &'a [ValueId],
     /// Their contents. Floats are fp32 as a rule, whatever type is declared.
     pub tensors: &'a [Tensor],
@@ -48,38 +52,45 @@ impl Cpu {
     }
 
     pub fn with_isa(threads: Threads, isa: Isa) -> Self {
-        Self { machine: Machine { isa, threads, buffers: Default::default() }, weights: Default::default() }
+        let machine = Machine { isa, threads, buffers: Default::default() };
+        Self { machine, weights: Default::default(), watcher: None }
+    }
+
+    /// Shows `watcher` every step of all that is prepared from now on.
+    pub fn watched(self, watcher: impl Fn(&Observation) + Send + Sync + 'static) -> Self {
+        Self { watcher: Some(Arc::new(watcher)), ..self }
     }
 
     /// Prepares a function whose shapes are fixed.
-    pub fn prepare(&self, function: Function) -> Result<Executable> {
-        self.prepare_with(function, true)
+    pub fn prepare(&self, mut function: Function) -> Result<Executable> {
+        let turned = layout::turn_images(&mut function)?;
+        let steps = fusion::steps(&function, &turned, true);
+        self.executable(function, steps, &turned)
     }
 
-    /// As [`prepare`](Self::prepare), but with a step for each op, so that an observer sees every value.
+    /// As [`prepare`](Self::prepare), but with the ops as they are and a step for each, so that an observer
+    /// sees every value but the compressed weights.
     pub fn prepare_unfused(&self, function: Function) -> Result<Executable> {
-        self.prepare_with(function, false)
+        let turned = layout::Turned::new();
+        let steps = fusion::steps(&function, &turned, false);
+        self.executable(function, steps, &turned)
     }
 
-    fn prepare_with(&self, function: Function, fuse: bool) -> Result<Executable> {
-        let steps = fusion::steps(&function, fuse);
-        let matrix = |step: &Step| {
-            let op = &function.body.ops[step.op];
-            function.constant(op.arg("weight")?).filter(|weight| op.kind == "linear" && weight.count() > 0)
-        };
-        let matrices: Vec<_> = steps.iter().filter_map(matrix).collect();
+    fn executable(
+        &self,
+        function: Function,
+        steps: Vec<fusion::Step>,
+        turned: &layout::Turned,
+    ) -> Result<Executable> {
         let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut packed = weights.pack(&matrices, &self.machine.threads)?.into_iter();
-        let with_weights = |step| {
-            let packed = matrix(&step).and_then(|_| packed.next());
-            (step, packed)
-        };
-        let steps = steps.into_iter().map(with_weights).collect();
-        Ok(Executable { machine: self.machine.clone(), function, steps })
+        let tasks =
+            Task::all(&function, steps, turned, |requests| weights.pack(requests, &self.machine.threads))?;
+        Ok(Executable { machine: self.machine.clone(), watcher: self.watcher.clone(), function, tasks })
     }
 }
 
 impl Executable {
+    /// The function as it runs: it has the values and ports that it was given with, and perhaps other ops.
     pub fn function(&self) -> &Function {
         &self.function
     }
@@ -102,50 +113,20 @@ impl Executable {
         for (input, tensor) in function.arguments().zip(arguments) {
             values[input.0] = Some(tensor.clone());
         }
-        for (step, packed) in &self.steps {
-            let op = &function.body.ops[step.op];
+        for task in &self.tasks {
+            let (op, started) = (&function.body.ops[task.step.ops[0]], Instant::now());
             let call = Call::with_values(function, op, &values);
-            let started = Instant::now();
-            let results = self.step(&call, step, packed.as_ref(), states).at(|| function.describe(op))?;
-            observe(Observation { op, results: &step.results, tensors: &results, time: started.elapsed() });
-            for (result, tensor) in step.results.iter().zip(results) {
+            let tensors = task.run(&self.machine, &call, states).at(|| function.describe(op))?;
+            let kind = if task.step.attention.is_some() { "attention" } else { &op.kind };
+            let observation =
+                Observation { op, kind, results: &task.results, tensors: &tensors, time: started.elapsed() };
+            self.watcher.iter().for_each(|watcher| watcher(&observation));
+            observe(observation);
+            for (result, tensor) in task.results.iter().zip(tensors) {
                 values[result.0] = Some(tensor);
             }
-            step.last_uses.iter().for_each(|value| values[value.0] = None);
+            task.last_uses.iter().for_each(|value| values[value.0] = None);
         }
         reference::outputs(function, &values)
-    }
-
-    fn step(
-        &self,
-        call: &Call,
-        step: &Step,
-        packed: Option<&Packed>,
-        states: &mut States,
-    ) -> Result<Vec<Tensor>> {
-        let machine = &self.machine;
-        let has_empty_operand = call.op.operands().any(|operand| call.function.ty(operand).count() == 0);
-        let result = match call.op.kind.as_str() {
-            _ if has_empty_operand => None,
-            "linear" => Some(products::linear(machine, call, packed, &step.tails)?),
-            "matmul" => Some(products::matmul(machine, call)?),
-            "transpose" => products::transpose(machine, call)?,
-            "conv" => Some(products::conv(machine, call)?),
-            "attention" => Some(attention::attention(machine, call, states)?),
-            "rope" => Some(attention::rope(machine, call)?),
-            "rms_norm" | "layer_norm" => norm::norm(machine, call)?,
-            "softmax" => norm::softmax(machine, call)?,
-            "cross_entropy" => Some(training::cross_entropy(machine, call)?),
-            "cross_entropy_grad" => Some(training::cross_entropy_grad(machine, call)?),
-            "scatter" => Some(training::scatter(machine, call)?),
-            "activation_grad" => training::activation_grad(machine, call)?,
-            "norm_grad" => training::norm_grad(machine, call)?,
-            "reduce_sum" => training::reduce_sum(machine, call)?,
-            _ => elementwise::run(machine, call)?,
-        };
-        match result {
-            Some(buffer) => Ok(vec![buffer.into_tensor(&call.result_type().shape)]),
-            None => call.evaluate(),
-        }
     }
 }

@@ -8,7 +8,9 @@ mod executable;
 mod fusion;
 mod gemm;
 mod kernels;
+mod layout;
 mod optimizer;
+mod task;
 mod threads;
 mod weights;
 

@@ -68,7 +68,7 @@ impl Threads {
     /// Runs `work` once for each task. While the pool has another job, the caller does it all.
     pub fn for_each(&self, tasks: usize, work: impl Fn(usize) + Sync) {
         let Pool { shared, workers, busy } = &*self.0;
-        if tasks <= 1 || workers.is_empty() || busy.swap(true, SeqCst) {
+        if tasks <= 1 || workers.is_empty() || busy.load(Relaxed) || busy.swap(true, SeqCst) {
             return (0..tasks).for_each(work);
         }
         let job = Job { tasks, work: &work, panic: Mutex::new(None) };
@@ -88,14 +88,43 @@ impl Threads {
         }
     }
 
+    /// As [`for_each`](Self::for_each), for tasks that can share out their own work: if they are too few to
+    /// keep the threads evenly busy, they take turns and each has the whole pool.
+    pub(crate) fn for_batch(&self, tasks: usize, work: impl Fn(usize) + Sync) {
+        match tasks >= 8 * self.count() || tasks.is_multiple_of(self.count()) && tasks >= 4 * self.count() {
+            true => self.for_each(tasks, work),
+            false => (0..tasks).for_each(work),
+        }
+    }
+
     /// Runs `work` on each chunk of `data`, with the position of the chunk's first element.
     pub fn for_chunks<T: Send>(&self, data: &mut [T], chunk: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-        let (length, chunk, data) = (data.len(), chunk.max(1), Disjoint::new(data));
-        self.for_each(length.div_ceil(chunk), |task| {
-            // SAFETY: each task runs once and takes its own chunk.
-            work(task * chunk, unsafe { data.part(task * chunk..length.min((task + 1) * chunk)) });
-        });
+        chunked(data, chunk, work, |tasks, task| self.for_each(tasks, task));
     }
+
+    /// Is to [`for_chunks`](Self::for_chunks) as [`for_batch`](Self::for_batch) is to `for_each`.
+    pub(crate) fn for_batch_chunks<T: Send>(
+        &self,
+        data: &mut [T],
+        chunk: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        chunked(data, chunk, work, |tasks, task| self.for_batch(tasks, task));
+    }
+}
+
+/// `schedule` must run each of its tasks once.
+fn chunked<T: Send>(
+    data: &mut [T],
+    chunk: usize,
+    work: impl Fn(usize, &mut [T]) + Sync,
+    schedule: impl FnOnce(usize, &(dyn Fn(usize) + Sync)),
+) {
+    let (length, chunk, data) = (data.len(), chunk.max(1), Disjoint::new(data));
+    schedule(length.div_ceil(chunk), &|task| {
+        // SAFETY: each task runs once and takes its own chunk.
+        work(task * chunk, unsafe { data.part(task * chunk..length.min((task + 1) * chunk)) });
+    });
 }
 
 /// Waits a moment, now and then giving way to any thread that shares this core.

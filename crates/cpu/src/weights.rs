@@ -1,79 +1,191 @@
-//! Constant weights, packed once and shared by every function that uses them.
+//! Weights in the order that the tile loop reads. Constant ones are packed once and shared.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
+use anekit_mil::ops::compressed::Coding;
 use anekit_mil::{Bytes, DType, Error, Result, Tensor, TensorType};
 
 use crate::Threads;
-use crate::gemm::{PANEL, Panels, pack_panel, packed_length};
+use crate::gemm::{Machine, PANEL, Palette, Panels, pack_panel};
+use crate::kernels::winograd;
+use crate::threads::Disjoint;
 
-const HUGE_PAGE: usize = 2 << 20;
+/// How the weights of one output are laid along the depth of a panel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// They are `[channel][tap]`, and become `[tap][channel]` to meet a channel-last input.
+    Taps(usize),
+    Winograd,
+}
 
+/// A weight whose first axis is its outputs, in `groups` that are multiplied apart.
 #[derive(Clone)]
-pub struct Packed {
-    dtype: DType,
+pub struct Request {
+    pub tensor: Tensor,
+    pub coding: Option<Coding>,
+    pub groups: usize,
+    pub order: Order,
+}
+
+type Key = ((usize, TensorType), usize, Order);
+
+impl Request {
+    fn key(&self) -> Key {
+        (self.tensor.identity(), self.groups, self.order)
+    }
+
+    fn dtype(&self) -> DType {
+        let stored = self.tensor.dtype();
+        if stored == DType::Fp64 || self.order == Order::Winograd { DType::Fp32 } else { stored }
+    }
+
+    fn source_depth(&self) -> usize {
+        self.tensor.count() / self.tensor.shape()[0]
+    }
+
+    fn panel_bytes(&self) -> usize {
+        let depth = match self.order {
+            Order::Taps(_) => self.source_depth(),
+            Order::Winograd => self.source_depth() / winograd::TAPS * winograd::POINTS,
+        };
+        self.dtype().bytes(depth * PANEL)
+    }
+
+    fn group_outputs(&self) -> usize {
+        self.tensor.shape()[0] / self.groups
+    }
+
+    fn panels(&self) -> usize {
+        self.groups * self.group_outputs().div_ceil(PANEL)
+    }
+
+    fn bytes(&self) -> usize {
+        self.panels() * self.panel_bytes()
+    }
+
+    fn fill(&self, index: usize, panel: &mut [u8]) {
+        let (outputs, depth, dtype) = (self.group_outputs(), self.source_depth(), self.dtype());
+        let (group, first) = (index / outputs.div_ceil(PANEL), index % outputs.div_ceil(PANEL) * PANEL);
+        let rows = group * outputs + first..group * outputs + outputs.min(first + PANEL);
+        let pack = |target: &mut [u8]| match dtype == self.tensor.dtype() {
+            true => pack_panel(&self.tensor, depth, rows, target),
+            false => pack_panel(
+                &self.tensor.narrow(0, rows.start, rows.len()).cast(dtype),
+                depth,
+                0..rows.len(),
+                target,
+            ),
+        };
+        if self.order == Order::Taps(1) {
+            return pack(panel);
+        }
+        let step = dtype.bytes(PANEL);
+        let mut as_stored = vec![0f32; depth * step / 4];
+        pack(bytemuck::cast_slice_mut(&mut as_stored));
+        let Order::Taps(taps) = self.order else {
+            return winograd::transform_weights(&as_stored, bytemuck::cast_slice_mut(panel));
+        };
+        for (index, source) in bytemuck::cast_slice::<f32, u8>(&as_stored).chunks(step).enumerate() {
+            panel[(index % taps * (depth / taps) + index / taps) * step..][..step].copy_from_slice(source);
+        }
+    }
+
+    fn matrix(&self, packed: Arc<Packed>) -> Matrix {
+        let (mut scales, mut palette) = (None, Palette::UNUSED);
+        match &self.coding {
+            Some(Coding::Scales(factors)) => scales = Some(factors.to_f32().into_owned()),
+            Some(Coding::Table(table)) => {
+                let numbers = table.to_f32();
+                palette = Palette::new(std::array::from_fn(|code| numbers[code]));
+            }
+            None => {}
+        }
+        Matrix { dtype: self.dtype(), groups: self.groups, order: self.order, packed, palette, scales }
+    }
+
+    /// Packs a weight that is only known at run time.
+    pub fn pack_now(&self, machine: &Machine) -> Matrix {
+        let (mut floats, size) = (machine.buffers.take(self.bytes() / 4), self.panel_bytes());
+        let bytes = bytemuck::cast_slice_mut(&mut floats);
+        machine.threads.for_chunks(bytes, size, |start, panel| self.fill(start / size, panel));
+        self.matrix(Arc::new(Packed { bytes: Bytes::new(floats), _source: self.tensor.clone() }))
+    }
+}
+
+struct Packed {
     bytes: Bytes,
     /// Keeps the address by which the weight is known from being reused.
     _source: Tensor,
 }
 
-impl Packed {
-    pub fn panels(&self) -> Panels<'_> {
-        Panels { dtype: self.dtype, bytes: &self.bytes }
+pub struct Matrix {
+    dtype: DType,
+    groups: usize,
+    pub order: Order,
+    packed: Arc<Packed>,
+    palette: Palette,
+    /// For int8, the factor that each output's sum still needs.
+    pub scales: Option<Vec<f32>>,
+}
+
+impl Matrix {
+    pub fn panels(&self, group: usize) -> Panels<'_> {
+        let size = self.packed.bytes.len() / self.groups;
+        Panels {
+            dtype: self.dtype,
+            bytes: &self.packed.bytes[group * size..][..size],
+            palette: &self.palette,
+        }
     }
 }
 
 #[derive(Default)]
-pub struct Weights(HashMap<(usize, TensorType), Packed>);
+pub struct Weights(HashMap<Key, Arc<Packed>>);
 
 impl Weights {
-    /// The packed form of each `[outputs, inputs]` matrix.
+    /// The packed form of each request. Weights that nothing uses any more are forgotten.
     ///
     /// New ones go into one mapping, in order of use, so that huge pages back them and a prefetch that
     /// runs off the end of one fetches the next.
-    pub fn pack(&mut self, matrices: &[&Tensor], threads: &Threads) -> Result<Vec<Packed>> {
-        let mut seen = HashSet::new();
+    pub fn pack(&mut self, requests: &[&Request], threads: &Threads) -> Result<Vec<Matrix>> {
+        let mut wanted = HashSet::new();
         let is_new =
-            |matrix: &&Tensor| !self.0.contains_key(&matrix.identity()) && seen.insert(matrix.identity());
-        let new: Vec<_> = matrices.iter().copied().filter(is_new).collect();
-        let stored = |matrix: &Tensor| if matrix.dtype().bits() == 16 { matrix.dtype() } else { DType::Fp32 };
-        let size =
-            |matrix: &Tensor| stored(matrix).bytes(packed_length(matrix.ty().width(), matrix.ty().rows()));
-        let total = new.iter().map(|matrix| size(matrix)).sum();
-        if total > 0 {
-            let mut arena = memmap2::MmapMut::map_anon(total).map_err(|error| {
-                Error::system(format!("cannot get {} MB for the weights: {error}", total >> 20))
-            })?;
-            // Only advice: without huge pages everything still works.
-            #[cfg(target_os = "linux")]
-            let _ = arena.advise(memmap2::Advice::HugePage);
-            // Threads that pack one matrix would queue for the same huge page, so each first clears its own.
-            threads.for_chunks(&mut arena, HUGE_PAGE, |_, page| page[0] = 0);
-            let mut start = 0;
-            for matrix in &new {
-                let (source, target) = (matrix.cast(stored(matrix)), &mut arena[start..][..size(matrix)]);
-                match source.dtype().bits() {
-                    16 => pack::<u16>(&source, target, threads),
-                    _ => pack::<u32>(&source, target, threads),
-                }
-                start += size(matrix);
-            }
-            let (arena, mut start) = (Bytes::new(arena), 0);
-            for matrix in new {
-                let bytes = arena.window(start, size(matrix)).expect("the arena holds every matrix");
-                start += bytes.len();
-                self.0.insert(
-                    matrix.identity(),
-                    Packed { dtype: stored(matrix), bytes, _source: matrix.clone() },
-                );
+            |request: &&Request| wanted.insert(request.key()) && !self.0.contains_key(&request.key());
+        let new: Vec<_> = requests.iter().copied().filter(is_new).collect();
+        if !new.is_empty() {
+            self.0.retain(|key, packed| Arc::strong_count(packed) > 1 || wanted.contains(key));
+            for (request, bytes) in new.iter().zip(pack_together(&new, threads)?) {
+                self.0.insert(request.key(), Arc::new(Packed { bytes, _source: request.tensor.clone() }));
             }
         }
-        Ok(matrices.iter().map(|matrix| self.0[&matrix.identity()].clone()).collect())
+        Ok(requests.iter().map(|request| request.matrix(self.0[&request.key()].clone())).collect())
     }
 }
 
-fn pack<T: bytemuck::Pod + Default + Send + Sync>(matrix: &Tensor, target: &mut [u8], threads: &Threads) {
-    let source: &[T] = bytemuck::cast_slice(matrix.bytes());
-    let target = bytemuck::cast_slice_mut(target);
-    threads.for_chunks(target, matrix.ty().width() * PANEL, |start, panel| pack_panel(source, start, panel));
+fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>> {
+    let (mut starts, mut tasks, mut total) = (Vec::new(), Vec::new(), 0);
+    for (index, request) in requests.iter().enumerate() {
+        starts.push(total);
+        tasks.extend((0..request.panels()).map(|panel| (index, panel)));
+        total += request.bytes().next_multiple_of(64);
+    }
+    let mut arena = memmap2::MmapMut::map_anon(total)
+        .map_err(|error| Error::system(format!("cannot get {} MB for the weights: {error}", total >> 20)))?;
+    // Only advice: without huge pages everything still works.
+    #[cfg(target_os = "linux")]
+    let _ = arena.advise(memmap2::Advice::HugePage);
+    let shared = Disjoint::new(&mut arena);
+    threads.for_each(tasks.len(), |task| {
+        let (index, panel) = tasks[task];
+        let size = requests[index].panel_bytes();
+        let start = starts[index] + panel * size;
+        // SAFETY: each task has its own panel.
+        requests[index].fill(panel, unsafe { shared.part(start..start + size) });
+    });
+    let arena = Bytes::new(arena);
+    let window = |(request, start): (&&Request, usize)| {
+        arena.window(start, request.bytes()).expect("the arena holds them all")
+    };
+    Ok(requests.iter().zip(starts).map(window).collect())
 }

@@ -7,8 +7,9 @@ use std::arch::x86_64::*;
 
 use anekit_mil::{DType, bf16, f16};
 
-use super::tile::{Vector, Weight, multiply};
-use super::{PANEL, Panels, Strip, Tile};
+use super::tile::{self, Nibble, Weight};
+use super::vector::Palette;
+use super::{Line, Panels, Strip, Tile};
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,21 @@ enum Kind {
     #[cfg(target_arch = "aarch64")]
     Neon,
     Portable,
+}
+
+/// Calls a function in the module of an instruction set.
+macro_rules! dispatch {
+    ($isa:expr, $($call:tt)+) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => avx512::$($call)+,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => avx2::$($call)+,
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => neon::$($call)+,
+            Kind::Portable => portable::$($call)+,
+        }
+    };
 }
 
 impl Isa {
@@ -58,119 +74,108 @@ impl Isa {
         }
     }
 
+    /// Whether a panel that will meet this many rows is better converted to fp32 first, and so only once.
+    pub(crate) fn widens_first(self, dtype: DType, rows: usize) -> bool {
+        match dtype {
+            DType::Fp32 => false,
+            // Their conversion hides among the multiplications of a tall enough tile.
+            DType::Fp16 | DType::Bf16 => self.rows() <= 6 && rows > 3 * self.rows(),
+            _ => rows > NARROW_ROWS,
+        }
+    }
+
     /// Sets the first rows of `tile` to `strip` times the first steps of `panel`.
     pub(crate) fn tile(self, strip: Strip, panel: Panels, tile: &mut Tile) {
-        match panel.dtype {
-            DType::Fp32 => self.typed_tile::<f32>(strip, bytemuck::cast_slice(panel.bytes), tile),
-            DType::Fp16 => self.typed_tile::<f16>(strip, bytemuck::cast_slice(panel.bytes), tile),
-            DType::Bf16 => self.typed_tile::<bf16>(strip, bytemuck::cast_slice(panel.bytes), tile),
-            other => unreachable!("{other} weights are converted before they are packed"),
-        }
-    }
-
-    fn typed_tile<W: Weight>(self, strip: Strip, panel: &[W], tile: &mut Tile) {
-        let panel = panel[..strip.depth() * PANEL].as_ptr();
+        let (bytes, palette) = (panel.steps(0, strip.depth()).bytes.as_ptr(), panel.palette);
         // SAFETY: an `Isa` is only made for instructions that are present, and both operands hold the depth.
         unsafe {
-            match self.0 {
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx512 => avx512(strip, panel, tile),
-                #[cfg(target_arch = "x86_64")]
-                Kind::Avx2 => avx2(strip, panel, tile),
-                #[cfg(target_arch = "aarch64")]
-                Kind::Neon => neon(strip, panel, tile),
-                Kind::Portable => portable(strip, panel, tile),
+            match panel.dtype {
+                DType::Fp32 => dispatch!(self, multiply::<f32>(strip, bytes, palette, tile)),
+                DType::Fp16 => dispatch!(self, multiply::<f16>(strip, bytes, palette, tile)),
+                DType::Bf16 => dispatch!(self, multiply::<bf16>(strip, bytes, palette, tile)),
+                DType::Int8 => dispatch!(self, multiply_narrow::<i8>(strip, bytes, palette, tile)),
+                DType::UInt4 => dispatch!(self, multiply_narrow::<Nibble>(strip, bytes, palette, tile)),
+                other => unreachable!("{other} weights are converted before they are packed"),
             }
         }
     }
+
+    /// Fills `target` with the first steps of `panel`.
+    pub(crate) fn widen(self, panel: Panels, target: &mut [Line]) {
+        let (bytes, palette) = (panel.steps(0, target.len()).bytes.as_ptr(), panel.palette);
+        // SAFETY: as in `tile`.
+        unsafe {
+            match panel.dtype {
+                DType::Fp16 => dispatch!(self, widen::<f16>(bytes, palette, target)),
+                DType::Bf16 => dispatch!(self, widen::<bf16>(bytes, palette, target)),
+                DType::Int8 => dispatch!(self, widen::<i8>(bytes, palette, target)),
+                DType::UInt4 => dispatch!(self, widen::<Nibble>(bytes, palette, target)),
+                other => unreachable!("{other} weights are never widened"),
+            }
+        }
+    }
+
+    /// Calls `work`, whose loops get this instruction set if it is marked `#[inline(always)]`.
+    #[inline(always)]
+    pub(crate) fn vectorized(self, work: impl FnOnce()) {
+        // SAFETY: an `Isa` is only made for instructions that are present.
+        unsafe { dispatch!(self, call(work)) }
+    }
 }
 
-/// Declares a kernel, with the registers of columns that it takes at once for each number of rows.
-macro_rules! kernel {
-    ($(#[$attribute:meta])* $name:ident, $vector:ty, $($($rows:literal)+ => $width:literal),+) => {
-        $(#[$attribute])*
-        unsafe fn $name<W: Weight>(strip: Strip, panel: *const W, tile: &mut Tile) {
-            // SAFETY: the caller's promise is the same.
-            unsafe {
-                match strip.rows() {
-                    $($($rows => multiply::<$vector, W, $rows, $width>(strip.as_ptr(), panel, strip.depth(), tile),)+)+
-                    rows => unreachable!("a strip of {rows} rows"),
+/// The most rows that meet int8 or 4-bit weights as they are stored.
+const NARROW_ROWS: usize = 2;
+
+/// Declares an instruction set's kernels, with the registers of columns that a tile takes at once: for up to
+/// [`NARROW_ROWS`] rows, and for more.
+macro_rules! kernels {
+    ($(#[$features:meta])? $name:ident, $vector:ty, 1 2 => $wide:literal, $($rows:literal)+ => $width:literal) => {
+        mod $name {
+            use super::*;
+
+            $(#[$features])?
+            pub unsafe fn multiply_narrow<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, tile: &mut Tile) {
+                let (left, depth) = (strip.as_ptr(), strip.depth());
+                // SAFETY: the caller's promise is the same.
+                unsafe {
+                    match strip.rows() {
+                        1 => tile::multiply::<$vector, W, 1, $wide>(left, panel, palette, depth, tile),
+                        2 => tile::multiply::<$vector, W, 2, $wide>(left, panel, palette, depth, tile),
+                        rows => unreachable!("a strip of {rows} rows"),
+                    }
                 }
+            }
+
+            $(#[$features])?
+            pub unsafe fn multiply<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, tile: &mut Tile) {
+                let (left, depth) = (strip.as_ptr(), strip.depth());
+                // SAFETY: the caller's promise is the same.
+                unsafe {
+                    match strip.rows() {
+                        $($rows => tile::multiply::<$vector, W, $rows, $width>(left, panel, palette, depth, tile),)+
+                        _ => multiply_narrow::<W>(strip, panel, palette, tile),
+                    }
+                }
+            }
+
+            $(#[$features])?
+            pub unsafe fn widen<W: Weight>(panel: *const u8, palette: &Palette, target: &mut [Line]) {
+                // SAFETY: the caller's promise is the same.
+                unsafe { tile::widen::<$vector, W>(panel, palette, target) }
+            }
+
+            $(#[$features])?
+            pub unsafe fn call(work: impl FnOnce()) {
+                work()
             }
         }
     };
 }
 
 #[cfg(target_arch = "x86_64")]
-kernel!(#[target_feature(enable = "avx512f")] avx512, __m512, 1 2 3 4 5 6 7 8 9 10 11 12 => 2);
+kernels!(#[target_feature(enable = "avx512f")] avx512, __m512, 1 2 => 2, 3 4 5 6 7 8 9 10 11 12 => 2);
 #[cfg(target_arch = "x86_64")]
-kernel!(#[target_feature(enable = "avx2,fma,f16c")] avx2, __m256, 1 2 => 4, 3 4 5 6 => 2);
+kernels!(#[target_feature(enable = "avx2,fma,f16c")] avx2, __m256, 1 2 => 4, 3 4 5 6 => 2);
 #[cfg(target_arch = "aarch64")]
-kernel!(neon, float32x4_t, 1 2 => 8, 3 4 5 6 => 4);
-kernel!(portable, [f32; 4], 1 => 8, 2 => 4, 3 4 => 2);
-
-/// Implements [`Vector`] with one expression for each method.
-macro_rules! vector {
-    ($ty:ty, $lanes:literal, $(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? = $body:expr;)+) => {
-        impl Vector for $ty {
-            const LANES: usize = $lanes;
-            $(
-                #[inline(always)]
-                #[allow(unused_unsafe)]
-                unsafe fn $name($($parameters)*) $(-> $result)? {
-                    // SAFETY: the trait's callers provide the instruction set and valid pointers.
-                    unsafe { $body }
-                }
-            )+
-        }
-    };
-}
-
-#[cfg(target_arch = "x86_64")]
-vector! {
-    __m512, 16,
-    fn splat(value: f32) -> Self = _mm512_set1_ps(value);
-    fn load_f32(source: *const f32) -> Self = _mm512_loadu_ps(source);
-    fn load_f16(source: *const u16) -> Self = _mm512_cvtph_ps(_mm256_loadu_si256(source.cast()));
-    fn load_bf16(source: *const u16) -> Self =
-        _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()))));
-    fn store(self, target: *mut f32) = _mm512_storeu_ps(target, self);
-    fn add_product(self, left: Self, right: Self) -> Self = _mm512_fmadd_ps(left, right, self);
-    fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
-}
-
-#[cfg(target_arch = "x86_64")]
-vector! {
-    __m256, 8,
-    fn splat(value: f32) -> Self = _mm256_set1_ps(value);
-    fn load_f32(source: *const f32) -> Self = _mm256_loadu_ps(source);
-    fn load_f16(source: *const u16) -> Self = _mm256_cvtph_ps(_mm_loadu_si128(source.cast()));
-    fn load_bf16(source: *const u16) -> Self =
-        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()))));
-    fn store(self, target: *mut f32) = _mm256_storeu_ps(target, self);
-    fn add_product(self, left: Self, right: Self) -> Self = _mm256_fmadd_ps(left, right, self);
-    fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
-}
-
-#[cfg(target_arch = "aarch64")]
-vector! {
-    float32x4_t, 4,
-    fn splat(value: f32) -> Self = vdupq_n_f32(value);
-    fn load_f32(source: *const f32) -> Self = vld1q_f32(source);
-    fn load_f16(source: *const u16) -> Self = vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
-    fn load_bf16(source: *const u16) -> Self = vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(source)));
-    fn store(self, target: *mut f32) = vst1q_f32(target, self);
-    fn add_product(self, left: Self, right: Self) -> Self = vfmaq_f32(self, left, right);
-}
-
-vector! {
-    [f32; 4], 4,
-    fn splat(value: f32) -> Self = [value; 4];
-    fn load_f32(source: *const f32) -> Self = source.cast::<Self>().read();
-    fn load_f16(source: *const u16) -> Self = source.cast::<[f16; 4]>().read().map(f16::to_f32);
-    fn load_bf16(source: *const u16) -> Self =
-        source.cast::<[u16; 4]>().read().map(|bits| f32::from_bits(u32::from(bits) << 16));
-    fn store(self, target: *mut f32) = target.cast::<Self>().write(self);
-    fn add_product(self, left: Self, right: Self) -> Self =
-        std::array::from_fn(|lane| self[lane] + left[lane] * right[lane]);
-}
+kernels!(neon, float32x4_t, 1 2 => 8, 3 4 5 6 => 4);
+kernels!(portable, [f32; 4], 1 2 => 4, 3 4 => 2);

@@ -1,6 +1,9 @@
 //! Rearranges operands into the order in which the tile loop reads them.
 
-use super::PANEL;
+use anekit_mil::Tensor;
+
+use super::vector::nibble_place;
+use super::{PANEL, transpose};
 
 /// A strip is cut into chunks of this depth, `[chunk][row][CHUNK]`: packing is then plain copying, and
 /// the rows lie at offsets that the compiler knows.
@@ -23,23 +26,6 @@ impl<'a> Strip<'a> {
         Self { floats: &packed[..Self::length(rows, depth)], rows, depth }
     }
 
-    pub fn pack<'r>(
-        packed: &'a mut [f32],
-        rows: usize,
-        depth: usize,
-        source: impl Fn(usize) -> &'r [f32],
-    ) -> Self {
-        let target = packed.as_chunks_mut::<CHUNK>().0;
-        for row in 0..rows {
-            let (whole, rest) = source(row)[..depth].as_chunks::<CHUNK>();
-            whole.iter().enumerate().for_each(|(chunk, floats)| target[chunk * rows + row] = *floats);
-            if !rest.is_empty() {
-                target[whole.len() * rows + row][..rest.len()].copy_from_slice(rest);
-            }
-        }
-        Self::new(packed, rows, depth)
-    }
-
     pub fn rows(&self) -> usize {
         self.rows
     }
@@ -53,24 +39,105 @@ impl<'a> Strip<'a> {
     }
 }
 
+/// Writes one row of a strip, from its start on.
+pub struct StripWriter<'a> {
+    chunks: &'a mut [[f32; CHUNK]],
+    rows: usize,
+    /// The chunk and the place in it that come next.
+    chunk: usize,
+    offset: usize,
+}
+
+impl<'a> StripWriter<'a> {
+    #[inline(always)]
+    pub fn new(packed: &'a mut [f32], rows: usize, row: usize) -> Self {
+        Self { chunks: packed.as_chunks_mut().0, rows, chunk: row, offset: 0 }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, mut floats: &[f32]) {
+        while !floats.is_empty() {
+            if let (0, Some((whole, rest))) = (self.offset, floats.split_first_chunk()) {
+                (self.chunks[self.chunk], floats) = (*whole, rest);
+                self.chunk += self.rows;
+                continue;
+            }
+            let part = self.advance(floats.len());
+            part.copy_from_slice(&floats[..part.len()]);
+            floats = &floats[part.len()..];
+        }
+    }
+
+    #[inline(always)]
+    pub fn push_zeros(&mut self, mut count: usize) {
+        while count > 0 {
+            let part = self.advance(count);
+            part.fill(0.0);
+            count -= part.len();
+        }
+    }
+
+    /// The next floats, up to the end of their chunk.
+    #[inline(always)]
+    fn advance(&mut self, most: usize) -> &mut [f32] {
+        let (chunk, part) = (self.chunk, self.offset..CHUNK.min(self.offset + most));
+        self.offset = part.end % CHUNK;
+        self.chunk += part.end / CHUNK * self.rows;
+        &mut self.chunks[chunk][part]
+    }
+}
+
 /// The elements in a packed right operand.
 pub fn packed_length(depth: usize, columns: usize) -> usize {
     depth * columns.next_multiple_of(PANEL)
 }
 
-/// Fills the panel that starts at element `start` of the packed form of a `[columns, depth]` matrix.
-pub fn pack_panel<T: Copy + Default>(matrix: &[T], start: usize, panel: &mut [T]) {
-    let steps = panel.as_chunks_mut::<PANEL>().0;
-    let depth = steps.len();
-    let (columns, first) = (matrix.len() / depth, start / depth);
-    let width = PANEL.min(columns - first);
-    if width < PANEL {
-        steps.fill([T::default(); PANEL]);
+/// Fills a panel, in the matrix's own type, with some rows of a matrix whose rows are `depth` long.
+pub fn pack_panel(matrix: &Tensor, depth: usize, rows: std::ops::Range<usize>, panel: &mut [u8]) {
+    let (dtype, elements) = (matrix.dtype(), rows.start * depth..rows.end * depth);
+    if dtype.bits() >= 8 {
+        let source = &matrix.bytes()[dtype.bytes(elements.start)..dtype.bytes(elements.end)];
+        return match dtype.bits() {
+            8 => turn::<u8>(source, panel, |word| word as u8),
+            16 => turn::<u16>(source, panel, |word| word as u16),
+            _ => turn::<u32>(source, panel, |word| word),
+        };
     }
-    for (chunk, steps) in steps.chunks_mut(CHUNK).enumerate() {
-        for column in 0..width {
-            let source = &matrix[(first + column) * depth + chunk * CHUNK..];
-            steps.iter_mut().zip(source).for_each(|(step, &element)| step[column] = element);
+    let pairs = &matrix.bytes()[elements.start / 2..elements.end.div_ceil(2)];
+    let codes: Vec<_> = pairs.iter().map(|pair| [pair & 15, pair >> 4]).collect();
+    let mut steps = vec![[0; PANEL]; depth];
+    let codes = &codes.as_flattened()[elements.start % 2..][..elements.len()];
+    turn::<u8>(codes, steps.as_flattened_mut(), |word| word as u8);
+    for (target, codes) in panel.as_chunks_mut::<{ PANEL / 2 }>().0.iter_mut().zip(steps) {
+        *target = [0; PANEL / 2];
+        for (column, code) in codes.into_iter().enumerate() {
+            let (byte, shift) = nibble_place(column);
+            target[byte] |= code << shift;
+        }
+    }
+}
+
+/// Transposes at most [`PANEL`] rows. Where it can, it moves whole words and then splits them.
+fn turn<T: bytemuck::Pod>(source: &[u8], panel: &mut [u8], low_bits: impl Fn(u32) -> T) {
+    let steps = bytemuck::cast_slice_mut::<u8, T>(panel).as_chunks_mut::<PANEL>().0;
+    let (depth, per_word) = (steps.len(), 4 / size_of::<T>());
+    let rows = source.len() / size_of::<T>() / depth;
+    let (Ok(words), 0) = (bytemuck::try_cast_slice::<u8, f32>(source), depth % per_word) else {
+        steps.fill([T::zeroed(); PANEL]);
+        for (column, row) in bytemuck::cast_slice::<u8, T>(source).chunks(depth).enumerate() {
+            steps.iter_mut().zip(row).for_each(|(step, &element)| step[column] = element);
+        }
+        return;
+    };
+    let mut turned = [[0f32; PANEL]; CHUNK];
+    for (chunk, steps) in steps.chunks_mut(CHUNK * per_word).enumerate() {
+        let block = [rows, steps.len() / per_word];
+        transpose(&words[chunk * CHUNK..], depth / per_word, block, turned.as_flattened_mut(), PANEL);
+        for (steps, line) in steps.chunks_exact_mut(per_word).zip(&turned) {
+            for (part, step) in steps.iter_mut().enumerate() {
+                let shift = 8 * size_of::<T>() * part;
+                step.iter_mut().zip(line).for_each(|(code, word)| *code = low_bits(word.to_bits() >> shift));
+            }
         }
     }
 }

@@ -1,45 +1,52 @@
 //! The one tile loop, written over a minimal vector type and sized for each instruction set.
 
+use anekit_mil::{bf16, f16};
+
 use super::pack::CHUNK;
-use super::{PANEL, Tile};
+use super::vector::{Palette, Vector};
+use super::{Line, PANEL, Tile};
 
 /// How far ahead of the loop the right operand is requested from memory, in bytes.
 const PREFETCH_DISTANCE: usize = 4096;
 
-/// A register of floats. Every method needs its instruction set, and `LANES` valid elements at a pointer.
-pub trait Vector: Copy {
-    const LANES: usize;
-    unsafe fn splat(value: f32) -> Self;
-    unsafe fn load_f32(source: *const f32) -> Self;
-    unsafe fn load_f16(source: *const u16) -> Self;
-    unsafe fn load_bf16(source: *const u16) -> Self;
-    unsafe fn store(self, target: *mut f32);
-    /// `self + left * right`.
-    unsafe fn add_product(self, left: Self, right: Self) -> Self;
-    /// Never faults, whatever the address.
-    unsafe fn prefetch(_address: *const u8) {}
-}
-
-/// A stored float type, widened as it is loaded.
+/// A stored type, widened as it is loaded.
 pub trait Weight {
-    unsafe fn load<V: Vector>(source: *const Self) -> V;
+    /// The bytes in one step of a panel.
+    const STEP: usize;
+    unsafe fn load<V: Vector>(step: *const u8, column: usize, palette: &Palette) -> V;
 }
 
 macro_rules! weight {
     ($ty:ty, $load:ident) => {
         impl Weight for $ty {
+            const STEP: usize = size_of::<[Self; PANEL]>();
+
             #[inline(always)]
-            unsafe fn load<V: Vector>(source: *const Self) -> V {
+            unsafe fn load<V: Vector>(step: *const u8, column: usize, _: &Palette) -> V {
                 // SAFETY: the caller's promise is the same.
-                unsafe { V::$load(source.cast()) }
+                unsafe { V::$load(step.cast::<Self>().add(column).cast()) }
             }
         }
     };
 }
 
 weight!(f32, load_f32);
-weight!(anekit_mil::f16, load_f16);
-weight!(anekit_mil::bf16, load_bf16);
+weight!(f16, load_f16);
+weight!(bf16, load_bf16);
+weight!(i8, load_i8);
+
+/// A 4-bit index into a [`Palette`].
+pub struct Nibble;
+
+impl Weight for Nibble {
+    const STEP: usize = PANEL / 2;
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(step: *const u8, column: usize, palette: &Palette) -> V {
+        // SAFETY: the caller's promise is the same.
+        unsafe { V::look_up(step, column, palette) }
+    }
+}
 
 /// Multiplies a strip of `ROWS` rows by a panel, `WIDTH` registers of columns at a time.
 ///
@@ -48,24 +55,27 @@ weight!(anekit_mil::bf16, load_bf16);
 #[inline(always)]
 pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usize>(
     strip: *const f32,
-    panel: *const W,
+    panel: *const u8,
+    palette: &Palette,
     depth: usize,
     tile: &mut Tile,
 ) {
+    let line_bytes = W::STEP * WIDTH * V::LANES / PANEL;
     // SAFETY: all offsets stay below `depth` steps of the strip and the panel, and `ROWS` rows of the tile.
     unsafe {
-        for column in (0..PANEL).step_by(WIDTH * V::LANES) {
+        for pass in 0..PANEL / (WIDTH * V::LANES) {
+            let column = pass * WIDTH * V::LANES;
             let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
-            let mut right = panel.add(column);
+            let mut right = panel;
             for chunk in (0..depth).step_by(CHUNK) {
                 let left = strip.add(chunk * ROWS);
                 for step in 0..CHUNK.min(depth - chunk) {
-                    for line in (0..size_of::<[W; PANEL]>()).step_by(64) {
-                        V::prefetch(right.cast::<u8>().wrapping_add(PREFETCH_DISTANCE + line));
+                    for line in (0..line_bytes).step_by(64) {
+                        V::prefetch(right.wrapping_add(PREFETCH_DISTANCE + pass * line_bytes + line));
                     }
                     let mut weights = [V::splat(0.0); WIDTH];
                     for (part, weight) in weights.iter_mut().enumerate() {
-                        *weight = W::load(right.add(part * V::LANES));
+                        *weight = W::load(right, column + part * V::LANES, palette);
                     }
                     for (row, sums) in sums.iter_mut().enumerate() {
                         let factor = V::splat(*left.add(row * CHUNK + step));
@@ -73,13 +83,35 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                             *sum = sum.add_product(factor, weight);
                         }
                     }
-                    right = right.wrapping_add(PANEL);
+                    right = right.add(W::STEP);
                 }
             }
-            for (row, sums) in sums.iter().enumerate() {
+            for (line, sums) in tile.0.iter_mut().zip(&sums) {
                 for (part, sum) in sums.iter().enumerate() {
-                    sum.store(tile.0.as_mut_ptr().add(row * PANEL + column + part * V::LANES));
+                    sum.store(line.as_mut_ptr().add(column + part * V::LANES));
                 }
+            }
+        }
+    }
+}
+
+/// Converts a panel to fp32.
+///
+/// # Safety
+/// `V`'s instructions must be available, and the panel must hold as many steps as `target`.
+#[inline(always)]
+pub unsafe fn widen<V: Vector, W: Weight>(panel: *const u8, palette: &Palette, target: &mut [Line]) {
+    for (step, line) in target.iter_mut().enumerate() {
+        // SAFETY: the step is in the panel, and the columns are in the line.
+        unsafe {
+            let source = panel.add(step * W::STEP);
+            V::prefetch(source.wrapping_add(PREFETCH_DISTANCE));
+            let mut parts = [V::splat(0.0); PANEL / 4];
+            for (part, weights) in parts[..PANEL / V::LANES].iter_mut().enumerate() {
+                *weights = W::load(source, part * V::LANES, palette);
+            }
+            for (part, weights) in parts[..PANEL / V::LANES].iter().enumerate() {
+                weights.store(line.as_mut_ptr().add(part * V::LANES));
             }
         }
     }

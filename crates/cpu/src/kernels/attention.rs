@@ -1,20 +1,20 @@
-//! Rotary embedding, and attention over caches that are kept packed for the tile kernel.
-//!
-//! For each key head, keys are panels of slots, `[slot / PANEL][channel][PANEL]`, and values are panels
-//! of channels, `[channel / PANEL][slot][PANEL]`. Neither is ever repacked.
-
-use std::ops::Range;
+//! Rotary embedding, attention over caches that are kept packed, and attention that a graph spells out.
 
 use anekit_mil::Result;
 use anekit_mil::ops::Call;
+use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::transformer::{Attention, cache_slots, visible};
-use rten_simd::SimdOp;
-use rten_vecmath::Softmax;
 
+use super::attend::{Head, Mass, QUERIES, Query, attend};
+use super::products::matrices;
 use crate::States;
 use crate::buffers::Buffer;
-use crate::gemm::{Machine, PANEL, Panels, Strip, Tile, copy_columns, packed_length};
+use crate::fusion::SpeltAttention;
+use crate::gemm::{Machine, PANEL, packed_length};
 use crate::threads::Disjoint;
+
+/// When decoding there are too few queries to share out, so the cache is cut into segments of this many slots.
+const SEGMENT: usize = 128;
 
 pub fn rope(machine: &Machine, call: &Call) -> Result<Buffer> {
     let (x, cos, sin) =
@@ -35,7 +35,7 @@ pub fn rope(machine: &Machine, call: &Call) -> Result<Buffer> {
     }))
 }
 
-pub fn attention(machine: &Machine, call: &Call, states: &mut States) -> Result<Buffer> {
+pub fn cached(machine: &Machine, call: &Call, states: &mut States) -> Result<Buffer> {
     let shape = Attention::of(call)?;
     let slots = cache_slots(call.tensor("positions")?, shape.slots)?;
     let (size, width) = (shape.head_size, shape.key_heads * shape.head_size);
@@ -65,25 +65,96 @@ pub fn attention(machine: &Machine, call: &Call, states: &mut States) -> Result<
         }
     }
 
-    // The queries that share a key head are the rows of one product, taken a strip at a time.
-    let query = call.tensor("query")?.to_f32();
-    let mut result = machine.buffers.take(query.len());
-    let (shared_result, queries) = (Disjoint::new(&mut result), shape.rows * shape.group());
-    let strips = queries.div_ceil(machine.isa.rows());
-    machine.threads.for_each(shape.key_heads * strips, |task| {
-        let (head, first) = (task / strips, task % strips * machine.isa.rows());
-        let rows = (first..queries.min(first + machine.isa.rows())).map(|index| {
-            let (row, member) = (index / shape.group(), index % shape.group());
-            let start = (row * shape.heads + head * shape.group() + member) * size;
-            // SAFETY: each query belongs to one task.
-            let result = unsafe { shared_result.part(start..start + size) };
-            Row {
-                query: &query[start..start + size],
-                seen: slots[row].map_or(0..0, |slot| visible(slot, shape.window)),
-                result,
+    // The queries that share a key head are the rows of one product.
+    let (query, count) = (call.tensor("query")?.to_f32(), shape.rows * shape.group());
+    let seen = |row: usize| slots[row].map_or(0..0, |slot| visible(slot, shape.window));
+    let (first, length) = match shape.rows {
+        1 => (seen(0).start / SEGMENT * SEGMENT, SEGMENT),
+        _ => (0, shape.slots),
+    };
+    let (blocks, segments) = (count.div_ceil(QUERIES), (seen(0).end - first).div_ceil(length).max(1));
+    let mut parts = machine.buffers.take(segments * query.len());
+    let mut masses = vec![Mass::default(); parts.len() / size];
+    let (shared_parts, shared_masses) = (Disjoint::new(&mut parts), Disjoint::new(&mut masses));
+    machine.threads.for_each(shape.key_heads * blocks * segments, |task| {
+        let (head, block, segment) = (task / segments / blocks, task / segments % blocks, task % segments);
+        let (members, start) = (block * QUERIES..count.min((block + 1) * QUERIES), first + segment * length);
+        let index = |member: usize| {
+            member / shape.group() * shape.heads + head * shape.group() + member % shape.group()
+        };
+        let place = |member: usize| segment * shape.rows * shape.heads + index(member);
+        let queries = members.clone().map(|member| {
+            let seen = seen(member / shape.group());
+            Query {
+                channels: &query[index(member) * size..][..size],
+                seen: seen.start.max(start)..seen.end.min(start + length),
+                mask: None,
+                // SAFETY: each query has one task for each segment.
+                result: unsafe { shared_parts.part(place(member) * size..(place(member) + 1) * size) },
             }
         });
-        attend(machine, &shape, rows.collect(), &keys[head * key_length..], &values[head * value_length..]);
+        let (keys, values) = (&keys[head * key_length..], &values[head * value_length..]);
+        let head = Head { keys, values, slots: shape.slots, scale: shape.scale as f32 };
+        for (member, mass) in members.zip(attend(machine, head, &mut queries.collect::<Vec<_>>())) {
+            // SAFETY: as for the result.
+            unsafe { shared_masses.part(place(member)..place(member) + 1)[0] = mass };
+        }
+    });
+    Ok(if segments == 1 { parts } else { merge(machine, &parts, &masses, [segments, size]) })
+}
+
+/// Weighs together the results of the same queries over several segments.
+fn merge(machine: &Machine, parts: &[f32], masses: &[Mass], [segments, size]: [usize; 2]) -> Buffer {
+    let (mut result, queries) = (machine.buffers.take(parts.len() / segments), masses.len() / segments);
+    result.fill(0.0);
+    for (query, result) in result.chunks_exact_mut(size).enumerate() {
+        let places = || (query..masses.len()).step_by(queries);
+        let top = places().map(|place| masses[place].top).fold(f32::NEG_INFINITY, f32::max);
+        let mut total = 0.0;
+        for place in places() {
+            let weight = masses[place].sum * (masses[place].top - top).exp();
+            result.iter_mut().zip(&parts[place * size..]).for_each(|(sum, part)| *sum += weight * part);
+            total += weight;
+        }
+        result.iter_mut().for_each(|sum| *sum /= total);
+    }
+    result
+}
+
+/// `call` is the product of the queries and the keys.
+pub fn spelt(machine: &Machine, call: &Call, rest: &SpeltAttention) -> Result<Buffer> {
+    let (scoring @ &Matmul { rows, depth: size, columns: slots, .. }, mixing) =
+        (&Matmul::of(call)?, &rest.mixing);
+    let (queries, keys, values) =
+        (call.tensor("x")?.to_f32(), call.tensor("y")?.to_f32(), call.value(rest.values)?.to_f32());
+    let (queries, keys, values) = (
+        matrices(&queries, &scoring.x_shape, &scoring.batch),
+        matrices(&keys, &scoring.y_shape, &scoring.batch),
+        matrices(&values, &mixing.y_shape, &scoring.batch),
+    );
+    let mask = rest.mask.map(|mask| call.value(mask)).transpose()?.map(|mask| (mask.to_f32(), mask.shape()));
+    let masks = mask.as_ref().map(|(floats, shape)| matrices(floats, shape, &scoring.batch));
+    let width = mixing.columns;
+    let mut result = machine.buffers.take(scoring.batch.iter().product::<usize>() * rows * width);
+    machine.threads.for_batch_chunks(&mut result, rows * width, |start, result| {
+        let item = start / (rows * width);
+        let keys = machine.pack(keys(item), size, scoring.transpose_y);
+        let values = machine.pack(values(item), slots, mixing.transpose_y);
+        let head = Head { keys: &keys, values: &values, slots, scale: rest.scale };
+        let (queries, mask) = (queries(item), masks.as_ref().map(|masks| masks(item)));
+        machine.threads.for_chunks(result, QUERIES * width, |start, results| {
+            let query = |(row, result): (usize, _)| Query {
+                channels: &queries[row * size..][..size],
+                seen: 0..slots,
+                mask: mask.map(|mask| &mask[row * slots % mask.len()..][..slots]),
+                result,
+            };
+            attend(
+                machine,
+                head,
+                &mut (start / width..).zip(results.chunks_mut(width)).map(query).collect::<Vec<_>>(),
+            );
+        });
     });
     Ok(result)
 }
@@ -92,46 +163,4 @@ pub fn attention(machine: &Machine, call: &Call, states: &mut States) -> Result<
 fn aligned(cache: &mut [f32]) -> &mut [f32] {
     let start = cache.as_ptr().align_offset(64);
     &mut cache[start..]
-}
-
-struct Row<'a> {
-    query: &'a [f32],
-    seen: Range<usize>,
-    result: &'a mut [f32],
-}
-
-fn attend(machine: &Machine, shape: &Attention, mut rows: Vec<Row>, keys: &[f32], values: &[f32]) {
-    let (size, scale) = (shape.head_size, shape.scale as f32);
-    let first = rows.iter().map(|row| row.seen.start).min().unwrap_or(0) / PANEL * PANEL;
-    let depth = rows.iter().map(|row| row.seen.end).max().unwrap_or(0) - first;
-    let span = depth.next_multiple_of(PANEL);
-    let mut scratch = machine.buffers.take(rows.len() * span + Strip::length(rows.len(), size.max(depth)));
-    let (scores, packed) = scratch.split_at_mut(rows.len() * span);
-    let mut tile = Tile::new();
-
-    let strip = Strip::pack(packed, rows.len(), size, |row| rows[row].query);
-    for slot in (0..span).step_by(PANEL) {
-        machine.isa.tile(strip, Panels::of_floats(&keys[(first + slot) * size..]), &mut tile);
-        for (row, sums) in tile.0.as_chunks::<PANEL>().0[..rows.len()].iter().enumerate() {
-            scores[row * span + slot..][..PANEL].copy_from_slice(&sums.map(|sum| sum * scale));
-        }
-    }
-    for (index, row) in rows.iter().enumerate() {
-        let (scores, seen) =
-            (&mut scores[index * span..][..span], row.seen.start - first..row.seen.end - first);
-        scores[..seen.start].fill(0.0);
-        scores[seen.end..].fill(0.0);
-        Softmax::new_mut(&mut scores[seen]).dispatch();
-    }
-    let strip = Strip::pack(packed, rows.len(), depth, |row| &scores[row * span..]);
-    for channel in (0..size).step_by(PANEL) {
-        machine.isa.tile(
-            strip,
-            Panels::of_floats(&values[channel * shape.slots + first * PANEL..]),
-            &mut tile,
-        );
-        for (row, sums) in rows.iter_mut().zip(tile.0.as_chunks::<PANEL>().0) {
-            copy_columns(sums, &mut row.result[channel..size.min(channel + PANEL)]);
-        }
-    }
 }

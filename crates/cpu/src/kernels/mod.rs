@@ -1,10 +1,15 @@
 //! Fast forms of ops. A kernel that returns `None` leaves the case to the op's plain definition.
 
+mod attend;
 pub mod attention;
 pub mod elementwise;
+pub mod images;
+pub mod movement;
 pub mod norm;
 pub mod products;
+pub mod reductions;
 pub mod training;
+pub mod winograd;
 
 use std::borrow::Cow;
 
@@ -28,6 +33,6 @@ impl Machine {
     }
 }
 
-fn optional_floats<'a>(call: &Call<'a>, name: &str) -> Result<Option<Cow<'a, [f32]>>> {
+pub fn optional_floats<'a>(call: &Call<'a>, name: &str) -> Result<Option<Cow<'a, [f32]>>> {
     call.has(name).then(|| Ok(call.tensor(name)?.to_f32())).transpose()
 }

@@ -3,7 +3,7 @@
 use anekit_mil::Result;
 use anekit_mil::ops::Call;
 use anekit_mil::ops::elementwise::Gelu;
-use anekit_mil::ops::reduction::{self, Norm};
+use anekit_mil::ops::reduction::Norm;
 use anekit_mil::ops::training::{Activation, scatter_into, targets};
 use rten_simd::{SimdOp, SimdUnaryOp};
 use rten_vecmath::{Exp, MaxNum, Sigmoid, Softmax, Sum, SumSquareSub};
@@ -84,25 +84,6 @@ pub fn norm_grad(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
                 .for_each(|(y, (x, gradient))| *y = (gradient - drift - along * (x - centre)) * scale);
         })
     }))
-}
-
-/// Sums over the last axis, or over all the others.
-pub fn reduce_sum(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
-    let (ty, axes, x) = (call.ty("x")?, reduction::axes(call)?, call.tensor("x")?.to_f32());
-    let (width, results) = (ty.width(), call.result_type().count());
-    Ok(match axes.last() {
-        _ if !ty.dtype.is_float() => None,
-        Some(last) if last + 1 == ty.rank() => (results == ty.rows()).then(|| {
-            machine
-                .fill_rows(call, 1, |index, sum| sum[0] = Sum::new(&x[index * width..][..width]).dispatch())
-        }),
-        _ => (results == width).then(|| {
-            machine.fill_rows(call, width, |_, sums| {
-                sums.fill(0.0);
-                x.chunks_exact(width).for_each(|row| Binary::Add.apply(sums, row));
-            })
-        }),
-    })
 }
 
 pub fn scatter(machine: &Machine, call: &Call) -> Result<Buffer> {

@@ -1,0 +1,150 @@
+//! Shares out the tiles of a product among threads and caches.
+
+use std::ops::Range;
+
+use super::{Machine, PANEL, Panels, Sink, Strip, StripWriter, Tile, packed_length, transpose};
+use crate::buffers::Buffer;
+use crate::threads::Disjoint;
+
+/// A task's strips should stay in the second-level cache while it goes through the panels.
+const STRIP_BYTES_PER_TASK: usize = 600 << 10;
+/// A right operand of this size stays in that cache, so few rows are enough to repay reading it.
+const CACHED_BYTES: usize = 256 << 10;
+/// The rows in a task that packs its own: for such an operand, and for a larger one.
+const OWN_ROWS: [usize; 2] = [24, 96];
+/// With fewer tasks, threads wait too long for the last one.
+const TASKS_PER_THREAD: usize = 12;
+/// The rows of a run-time right operand that one task packs, reading them from start to end.
+const BAND: usize = 32;
+
+/// The extents of a product.
+#[derive(Clone, Copy)]
+pub struct Sweep {
+    pub strips: usize,
+    /// The floats in a packed strip.
+    pub strip_length: usize,
+    pub panels: usize,
+    pub right_bytes: usize,
+}
+
+impl Machine {
+    /// Packs a run-time right operand: `[columns, depth]` if `depth_last`, else `[depth, columns]`.
+    pub fn pack(&self, matrix: &[f32], depth: usize, depth_last: bool) -> Buffer {
+        let columns = matrix.len() / depth;
+        let mut packed = self.buffers.take(packed_length(depth, columns));
+        packed[columns / PANEL * PANEL * depth..].fill(0.0);
+        if depth_last {
+            self.threads.for_chunks(&mut packed, depth * PANEL, |start, panel| {
+                transpose(&matrix[start..], depth, [PANEL.min(columns - start / depth), depth], panel, PANEL);
+            });
+            return packed;
+        }
+        let shared = Disjoint::new(&mut packed);
+        self.threads.for_each(depth.div_ceil(BAND), |band| {
+            for step in band * BAND..depth.min((band + 1) * BAND) {
+                let (whole, rest) = matrix[step * columns..][..columns].as_chunks::<PANEL>();
+                // SAFETY: each task has its own steps of every panel.
+                let part = |panel: usize, length| unsafe {
+                    shared.part((panel * depth + step) * PANEL..(panel * depth + step) * PANEL + length)
+                };
+                whole
+                    .iter()
+                    .enumerate()
+                    .for_each(|(panel, floats)| part(panel, PANEL).copy_from_slice(floats));
+                if !rest.is_empty() {
+                    part(whole.len(), rest.len()).copy_from_slice(rest);
+                }
+            }
+        });
+        packed
+    }
+
+    /// Has `pack` fill each strip, and gives `work` each panel with each run of strips and their packed form.
+    ///
+    /// In a tall product each task packs its own strips, which never leave its cache. In a wide one all the
+    /// strips are packed first, and tasks divide the panels so that each is read from memory once.
+    pub fn sweep(
+        &self,
+        Sweep { strips, strip_length, panels, right_bytes }: Sweep,
+        pack: &(dyn Fn(usize, &mut [f32]) + Sync),
+        work: &(dyn Fn(usize, Range<usize>, &[f32]) + Sync),
+    ) {
+        let fitting = (STRIP_BYTES_PER_TASK / (4 * strip_length)).max(1);
+        let own = fitting.min(OWN_ROWS[usize::from(right_bytes > CACHED_BYTES)] / self.isa.rows());
+        let enough = TASKS_PER_THREAD * self.threads.count();
+        if strips / own >= enough {
+            return self.threads.for_each(strips.div_ceil(own), |task| {
+                let run = task * own..strips.min((task + 1) * own);
+                let mut packed = self.buffers.take(own * strip_length);
+                run.clone().zip(packed.chunks_mut(strip_length)).for_each(|(strip, part)| pack(strip, part));
+                (0..panels).for_each(|panel| work(panel, run.clone(), &packed));
+            });
+        }
+        let mut packed = self.buffers.take(strips * strip_length);
+        self.threads.for_chunks(&mut packed, strip_length, |start, part| pack(start / strip_length, part));
+        let blocks = strips.div_ceil(fitting).max((enough / 2).div_ceil(panels)).min(strips);
+        self.threads.for_each(blocks * panels, |task| {
+            let (first, end) = (strips * (task / panels) / blocks, strips * (task / panels + 1) / blocks);
+            work(task % panels, first..end, &packed[first * strip_length..]);
+        });
+    }
+
+    /// Multiplies `[rows, depth]` by `right`, into some columns of `sink`. `left` writes the row of an index.
+    pub fn multiply(
+        &self,
+        left: impl Fn(usize, &mut StripWriter) + Sync,
+        right: Panels,
+        [rows, depth]: [usize; 2],
+        columns: Range<usize>,
+        sink: &Sink,
+    ) {
+        let height = self.isa.rows().min(rows);
+        let rows_of = |strip: usize| strip * height..rows.min((strip + 1) * height);
+        let sweep = Sweep {
+            strips: rows.div_ceil(height),
+            strip_length: Strip::length(height, depth),
+            panels: columns.len().div_ceil(PANEL),
+            right_bytes: right.dtype.bytes(depth * columns.len()),
+        };
+        let pack = |strip: usize, packed: &mut [f32]| {
+            let rows = rows_of(strip);
+            self.isa.vectorized(
+                #[inline(always)]
+                || {
+                    for row in rows.clone() {
+                        left(row, &mut StripWriter::new(packed, rows.len(), row - rows.start));
+                    }
+                },
+            );
+        };
+        self.sweep(sweep, &pack, &|panel, strips, packed| {
+            let (mut right, mut tile, mut widened) = (right.steps(panel * depth, depth), Tile::new(), None);
+            if self.isa.widens_first(right.dtype, strips.len() * height) {
+                let floats = widened.insert(self.buffers.take(depth * PANEL));
+                self.isa.widen(right, floats.as_chunks_mut().0);
+                right = Panels::of_floats(floats);
+            }
+            let first = columns.start + panel * PANEL;
+            for (rows, packed) in strips.map(rows_of).zip(packed.chunks(sweep.strip_length)) {
+                self.isa.tile(Strip::new(packed, rows.len(), depth), right, &mut tile);
+                let places: [usize; super::MAX_ROWS] = std::array::from_fn(|row| rows.start + row);
+                // SAFETY: a sweep visits each strip of each panel once.
+                unsafe {
+                    sink.store(&mut tile, &places[..rows.len()], first..columns.end.min(first + PANEL))
+                };
+            }
+        });
+    }
+
+    /// Multiplies the rows of `left` by `right`, into all of `sink`.
+    pub fn multiply_rows(&self, left: &[f32], depth: usize, right: Panels, sink: &Sink) {
+        self.multiply(
+            #[inline(always)]
+            |row, writer| writer.push(&left[row * depth..][..depth]),
+            right,
+            [left.len() / depth, depth],
+            0..sink.width(),
+            sink,
+        );
+    }
+}

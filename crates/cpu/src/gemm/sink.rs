@@ -1,0 +1,85 @@
+//! Where tiles go, and the elementwise work that is done on each while it is still in the nearest cache.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::{Isa, Line, Tile};
+use crate::kernels::elementwise::{Activation, Binary};
+use crate::threads::Disjoint;
+
+pub enum Stage<'a> {
+    Activate(Activation),
+    /// With one number, with one for each column, or with one for each element.
+    Combine(Binary, Cow<'a, [f32]>),
+}
+
+/// A row-major result.
+pub struct Sink<'a> {
+    isa: Isa,
+    result: Disjoint<'a, f32>,
+    width: usize,
+    stages: &'a [Stage<'a>],
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(isa: Isa, result: &'a mut [f32], width: usize, stages: &'a [Stage<'a>]) -> Self {
+        Self { isa, result: Disjoint::new(result), width, stages }
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Finishes the first lines of `tile` and writes them to the given rows.
+    ///
+    /// # Safety
+    /// No other thread may be storing these columns of these rows.
+    pub unsafe fn store(&self, tile: &mut Tile, rows: &[usize], columns: Range<usize>) {
+        let lines = &mut tile.0[..rows.len()];
+        self.isa.vectorized(
+            #[inline(always)]
+            || {
+                for stage in self.stages {
+                    match stage {
+                        Stage::Activate(activation) => activation.apply(lines.as_flattened_mut()),
+                        Stage::Combine(operation, other) if other.len() == 1 => {
+                            operation.apply(lines.as_flattened_mut(), other)
+                        }
+                        Stage::Combine(operation, other) => {
+                            let stride = if other.len() == self.width { 0 } else { self.width };
+                            for (line, row) in lines.iter_mut().zip(rows) {
+                                let other = &other[row * stride..][columns.clone()];
+                                // A whole line is copied so that the compiler sees its length, and no overlap.
+                                match Line::try_from(other) {
+                                    Ok(whole) => operation.apply(line, &whole),
+                                    Err(_) => operation.apply(line, other),
+                                }
+                            }
+                        }
+                    }
+                }
+                for (line, row) in lines.iter().zip(rows) {
+                    let start = row * self.width;
+                    // SAFETY: the caller vouches for this part.
+                    let target = unsafe { self.result.part(start + columns.start..start + columns.end) };
+                    match <&mut Line>::try_from(&mut *target) {
+                        Ok(whole) => *whole = *line,
+                        Err(_) => target.copy_from_slice(&line[..target.len()]),
+                    }
+                }
+            },
+        );
+    }
+}
+
+impl Stage<'_> {
+    /// Applies the stage to a whole row of a result.
+    #[inline(always)]
+    pub fn apply(&self, index: usize, row: &mut [f32]) {
+        match self {
+            Self::Activate(activation) => activation.apply(row),
+            Self::Combine(operation, other) if other.len() <= row.len() => operation.apply(row, other),
+            Self::Combine(operation, other) => operation.apply(row, &other[index * row.len()..][..row.len()]),
+        }
+    }
+}

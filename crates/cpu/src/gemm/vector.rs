@@ -1,0 +1,155 @@
+//! The few register operations that the tile loop needs, on each instruction set.
+
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64::*;
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+use anekit_mil::f16;
+
+/// The numbers that 4-bit codes stand for.
+#[derive(Clone, Debug)]
+pub struct Palette {
+    numbers: [f32; 16],
+    /// The first, second, third and fourth byte of each, for byte shuffles.
+    planes: [[u8; 16]; 4],
+}
+
+impl Palette {
+    pub const UNUSED: Self = Self { numbers: [0.0; 16], planes: [[0; 16]; 4] };
+
+    pub fn new(numbers: [f32; 16]) -> Self {
+        Self { numbers, planes: [0, 1, 2, 3].map(|byte| numbers.map(|number| number.to_le_bytes()[byte])) }
+    }
+}
+
+/// The byte and the shift of a column's code within a step. This is the order in which unpacking bytes
+/// leaves them in AVX2's registers.
+pub const fn nibble_place(column: usize) -> (usize, usize) {
+    (column / 8 * 4 + column % 4, column & 4)
+}
+
+/// A register of floats. Every method needs its instruction set, and `LANES` valid elements at a pointer.
+pub trait Vector: Copy {
+    const LANES: usize;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load_f32(source: *const f32) -> Self;
+    unsafe fn load_f16(source: *const u16) -> Self;
+    unsafe fn load_bf16(source: *const u16) -> Self;
+    unsafe fn load_i8(source: *const i8) -> Self;
+    /// The columns from `column` on of a step of 16 bytes. Calls for one step share their common work once inlined.
+    unsafe fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self;
+    unsafe fn store(self, target: *mut f32);
+    /// `self + left * right`.
+    unsafe fn add_product(self, left: Self, right: Self) -> Self;
+    /// Never faults, whatever the address.
+    unsafe fn prefetch(_address: *const u8) {}
+}
+
+/// Implements [`Vector`] with one expression for each method.
+macro_rules! vector {
+    ($ty:ty, $lanes:literal, $(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? = $body:expr;)+) => {
+        impl Vector for $ty {
+            const LANES: usize = $lanes;
+            $(
+                #[inline(always)]
+                #[allow(unused_unsafe)]
+                unsafe fn $name($($parameters)*) $(-> $result)? {
+                    // SAFETY: the trait's callers provide the instruction set and valid pointers.
+                    unsafe { $body }
+                }
+            )+
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+vector! {
+    __m512, 16,
+    fn splat(value: f32) -> Self = _mm512_set1_ps(value);
+    fn load_f32(source: *const f32) -> Self = _mm512_loadu_ps(source);
+    fn load_f16(source: *const u16) -> Self = _mm512_cvtph_ps(_mm256_loadu_si256(source.cast()));
+    fn load_bf16(source: *const u16) -> Self =
+        _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(source.cast()))));
+    fn load_i8(source: *const i8) -> Self = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(source.cast())));
+    fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self = {
+        let word = step.add(column / 2).cast::<i32>();
+        let words = _mm512_mask_set1_epi32(_mm512_set1_epi32(word.read_unaligned()), 0xff00, word.add(1).read_unaligned());
+        let shifts = _mm512_setr_epi32(0, 8, 16, 24, 4, 12, 20, 28, 0, 8, 16, 24, 4, 12, 20, 28);
+        // The permutation reads only the low four bits of each index.
+        _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), _mm512_loadu_ps(palette.numbers.as_ptr()))
+    };
+    fn store(self, target: *mut f32) = _mm512_storeu_ps(target, self);
+    fn add_product(self, left: Self, right: Self) -> Self = _mm512_fmadd_ps(left, right, self);
+    fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+}
+
+#[cfg(target_arch = "x86_64")]
+vector! {
+    __m256, 8,
+    fn splat(value: f32) -> Self = _mm256_set1_ps(value);
+    fn load_f32(source: *const f32) -> Self = _mm256_loadu_ps(source);
+    fn load_f16(source: *const u16) -> Self = _mm256_cvtph_ps(_mm_loadu_si128(source.cast()));
+    fn load_bf16(source: *const u16) -> Self =
+        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()))));
+    fn load_i8(source: *const i8) -> Self = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source.cast())));
+    fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self = {
+        let bytes = _mm_loadu_si128(step.cast());
+        let codes = _mm256_and_si256(_mm256_set_m128i(_mm_srli_epi16::<4>(bytes), bytes), _mm256_set1_epi8(15));
+        let mut planes = [codes; 4];
+        for (plane, table) in planes.iter_mut().zip(&palette.planes) {
+            *plane = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), codes);
+        }
+        let [a, b, c, d] = planes;
+        let (low, high) = match column < 16 {
+            true => (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)),
+            false => (_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)),
+        };
+        _mm256_castsi256_ps(if column & 8 == 0 { _mm256_unpacklo_epi16(low, high) } else { _mm256_unpackhi_epi16(low, high) })
+    };
+    fn store(self, target: *mut f32) = _mm256_storeu_ps(target, self);
+    fn add_product(self, left: Self, right: Self) -> Self = _mm256_fmadd_ps(left, right, self);
+    fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+}
+
+#[cfg(target_arch = "aarch64")]
+vector! {
+    float32x4_t, 4,
+    fn splat(value: f32) -> Self = vdupq_n_f32(value);
+    fn load_f32(source: *const f32) -> Self = vld1q_f32(source);
+    fn load_f16(source: *const u16) -> Self = vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
+    fn load_bf16(source: *const u16) -> Self = vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(source)));
+    fn load_i8(source: *const i8) -> Self = {
+        // One shuffle puts each byte at the top of its lane, and the conversion shifts it back.
+        const TO_TOP: [u8; 16] = [255, 255, 255, 0, 255, 255, 255, 1, 255, 255, 255, 2, 255, 255, 255, 3];
+        let word = vreinterpretq_u8_u32(vdupq_n_u32(source.cast::<u32>().read_unaligned()));
+        vcvtq_n_f32_s32::<24>(vreinterpretq_s32_u8(vqtbl1q_u8(word, vld1q_u8(TO_TOP.as_ptr()))))
+    };
+    fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self = {
+        let bytes = vld1q_u8(step);
+        let codes = if column & 4 == 0 { vandq_u8(bytes, vdupq_n_u8(15)) } else { vshrq_n_u8::<4>(bytes) };
+        let [a, b, c, d] = palette.planes.each_ref().map(|plane| vqtbl1q_u8(vld1q_u8(plane.as_ptr()), codes));
+        let halves = if column < 16 { [vzip1q_u8(a, b), vzip1q_u8(c, d)] } else { [vzip2q_u8(a, b), vzip2q_u8(c, d)] };
+        let [low, high] = halves.map(|half| vreinterpretq_u16_u8(half));
+        vreinterpretq_f32_u16(if column & 8 == 0 { vzip1q_u16(low, high) } else { vzip2q_u16(low, high) })
+    };
+    fn store(self, target: *mut f32) = vst1q_f32(target, self);
+    fn add_product(self, left: Self, right: Self) -> Self = vfmaq_f32(self, left, right);
+}
+
+vector! {
+    [f32; 4], 4,
+    fn splat(value: f32) -> Self = [value; 4];
+    fn load_f32(source: *const f32) -> Self = source.cast::<Self>().read();
+    fn load_f16(source: *const u16) -> Self = source.cast::<[f16; 4]>().read().map(f16::to_f32);
+    fn load_bf16(source: *const u16) -> Self =
+        source.cast::<[u16; 4]>().read().map(|bits| f32::from_bits(u32::from(bits) << 16));
+    fn load_i8(source: *const i8) -> Self = source.cast::<[i8; 4]>().read().map(f32::from);
+    fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self = std::array::from_fn(|lane| {
+        let (byte, shift) = nibble_place(column + lane);
+        palette.numbers[usize::from(*step.add(byte) >> shift & 15)]
+    });
+    fn store(self, target: *mut f32) = target.cast::<Self>().write(self);
+    fn add_product(self, left: Self, right: Self) -> Self =
+        std::array::from_fn(|lane| self[lane] + left[lane] * right[lane]);
+}
