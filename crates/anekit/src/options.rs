@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anekit_mil::{ensure, invalid};
 
-use crate::{Error, Result};
+use crate::{Error, Profile, Result};
 
 /// Declares an enum that parses from, and displays as, the words of the command line.
 macro_rules! choice {
@@ -67,13 +67,17 @@ choice! {
 }
 
 choice! {
-    /// The type in which weight matrices are kept. The engine always gets fp16.
+    /// The form in which the weights of linear layers and convolutions are kept.
     Weights, "weight type" {
         /// As the model stores them.
         #[default]
         Stored = "stored",
         /// Converted to fp16.
         Fp16 = "fp16",
+        /// 8-bit integers with a scale for each output channel.
+        Int8 = "int8",
+        /// 4-bit indices into a table of 16 numbers, with a scale for each output channel.
+        Int4 = "int4",
     }
 }
 
@@ -153,6 +157,7 @@ pub struct Options {
     pub(crate) as_is: bool,
     pub(crate) no_cache: bool,
     pub(crate) hardware_time: bool,
+    pub(crate) profile: Option<Profile>,
     listener: Option<Listener>,
 }
 
@@ -235,9 +240,18 @@ impl Options {
         Self { hardware_time, ..self }
     }
 
+    /// Records the time of each op that runs on the CPU.
+    pub fn profile(self, profile: &Profile) -> Self {
+        Self { profile: Some(profile.clone()), ..self }
+    }
+
     /// Calls `listener` with notes and progress.
     pub fn on_event(self, listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
         Self { listener: Some(Arc::new(listener)), ..self }
+    }
+
+    pub(crate) fn thread_count(&self) -> usize {
+        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
     pub(crate) fn emit(&self, event: Event) {

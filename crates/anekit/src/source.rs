@@ -6,7 +6,7 @@ mod shaping;
 
 use std::path::{Path, PathBuf};
 
-use anekit_compiler::{LANES, Plan, compress, passes};
+use anekit_compiler::{LANES, Plan, passes};
 use anekit_formats::onnx;
 use anekit_import::{Adapter, Decoder, files, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
@@ -15,6 +15,7 @@ pub use interface::{Interface, Port};
 #[allow(unused_imports)]
 pub use shaping::{Bound, Fixed};
 
+use crate::compression::{compress_language_model, compress_weights};
 use crate::job::{Job, Purpose};
 use crate::{Event, Options, Weights, folder};
 
@@ -160,7 +161,7 @@ impl Source {
             if let Some((_, flag)) = graph_only.iter().find(|flag| flag.0) {
                 bail!("{flag} does not apply to a language model");
             }
-            compress_weights(&mut self.program.functions, options)?;
+            compress_language_model(&mut self, options)?;
             return Ok(self);
         }
         ensure!(options.context.is_none(), "--context only applies to a language model");
@@ -241,12 +242,4 @@ impl Source {
             None => Ok(self.graph_job(&self.fixed_graph(options)?, options)),
         }
     }
-}
-
-/// Applies `--weights`.
-fn compress_weights(functions: &mut [Function], options: &Options) -> Result<()> {
-    if options.weights == Weights::Fp16 {
-        compress::weights_to_fp16(functions)?;
-    }
-    Ok(())
 }

@@ -6,6 +6,7 @@ mod console;
 mod failure;
 mod inputs;
 mod pictures;
+mod profile;
 mod report;
 mod settings;
 

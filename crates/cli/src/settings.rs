@@ -31,8 +31,8 @@ pub struct Settings {
     /// The function of a MIL program to use [default: main, or the only one]
     #[arg(long, global = true, value_name = "NAME")]
     function: Option<String>,
-    /// Keep weight matrices as they are stored, or convert them to fp16
-    #[arg(long, global = true, default_value_t, value_name = "stored|fp16")]
+    /// Keep weight matrices as they are stored, or convert them while loading
+    #[arg(long, global = true, default_value_t, value_name = "stored|fp16|int8|int4")]
     weights: Weights,
     /// Threads for the host's work [default: all cores]
     #[arg(long, global = true, value_name = "N")]

@@ -39,6 +39,8 @@ pub struct Observation<'a> {
     pub op: &'a Op,
     /// The kind of that op, or `attention` for all the ops of one.
     pub kind: &'a str,
+    /// Its layer, or else the name of its result.
+    pub name: &'a str,
     /// The values of [`Executable::function`] that it made, which are those of its last op.
     pub results: &'a [ValueId],
     /// Their contents. Floats are fp32 as a rule, whatever type is declared.
@@ -118,8 +120,16 @@ impl Executable {
             let call = Call::with_values(function, op, &values);
             let tensors = task.run(&self.machine, &call, states).at(|| function.describe(op))?;
             let kind = if task.step.attention.is_some() { "attention" } else { &op.kind };
-            let observation =
-                Observation { op, kind, results: &task.results, tensors: &tensors, time: started.elapsed() };
+            let result = task.results.first().map(|&result| function[result].name.as_str());
+            let name = op.origin.scope.as_deref().or(result).unwrap_or_default();
+            let observation = Observation {
+                op,
+                kind,
+                name,
+                results: &task.results,
+                tensors: &tensors,
+                time: started.elapsed(),
+            };
             self.watcher.iter().for_each(|watcher| watcher(&observation));
             observe(observation);
             for (result, tensor) in task.results.iter().zip(tensors) {

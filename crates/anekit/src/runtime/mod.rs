@@ -65,10 +65,11 @@ fn note_detour(engine: &NeuralEngine, options: &Options) {
 impl Target {
     pub fn choose(options: &Options) -> Result<Self> {
         options.validate()?;
-        let threads = Threads::new(
-            options.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
-        );
-        let cpu = Cpu::new(threads.clone());
+        let threads = Threads::new(options.thread_count());
+        let mut cpu = Cpu::new(threads.clone());
+        if let Some(profile) = options.profile.clone() {
+            cpu = cpu.watched(move |step| profile.record(step));
+        }
         anekit_apple::Limits::current()?;
         let open = || Self::open_checked(options);
         let kind = match options.device {

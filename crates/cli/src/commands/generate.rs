@@ -9,6 +9,7 @@ use serde_json::json;
 use super::ModelFlag;
 use crate::console::{print, print_line, say};
 use crate::failure::{Failure, Outcome};
+use crate::profile::ProfileFlag;
 use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
@@ -20,6 +21,8 @@ pub struct Arguments {
     raw: bool,
     #[command(flatten)]
     flags: GenerationFlags,
+    #[command(flatten)]
+    profile: ProfileFlag,
 }
 
 #[derive(clap::Args)]
@@ -105,7 +108,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     if text.is_empty() && !arguments.raw {
         return Err(Failure::Input("the prompt is empty; give the model something to answer".into()));
     }
-    let mut model = arguments.flags.model.load(settings)?;
+    let mut model = arguments.flags.model.load_with(arguments.profile.options(settings.options()))?;
     let mut messages = arguments.flags.opening();
     let prompt = if arguments.raw {
         Prompt::raw(text)
@@ -116,7 +119,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         messages.push(Message::new("user", text));
         Prompt::chat(messages)
     };
-    let generation = arguments.flags.answer(&mut model, &prompt, settings)?;
+    let (generation, timings) =
+        arguments.profile.watch(|| arguments.flags.answer(&mut model, &prompt, settings));
+    let generation = generation?;
+    timings.iter().for_each(|timings| timings.show(model.device()));
     if !settings.json {
         return Ok(());
     }
@@ -126,7 +132,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         Finish::Context => "context",
         _ => "stopped",
     };
-    print_line(json!({
+    let mut result = json!({
         "text": generation.text,
         "prompt_tokens": generation.prompt_tokens,
         "tokens": generation.tokens,
@@ -134,5 +140,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         "device": model.device().to_string(),
         "prefill_tokens_per_s": generation.prefill_tokens_per_s,
         "decode_tokens_per_s": generation.decode_tokens_per_s,
-    }))
+    });
+    timings.iter().for_each(|timings| result["profile"] = timings.json());
+    print_line(result)
 }

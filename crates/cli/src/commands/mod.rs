@@ -33,7 +33,11 @@ pub struct ModelFlag {
 
 impl ModelFlag {
     fn load(&self, settings: &Settings) -> Outcome<LanguageModel> {
-        let options = given(settings.options(), self.adapter.as_ref(), Options::adapter);
+        self.load_with(settings.options())
+    }
+
+    fn load_with(&self, options: Options) -> Outcome<LanguageModel> {
+        let options = given(options, self.adapter.as_ref(), Options::adapter);
         Ok(LanguageModel::load(&self.model, &options)?)
     }
 }

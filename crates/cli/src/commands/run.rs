@@ -9,6 +9,7 @@ use serde_json::{Map, json};
 
 use crate::console::print_line;
 use crate::failure::Outcome;
+use crate::profile::ProfileFlag;
 use crate::settings::Settings;
 use crate::{arrays, inputs};
 
@@ -30,23 +31,30 @@ pub struct Arguments {
     /// Run this many times and report the median time
     #[arg(long, value_name = "N", default_value = "1")]
     repeat: NonZeroUsize,
+    #[command(flatten)]
+    profile: ProfileFlag,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let inputs = inputs::read(&arguments.input)?;
     let inputs = inputs.named();
-    let mut model = Model::load(&arguments.model, &settings.options().as_is(arguments.as_is))?;
+    let options = arguments.profile.options(settings.options().as_is(arguments.as_is));
+    let mut model = Model::load(&arguments.model, &options)?;
     // This keeps compilation out of the timed calls.
     model.prepare(&inputs)?;
     let mut times = Vec::new();
-    let outputs = loop {
-        let started = Instant::now();
-        let outputs = model.run(&inputs)?;
-        times.push(started.elapsed().as_secs_f64() * 1e3);
-        if times.len() == arguments.repeat.get() {
-            break outputs;
+    let (outputs, timings) = arguments.profile.watch(|| {
+        loop {
+            let started = Instant::now();
+            let outputs = model.run(&inputs);
+            times.push(started.elapsed().as_secs_f64() * 1e3);
+            if outputs.is_err() || times.len() == arguments.repeat.get() {
+                break outputs;
+            }
         }
-    };
+    });
+    let outputs = outputs?;
+    timings.iter().for_each(|timings| timings.show(model.device()));
     times.sort_by(f64::total_cmp);
     let median_ms = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
     if let Some(path) = &arguments.output {
@@ -57,9 +65,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
             .iter()
             .map(|(name, tensor)| (name.into(), describe(tensor, arguments.output.is_none())))
             .collect();
-        return print_line(
-            json!({"device": model.device().to_string(), "outputs": outputs, "median_ms": median_ms}),
-        );
+        let mut result =
+            json!({"device": model.device().to_string(), "outputs": outputs, "median_ms": median_ms});
+        timings.iter().for_each(|timings| result["profile"] = timings.json());
+        return print_line(result);
     }
     for (name, tensor) in outputs.iter() {
         let values = tensor.to_f32();
