@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod decoder;
+pub mod encoder;
 pub mod hub;
 mod json;
 mod text;

@@ -1,11 +1,66 @@
 //! `anekit embed`.
 
+use std::path::PathBuf;
+
+use anekit::{Embedder, Tensor};
+use serde_json::json;
+
+use crate::arrays;
+use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// The texts to embed
+    #[arg(value_name = "TEXT", required_unless_present = "file", conflicts_with = "file")]
+    texts: Vec<String>,
+    /// Embed each line of this file instead
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// A Hugging Face id or folder, or a folder written by compile
+    #[arg(long, short, default_value = Embedder::DEFAULT)]
+    model: PathBuf,
+    /// Write the arrays `embeddings` and `tokens` to this file, and print no vectors
+    #[arg(long, short, value_name = "FILE.npz")]
+    output: Option<PathBuf>,
+}
 
-pub fn run(_: Arguments, _: &Settings) -> Outcome {
-    Err(Failure::Input("this build has no embed command".into()))
+pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    let mut texts = arguments.texts;
+    if let Some(file) = &arguments.file {
+        texts.extend(anekit::read_text(file)?.lines().map(String::from));
+        if texts.is_empty() {
+            return Err(Failure::Input(format!("{} is empty; put one text on each line", file.display())));
+        }
+    }
+    let mut embedder = Embedder::load(&arguments.model, &settings.options())?;
+    let embeddings = embedder.embed(&texts)?;
+    let cut = embeddings.iter().filter(|embedding| embedding.truncated).count();
+    if cut > 0 {
+        say(format_args!("note: texts cut at the model's limit of {} tokens: {cut}", embedder.max_tokens()));
+    }
+    let tokens: Vec<_> = embeddings.iter().map(|embedding| embedding.tokens as i32).collect();
+    let vectors: Vec<_> = embeddings.into_iter().map(|embedding| embedding.vector).collect();
+    let mut summary = json!({"tokens": tokens, "dimensions": embedder.dimensions(), "device": embedder.device().to_string()});
+    match &arguments.output {
+        Some(path) => {
+            let matrix = Tensor::from_f32(&[texts.len(), embedder.dimensions()], vectors.concat())?;
+            arrays::write_npz(
+                path,
+                [("embeddings", &matrix), ("tokens", &Tensor::from_i32(&[texts.len()], tokens)?)].into_iter(),
+            )?;
+            if !settings.json {
+                return print_line(format_args!("wrote {:?} to {}", matrix.shape(), path.display()));
+            }
+        }
+        None if settings.json => summary["embeddings"] = json!(vectors),
+        None => {
+            let line = |vector: &Vec<f32>| {
+                print_line(vector.iter().map(f32::to_string).collect::<Vec<_>>().join(" "))
+            };
+            return vectors.iter().try_for_each(line);
+        }
+    }
+    print_line(summary)
 }

@@ -12,6 +12,7 @@ use super::id::ModelId;
 use super::settings::Settings;
 use crate::checkpoint::{SHARD_INDEX, SINGLE_FILE, shard_names};
 use crate::decoder::{CONFIG_FILE, Config};
+use crate::encoder;
 use crate::json::{Keys, name_list};
 use crate::text::{TEXT_FILES, TOKENIZER_FILE};
 
@@ -31,15 +32,22 @@ pub fn obtain(id: &ModelId, settings: &Settings, on_event: &dyn Fn(Event)) -> Re
         return Ok(cache.snapshot(&connect()?.model(id)?));
     };
     // Another tool filled the cache if it does not say whether the optional files exist.
-    let unknown = || TEXT_FILES.iter().filter(|file| cache.knowledge(&commit, file) == Knowledge::Unknown);
-    if unknown().next().is_some()
-        && let Err(error) = connect().and_then(|fetcher| fetcher.text_files(&commit))
+    let unknown = || unknown_small_files(cache, &commit);
+    if !unknown().is_empty()
+        && let Err(error) = connect().and_then(|fetcher| fetcher.small_files(&commit))
     {
         let reason = if settings.offline { "HF_HUB_OFFLINE is set".into() } else { error.to_string() };
         let files = name_list(unknown());
         on_event(Event::Note(&format!("using the cached {id} without {files}, which it may have: {reason}")));
     }
     Ok(cache.snapshot(&commit))
+}
+
+/// The optional files of which the cache does not know whether they exist.
+fn unknown_small_files(cache: &Cache, commit: &str) -> Vec<String> {
+    let files =
+        TEXT_FILES.iter().map(|&file| file.into()).chain(encoder::optional_files(&cache.snapshot(commit)));
+    files.filter(|file| cache.knowledge(commit, file) == Knowledge::Unknown).collect()
 }
 
 fn has_essentials(cache: &Cache, commit: &str) -> bool {
@@ -66,9 +74,13 @@ impl Fetcher<'_> {
         let (commit, folder) = (&config.commit, self.cache.snapshot(&config.commit));
         self.store(commit, CONFIG_FILE, &config)?;
         self.cache.set_commit(&id.revision, commit)?;
-        Config::from_keys(Keys::read(&folder.join(CONFIG_FILE))?, &mut Vec::new()).at(|| id)?;
+        let keys = Keys::read(&folder.join(CONFIG_FILE))?;
+        match encoder::Family::of(&keys) {
+            Some(_) => drop(encoder::Config::from_keys(keys).at(|| id)?),
+            None => drop(Config::from_keys(keys, &mut Vec::new()).at(|| id)?),
+        }
 
-        self.text_files(commit)?;
+        self.small_files(commit)?;
         ensure!(
             folder.join(TOKENIZER_FILE).is_file(),
             "{id} has no {TOKENIZER_FILE}; load it with transformers, and name the folder that \
@@ -87,8 +99,13 @@ impl Fetcher<'_> {
         Ok(config.commit)
     }
 
-    fn text_files(&self, commit: &str) -> Result<()> {
-        TEXT_FILES.iter().try_for_each(|file| self.file(commit, file).map(drop))
+    /// In two rounds, since an encoder's list of modules names more files.
+    fn small_files(&self, commit: &str) -> Result<()> {
+        (0..2).try_for_each(|_| {
+            unknown_small_files(self.cache, commit)
+                .iter()
+                .try_for_each(|file| self.file(commit, file).map(drop))
+        })
     }
 
     /// Brings a file into the snapshot, and tells whether the commit has it.

@@ -63,10 +63,25 @@ impl Tokenizer {
     /// `add_special_tokens` adds what the model expects round plain text, such as a first token. A
     /// rendered chat already has those.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        match contained(|| self.inner.encode_fast(text, add_special_tokens)) {
-            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(error) => bail!("the tokenizer cannot encode this text: {}", one_line(error)),
+        Ok(self.encoding(text, add_special_tokens)?.get_ids().to_vec())
+    }
+
+    /// At most `limit` tokens, with those that the model expects round them, and whether text was cut to fit.
+    pub fn encode_within(&self, text: &str, limit: usize) -> Result<(Vec<u32>, bool)> {
+        let encoding = self.encoding(text, true)?;
+        let mut ids = encoding.get_ids().to_vec();
+        let closing =
+            encoding.get_special_tokens_mask().iter().rev().take_while(|&&is_added| is_added == 1).count();
+        let is_cut = ids.len() > limit;
+        if is_cut {
+            ids.drain(limit.saturating_sub(closing)..ids.len() - closing.min(limit));
         }
+        Ok((ids, is_cut))
+    }
+
+    fn encoding(&self, text: &str, add_special_tokens: bool) -> Result<tokenizers::Encoding> {
+        let encoding = contained(|| self.inner.encode_fast(text, add_special_tokens));
+        encoding.map_err(|error| invalid!("the tokenizer cannot encode this text: {}", one_line(error)))
     }
 
     /// The text of tokens, without the special ones.
