@@ -86,9 +86,9 @@ pub fn compile(
         model.as_ref().display()
     );
     let chip = runtime::chosen_chip(options);
-    let (plan, portable) = if let Some(language) = &source.language {
-        // Better to learn of a missing tokenizer now than on the machine that the folder is for.
-        anekit_import::Tokenizer::load(&language.folder)?;
+    // Better to learn of a missing tokenizer now than on the machine that the folder is for.
+    source.text_folder.as_deref().map(anekit_import::Tokenizer::load).transpose()?;
+    let (plan, portable) = if source.language.is_some() {
         (source.language_job()?.plan(chip, options)?, source.program.functions.clone())
     } else {
         let fixed = source.fixed_graph(options)?;

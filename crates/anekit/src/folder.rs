@@ -120,7 +120,7 @@ fn write_contents(
     write(&format!("{HOST}/weights.bin"), &weights)?;
     write(&format!("{HOST}/graph.mil"), text::print(&host).as_bytes())?;
     for (name, path) in
-        language.iter().flat_map(|language| TEXT_FILES.iter().map(|name| (name, language.folder.join(name))))
+        source.text_folder.iter().flat_map(|folder| TEXT_FILES.iter().map(|name| (name, folder.join(name))))
     {
         if path.is_file() {
             write(name, &fs::read(path)?)?;
@@ -181,5 +181,6 @@ pub fn load(folder: &Path) -> Result<Source> {
         context,
         max_context,
     });
-    Source::of_plan(program, plan, language, manifest.interface).map_err(|error| damaged(folder, error))
+    Source::of_plan(folder, program, plan, language, manifest.interface)
+        .map_err(|error| damaged(folder, error))
 }

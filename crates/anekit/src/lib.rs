@@ -52,8 +52,6 @@ pub use check::*;
 #[allow(unused_imports)]
 pub use compile::*;
 
-#[allow(unused_imports)]
-pub use embed::*;
 pub use estimate::{
     Bound, Breakdown, Estimate, EstimateOptions, LayerEstimate, Route, StepEstimate, estimate,
     estimate_graph, estimate_training,
@@ -63,6 +61,7 @@ pub use inspect::*;
 #[allow(unused_imports)]
 pub use verify::*;
 
+pub use embed::{Embedder, Embedding};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Operand, Value};
 pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};

@@ -69,11 +69,13 @@ impl std::ops::Index<&str> for Outputs {
 }
 
 impl Model {
-    /// Loads a `.mil`, `.onnx`, `.mlmodel`, `.mlpackage` or `.mlmodelc`, or a folder written by
-    /// [`compile`](crate::compile()).
+    /// Loads a `.mil`, `.onnx`, `.mlmodel`, `.mlpackage` or `.mlmodelc`, a text encoder by Hugging Face id
+    /// or folder, or a folder written by [`compile`](crate::compile()).
     pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let path = path.as_ref();
-        std::fs::metadata(path).map_err(|error| mil::Error::file("open", path, error))?;
+        if !is_hub_id(path) {
+            std::fs::metadata(path).map_err(|error| mil::Error::file("open", path, error))?;
+        }
         let target = Target::choose(options)?;
         let source = Source::open(path, options)?;
         ensure!(
@@ -116,6 +118,11 @@ impl Model {
         Ok(model)
     }
 
+    /// Keeps the graphs for this many sets of shapes, rather than for the last alone.
+    pub(crate) fn keeping(self, capacity: usize) -> Self {
+        Self { capacity, ..self }
+    }
+
     /// Puts the graph that fits the data first, and makes it if there is none.
     fn select(&mut self, data: &[mil::Tensor]) -> mil::Result<()> {
         if let Some(index) = self.prepared.iter().position(|prepared| prepared.fits(data)) {
@@ -134,7 +141,12 @@ impl Model {
             self.target.load(&self.options, || Ok(self.source.graph_job(&function, &self.options)))?;
         let backend = match loaded {
             Some((runner, summary)) => {
-                for op in summary.entries.iter().flat_map(|entry| &entry.host_ops).take(1) {
+                for op in summary
+                    .entries
+                    .iter()
+                    .flat_map(|entry| &entry.host_ops)
+                    .take(self.prepared.is_empty().into())
+                {
                     let count = summary.entries[0].host_ops.len();
                     self.options.note(format!(
                         "ops on the host: {count}, first {} `{}`, because {}; compile lists them all",
@@ -168,6 +180,11 @@ impl Model {
     /// The outputs, in order, with the shapes that the model declares.
     pub fn outputs(&self) -> &[Port] {
         &self.source.interface.outputs
+    }
+
+    /// A Core ML classifier's labels, in the order of its probabilities. Empty for any other model.
+    pub fn class_labels(&self) -> &[String] {
+        &self.source.interface.class_labels
     }
 
     /// Sets the model's states to zeros, as they were before the first run.
@@ -218,4 +235,9 @@ impl Model {
         }
         Ok(outputs)
     }
+}
+
+/// Whether a name has the form `owner/name`, and is no path into a folder that exists.
+fn is_hub_id(path: &Path) -> bool {
+    path.is_relative() && path.components().count() == 2 && path.parent().is_some_and(|owner| !owner.exists())
 }

@@ -7,7 +7,8 @@ mod shaping;
 use std::path::{Path, PathBuf};
 
 use anekit_compiler::{LANES, Plan, passes};
-use anekit_formats::onnx;
+use anekit_formats::{coreml, onnx};
+use anekit_import::encoder::{self, Encoder};
 use anekit_import::{Adapter, Decoder, files, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
 
@@ -31,6 +32,8 @@ pub struct Source {
     format: Format,
     /// A graph's inputs and outputs.
     pub interface: Interface,
+    /// Where the tokenizer of a language model or an encoder is.
+    pub text_folder: Option<PathBuf>,
     /// Present for a language model.
     pub language: Option<Language>,
     /// The values of a language model's inputs after `tokens` and `positions`.
@@ -40,8 +43,13 @@ pub struct Source {
 }
 
 enum Format {
-    Mil,
+    /// MIL or Core ML, with what the model says about each function's inputs.
+    Mil {
+        descriptions: Vec<coreml::Description>,
+        default_function: String,
+    },
     Onnx(Box<onnx::Model>),
+    Encoder(Box<Encoder>),
 }
 
 #[derive(Clone)]
@@ -54,6 +62,15 @@ pub struct Language {
 
 impl Source {
     pub fn open(model: &Path, options: &Options) -> Result<Self> {
+        Self::open_with(model, options, coreml::open)
+    }
+
+    /// As [`open`](Self::open), but a MIL or Core ML model whose weight file is missing gets made-up weights.
+    pub fn open_for_analysis(model: &Path, options: &Options) -> Result<Self> {
+        Self::open_with(model, options, coreml::open_for_analysis)
+    }
+
+    fn open_with(model: &Path, options: &Options, read: fn(&Path) -> Result<coreml::CoreMl>) -> Result<Self> {
         options.validate()?;
         let extension = model.extension().map(|extension| extension.to_ascii_lowercase());
         let source = if model.join(folder::MANIFEST).is_file() {
@@ -61,26 +78,37 @@ impl Source {
         } else if onnx::recognises(model) {
             let model = onnx::Model::open(model)?;
             Self::translated(Interface::of_onnx(&model), Format::Onnx(model.into()))
-        } else if model.join("model.mil").is_file() {
-            Self::of_graph(files::load_mil(&model.join("model.mil"))?)
-        } else if let Some(kind @ ("mlmodel" | "mlpackage" | "gguf" | "safetensors" | "bin")) =
+        } else if let Some(kind @ ("gguf" | "safetensors" | "bin" | "pt" | "pth" | "tflite")) =
             extension.as_ref().and_then(|name| name.to_str())
         {
             bail!(
-                "cannot load {}: .{kind} files are not supported; give a .mil file, a Hugging Face id or folder, or a compiled folder",
+                "cannot load {}: .{kind} files are not supported; give a MIL, Core ML or ONNX model, a Hugging Face id or folder, or a compiled folder",
                 model.display()
             );
-        } else if model.is_file() || extension.is_some_and(|extension| extension == "mil") {
-            Self::of_graph(files::load_mil(model)?)
+        } else if model.is_file() || coreml::recognises(model) {
+            let coreml::CoreMl { program, descriptions, default_function, seeded_weights, .. } = read(model)?;
+            if seeded_weights {
+                options.note("the model's weight file is missing, so seeded weights stand in for it");
+            }
+            Self { format: Format::Mil { descriptions, default_function }, ..Self::of_graph(program) }
         } else {
-            Self::of_language_model(model, options)?
+            Self::of_hub_model(model, options)?
         };
         source.with_options(options)
     }
 
     pub fn of_graph(program: Program) -> Self {
-        let interface = Interface::default();
-        Self { program, format: Format::Mil, interface, language: None, adapter: None, plan: None }
+        let only = program.functions.first().filter(|_| program.functions.len() == 1);
+        let default_function = only.map_or("main", |function| &function.name).into();
+        Self {
+            program,
+            format: Format::Mil { descriptions: Vec::new(), default_function },
+            interface: Interface::default(),
+            text_folder: None,
+            language: None,
+            adapter: None,
+            plan: None,
+        }
     }
 
     fn translated(interface: Interface, format: Format) -> Self {
@@ -89,6 +117,7 @@ impl Source {
 
     /// A compiled folder's content. Older folders, and those of language models, record no interface.
     pub fn of_plan(
+        folder: &Path,
         program: Program,
         plan: Plan,
         language: Option<Language>,
@@ -98,22 +127,30 @@ impl Source {
         Ok(Self {
             plan: Some(plan),
             language,
+            text_folder: Some(folder.into()),
             interface: interface.unwrap_or_default(),
             ..Self::of_graph(program)
         })
     }
 
-    fn of_language_model(model: &Path, options: &Options) -> Result<Self> {
+    fn of_hub_model(model: &Path, options: &Options) -> Result<Self> {
         let report = |event: hub::Event| match event {
             hub::Event::Download { file, done, total } => options.emit(Event::Download { file, done, total }),
             hub::Event::Note(note) => options.note(note),
         };
         let folder =
             if model.is_dir() { model.into() } else { hub::resolve(&model.to_string_lossy(), &report)? };
+        if encoder::recognises(&folder) {
+            let encoder = Encoder::load(&folder)?;
+            encoder.notes.iter().for_each(|note| options.note(note));
+            let source = Self::translated(Interface::of_encoder(&encoder)?, Format::Encoder(encoder.into()));
+            return Ok(Self { text_folder: Some(folder), ..source });
+        }
         let Decoder { program, adapter, context, max_context, notes, .. } =
             Decoder::load_adapted(&folder, options.context, options.adapter.as_deref())?;
         notes.iter().for_each(|note| options.note(note));
         Ok(Self {
+            text_folder: Some(folder.clone()),
             language: Some(Language { folder, context, max_context }),
             adapter,
             ..Self::of_graph(program)
@@ -169,8 +206,8 @@ impl Source {
             !options.as_is || options.weights == Weights::Stored,
             "--weights changes a program, so it cannot go with --as-is"
         );
-        if let Format::Mil = self.format {
-            self.keep_chosen_function(options)?;
+        if let Format::Mil { default_function, .. } = &self.format {
+            self.keep_function(&options.function.as_ref().unwrap_or(default_function).clone(), options)?;
         } else {
             ensure!(
                 !options.as_is,
@@ -185,21 +222,36 @@ impl Source {
         Ok(self)
     }
 
-    fn keep_chosen_function(&mut self, options: &Options) -> Result<()> {
+    /// Drops the other functions, and turns this one's states into inputs and outputs unless it is to stay as it is.
+    fn keep_function(&mut self, name: &str, options: &Options) -> Result<()> {
         let names: Vec<_> = self.program.functions.iter().map(|function| function.name.clone()).collect();
-        let name = options.function.as_deref().unwrap_or(if names.len() == 1 { &names[0] } else { "main" });
+
         self.program.functions.retain(|function| function.name == name);
         ensure!(
             !self.program.functions.is_empty(),
             "there is no function `{name}`; choose one of {} with --function",
             names.join(", ")
         );
-        let function = self.graph();
+        let function = &mut self.program.functions[0];
         ensure!(!function.body.outputs.is_empty(), "the function `{name}` has no outputs");
-        if self.interface.outputs.is_empty() {
-            self.interface = Interface::of_function(function, Vec::new())?;
+        if !self.interface.outputs.is_empty() {
+            return Ok(());
+        }
+        let mut states = Vec::new();
+        if !options.as_is && function.states().next().is_some() {
+            (*function, states) = passes::lift_states(function)?;
+        }
+        self.interface = Interface::of_function(function, states.into_iter().map(Into::into).collect())?;
+        if let Some(description) = self.description().cloned() {
+            self.interface.describe(&description);
         }
         Ok(())
+    }
+
+    /// What a Core ML model says about the chosen function.
+    fn description(&self) -> Option<&coreml::Description> {
+        let Format::Mil { descriptions, .. } = &self.format else { return None };
+        descriptions.iter().find(|description| description.function == self.graph().name)
     }
 
     /// The one function of a source that is MIL and not a language model.

@@ -101,7 +101,8 @@ impl LanguageModel {
         let target = Target::choose(options)?;
         let source = Source::open(model.as_ref(), options)?;
         let Some(language) = source.language.clone() else {
-            bail!("{} is not a language model; use it with run", model.as_ref().display());
+            let command = if source.interface.text.is_some() { "embed" } else { "run" };
+            bail!("{} is not a language model; use it with {command}", model.as_ref().display());
         };
         let defaults = GenerationDefaults::load(&language.folder)?;
         let tokenizer = Tokenizer::load(&language.folder)?;

@@ -1,6 +1,8 @@
 //! A graph's inputs, outputs and states as its user knows them, and the fitting of data to them.
 
-use anekit_formats::onnx;
+use anekit_compiler::passes::LiftedState;
+use anekit_formats::{coreml, onnx};
+use anekit_import::encoder::{Encoder, TextSettings};
 use anekit_mil::{self as mil, Context, Function, Result, bail, ensure, invalid};
 use serde::{Deserialize, Serialize};
 
@@ -107,11 +109,22 @@ pub struct State {
     pub output: String,
 }
 
+impl From<LiftedState> for State {
+    fn from(LiftedState { input, output }: LiftedState) -> Self {
+        Self { input, output }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Interface {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     pub states: Vec<State>,
+    /// A classifier's labels, in the order of its probabilities.
+    #[serde(default)]
+    pub class_labels: Vec<String>,
+    /// How an encoder's text becomes its inputs.
+    pub text: Option<TextSettings>,
 }
 
 impl Interface {
@@ -131,7 +144,27 @@ impl Interface {
             inputs: inputs.map(|id| port("input", id)).collect::<Result<_>>()?,
             outputs: outputs.iter().map(|&id| port("output", id)).collect::<Result<_>>()?,
             states,
+            ..Self::default()
         })
+    }
+
+    /// Adds what a Core ML model says beside its program.
+    pub fn describe(&mut self, description: &coreml::Description) {
+        for port in &mut self.inputs {
+            let feature = description.inputs.iter().find(|feature| feature.name == port.name);
+            port.image = feature.and_then(|feature| feature.image).map(Channels::from);
+        }
+        self.class_labels = description.class_labels.clone();
+    }
+
+    /// An encoder takes any number of rows and of tokens, which are the axes before the last of its outputs.
+    pub fn of_encoder(encoder: &Encoder) -> Result<Self> {
+        let mut interface = Self::of_function(&encoder.function(1, 1)?, Vec::new())?;
+        interface.inputs.iter_mut().for_each(|port| port.dims = Some(vec![None; 2]));
+        for dims in interface.outputs.iter_mut().flat_map(|port| &mut port.dims) {
+            dims.iter_mut().rev().skip(1).for_each(|dim| *dim = None);
+        }
+        Ok(Self { text: Some(encoder.text_settings().clone()), ..interface })
     }
 
     pub fn of_onnx(model: &onnx::Model) -> Self {
@@ -143,7 +176,7 @@ impl Interface {
             image: None,
         };
         let [inputs, outputs] = [&model.inputs, &model.outputs].map(|ports| ports.iter().map(port).collect());
-        Self { inputs, outputs, states: Vec::new() }
+        Self { inputs, outputs, ..Self::default() }
     }
 
     /// This interface with the types of a function of fixed shapes, which must have just these ports.
@@ -166,7 +199,7 @@ impl Interface {
         {
             (port.name, port.image) = (known.name.clone(), known.image);
         }
-        Ok(fixed)
+        Ok(Self { inputs: fixed.inputs, outputs: fixed.outputs, ..self.clone() })
     }
 
     pub fn input(&self, name: &str) -> Result<usize> {

@@ -1,5 +1,6 @@
 //! Pictures, as image inputs take them.
 
+use anekit_formats::coreml::Image;
 use anekit_mil::{DType, Tensor};
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +10,16 @@ pub enum Channels {
     Gray,
     Rgb,
     Bgr,
+}
+
+impl From<Image> for Channels {
+    fn from(image: Image) -> Self {
+        match image {
+            Image::Gray => Self::Gray,
+            Image::Rgb => Self::Rgb,
+            Image::Bgr => Self::Bgr,
+        }
+    }
 }
 
 /// Whether a tensor is laid out as decoders give pictures: grey, RGB or RGBA bytes, row by row.

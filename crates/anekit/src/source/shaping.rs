@@ -1,11 +1,15 @@
 //! Fixing a graph's shapes: from data, from `--shape`, or by default.
 
 use anekit_compiler::passes;
+use anekit_formats::coreml::Feature;
 use anekit_formats::onnx::Translation;
 use anekit_mil::{self as mil, Function, Result, ensure};
 
 use super::{Format, Source, compress_weights};
 use crate::{Options, Tensor};
+
+/// How many tokens an encoder takes when nothing says.
+const DEFAULT_TOKENS: usize = 128;
 
 /// A graph of fixed shapes.
 pub struct Fixed {
@@ -37,7 +41,13 @@ impl Source {
     }
 
     fn check_shape(&self, input: usize, shape: &[usize]) -> Result<()> {
-        self.interface.inputs[input].check_shape(shape)
+        self.interface.inputs[input].check_shape(shape)?;
+        self.feature(input).map_or(Ok(()), |feature| feature.check_shape(shape))
+    }
+
+    /// The shapes that a Core ML model allows an input.
+    fn feature(&self, input: usize) -> Option<&Feature> {
+        self.description()?.inputs.iter().find(|feature| feature.name == self.interface.inputs[input].name())
     }
 
     /// Every input's shape, if the model and `--shape` leave none open.
@@ -51,17 +61,22 @@ impl Source {
         let (flagged, inputs) = (self.flagged_shapes(options)?, &self.interface.inputs);
         let shapes = match &self.format {
             Format::Onnx(model) => model.complete_shapes(&flagged)?,
-            Format::Mil => {
-                let shape = |(flagged, port): (&Option<&[usize]>, &crate::Port)| {
-                    let shape = flagged.map(Vec::from).or_else(|| port.fixed_shape());
-                    shape.ok_or_else(|| {
+            Format::Encoder(encoder) => {
+                let default = [1, DEFAULT_TOKENS.min(encoder.text_settings().max_tokens)];
+                let common = flagged.iter().find_map(|shape| *shape).unwrap_or(&default);
+                flagged.iter().map(|shape| shape.unwrap_or(common).into()).collect()
+            }
+            Format::Mil { .. } => {
+                let shape = |(index, port): (usize, &crate::Port)| {
+                    let shape = flagged[index].map(Vec::from).or_else(|| port.fixed_shape());
+                    shape.or_else(|| self.feature(index)?.default_shape.clone()).ok_or_else(|| {
                         mil::invalid!(
                             "input `{0}` is {port}; fix its shape with --shape {0}=...",
                             port.name()
                         )
                     })
                 };
-                flagged.iter().zip(inputs).map(shape).collect::<Result<_>>()?
+                inputs.iter().enumerate().map(shape).collect::<Result<_>>()?
             }
         };
         let spell = |index: usize| {
@@ -92,13 +107,43 @@ impl Source {
                 Translation::Done { function, deciding } => (function, deciding),
                 Translation::NeedsData(error) => return Ok(Err(error)),
             },
-            Format::Mil => (self.graph().clone(), Vec::new()),
+            Format::Encoder(encoder) => {
+                ensure!(
+                    shapes.iter().all(|shape| *shape == shapes[0]),
+                    "an encoder's inputs must have one shape, not {shapes:?}"
+                );
+                let mut function = encoder.function(shapes[0][0], shapes[0][1])?;
+                let is_wanted = |id: &mil::ValueId| {
+                    self.interface.outputs.iter().any(|port| port.identifier == function[*id].name)
+                };
+                function.body.outputs = function.body.outputs.iter().copied().filter(is_wanted).collect();
+                (function, Vec::new())
+            }
+            Format::Mil { .. } => match self.specialized(data)? {
+                Ok(specialized) => specialized,
+                Err(error) => return Ok(Err(error)),
+            },
         };
         let names = self.interface.inputs.iter().map(|port| port.identifier.as_str());
         let shapes: Vec<_> = names.zip(shapes.iter().map(Vec::as_slice)).collect();
         let mut function = passes::fix_shapes(&function, &shapes)?;
         compress_weights(std::slice::from_mut(&mut function), options)?;
         Ok(Ok(Fixed { function, deciding }))
+    }
+
+    /// MIL in which the inputs that decide shapes are constants, and which inputs those are.
+    fn specialized(&self, data: &[mil::Tensor]) -> Result<Result<(Function, Vec<usize>)>> {
+        let names = passes::shape_inputs(self.graph());
+        let deciding = names.iter().map(|name| self.interface.input(name)).collect::<Result<Vec<_>>>()?;
+        if let Some(name) = names.first().filter(|_| data.is_empty()) {
+            return Ok(Err(mil::invalid!(
+                "a shape depends on the values of input `{name}`; `run` and `verify` take them from --input, and \
+                 for other commands it must be a constant"
+            )));
+        }
+        let values: Vec<_> =
+            names.iter().zip(&deciding).map(|(name, &input)| (name.as_str(), &data[input])).collect();
+        Ok(Ok((passes::specialize(self.graph(), &values)?, deciding)))
     }
 
     /// The graph with every shape fixed, when there is no data.
