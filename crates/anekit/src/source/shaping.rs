@@ -126,7 +126,8 @@ impl Source {
         };
         let names = self.interface.inputs.iter().map(|port| port.identifier.as_str());
         let shapes: Vec<_> = names.zip(shapes.iter().map(Vec::as_slice)).collect();
-        let mut function = passes::fix_shapes(&function, &shapes)?;
+        let fix = if options.as_is { passes::infer_shapes } else { passes::fix_shapes };
+        let mut function = fix(&function, &shapes)?;
         compress_weights(std::slice::from_mut(&mut function), options)?;
         Ok(Ok(Fixed { function, deciding }))
     }
