@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anekit_compiler::{LANES, Plan, passes};
 use anekit_formats::{coreml, onnx};
 use anekit_import::encoder::{self, Encoder};
-use anekit_import::{Adapter, Decoder, files, hub};
+use anekit_import::{Adapter, Decoder, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
 
 pub use interface::{Interface, Port};

@@ -67,7 +67,7 @@ impl Embedder {
             .and_then(|port| *port.shape()?.last()?)
             .ok_or_else(|| invalid!("the model gives no `{EMBEDDING}`"))?;
         let shapes = match source.interface.inputs[source.interface.input(TOKENS)?].fixed_shape().as_deref() {
-            Some(&[rows @ 1.., length @ 1..]) => {
+            Some(&[rows, length]) if rows * length > 0 => {
                 settings.max_tokens = settings.max_tokens.min(length);
                 Shapes::Fixed([rows, length])
             }

@@ -68,6 +68,9 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         let mut result =
             json!({"device": model.device().to_string(), "outputs": outputs, "median_ms": median_ms});
         timings.iter().for_each(|timings| result["profile"] = timings.json());
+        if !model.class_labels().is_empty() {
+            result["class_labels"] = json!(model.class_labels());
+        }
         return print_line(result);
     }
     for (name, tensor) in outputs.iter() {

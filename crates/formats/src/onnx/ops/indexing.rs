@@ -1,8 +1,9 @@
 //! Ops that read or write at positions given by a tensor.
 
-use anekit_mil::{DType, Result, args, ensure, shape};
+use anekit_mil::{DType, Result, args, ensure};
 
 use super::{Definition, Node, Value, op};
+use crate::onnx::value::{concat, stack};
 
 pub const OPS: &[Definition] = &[
     op("Gather", 2, "axis", gather),
@@ -67,7 +68,7 @@ fn gather_nd(node: Node) -> Result<Value> {
         |axis| indices.positions(axis, indices.dtype())?.expand(&[&shape[..last], &[1]].concat());
     let mut coordinates = (0..batches as usize).map(coordinate).collect::<Result<Vec<_>>>()?;
     coordinates.push(indices);
-    x.apply("gather_nd", args![indices = crate::onnx::value::concat(&coordinates, last)?])
+    x.apply("gather_nd", args![indices = concat(&coordinates, last)?])
 }
 
 fn scatter_mode(node: Node) -> Result<&'static str> {
@@ -89,7 +90,7 @@ fn scatter_elements(node: Node) -> Result<Value> {
         }
     };
     let coordinates = (0..data.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
-    let indices = crate::onnx::value::stack(&coordinates, data.rank())?;
+    let indices = stack(&coordinates, data.rank())?;
     node.emitter.op("scatter_nd", args![data = data, indices = indices, updates = updates, mode = mode])
 }
 
@@ -128,5 +129,5 @@ pub fn reverse_prefixes<'a>(
     let (steps, lengths) =
         (x.positions(time_axis, DType::Int64)?, lengths.cast(DType::Int64)?.along(batch_axis, x.rank())?);
     let sources = lengths.sub(1.0)?.sub(steps)?.only_where(steps.below(lengths)?, steps)?;
-    x.gather_along(time_axis, sources.expand(&shape::broadcast(&sources.shape(), &x.shape())?)?)
+    x.gather_along(time_axis, sources.expand(&x.shape())?)
 }

@@ -53,10 +53,11 @@ fn gemm(node: Node) -> Result<Value> {
     let [x, y] = node.inputs()?;
     let (alpha, beta, is_transposed) =
         (node.float("alpha", 1.0)?, node.float("beta", 1.0)?, node.flag("transB", false)?);
-    let x = if node.flag("transA", false)? { x.permute(&[1, 0])? } else { x };
-    let ([rows, depth], right) = (x.dims()?, y.dims::<2>()?);
-    let (right_depth, columns) = if is_transposed { (right[1], right[0]) } else { (right[0], right[1]) };
-    ensure!(depth == right_depth, "cannot multiply {:?} by {:?}", [rows, depth], [right_depth, columns]);
+    let last = x.axis(-1)?;
+    let x = if node.flag("transA", false)? { x.move_axis(last, last.saturating_sub(1))? } else { x };
+    let right = y.dims::<2>()?;
+    let (depth, columns) = if is_transposed { (right[1], right[0]) } else { (right[0], right[1]) };
+    ensure!(depth == x.ty().width(), "cannot multiply {:?} by {:?}", x.shape(), [depth, columns]);
     let scaled = |value: Value<'_>, factor: f64| {
         let value = node.emitter.value(value.id);
         if x.dtype().is_float() || factor.fract() == 0.0 {

@@ -11,7 +11,8 @@ use crate::onnx::tensors::extents;
 
 pub const OPS: &[Definition] = &[
     several("MaxPool", 1, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides", largest),
-    op("AveragePool", 1, "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", average),
+    op("AveragePool", 1, "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", average)
+        .limited("No `count_include_pad` where `ceil_mode` puts a dilated window past the end"),
     op("LpPool", 1, "auto_pad ceil_mode dilations kernel_shape p pads strides", |node| {
         let window = window(node)?;
         lp_norm(node, |powers| {
@@ -119,6 +120,13 @@ fn average(node: Node) -> Result<Value> {
     if is_native(x, &window) && (!counts_padding || window.0.iter().all(|slide| slide.overhang() == 0)) {
         return native(x, "avg_pool", &window, Some(!counts_padding));
     }
+    // ONNX's own tests count the overhang of a dilated window, and ONNX Runtime does not.
+    let is_disputed =
+        counts_padding && window.0.iter().any(|slide| slide.dilation > 1 && slide.overhang() > 0);
+    ensure!(
+        !is_disputed,
+        "`count_include_pad` is not supported for a dilated window that `ceil_mode` puts past the end"
+    );
     let mean = mean_with_padding(node, x, &window)?;
     let correction = |mut position: usize| {
         let mut factor = 1.0;

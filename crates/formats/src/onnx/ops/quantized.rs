@@ -178,7 +178,7 @@ fn quantize_to_own_range(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let extreme = |kind| x.flatten()?.reduce(kind, &[0])?.reshape(&[]);
     let (low, high) = (extreme("reduce_min")?.min(0.0)?, extreme("reduce_max")?.max(0.0)?);
-    let scale = high.sub(low)?.only_where(high.differs(low)?, 1.0)?.div(255.0)?;
+    let scale = high.sub(low)?.div(255.0)?.only_where(high.differs(low)?, 1.0)?;
     let zero_point = 0f64.beside(x).sub(low.div(scale)?)?.round()?.clamp(0.0, 255.0)?;
     let codes = Grid { scale, zero_point: Some(zero_point), axis: 0, block: 0 }.quantize(x, DType::UInt8)?;
     Ok(vec![codes, scale, zero_point.cast(DType::UInt8)?])

@@ -3,7 +3,7 @@
 use anekit_mil::{DType, Result, args, bail, ensure, shape};
 
 use super::{Definition, Node, Value, op, several};
-use crate::onnx::value::{Operand, concat};
+use crate::onnx::value::{Operand, concat, stack};
 
 /// A reduction by its result over no elements, and its work, which keeps the axes.
 macro_rules! reduction {
@@ -46,7 +46,7 @@ pub const OPS: &[Definition] = &[
     op("LogCumSumExp", 1, "axis", |node| {
         let x = node.input(0)?;
         running(x, x.axis(node.int("axis", 0)?)?, |left, right| {
-            crate::onnx::value::stack(&[left, right], 0)?.reduce("reduce_log_sum_exp", &[0])?.pick(0, 0)
+            stack(&[left, right], 0)?.reduce("reduce_log_sum_exp", &[0])?.pick(0, 0)
         })
     }),
     several("TopK", 2, "axis k largest sorted", top),

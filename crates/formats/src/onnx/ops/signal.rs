@@ -8,7 +8,6 @@ use super::{Definition, Node, Value, op};
 use crate::onnx::tensors::extents;
 
 const WINDOW: &str = "output_datatype periodic";
-const SHORT: &str = "Lengths up to 4096";
 
 pub const OPS: &[Definition] = &[
     op("HannWindow", 1, WINDOW, |node| window(node, [0.5, 0.5, 0.0])),
@@ -17,8 +16,10 @@ pub const OPS: &[Definition] = &[
         let (alpha, beta) = if node.opset < 29 { (25.0 / 46.0, 21.0 / 46.0) } else { (0.54, 0.46) };
         window(node, [node.float("alpha", alpha)?, node.float("beta", beta)?, 0.0])
     }),
-    op("DFT", 3, "axis inverse onesided", fourier).in_fp32().limited(SHORT),
-    op("STFT", 4, "onesided", short_time).in_fp32().limited(SHORT),
+    op("DFT", 3, "axis inverse onesided", fourier)
+        .in_fp32()
+        .limited("Lengths up to 4096; `inverse` only with `onesided`"),
+    op("STFT", 4, "onesided", short_time).in_fp32().limited("Lengths up to 4096"),
 ];
 
 fn length(value: Value) -> Result<usize> {
@@ -63,6 +64,7 @@ fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> R
 fn fourier(node: Node) -> Result<Value> {
     let (x, is_inverse, is_one_sided) =
         (node.input(0)?, node.flag("inverse", false)?, node.flag("onesided", false)?);
+    ensure!(!is_inverse || is_one_sided, "`inverse` is supported only with `onesided`");
     let axis = node
         .optional(2)?
         .map_or_else(|| node.int("axis", if node.opset < 20 { 1 } else { -2 }), Value::known_integer)?;
