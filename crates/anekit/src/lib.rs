@@ -47,8 +47,7 @@ mod train_language;
 mod verify;
 
 pub use cache::{Cache, CacheEntry};
-#[allow(unused_imports)]
-pub use check::*;
+pub use check::{Check, Finding, Severity, check, check_graph};
 #[allow(unused_imports)]
 pub use compile::*;
 
@@ -58,8 +57,7 @@ pub use estimate::{
 };
 #[allow(unused_imports)]
 pub use inspect::*;
-#[allow(unused_imports)]
-pub use verify::*;
+pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, verify, verify_graph};
 
 pub use embed::{Embedder, Embedding};
 pub use error::{Error, ErrorKind, Result};

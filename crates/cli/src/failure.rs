@@ -7,7 +7,6 @@ use crate::console;
 
 pub enum Failure {
     /// The command worked, has said what it found, and the answer is no.
-    #[allow(dead_code)]
     AnswerIsNo,
     Input(String),
     System(String),
@@ -27,6 +26,14 @@ impl Failure {
         };
         console::say(format_args!("error: {message}"));
         ExitCode::from(code)
+    }
+
+    /// The outcome of printing an answer. A no must reach the exit code even if nobody read it all.
+    pub fn unless_yes(is_yes: bool, printed: Outcome) -> Outcome {
+        match printed {
+            Ok(()) | Err(Self::OutputClosed) if !is_yes => Err(Self::AnswerIsNo),
+            printed => printed,
+        }
     }
 
     pub fn of_output(error: io::Error) -> Self {

@@ -132,17 +132,7 @@ impl Decoder {
         self.check_ids(tokens)?;
         let (start, count) = (self.cached.len(), tokens.len());
         let adapter = self.adapter.as_ref().map_or(&[][..], Adapter::values);
-        // Padding rows have a negative position, so they leave no trace.
-        let inputs = |rows: usize| {
-            let ids = tokens.iter().map(|&token| token as i32).chain(std::iter::repeat(0));
-            let positions =
-                (start..start + count).map(|position| position as i32).chain(std::iter::repeat(-1));
-            let text = [
-                Tensor::new([1, rows], ids.take(rows).collect()),
-                Tensor::new([1, rows], positions.take(rows).collect()),
-            ];
-            [&text, adapter].concat()
-        };
+        let inputs = |rows: usize| [&text_inputs(tokens, start, rows), adapter].concat();
         let (outputs, last_row) = match &mut self.backend {
             Backend::Engine(runner, _) => {
                 let (entry, rows) = LANGUAGE_ENTRIES[usize::from(count == 1)];
@@ -186,4 +176,10 @@ impl Decoder {
         self.cached.extend_from_slice(tokens);
         Ok(logits)
     }
+}
+/// A chunk's `tokens` and `positions`. Padding rows have a negative position, so they leave no trace.
+pub fn text_inputs(tokens: &[u32], start: usize, rows: usize) -> [Tensor; 2] {
+    let ids = tokens.iter().map(|&token| token as i32).chain(std::iter::repeat(0));
+    let positions = (start..start + tokens.len()).map(|position| position as i32).chain(std::iter::repeat(-1));
+    [Tensor::new([1, rows], ids.take(rows).collect()), Tensor::new([1, rows], positions.take(rows).collect())]
 }

@@ -12,6 +12,7 @@ use anekit_import::{GenerationDefaults, Tokenizer};
 use anekit_mil::{bail, ensure};
 
 use decoder::Decoder;
+pub(crate) use decoder::text_inputs;
 pub use prompt::{Message, Prompt};
 pub use sampler::GenerateOptions;
 use sampler::{Sampler, log_probability};

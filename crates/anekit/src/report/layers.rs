@@ -8,7 +8,7 @@ use crate::{Bound, Estimate, LayerEstimate};
 const SLOWEST_LAYERS: usize = 5;
 
 /// How one layer's result on the engine compares with the CPU's.
-#[allow(dead_code)]
+
 pub struct Accuracy {
     pub name: String,
     pub op: String,
@@ -153,7 +153,7 @@ impl Page {
         )
     }
 
-    #[allow(dead_code)]
+    
     pub fn accuracy(self, layers: &[Accuracy]) -> Self {
         let dots = |value: &dyn Fn(&Accuracy) -> f64| {
             Vec::from([(false, "agrees", Colour::Blue), (true, "diverges", Colour::Red)].map(

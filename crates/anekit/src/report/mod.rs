@@ -6,7 +6,7 @@ mod plot;
 
 use std::fmt::Write;
 
-#[allow(unused_imports)]
+
 pub use layers::Accuracy;
 
 /// A longer table is folded, so that the charts stay in sight.
@@ -36,7 +36,7 @@ impl Page {
         self
     }
 
-    #[allow(dead_code)]
+    
     pub fn verdict(self, ok: bool, text: &str) -> Self {
         self.raw(format_args!(
             "<p class=\"verdict {}\">{}</p>",

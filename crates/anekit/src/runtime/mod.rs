@@ -16,8 +16,7 @@ use anekit_compiler::Chip;
 use anekit_cpu::{Cpu, Threads};
 use anekit_mil::{Error, ErrorKind, Result};
 use loader::Loader;
-pub use runner::Run;
-use runner::Runner;
+pub use runner::{Run, Runner};
 
 use crate::job::Job;
 use crate::{Device, Options, PlanSummary, Runtime};

@@ -1,11 +1,29 @@
 //! `anekit check`.
 
+use std::path::PathBuf;
+
+use crate::console::print_line;
 use crate::failure::{Failure, Outcome};
+use crate::report::ReportFlag;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, or a compiled folder
+    model: PathBuf,
+    /// Judge the MIL as it is written, without lowering
+    #[arg(long)]
+    as_is: bool,
+    #[command(flatten)]
+    report: ReportFlag,
+}
 
-pub fn run(_: Arguments, _: &Settings) -> Outcome {
-    Err(Failure::Input("this build has no check command".into()))
+pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    arguments.report.check()?;
+    let check = anekit::check(&arguments.model, &settings.chip, &settings.options().as_is(arguments.as_is))?;
+    arguments.report.save(|| check.to_html())?;
+    Failure::unless_yes(
+        check.ok(),
+        print_line(if settings.json { check.to_json() } else { check.to_string() }),
+    )
 }

@@ -1,11 +1,67 @@
 //! `anekit verify`.
 
+use std::path::{Path, PathBuf};
+
+use anekit::VerifyOptions;
+
+use crate::console::print_line;
 use crate::failure::{Failure, Outcome};
-use crate::settings::Settings;
+use crate::report::ReportFlag;
+use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, or a compiled folder
+    model: PathBuf,
+    /// FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text file or the text [default: seeded]
+    #[arg(long, short, value_name = "INPUT")]
+    input: Vec<String>,
+    /// The text that a language model reads [default: a built-in paragraph]
+    #[arg(long, conflicts_with = "input")]
+    text: Option<String>,
+    /// Chooses the inputs of a graph that is given none
+    #[arg(long, conflicts_with_all = ["input", "text"])]
+    seed: Option<u64>,
+    /// The relative error that an output may have [default: 0.02]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    tolerance: Option<f64>,
+    /// Give the MIL to the engine as it is written, without lowering
+    #[arg(long)]
+    as_is: bool,
+    #[command(flatten)]
+    report: ReportFlag,
+}
 
-pub fn run(_: Arguments, _: &Settings) -> Outcome {
-    Err(Failure::Input("this build has no verify command".into()))
+pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    arguments.report.check()?;
+    let mut asked = given(VerifyOptions::new(), arguments.text, VerifyOptions::text);
+    asked = given(
+        given(asked, arguments.seed, VerifyOptions::seed),
+        arguments.tolerance,
+        VerifyOptions::tolerance,
+    );
+    if let Some(text) = text_among(&arguments.input)? {
+        asked = asked.text(text);
+    } else {
+        let inputs = crate::inputs::read(&arguments.input)?;
+        asked = inputs.named().into_iter().fold(asked, |asked, (name, tensor)| asked.input(name, tensor));
+    }
+    let found = anekit::verify(&arguments.model, &settings.options().as_is(arguments.as_is), &asked)?;
+    arguments.report.save(|| found.to_html())?;
+    Failure::unless_yes(
+        found.ok(),
+        print_line(if settings.json { found.to_json() } else { found.to_string() }),
+    )
+}
+
+/// The text of a lone input that names no array or image. One word is a file's name, so that a mistyped
+/// name is not taken for the text.
+fn text_among(inputs: &[String]) -> Outcome<Option<String>> {
+    let [input] = inputs else { return Ok(None) };
+    let (path, lower) = (Path::new(input), input.to_lowercase());
+    if [".npz", ".npy", ".png", ".jpg", ".jpeg"].iter().any(|ending| lower.ends_with(ending)) {
+        return Ok(None);
+    }
+    let is_prose = !path.exists() && input.contains(char::is_whitespace) && !lower.ends_with(".txt");
+    Ok(Some(if is_prose { input.clone() } else { anekit::read_text(path)? }))
 }
