@@ -54,7 +54,9 @@ pub fn check(model: impl AsRef<Path>, chips: &[Chip], options: &Options) -> Resu
     }
     if check.ok() {
         // A compiled folder refuses to open for another chip, but that is a fair question here.
-        let source = Source::open_for_analysis(model, &Options { chip: None, ..options.clone() });
+        let mut for_any_chip = options.clone();
+for_any_chip.chip = None;
+let source = Source::open_for_analysis(model, &for_any_chip);
         check.examine(source, options)?;
     }
     Ok(check.finish())
