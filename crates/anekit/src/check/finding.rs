@@ -89,7 +89,8 @@ impl Finding {
 
     pub(super) fn of_rule(function: &Function, broken: &rules::Finding, chip: Chip) -> Self {
         let rules::Finding { rule, value, op, origin, subject, .. } = broken;
-        let severity = if broken.severity == rules::Severity::Error { Severity::Error } else { Severity::Warning };
+        let severity =
+            if broken.severity == rules::Severity::Error { Severity::Error } else { Severity::Warning };
         let name = value.map_or(&function.name, |value| &function[value].name);
         let finding = Self::new(rule.id, severity, chip, rule.statement.into());
         finding.with_advice(rule).at(origin, name, op.as_deref()).about(subject)
@@ -137,7 +138,8 @@ impl Finding {
         };
         let on_host = |(HostOp { name, op, reason }, made): (&HostOp, &Op)| {
             let rule = rules::cited(reason, chip.0).map_or(HOST, |rule| rule.id);
-            let finding = note(rule, format!("stays on the host, because {reason}"), "none is needed: it runs in fp32");
+            let finding =
+                note(rule, format!("stays on the host, because {reason}"), "none is needed: it runs in fp32");
             finding.about_op(&made.origin, name, op)
         };
         let mut findings = Vec::new();
@@ -145,7 +147,9 @@ impl Finding {
             for step in &entry.steps {
                 if let Step::Host { function, ops } = step {
                     let made = plan.host_functions[*function].computations();
-                    findings.extend(ops.iter().zip(made.filter(|op| !op.kind.starts_with("constexpr_"))).map(on_host));
+                    findings.extend(
+                        ops.iter().zip(made.filter(|op| !op.kind.starts_with("constexpr_"))).map(on_host),
+                    );
                 }
             }
             findings.extend(entry.repairs.iter().map(repaired));

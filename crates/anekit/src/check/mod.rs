@@ -55,8 +55,8 @@ pub fn check(model: impl AsRef<Path>, chips: &[Chip], options: &Options) -> Resu
     if check.ok() {
         // A compiled folder refuses to open for another chip, but that is a fair question here.
         let mut for_any_chip = options.clone();
-for_any_chip.chip = None;
-let source = Source::open_for_analysis(model, &for_any_chip);
+        for_any_chip.chip = None;
+        let source = Source::open_for_analysis(model, &for_any_chip);
         check.examine(source, options)?;
     }
     Ok(check.finish())
@@ -92,7 +92,6 @@ impl Check {
     fn examine(&mut self, source: mil::Result<Source>, options: &Options) -> mil::Result<()> {
         let Some(source) = self.unless_refused(source, &self.chips.clone())? else { return Ok(()) };
         if let Some(plan) = &source.plan {
-            
             return self.examine_stored(plan);
         }
         let mut chips = self.chips.clone();
@@ -123,10 +122,13 @@ impl Check {
         };
         for (index, source) in plan.programs.iter().enumerate() {
             let program = mil::text::parse(&source.text)?;
-            for (function, &chip) in program.functions.iter().flat_map(|f| self.chips.iter().map(move |c| (f, c))) {
+            for (function, &chip) in
+                program.functions.iter().flat_map(|f| self.chips.iter().map(move |c| (f, c)))
+            {
                 for broken in rules::check(function, chip.0).into_iter().filter(is_new) {
                     let mut finding = Finding::of_rule(function, &broken, chip);
-                    finding.message = format!("in {}, {}", crate::folder::program_folder(index), finding.message);
+                    finding.message =
+                        format!("in {}, {}", crate::folder::program_folder(index), finding.message);
                     finding.fix = format!("compile the original model with --chip {chip}");
                     self.findings.push(finding);
                 }

@@ -50,12 +50,13 @@ pub fn printable(text: &str) -> String {
 impl Check {
     /// One JSON object, with `ok`, `chips`, `findings` and `plans`.
     pub fn to_json(&self) -> String {
-        let finding = |Finding { rule, severity, chip, name, op, line, message, fix, evidence, .. }: &Finding| {
-            json!({
-                "rule": rule, "severity": severity.to_string(), "chip": chip.to_string(), "name": name, "op": op,
-                "line": line, "message": message, "fix": fix, "evidence": evidence,
-            })
-        };
+        let finding =
+            |Finding { rule, severity, chip, name, op, line, message, fix, evidence, .. }: &Finding| {
+                json!({
+                    "rule": rule, "severity": severity.to_string(), "chip": chip.to_string(), "name": name, "op": op,
+                    "line": line, "message": message, "fix": fix, "evidence": evidence,
+                })
+            };
         let plans = self.plans.iter().flat_map(|plan| {
             plan.entries.iter().map(|entry| {
                 json!({
@@ -66,16 +67,19 @@ impl Check {
         });
         let chips: Vec<_> = self.chips.iter().map(Chip::to_string).collect();
         let findings: Vec<_> = self.findings.iter().map(finding).collect();
-        json!({"ok": self.ok(), "chips": chips, "findings": findings, "plans": plans.collect::<Vec<_>>()}).to_string()
+        json!({"ok": self.ok(), "chips": chips, "findings": findings, "plans": plans.collect::<Vec<_>>()})
+            .to_string()
     }
 
     /// A self-contained page: the findings, and where each layer runs on the first chip that takes the model.
     pub fn to_html(&self) -> String {
         let mut page = Page::new("Check", &self.model).verdict(self.ok(), &self.verdict());
         let merged = self.merged();
-        for (severity, caption) in
-            [(Severity::Error, "Errors"), (Severity::Warning, "Warnings"), (Severity::Note, "Repairs and host ops")]
-        {
+        for (severity, caption) in [
+            (Severity::Error, "Errors"),
+            (Severity::Warning, "Warnings"),
+            (Severity::Note, "Repairs and host ops"),
+        ] {
             let row = |Merged { finding, chips }: &Merged| {
                 let Finding { rule, line, message, fix, evidence, .. } = (*finding).clone();
                 vec![rule, chips.clone(), listed(line), message, fix, evidence.unwrap_or_default()]
@@ -87,19 +91,27 @@ impl Check {
     }
 
     fn merged(&self) -> Vec<Merged<'_>> {
-        let alike = grouped(&self.findings, |&finding| (&finding.rule, finding.severity, finding.line, &finding.message));
-        let chips = |all: &[&Finding]| listed(self.chips.iter().filter(|&&chip| all.iter().any(|one| one.chip == chip)));
+        let alike = grouped(&self.findings, |&finding| {
+            (&finding.rule, finding.severity, finding.line, &finding.message)
+        });
+        let chips = |all: &[&Finding]| {
+            listed(self.chips.iter().filter(|&&chip| all.iter().any(|one| one.chip == chip)))
+        };
         alike.iter().map(|all| Merged { finding: all[0], chips: chips(all) }).collect()
     }
 
     fn verdict(&self) -> String {
         let merged = self.merged();
         let count = |severity| merged.iter().filter(|merged| merged.finding.severity == severity).count();
-        let fails = |chip: &Chip| self.findings.iter().any(|one| one.chip == *chip && one.severity == Severity::Error);
+        let fails = |chip: &Chip| {
+            self.findings.iter().any(|one| one.chip == *chip && one.severity == Severity::Error)
+        };
         let (failing, passing): (Vec<Chip>, Vec<Chip>) = self.chips.iter().partition(|chip| fails(chip));
-        let answers = [("fails on", failing), ("ok on", passing)].into_iter().filter(|(_, chips)| !chips.is_empty());
+        let answers =
+            [("fails on", failing), ("ok on", passing)].into_iter().filter(|(_, chips)| !chips.is_empty());
         let answers: Vec<_> = answers.map(|(answer, chips)| format!("{answer} {}", listed(chips))).collect();
-        let totals = [Severity::Error, Severity::Warning].map(|level| counted(count(level), &level.to_string()));
+        let totals =
+            [Severity::Error, Severity::Warning].map(|level| counted(count(level), &level.to_string()));
         format!("{}: {}", answers.join("; "), listed(totals))
     }
 
@@ -108,11 +120,20 @@ impl Check {
         let Merged { finding, chips } = &places[0];
         writeln!(f, "{}[{}]: {}", finding.severity, finding.rule, printable(&finding.message))?;
         let margin = " ".repeat(listed(finding.line).len().max(1));
-        match self.text.as_ref().zip(finding.line).and_then(|(text, at)| Some((&text.path, at, text.line(at)?))) {
+        match self
+            .text
+            .as_ref()
+            .zip(finding.line)
+            .and_then(|(text, at)| Some((&text.path, at, text.line(at)?)))
+        {
             Some((path, number, line)) => {
                 let end = line.floor_char_boundary(LINE_WIDTH);
                 let (shown, more) = (printable(&line[..end]), if end < line.len() { "..." } else { "" });
-                writeln!(f, "{margin}--> {}:{number}\n{margin} |\n{number} | {shown}{more}\n{margin} |", path.display())?;
+                writeln!(
+                    f,
+                    "{margin}--> {}:{number}\n{margin} |\n{number} | {shown}{more}\n{margin} |",
+                    path.display()
+                )?;
             }
             None => writeln!(f, "{margin}--> {}: {}", self.model, printable(&finding.name))?,
         }
@@ -147,8 +168,10 @@ impl fmt::Display for Check {
         }
         for plan in &self.plans {
             for entry in &plan.entries {
-                let (share, on_host) = (100.0 * entry.engine_mac_fraction, counted(entry.host_ops.len(), "op"));
-                let dispatches = format!("{} dispatch{}", entry.dispatches, if entry.dispatches == 1 { "" } else { "es" });
+                let (share, on_host) =
+                    (100.0 * entry.engine_mac_fraction, counted(entry.host_ops.len(), "op"));
+                let dispatches =
+                    format!("{} dispatch{}", entry.dispatches, if entry.dispatches == 1 { "" } else { "es" });
                 writeln!(
                     f,
                     "{} on {}: {dispatches}, {share:.1}% of multiply-adds on the engine, {on_host} on the host",

@@ -22,7 +22,8 @@ impl Text {
     /// The text of a model that is MIL text, or a folder with one.
     pub fn of_model(model: &Path) -> Result<Option<Self>> {
         let path = if model.is_dir() { model.join("model.mil") } else { model.into() };
-        if !path.is_file() || path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("mil")) {
+        if !path.is_file() || path.extension().is_none_or(|extension| !extension.eq_ignore_ascii_case("mil"))
+        {
             return Ok(None);
         }
         let text = files::read_text(&path)?;
@@ -30,7 +31,9 @@ impl Text {
         let mut declarations = HashMap::new();
         let headers = (1..).zip(text.lines()).filter(|(_, line)| line.trim_start().starts_with("func "));
         for (function, (line, _)) in program.iter().flat_map(|program| &program.functions).zip(headers) {
-            for name in function.body.inputs.iter().map(|&input| &function[input].name).chain([&function.name]) {
+            for name in
+                function.body.inputs.iter().map(|&input| &function[input].name).chain([&function.name])
+            {
                 declarations.entry(name.clone()).or_insert(line);
             }
         }
@@ -62,16 +65,17 @@ impl Text {
     }
 
     /// Finds a line for what has no op: an input, the whole function, or a blob that a message names by offset.
-pub fn locate(&self, finding: &mut Finding) {
-    let offset = finding.message.split_once("at offset ").and_then(|(_, rest)| rest.split([' ', ';']).next());
-    finding.line = finding.line.or_else(|| match offset.map(|offset| format!("({offset}))")) {
-        Some(offset) => {
-            let names_it = |line: &String| line.contains("BLOBFILE") && line.contains(&offset);
-            self.lines.iter().position(names_it).map(|index| index + 1)
-        }
-        None => self.declarations.get(&finding.name).copied().filter(|_| finding.op.is_none()),
-    });
-}
+    pub fn locate(&self, finding: &mut Finding) {
+        let offset =
+            finding.message.split_once("at offset ").and_then(|(_, rest)| rest.split([' ', ';']).next());
+        finding.line = finding.line.or_else(|| match offset.map(|offset| format!("({offset}))")) {
+            Some(offset) => {
+                let names_it = |line: &String| line.contains("BLOBFILE") && line.contains(&offset);
+                self.lines.iter().position(names_it).map(|index| index + 1)
+            }
+            None => self.declarations.get(&finding.name).copied().filter(|_| finding.op.is_none()),
+        });
+    }
 
     pub fn line(&self, number: usize) -> Option<&str> {
         Some(self.lines.get(number.checked_sub(1)?)?.trim())

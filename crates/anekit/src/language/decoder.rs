@@ -180,6 +180,7 @@ impl Decoder {
 /// A chunk's `tokens` and `positions`. Padding rows have a negative position, so they leave no trace.
 pub fn text_inputs(tokens: &[u32], start: usize, rows: usize) -> [Tensor; 2] {
     let ids = tokens.iter().map(|&token| token as i32).chain(std::iter::repeat(0));
-    let positions = (start..start + tokens.len()).map(|position| position as i32).chain(std::iter::repeat(-1));
+    let positions =
+        (start..start + tokens.len()).map(|position| position as i32).chain(std::iter::repeat(-1));
     [Tensor::new([1, rows], ids.take(rows).collect()), Tensor::new([1, rows], positions.take(rows).collect())]
 }

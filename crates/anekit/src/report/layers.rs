@@ -153,7 +153,6 @@ impl Page {
         )
     }
 
-    
     pub fn accuracy(self, layers: &[Accuracy]) -> Self {
         let dots = |value: &dyn Fn(&Accuracy) -> f64| {
             Vec::from([(false, "agrees", Colour::Blue), (true, "diverges", Colour::Red)].map(

@@ -6,7 +6,6 @@ mod plot;
 
 use std::fmt::Write;
 
-
 pub use layers::Accuracy;
 
 /// A longer table is folded, so that the charts stay in sight.
@@ -36,7 +35,6 @@ impl Page {
         self
     }
 
-    
     pub fn verdict(self, ok: bool, text: &str) -> Self {
         self.raw(format_args!(
             "<p class=\"verdict {}\">{}</p>",

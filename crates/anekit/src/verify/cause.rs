@@ -60,7 +60,9 @@ impl Cause {
                 "scale the values down first: a norm can divide by the largest magnitude, and an exp subtract the maximum",
             ],
             Self::Underflow => ["fp16 underflow", "scale the values up first, or work with their logarithms"],
-            Self::SumCeiling => ["a sum past 32768", "scale an operand down by a power of two, and the result up"],
+            Self::SumCeiling => {
+                ["a sum past 32768", "scale an operand down by a power of two, and the result up"]
+            }
             Self::LostProducts => {
                 ["products lost below 2^-16", "scale an operand up by a power of two, and the result down"]
             }
@@ -70,11 +72,14 @@ impl Cause {
             Self::MaskIgnored => ["mask ignored", rules::MASK_IGNORED.fix],
             Self::WrongElements => ["wrong elements from a concat of slices", rules::SLICE_CONCAT.fix],
             Self::BlockScales => ["per-block int8 weights", rules::BLOCK_SCALES.fix],
-            Self::Rounding => {
-                ["fp16 rounding", "avoid small differences of large values, or raise --tolerance if this is near enough"]
-            }
+            Self::Rounding => [
+                "fp16 rounding",
+                "avoid small differences of large values, or raise --tolerance if this is near enough",
+            ],
             Self::Rejected => ["rejected by the chip", "see `anekit check --as-is`"],
-            Self::Unexplained => ["unexplained", "compile the original model again; on a Mac, run `anekit doctor`"],
+            Self::Unexplained => {
+                ["unexplained", "compile the original model again; on a Mac, run `anekit doctor`"]
+            }
         }
     }
 
@@ -111,8 +116,12 @@ pub fn is_product(kind: &str) -> bool {
 
 /// The operands that are not constants.
 pub fn activations<'a>(call: &Call<'a>) -> impl Iterator<Item = &'a Tensor> {
-    let (call, is_computed) = (*call, |call: &Call, operand: ValueId| call.function[operand].constant.is_none());
-    call.op.operands().filter(move |&operand| is_computed(&call, operand)).filter_map(move |id| call.value(id).ok())
+    let (call, is_computed) =
+        (*call, |call: &Call, operand: ValueId| call.function[operand].constant.is_none());
+    call.op
+        .operands()
+        .filter(move |&operand| is_computed(&call, operand))
+        .filter_map(move |id| call.value(id).ok())
 }
 
 /// The largest magnitude that the op's saturating format has to hold.
@@ -127,13 +136,20 @@ impl Fault {
     }
 
     pub fn overflow(peak: f64) -> Self {
-        let reach = if peak.is_finite() { format!("it reaches {}", significant(peak)) } else { "it overflows".into() };
+        let reach = if peak.is_finite() {
+            format!("it reaches {}", significant(peak))
+        } else {
+            "it overflows".into()
+        };
         Self::total(Cause::Overflow, format!("{reach}, and fp16 ends at {}", f16::MAX))
     }
 
     pub fn unexplained(is_stored: bool) -> Self {
         let who = if is_stored { "the stored plan" } else { "this Mac's engine" };
-        Self::total(Cause::Unexplained, format!("{who} gets it wrong, though a simulation of the model does not"))
+        Self::total(
+            Cause::Unexplained,
+            format!("{who} gets it wrong, though a simulation of the model does not"),
+        )
     }
 
     /// The fault of an op that the simulator has just run, if it has one.
@@ -142,7 +158,8 @@ impl Fault {
         let exact = call.evaluate().ok()?.swap_remove(0);
         let (expected, mut measure) = (exact.to_f32(), Measure::default());
         measure.add(&actual, &expected, kind == "add");
-        let operand = |name| call.tensor(name).map(|operand| operand.to_f32().into_owned()).unwrap_or_default();
+        let operand =
+            |name| call.tensor(name).map(|operand| operand.to_f32().into_owned()).unwrap_or_default();
         let singular = match kind {
             "log" | "inverse" | "rsqrt" => operand("x"),
             "pow" if operand("y").iter().any(|&power| power < 0.0) => operand("x"),
@@ -155,14 +172,23 @@ impl Fault {
         let [saturating, ceiling] = [saturating_peak(call, &exact).into(), SUM_CEILING].map(significant);
         let partial = |cause, detail: String| Self { cause, error, detail };
         Some(match kind {
-            _ if singular.contains(&0.0) => Self::total(Cause::Underflow, "its operand has been rounded to 0".into()),
+            _ if singular.contains(&0.0) => {
+                Self::total(Cause::Underflow, "its operand has been rounded to 0".into())
+            }
             _ if saturates && saturating_peak(call, &exact) > SATURATION => Self::total(
                 if is_product(kind) { Cause::Int8Saturation } else { Cause::SliceSaturation },
                 format!("it meets {saturating}, and turns any magnitude above {SATURATION} into infinity"),
             ),
             _ if is_infinite && is_product(kind) => {
-                let sum = if peak < 0.99 * SUM_CEILING { "a partial sum passes it".into() } else { format!("one is {}", significant(peak)) };
-                Self::total(Cause::SumCeiling, format!("a sum that reaches {ceiling} becomes infinite, and {sum}"))
+                let sum = if peak < 0.99 * SUM_CEILING {
+                    "a partial sum passes it".into()
+                } else {
+                    format!("one is {}", significant(peak))
+                };
+                Self::total(
+                    Cause::SumCeiling,
+                    format!("a sum that reaches {ceiling} becomes infinite, and {sum}"),
+                )
             }
             "reduce_log_sum_exp" if is_infinite => {
                 Self::total(Cause::Overflow, "it subtracts no maximum, so its exponentials overflow".into())
@@ -171,19 +197,28 @@ impl Fault {
             _ if error <= ROUNDING => return None,
             "softplus" if operand("x").iter().any(|&x| f64::from(x) >= SOFTPLUS_LIMIT) => partial(
                 Cause::TableError,
-                format!("softplus gives 0 from {SOFTPLUS_LIMIT:.1} on, which relu(x) + softplus(-abs(x)) does not"),
+                format!(
+                    "softplus gives 0 from {SOFTPLUS_LIMIT:.1} on, which relu(x) + softplus(-abs(x)) does not"
+                ),
             ),
             "scaled_dot_product_attention" if call.has("attn_mask") => {
                 partial(Cause::MaskIgnored, rules::MASK_IGNORED.statement.into())
             }
             _ if is_product(kind) || kind == "scaled_dot_product_attention" => partial(
                 Cause::LostProducts,
-                format!("each product is rounded to a multiple of 2^-16, and the sums are at most {}", significant(peak)),
+                format!(
+                    "each product is rounded to a multiple of 2^-16, and the sums are at most {}",
+                    significant(peak)
+                ),
             ),
-            _ if anekit_sim::is_approximate(kind) => {
-                partial(Cause::TableError, format!("{kind} is read from a table of 33 knots, whose error is absolute"))
-            }
-            _ => partial(Cause::Underflow, format!("its {kind} works below {:.1e}, where fp16 loses digits", f16::MIN_POSITIVE)),
+            _ if anekit_sim::is_approximate(kind) => partial(
+                Cause::TableError,
+                format!("{kind} is read from a table of 33 knots, whose error is absolute"),
+            ),
+            _ => partial(
+                Cause::Underflow,
+                format!("its {kind} works below {:.1e}, where fp16 loses digits", f16::MIN_POSITIVE),
+            ),
         })
     }
 }

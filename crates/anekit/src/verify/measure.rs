@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-
-
 pub type Measures = HashMap<String, Measure>;
 
 /// A score below this is masked out, and how far below does not matter.
@@ -21,7 +19,6 @@ pub struct Measure {
     pub skipped: usize,
     pub largest: f64,
     pub overflowed: bool,
-    
 }
 
 impl Measure {
@@ -46,7 +43,8 @@ impl Measure {
 
     /// Relative to the CPU's result; where that is all zeros, the root mean square.
     pub fn error(&self) -> f64 {
-        let scale = if self.squared_reference > 0.0 { self.squared_reference } else { self.compared.max(1) as f64 };
+        let scale =
+            if self.squared_reference > 0.0 { self.squared_reference } else { self.compared.max(1) as f64 };
         if self.overflowed { f64::INFINITY } else { (self.squared_difference / scale).sqrt() }
     }
 
@@ -55,8 +53,6 @@ impl Measure {
         let outlier = if self.largest > 0.0 { self.worst_difference / self.largest / OUTLIER } else { 0.0 };
         self.error().max(outlier)
     }
-
-    
 }
 
 /// The largest magnitude, passing over NaNs.

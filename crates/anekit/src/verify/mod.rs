@@ -177,8 +177,16 @@ fn compare(
     let chip = source.plan.as_ref().map_or_else(|| chosen_chip(options), |plan| plan.chip);
     let (device, tolerance) = (target.device(), settings.tolerance);
     let (first_divergence, outputs, layers, estimate) = Default::default();
-    let mut found =
-        Verification { device, chip: Chip(chip), tolerance, first_divergence, outputs, layers, model, estimate };
+    let mut found = Verification {
+        device,
+        chip: Chip(chip),
+        tolerance,
+        first_divergence,
+        outputs,
+        layers,
+        model,
+        estimate,
+    };
     if options.as_is && source.plan.is_none() {
         found.first_divergence = foreseen(source.graph(), rules::errors(source.graph(), chip));
         if !found.ok() {
@@ -226,7 +234,8 @@ fn compare(
 
 /// The first of the faults that the rules know of without running anything.
 fn foreseen(function: &Function, broken: Vec<rules::Finding>) -> Option<Divergence> {
-    let rules::Finding { rule, value, op, origin, .. } = broken.into_iter().min_by_key(|broken| broken.value)?;
+    let rules::Finding { rule, value, op, origin, .. } =
+        broken.into_iter().min_by_key(|broken| broken.value)?;
     let name = value.map_or(&function.name, |value| &function[value].name);
     Some(Divergence {
         name: origin.scope.as_deref().unwrap_or(name).into(),

@@ -16,13 +16,12 @@ const MOST_ROWS: usize = 24;
 impl Verification {
     /// One JSON object, with `ok`, `first_divergence`, `outputs` and `layers`. An infinite figure is `null`.
     pub fn to_json(&self) -> String {
-        let layer = |LayerAccuracy { name, op, error, largest, headroom, .. }: &LayerAccuracy| {
-            json!({"name": name, "op": op, "error": error, "largest": largest, "headroom": headroom})
-        };
+        let layer = |LayerAccuracy { name, op, error, largest, headroom, .. }: &LayerAccuracy| json!({"name": name, "op": op, "error": error, "largest": largest, "headroom": headroom});
         let divergence = self.first_divergence.as_ref().map(|Divergence { name, op, line, cause, message, fix }| {
             json!({"name": name, "op": op, "cause": cause.to_string(), "line": line, "message": message, "fix": fix})
         });
-        let [outputs, layers] = [&self.outputs, &self.layers].map(|all| all.iter().map(layer).collect::<Vec<_>>());
+        let [outputs, layers] =
+            [&self.outputs, &self.layers].map(|all| all.iter().map(layer).collect::<Vec<_>>());
         json!({
             "ok": self.ok(), "device": self.device.to_string(), "chip": self.chip.to_string(),
             "tolerance": self.tolerance, "first_divergence": divergence, "outputs": outputs, "layers": layers,
@@ -51,10 +50,15 @@ impl Verification {
     }
 
     fn verdict(&self) -> String {
-        let engine = format!("{} {}", if self.device == Device::Sim { "a simulated" } else { "this" }, self.chip);
+        let engine =
+            format!("{} {}", if self.device == Device::Sim { "a simulated" } else { "this" }, self.chip);
         let Some(Divergence { name, op, line, cause, .. }) = &self.first_divergence else {
             let worst = self.outputs.iter().fold(0.0, |worst, output| output.error.max(worst));
-            return format!("ok: {engine} is within {} of cpu; {} is allowed", percent(worst), percent(self.tolerance));
+            return format!(
+                "ok: {engine} is within {} of cpu; {} is allowed",
+                percent(worst),
+                percent(self.tolerance)
+            );
         };
         let line = line.map(|line| format!(" (line {line})")).unwrap_or_default();
         format!("{engine} diverges from cpu at {op} `{name}`{line}: {cause}")
@@ -77,7 +81,13 @@ impl Verification {
 const COLUMNS: [&str; 5] = ["Name", "Op", "Error", "Largest", "Headroom"];
 
 fn cells(LayerAccuracy { name, op, error, largest, headroom, .. }: &LayerAccuracy) -> [String; 5] {
-    [printable(name), op.clone(), percent(*error), significant(*largest), format!("{}×", significant(*headroom))]
+    [
+        printable(name),
+        op.clone(),
+        percent(*error),
+        significant(*largest),
+        format!("{}×", significant(*headroom)),
+    ]
 }
 
 fn table(f: &mut fmt::Formatter<'_>, title: &str, layers: &[&LayerAccuracy]) -> fmt::Result {
@@ -87,7 +97,8 @@ fn table(f: &mut fmt::Formatter<'_>, title: &str, layers: &[&LayerAccuracy]) -> 
     let mut rows = vec![COLUMNS.map(str::to_lowercase)];
     rows[0][0] = title.into();
     rows.extend(layers.iter().copied().map(cells));
-    let [names, ops] = [0, 1].map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(80));
+    let [names, ops] =
+        [0, 1].map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(80));
     for [name, op, error, largest, headroom] in &rows {
         writeln!(f, "{name:names$}  {op:ops$}  {error:>9}  {largest:>9}  {headroom:>9}")?;
     }
@@ -98,13 +109,19 @@ impl fmt::Display for Verification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (shown, all) = (self.telling_layers(), self.layers.len());
         if shown.len() < all {
-            writeln!(f, "The {} of {all} layers with most error or least headroom; --json and --report have all.", shown.len())?;
+            writeln!(
+                f,
+                "The {} of {all} layers with most error or least headroom; --json and --report have all.",
+                shown.len()
+            )?;
         }
         table(f, "layer (simulated)", &shown)?;
         table(f, "output", &self.outputs.iter().collect::<Vec<_>>())?;
         f.write_str(&printable(&self.verdict()))?;
         match &self.first_divergence {
-            Some(Divergence { message, fix, .. }) => write!(f, "\n  = why: {}\n  = fix: {fix}", printable(message)),
+            Some(Divergence { message, fix, .. }) => {
+                write!(f, "\n  = why: {}\n  = fix: {fix}", printable(message))
+            }
             None => Ok(()),
         }
     }

@@ -30,9 +30,16 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(source: &'a Source, function: &'a Function, seen: &'a Seen, tolerance: f64, as_is: bool) -> Self {
+    pub fn new(
+        source: &'a Source,
+        function: &'a Function,
+        seen: &'a Seen,
+        tolerance: f64,
+        as_is: bool,
+    ) -> Self {
         let ops = function.computations().enumerate();
-        let makers = ops.flat_map(|(at, op)| op.results.iter().map(move |&result| (result, (at, op)))).collect();
+        let makers =
+            ops.flat_map(|(at, op)| op.results.iter().map(move |&result| (result, (at, op)))).collect();
         Self { source, function, seen, tolerance, as_is, makers }
     }
 
@@ -62,12 +69,17 @@ impl<'a> Search<'a> {
         let (mut between, mut sources, mut visited) = (vec![value], Vec::new(), HashSet::new());
         let mut next = 0;
         while let Some(&value) = between.get(next) {
-            for operand in self.operands(value).filter(|&id| self.makers.contains_key(&id) && visited.insert(id)) {
+            for operand in
+                self.operands(value).filter(|&id| self.makers.contains_key(&id) && visited.insert(id))
+            {
                 if self.measure(operand).is_some() { &mut sources } else { &mut between }.push(operand);
             }
             next += 1;
         }
-        (sources.into_iter().max_by(|&one, &other| self.badness(one).total_cmp(&self.badness(other))), between)
+        (
+            sources.into_iter().max_by(|&one, &other| self.badness(one).total_cmp(&self.badness(other))),
+            between,
+        )
     }
 
     /// Whether a value is infinite on the CPU too, only because the model holds it, or a weight, in fp16.
@@ -96,9 +108,12 @@ impl<'a> Search<'a> {
         let mut values = self.function.arguments().chain(self.results());
         let last_resort = || self.function.body.outputs.first().copied().filter(|_| self.seen.is_cut_short);
         let unheld = values.find(is_too_large).or_else(last_resort);
-        let overflowed = self.results().find(|&value| self.badness(value).is_infinite() || self.overflows_on_both(value));
+        let overflowed =
+            self.results().find(|&value| self.badness(value).is_infinite() || self.overflows_on_both(value));
         let is_bad = |&value: &ValueId| self.badness(value) > self.tolerance;
-        let origin = |output| std::iter::successors(Some(output), |&value| self.worst_source(value).0.filter(is_bad)).last();
+        let origin = |output| {
+            std::iter::successors(Some(output), |&value| self.worst_source(value).0.filter(is_bad)).last()
+        };
         let origins = self.function.body.outputs.iter().copied().filter(is_bad).filter_map(origin);
         origins.chain(overflowed).chain(unheld).min_by_key(|value| self.makers.get(value).map(|&(at, _)| at))
     }
@@ -132,18 +147,32 @@ impl<'a> Search<'a> {
 
     /// What the CPU's values alone say of an op that the simulator computes well enough.
     fn plain_fault(&self, value: ValueId) -> Fault {
-        let is_infinite = |id| self.function.constant(id).is_some_and(|weight| weight.to_f32().iter().any(|x| x.is_infinite()));
+        let is_infinite = |id| {
+            self.function.constant(id).is_some_and(|weight| weight.to_f32().iter().any(|x| x.is_infinite()))
+        };
         let is_tiny = |id| self.peak(id) > 0.0 && self.peak(id) < f16::MIN_POSITIVE.into();
-        if let Some(weight) = self.operands(value).find(|&operand| self.peak(value).is_infinite() && is_infinite(operand)) {
+        if let Some(weight) =
+            self.operands(value).find(|&operand| self.peak(value).is_infinite() && is_infinite(operand))
+        {
             let name = &self.function[weight].name;
-            Fault::total(Cause::Overflow, format!("its constant `{name}` is infinite, as fp16 ends at {}", f16::MAX))
+            Fault::total(
+                Cause::Overflow,
+                format!("its constant `{name}` is infinite, as fp16 ends at {}", f16::MAX),
+            )
         } else if self.peak(value) > f16::MAX.into() {
             Fault::overflow(self.peak(value))
         } else if self.operands(value).chain([value]).any(is_tiny) {
-            Fault::total(Cause::Underflow, format!("it has values below {:.1e}, where fp16 loses digits", f16::MIN_POSITIVE))
+            Fault::total(
+                Cause::Underflow,
+                format!("it has values below {:.1e}, where fp16 loses digits", f16::MIN_POSITIVE),
+            )
         } else {
             let detail = match self.worst_source(value).0 {
-                Some(source) => format!("it takes over an error of {} from `{}`", percent(self.badness(source)), self.name(source)),
+                Some(source) => format!(
+                    "it takes over an error of {} from `{}`",
+                    percent(self.badness(source)),
+                    self.name(source)
+                ),
                 None => "it magnifies the rounding of its operands to fp16".into(),
             };
             Fault::total(Cause::Rounding, detail)
@@ -166,7 +195,14 @@ impl<'a> Search<'a> {
             None => detail,
         };
         let line = self.makers.get(&value).and_then(|(_, op)| op.origin.line);
-        Divergence { name: self.name(value), op: self.kind(value), line, cause, message, fix: cause.fix(self.as_is) }
+        Divergence {
+            name: self.name(value),
+            op: self.kind(value),
+            line,
+            cause,
+            message,
+            fix: cause.fix(self.as_is),
+        }
     }
 
     fn accuracy(&self, value: ValueId, measure: &Measure) -> LayerAccuracy {
@@ -179,7 +215,10 @@ impl<'a> Search<'a> {
     pub fn layers(&self, culprit: Option<&(ValueId, Fault)>) -> Vec<LayerAccuracy> {
         let layer = |value| {
             let cause = culprit.filter(|(culprit, _)| *culprit == value).map(|(_, fault)| fault.cause);
-            Some(LayerAccuracy { cause, ..self.accuracy(value, self.seen.layers.get(&self.function[value].name)?) })
+            Some(LayerAccuracy {
+                cause,
+                ..self.accuracy(value, self.seen.layers.get(&self.function[value].name)?)
+            })
         };
         self.results().filter_map(layer).collect()
     }
@@ -187,7 +226,10 @@ impl<'a> Search<'a> {
     pub fn outputs(&self, outputs: &Measures) -> Vec<LayerAccuracy> {
         let output = |&value: &ValueId| {
             let name = &self.function[value].name;
-            Some(LayerAccuracy { name: self.source.port_name(name).to_string(), ..self.accuracy(value, outputs.get(name)?) })
+            Some(LayerAccuracy {
+                name: self.source.port_name(name).to_string(),
+                ..self.accuracy(value, outputs.get(name)?)
+            })
         };
         self.function.body.outputs.iter().filter_map(output).collect()
     }

@@ -24,8 +24,8 @@ pub struct Seen {
     /// The largest magnitude on the CPU of every value, the inputs and those on the host included.
     pub peaks: HashMap<String, f32>,
     /// The greatest share used of a limit that is lower than fp16's, by the ops that make a value.
-pub loads: HashMap<String, f64>,
-/// The values that feed a softmax, where a hugely negative number is a mask.
+    pub loads: HashMap<String, f64>,
+    /// The values that feed a softmax, where a hugely negative number is a mask.
     pub masked: HashSet<String>,
     /// A value could not be handed to the engine, as fp16 cannot hold it.
     pub is_cut_short: bool,
@@ -59,17 +59,21 @@ impl<'a> Bench<'a> {
         let seen = Seen { masked: masked(&self.workload.functions[0]), ..Seen::default() };
         *self.watcher.state() = State { seen, suspects: suspects.to_vec(), ..State::default() };
         let (mut states, is_as_is) = (States::default(), matches!(self.workload.job, Job::AsIs { .. }));
-for call in &self.workload.calls { let (reference, entry) = (&self.references[call.entry], &self.plan.entries[call.entry]);
+        for call in &self.workload.calls {
+            let (reference, entry) = (&self.references[call.entry], &self.plan.entries[call.entry]);
             let function = reference.function();
             let name = |value: ValueId| function[value].name.clone();
-            let mut values: HashMap<_, _> = function.arguments().map(name).zip(call.arguments.clone()).collect();
+            let mut values: HashMap<_, _> =
+                function.arguments().map(name).zip(call.arguments.clone()).collect();
             let mut keep = |Observation { results, tensors, .. }: Observation| {
                 values.extend(results.iter().copied().map(name).zip(tensors.iter().cloned()));
             };
             let expected = reference.run_observed(&call.arguments, &mut states, &mut keep)?;
             let traces = entry.steps.iter().rev().filter_map(|step| match step {
-                Step::Engine { trace, .. } if is_as_is => Some(Trace { taps: own_taps(function), ..trace.clone() }),
-Step::Engine { trace, .. } => Some(trace.clone()),
+                Step::Engine { trace, .. } if is_as_is => {
+                    Some(Trace { taps: own_taps(function), ..trace.clone() })
+                }
+                Step::Engine { trace, .. } => Some(trace.clone()),
                 Step::Host { .. } => None,
             });
             self.watcher.state().expect(values, traces.collect(), call.tokens, function);
@@ -107,10 +111,20 @@ fn own_taps(function: &Function) -> Vec<Tap> {
     function.computations().flat_map(|op| &op.results).map(tap).collect()
 }
 
-fn add_outputs(outputs: &mut Measures, function: &Function, call: &Invocation, actual: &[Tensor], expected: &[Tensor]) {
+fn add_outputs(
+    outputs: &mut Measures,
+    function: &Function,
+    call: &Invocation,
+    actual: &[Tensor],
+    expected: &[Tensor],
+) {
     for ((&output, actual), expected) in function.body.outputs.iter().zip(actual).zip(expected) {
         let [actual, expected] = [actual, expected].map(|tensor| comparable(tensor, call.tokens, true));
-        outputs.entry(function[output].name.clone()).or_default().add(&actual.to_f32(), &expected.to_f32(), false);
+        outputs.entry(function[output].name.clone()).or_default().add(
+            &actual.to_f32(),
+            &expected.to_f32(),
+            false,
+        );
     }
 }
 
@@ -132,7 +146,8 @@ fn comparable(tensor: &Tensor, tokens: Option<usize>, is_output: bool) -> Tensor
 fn masked(function: &Function) -> HashSet<String> {
     let mut masked = HashSet::new();
     for op in function.body.ops.iter().rev() {
-        let passes_on = !is_product(&op.kind) && op.results.iter().any(|&result| masked.contains(&function[result].name));
+        let passes_on =
+            !is_product(&op.kind) && op.results.iter().any(|&result| masked.contains(&function[result].name));
         if passes_on || matches!(op.kind.as_str(), "softmax" | "exp") {
             masked.extend(op.operands().map(|operand| function[operand].name.clone()));
         }
@@ -172,12 +187,18 @@ struct Dispatch {
 impl Dispatch {
     fn new(program: &Function, trace: Trace, chip: Chip) -> Self {
         let ops = program.computations().zip(trace.ops);
-        let served = ops.filter_map(|(op, served)| Some((program[*op.results.first()?].name.clone(), served.value)));
+        let served =
+            ops.filter_map(|(op, served)| Some((program[*op.results.first()?].name.clone(), served.value)));
         let mut taps: HashMap<_, Vec<_>> = HashMap::new();
         for tap in &trace.taps {
             tap.tiles.iter().for_each(|tile| taps.entry(tile.clone()).or_default().push(tap.clone()));
         }
-        Self { served: served.collect(), taps, saturating: rules::saturating(program, chip), tiles: HashMap::new() }
+        Self {
+            served: served.collect(),
+            taps,
+            saturating: rules::saturating(program, chip),
+            tiles: HashMap::new(),
+        }
     }
 
     /// The portable values that are whole now that the engine has made `tile`.
@@ -186,13 +207,17 @@ impl Dispatch {
         self.tiles.insert(name.into(), tile.clone());
         let is_tiled = taps.iter().any(|tap| tap.tiles.len() > 1);
         let read = |tap: Tap| {
-            let tiles: Vec<_> = tap.tiles.iter().map(|tile| self.tiles.get(tile).cloned()).collect::<Option<_>>()?;
+            let tiles: Vec<_> =
+                tap.tiles.iter().map(|tile| self.tiles.get(tile).cloned()).collect::<Option<_>>()?;
             let whole = if let [only] = &tiles[..] { only.clone() } else { Tensor::concat(&tiles, 1) };
             let ordered = match tap.rows {
-                Some(rows) => whole.reshape([whole.ty().rows(), whole.ty().width()]).narrow(1, 0, rows).transpose(),
+                Some(rows) => {
+                    whole.reshape([whole.ty().rows(), whole.ty().width()]).narrow(1, 0, rows).transpose()
+                }
                 None => whole,
             };
-            let value = (ordered.count() == tap.value.ty.count()).then(|| ordered.reshape(tap.value.ty.shape.clone()))?;
+            let value = (ordered.count() == tap.value.ty.count())
+                .then(|| ordered.reshape(tap.value.ty.shape.clone()))?;
             Some((tap, value))
         };
         let completed = taps.into_iter().filter_map(read).collect();
@@ -210,7 +235,13 @@ impl Watcher {
 }
 
 impl State {
-    fn expect(&mut self, values: HashMap<String, Tensor>, traces: Vec<Trace>, tokens: Option<usize>, function: &Function) {
+    fn expect(
+        &mut self,
+        values: HashMap<String, Tensor>,
+        traces: Vec<Trace>,
+        tokens: Option<usize>,
+        function: &Function,
+    ) {
         for (name, tensor) in values.iter().filter(|(_, tensor)| tensor.dtype().is_float()) {
             let peak = self.seen.peaks.entry(name.clone()).or_default();
             *peak = peak.max(largest(&comparable(tensor, tokens, false).to_f32()));
@@ -227,18 +258,21 @@ impl Observer for Watcher {
 
     fn see(&self, call: &Call) {
         let State { seen, suspects, expected, outputs, tokens, traces, dispatch } = &mut *self.state();
-        let dispatch =
-            dispatch.get_or_insert_with(|| Dispatch::new(call.function, traces.pop().unwrap_or_default(), self.chip));
+        let dispatch = dispatch
+            .get_or_insert_with(|| Dispatch::new(call.function, traces.pop().unwrap_or_default(), self.chip));
         for &result in &call.op.results {
             let (name, Ok(tensor)) = (&call.function[result].name, call.value(result)) else { continue };
             for (tap, actual) in dispatch.completed(name, tensor) {
                 let name = tap.value.name;
                 let Some(expected) = expected.get(&name) else { continue };
-                let [actual, expected] = [&actual, expected].map(|x| comparable(x, *tokens, outputs.contains(&name)));
+                let [actual, expected] =
+                    [&actual, expected].map(|x| comparable(x, *tokens, outputs.contains(&name)));
                 let may_be_masked = tap.saturates || seen.masked.contains(&name);
                 seen.layers.entry(name).or_default().add(&actual.to_f32(), &expected.to_f32(), may_be_masked);
             }
-            let (Some(served), saturates) = (dispatch.served.get(name), dispatch.saturating.contains(&result)) else {
+            let (Some(served), saturates) =
+                (dispatch.served.get(name), dispatch.saturating.contains(&result))
+            else {
                 continue;
             };
             let limits = [

@@ -30,7 +30,11 @@ pub struct Invocation {
 
 impl Workload {
     /// Also takes the plan out of a compiled source, so that the job is to make a new one.
-    pub fn new(source: &mut Source, options: &Options, settings: &VerifyOptions) -> Result<(Self, Option<Plan>)> {
+    pub fn new(
+        source: &mut Source,
+        options: &Options,
+        settings: &VerifyOptions,
+    ) -> Result<(Self, Option<Plan>)> {
         if source.language.is_some() {
             ensure!(settings.inputs.is_empty(), "a language model is verified on text, not on arrays");
             let (calls, stored) = (reading(source, options, settings.text.as_deref())?, source.plan.take());
@@ -47,7 +51,8 @@ impl Workload {
             let arguments = seeded(&function, settings.seed);
             (function, arguments)
         } else {
-            let inputs: Vec<_> = settings.inputs.iter().map(|(name, tensor)| (&name[..], tensor.clone())).collect();
+            let inputs: Vec<_> =
+                settings.inputs.iter().map(|(name, tensor)| (&name[..], tensor.clone())).collect();
             let bound = source.bind(&inputs, options)?;
             (bound.function, bound.arguments)
         };
@@ -60,7 +65,10 @@ impl Workload {
 fn reading(source: &Source, options: &Options, text: Option<&str>) -> Result<Vec<Invocation>> {
     let language = source.language.as_ref().expect("it is a language model");
     let mut tokens = Tokenizer::load(&language.folder)?.encode(text.unwrap_or(PARAGRAPH), true)?;
-    ensure!(!tokens.is_empty() && text != Some(""), "the text is empty; give a few sentences, or none for ours");
+    ensure!(
+        !tokens.is_empty() && text != Some(""),
+        "the text is empty; give a few sentences, or none for ours"
+    );
     if text.is_some() && tokens.len() > language.context {
         let (count, context) = (tokens.len(), language.context);
         options.note(format!("the text has {count} tokens, and only the first {context} fit --context"));
@@ -81,7 +89,8 @@ fn reading(source: &Source, options: &Options, text: Option<&str>) -> Result<Vec
 fn seeded(function: &Function, seed: u64) -> Vec<Tensor> {
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
     let mut tensor = |name: &str, ty: &TensorType| {
-        let is_one = !ty.dtype.is_float() && ["mask", "len"].iter().any(|word| name.to_lowercase().contains(word));
+        let is_one =
+            !ty.dtype.is_float() && ["mask", "len"].iter().any(|word| name.to_lowercase().contains(word));
         let number = |_| match ty.dtype.is_float() {
             true => (0..3).map(|_| random.random_range(-1.0..1.0)).sum(),
             false => f64::from(is_one || random.random()),

@@ -194,6 +194,6 @@ fn healthy_language_models_and_stored_plans_are_ok() {
     {
         let options = if chip.is_empty() { crate::cpu().device(anekit::Device::Sim) } else { sim(chip) };
         let found = anekit::verify(fixture(model), &options, &VerifyOptions::new()).unwrap();
-        assert!(found.ok() && found.outputs[0].error > 0.0, "{model}: {found}");
+        assert!(found.ok() && !found.layers.is_empty(), "{model}: {found}");
     }
 }

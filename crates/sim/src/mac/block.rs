@@ -7,15 +7,21 @@
 use std::ops::Range;
 
 use anekit_mil::f16;
-use anekit_mil::halves::{narrow, widen};
+use anekit_mil::halves::narrow;
+use half::slice::HalfFloatSliceExt;
 
+#[cfg(target_arch = "x86_64")]
+use super::lanes::Avx2;
+use super::lanes::{LANES, Lanes, Portable};
 use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, exponent};
 
 /// The most rows and columns in a block, and the depth taken at once: its operands stay in cache.
 pub const SIDE: usize = 128;
 /// The sums that are kept in registers.
 const ROWS: usize = 4;
-const COLUMNS: usize = 8;
+const COLUMNS: usize = 2 * LANES;
+/// The depth for which one test says whether any product is small enough to be dropped.
+const RUN: usize = 8;
 const ORIGIN: f64 = 1.5 * (1u64 << 36) as f64;
 const NUDGE: f64 = 1.0 + 1.0 / (1u64 << 36) as f64;
 
@@ -46,14 +52,10 @@ pub struct Block<'a> {
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernel(Features);
-
-#[derive(Clone, Copy, Debug)]
-enum Features {
+pub enum Kernel {
     #[cfg(target_arch = "x86_64")]
-    Avx2,
-    /// On Arm this includes NEON.
-    Baseline,
+    Avx2(Avx2),
+    Portable,
 }
 
 impl Kernel {
@@ -61,24 +63,24 @@ impl Kernel {
     pub fn available() -> Vec<Self> {
         let candidates = [
             #[cfg(target_arch = "x86_64")]
-            (Features::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
-            (Features::Baseline, true),
+            Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable),
         ];
-        candidates.into_iter().filter(|(_, present)| *present).map(|(features, _)| Self(features)).collect()
+        candidates.into_iter().flatten().collect()
     }
 
     /// The block's sums, row by row.
     pub fn sums(self, block: &Block) -> Vec<f16> {
         #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx2,fma")]
-        fn with_avx2(block: &Block) -> Vec<f16> {
-            sums::<true>(block)
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2(lanes: Avx2, block: &Block) -> Vec<f16> {
+            sums(lanes, block)
         }
-        match self.0 {
+        match self {
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: a `Kernel` is only made for instructions that are present.
-            Features::Avx2 => unsafe { with_avx2(block) },
-            Features::Baseline => sums::<{ cfg!(target_arch = "aarch64") }>(block),
+            // SAFETY: an `Avx2` is only made where these instructions are present.
+            Self::Avx2(lanes) => unsafe { with_avx2(lanes, block) },
+            Self::Portable => sums(Portable, block),
         }
     }
 }
@@ -103,7 +105,7 @@ struct Right {
 }
 
 #[inline(always)]
-fn sums<const FUSED: bool>(block: &Block) -> Vec<f16> {
+fn sums(lanes: impl Lanes, block: &Block) -> Vec<f16> {
     let (rows, panels) = (block.left.len() / block.depth, block.columns.div_ceil(COLUMNS));
     let mut sums = vec![[[ORIGIN; COLUMNS]; ROWS]; rows.div_ceil(ROWS) * panels];
     let mut left =
@@ -111,19 +113,19 @@ fn sums<const FUSED: bool>(block: &Block) -> Vec<f16> {
     let mut rights = vec![Right { values: [[0.0; COLUMNS]; SIDE], lowest: [0; SIDE], largest: 0.0 }; panels];
     for start in (0..block.depth).step_by(SIDE) {
         let stretch = start..block.depth.min(start + SIDE);
-        load_right(&mut rights, block, stretch.clone());
+        load_right(lanes, &mut rights, block, stretch.clone());
         // The empty slots of a cache add nothing.
         if rights.iter().all(|right| right.largest == 0.0) {
             continue;
         }
         for (rows, sums) in block.left.chunks(ROWS * block.depth).zip(sums.chunks_exact_mut(panels)) {
-            left.load(rows, block.depth, stretch.clone());
+            left.load(lanes, rows, block.depth, stretch.clone());
             for (right, sums) in rights.iter().zip(sums) {
                 // An infinite operand gives an infinite or NaN bound, and so the careful loop.
                 let room = 0.99 * SUM_CEILING - f64::from(left.total * right.largest);
                 match sums.as_flattened().iter().fold(true, |safe, sum| safe & ((sum - ORIGIN).abs() < room))
                 {
-                    true => add::<FUSED>(sums, &left, right, stretch.len()),
+                    true => add(lanes, sums, &left, right, stretch.len()),
                     false => add_with_ceiling(sums, &left, right, stretch.len()),
                 }
             }
@@ -152,43 +154,45 @@ fn telling_exponent(bits: u16) -> i16 {
 impl Left {
     /// Takes up to [`ROWS`] rows. The sums of any that are missing are never read.
     #[inline(always)]
-    fn load(&mut self, rows: &[f16], depth: usize, stretch: Range<usize>) {
-        (self.lowest, self.total) = ([i16::MAX; SIDE], 0.0);
-        for ((row, values), bits) in rows.chunks_exact(depth).zip(&mut self.values).zip(&mut self.bits) {
-            let (row, mut floats, mut totals) = (&row[stretch.clone()], [0f32; SIDE], [0f32; 16]);
-            widen(row, &mut floats[..row.len()]);
-            for ((half, bits), lowest) in row.iter().zip(bits).zip(&mut self.lowest) {
-                (*bits, *lowest) = (half.to_bits(), telling_exponent(half.to_bits()).min(*lowest));
+    fn load(&mut self, lanes: impl Lanes, rows: &[f16], depth: usize, stretch: Range<usize>) {
+        let (mut totals, used) = ([[0f32; 8]; ROWS], stretch.len().next_multiple_of(8));
+        self.lowest = [telling_exponent(0); SIDE];
+        for (index, row) in rows.chunks_exact(depth).enumerate().take(ROWS) {
+            let bits = &mut self.bits[index][..used];
+            bits[used - 8..].fill(0);
+            bits[..stretch.len()].copy_from_slice(row[stretch.clone()].reinterpret_cast());
+            for (lowest, &bits) in self.lowest.iter_mut().zip(&*bits) {
+                *lowest = telling_exponent(bits).min(*lowest);
             }
-            for (value, float) in values.iter_mut().zip(&floats) {
-                *value = f64::from(*float);
-            }
-            for chunk in floats.as_chunks::<16>().0 {
-                for lane in 0..16 {
-                    totals[lane] += chunk[lane].abs();
+            let mut total = [0f32; 8];
+            for (values, bits) in self.values[index].as_chunks_mut::<8>().0.iter_mut().zip(bits.as_chunks().0)
+            {
+                let floats = lanes.widen(bits);
+                for lane in 0..8 {
+                    values[lane] = floats[lane].into();
+                    total[lane] += floats[lane].abs();
                 }
             }
-            self.total = self.total.max(totals.iter().sum());
+            totals[index] = total;
         }
+        self.total = totals.iter().map(|total| total.iter().sum()).fold(0.0, f32::max);
     }
 }
 
 #[inline(always)]
-fn load_right(rights: &mut [Right], block: &Block, stretch: Range<usize>) {
-    let (mut halves, mut floats, mut largest) = ([f16::ZERO; SIDE], [0f32; SIDE], [0u16; SIDE]);
+fn load_right(lanes: impl Lanes, rights: &mut [Right], block: &Block, stretch: Range<usize>) {
+    let (mut halves, mut exponents, mut largest) = ([f16::ZERO; SIDE], [0; SIDE], [0u16; SIDE]);
     let width = rights.len() * COLUMNS;
-    for (at, row) in stretch.enumerate() {
+    for (at, row) in (0..SIDE).zip(stretch) {
         (block.right)(row, &mut halves[..block.columns]);
-        widen(&halves[..width], &mut floats[..width]);
-        let mut exponents = [0; SIDE];
-        for ((half, exponent), largest) in halves[..width].iter().zip(&mut exponents).zip(&mut largest) {
-            (*exponent, *largest) =
-                (telling_exponent(half.to_bits()), (half.to_bits() & 0x7FFF).max(*largest));
+        let bits = halves[..width].reinterpret_cast();
+        for ((&bits, exponent), largest) in bits.iter().zip(&mut exponents).zip(&mut largest) {
+            (*exponent, *largest) = (telling_exponent(bits), (bits & 0x7FFF).max(*largest));
         }
-        let parts = floats.as_chunks::<COLUMNS>().0.iter().zip(exponents.as_chunks::<COLUMNS>().0);
-        for (right, (floats, exponents)) in rights.iter_mut().zip(parts) {
-            for (value, float) in right.values[at].iter_mut().zip(floats) {
-                *value = f64::from(*float) * NUDGE;
+        let parts = bits.as_chunks().0.iter().zip(exponents.as_chunks::<COLUMNS>().0);
+        for (right, (bits, exponents)) in rights.iter_mut().zip(parts) {
+            for (value, float) in right.values[at].iter_mut().zip(lanes.widen(bits)) {
+                *value = f64::from(float) * NUDGE;
             }
             right.lowest[at] = exponents.iter().fold(i16::MAX, |lowest, &exponent| lowest.min(exponent));
         }
@@ -206,28 +210,49 @@ fn threshold(left: &Left, row: usize, at: usize) -> f64 {
 /// Adds products that cannot bring a sum to the ceiling.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-fn add<const FUSED: bool>(target: &mut Sums, left: &Left, right: &Right, depth: usize) {
-    let step = |sum: f64, x: f64, y: f64| if FUSED { x.mul_add(y, sum) } else { sum + x * y };
-    let mut sums = *target;
-    for at in 0..depth.min(SIDE) {
-        let ys = &right.values[at];
-        if i32::from(left.lowest[at]).wrapping_add(right.lowest[at].into()) >= LOWEST_EXPONENT_SUM {
-            for row in 0..ROWS {
-                for column in 0..COLUMNS {
-                    sums[row][column] = step(sums[row][column], left.values[row][at], ys[column]);
+fn add(lanes: impl Lanes, target: &mut Sums, left: &Left, right: &Right, depth: usize) {
+    let mut sums = [[lanes.load(&[0.0; LANES]); 2]; ROWS];
+    for row in 0..ROWS {
+        sums[row] = split(lanes, &target[row]);
+    }
+    for (run, ys) in right.values[..depth].chunks(RUN).enumerate().take(SIDE / RUN) {
+        let (lefts, rights) =
+            (&left.lowest.as_chunks::<RUN>().0[run], &right.lowest.as_chunks::<RUN>().0[run]);
+        let mut drops_any = false;
+        for at in 0..RUN {
+            drops_any |= lefts[at].wrapping_add(rights[at]) < LOWEST_EXPONENT_SUM as i16;
+        }
+        if !drops_any && let Some(ys) = ys.first_chunk::<RUN>() {
+            for at in 0..RUN {
+                let ys = split(lanes, &ys[at]);
+                for row in 0..ROWS {
+                    for half in 0..2 {
+                        sums[row][half] =
+                            lanes.add_product(sums[row][half], left.values[row][run * RUN + at], ys[half]);
+                    }
                 }
             }
-        } else {
+            continue;
+        }
+        for (at, ys) in (run * RUN..SIDE).zip(ys) {
+            let ys = split(lanes, ys);
             for row in 0..ROWS {
-                let least = threshold(left, row, at);
-                for column in 0..COLUMNS {
-                    let y = if ys[column].abs() >= least { ys[column] } else { 0.0 };
-                    sums[row][column] = step(sums[row][column], left.values[row][at], y);
+                for half in 0..2 {
+                    let counted = lanes.at_least(ys[half], threshold(left, row, at));
+                    sums[row][half] = lanes.add_product(sums[row][half], left.values[row][at], counted);
                 }
             }
         }
     }
-    *target = sums;
+    for row in 0..ROWS {
+        target[row][..LANES].copy_from_slice(&lanes.store(sums[row][0]));
+        target[row][LANES..].copy_from_slice(&lanes.store(sums[row][1]));
+    }
+}
+
+#[inline(always)]
+fn split<L: Lanes>(lanes: L, &[a, b, c, d, e, f, g, h]: &[f64; COLUMNS]) -> [L::Vector; 2] {
+    [lanes.load(&[a, b, c, d]), lanes.load(&[e, f, g, h])]
 }
 
 /// Adds any products. A sum that reaches the ceiling becomes infinite and stays so.

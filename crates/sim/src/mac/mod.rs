@@ -4,6 +4,7 @@
 //! sbryngelson/ANEForge measured on M1 to M5. [`Batch::multiply`] gives the same bits quickly.
 
 mod block;
+mod lanes;
 
 use anekit_compiler::rules::SUM_CEILING;
 use anekit_cpu::Threads;
