@@ -165,6 +165,10 @@ impl Graph {
         text::print(&self.program())
     }
 
+    pub(crate) fn of_builder(builder: Builder) -> Self {
+        Self { builder, ..Self::default() }
+    }
+
     pub(crate) fn program(&self) -> Program {
         let mut function = self.builder.function().clone();
         for (id, value) in &self.parameters {

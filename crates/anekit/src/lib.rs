@@ -21,6 +21,7 @@
 #![warn(missing_docs)]
 #![forbid(unsafe_code)]
 
+mod bench;
 mod cache;
 mod check;
 mod compile;
@@ -60,6 +61,7 @@ pub use inspect::*;
 pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, verify, verify_graph};
 
 pub use embed::{Embedder, Embedding};
+pub use bench::{BenchOptions, BenchResult, Benchmark, Suite, bench};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Operand, Value};
 pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};

@@ -38,6 +38,38 @@ impl NeuralEngine {
     }
 }
 
+pub struct CoreMlModel(Infallible);
+
+impl CoreMlModel {
+    pub fn load(_: &std::path::Path, _: &str, _: &anekit_mil::Tensor) -> Result<Self> {
+        absent()
+    }
+
+    pub fn predict(&self) -> Result<Prediction> {
+        match self.0 {}
+    }
+}
+
+pub struct Prediction(Infallible);
+
+impl Prediction {
+    pub fn output(&self, _: &str) -> Result<anekit_mil::Tensor> {
+        match self.0 {}
+    }
+}
+
+pub struct Trace(Infallible);
+
+impl Trace {
+    pub fn start() -> Result<Self> {
+        absent()
+    }
+
+    pub fn finish(self) -> Vec<(String, std::time::Duration)> {
+        match self.0 {}
+    }
+}
+
 pub struct Meter(Infallible);
 
 impl Meter {

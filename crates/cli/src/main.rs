@@ -15,7 +15,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{
-    cache, chat, check, compile, doctor, embed, estimate, generate, inspect, perplexity, run, train, verify,
+    bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, perplexity, run, train,
+    verify,
 };
 use failure::Failure;
 use settings::Settings;
@@ -52,6 +53,8 @@ enum Command {
     Verify(verify::Arguments),
     /// Predict a model's time and energy on a chip
     Estimate(estimate::Arguments),
+    /// Measure this machine's Neural Engine or CPU
+    Bench(bench::Arguments),
     /// Describe a MIL, Core ML, ONNX, weight, HWX or E5 file
     Inspect(inspect::Arguments),
     /// Report this machine's chip and runtime, and test them
@@ -76,6 +79,7 @@ fn main() -> ExitCode {
         Command::Embed(arguments) => embed::run(arguments, &settings),
         Command::Verify(arguments) => verify::run(arguments, &settings),
         Command::Estimate(arguments) => estimate::run(arguments, &settings),
+        Command::Bench(arguments) => bench::run(arguments, &settings),
         Command::Inspect(arguments) => inspect::run(arguments, &settings),
         Command::Doctor(arguments) => doctor::run(arguments, &settings),
         Command::Cache(arguments) => cache::run(arguments, &settings),

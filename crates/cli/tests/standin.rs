@@ -245,3 +245,50 @@ fn ane_trains_to_the_weights_of_sim() {
     };
     assert!(on("ane") == on("sim"));
 }
+
+fn results_of<'a>(
+    printed: &'a serde_json::Value,
+    suite: &'a str,
+) -> impl Iterator<Item = &'a serde_json::Value> {
+    printed["results"].as_array().unwrap().iter().filter(move |result| result["suite"] == suite)
+}
+
+#[test]
+fn bench_runs_every_suite_on_the_engine() {
+    let printed = anekit("bench --quick --trace --device ane").json();
+    let counts = [
+        ("dispatch", 9),
+        ("matmul", 8),
+        ("peak", 4),
+        ("sram", 12),
+        ("compile", 4),
+        ("power", 3),
+        ("coreml", 6),
+        ("models", 5),
+    ];
+    for (suite, count) in counts {
+        let sampled =
+            results_of(&printed, suite).filter(|result| result["samples"] != 0 && result["measured"] == true);
+        assert_eq!(sampled.count(), count, "{suite}: {printed}");
+    }
+    let samples = |name: &str| {
+        let is_named = |result: &&serde_json::Value| result["name"].as_str().unwrap().contains(name);
+        results_of(&printed, "coreml").find(is_named).unwrap()["samples"].as_u64().unwrap()
+    };
+    assert_eq!([samples(" compileModel:"), samples(" loadModel:"), samples(" unloadModel:")], [1; 3]);
+    assert!(samples(" evaluateWithModel:") > samples("through Core ML"));
+}
+
+#[test]
+fn bench_gives_no_figure_for_a_program_that_fails() {
+    // The spare programs let the engine pass its self-check.
+    let printed = anekit("bench dispatch peak --quick --device ane --json")
+        .env("STANDIN_FAULT", "wrong-result")
+        .env("STANDIN_SPARE", "2")
+        .exits(3);
+    assert!(printed.stderr.contains("error: failed benchmarks"), "{}", printed.stderr);
+    let printed = printed.json();
+    assert!(
+        results_of(&printed, "peak").all(|result| result["error"].is_string() && result["median"].is_null())
+    );
+}

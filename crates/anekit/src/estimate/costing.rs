@@ -37,7 +37,8 @@ pub struct Costing {
 struct Layer {
     estimate: LayerEstimate,
     breakdown: Breakdown,
-    slowest_op_ms: f64,
+    /// The multiply-adds and the time of the op that the layer is named after.
+    main_op: (u64, f64),
 }
 
 impl Costing {
@@ -87,9 +88,8 @@ impl Costing {
             self.unmeasured_ms += if work.is_measured_kind { 0.0 } else { time.ms };
             self.weight_bytes += if work.repeats_weights { 0.0 } else { work.weight_bytes() };
             let name = layer_name(function, op, served.get(position));
-            let layer = self.add_to_layer(name, &op.kind, part);
+            let layer = self.add_to_layer(name, &op.kind, work.macs as u64, part);
             layer.millijoules += energy;
-            layer.macs = layer.macs.saturating_add(work.macs as u64);
             layer.bytes = layer.bytes.saturating_add(time.bytes as u64);
         }
         self.dispatches += 1;
@@ -101,8 +101,7 @@ impl Costing {
         for (op, HostOp { name, reason, .. }) in function.computations().zip(described) {
             let part = Breakdown::of(Bound::Host, physics::host_ms(function, &[op]));
             breakdown += part;
-            let layer = self.add_to_layer(name, &op.kind, part);
-            layer.macs = layer.macs.saturating_add(Call::new(function, op).macs() as u64);
+            let layer = self.add_to_layer(name, &op.kind, Call::new(function, op).macs() as u64, part);
             layer.host_reason.get_or_insert_with(|| reason.clone());
         }
         self.unmeasured_ms += breakdown.total();
@@ -133,12 +132,12 @@ impl Costing {
         let ms = physics::host_stream_ms((passes * size_of::<f32>()) as f64 * parameters as f64);
         let part = Breakdown::of(Bound::Host, ms);
         let reason = "the optimiser keeps weights and moments in fp32".to_string();
-        self.add_to_layer("optimizer", "adamw", part).host_reason = Some(reason);
+        self.add_to_layer("optimizer", "adamw", 0, part).host_reason = Some(reason);
         self.unmeasured_ms += ms;
         self.end_step(None, part, 0.0);
     }
 
-    fn add_to_layer(&mut self, name: &str, kind: &str, part: Breakdown) -> &mut LayerEstimate {
+    fn add_to_layer(&mut self, name: &str, kind: &str, macs: u64, part: Breakdown) -> &mut LayerEstimate {
         let index = *self.named.entry(name.into()).or_insert_with(|| {
             let estimate = LayerEstimate {
                 name: name.into(),
@@ -151,13 +150,14 @@ impl Costing {
                 macs: 0,
                 bytes: 0,
             };
-            self.layers.push(Layer { estimate, breakdown: Breakdown::default(), slowest_op_ms: 0.0 });
+            self.layers.push(Layer { estimate, breakdown: Breakdown::default(), main_op: (0, 0.0) });
             self.layers.len() - 1
         });
         let layer = &mut self.layers[index];
         layer.breakdown += part;
-        if part.total() > layer.slowest_op_ms {
-            (layer.slowest_op_ms, layer.estimate.op) = (part.total(), kind.into());
+        layer.estimate.macs = layer.estimate.macs.saturating_add(macs);
+        if (macs, part.total()) > layer.main_op {
+            (layer.main_op, layer.estimate.op) = ((macs, part.total()), kind.into());
         }
         &mut layer.estimate
     }

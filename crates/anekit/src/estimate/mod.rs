@@ -17,6 +17,7 @@ use crate::options::choice;
 use crate::source::{LANGUAGE_ENTRIES, Source};
 use crate::{Error, Graph, Options, Result, TrainingRun, runtime, train_language};
 use costing::{Copies, Costing};
+pub(crate) use results::as_text;
 pub use results::{Bound, Breakdown, Estimate, LayerEstimate, StepEstimate};
 
 choice! {

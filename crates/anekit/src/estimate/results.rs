@@ -78,7 +78,7 @@ pub struct StepEstimate {
 pub struct LayerEstimate {
     /// Its path in the model, or its result's name.
     pub name: String,
-    /// The kind of its slowest op.
+    /// The kind of its largest product, or else of its slowest op.
     pub op: String,
     /// Its index in [`Estimate::steps`].
     pub step: usize,
@@ -170,6 +170,6 @@ impl Serialize for Breakdown {
     }
 }
 
-fn as_text<S: Serializer>(value: &impl fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn as_text<S: Serializer>(value: &impl fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(value)
 }

@@ -7,6 +7,7 @@ mod plot;
 use std::fmt::Write;
 
 pub use layers::Accuracy;
+pub use plot::{Axis, Mark, Point, Series, roof};
 
 /// A longer table is folded, so that the charts stay in sight.
 const MOST_OPEN_ROWS: usize = 16;
@@ -62,7 +63,7 @@ impl Page {
         ))
     }
 
-    /// A table that is left out if it has no rows.
+    /// A table, without the columns that are empty. With no rows it is left out.
     pub fn table(self, caption: &str, columns: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
         let rows: Vec<_> = rows.into_iter().collect();
         let is_open = rows.len() <= MOST_OPEN_ROWS;
@@ -83,12 +84,17 @@ impl Page {
             |cell: &str| cell.is_empty() || cell.trim_end_matches(['%', '×']).parse::<f64>().is_ok();
         let is_numeric =
             |column| rows.iter().filter_map(|row| row.get(column)).all(|cell: &String| is_number(cell));
-        let classes: Vec<_> = (0..columns.len())
-            .map(|column| if is_numeric(column) { " class=\"number\"" } else { "" })
-            .collect();
+        let class = |column| match column {
+            _ if rows.iter().filter_map(|row| row.get(column)).all(String::is_empty) => None,
+            _ if is_numeric(column) => Some(" class=\"number\""),
+            _ => Some(""),
+        };
+        let classes: Vec<_> = (0..columns.len()).map(class).collect();
         let line = |tag: &str, cells: &mut dyn Iterator<Item = &str>| {
-            let cell = |(text, class)| format!("<{tag}{class}>{}</{tag}>", escape(text));
-            format!("<tr>{}</tr>\n", cells.zip(&classes).map(cell).collect::<String>())
+            let cell = |(text, class): (&str, &Option<&str>)| {
+                class.map(|class| format!("<{tag}{class}>{}</{tag}>", escape(text)))
+            };
+            format!("<tr>{}</tr>\n", cells.zip(&classes).filter_map(cell).collect::<String>())
         };
         let body: String = rows.iter().map(|row| line("td", &mut row.iter().map(String::as_str))).collect();
         self.raw(format_args!(

@@ -33,10 +33,8 @@ pub struct Point {
 pub enum Mark {
     Dots,
     /// For other people's figures.
-    #[allow(dead_code)]
     Rings,
     /// Dots joined by a line.
-    #[allow(dead_code)]
     Curve,
     /// A dashed line alone.
     Limit,

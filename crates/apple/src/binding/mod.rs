@@ -4,6 +4,7 @@ mod budget;
 mod classes;
 mod client;
 mod completion;
+mod core_ml;
 mod events;
 mod failure;
 mod host;
@@ -22,6 +23,7 @@ mod request;
 mod staging;
 mod surface;
 mod survey;
+mod trace;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -30,6 +32,7 @@ use anekit_mil::device::{Engine, Listener, Ports, Source};
 use anekit_mil::{Error, Fault, Result};
 pub use budget::usage;
 use classes::{ClientModel, Device, InMemoryModel, RequestObject, Statistics};
+pub use core_ml::{CoreMlModel, Prediction};
 pub use host::mac;
 pub use io_report::Meter;
 use library::Library;
@@ -39,6 +42,7 @@ use request::Request;
 pub use staging::sweep;
 use surface::Surface;
 pub use survey::{classes, device_info, selectors};
+pub use trace::Trace;
 
 use crate::{Route, Settings};
 

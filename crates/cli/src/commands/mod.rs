@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod bench;
 pub mod cache;
 pub mod chat;
 pub mod check;

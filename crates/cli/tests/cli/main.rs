@@ -1,5 +1,6 @@
 //! The commands, their output and their exit codes. One binary, since each takes a while to link.
 
+mod bench;
 mod cache;
 mod chat;
 mod check;

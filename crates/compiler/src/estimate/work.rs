@@ -142,7 +142,7 @@ impl<'a> Counter<'a> {
             ["weight", "y", "x"].iter().filter_map(|name| op.arg(name)).find(|id| constants.contains(id));
         let Some(weight) = weight else {
             // The second operand is first rearranged into the form of weights.
-            let elements = self.count(variables[variables.len() - 1]);
+            let elements = self.count(op.arg("weight").or(op.arg("y")).unwrap_or(variables[0]));
             let work = Work { is_pass: true, macs, positions: macs / elements, elements, ..Work::default() };
             return (work, Made::Otherwise);
         };

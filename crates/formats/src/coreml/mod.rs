@@ -4,6 +4,7 @@ mod bundle;
 mod classifier;
 mod description;
 mod literals;
+mod package;
 mod pipeline;
 mod protobuf;
 mod schema;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use anekit_mil::{Context, Program, Result, blob, verify};
 
 pub use description::{Description, Feature, Image, Shapes};
+pub use package::write_package;
 
 use crate::files;
 

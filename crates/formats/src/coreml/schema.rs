@@ -136,6 +136,8 @@ pub struct FeatureType {
 pub struct ArrayFeature {
     #[prost(int64, repeated, tag = "1")]
     pub shape: Vec<i64>,
+    #[prost(int32, tag = "2")]
+    pub dtype: i32,
     #[prost(message, optional, tag = "21")]
     pub enumerated: Option<Shapes>,
     #[prost(message, optional, tag = "31")]
@@ -200,6 +202,8 @@ pub struct ImageRanges {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Program {
+    #[prost(int64, tag = "1")]
+    pub version: i64,
     #[prost(btree_map = "string, message", tag = "2")]
     pub functions: BTreeMap<String, Function>,
     #[prost(btree_map = "string, message", tag = "4")]
