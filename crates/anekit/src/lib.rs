@@ -60,8 +60,8 @@ pub use estimate::{
 pub use inspect::*;
 pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, verify, verify_graph};
 
-pub use embed::{Embedder, Embedding};
 pub use bench::{BenchOptions, BenchResult, Benchmark, Suite, bench};
+pub use embed::{Embedder, Embedding};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Graph, Operand, Value};
 pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};

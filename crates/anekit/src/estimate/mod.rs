@@ -63,7 +63,7 @@ impl EstimateOptions {
 
 /// Predicts one call of a model: for a language model one new token, with [`Estimate::prefill`] beside it.
 pub fn estimate(model: impl AsRef<Path>, options: &Options, settings: &EstimateOptions) -> Result<Estimate> {
-    let source = Source::open(model.as_ref(), options)?;
+    let source = Source::open_for_analysis(model.as_ref(), options)?;
     Ok(of_source(&model.as_ref().display().to_string(), &source, options, *settings)?)
 }
 
