@@ -127,7 +127,9 @@ long standin_live(Counter counter);
     if (is_instant < 0) is_instant = getenv("STANDIN_INSTANT") != NULL;
     @try {
         draw_power();
-        return is_instant || [request runProgram:program isFaulty:is_faulty error:error];
+        // The first run is the binding's own check, which must pass.
+        if (is_instant && __atomic_exchange_n(&has_run, YES, __ATOMIC_SEQ_CST)) return YES;
+        return [request runProgram:program isFaulty:is_faulty error:error];
     } @finally {
         __atomic_sub_fetch(&evaluations, 1, __ATOMIC_SEQ_CST);
     }

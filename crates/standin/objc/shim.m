@@ -13,6 +13,13 @@ void objc_autoreleasePoolPop(void *pool) { [(id)pool release]; }
 Class exported_object_getClass(id object) __asm__("object_getClass");
 Class exported_object_getClass(id object) { return object_getClass(object); }
 
+Class *objc_copyClassList(unsigned int *count) {
+    int capacity = objc_getClassList(NULL, 0);
+    Class *classes = calloc(capacity + 1, sizeof *classes);
+    *count = objc_getClassList(classes, capacity);
+    return classes;
+}
+
 const char *__real_method_getTypeEncoding(Method method);
 
 // Respells GCC's type encodings as Clang writes them, so that objc2 can check every message.

@@ -97,7 +97,7 @@ void purge(NSString *key);
 BOOL compile_program(NSString *key, NSData *text, NSData *weights, NSError **error);
 
 @interface LoadedProgram : StandinObject {
-    BOOL is_unloaded, is_faulty;
+    BOOL is_unloaded, is_faulty, has_run;
   @public
     Program *program;
     long evaluations, slots;

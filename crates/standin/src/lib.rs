@@ -2,7 +2,6 @@
 //!
 //! `objc/standin.h` declares these functions, and `scripts/check-standin` builds both halves.
 
-mod core_ml;
 mod program;
 
 use std::ffi::{CStr, c_char};

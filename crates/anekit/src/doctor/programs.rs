@@ -49,13 +49,13 @@ impl Sample {
         Ok(Self { source: Source { text: text::print(&stored), weights }, program })
     }
 
-    /// 1x1 convolutions of 64 channels, each with a blob of its own. `variant` changes the weights.
+    /// 1x1 convolutions of 16 channels, each with a blob of its own. `variant` changes the weights.
     pub fn convolutions(layers: usize, width: usize, variant: usize) -> Result<Self> {
-        Self::new(&[("x", [1, 64, 1, width])], |builder, inputs| {
+        Self::new(&[("x", [1, 16, 1, width])], |builder, inputs| {
             (0..layers).try_fold(inputs[0], |x, layer| {
                 let phase = (variant * layers + layer) as f32;
-                let weight = (0..64 * 64).map(|at| ((at * at % 1009) as f32 + phase).sin() / 4.0).collect();
-                let weight = Tensor::new([64, 64, 1, 1], weight).cast(DType::Fp16);
+                let weight = (0..16 * 16).map(|at| ((at * at % 1009) as f32 + phase).sin() / 4.0).collect();
+                let weight = Tensor::new([16, 16, 1, 1], weight).cast(DType::Fp16);
                 builder.op(
                     "conv",
                     args![
