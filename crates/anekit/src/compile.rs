@@ -6,7 +6,7 @@ use anekit_compiler::Plan;
 use anekit_mil::ensure;
 
 use crate::source::Source;
-use crate::{Chip, Options, Result, folder, runtime};
+use crate::{Chip, Options, Result, Samples, folder, runtime};
 
 /// What a model was compiled to.
 #[derive(Clone, Debug)]
@@ -74,29 +74,51 @@ pub fn compile(
     destination: impl AsRef<Path>,
     options: &Options,
 ) -> Result<PlanSummary> {
+    write_plan(model.as_ref(), destination.as_ref(), None, options)
+}
+
+/// As [`compile`], with scales chosen by running the model on `samples`.
+///
+/// Values that fp16 could not hold are carried times a power of two, and a layer that no scale suits stays on the
+/// host. Products lose the scaling that they otherwise do at run time, which makes them faster, and are then safe
+/// for activations up to four times the largest in the samples.
+pub fn compile_calibrated(
+    model: impl AsRef<Path>,
+    destination: impl AsRef<Path>,
+    samples: &Samples,
+    options: &Options,
+) -> Result<PlanSummary> {
+    write_plan(model.as_ref(), destination.as_ref(), Some(samples), options)
+}
+
+fn write_plan(
+    model: &Path,
+    destination: &Path,
+    samples: Option<&Samples>,
+    options: &Options,
+) -> Result<PlanSummary> {
     ensure!(
         options.adapter.is_none(),
         "a compiled folder cannot hold an adapter; give the adapter when loading the original model"
     );
-    folder::check_destination(destination.as_ref())?;
-    let source = Source::open(model.as_ref(), options)?;
-    ensure!(
-        source.plan.is_none(),
-        "{} is compiled already; give the original model",
-        model.as_ref().display()
-    );
+    folder::check_destination(destination)?;
+    let source = Source::open(model, options)?;
+    ensure!(source.plan.is_none(), "{} is compiled already; give the original model", model.display());
     let chip = runtime::chosen_chip(options);
     // Better to learn of a missing tokenizer now than on the machine that the folder is for.
     source.text_folder.as_deref().map(anekit_import::Tokenizer::load).transpose()?;
-    let (plan, portable) = if source.language.is_some() {
-        (source.language_job()?.plan(chip, options)?, source.program.functions.clone())
+    let options = &samples.map_or(Ok(options.clone()), |samples| samples.with_shapes(&source, options))?;
+    let (job, portable) = if source.language.is_some() {
+        (source.language_job()?, source.program.functions.clone())
     } else {
         let fixed = source.fixed_graph(options)?;
-        (
-            source.graph_job(&fixed, options).plan(chip, options)?,
-            vec![anekit_mil::Function { name: "main".into(), ..fixed }],
-        )
+        (source.graph_job(&fixed, options), vec![anekit_mil::Function { name: "main".into(), ..fixed }])
     };
-    folder::save(destination.as_ref(), portable, &source, &plan)?;
+    let planning = job.plan_options(chip, options);
+    let plan = match samples {
+        Some(samples) => samples.plan(&source, job, planning, options)?,
+        None => job.plan_with(&planning)?,
+    };
+    folder::save(destination, portable, &source, &plan)?;
     Ok(PlanSummary::of(&plan))
 }

@@ -23,6 +23,7 @@
 
 mod bench;
 mod cache;
+mod calibrate;
 mod check;
 mod compile;
 mod compression;
@@ -48,9 +49,9 @@ mod train_language;
 mod verify;
 
 pub use cache::{Cache, CacheEntry};
+pub use calibrate::Samples;
 pub use check::{Check, Finding, Severity, check, check_graph};
-#[allow(unused_imports)]
-pub use compile::*;
+pub use compile::{EntrySummary, HostOp, PlanSummary, compile, compile_calibrated};
 
 pub use estimate::{
     Bound, Breakdown, Estimate, EstimateOptions, LayerEstimate, Route, StepEstimate, estimate,

@@ -38,3 +38,15 @@ fn split(flag: &str) -> Option<(&str, &Path)> {
     let mut splits = flag.match_indices('=').map(|(at, _)| (&flag[..at], Path::new(&flag[at + 1..])));
     splits.clone().find(|(_, file)| file.exists()).or(splits.next()).filter(|_| !Path::new(flag).exists())
 }
+
+/// The text of a lone input that names no array or image. One word is a file's name, so that a mistyped
+/// name is not taken for the text.
+pub fn text(flags: &[String]) -> Outcome<Option<String>> {
+    let [input] = flags else { return Ok(None) };
+    let (path, lower) = (Path::new(input), input.to_lowercase());
+    if [".npz", ".npy", ".png", ".jpg", ".jpeg"].iter().any(|ending| lower.ends_with(ending)) {
+        return Ok(None);
+    }
+    let is_prose = !path.exists() && input.contains(char::is_whitespace) && !lower.ends_with(".txt");
+    Ok(Some(if is_prose { input.clone() } else { anekit::read_text(path)? }))
+}

@@ -4,6 +4,7 @@
 //! the Neural Engine, and host steps for the rest. It touches no file and no device.
 
 pub mod autodiff;
+pub mod calibration;
 mod chip;
 pub mod compress;
 pub mod estimate;

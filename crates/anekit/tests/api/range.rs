@@ -111,3 +111,48 @@ fn an_output_head_wider_than_the_chip_allows_is_tiled() {
     assert!(message(run(&sim("m1").as_is(true), &halves(&[1, 1], vec![1.0]), build)).contains("R-DIM"));
     assert_close(run(&sim("m1"), &halves(&[1, 1], vec![1.0]), build).unwrap(), &weights);
 }
+
+#[test]
+fn softplus_and_log_softmax_of_large_numbers() {
+    for chip in ["m1", "m2", "m3", "m4", "m5"] {
+        let softplus = |graph: &mut Graph, x: Value| graph.op("softplus", [("x", x.into())]);
+        let x = halves(&[1, 3], vec![10.0, 11.0, 50.0]);
+        assert_close(run(&sim(chip), &x, softplus).unwrap(), &[10.0, 11.0, 50.0]);
+        let log_softmax =
+            |graph: &mut Graph, x| graph.softmax(x).and_then(|share| graph.op("log", [("x", share.into())]));
+        let x = halves(&[1, 3], vec![0.0, 0.0, 50.0]);
+        assert_close(run(&sim(chip), &x, log_softmax).unwrap(), &[-50.0, -50.0, 0.0]);
+    }
+}
+
+#[test]
+fn means_and_lengths_across_the_whole_range() {
+    for size in [1e-4, 1.0, 1000.0] {
+        let x = halves(&[1, 1, 14, 600], vec![size; 14 * 600]);
+        let pool = |graph: &mut Graph, x: Value| {
+            graph.op(
+                "avg_pool",
+                [("x", x.into()), ("kernel_sizes", vec![14, 600].into()), ("pad_type", "valid".into())],
+            )
+        };
+        assert_close(run(&sim("m1"), &x, pool).unwrap(), &[size]);
+        let length = |graph: &mut Graph, x: Value| graph.op("reduce_l2_norm", [("x", x.into())]);
+        assert_close(run(&sim("m1"), &halves(&[100], vec![size; 100]), length).unwrap(), &[10.0 * size]);
+    }
+}
+
+#[test]
+fn sines_of_large_angles() {
+    let angles: Vec<f32> =
+        (-2000..2000).map(|step| (step as f32 / 8.0) * if step % 7 == 0 { 8.0 } else { 1.0 }).collect();
+    for (kind, exact) in [("sin", f32::sin as fn(f32) -> f32), ("cos", f32::cos), ("atan", f32::atan)] {
+        let build = |graph: &mut Graph, x: Value| graph.op(kind, [("x", x.into())]);
+        let (actual, dispatches) = run(&sim("m1"), &halves(&[4000], angles.clone()), build).unwrap();
+        let worst = actual
+            .iter()
+            .zip(&angles)
+            .map(|(actual, &angle)| (actual - exact(angle)).abs())
+            .fold(0.0, f32::max);
+        assert!(dispatches == 1 && worst < 0.01, "{kind}: {worst}");
+    }
+}

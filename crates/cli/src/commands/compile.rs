@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anekit::EntrySummary;
+use anekit::{EntrySummary, Samples, Tensor};
 use serde_json::{Map, json};
 
 use crate::console::print_line;
@@ -11,7 +11,7 @@ use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A .mil file, or a Hugging Face id or folder
+    /// A MIL, Core ML or ONNX file, or a Hugging Face id or folder
     model: PathBuf,
     /// The folder to write
     #[arg(long, short, value_name = "DIR")]
@@ -19,11 +19,18 @@ pub struct Arguments {
     /// Keep a MIL program as it is written, without lowering
     #[arg(long)]
     as_is: bool,
+    /// Choose scales from sample data: FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text file
+    #[arg(long, value_name = "INPUT", conflicts_with = "as_is")]
+    calibrate: Vec<String>,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    let plan =
-        anekit::compile(&arguments.model, &arguments.output, &settings.options().as_is(arguments.as_is))?;
+    let Arguments { model, output, calibrate, .. } = &arguments;
+    let options = settings.options().as_is(arguments.as_is);
+    let plan = match calibrate.is_empty() {
+        true => anekit::compile(model, output, &options)?,
+        false => anekit::compile_calibrated(model, output, &samples(calibrate)?, &options)?,
+    };
     if settings.json {
         let entries: Map<_, _> =
             plan.entries.iter().map(|entry| (entry.name.clone(), describe(entry))).collect();
@@ -48,6 +55,22 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// A name that comes again starts the next sample.
+fn samples(flags: &[String]) -> Outcome<Samples> {
+    if let Some(text) = crate::inputs::text(flags)? {
+        return Ok(Samples::text(text));
+    }
+    let inputs = crate::inputs::read(flags)?;
+    let mut calls: Vec<Vec<(&str, Tensor)>> = Vec::new();
+    for (name, tensor) in inputs.named() {
+        match calls.last_mut().filter(|call| call.iter().all(|(other, _)| *other != name)) {
+            Some(call) => call.push((name, tensor)),
+            None => calls.push(vec![(name, tensor)]),
+        }
+    }
+    Ok(Samples::arrays(calls))
 }
 
 fn describe(entry: &EntrySummary) -> serde_json::Value {

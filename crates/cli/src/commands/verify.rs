@@ -1,6 +1,6 @@
 //! `anekit verify`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anekit::VerifyOptions;
 
@@ -40,7 +40,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         arguments.tolerance,
         VerifyOptions::tolerance,
     );
-    if let Some(text) = text_among(&arguments.input)? {
+    if let Some(text) = crate::inputs::text(&arguments.input)? {
         asked = asked.text(text);
     } else {
         let inputs = crate::inputs::read(&arguments.input)?;
@@ -52,16 +52,4 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         found.ok(),
         print_line(if settings.json { found.to_json() } else { found.to_string() }),
     )
-}
-
-/// The text of a lone input that names no array or image. One word is a file's name, so that a mistyped
-/// name is not taken for the text.
-fn text_among(inputs: &[String]) -> Outcome<Option<String>> {
-    let [input] = inputs else { return Ok(None) };
-    let (path, lower) = (Path::new(input), input.to_lowercase());
-    if [".npz", ".npy", ".png", ".jpg", ".jpeg"].iter().any(|ending| lower.ends_with(ending)) {
-        return Ok(None);
-    }
-    let is_prose = !path.exists() && input.contains(char::is_whitespace) && !lower.ends_with(".txt");
-    Ok(Some(if is_prose { input.clone() } else { anekit::read_text(path)? }))
 }

@@ -9,9 +9,9 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{DType, Result, Tensor, TensorType, ValueId};
+use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, f16};
 
-use super::forms::{Form, lanes};
+use super::forms::Form;
 use super::range::scale_for;
 use super::{LANES, Lowerer};
 use crate::plan::View;
@@ -47,11 +47,23 @@ impl Lowerer<'_, '_> {
         Ok((self.binary("real_div", bounded, share)?, vec![share, largest]))
     }
 
-    /// Undoes a scale and some divisors.
-    fn restore(&mut self, y: ValueId, scale: f64, divisors: &[ValueId]) -> Result<ValueId> {
-        let y = self.scale(y, scale.recip())?;
+    /// Undoes a scale and some divisors. It shrinks before them and grows after, so that only a result beyond
+    /// fp16 can overflow.
+    pub(super) fn restore(&mut self, y: ValueId, scale: f64, divisors: &[ValueId]) -> Result<ValueId> {
+        let y = self.scale(y, scale.recip().min(1.0))?;
         let y = divisors.iter().try_fold(y, |y, &divisor| self.binary("mul", y, divisor))?;
+        let y = self.scale(y, scale.recip().max(1.0))?;
         self.watch(y)
+    }
+
+    /// The largest magnitude along some axes, plus `floor` so that it can be divided by.
+    pub(super) fn magnitude(&mut self, x: ValueId, axes: &[usize], floor: f64) -> Result<ValueId> {
+        let mut largest = if self.unsigned.contains(&x) { x } else { self.unary("abs", x)? };
+        for &axis in axes {
+            largest = self.reduce("reduce_max", largest, axis)?;
+        }
+        self.magnitudes.push(largest);
+        self.with_scalar("add", largest, floor.max(f16::MIN_POSITIVE.into()))
     }
 
     /// Counts a product's result toward the program's peak.
@@ -80,7 +92,7 @@ impl Lowerer<'_, '_> {
         depth_last: bool,
     ) -> Result<Form> {
         let (ty, matrix) = (self.source().ty(x), self.source().ty(weight));
-        let (rows, lanes, width) = (ty.rows(), lanes(ty.rows()), matrix.width());
+        let (rows, lanes, width) = (ty.rows(), self.lanes(ty.rows()), matrix.width());
         let x = self.channels(x, rows)?;
         let (x, mut divisors) = self.spread(x)?;
         let mut weight = self.plain_as(weight, [1, matrix.rows(), 1, width])?;
@@ -100,7 +112,7 @@ impl Lowerer<'_, '_> {
             parts.push(self.restore(part, 1.0, &divisors)?);
         }
         if !depth_last {
-            parts = vec![parts[1..].iter().try_fold(parts[0], |sum, &part| self.binary("add", sum, part))?];
+            parts = vec![self.sum(&parts)?];
         }
         Ok(Form::Channels { rows, tiles: parts })
     }
@@ -143,8 +155,13 @@ impl Lowerer<'_, '_> {
         let product = self.product(x, y, transposes)?;
         let ([x0, x1, ..], [y0, y1, ..], [.., rows, columns]) =
             (self.shape(x), self.shape(y), self.shape(product));
-        let divisors =
+        let mut divisors =
             [self.reshape(x_divisor, [x0, x1, rows, 1])?, self.reshape(y_divisor, [y0, y1, 1, columns])?];
+        // With the smaller first, only a result beyond fp16 overflows. Training watches for that instead.
+        if !self.knowledge.options.training {
+            let [left, right] = divisors;
+            divisors = [self.binary("minimum", left, right)?, self.binary("maximum", left, right)?];
+        }
         self.restore(product, scale, &divisors)
     }
 }

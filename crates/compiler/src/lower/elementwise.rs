@@ -1,157 +1,203 @@
-//! Elementwise ops, which work in whichever form their operands have.
+//! Elementwise ops of several operands, which work in whichever form the largest has.
 
 use anekit_mil::ops::Call;
-use anekit_mil::ops::training::Activation;
-use anekit_mil::{Result, ValueId, bail, shape};
+use anekit_mil::{DType, Result, ValueId, args, ensure, f16, invalid, shape};
 
 use super::Lowerer;
 use super::forms::Form;
+use super::layout::{Folded, Layout, engine_shape, runs};
 
-const NATIVE_UNARY: &[&str] = &["abs", "relu", "exp", "sqrt", "erf", "sigmoid", "tanh", "sin", "cos"];
-const SPELT_OUT: &[&str] = &["square", "rsqrt", "inverse", "silu", "gelu", "pow", "activation_grad"];
-const NATIVE_BINARY: &[&str] = &["add", "sub", "mul", "real_div", "maximum", "minimum"];
+const ARITHMETIC: &[&str] = &["add", "sub", "mul", "real_div", "floor_div", "maximum", "minimum", "pow"];
+const COMPARISONS: &[&str] = &["equal", "not_equal", "greater", "greater_equal", "less", "less_equal"];
+const OTHERS: &[&str] = &["logical_and", "logical_or", "logical_xor", "select", "activation_grad"];
 
 pub fn handles(kind: &str) -> bool {
-    [NATIVE_UNARY, SPELT_OUT, NATIVE_BINARY].iter().any(|kinds| kinds.contains(&kind))
+    [ARITHMETIC, COMPARISONS, OTHERS].iter().any(|kinds| kinds.contains(&kind))
 }
+
+/// A value, and the shape in which it broadcasts.
+pub type Operand = (ValueId, Vec<usize>);
 
 impl Lowerer<'_, '_> {
     pub(super) fn elementwise(&mut self, call: &Call) -> Result<Form> {
-        if NATIVE_BINARY.contains(&call.op.kind.as_str()) {
-            return self.arithmetic(call);
-        } else if call.op.kind == "activation_grad" {
-            return self.activation_grad(call);
+        let kind = call.op.kind.as_str();
+        let operand = |name| Ok((call.id(name)?, call.ty(name)?.shape.clone()));
+        let number = |name| {
+            let tensor = call.function.constant(call.op.arg(name)?)?;
+            (tensor.count() == 1).then(|| tensor.to_f64()[0])
+        };
+        let by_number = match (kind, number("x"), number("y")) {
+            ("mul", _, Some(factor)) => Some(("x", factor)),
+            ("mul", Some(factor), _) => Some(("y", factor)),
+            ("real_div", _, Some(divisor)) if divisor.abs() > f16::MAX.into() => Some(("x", divisor.recip())),
+            _ => None,
+        };
+        if ARITHMETIC.contains(&kind) {
+            let dtype = call.result_type().dtype;
+            ensure!(dtype.is_float(), "the engine has no {dtype} arithmetic (R-DTYPE)");
         }
-        Ok(match self.any_form(call.id("x")?)? {
-            Form::Plain(x) => Form::Plain(self.function(call, x)?),
-            Form::Channels { rows, tiles } => Form::Channels {
-                rows,
-                tiles: tiles.into_iter().map(|x| self.function(call, x)).collect::<Result<_>>()?,
-            },
-        })
-    }
-
-    fn function(&mut self, call: &Call, x: ValueId) -> Result<ValueId> {
-        match call.op.kind.as_str() {
-            "square" => self.power(x, 2.0),
-            "rsqrt" | "inverse" => {
-                let (default, exponent) = if call.op.kind == "rsqrt" { (1e-12, -0.5) } else { (1e-4, -1.0) };
-                let guarded = self.with_scalar("add", x, call.number_or("epsilon", default)?)?;
-                self.power(guarded, exponent)
+        match (kind, by_number, number("y")) {
+            (_, Some((name, factor)), _) => self.any_form(call.id(name)?)?.map(|x| self.times(x, factor)),
+            ("pow", _, Some(exponent)) => self.any_form(call.id("x")?)?.map(|x| self.power(x, exponent)),
+            ("activation_grad", ..) => {
+                self.broadcast(call, [operand("x")?, operand("gradient")?], |this, [x, gradient]| {
+                    this.slope(call, x).and_then(|slope| this.binary("mul", gradient, slope))
+                })
             }
-            "pow" => match call.function.constant(call.id("y")?).map(|exponent| exponent.to_f64()).as_deref()
-            {
-                Some(&[exponent]) => self.power(x, exponent),
-                _ => bail!("its exponent is not one constant"),
-            },
-            // The tanh form is within 5e-4 of the exact GELU, a tenth of the error of the engine's own table.
-            "silu" | "gelu" => {
-                let tanh = self.gate(x, Activation::of(call)?.gate().expect("both are gated"))?;
-                let (half, gate) = (self.scale(x, 0.5)?, self.with_scalar("add", tanh, 1.0)?);
-                self.binary("mul", half, gate)
+            ("select", ..) => self.broadcast(
+                call,
+                [operand("cond")?, operand("a")?, operand("b")?],
+                |this, [truth, a, b]| {
+                    let condition = this.condition(truth)?;
+                    this.emit("select", args![cond = condition, a = a, b = b])
+                },
+            ),
+            _ => {
+                self.broadcast(call, [operand("x")?, operand("y")?], |this, [x, y]| this.combine(kind, x, y))
             }
-            kind => self.unary(kind, x),
-        }
-    }
-
-    fn power(&mut self, x: ValueId, exponent: f64) -> Result<ValueId> {
-        match exponent {
-            -0.5 => self.with_scalar("pow", x, -0.5),
-            0.5 => self.unary("sqrt", x),
-            2.0 => self.binary("mul", x, x),
-            -1.0 => {
-                let one = self.scalar(1.0);
-                self.binary("real_div", one, x)
-            }
-            _ => bail!("pow is only known to be right on the engine for the exponents -1, -0.5, 0.5 and 2"),
         }
     }
 
-    /// `2 * sigmoid(linear * x + cubic * x^3) - 1`, through tanh, whose table has a quarter of the error.
-    fn gate(&mut self, x: ValueId, [linear, cubic]: [f64; 2]) -> Result<ValueId> {
-        let half = self.scale(x, 0.5)?;
-        let argument = if cubic == 0.0 {
-            self.scale(half, linear)?
+    fn combine(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+        if kind.starts_with("logical_") {
+            self.repaired("R-OP", "it is done on the numbers 0 and 1");
+        }
+        match kind {
+            "logical_and" => self.binary("minimum", x, y),
+            "logical_or" => self.binary("maximum", x, y),
+            "logical_xor" => self.binary("sub", x, y).and_then(|difference| self.unary("abs", difference)),
+            "floor_div" => self.binary("real_div", x, y).and_then(|quotient| self.unary("floor", quotient)),
+            _ if COMPARISONS.contains(&kind) => self.compare(kind, x, y),
+            _ => self.binary(kind, x, y),
+        }
+    }
+
+    /// 1 where a comparison holds and 0 elsewhere, since only `select` takes the engine's own booleans.
+    pub(super) fn compare(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+        let (condition, one, zero) = (self.binary(kind, x, y)?, self.scalar(1.0), self.scalar(0.0));
+        let truth = self.emit("select", args![cond = condition, a = one, b = zero])?;
+        self.made.insert(("condition".into(), vec![truth]), condition);
+        Ok(truth)
+    }
+
+    fn condition(&mut self, truth: ValueId) -> Result<ValueId> {
+        self.once("condition".into(), &[truth], |this| this.with_scalar("greater", truth, 0.5))
+    }
+
+    /// Multiplies by a constant, in two steps if fp16 would keep too few of its bits.
+    pub(super) fn times(&mut self, x: ValueId, factor: f64) -> Result<ValueId> {
+        let least = f16::MIN_POSITIVE.to_f64();
+        let size = factor.abs();
+        ensure!(
+            size == 0.0 || (least * least..=f16::MAX.into()).contains(&size),
+            "a constant of magnitude {size:e} is outside the range of fp16"
+        );
+        if factor == 0.0 {
+            // Multiplying a reduction by the constant 0 crashes the M5's compiler (R-MUL-ZERO).
+            self.binary("sub", x, x)
+        } else if size < least {
+            self.scale(x, factor / least).and_then(|x| self.scale(x, least))
         } else {
-            // A square that overflows is harmless: tanh gives 1 in magnitude long before.
-            let square = self.binary("mul", x, x)?;
-            let slope = self.scale(square, cubic)?;
-            let slope = self.with_scalar("add", slope, linear)?;
-            self.binary("mul", half, slope)?
-        };
-        self.unary("tanh", argument)
-    }
-
-    fn activation_grad(&mut self, call: &Call) -> Result<Form> {
-        let rows = self.natural_rows(call.id("x")?)?;
-        let mut operand = |name| match rows {
-            Some(rows) => self.channels(call.id(name)?, rows),
-            None => self.plain(call.id(name)?),
-        };
-        let (x, gradient) = (operand("x")?, operand("gradient")?);
-        let slope = match Activation::of(call)?.gate() {
-            // Even the least positive fp16 number is 1 after these two steps.
-            None => {
-                let positive = self.unary("relu", x)?;
-                let large = self.scale(positive, 4096.0).and_then(|x| self.scale(x, 4096.0))?;
-                self.with_scalar("minimum", large, 1.0)?
-            }
-            // With t the tanh and z its sigmoid's argument, the slope is (1 + t) / 2 * (1 + x * z' * (1 - t) / 2).
-            Some(gate @ [linear, cubic]) => {
-                let tanh = self.gate(x, gate)?;
-                let (open, shut) = (self.with_scalar("add", tanh, 1.0)?, self.with_scalar("sub", tanh, 1.0)?);
-                let bell = self.binary("mul", open, shut).and_then(|bell| self.binary("mul", bell, x))?;
-                let mut steepness = self.scalar(-linear / 2.0);
-                if cubic != 0.0 {
-                    let term =
-                        self.binary("mul", x, x).and_then(|square| self.scale(square, -1.5 * cubic))?;
-                    steepness = self.binary("add", term, steepness)?;
-                }
-                let twice =
-                    self.binary("mul", bell, steepness).and_then(|bump| self.binary("add", open, bump))?;
-                self.scale(twice, 0.5)?
-            }
-        };
-        let value = self.binary("mul", gradient, slope)?;
-        Ok(rows.map_or(Form::Plain(value), |rows| Form::channels(rows, value)))
-    }
-
-    fn arithmetic(&mut self, call: &Call) -> Result<Form> {
-        let (operands, result) = ([call.id("x")?, call.id("y")?], call.result_type());
-        let ty = |operand| call.function.ty(operand);
-        let mut rows = None;
-        for operand in operands.into_iter().filter(|&operand| ty(operand).count() == result.count()) {
-            rows = rows.or(self.natural_rows(operand)?);
+            self.scale(x, factor)
         }
+    }
+
+    /// Calls `apply` with tensors that broadcast as the operands do, and gives the form of what it returns.
+    pub(super) fn broadcast<const N: usize>(
+        &mut self,
+        call: &Call,
+        operands: [Operand; N],
+        apply: impl FnOnce(&mut Self, [ValueId; N]) -> Result<ValueId>,
+    ) -> Result<Form> {
+        let result = call.result_type();
+        let operands = operands.map(|(value, shape)| (value, shape::with_rank(&shape, result.rank())));
+        let count = |value| call.function.ty(value).count();
+        let mut whole: Vec<_> = operands.iter().map(|operand| operand.0).collect();
+        whole.retain(|&value| count(value) == result.count() && !self.knowledge.is_baked(value));
+        // An operand that is on the engine already decides, for the host can lay out the others.
+        whole.sort_by_key(|value| !self.forms.contains_key(value));
+        let rows = whole.first().map(|&lead| self.natural_rows(lead)).transpose()?.flatten();
         // Channel-first, an operand can be whole, one number, one for each channel, or one for each row.
-        let fits = |operand, rows| {
-            let (ty, is_by_last_axis) = (ty(operand), rows == result.rows());
-            let is_per_row = || {
-                shape::with_rank(&ty.shape, result.rank()).iter().rev().skip(1).eq(result
-                    .shape
-                    .iter()
-                    .rev()
-                    .skip(1))
-            };
-            ty.count() == result.count()
-                || ty.count() == 1
-                || (is_by_last_axis && (ty.rows() == 1 || is_per_row()))
+        let fits = |(value, shape): &Operand, rows| {
+            let leading = &shape[..shape.len().saturating_sub(1)];
+            let is_per_channel_or_row =
+                leading.iter().all(|&extent| extent == 1) || result.shape.starts_with(leading);
+            [result.count(), 1].contains(&count(*value)) || (rows == result.rows() && is_per_channel_or_row)
         };
-        let rows = rows.filter(|&rows| operands.iter().all(|&operand| fits(operand, rows)));
-        let mut lowered = [ValueId(0); 2];
-        for (lowered, operand) in lowered.iter_mut().zip(operands) {
-            let (count, is_whole) = (ty(operand).count(), ty(operand).count() == result.count());
-            *lowered = match (call.function.constant(operand), rows) {
-                (Some(number), _) if count == 1 => self.builder.tensor(super::to_fp16(number)?.reshape([])),
-                (_, None) => self.plain(operand)?,
-                (None, Some(rows)) if is_whole => self.channels(operand, rows)?,
-                (_, Some(_)) if ty(operand).rows() == 1 && (!is_whole || rows == Some(1)) => {
-                    self.plain_as(operand, [1, count, 1, 1])?
+        let Some(rows) = rows.filter(|&rows| operands.iter().all(|operand| fits(operand, rows))) else {
+            return self.broadcast_axes(call, whole.first().copied(), operands, apply);
+        };
+        let mut tensors = [ValueId(0); N];
+        for (tensor, (value, shape)) in tensors.iter_mut().zip(&operands) {
+            let is_one_row = shape.iter().rev().skip(1).all(|&extent| extent == 1);
+            *tensor = match self.number(call, *value)? {
+                Some(number) => number,
+                None if whole.contains(value) => self.channels(*value, rows)?,
+                None if is_one_row && (count(*value) < result.count() || rows == 1) => {
+                    self.plain_as(*value, [1, count(*value), 1, 1])?
                 }
-                (_, Some(rows)) => self.channels(operand, rows)?,
+                None => self.channels(*value, rows)?,
             };
         }
-        let value = self.binary(&call.op.kind, lowered[0], lowered[1])?;
-        Ok(rows.map_or(Form::Plain(value), |rows| Form::channels(rows, value)))
+        Ok(Form::channels(rows, apply(self, tensors)?))
+    }
+
+    /// Broadcasts in the order in which `lead` is stored.
+    fn broadcast_axes<const N: usize>(
+        &mut self,
+        call: &Call,
+        lead: Option<ValueId>,
+        mut operands: [Operand; N],
+        apply: impl FnOnce(&mut Self, [ValueId; N]) -> Result<ValueId>,
+    ) -> Result<Form> {
+        let (mut shape, count) = (call.result_type().shape.clone(), call.result_type().count());
+        let layout = lead.map_or(Ok(Layout::plain(count)), |lead| self.layout(lead))?;
+        // Without broadcasting, any shape will do, and this one suits the layout.
+        if operands.iter().all(|(_, shape)| [1, count].contains(&shape.iter().product())) {
+            shape = layout.as_transpose().0;
+            for (_, own) in &mut operands {
+                *own =
+                    if own.iter().product::<usize>() == count { shape.clone() } else { vec![1; shape.len()] };
+            }
+        }
+        let mut order = layout.order(&shape).unwrap_or_else(|| (0..shape.len()).collect());
+        let varying = |axis: usize| operands.each_ref().map(|(_, own)| own[axis] > 1);
+        let runs_in = |order: &[usize]| runs(order.iter().map(|&axis| (shape[axis], varying(axis))));
+        // Axes that broadcast alike are brought together if they would otherwise need more than four.
+
+        if runs_in(&order).0.len() > 4 {
+            order.sort_by_key(|&axis| varying(axis));
+        }
+        let (extents, varies) = runs_in(&order);
+        let present = match lead.filter(|lead| self.forms.contains_key(lead)) {
+            Some(lead) => self.stored(lead).map(|stored| self.shape(stored))?,
+            None => engine_shape(&call.result_type().shape),
+        };
+        let folded = Folded::within(present, &extents).or_else(|| Folded::new(&extents, None));
+        let folded = folded.ok_or_else(|| invalid!("its operands broadcast along too many axes (R-RANK)"))?;
+        let mut tensors = [ValueId(0); N];
+        for (index, (value, own)) in operands.iter().enumerate() {
+            let extent = |axis: usize| {
+                folded.runs[axis].filter(|&run| varies[run][index]).map_or(1, |_| folded.shape[axis])
+            };
+            tensors[index] = match self.number(call, *value)? {
+                Some(number) => number,
+                None => self.arranged(*value, &Layout::ordered(own, &order), std::array::from_fn(extent))?,
+            };
+        }
+        let y = apply(self, tensors)?;
+        self.form(y, Layout::ordered(&shape, &order))
+    }
+
+    /// An operand as a scalar, if it is one constant number.
+    fn number(&mut self, call: &Call, value: ValueId) -> Result<Option<ValueId>> {
+        let Some(tensor) = call.function.constant(value).filter(|tensor| tensor.count() == 1) else {
+            return Ok(None);
+        };
+        let number = match call.op.kind.as_str() {
+            "real_div" | "floor_div" => super::to_fp16(&tensor.cast(DType::Fp32))?.to_f64()[0],
+            _ => self.knowledge.operand_number(call, tensor.to_f64()[0])?,
+        };
+        Ok(Some(self.scalar(number)))
     }
 }

@@ -42,11 +42,21 @@ impl Lowerer<'_, '_> {
                 operands.extend_from_slice(values);
             }
         }
-        let key = (kind.to_string(), operands);
+        self.once(kind.into(), &operands, |this| this.builder.op(kind, args))
+    }
+
+    /// Makes a value the first time that it is asked for under this name and these operands.
+    pub(super) fn once(
+        &mut self,
+        name: String,
+        operands: &[ValueId],
+        make: impl FnOnce(&mut Self) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        let key = (name, operands.to_vec());
         if let Some(&known) = self.made.get(&key) {
             return Ok(known);
         }
-        let result = self.builder.op(kind, args)?;
+        let result = make(self)?;
         self.made.insert(key, result);
         Ok(result)
     }
@@ -60,7 +70,9 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn unary(&mut self, kind: &str, x: ValueId) -> Result<ValueId> {
-        self.emit(kind, args![x = x])
+        let y = self.emit(kind, args![x = x])?;
+        self.unsigned.extend(matches!(kind, "abs" | "relu" | "exp" | "sqrt" | "sigmoid").then_some(y));
+        Ok(y)
     }
 
     pub(super) fn binary(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
@@ -77,7 +89,14 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn reshape(&mut self, x: ValueId, shape: [usize; 4]) -> Result<ValueId> {
-        if self.shape(x) == shape { Ok(x) } else { self.emit("reshape", args![x = x, shape = shape]) }
+        // A reshape can be a copy on the engine, so two in a row are one.
+        let source = self.made.get(&("reshaped from".into(), vec![x])).copied().unwrap_or(x);
+        if let Some(ready) = [x, source].into_iter().find(|&tensor| self.shape(tensor) == shape) {
+            return Ok(ready);
+        }
+        let reshaped = self.emit("reshape", args![x = source, shape = shape])?;
+        self.made.insert(("reshaped from".into(), vec![reshaped]), source);
+        Ok(reshaped)
     }
 
     /// Views `x` as `shape` and swaps the last two axes, the one transpose that is widely proven.
@@ -120,6 +139,10 @@ impl Lowerer<'_, '_> {
         } else {
             self.emit(kind, args![x = x, axes = [axis], keep_dims = true])
         }
+    }
+
+    pub(super) fn sum(&mut self, terms: &[ValueId]) -> Result<ValueId> {
+        terms[1..].iter().try_fold(terms[0], |sum, &term| self.binary("add", sum, term))
     }
 
     pub(super) fn product(

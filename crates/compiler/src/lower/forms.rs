@@ -1,13 +1,15 @@
-//! The two ways in which a portable value lies on the engine, conversions between them, and ports.
+//! The ways in which a portable value lies on the engine, and conversions between them.
 //!
 //! The host lays out a port as it copies, so an input arrives in whichever form is first asked for.
 
-use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, ensure, shape};
+use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, args};
 
-use super::{LANES, Lowerer};
-use crate::plan::{Binding, Named, View};
-use crate::rules::MAX_CHANNELS;
+use super::Lowerer;
+use super::layout::{Folded, Layout, engine_shape, factors, fits, inverse, permuted};
+use crate::plan::View;
+use crate::rules::MAX_EXTENT;
 
+/// Booleans and bytes are held as fp16 numbers, in the same forms.
 #[derive(Clone)]
 pub enum Form {
     /// The elements in their own order, in any shape of rank 4.
@@ -15,58 +17,41 @@ pub enum Form {
     /// The value as a matrix of `rows` rows, transposed into `[1, channels, 1, lanes]`, in one or more
     /// tiles of channels. The lanes past `rows` hold numbers that mean nothing.
     Channels { rows: usize, tiles: Vec<ValueId> },
+    /// The elements in some other order, in any shape of rank 4.
+    Permuted(ValueId, Layout),
 }
 
 impl Form {
     pub fn channels(rows: usize, tile: ValueId) -> Self {
         Self::Channels { rows, tiles: vec![tile] }
     }
+
+    /// The form of the result when each element is treated alone.
+    pub fn map(self, mut apply: impl FnMut(ValueId) -> Result<ValueId>) -> Result<Self> {
+        Ok(match self {
+            Self::Plain(x) => Self::Plain(apply(x)?),
+            Self::Permuted(x, layout) => Self::Permuted(apply(x)?, layout),
+            Self::Channels { rows, tiles } => {
+                Self::Channels { rows, tiles: tiles.into_iter().map(apply).collect::<Result<_>>()? }
+            }
+        })
+    }
 }
 
 /// A value's forms so far; the first is the one that it was made in.
 pub type Forms = Vec<Form>;
 
-pub fn lanes(rows: usize) -> usize {
-    rows.next_multiple_of(LANES)
-}
-
-/// A shape at rank 4, if only leading ones need adding or dropping.
-pub fn rank_four(shape: &[usize]) -> Result<[usize; 4]> {
-    let padded = shape::with_rank(shape, 4);
-    let (leading, last) = padded.split_last_chunk().expect("it has four axes or more");
-    ensure!(leading.iter().all(|&extent| extent == 1), "the proven forms have at most 4 axes");
-    Ok(*last)
-}
-
 impl Lowerer<'_, '_> {
-    /// The forms that a value has without any new copy by the host.
-    fn known_forms(&mut self, value: ValueId) -> Result<Forms> {
-        if !self.forms.contains_key(&value)
-            && let Some(bindings) = self.knowledge.exported.get(&value).cloned()
-        {
-            let port = |binding: &Binding| {
-                self.input(value, binding.view.clone(), rank_four(&binding.port.ty.shape)?)
-            };
-            let tiles = bindings.iter().map(port).collect::<Result<Vec<_>>>()?;
-            let form = match bindings[0].view {
-                View::Channels { rows, .. } => Form::Channels { rows, tiles },
-                _ => Form::Plain(tiles[0]),
-            };
-            self.forms.insert(value, vec![form]);
-        }
-        Ok(self.forms.get(&value).cloned().unwrap_or_default())
+    pub(super) fn lanes(&self, rows: usize) -> usize {
+        rows.next_multiple_of(self.knowledge.lane_multiple)
     }
 
     /// The rows of the channel-first form in which a value was made or is best brought in, if any.
     pub(super) fn natural_rows(&mut self, value: ValueId) -> Result<Option<usize>> {
         Ok(match self.known_forms(value)?.first() {
             Some(Form::Channels { rows, .. }) => Some(*rows),
-            Some(Form::Plain(_)) => None,
-            None => {
-                let is_wanted = self.knowledge.prefer_channels.contains(&value)
-                    && self.source().constant(value).is_none();
-                is_wanted.then(|| self.source().ty(value).rows())
-            }
+            Some(_) => None,
+            None => self.knowledge.prefers_channels(value).then(|| self.source().ty(value).rows()),
         })
     }
 
@@ -74,40 +59,137 @@ impl Lowerer<'_, '_> {
         match (self.known_forms(value)?.first(), self.natural_rows(value)?) {
             (Some(form), _) => Ok(form.clone()),
             (None, Some(rows)) => Ok(Form::channels(rows, self.channels(value, rows)?)),
-            (None, None) => Ok(Form::Plain(self.plain(value)?)),
+            (None, None) => {
+                Ok(Form::Plain(self.plain_as(value, engine_shape(&self.source().ty(value).shape))?))
+            }
         }
     }
 
-    /// The value in its own shape.
-    pub(super) fn plain(&mut self, value: ValueId) -> Result<ValueId> {
-        self.plain_as(value, rank_four(&self.source().ty(value).shape)?)
+    /// The order in which a value was made or is best brought in.
+    pub(super) fn layout(&mut self, value: ValueId) -> Result<Layout> {
+        let count = self.source().ty(value).count();
+        Ok(match (self.known_forms(value)?.first(), self.natural_rows(value)?) {
+            (Some(Form::Permuted(_, layout)), _) => layout.clone(),
+            (_, Some(rows)) => Layout::channels(rows, count / rows),
+            _ => Layout::plain(count),
+        })
+    }
+
+    /// The value in its [own layout](Self::layout), in one tensor without padding.
+    pub(super) fn stored(&mut self, value: ValueId) -> Result<ValueId> {
+        match self.any_form(value)? {
+            Form::Plain(x) | Form::Permuted(x, _) => Ok(x),
+            Form::Channels { rows, tiles } => self.join(&tiles, 1).and_then(|x| self.narrow(x, 3, 0, rows)),
+        }
+    }
+
+    /// The form of a tensor that holds a value in `layout`.
+    pub(super) fn form(&mut self, x: ValueId, layout: Layout) -> Result<Form> {
+        let count = self.builder.ty(x).count();
+        Ok(match layout.rows() {
+            _ if layout.is_plain() => Form::Plain(x),
+            Some(rows) if self.lanes(rows) == rows && fits([1, count / rows, 1, rows]) => {
+                Form::channels(rows, self.reshape(x, [1, count / rows, 1, rows])?)
+            }
+            _ => Form::Permuted(x, layout),
+        })
     }
 
     /// The value's elements, in their own order, in the given shape.
     pub(super) fn plain_as(&mut self, value: ValueId, shape: [usize; 4]) -> Result<ValueId> {
-        if let Some(tensor) = self.source().constant(value) {
-            return self.constant(tensor, shape);
+        self.arranged(value, &Layout::plain(shape.iter().product()), shape)
+    }
+
+    /// The value's elements in `layout`, in the given shape.
+    pub(super) fn arranged(&mut self, value: ValueId, layout: &Layout, shape: [usize; 4]) -> Result<ValueId> {
+        let (extents, order) = layout.as_transpose();
+        if self.knowledge.is_baked(value) {
+            return self.once(format!("{value:?} {layout:?} {shape:?}"), &[], |this| {
+                let halves = this.knowledge.halves(value)?;
+                let stored = if layout.is_plain() { halves } else { halves.reshape(extents).permute(&order) };
+                Ok(this.builder.tensor(stored.reshape(shape)))
+            });
         }
-        let plain = match self.known_forms(value)?.first() {
+        if self.known_forms(value)?.is_empty() {
+            let count = self.source().ty(value).count();
+            match layout.rows().filter(|&rows| fits([1, count / rows, 1, self.lanes(rows)])) {
+                Some(rows) if !self.knowledge.is_mask(value) => _ = self.channels(value, rows)?,
+                _ => {
+                    let view = if self.knowledge.is_mask(value) { View::Saturated } else { View::Plain };
+                    let shape = if layout.is_plain() { shape } else { engine_shape(&extents) };
+                    let port = self.input(value, view, shape)?;
+                    self.forms.insert(value, vec![Form::Plain(port)]);
+                }
+            }
+        }
+        let (x, present) = (self.stored(value)?, self.layout(value)?);
+        let x = self.rearrange(x, &present, layout)?;
+        self.reshape(x, shape)
+    }
+
+    /// Moves a tensor's elements from one layout to another.
+    pub(super) fn rearrange(&mut self, x: ValueId, from: &Layout, to: &Layout) -> Result<ValueId> {
+        let (extents, order) = to.as_transpose();
+        match from.transposed(&extents, &order) {
+            Some(relative) => self.straighten(x, &relative),
             None => {
-                let port = self.input(value, View::Plain, shape)?;
-                self.forms.insert(value, vec![Form::Plain(port)]);
-                port
+                let plain = self.straighten(x, from)?;
+                self.rearrange(plain, &Layout::plain(extents.iter().product()), to)
             }
-            Some(Form::Plain(plain)) => *plain,
-            Some(Form::Channels { rows, tiles }) => {
-                let joined = self.join(tiles, 1)?;
-                let used = self.narrow(joined, 3, 0, *rows)?;
-                self.swap(used, [1, 1, self.shape(used)[1], *rows])?
-            }
-        };
-        self.reshape(plain, shape)
+        }
+    }
+
+    /// Puts the elements of a tensor in `layout` into the value's own order.
+    fn straighten(&mut self, x: ValueId, layout: &Layout) -> Result<ValueId> {
+        if layout.is_plain() {
+            return Ok(x);
+        }
+        let (extents, order) = layout.as_transpose();
+        let pieces = |&extent: &usize| factors(extent).map_or(vec![extent], Vec::from);
+        let mut extents: Vec<_> = extents.iter().flat_map(pieces).collect();
+        let mut order = layout.order(&extents).unwrap_or(order);
+        if extents.len() <= 4 {
+            let added = 4 - extents.len();
+            extents.splice(..0, vec![1; added]);
+            order = (0..added).chain(order.iter().map(|axis| axis + added)).collect();
+            let x = self.reshape(x, permuted(&extents, &order).try_into().expect("it has four axes"))?;
+            return self.emit("transpose", args![x = x, perm = &inverse(&order)[..]]);
+        }
+        // Four axes suffice to move one digit past its neighbours. With the last one in place, the rest is smaller.
+        self.repaired("R-RANK", "it is done in steps of four axes");
+        let settled = (0..order.len()).rev().take_while(|&place| order[place] == place).count();
+        let target = order.len() - settled - 1;
+        let place = inverse(&order)[target];
+        let size = |places: &[usize]| permuted(&extents, places).iter().product::<usize>();
+        let groups =
+            [&order[..place], &order[place..=place], &order[place + 1..=target], &order[target + 1..]]
+                .map(size);
+        let x = self.exchange(x, groups)?;
+        order[place..=target].rotate_left(1);
+        self.straighten(x, &Layout::ordered(&extents, &order))
+    }
+
+    /// Views a tensor as four runs, and exchanges the middle two.
+    fn exchange(&mut self, x: ValueId, runs: [usize; 4]) -> Result<ValueId> {
+        let Folded { shape, runs } = Folded::new(&runs, None).expect("there are four runs");
+        let mut axes: Vec<_> = (0..4).filter(|&axis| runs[axis].is_some()).collect();
+        let places = axes.clone();
+        axes.sort_by_key(|&axis| runs[axis].map(|run| [0, 2, 1, 3][run]));
+        let mut perm = [0, 1, 2, 3];
+        places.into_iter().zip(axes).for_each(|(place, axis)| perm[place] = axis);
+        let x = self.reshape(x, shape)?;
+        self.emit("transpose", args![x = x, perm = perm])
+    }
+
+    /// Whether a value of so many rows can be [channel-first](Self::channels).
+    pub(super) fn has_room_for(&self, rows: usize) -> bool {
+        self.lanes(rows) <= MAX_EXTENT
     }
 
     /// The value as `[1, channels, 1, lanes]`, where each of `rows` rows is a lane.
     pub(super) fn channels(&mut self, value: ValueId, rows: usize) -> Result<ValueId> {
-        let channels = self.source().ty(value).count() / rows;
-        let shape = [1, channels, 1, lanes(rows)];
+        let (channels, lanes) = (self.source().ty(value).count() / rows, self.lanes(rows));
+        let shape = [1, channels, 1, lanes];
         let forms = self.known_forms(value)?;
         for form in &forms {
             match form {
@@ -117,76 +199,27 @@ impl Lowerer<'_, '_> {
                 _ => {}
             }
         }
-        let padding = Tensor::zeros(TensorType::new(DType::Fp16, [lanes(rows) - rows, channels]));
-        let result = if let Some(tensor) = self.source().constant(value) {
-            let padded = Tensor::concat(&[super::to_fp16(tensor)?.reshape([rows, channels]), padding], 0);
-            return self.constant(&padded.transpose(), shape);
-        } else if forms.is_empty() {
+        let padding = || Tensor::zeros(TensorType::new(DType::Fp16, [lanes - rows, channels]));
+        let result = if self.knowledge.is_baked(value) {
+            return self.once(format!("{value:?} {shape:?}"), &[], |this| {
+                let padded =
+                    Tensor::concat(&[this.knowledge.halves(value)?.reshape([rows, channels]), padding()], 0);
+                Ok(this.builder.tensor(padded.transpose().reshape(shape)))
+            });
+        } else if forms.is_empty() && !self.knowledge.is_mask(value) {
             self.input(value, View::Channels { rows, first_channel: 0 }, shape)?
+        } else if lanes == rows {
+            self.arranged(value, &Layout::channels(rows, channels), shape)?
+        } else if rows == 1 && self.is_vector(self.source().ty(value)) {
+            self.stand_up(value, lanes)?
         } else {
-            let mut parts = vec![self.plain_as(value, [1, rows, 1, channels])?];
-            if padding.count() > 0 {
-                parts.push(self.constant(&padding, [1, lanes(rows) - rows, 1, channels])?);
-            }
-            let padded = self.join(&parts, 1)?;
-            let swapped = self.swap(padded, [1, 1, lanes(rows), channels])?;
+            let padding = self.builder.tensor(padding().reshape([1, lanes - rows, 1, channels]));
+            let plain = self.plain_as(value, [1, rows, 1, channels])?;
+            let padded = self.join(&[plain, padding], 1)?;
+            let swapped = self.swap(padded, [1, 1, lanes, channels])?;
             self.reshape(swapped, shape)?
         };
         self.forms.entry(value).or_default().push(Form::channels(rows, result));
         Ok(result)
-    }
-
-    /// An input port that holds a view of a value. Ports are numbered, so their sorted and declared orders agree.
-    pub(super) fn input(&mut self, value: ValueId, view: View, shape: [usize; 4]) -> Result<ValueId> {
-        let value = Named::of(self.source(), value);
-        let is_derived = matches!(view, View::Placement | View::Mask { .. });
-        ensure!(is_derived || value.ty.dtype.is_float(), "the engine has no {} arithmetic", value.ty.dtype);
-        let is_same = |binding: &Binding| {
-            binding.value.name == value.name && binding.view == view && binding.port.ty.shape == shape
-        };
-        if let Some(index) = self.inputs.iter().position(is_same) {
-            return Ok(self.builder.function().body.inputs[index]);
-        }
-        let port =
-            Named { name: format!("in_{:03}", self.inputs.len()), ty: TensorType::new(DType::Fp16, shape) };
-        let input = self.builder.input(&port.name, port.ty.clone())?;
-        self.inputs.push(Binding { port, value, view });
-        Ok(input)
-    }
-
-    pub(super) fn output(&mut self, value: ValueId, view: View, mut result: ValueId) -> Result<()> {
-        // A port needs a computed value of its own.
-        if self.builder.is_port(result) || self.builder.function().constant(result).is_some() {
-            let one = self.scalar(1.0);
-            result = self.builder.op("mul", anekit_mil::args![x = result, y = one])?;
-        }
-        let port =
-            Named { name: format!("out_{:03}", self.outputs.len()), ty: self.builder.ty(result).clone() };
-        self.builder.output(&port.name, result)?;
-        self.outputs.push(Binding { port, value: Named::of(self.source(), value), view });
-        Ok(())
-    }
-
-    /// Returns a value in the form that it was made in.
-    pub(super) fn export(&mut self, value: ValueId) -> Result<Vec<Binding>> {
-        let first = self.outputs.len();
-        match self.any_form(value)? {
-            Form::Plain(mut plain) => {
-                // `[1, channels, 1, width]` is the proven shape for a port.
-                let ty = self.builder.ty(plain);
-                if ty.rows() <= MAX_CHANNELS {
-                    plain = self.reshape(plain, [1, ty.rows(), 1, ty.width()])?;
-                }
-                self.output(value, View::Plain, plain)?
-            }
-            Form::Channels { rows, tiles } => {
-                let mut first_channel = 0;
-                for tile in tiles {
-                    self.output(value, View::Channels { rows, first_channel }, tile)?;
-                    first_channel += self.shape(tile)[1];
-                }
-            }
-        }
-        Ok(self.outputs[first..].to_vec())
     }
 }

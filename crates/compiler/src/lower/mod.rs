@@ -5,69 +5,45 @@
 //! message becomes the reason for a host step.
 
 mod attention;
+mod axes;
+mod convolution;
 mod dynamic;
 mod elementwise;
 mod emit;
 mod forms;
+mod functions;
+mod kernel;
+mod knowledge;
+mod layout;
+mod linear;
+mod matmul;
+mod mixing;
 mod movement;
-mod products;
+mod norms;
+mod ports;
+mod quantized;
 mod range;
 mod record;
 mod reductions;
+mod vectors;
+mod windows;
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::ops::{Call, layout};
-use anekit_mil::{Builder, Context, Function, Op, Result, ValueId, bail, ensure};
+use anekit_mil::ops::layout::{is_reshape, is_slice};
+use anekit_mil::ops::{Call, resize};
+use anekit_mil::{Builder, Function, Op, Result, ValueId, bail, ensure};
 
 pub(crate) use emit::to_fp16;
 use forms::{Form, Forms};
-use range::Range;
+pub use knowledge::{Knowledge, Scores};
 use record::Record;
 
-use crate::PlanOptions;
 use crate::plan::{Binding, Repair, Trace};
-use crate::rules;
+use crate::{estimate, rules};
 
 /// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
 pub const LANES: usize = 64;
-
-/// What is known of a function's values, carried from one of its programs to the next.
-pub struct Knowledge<'a> {
-    source: &'a Function,
-    options: &'a PlanOptions,
-    /// Values that lead to an op which works channel-first, and so are best brought in that way.
-    prefer_channels: HashSet<ValueId>,
-    ranges: HashMap<ValueId, Range>,
-    /// How earlier programs returned their results. Reading one the same way needs no copy.
-    exported: HashMap<ValueId, Vec<Binding>>,
-}
-
-impl<'a> Knowledge<'a> {
-    pub fn new(source: &'a Function, options: &'a PlanOptions) -> Self {
-        let mut prefer_channels = HashSet::new();
-        for op in source.body.ops.iter().rev() {
-            let channel_first: &[&str] = match op.kind.as_str() {
-                "linear" | "rms_norm" | "layer_norm" | "norm_grad" => &["x", "gradient"],
-                "rope" | "attention" => &["x", "cos", "sin", "query", "key", "value"],
-                "matmul" if options.training && op.arg("y").is_some_and(|y| source.ty(y).rank() == 2) => {
-                    if Call::new(source, op).flag("transpose_x").is_ok_and(|transposed| transposed) {
-                        &["x", "y"]
-                    } else {
-                        &["x"]
-                    }
-                }
-                _ if !op.results.iter().any(|result| prefer_channels.contains(result)) => &[],
-                kind if elementwise::handles(kind) || layout::is_reshape(kind) || kind == "cast" => {
-                    &["x", "y", "gradient"]
-                }
-                _ => &[],
-            };
-            prefer_channels.extend(channel_first.iter().filter_map(|name| op.arg(name)));
-        }
-        Self { source, options, prefer_channels, ranges: HashMap::new(), exported: HashMap::new() }
-    }
-}
 
 pub struct Lowered {
     pub function: Function,
@@ -75,6 +51,13 @@ pub struct Lowered {
     pub outputs: Vec<Binding>,
     pub trace: Trace,
     pub repairs: Vec<Repair>,
+}
+
+/// Why some ops, each of which the engine takes alone, do not make a program together.
+pub struct Refusal {
+    /// The name of the first result of the op at fault, unless it is the program as a whole.
+    pub value: Option<String>,
+    pub reason: String,
 }
 
 struct Lowerer<'a, 'k> {
@@ -87,106 +70,167 @@ struct Lowerer<'a, 'k> {
     outputs: Vec<Binding>,
     /// Every largest magnitude taken so far.
     magnitudes: Vec<ValueId>,
-    /// Only shapes matter, so large weights are not prepared.
+    /// Tensors that hold no negative number.
+    unsigned: HashSet<ValueId>,
+    /// Only shapes matter, so weights are not read.
     is_trial: bool,
     record: Record<'a>,
 }
 
 /// Why an op cannot run on the engine, if it cannot.
 pub fn obstacle<'a>(knowledge: &mut Knowledge<'a>, op: &'a Op) -> Option<String> {
-    let chip = knowledge.options.chip;
-    let lowered = match Lowerer::new(knowledge, true).op_alone(op) {
-        Ok(lowered) => lowered,
-        Err(refusal) => return Some(refusal.to_string()),
-    };
-    rules::first_error(&lowered.function, chip)
+    let refusals = Lowerer::new(knowledge, true).program(&[op], &op.results).err()?;
+    refusals.into_iter().next().map(|refusal| refusal.reason)
 }
 
-/// Makes one program of ops that have no [`obstacle`].
-pub fn lower<'a>(knowledge: &mut Knowledge<'a>, ops: &[&'a Op], outputs: &[ValueId]) -> Result<Lowered> {
-    let source = knowledge.source;
-    let mut lowerer = Lowerer::new(knowledge, false);
-    for op in ops {
-        lowerer.op(op).at(|| source.describe(op))?;
-    }
-    for &output in outputs {
-        let bindings = lowerer.export(output)?;
-        lowerer.knowledge.exported.insert(output, bindings);
-    }
-    if lowerer.knowledge.options.training && !lowerer.magnitudes.is_empty() {
-        lowerer.export_peak(ops[0].results[0])?;
-    }
-    Ok(lowerer.finish())
+/// Makes one program that breaks no rule.
+pub fn lower<'a>(
+    knowledge: &mut Knowledge<'a>,
+    ops: &[&'a Op],
+    outputs: &[ValueId],
+) -> Result<Lowered, Vec<Refusal>> {
+    Lowerer::new(knowledge, false).program(ops, outputs)
 }
 
 impl<'a, 'k> Lowerer<'a, 'k> {
     fn new(knowledge: &'k mut Knowledge<'a>, is_trial: bool) -> Self {
-        let (forms, made, inputs, outputs, magnitudes, record) = Default::default();
-        Self {
-            knowledge,
-            builder: Builder::new("main"),
-            forms,
-            made,
-            inputs,
-            outputs,
-            magnitudes,
-            is_trial,
-            record,
-        }
+        let (forms, made, inputs, outputs, magnitudes, unsigned, record) = Default::default();
+        let builder = Builder::new("main");
+        Self { knowledge, builder, forms, made, inputs, outputs, magnitudes, unsigned, is_trial, record }
     }
 
     fn source(&self) -> &'a Function {
         self.knowledge.source
     }
 
-    fn op_alone(mut self, op: &'a Op) -> Result<Lowered> {
-        self.op(op)?;
-        self.export(op.results[0])?;
-        Ok(self.finish())
+    /// Goes on past an op that fails, as if the host had run it, so that one attempt finds them all.
+    fn program(mut self, ops: &[&'a Op], outputs: &[ValueId]) -> Result<Lowered, Vec<Refusal>> {
+        let source = self.source();
+        let refusal = |value: Option<&ValueId>, error: anekit_mil::Error| Refusal {
+            value: value.map(|&value| source[value].name.clone()),
+            reason: error.to_string(),
+        };
+        let mut refusals = Vec::new();
+        let mixings = mixing::find(self.knowledge, ops, outputs);
+        let absorbed: HashSet<_> =
+            mixings.values().flat_map(|mixing| &mixing.absorbed).map(|op| op.results[0]).collect();
+        for &op in ops.iter().filter(|op| !op.results.iter().any(|result| absorbed.contains(result))) {
+            self.serve(op);
+            refusals.extend(self.op(op, &mixings).err().map(|error| refusal(op.results.first(), error)));
+        }
+        for output in outputs.iter().filter(|_| refusals.is_empty()) {
+            self.serve(self.knowledge.maker(*output).expect("an output is an op's result"));
+            let bindings = self.export(*output).map_err(|error| vec![refusal(Some(output), error)])?;
+            if !self.is_trial {
+                self.knowledge.exported.insert(*output, bindings);
+            }
+        }
+        if !refusals.is_empty() {
+            return Err(refusals);
+        } else if self.knowledge.options.training && !self.magnitudes.is_empty() {
+            self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
+        }
+        self.finish()
     }
 
-    fn op(&mut self, op: &'a Op) -> Result<()> {
-        self.serve(op);
+    fn op(&mut self, op: &'a Op, mixings: &HashMap<ValueId, mixing::Mixing>) -> Result<()> {
         let call = &Call::new(self.source(), op);
-        let result = call.result_type();
-        ensure!(result.dtype.is_float(), "the engine has no {} arithmetic", result.dtype);
         let is_empty = |value| call.function.ty(value).count() == 0;
-        ensure!(!op.operands().any(is_empty) && result.count() > 0, "no dimension may be 0 (R-ZERO-DIM)");
-        let form: Form = match op.kind.as_str() {
+        let kind = op.kind.as_str();
+        ensure!(op.results.len() == 1 && op.blocks.is_empty(), "the engine has no {kind} (R-OP)");
+        ensure!(
+            !is_empty(op.results[0]) && (kind == "concat" || !op.operands().any(is_empty)),
+            "no dimension may be 0 (R-ZERO-DIM)"
+        );
+        self.lay_down(op)?;
+        let form: Form = match kind {
             "linear" => self.linear(call)?,
-            "matmul" => self.matmul(call)?,
+            "matmul" => match mixings.get(&op.results[0]) {
+                Some(mixing) => self.mixing(call, mixing)?,
+                None => self.matmul(call)?,
+            },
             "conv" => self.conv(call)?,
+            "conv_transpose" => self.conv_transpose(call)?,
+            "max_pool" | "avg_pool" => self.pool(call)?,
             "rope" => self.rope(call)?,
             "attention" => self.attention(call)?,
             "rms_norm" | "layer_norm" => self.norm(call)?,
             "norm_grad" => self.norm_grad(call)?,
             "softmax" => self.softmax(call)?,
-            "reduce_sum" | "reduce_mean" | "reduce_max" | "reduce_min" => self.reduction(call)?,
+            "cumsum" => self.cumsum(call)?,
             "transpose" => self.transpose(call)?,
             "concat" => self.concat(call)?,
-            kind if layout::is_slice(kind) => self.slice(call)?,
-            // Everything is fp16 here, and a form does not depend on the value's shape.
-            kind if layout::is_reshape(kind) || kind == "cast" => self.any_form(call.id("x")?)?,
-            kind if elementwise::handles(kind) => self.elementwise(call)?,
-            kind @ ("gather" | "scatter") => bail!("the engine has no {kind}"),
+            "gather" => self.gather(call)?,
+            "pad" => self.pad(call)?,
+            "tile" => self.tile(call)?,
+            "slice_update" => self.slice_update(call)?,
+            "quantize" => self.quantize(call)?,
+            "dequantize" => self.dequantize(call)?,
+            _ if is_slice(kind) => self.slice(call)?,
+            // A form does not depend on the value's shape.
+            _ if is_reshape(kind) => self.any_form(call.id("x")?)?,
+            _ if resize::is_resize(kind) => self.resize(call)?,
+            _ if reductions::handles(kind) => self.reduction(call)?,
+            _ if functions::handles(kind) => self.function(call)?,
+            _ if elementwise::handles(kind) => self.elementwise(call)?,
             "cross_entropy" | "cross_entropy_grad" => {
                 bail!("the loss is taken in fp32, from integer targets")
             }
-            kind => bail!("no form of {kind} is known to be right on the engine"),
+            "resample" | "unfold" | "unfold_grad" | "pool_grad" => {
+                bail!("no form of {kind} is known to be right on the engine")
+            }
+            _ => bail!("the engine has no {kind} (R-OP)"),
         };
+        ports::check_type(call.result_type().dtype)?;
+        if call.result_type().rank() > 5 {
+            self.repaired("R-RANK", "its axes are folded into four");
+        }
+        self.knowledge.pass_on_range(call);
         self.forms.insert(op.results[0], vec![form]);
         Ok(())
     }
 
-    fn finish(self) -> Lowered {
-        let function = crate::passes::prune(self.builder.function());
-        let (trace, repairs) = (self.trace(&function), self.record.repairs);
-        Lowered {
-            function: emit::with_name_attributes(function),
-            inputs: self.inputs,
-            outputs: self.outputs,
-            trace,
-            repairs,
+    /// Calls `lower` with the choice for which the estimator expects the least time. The first wins a tie.
+    fn cheapest<T: Copy, const N: usize>(
+        &mut self,
+        choices: &[T],
+        operands: [ValueId; N],
+        lower: impl Fn(&mut Lowerer, [ValueId; N], T) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        let mut best = (f64::INFINITY, choices[0]);
+        for &choice in choices.iter().filter(|_| choices.len() > 1 && !self.is_trial) {
+            let (chip, types) =
+                (self.knowledge.options.chip, operands.map(|operand| self.builder.ty(operand).clone()));
+            let mut trial = Lowerer::new(self.knowledge, true);
+            let mut inputs = operands;
+            for (index, ty) in types.into_iter().enumerate() {
+                inputs[index] = trial.builder.input(&format!("in_{index}"), ty)?;
+            }
+            let result = lower(&mut trial, inputs, choice)?;
+            trial.builder.output("out", result)?;
+            let function = crate::passes::prune(trial.builder.function());
+            let ms = estimate::engine_ms(&function, &function.computations().collect::<Vec<_>>(), chip);
+            if ms < best.0 {
+                best = (ms, choice);
+            }
         }
+        lower(self, operands, best.1)
+    }
+
+    fn finish(self) -> Result<Lowered, Vec<Refusal>> {
+        let function = crate::passes::prune(self.builder.function());
+        let trace = self.trace(&function);
+        let mut errors = rules::errors(&function, self.knowledge.options.chip).into_iter().peekable();
+        if errors.peek().is_some() {
+            let served: HashMap<_, _> =
+                function.computations().map(|op| op.results[0]).zip(&trace.ops).collect();
+            let refusal = |finding: rules::Finding| Refusal {
+                value: finding.value.and_then(|value| Some(served.get(&value)?.value.clone())),
+                reason: format!("{} ({})", finding.rule.statement, finding.rule.id),
+            };
+            return Err(errors.map(refusal).collect());
+        }
+        let (function, repairs) = (emit::with_name_attributes(function), self.record.repairs);
+        Ok(Lowered { function, inputs: self.inputs, outputs: self.outputs, trace, repairs })
     }
 }

@@ -1,66 +1,170 @@
-//! Transposes, slices and joins.
+//! Ops that move elements: transposes, slices, joins, tiles and padding.
 
+use anekit_mil::ops::movement::Pad;
 use anekit_mil::ops::{Call, layout};
-use anekit_mil::{Result, args, ensure};
+use anekit_mil::{Result, ValueId, ensure, shape};
 
 use super::Lowerer;
-use super::forms::{Form, lanes, rank_four};
-use crate::rules::SLICE_SATURATION;
+use super::axes::Placed;
+use super::forms::Form;
+use super::layout::{Layout, engine_shape, permuted};
 
 impl Lowerer<'_, '_> {
+    /// Only notes the new order. The elements move when an op needs them to, which often none does.
     pub(super) fn transpose(&mut self, call: &Call) -> Result<Form> {
-        let order = layout::permutation(call)?;
-        ensure!(order.len() <= 4, "the proven forms have at most 4 axes");
-        let added = 4 - order.len();
-        let perm: Vec<_> = (0..added).chain(order.iter().map(|axis| axis + added)).collect();
-        let (source, [items, planes, rows, columns]) = (call.id("x")?, rank_four(&call.ty("x")?.shape)?);
-        // A channel-first matrix is already its own transpose, and the other way round.
-        if perm == [0, 1, 3, 2] && items * planes == 1 {
-            if self.natural_rows(source)? == Some(rows) {
-                let padded = self.channels(source, rows)?;
-                return Ok(Form::Plain(self.narrow(padded, 3, 0, rows)?));
-            } else if lanes(columns) == columns {
-                return Ok(Form::channels(columns, self.plain_as(source, [1, rows, 1, columns])?));
+        let (source, shape, permutation) = (call.id("x")?, &call.ty("x")?.shape, layout::permutation(call)?);
+        let (mut x, present) = (self.stored(source)?, self.layout(source)?);
+        let transposed = match present.transposed(shape, &permutation) {
+            Some(transposed) => transposed,
+            None => {
+                let plain = Layout::plain(call.result_type().count());
+                x = self.rearrange(x, &present, &plain)?;
+                plain.transposed(shape, &permutation).expect("a plain value has every shape")
             }
+        };
+        self.form(x, transposed)
+    }
+
+    /// The elements of `value` at the given indices, for the axes that have any.
+    fn select_indices(&mut self, value: ValueId, choices: Vec<(usize, Vec<usize>)>) -> Result<Form> {
+        let ty = self.source().ty(value);
+        if let [(axis, indices)] = &choices[..]
+            && axis + 1 == ty.rank()
+            && self.natural_rows(value)? == Some(ty.rows())
+        {
+            let x = self.channels(value, ty.rows())?;
+            return Ok(Form::channels(ty.rows(), self.pick(x, 1, indices)?));
         }
-        let x = self.plain(source)?;
-        Ok(Form::Plain(self.emit("transpose", args![x = x, perm = &perm[..]])?))
+        let mut x = self.placed(value, &ty.shape)?;
+        for (axis, indices) in choices {
+            x = self.take(x, axis, &indices)?;
+        }
+        self.form_of(x)
     }
 
     pub(super) fn slice(&mut self, call: &Call) -> Result<Form> {
-        let (source, ty, spans) = (call.id("x")?, call.ty("x")?, layout::spans(call)?);
-        ensure!(spans.iter().all(|span| span.step == 1 || span.length == 1), "it has a stride");
-        if let Some((last, outer)) = spans.split_last()
-            && outer.iter().zip(&ty.shape).all(|(span, &extent)| span.length == extent)
-            && self.natural_rows(source)? == Some(ty.rows())
-        {
-            let x = self.channels(source, ty.rows())?;
-            return Ok(Form::channels(ty.rows(), self.narrow(x, 1, last.start, last.length)?));
-        }
-        let mut x = self.plain(source)?;
-        for (axis, span) in (0..4).rev().zip(spans.iter().rev()) {
-            if axis == 3 && span.start > 0 && SLICE_SATURATION.applies_to(self.knowledge.options.chip) {
-                x = self.swap(x, self.shape(x))?;
-                x = self.narrow(x, 2, span.start, span.length)?;
-                x = self.swap(x, self.shape(x))?;
-            } else {
-                x = self.narrow(x, axis, span.start, span.length)?;
-            }
-        }
-        Ok(Form::Plain(x))
+        let (shape, spans) = (&call.ty("x")?.shape, layout::spans(call)?);
+        let indices = |span: &layout::Span| {
+            (0..span.length).map(|place| span.start.wrapping_add_signed(span.step * place as isize)).collect()
+        };
+        let changed =
+            spans.iter().enumerate().filter(|(axis, span)| span.length < shape[*axis] || span.step < 0);
+        self.select_indices(call.id("x")?, changed.map(|(axis, span)| (axis, indices(span))).collect())
+    }
+
+    pub(super) fn gather(&mut self, call: &Call) -> Result<Form> {
+        let is_fixed = call.function.constant(call.id("indices")?).is_some();
+        ensure!(is_fixed && call.integer_or("batch_dims", 0)? == 0, "the engine has no gather");
+        let axis = shape::axis(call.integer_or("axis", 0)?, call.ty("x")?.rank())?;
+        let (extent, indices) = (call.ty("x")?.shape[axis] as i64, call.integers("indices")?);
+        ensure!(indices.iter().all(|index| (-extent..extent).contains(index)), "an index is out of range");
+        self.repaired("R-OP", "its indices are constants, so it is made of slices");
+        let indices = indices.into_iter().map(|index| index.rem_euclid(extent) as usize).collect();
+        self.select_indices(call.id("x")?, vec![(axis, indices)])
+    }
+
+    pub(super) fn tile(&mut self, call: &Call) -> Result<Form> {
+        let shape = &call.result_type().shape;
+        let x = self.placed(call.id("x")?, &shape::with_rank(&call.ty("x")?.shape, shape.len()))?;
+        self.tiled(x, shape).and_then(|tiled| self.form_of(tiled))
     }
 
     pub(super) fn concat(&mut self, call: &Call) -> Result<Form> {
-        ensure!(!call.flag("interleave")?, "it interleaves");
         let (parts, result) = (call.op.list("values"), call.result_type());
-        let from_end = result.rank() - layout::concat_axis(call)?;
-        ensure!(from_end <= 4, "the proven forms have at most 4 axes");
-        if from_end == 1 && self.natural_rows(parts[0])? == Some(result.rows()) {
+        let (mut axis, mut shape) = (layout::concat_axis(call)?, result.shape.clone());
+        // Interleaving joins the parts on a new axis after the given one.
+        let interleaves = call.flag("interleave")?;
+        if interleaves {
+            shape.splice(axis..=axis, [shape[axis] / parts.len(), parts.len()]);
+            axis += 1;
+        }
+        let count = |part: ValueId| call.function.ty(part).count();
+        let parts: Vec<_> = parts.iter().copied().filter(|&part| count(part) > 0).collect();
+        let lead = *parts
+            .iter()
+            .rev()
+            .max_by_key(|&&part| (!self.knowledge.is_baked(part), count(part)))
+            .expect("it is not empty");
+        if !interleaves && axis + 1 == shape.len() && self.natural_rows(lead)? == Some(result.rows()) {
             let parts =
                 parts.iter().map(|&part| self.channels(part, result.rows())).collect::<Result<Vec<_>>>()?;
             return Ok(Form::channels(result.rows(), self.join(&parts, 1)?));
         }
-        let parts = parts.iter().map(|&part| self.plain(part)).collect::<Result<Vec<_>>>()?;
-        Ok(Form::Plain(self.join(&parts, 4 - from_end)?))
+        let shape_of = |part| {
+            let mut own = shape.clone();
+            own[axis] = count(part) / (result.count() / shape[axis]);
+            own
+        };
+        let placed = self.placed(lead, &shape_of(lead))?;
+        let (tensor, along) = self.expose(&placed, axis)?;
+        let mut tensors = Vec::new();
+        for &part in &parts {
+            let (own, mut stored) = (shape_of(part), self.shape(tensor));
+            stored[along] = own[axis];
+            tensors.push(self.arranged(part, &Layout::ordered(&own, &placed.order), stored)?);
+        }
+        let joined = self.join(&tensors, along)?;
+        self.form_of(placed.with(joined, axis, shape[axis]))
+    }
+
+    pub(super) fn pad(&mut self, call: &Call) -> Result<Form> {
+        let (shape, pad) = (&call.ty("x")?.shape, Pad::of(call)?);
+        let mut x = self.placed(call.id("x")?, shape)?;
+        for (axis, &margins) in pad.margins.iter().enumerate().filter(|(_, margins)| **margins != [0, 0]) {
+            x = match pad.sources(axis, shape[axis]).collect::<Option<Vec<_>>>() {
+                Some(indices) => {
+                    if self.knowledge.options.chip.generation() == 1 {
+                        self.repaired("R-PAD", "its margins are made of slices");
+                    }
+                    self.take(x, axis, &indices)?
+                }
+                None => {
+                    let (tensor, along) = self.expose(&x, axis)?;
+                    let padded = self.margins(
+                        tensor,
+                        along,
+                        margins,
+                        self.knowledge.operand_number(call, pad.value)?,
+                    )?;
+                    x.with(padded, axis, call.result_type().shape[axis])
+                }
+            };
+        }
+        self.form_of(x)
+    }
+
+    /// Joins the update with what lies round it, one axis at a time.
+    pub(super) fn slice_update(&mut self, call: &Call) -> Result<Form> {
+        let (shape, spans) = (&call.ty("x")?.shape, layout::spans(call)?);
+        ensure!(
+            spans.iter().all(|span| span.step == 1 || span.length == 1),
+            "the engine has no strided update"
+        );
+        self.repaired("R-OP", "it is made of slices and joins");
+        let lengths: Vec<_> = spans.iter().map(|span| span.length).collect();
+        let mut whole = self.placed(call.id("x")?, shape)?;
+        // Each frame is the last with one more axis cut down to the update's extent.
+        let mut frames = Vec::new();
+        for (axis, span) in spans.iter().enumerate().filter(|(axis, span)| span.length < shape[*axis]) {
+            frames.push((axis, span, whole.clone()));
+            whole = self.take(whole, axis, &(span.start..span.start + span.length).collect::<Vec<_>>())?;
+        }
+        let stored = engine_shape(&permuted(&lengths, &whole.order));
+        let mut updated =
+            Placed { tensor: self.arranged(call.id("update")?, &whole.layout(), stored)?, ..whole };
+        for (axis, span, frame) in frames.into_iter().rev() {
+            let (tensor, along) = self.expose(&frame, axis)?;
+            let (mut stored, end) = (self.shape(tensor), span.start + span.length);
+            stored[along] = span.length;
+            let mut parts = vec![self.reshape(updated.tensor, stored)?];
+            if span.start > 0 {
+                parts.insert(0, self.cut(tensor, along, 0, span.start)?);
+            }
+            if end < shape[axis] {
+                parts.push(self.cut(tensor, along, end, shape[axis] - end)?);
+            }
+            updated = Placed { tensor: self.join(&parts, along)?, ..frame };
+        }
+        self.form_of(updated)
     }
 }

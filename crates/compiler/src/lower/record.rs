@@ -52,9 +52,10 @@ impl<'a> Lowerer<'a, '_> {
                 let (tiles, rows) = match form {
                     Form::Plain(tensor) => (vec![*tensor], None),
                     Form::Channels { rows, tiles } => (tiles.clone(), Some(*rows)),
+                    Form::Permuted(..) => return None,
                 };
                 let tiles: Vec<_> = tiles.iter().map(|&tile| built[tile].name.clone()).collect();
-                let saturates = false;
+                let saturates = self.knowledge.scores.all.contains(&value);
                 let is_kept = tiles.iter().all(|tile| computed.contains(tile));
                 is_kept.then(|| Tap { value: Named::of(source, value), tiles, rows, saturates })
             })

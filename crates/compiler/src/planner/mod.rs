@@ -1,16 +1,20 @@
 //! Makes plans: places each op, cuts the graph into steps, and lowers the engine's steps to programs.
 
 mod partition;
+mod placement;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::Source;
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, Function, Op, Program, Result, ValueId, ensure, text};
+use anekit_mil::{Context, Function, Op, Program, Result, ValueId, ensure, invalid, text};
 
-use crate::lower::{self, Knowledge};
+use self::partition::Part;
+use self::placement::Placement;
+use crate::calibration::Calibration;
+use crate::lower::{self, Knowledge, Refusal};
 use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, Served, Step, Trace, View};
 use crate::{Chip, passes, rules};
 
@@ -31,11 +35,13 @@ pub struct PlanOptions {
     /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
     pub training: bool,
     pub vetoes: Vec<Veto>,
+    /// What sample data showed, for fixed scales in place of those taken at run time.
+    pub calibration: Option<Arc<Calibration>>,
 }
 
 impl PlanOptions {
     pub fn new(chip: Chip) -> Self {
-        let (force_engine, outputs_are_logits, training, vetoes) = Default::default();
+        let (force_engine, outputs_are_logits, training, vetoes, calibration) = Default::default();
         Self {
             chip,
             layers_per_program: None,
@@ -44,6 +50,7 @@ impl PlanOptions {
             outputs_are_logits,
             training,
             vetoes,
+            calibration,
         }
     }
 }
@@ -52,34 +59,40 @@ impl PlanOptions {
 pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
     let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
     for function in functions {
-        let mut entry = entry(function);
         let mut knowledge = Knowledge::new(function, options);
-        for part in partition::partition(function, &mut knowledge, options)? {
-            let macs = macs(function, part.ops.iter().copied());
-            let step = match part.host_reasons {
-                Some(reasons) => {
-                    entry.host_macs += macs;
-                    plan.add_host_step(function, &part.ops, &part.outputs, reasons)
+        let mut placement = Placement::new(function, &mut knowledge, options)?;
+        let mut cuts = HashSet::new();
+        // An op can fail beside others though it passed alone, for its weights or the layout that it is given.
+        // Each round moves at least one op to the host or halves a program, so the rounds end.
+        loop {
+            if !options.force_engine {
+                placement.drop_islands(&knowledge);
+            }
+            knowledge.restart();
+            let mut attempt = plan.clone();
+            let parts = partition::partition(&placement, &knowledge, &cuts);
+            let refused = attempt.add_entry(function, &mut knowledge, parts);
+            if refused.is_empty() {
+                plan = attempt;
+                break;
+            }
+            let mut reasons = HashMap::new();
+            for (ops, refusals) in refused {
+                let has_culprit = refusals.iter().any(|refusal| refusal.value.is_some());
+                if !has_culprit && ops.len() > 1 {
+                    cuts.insert(ops[ops.len() / 2].results[0]);
+                    continue;
                 }
-                None => {
-                    entry.engine_macs += macs;
-                    let lowered = lower::lower(&mut knowledge, &part.ops, &part.outputs)?;
-                    rules::enforce(&lowered.function, options.chip)?;
-                    let program = plan.add_program(Program::new(vec![lowered.function]));
-                    plan.sources.resize(plan.programs.len(), Vec::new());
-                    plan.sources[program].push(run(function, plan.entries.len(), &part.ops));
-                    entry.repairs.extend(lowered.repairs);
-                    Step::Engine {
-                        program,
-                        inputs: lowered.inputs,
-                        outputs: lowered.outputs,
-                        trace: lowered.trace,
-                    }
+                for Refusal { value, reason } in
+                    refusals.into_iter().filter(|refusal| refusal.value.is_some() == has_culprit)
+                {
+                    reasons
+                        .entry(value.unwrap_or_else(|| function[ops[0].results[0]].name.clone()))
+                        .or_insert(reason);
                 }
-            };
-            entry.steps.push(step);
+            }
+            placement.refuse(reasons)?;
         }
-        plan.entries.push(entry);
     }
     Ok(plan)
 }
@@ -91,21 +104,17 @@ pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) ->
     let used: HashSet<_> = ops.iter().flat_map(|op| op.operands()).collect();
     let outputs: Vec<_> =
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
-    let lowered = lower::lower(&mut Knowledge::new(function, options), &ops, &outputs)?;
+    let lowered = lower::lower(&mut Knowledge::new(function, options), &ops, &outputs)
+        .map_err(|refusals| invalid!("{}", refusals[0].reason))?;
     let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
     let program = plan.add_program(Program::new(vec![lowered.function]));
     Ok(plan.programs.swap_remove(program))
 }
 
-fn run(function: &Function, entry: usize, ops: &[&Op]) -> Run {
-    let members: HashSet<_> = ops.iter().map(|&op| std::ptr::from_ref(op)).collect();
-    let all = function.body.ops.iter().enumerate();
+fn run(indices: &HashMap<ValueId, usize>, entry: usize, ops: &[&Op]) -> Run {
     Run {
         entry,
-        ops: all
-            .filter(|(_, op)| members.contains(&std::ptr::from_ref(*op)))
-            .map(|(index, _)| index)
-            .collect(),
+        ops: ops.iter().map(|op| indices[&op.results[0]]).collect(),
         layers: ops.iter().filter_map(|op| op.origin.layer).collect::<HashSet<_>>().len(),
     }
 }
@@ -165,15 +174,60 @@ fn macs<'a>(function: &Function, ops: impl Iterator<Item = &'a Op>) -> u64 {
 }
 
 impl Plan {
+    /// Adds a step for each part, and returns the parts that make no program, with the reasons.
+    fn add_entry<'a>(
+        &mut self,
+        function: &'a Function,
+        knowledge: &mut Knowledge<'a>,
+        parts: Vec<Part<'a>>,
+    ) -> Vec<(Vec<&'a Op>, Vec<Refusal>)> {
+        let (mut entry, mut refused) = (entry(function), Vec::new());
+        let results = function
+            .body
+            .ops
+            .iter()
+            .enumerate()
+            .filter_map(|(index, op)| Some((*op.results.first()?, index)));
+        let indices: HashMap<_, _> = results.collect();
+        for Part { ops, outputs, host_reasons } in parts {
+            let macs = macs(function, ops.iter().copied());
+            if let Some(reasons) = host_reasons {
+                entry.host_macs += macs;
+                entry.steps.push(self.add_host_step(function, knowledge, &ops, &outputs, reasons));
+                continue;
+            }
+            match lower::lower(knowledge, &ops, &outputs) {
+                Ok(lower::Lowered { function, inputs, outputs, trace, repairs }) => {
+                    let program = self.add_program(Program::new(vec![function]));
+                    self.sources.resize(self.programs.len(), Vec::new());
+                    self.sources[program].push(run(&indices, self.entries.len(), &ops));
+                    entry.engine_macs += macs;
+                    entry.repairs.extend(repairs);
+                    entry.steps.push(Step::Engine { program, inputs, outputs, trace });
+                }
+                Err(refusals) => refused.push((ops, refusals)),
+            }
+        }
+        self.entries.push(entry);
+        refused
+    }
     fn add_host_step(
         &mut self,
         function: &Function,
+        knowledge: &Knowledge,
         ops: &[&Op],
         outputs: &[ValueId],
         reasons: Vec<String>,
     ) -> Step {
         let name = format!("host_{}", self.host_functions.len());
-        self.host_functions.push(Function { name, ..passes::extract(function, &[], ops, outputs) });
+        let mut seen = HashSet::new();
+        let baked = ops
+            .iter()
+            .flat_map(|op| op.operands())
+            .filter(|&value| knowledge.is_baked(value) && seen.insert(value));
+        let with_weights: Vec<_> =
+            baked.filter_map(|value| knowledge.maker(value)).chain(ops.iter().copied()).collect();
+        self.host_functions.push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
         let describe = |(op, reason): (&&Op, String)| {
             let name = op.origin.scope.as_deref().unwrap_or(&function[op.results[0]].name).to_string();
             HostOp { name, op: op.kind.clone(), reason }

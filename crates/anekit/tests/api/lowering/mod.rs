@@ -1,10 +1,49 @@
 //! Random graphs: what lowering emits, run on `sim`, against the portable graph on `cpu`.
 
+mod calibrated;
+mod forms;
+mod spatial;
+
 use anekit::{DType, Graph, Model, Result, Tensor, TrainOptions, Trainer, Value};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
-use crate::{cpu, sim};
+/// These graphs are so small that a second thread would only wait.
+fn cpu() -> anekit::Options {
+    crate::cpu().threads(1)
+}
+
+fn sim(chip: &str) -> anekit::Options {
+    crate::sim(chip).threads(1)
+}
+
+const CHIPS: [&str; 5] = ["m1", "m2", "m3", "m4", "m5"];
+/// The worst error allowed in any element, as a share of the output's largest magnitude or of 1 if that is larger.
+const BOUND: f32 = 0.02;
+
+fn integers(numbers: &[usize]) -> anekit::Operand {
+    numbers.iter().map(|&number| number as i32).collect::<Vec<_>>().into()
+}
+
+/// Runs a graph as one program of the engine's, with nothing on the host, and compares it with `cpu`.
+fn assert_agrees(graph: &Graph, inputs: &[(&str, Tensor)], chip: &str, bound: f32, case: &str) {
+    let context = || format!("{case} on {chip}:\n{}", graph.to_mil());
+    let expected = Model::from_graph(graph, &cpu()).unwrap().run(inputs).unwrap();
+    let mut model =
+        Model::from_graph(graph, &sim(chip)).unwrap_or_else(|error| panic!("{error}: {}", context()));
+    let entry = model.plan().unwrap().entries[0].clone();
+    assert!(entry.dispatches == 1 && entry.host_ops.is_empty(), "{entry:?}: {}", context());
+    for ((name, actual), (_, expected)) in model.run(inputs).unwrap().iter().zip(expected.iter()) {
+        assert_eq!((actual.shape(), actual.dtype()), (expected.shape(), expected.dtype()), "{}", context());
+        let (actual, expected) = (actual.to_f32(), expected.to_f32());
+        let allowed = bound * expected.iter().fold(1f32, |largest, x| largest.max(x.abs()));
+        let wrong = actual
+            .iter()
+            .zip(&expected)
+            .find(|(actual, expected)| (*actual - *expected).abs().total_cmp(&allowed).is_gt());
+        assert!(wrong.is_none(), "`{name}` has {wrong:?}: {}", context());
+    }
+}
 
 struct Case {
     graph: Graph,
@@ -14,14 +53,18 @@ struct Case {
 }
 
 impl Case {
-    /// A chain of ops on an input plus a parameter. Returns the value at each link.
-    fn chain(seed: u64) -> Result<(Self, Vec<Value>)> {
-        let mut case = Self {
+    fn new(seed: u64) -> Self {
+        Self {
             graph: Graph::new(),
             inputs: Vec::new(),
             random: SeedableRng::seed_from_u64(seed),
             parameters: 0,
-        };
+        }
+    }
+
+    /// A chain of ops on an input plus a parameter. Returns the value at each link.
+    fn chain(seed: u64) -> Result<(Self, Vec<Value>)> {
+        let mut case = Self::new(seed);
         let shape = case.pick(&[&[7][..], &[1, 31], &[65, 8], &[2, 3, 16], &[2, 4, 3, 5]]);
         let (input, offset) = (case.input(shape)?, case.parameter(shape, 0.5)?);
         let mut values = vec![case.graph.add(input, offset)?];
@@ -68,8 +111,6 @@ impl Case {
         let shape = self.graph.shape(x)?.to_vec();
         let (rank, width, outputs) = (shape.len(), shape[shape.len() - 1], self.pick(&[1, 5, 33]));
         let (axis, reach) = (self.random.random_range(0..rank), (width as f32).sqrt().recip());
-        let integers =
-            |numbers: &[usize]| numbers.iter().map(|&number| number as i32).collect::<Vec<_>>().into();
         let (kind, mut arguments) = match self.random.random_range(0..15) {
             0 | 1 => (
                 "linear",
@@ -151,24 +192,7 @@ fn sim_stays_close_to_cpu() -> Result<()> {
         let (mut case, values) = Case::chain(seed)?;
         case.graph.output("middle", values[3])?;
         case.graph.output("last", values[6])?;
-        let inputs = case.batch();
-        let expected = Model::from_graph(&case.graph, &cpu())?.run(&inputs)?;
-        let mut model = Model::from_graph(&case.graph, &sim(["m1", "m4"][seed as usize % 2]))
-            .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-        let on_host = &model.plan().unwrap().entries[0].host_ops;
-        assert!(
-            on_host.iter().all(|op| op.op == "softplus" || op.reason.contains("R-KERNEL-H")),
-            "seed {seed}: {on_host:?}"
-        );
-        for ((name, actual), (_, expected)) in model.run(&inputs)?.iter().zip(expected.iter()) {
-            assert_eq!(actual.shape(), expected.shape());
-            let (actual, expected) = (actual.to_f32(), expected.to_f32());
-            let bound = 0.02 * expected.iter().fold(1f32, |largest, x| largest.max(x.abs()));
-            assert!(
-                actual.iter().zip(&expected).all(|(actual, expected)| (actual - expected).abs() < bound),
-                "seed {seed}, {name}"
-            );
-        }
+        assert_agrees(&case.graph, &case.batch(), CHIPS[seed as usize % 5], BOUND, &format!("seed {seed}"));
     }
     Ok(())
 }

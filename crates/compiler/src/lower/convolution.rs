@@ -1,0 +1,267 @@
+//! Convolutions of every kind, as plain ones whose kernels every chip takes.
+
+use anekit_mil::ops::Call;
+use anekit_mil::ops::convolution::{Conv, Window};
+use anekit_mil::{Result, Tensor, ValueId, args};
+
+use super::Lowerer;
+use super::forms::Form;
+use super::kernel::Kernel;
+use super::layout::Layout;
+use super::linear::point;
+use crate::estimate::is_in_notch;
+
+/// The height and width of the largest kernel that every chip takes.
+const LARGEST_KERNEL: [usize; 2] = [29, 13];
+
+impl Lowerer<'_, '_> {
+    pub(super) fn conv(&mut self, call: &Call) -> Result<Form> {
+        let conv @ Conv { batch, groups, height, width, .. } = Conv::of(call)?;
+        let shape = [groups * conv.group_outputs, conv.group_inputs, height.size, width.size];
+        let kernel = self.kernel(call.id("weight")?, shape)?;
+        let x =
+            self.plain_as(call.id("x")?, [batch, groups * conv.group_inputs, height.input, width.input])?;
+        let y = self.scaled_conv(call, x, &kernel, [height, width], groups)?;
+        if call.has("bias") && self.knowledge.options.chip.generation() == 4 {
+            self.repaired("R-CONV-BIAS", "its bias is a following add");
+        }
+        Ok(Form::Plain(self.add_bias(call, y, 1, 0)?))
+    }
+
+    /// Each phase of a stride is a plain convolution by some of the taps, so all are made at once and interleaved.
+    pub(super) fn conv_transpose(&mut self, call: &Call) -> Result<Form> {
+        // In the adjoint, a window's input is this op's output.
+        let adjoint @ Conv { batch, groups, height, width, .. } = Conv::of_transposed(call)?;
+        let (inputs, outputs) = (adjoint.group_outputs, adjoint.group_inputs);
+        let kernel = self.kernel(call.id("weight")?, [groups * inputs, outputs, height.size, width.size])?;
+        let kernel = kernel.expanded().within_outputs((groups, height, width), true, |weights| {
+            let [down, across] = [height, width].map(|window| window.reach().div_ceil(window.stride));
+            let spread = phases(&phases(weights, 3, width), 2, height);
+            let split = [groups, inputs, outputs, height.stride, down, width.stride, across];
+            let by_phase = spread.reshape(split).permute(&[0, 2, 3, 5, 1, 4, 6]);
+            by_phase.reshape([groups * outputs * height.stride * width.stride, inputs, down, across])
+        });
+        let plain = |adjoint: Window| {
+            let size = adjoint.reach().div_ceil(adjoint.stride);
+            let skipped = (adjoint.pad_before / adjoint.stride).min(size - 1);
+            let end = (adjoint.pad_before + adjoint.input)
+                .div_ceil(adjoint.stride)
+                .max(adjoint.output)
+                .max(skipped + 1);
+            let (pad_before, pad_after) = (size - 1 - skipped, end - adjoint.output);
+            let window =
+                Window { output: end - skipped, size, pad_before, pad_after, ..point(adjoint.output) };
+            (window, adjoint.pad_before - skipped * adjoint.stride)
+        };
+        let [(down, top), (across, left)] = [height, width].map(plain);
+        let x = self.plain_as(call.id("x")?, [batch, groups * inputs, down.input, across.input])?;
+        let y = self.scaled_conv(call, x, &kernel, [down, across], groups)?;
+        let interleaved = [batch * groups * outputs, down.output, height.stride, across.output, width.stride];
+        let y = self.rearrange(
+            y,
+            &Layout::ordered(&interleaved, &[0, 2, 4, 1, 3]),
+            &Layout::plain(interleaved.iter().product()),
+        )?;
+        let y = self.reshape(
+            y,
+            [batch, groups * outputs, down.output * height.stride, across.output * width.stride],
+        )?;
+        let y = self.cut(y, 2, top, height.input).and_then(|y| self.cut(y, 3, left, width.input))?;
+        Ok(Form::Plain(self.add_bias(call, y, 1, 0)?))
+    }
+
+    fn scaled_conv(
+        &mut self,
+        call: &Call,
+        x: ValueId,
+        kernel: &Kernel,
+        windows: [Window; 2],
+        groups: usize,
+    ) -> Result<ValueId> {
+        // Positions that meet in one sum must share their divisor.
+        let axes: &[usize] = if windows.iter().all(Window::is_pointwise) { &[1] } else { &[1, 2, 3] };
+        let input = self.bounded(call, x, kernel, axes)?;
+        let sums = self.convolve(input.x, kernel, input.scaling.scale, windows, groups)?;
+        self.restore(sums, input.scaling.scale, &input.divisors)
+    }
+
+    /// Convolves by a kernel of any size, times `scale`.
+    pub(super) fn convolve(
+        &mut self,
+        mut x: ValueId,
+        kernel: &Kernel,
+        scale: f64,
+        mut windows: [Window; 2],
+        groups: usize,
+    ) -> Result<ValueId> {
+        let oversized = (0..2).find(|&axis| windows[axis].size > LARGEST_KERNEL[axis]);
+        let overhangs = windows[0].size > windows[0].input && self.knowledge.options.chip.generation() == 1;
+        if oversized.is_none() && !overhangs {
+            return self.split_by_cost(x, kernel, scale, windows, groups);
+        }
+        let rule = if oversized == Some(1) { "R-KERNEL-W" } else { "R-KERNEL-H" };
+        for (axis, window) in windows.iter_mut().enumerate() {
+            x = self.margins(x, axis + 2, [window.pad_before, window.pad_after], 0.0)?;
+            *window = Window { input: self.shape(x)[axis + 2], pad_before: 0, pad_after: 0, ..*window };
+        }
+        let Some(axis) = oversized else {
+            self.repaired(rule, "its input is padded first");
+            return self.convolve(x, kernel, scale, windows, groups);
+        };
+        if can_fold(windows[axis]) {
+            self.repaired(rule, "the phases of its stride become channels, which leaves a small kernel");
+            return self.fold_strides(x, kernel, scale, windows, groups);
+        }
+        self.repaired(rule, "it is a sum of convolutions by parts of its kernel");
+        let (whole, mut parts) = (windows[axis], Vec::new());
+        let most = whole.size.div_ceil(whole.size.div_ceil(LARGEST_KERNEL[axis]));
+        for first in (0..whole.size).step_by(most) {
+            let part = Window { size: most.min(whole.size - first), ..whole };
+            windows[axis] = Window { input: (part.output - 1) * part.stride + part.reach(), ..part };
+            let seen = self.cut(x, axis + 2, first * whole.dilation, windows[axis].input)?;
+            parts.push(self.convolve(
+                seen,
+                &kernel.narrow(axis + 2, first, part.size),
+                scale,
+                windows,
+                groups,
+            )?);
+        }
+        self.sum(&parts)
+    }
+
+    /// Moves each phase of a stride into channels of its own. Patches, whose stride is their size, leave a 1x1 kernel.
+    fn fold_strides(
+        &mut self,
+        mut x: ValueId,
+        kernel: &Kernel,
+        scale: f64,
+        mut windows: [Window; 2],
+        groups: usize,
+    ) -> Result<ValueId> {
+        let phases = windows.map(|window| if can_fold(window) { window.stride } else { 1 });
+        for (axis, window) in windows.iter_mut().enumerate().filter(|(_, window)| can_fold(**window)) {
+            let size = window.size.div_ceil(window.stride);
+            let (input, present) = (window.output + size - 1, window.input);
+            x = self.narrow(x, axis + 2, 0, present.min(input * window.stride))?;
+            x = self.margins(x, axis + 2, [0, (input * window.stride).saturating_sub(present)], 0.0)?;
+            *window = Window { input, size, stride: 1, ..*window };
+        }
+        let ([batch, channels, ..], [height, width]) = (self.shape(x), windows);
+        let split = [batch * channels, height.input, phases[0], width.input, phases[1]];
+        let x = self.rearrange(
+            x,
+            &Layout::plain(split.iter().product()),
+            &Layout::ordered(&split, &[0, 2, 4, 1, 3]),
+        )?;
+        let x = self.reshape(x, [batch, channels * phases[0] * phases[1], height.input, width.input])?;
+        let ([outputs, inputs, ..], padded) =
+            (kernel.shape, [height.size * phases[0], width.size * phases[1]]);
+        let kernel = kernel.within_outputs(phases, padded != kernel.shape[2..], |weights| {
+            let weights = extended(&extended(weights, 2, padded[0]), 3, padded[1]);
+            let split = weights.reshape([outputs, inputs, height.size, phases[0], width.size, phases[1]]);
+            split.permute(&[0, 1, 3, 5, 2, 4]).reshape([
+                outputs,
+                inputs * phases[0] * phases[1],
+                height.size,
+                width.size,
+            ])
+        });
+        self.convolve(x, &kernel, scale, windows, groups)
+    }
+
+    /// Some sizes of weight stream at a third of the speed, and are better taken in parts along their inputs.
+    fn split_by_cost(
+        &mut self,
+        x: ValueId,
+        kernel: &Kernel,
+        scale: f64,
+        windows: [Window; 2],
+        groups: usize,
+    ) -> Result<ValueId> {
+        let can_split = groups == 1 && is_in_notch(kernel.shape[0], kernel.depth());
+        let lower = |this: &mut Lowerer, [x]: [ValueId; 1], parts: usize| {
+            let inputs = kernel.shape[1];
+            let most = inputs.div_ceil(parts).next_multiple_of(64);
+            let mut sums = Vec::new();
+            for first in (0..inputs).step_by(most) {
+                let length = most.min(inputs - first);
+                let seen = this.narrow(x, 1, first, length * groups)?;
+                let weight = this.bake(&kernel.narrow(1, first, length), scale)?;
+                sums.push(this.native_conv(seen, weight, windows, groups)?);
+            }
+            this.sum(&sums)
+        };
+        self.cheapest(if can_split { &[1, 2, 3, 5] } else { &[1] }, [x], lower)
+    }
+
+    fn native_conv(
+        &mut self,
+        x: ValueId,
+        weight: ValueId,
+        [height, width]: [Window; 2],
+        groups: usize,
+    ) -> Result<ValueId> {
+        let pad = [height.pad_before, height.pad_after, width.pad_before, width.pad_after];
+        let arguments = args![
+            strides = [height.stride, width.stride],
+            pad_type = if pad == [0; 4] { "valid" } else { "custom" },
+            pad = pad,
+            dilations = [height.dilation, width.dilation],
+            groups = groups,
+            x = x,
+            weight = weight
+        ];
+        self.emit("conv", arguments)
+    }
+}
+
+fn can_fold(window: Window) -> bool {
+    window.stride > 1 && window.dilation == 1 && window.size > 1
+}
+
+/// Adds zeros to the end of an axis.
+fn extended(tensor: &Tensor, axis: usize, extent: usize) -> Tensor {
+    let mut shape = tensor.shape().to_vec();
+    shape[axis] = extent - shape[axis];
+    match shape[axis] {
+        0 => tensor.clone(),
+        _ => Tensor::concat(&[tensor.clone(), Tensor::zeros(tensor.ty().with_shape(shape))], axis),
+    }
+}
+
+/// Lays out the taps on an axis of a transposed convolution's weights phase by phase, the last tap first.
+fn phases(weights: &Tensor, axis: usize, window: Window) -> Tensor {
+    let (size, zero) = (window.reach().div_ceil(window.stride), window.size);
+    let padded = extended(weights, axis, zero + 1);
+    let tap = |index: usize| {
+        let offset = index / size + (size - 1 - index % size) * window.stride;
+        let tap =
+            if offset.is_multiple_of(window.dilation) { zero.min(offset / window.dilation) } else { zero };
+        padded.narrow(axis, tap, 1)
+    };
+    Tensor::concat(&(0..window.stride * size).map(tap).collect::<Vec<_>>(), axis)
+}
+
+#[cfg(test)]
+mod tests {
+    use anekit_mil::{Builder, DType, TensorType};
+
+    use super::*;
+    use crate::{PlanOptions, plan};
+
+    #[test]
+    fn a_weight_in_the_notch_is_split_on_the_chips_that_have_one() -> Result<()> {
+        let mut builder = Builder::new("main");
+        let x = builder.input("x", TensorType::new(DType::Fp16, [1, 2048]))?;
+        let y = builder
+            .op("linear", args![x = x, weight = Tensor::zeros(TensorType::new(DType::Fp16, [4096, 2048]))])?;
+        builder.output("y", y)?;
+        let functions = [builder.finish()];
+        for (chip, parts) in [("m4", 2), ("m5", 1)] {
+            let plan = plan(&functions, &PlanOptions::new(chip.parse()?))?;
+            assert_eq!(plan.programs[0].text.matches("conv(").count(), parts, "{chip}");
+        }
+        Ok(())
+    }
+}

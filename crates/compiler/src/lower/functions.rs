@@ -1,0 +1,228 @@
+//! Functions of one value, spelt out where the engine's own op is missing, contested or wrong.
+
+use std::f64::consts::{FRAC_PI_2, LN_2, PI, TAU};
+
+use anekit_mil::ops::Call;
+use anekit_mil::ops::activation::leak;
+use anekit_mil::ops::elementwise::bounds;
+use anekit_mil::ops::training::Activation;
+use anekit_mil::{DType, Result, ValueId, args, bail, ensure, f16};
+
+use super::Lowerer;
+use super::forms::Form;
+
+const NATIVE: &[&str] =
+    &["abs", "relu", "exp", "sqrt", "erf", "sigmoid", "tanh", "sign", "floor", "ceil", "round"];
+const SPELT_OUT: &[&str] = &[
+    "atan",
+    "cast",
+    "clip",
+    "cos",
+    "exp2",
+    "gelu",
+    "inverse",
+    "leaky_relu",
+    "log",
+    "logical_not",
+    "rsqrt",
+    "silu",
+    "sin",
+    "softplus",
+    "softsign",
+    "square",
+];
+
+pub fn handles(kind: &str) -> bool {
+    NATIVE.contains(&kind) || SPELT_OUT.contains(&kind)
+}
+
+impl Lowerer<'_, '_> {
+    pub(super) fn function(&mut self, call: &Call) -> Result<Form> {
+        let (x, dtype) = (call.id("x")?, call.result_type().dtype);
+        ensure!(dtype.is_float() || dtype == DType::Bool, "the engine has no {dtype} arithmetic (R-DTYPE)");
+        self.any_form(x)?.map(|x| self.apply(call, x))
+    }
+
+    fn apply(&mut self, call: &Call, x: ValueId) -> Result<ValueId> {
+        match call.op.kind.as_str() {
+            "cast" if call.result_type().dtype == DType::Bool && call.ty("x")?.dtype != DType::Bool => {
+                let zero = self.scalar(0.0);
+                self.compare("not_equal", x, zero)
+            }
+            "cast" => Ok(x),
+            "logical_not" => self.scale(x, -1.0).and_then(|negated| self.with_scalar("add", negated, 1.0)),
+            "square" => {
+                if self.knowledge.options.chip.generation() == 5 {
+                    self.repaired("R-SQUARE", "it is a product of the operand with itself");
+                }
+                self.power(x, 2.0)
+            }
+            "rsqrt" => {
+                self.repaired("R-RSQRT", "it is a power of -0.5");
+                self.guarded(call, x, 1e-12).and_then(|x| self.power(x, -0.5))
+            }
+            "inverse" => self.guarded(call, x, 1e-4).and_then(|x| self.power(x, -1.0)),
+            // The engine's logarithm of 0 is -45440, whatever epsilon was lost in fp16.
+            "log" => {
+                let epsilon = call.number_or("epsilon", 1e-45)?;
+                let guarded =
+                    if f16::from_f64(epsilon) == f16::ZERO { x } else { self.guarded(call, x, epsilon)? };
+                let log = self.unary("log", guarded)?;
+                if epsilon > 0.0 { self.with_scalar("maximum", log, epsilon.ln()) } else { Ok(log) }
+            }
+            "exp2" => self.scale(x, LN_2).and_then(|x| self.unary("exp", x)),
+            "clip" => bounds(call).and_then(|(low, high)| self.clamp(call, x, low, high)),
+            "leaky_relu" => {
+                let alpha = self.scalar(self.knowledge.operand_number(call, leak(call)?)?);
+                self.emit("leaky_relu", args![x = x, alpha = alpha])
+            }
+            "softplus" => {
+                self.repaired(
+                    "N-LUT",
+                    "it is relu(x) + softplus(-|x|), since the engine's own gives 0 above 10.4",
+                );
+                let below = self.unary("abs", x).and_then(|size| self.scale(size, -1.0))?;
+                let (line, bend) = (self.unary("relu", x)?, self.unary("softplus", below)?);
+                self.binary("add", line, bend)
+            }
+            "softsign" => {
+                let divisor = self.unary("abs", x).and_then(|size| self.with_scalar("add", size, 1.0))?;
+                self.binary("real_div", x, divisor)
+            }
+            // The tanh form is within 5e-4 of the exact GELU, a tenth of the error of the engine's own table.
+            "silu" | "gelu" => {
+                self.repaired("R-GELU", "it is spelt out with tanh");
+                let tanh = self.gate(x, Activation::of(call)?.gate().expect("both are gated"))?;
+                let (half, gate) = (self.scale(x, 0.5)?, self.with_scalar("add", tanh, 1.0)?);
+                self.binary("mul", half, gate)
+            }
+            "sin" | "cos" => self.wave(x, call.op.kind == "cos"),
+            "atan" => self.arctangent(x),
+            kind => self.unary(kind, x),
+        }
+    }
+
+    fn guarded(&mut self, call: &Call, x: ValueId, default: f64) -> Result<ValueId> {
+        let epsilon = self.knowledge.operand_number(call, call.number_or("epsilon", default)?)?;
+        if epsilon == 0.0 { Ok(x) } else { self.with_scalar("add", x, epsilon) }
+    }
+
+    /// A bound beyond the range of fp16 is no bound.
+    pub(super) fn clamp(&mut self, call: &Call, mut x: ValueId, low: f64, high: f64) -> Result<ValueId> {
+        if low == 0.0 {
+            x = self.unary("relu", x)?;
+        } else if low >= f16::MIN.into() {
+            x = self.with_scalar("maximum", x, self.knowledge.operand_number(call, low)?)?;
+        }
+        if high <= f16::MAX.into() {
+            x = self.with_scalar("minimum", x, self.knowledge.operand_number(call, high)?)?;
+        }
+        Ok(x)
+    }
+
+    pub(super) fn power(&mut self, x: ValueId, exponent: f64) -> Result<ValueId> {
+        match exponent {
+            0.5 => self.unary("sqrt", x),
+            0.0 => self.binary("sub", x, x).and_then(|zero| self.with_scalar("add", zero, 1.0)),
+            1.0 => Ok(x),
+            // Nobody has reported what the engine's `pow` makes of a negative base.
+            -64.0..0.0 if exponent.fract() == 0.0 => {
+                let one = self.scalar(1.0);
+                self.binary("real_div", one, x).and_then(|inverse| self.power(inverse, -exponent))
+            }
+            0.0..=64.0 if exponent.fract() == 0.0 => {
+                let root = self.power(x, (exponent / 2.0).floor())?;
+                let even = self.binary("mul", root, root)?;
+                if exponent % 2.0 == 0.0 { Ok(even) } else { self.binary("mul", even, x) }
+            }
+            -64.0..=64.0 => self.with_scalar("pow", x, exponent),
+            _ => bail!("a power of {exponent} magnifies the rounding of fp16 too much"),
+        }
+    }
+
+    /// `x` times a polynomial in its square, whose coefficients are given from the constant term up.
+    fn odd_polynomial(&mut self, x: ValueId, coefficients: &[f64]) -> Result<ValueId> {
+        let square = self.binary("mul", x, x)?;
+        let (&last, rest) = coefficients.split_last().expect("there are coefficients");
+        let mut sum = self.scalar(last);
+        for &coefficient in rest.iter().rev() {
+            sum = self
+                .binary("mul", square, sum)
+                .and_then(|term| self.with_scalar("add", term, coefficient))?;
+        }
+        self.binary("mul", x, sum)
+    }
+
+    /// Two chips have no sine, and the tables of the others are off by up to 0.12.
+    fn wave(&mut self, x: ValueId, is_cosine: bool) -> Result<ValueId> {
+        let rule = if self.knowledge.options.chip.generation() < 3 { "R-TRIG" } else { "N-LUT" };
+        self.repaired(rule, "it is a polynomial");
+        let mut angle = x;
+        // The first pass leaves a few turns of a large angle. Each is taken off in parts whose multiples are exact.
+        for _ in 0..2 {
+            let turns = self.scale(angle, TAU.recip()).and_then(|turns| self.unary("round", turns))?;
+            for part in [4.0, 2.0, 0.25, 0.03125, TAU - 6.28125] {
+                angle = self.scale(turns, part).and_then(|whole| self.binary("sub", angle, whole))?;
+            }
+        }
+        let subtract_from = |this: &mut Self, number: f64, x| {
+            let rounded = f16::from_f64(number).to_f64();
+            let first = this.scalar(rounded);
+            this.binary("sub", first, x).and_then(|rest| this.with_scalar("add", rest, number - rounded))
+        };
+        let folded = if is_cosine {
+            self.unary("abs", angle).and_then(|size| subtract_from(self, FRAC_PI_2, size))?
+        } else {
+            let (above, below) = (subtract_from(self, PI, angle)?, subtract_from(self, -PI, angle)?);
+            self.binary("minimum", angle, above).and_then(|folded| self.binary("maximum", folded, below))?
+        };
+        self.odd_polynomial(folded, &[1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5220.0])
+    }
+
+    /// The series of Abramowitz and Stegun (4.4.49) within 1, and the complement of that of the inverse beyond.
+    fn arctangent(&mut self, x: ValueId) -> Result<ValueId> {
+        self.repaired("N-LUT", "it is a polynomial");
+        let (size, one, right_angle) = (self.unary("abs", x)?, self.scalar(1.0), self.scalar(FRAC_PI_2));
+        let within = self.power(size, -1.0).and_then(|inverse| self.binary("minimum", size, inverse))?;
+        let near = self.odd_polynomial(within, &[0.999866, -0.3302995, 0.180141, -0.085133, 0.0208351])?;
+        let (far, is_far) = (self.binary("sub", right_angle, near)?, self.binary("greater", size, one)?);
+        let angle = self.emit("select", args![cond = is_far, a = far, b = near])?;
+        self.unary("sign", x).and_then(|sign| self.binary("mul", angle, sign))
+    }
+
+    /// `2 * sigmoid(linear * x + cubic * x^3) - 1`, through tanh, whose table has a quarter of the error.
+    fn gate(&mut self, x: ValueId, [linear, cubic]: [f64; 2]) -> Result<ValueId> {
+        let half = self.scale(x, 0.5)?;
+        let argument = if cubic == 0.0 {
+            self.scale(half, linear)?
+        } else {
+            // A square that overflows is harmless: tanh gives 1 in magnitude long before.
+            let square = self.binary("mul", x, x)?;
+            let slope = self.scale(square, cubic)?;
+            let slope = self.with_scalar("add", slope, linear)?;
+            self.binary("mul", half, slope)?
+        };
+        self.unary("tanh", argument)
+    }
+
+    /// The derivative of the activation that an `activation_grad` names.
+    pub(super) fn slope(&mut self, call: &Call, x: ValueId) -> Result<ValueId> {
+        let Some(gate @ [linear, cubic]) = Activation::of(call)?.gate() else {
+            // Even the least positive fp16 number is 1 after these two steps.
+            let positive = self.unary("relu", x)?;
+            let large = self.scale(positive, 4096.0).and_then(|x| self.scale(x, 4096.0))?;
+            return self.with_scalar("minimum", large, 1.0);
+        };
+        // With t the tanh and z its sigmoid's argument, the slope is (1 + t) / 2 * (1 + x * z' * (1 - t) / 2).
+        let tanh = self.gate(x, gate)?;
+        let (open, shut) = (self.with_scalar("add", tanh, 1.0)?, self.with_scalar("sub", tanh, 1.0)?);
+        let bell = self.binary("mul", open, shut).and_then(|bell| self.binary("mul", bell, x))?;
+        let mut steepness = self.scalar(-linear / 2.0);
+        if cubic != 0.0 {
+            let term = self.binary("mul", x, x).and_then(|square| self.scale(square, -1.5 * cubic))?;
+            steepness = self.binary("add", term, steepness)?;
+        }
+        let twice = self.binary("mul", bell, steepness).and_then(|bump| self.binary("add", open, bump))?;
+        self.scale(twice, 0.5)
+    }
+}

@@ -1,0 +1,143 @@
+//! Products with constant weights, scaled to suit the engine's fixed-point sums.
+
+use anekit_mil::ops::Call;
+use anekit_mil::ops::convolution::Window;
+use anekit_mil::{Result, ValueId};
+
+use super::Lowerer;
+use super::dynamic::COLUMN_TOTAL;
+use super::forms::Form;
+use super::kernel::{Kernel, Scaling};
+use super::layout::{Layout, factors};
+use super::range::{Range, step_noise};
+use crate::calibration::HEADROOM;
+use crate::rules::MAX_EXTENT;
+
+/// With int8 weights, a larger activation becomes infinite (R-INT8-RANGE).
+const LARGEST_BESIDE_INT8: f64 = 4094.0;
+/// Half the distance between neighbouring fp16 numbers, relative to their size.
+const ROUNDING: f64 = 1.0 / 2048.0;
+
+/// The input of a product, and the scale under which none of its sums can overflow.
+pub struct Bounded {
+    pub x: ValueId,
+    pub scaling: Scaling,
+    /// What the input was divided by at run time.
+    pub divisors: Vec<ValueId>,
+}
+
+impl Lowerer<'_, '_> {
+    pub(super) fn linear(&mut self, call: &Call) -> Result<Form> {
+        let (weight, ty) = (call.id("weight")?, call.ty("weight")?);
+        if self.knowledge.is_baked(weight) {
+            let kernel = self.kernel(weight, [ty.rows(), ty.width(), 1, 1])?;
+            return self.dense(call, kernel);
+        }
+        let product = self.by_runtime_weight(call.id("x")?, weight, true)?;
+        let (true, Form::Channels { rows, tiles }) = (call.has("bias"), &product) else { return Ok(product) };
+        let joined = self.join(tiles, 1)?;
+        Ok(Form::channels(*rows, self.add_bias(call, joined, 1, 0)?))
+    }
+
+    /// `x` times a constant matrix, as 1x1 convolutions over tiles of its outputs.
+    pub(super) fn dense(&mut self, call: &Call, kernel: Kernel) -> Result<Form> {
+        let (source, result, rows) = (call.id("x")?, call.op.results[0], call.ty("x")?.rows());
+        let [outputs, inputs, ..] = kernel.shape;
+        let plane = factors(rows).filter(|_| !self.has_room_for(rows));
+        let is_vector = self.is_vector(call.ty("x")?) && outputs <= MAX_EXTENT;
+        let x = match plane {
+            Some([height, width]) => {
+                self.arranged(source, &Layout::channels(rows, inputs), [1, inputs, height, width])?
+            }
+            None if is_vector => self.plain_as(source, [1, 1, 1, inputs])?,
+            None => self.channels(source, rows)?,
+        };
+        let bias = call.op.arg("bias").map(|bias| call.function.constant(bias));
+        let are_logits =
+            self.knowledge.options.outputs_are_logits && self.source().body.outputs.contains(&result);
+        let kernel =
+            if are_logits && !self.is_trial && bias != Some(None) { kernel.centred() } else { kernel };
+        let input = self.bounded(call, x, &kernel, &[if is_vector { 3 } else { 1 }])?;
+        if input.divisors.is_empty() && bias != Some(None) {
+            let largest_bias =
+                bias.flatten().iter().flat_map(|bias| bias.to_f64()).map(f64::abs).fold(0.0, f64::max);
+            self.knowledge.ranges.insert(result, Range::AtMost(input.scaling.worst_sum + largest_bias));
+        }
+        let x = if is_vector { self.reshape(input.x, [1, inputs, 1, 1])? } else { input.x };
+        let [.., height, width] = self.shape(x);
+        let mut tiles = Vec::new();
+        for first in (0..outputs).step_by(MAX_EXTENT) {
+            let tile = kernel.narrow(0, first, MAX_EXTENT.min(outputs - first));
+            let sums = self.convolve(x, &tile, input.scaling.scale, [height, width].map(point), 1)?;
+            let sums = if is_vector { self.reshape(sums, [1, 1, 1, outputs])? } else { sums };
+            let y = self.restore(sums, input.scaling.scale, &input.divisors)?;
+            tiles.push(self.add_bias(call, y, if is_vector { 3 } else { 1 }, first)?);
+        }
+        match plane {
+            Some(_) => self.join(&tiles, 1).and_then(|y| self.form(y, Layout::channels(rows, outputs))),
+            None if is_vector => Ok(Form::Plain(tiles[0])),
+            None => Ok(Form::Channels { rows, tiles }),
+        }
+    }
+
+    /// Bounds the tensor that holds the op's `x`: by what is known of it, or else by dividing it at run time by
+    /// its largest magnitude along `axes`.
+    pub(super) fn bounded(
+        &mut self,
+        call: &Call,
+        x: ValueId,
+        kernel: &Kernel,
+        axes: &[usize],
+    ) -> Result<Bounded> {
+        self.repaired("R-MAC-RANGE", "it is scaled so that no sum overflows and small products count");
+        if kernel.is_int8() {
+            self.repaired("R-INT8-RANGE", "its input is kept below 4094");
+        }
+        let is_allowed = |range: &Range| !kernel.is_int8() || range.largest() <= LARGEST_BESIDE_INT8;
+        let is_by_row = !call.op.kind.starts_with("conv");
+        let known = self.knowledge.ranges.get(&call.id("x")?);
+        let known = known.filter(|range| matches!(range, Range::Near(_)) || (is_by_row && range.is_by_row()));
+        let fixed =
+            known.filter(|range| is_allowed(range)).and_then(|range| self.scaling(kernel, range).ok());
+        let calibrated = || {
+            let [input, result] =
+                [call.id("x").ok()?, call.op.results[0]].map(|value| self.knowledge.observed(value));
+            let range = Some(Range::Near(HEADROOM * input?.peak)).filter(is_allowed)?;
+            let scaling = self.scaling(kernel, &range).ok()?;
+            (step_noise(kernel.depth(), scaling.scale) <= ROUNDING * result?.typical).then_some(scaling)
+        };
+        if let Some(scaling) = fixed.or_else(calibrated) {
+            return Ok(Bounded { x, scaling, divisors: Vec::new() });
+        }
+        let ((x, divisors), range) = match self.knowledge.options.training && is_by_row {
+            true => (self.spread(x)?, Range::TotalAtMost(COLUMN_TOTAL)),
+            false => (self.normalise(x, axes).map(|(x, divisor)| (x, vec![divisor]))?, Range::AtMost(1.0)),
+        };
+        Ok(Bounded { x, scaling: self.scaling(kernel, &range)?, divisors })
+    }
+
+    /// Adds the op's bias, which `conv` itself may not have, to a tile of its outputs, which lie along `axis`.
+    pub(super) fn add_bias(&mut self, call: &Call, y: ValueId, axis: usize, first: usize) -> Result<ValueId> {
+        let Some(bias) = call.op.arg("bias") else { return Ok(y) };
+        let (count, channels) = (call.function.ty(bias).count(), self.shape(y)[axis]);
+        let along = |extent| std::array::from_fn(|other| if other == axis { extent } else { 1 });
+        let bias = match call.function.constant(bias) {
+            Some(tensor) => self.once(format!("{bias:?} from {first} along {axis}"), &[], |this| {
+                // A bias too small for fp16 changes nothing, so it is no reason to refuse the op.
+                let part = tensor.narrow(0, first, channels);
+                let is_small = part.to_f32().iter().all(|number| number.abs() < 1.0);
+                let part = if is_small { part.cast(anekit_mil::DType::Fp16) } else { super::to_fp16(&part)? };
+                Ok(this.builder.tensor(part.reshape(along(channels))))
+            })?,
+            None => {
+                self.plain_as(bias, along(count)).and_then(|all| self.narrow(all, axis, first, channels))?
+            }
+        };
+        self.binary("add", y, bias)
+    }
+}
+
+/// The window of a kernel that sees one position.
+pub fn point(extent: usize) -> Window {
+    Window { input: extent, output: extent, size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 }
+}

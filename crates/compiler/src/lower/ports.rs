@@ -1,0 +1,98 @@
+//! A program's inputs and outputs.
+
+use anekit_mil::{DType, Result, TensorType, ValueId, args, ensure};
+
+use super::Lowerer;
+use super::forms::{Form, Forms};
+use super::layout::{Layout, engine_shape, fits};
+use crate::plan::{Binding, Named, View};
+
+/// Whether fp16 can stand for a type. A model that asks for fp64 means it.
+pub fn check_type(dtype: DType) -> Result<()> {
+    let is_held =
+        matches!(dtype, DType::Fp16 | DType::Bf16 | DType::Fp32 | DType::Bool | DType::Int8 | DType::UInt8);
+    ensure!(is_held, "the engine has no {dtype} arithmetic (R-DTYPE)");
+    Ok(())
+}
+
+impl Lowerer<'_, '_> {
+    /// The forms that a value has without any new copy by the host.
+    pub(super) fn known_forms(&mut self, value: ValueId) -> Result<Forms> {
+        if !self.forms.contains_key(&value)
+            && let Some(bindings) = self.knowledge.exported.get(&value).cloned()
+        {
+            let port = |Binding { port, view, .. }: &Binding| {
+                self.input(value, view.clone(), port.ty.shape[..].try_into().expect("ports have rank 4"))
+            };
+            let tiles = bindings.iter().map(port).collect::<Result<Vec<_>>>()?;
+            let form = match bindings[0].view {
+                View::Channels { rows, .. } => Form::Channels { rows, tiles },
+                _ => Form::Plain(tiles[0]),
+            };
+            self.forms.insert(value, vec![form]);
+        }
+        Ok(self.forms.get(&value).cloned().unwrap_or_default())
+    }
+
+    /// An input port that holds a view of a value. Ports are numbered, so their sorted and declared orders agree.
+    pub(super) fn input(&mut self, value: ValueId, view: View, shape: [usize; 4]) -> Result<ValueId> {
+        let value = Named::of(self.source(), value);
+        if !matches!(view, View::Placement | View::Mask { .. }) {
+            check_type(value.ty.dtype)?;
+        }
+        let is_same = |binding: &Binding| {
+            binding.value.name == value.name && binding.view == view && binding.port.ty.shape == shape
+        };
+        if let Some(index) = self.inputs.iter().position(is_same) {
+            return Ok(self.builder.function().body.inputs[index]);
+        }
+        let port =
+            Named { name: format!("in_{:03}", self.inputs.len()), ty: TensorType::new(DType::Fp16, shape) };
+        let input = self.builder.input(&port.name, port.ty.clone())?;
+        self.inputs.push(Binding { port, value, view });
+        Ok(input)
+    }
+
+    pub(super) fn output(&mut self, value: ValueId, view: View, mut result: ValueId) -> Result<()> {
+        // A port needs a computed value of its own.
+        if self.builder.is_port(result) || self.builder.function().constant(result).is_some() {
+            let one = self.scalar(1.0);
+            result = self.builder.op("mul", args![x = result, y = one])?;
+        }
+        let port =
+            Named { name: format!("out_{:03}", self.outputs.len()), ty: self.builder.ty(result).clone() };
+        self.builder.output(&port.name, result)?;
+        self.outputs.push(Binding { port, value: Named::of(self.source(), value), view });
+        Ok(())
+    }
+
+    /// Returns a value in the form that it was made in, if the host can read that.
+    pub(super) fn export(&mut self, value: ValueId) -> Result<Vec<Binding>> {
+        let first = self.outputs.len();
+        let is_stood_up = self.lanes(1) > 1 && self.is_vector(self.source().ty(value));
+        let form =
+            if is_stood_up { Form::channels(1, self.channels(value, 1)?) } else { self.any_form(value)? };
+        match form {
+            Form::Channels { rows, tiles } if self.shape(tiles[0])[3] > 1 || tiles.len() > 1 => {
+                let mut first_channel = 0;
+                for tile in tiles {
+                    self.output(value, View::Channels { rows, first_channel }, tile)?;
+                    first_channel += self.shape(tile)[1];
+                }
+            }
+            _ => {
+                let ty = self.source().ty(value);
+                let (stored, layout) = (self.stored(value)?, self.layout(value)?);
+                let plain = self.rearrange(stored, &layout, &Layout::plain(ty.count()))?;
+                // `[1, channels, 1, width]` is the proven shape for a port, and each of its rows is padded.
+                let [.., rows, width] = self.shape(plain);
+                let width = [width, rows, ty.count()].into_iter().find(|&width| width > 1).unwrap_or(1);
+                let proven = [1, ty.count() / width, 1, width];
+                let plain = self
+                    .reshape(plain, if fits(proven) { proven } else { engine_shape(&self.shape(plain)) })?;
+                self.output(value, View::Plain, plain)?
+            }
+        }
+        Ok(self.outputs[first..].to_vec())
+    }
+}

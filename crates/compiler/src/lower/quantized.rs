@@ -1,0 +1,103 @@
+//! Activations in eight bits. From the M4 on they double the speed of products with int8 weights, so a
+//! `quantize` and its `dequantize` pass through. Anywhere else the same numbers are worked out in fp16.
+
+use anekit_mil::ops::Call;
+use anekit_mil::ops::compressed::Affine;
+use anekit_mil::{Arg, Result, Tensor, TensorType, ValueId, args, f16};
+
+use super::Lowerer;
+use super::forms::Form;
+use super::ports::check_type;
+use super::range::Range;
+
+const FIRST_GENERATION_TO_GAIN: u8 = 4;
+
+impl Lowerer<'_, '_> {
+    pub(super) fn quantize(&mut self, call: &Call) -> Result<Form> {
+        let (low, high) = call.result_type().dtype.integer_range().into_inner();
+        self.with_affine(call, |this, x, scale, zero| {
+            let steps = match scale {
+                Scale::One(scale) if scale.abs() < f16::MIN_POSITIVE.into() => {
+                    this.times(x, scale.recip())?
+                }
+                Scale::One(scale) => this.with_scalar("real_div", x, scale)?,
+                Scale::Many(scales) => this.binary("real_div", x, scales)?,
+            };
+            let whole = this.unary("round", steps)?;
+            let shifted = zero.map_or(Ok(whole), |zero| this.binary("add", whole, zero))?;
+            let codes = this.clamp(call, shifted, low as f64, high as f64)?;
+            this.made.insert(("quantized from".into(), vec![codes]), x);
+            Ok(codes)
+        })
+    }
+
+    pub(super) fn dequantize(&mut self, call: &Call) -> Result<Form> {
+        let (source, dtype, affine) =
+            (call.id("input")?, call.ty("input")?.dtype, Affine::of(call, "input")?);
+        check_type(dtype)?;
+        let (low, high) = dtype.integer_range().into_inner();
+        let reach = |(scale, zero): (&f32, &f32)| scale.abs() * (high as f32 - zero).max(zero - low as f32);
+        let largest = affine.scales.iter().zip(&affine.zeros).map(reach).fold(0.0, f32::max);
+        self.knowledge.ranges.insert(call.op.results[0], Range::Near(largest.into()));
+        let maker = self.knowledge.maker(source).filter(|maker| maker.kind == "quantize");
+        let pair = maker
+            .filter(|_| self.knowledge.options.chip.generation() >= FIRST_GENERATION_TO_GAIN)
+            .and_then(|maker| {
+                native_parameters(&Call::new(call.function, maker), dtype).zip(native_parameters(call, dtype))
+            });
+        self.with_affine(call, |this, codes, scale, zero| {
+            if let (Some((before, after)), Some(&x)) =
+                (&pair, this.made.get(&("quantized from".into(), vec![codes])))
+            {
+                let name = dtype.to_string();
+                let codes = this.emit(
+                    "quantize",
+                    [args![input = x, output_dtype = name.as_str()], before.clone()].concat(),
+                )?;
+                return this.emit("dequantize", [args![input = codes], after.clone()].concat());
+            }
+            let centred = zero.map_or(Ok(codes), |zero| this.binary("sub", codes, zero))?;
+            match scale {
+                Scale::One(scale) => this.times(centred, scale),
+                Scale::Many(scales) => this.binary("mul", centred, scales),
+            }
+        })
+    }
+
+    /// Calls `apply` with the op's input, its scale, and its zero point unless that is 0.
+    fn with_affine(
+        &mut self,
+        call: &Call,
+        apply: impl Fn(&mut Self, ValueId, Scale, Option<ValueId>) -> Result<ValueId>,
+    ) -> Result<Form> {
+        let (source, Affine { axis, scales, zeros, .. }) = (call.id("input")?, Affine::of(call, "input")?);
+        let has_zero = zeros.iter().any(|&zero| zero != 0.0);
+        let Some(axis) = axis else {
+            let zero = has_zero.then(|| self.scalar(zeros[0].into()));
+            return self.any_form(source)?.map(|x| apply(self, x, Scale::One(scales[0].into()), zero));
+        };
+        let mut x = self.placed(source, &call.ty("input")?.shape)?;
+        let (tensor, along) = self.expose(&x, axis)?;
+        let mut shape = [1; 4];
+        shape[along] = scales.len();
+        let mut vector = |numbers: Vec<f32>| self.constant(&Tensor::new([numbers.len()], numbers), shape);
+        let (scales, zeros) = (vector(scales)?, has_zero.then(|| vector(zeros)).transpose()?);
+        x.tensor = apply(self, tensor, Scale::Many(scales), zeros)?;
+        self.form_of(x)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Scale {
+    One(f64),
+    Many(ValueId),
+}
+
+/// The scale and zero point for the engine's own op, if there is one of each and fp16 holds the scale well.
+fn native_parameters(call: &Call, dtype: anekit_mil::DType) -> Option<Vec<(&'static str, Arg)>> {
+    let Affine { axis: None, scales, zeros, .. } = Affine::of(call, "input").ok()? else { return None };
+    let zero = (zeros[0] != 0.0).then(|| Tensor::from_numbers(TensorType::new(dtype, []), [zeros[0].into()]));
+    Some(f16::from_f32(scales[0]))
+        .filter(|scale| scale.is_normal())
+        .map(|scale| args![scale = scale, zero_point = zero])
+}
