@@ -2,6 +2,7 @@
 //!
 //! `objc/standin.h` declares these functions, and `scripts/check-standin` builds both halves.
 
+mod core_ml;
 mod program;
 
 use std::ffi::{CStr, c_char};
