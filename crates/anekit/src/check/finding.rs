@@ -110,8 +110,8 @@ impl Finding {
     pub(super) fn of_refusal(error: &Error, chip: Chip) -> Option<Self> {
         let whole = error.to_string();
         let rule = rules::cited(&whole, chip.0);
-        let place = whole.split_once("line ").and_then(|(_, rest)| {
-            let (line, rest) = rest.split_once(": ")?;
+        let place = whole.match_indices("line ").find_map(|(at, word)| {
+            let (line, rest) = whole[at + word.len()..].split_once(": ")?;
             Some((line.parse().ok()?, rest.lines().next()?))
         });
         let message = place.map_or(&whole[..], |(_, rest)| rest);

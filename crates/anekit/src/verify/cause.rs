@@ -136,7 +136,7 @@ impl Fault {
     }
 
     pub fn overflow(peak: f64) -> Self {
-        let reach = if peak.is_finite() {
+        let reach = if peak.is_finite() && peak > f16::MAX.into() {
             format!("it reaches {}", significant(peak))
         } else {
             "it overflows".into()
@@ -168,7 +168,7 @@ impl Fault {
         };
         let entered_finite = activations(call).all(|operand| largest(&operand.to_f32()).is_finite());
         let is_infinite = measure.overflowed || (entered_finite && actual.contains(&f32::INFINITY));
-        let (error, peak) = (measure.error(), f64::from(largest(&expected)));
+        let (error, peak) = (measure.badness(), f64::from(largest(&expected)));
         let [saturating, ceiling] = [saturating_peak(call, &exact).into(), SUM_CEILING].map(significant);
         let partial = |cause, detail: String| Self { cause, error, detail };
         Some(match kind {

@@ -7,7 +7,7 @@ pub type Measures = HashMap<String, Measure>;
 /// A score below this is masked out, and how far below does not matter.
 const MASKED: f32 = -5000.0;
 /// One element that is wrong by this many tolerances of the largest is a divergence, however many are right.
-const OUTLIER: f64 = 10.0;
+const OUTLIER: f64 = 5.0;
 
 #[derive(Clone, Debug, Default)]
 pub struct Measure {

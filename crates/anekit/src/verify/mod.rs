@@ -23,6 +23,9 @@ use crate::runtime::{Target, chosen_chip};
 use crate::source::Source;
 use crate::{Chip, Device, Estimate, Graph, Options, Result, Tensor};
 
+/// Rounding may build up to the whole tolerance over many layers, but one op may take only this share of it.
+const ONE_OPS_SHARE: f64 = 0.4;
+
 /// What to verify a model on, and how strictly.
 #[derive(Clone, Debug)]
 pub struct VerifyOptions {
@@ -34,12 +37,12 @@ pub struct VerifyOptions {
 
 impl Default for VerifyOptions {
     fn default() -> Self {
-        Self { inputs: Vec::new(), text: None, seed: 0, tolerance: 0.02 }
+        Self { inputs: Vec::new(), text: None, seed: 0, tolerance: 0.05 }
     }
 }
 
 impl VerifyOptions {
-    /// Seeded inputs for a graph, a built-in paragraph for a language model, and a tolerance of 2%.
+    /// Seeded inputs for a graph, a built-in paragraph for a language model, and a tolerance of 5%.
     pub fn new() -> Self {
         Self::default()
     }
@@ -60,7 +63,8 @@ impl VerifyOptions {
         Self { seed, ..self }
     }
 
-    /// The [error](LayerAccuracy::error) above which an output has diverged.
+    /// The [error](LayerAccuracy::error) above which an output has diverged. Two fifths of it are enough, if one
+    /// op makes them by itself.
     pub fn tolerance(self, tolerance: f64) -> Self {
         Self { tolerance, ..self }
     }
@@ -76,6 +80,8 @@ pub struct Verification {
     pub chip: Chip,
     /// The error that an output may have.
     pub tolerance: f64,
+    /// How many programs the engine runs in one call. With none, everything was the host's work.
+    pub dispatches: usize,
     /// Where the engine first goes wrong, if it does.
     pub first_divergence: Option<Divergence>,
     /// The model's outputs. Empty if the model could not be run.
@@ -153,7 +159,7 @@ impl Verification {
 }
 
 fn engine(options: &Options, VerifyOptions { tolerance, .. }: &VerifyOptions) -> mil::Result<Target> {
-    ensure!(*tolerance > 0.0 && tolerance.is_finite(), "--tolerance must be above 0, as 0.02 is for 2%");
+    ensure!(*tolerance > 0.0 && tolerance.is_finite(), "--tolerance must be above 0, as 0.05 is for 5%");
     options.validate()?;
     let on = |device| Target::choose(&options.clone().device(device));
     match options.device {
@@ -176,11 +182,12 @@ fn compare(
 ) -> mil::Result<Verification> {
     let chip = source.plan.as_ref().map_or_else(|| chosen_chip(options), |plan| plan.chip);
     let (device, tolerance) = (target.device(), settings.tolerance);
-    let (first_divergence, outputs, layers, estimate) = Default::default();
+    let (dispatches, first_divergence, outputs, layers, estimate) = Default::default();
     let mut found = Verification {
         device,
         chip: Chip(chip),
         tolerance,
+        dispatches,
         first_divergence,
         outputs,
         layers,
@@ -197,9 +204,7 @@ fn compare(
     let (workload, stored) = Workload::new(&mut source, options, settings)?;
     let plan = workload.job.plan(chip, options)?;
     found.estimate = Estimate::of_plan(&found.model, &plan).ok();
-    if plan.programs.is_empty() {
-        options.note("every op stays on the host; --placement engine puts all that can go on the engine");
-    }
+    found.dispatches = plan.entries[0].dispatches();
     let mut bench = Bench::new(&target, &workload, plan)?;
     let simulated = bench.simulate(&[])?;
     let actual = match device == Device::Ane || stored.is_some() {
@@ -210,16 +215,19 @@ fn compare(
             Some(bench.outputs_of(&mut *runner)?)
         }
     };
-    let search = Search::new(&source, &workload.functions[0], &simulated, tolerance, options.as_is);
+    let limit = ONE_OPS_SHARE * tolerance;
+    let search = Search::new(&source, &workload.functions[0], &simulated, limit, options.as_is);
     let outputs = actual.as_ref().unwrap_or(&simulated.outputs);
     if outputs.values().any(|output| output.skipped > 0) {
         options.note("some outputs are not finite on cpu either, and those were not compared");
     }
+    let diverged = search.diverged_output(outputs, tolerance);
     let culprit = match search.culprit() {
-        _ if stored.is_some() && search.diverged_output(outputs).is_none() => None,
+        _ if stored.is_some() && search.diverged_output(outputs, limit).is_none() => None,
         Some(culprit) => Some(search.explain(culprit, |suspects| Ok(bench.simulate(suspects)?.faults))?),
-        None => search.diverged_output(outputs).map(|output| (output, Fault::unexplained(stored.is_some()))),
+        None => diverged.map(|output| (output, Fault::unexplained(stored.is_some()))),
     };
+    let culprit = culprit.filter(|(_, fault)| diverged.is_some() || fault.error > limit);
     (found.layers, found.outputs) = (search.layers(culprit.as_ref()), search.outputs(outputs));
     found.first_divergence = culprit.map(|(value, fault)| search.divergence(value, fault)).or_else(|| {
         // These give wrong numbers on a chip in a way that nobody has described, so the simulator does not.

@@ -24,7 +24,7 @@ impl Verification {
             [&self.outputs, &self.layers].map(|all| all.iter().map(layer).collect::<Vec<_>>());
         json!({
             "ok": self.ok(), "device": self.device.to_string(), "chip": self.chip.to_string(),
-            "tolerance": self.tolerance, "first_divergence": divergence, "outputs": outputs, "layers": layers,
+            "tolerance": self.tolerance, "dispatches": self.dispatches, "first_divergence": divergence, "outputs": outputs, "layers": layers,
         })
         .to_string()
     }
@@ -53,6 +53,9 @@ impl Verification {
         let engine =
             format!("{} {}", if self.device == Device::Sim { "a simulated" } else { "this" }, self.chip);
         let Some(Divergence { name, op, line, cause, .. }) = &self.first_divergence else {
+            if self.dispatches == 0 {
+                return "ok, but every op stays on the host; --placement engine tries the engine".into();
+            }
             let worst = self.outputs.iter().fold(0.0, |worst, output| output.error.max(worst));
             return format!(
                 "ok: {engine} is within {} of cpu; {} is allowed",

@@ -92,9 +92,9 @@ impl<'a> Search<'a> {
             && self.operands(value).all(|operand| self.peak(operand).is_finite())
     }
 
-    pub fn diverged_output(&self, outputs: &Measures) -> Option<ValueId> {
+    pub fn diverged_output(&self, outputs: &Measures, tolerance: f64) -> Option<ValueId> {
         let has_diverged = |&output: &ValueId| {
-            outputs.get(&self.function[output].name).is_some_and(|measure| measure.badness() > self.tolerance)
+            outputs.get(&self.function[output].name).is_some_and(|measure| measure.badness() > tolerance)
         };
         self.function.body.outputs.iter().copied().find(has_diverged)
     }
@@ -159,7 +159,10 @@ impl<'a> Search<'a> {
                 Cause::Overflow,
                 format!("its constant `{name}` is infinite, as fp16 ends at {}", f16::MAX),
             )
-        } else if self.peak(value) > f16::MAX.into() {
+        } else if self.peak(value) > f16::MAX.into()
+            || self.badness(value).is_infinite()
+            || self.seen.is_cut_short
+        {
             Fault::overflow(self.peak(value))
         } else if self.operands(value).chain([value]).any(is_tiny) {
             Fault::total(
@@ -175,7 +178,7 @@ impl<'a> Search<'a> {
                 ),
                 None => "it magnifies the rounding of its operands to fp16".into(),
             };
-            Fault::total(Cause::Rounding, detail)
+            Fault { cause: Cause::Rounding, error: 0.0, detail }
         }
     }
 

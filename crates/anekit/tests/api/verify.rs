@@ -180,6 +180,14 @@ fn blames_the_op_that_makes_an_error_and_not_the_one_that_shows_it() {
         g.op("sub", [("x", gate.into()), ("y", halves(&[], &[0.75]).into())])
     };
     assert_fault(&as_is, &halves(&[1, 4], &[1.25]), centred, "sigmoid", Cause::TableError);
+    // The sums are 4% off, which is within the tolerance, but all of it is one op's doing.
+    assert_fault(
+        &as_is,
+        &halves(&[1, 64], &[3.0 / 256.0]),
+        &|g, x| by_weight(g, x, 4.15 / 256.0),
+        "linear",
+        Cause::LostProducts,
+    );
     // Infinity in, 1 out: the output is right, and only by luck.
     let hidden: Build = &|g, x| g.mul(x, x).and_then(|squares| unary(g, "tanh", squares));
     assert_fault(&as_is, &halves(&[1, 4], &[300.0]), hidden, "mul", Cause::Overflow);

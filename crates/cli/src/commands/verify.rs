@@ -22,7 +22,7 @@ pub struct Arguments {
     /// Chooses the inputs of a graph that is given none
     #[arg(long, conflicts_with_all = ["input", "text"])]
     seed: Option<u64>,
-    /// The relative error that an output may have [default: 0.02]
+    /// The relative error that an output may have [default: 0.05]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     tolerance: Option<f64>,
     /// Give the MIL to the engine as it is written, without lowering
