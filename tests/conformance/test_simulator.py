@@ -28,7 +28,11 @@ CASES = [
         {"weight": Weight(G), "bias": Weight(B), "groups": 2, "strides": [2, 1], "dilations": [1, 2]},
         F.conv2d(x, g, b, groups=2, stride=(2, 1), dilation=(1, 2)),
     ),
-    ("conv", {"weight": Weight(POINT), "groups": 4, "strides": [2, 3]}, F.conv2d(x, point, groups=4, stride=(2, 3))),
+    (
+        "conv",
+        {"weight": Weight(POINT), "groups": 4, "strides": [2, 3]},
+        F.conv2d(x, point, groups=4, stride=(2, 3)),
+    ),
     ("conv_transpose", {"weight": Weight(W)}, F.conv_transpose2d(x, w)),
     (
         "conv_transpose",
