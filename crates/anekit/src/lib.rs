@@ -57,8 +57,10 @@ pub use estimate::{
     Bound, Breakdown, Estimate, EstimateOptions, LayerEstimate, Route, StepEstimate, estimate,
     estimate_graph, estimate_training,
 };
-#[allow(unused_imports)]
-pub use inspect::*;
+pub use inspect::{
+    BlobInfo, Content, E5, E5Dispatch, FunctionInfo, Hwx, HwxPort, HwxRegisters, HwxSection, HwxSegment,
+    HwxTask, Inspection, ModelInfo, ValueInfo, inspect, mil_text,
+};
 pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, verify, verify_graph};
 
 pub use bench::{BenchOptions, BenchResult, Benchmark, Suite, bench};

@@ -4,5 +4,8 @@
 //! may be damaged, so every reader checks sizes and depths before it allocates or recurses.
 
 pub mod coreml;
+pub mod e5;
 pub mod files;
+pub mod hwx;
 pub mod onnx;
+mod view;
