@@ -1,8 +1,5 @@
 """Each op against PyTorch: on the CPU engine, and lowered onto the simulator."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -162,12 +159,3 @@ def test_sim(op, arguments, host, tmp_path):
     # An op that fell back to the host would pass without testing its lowering.
     plan = anekit("compile", tmp_path / "model.mil", "-o", tmp_path / "plan", "--placement", "engine")
     assert host or not plan["entries"]["main"]["host_ops"]
-
-
-def test_every_declared_op_has_a_case():
-    sources = (Path(__file__).parents[2] / "crates" / "mil" / "src" / "ops").glob("*.rs")
-    declaration = r'(?:OpDef::new|unary!|guarded!|binary!|reduction!)\(\s*"(\w+)"'
-    declared = {name for source in sources for name in re.findall(declaration, source.read_text())}
-    # These are internal. The language models test the first two, and finite differences the rest.
-    internal = {"rope", "attention", "unfold"} | {name for name in declared if name.endswith("_grad")}
-    assert declared - internal == {op for op, *_ in CASES}

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 const SAMPLE: &str = r#"program(1.3)
 [buildInfo = dict<string, string>({{"a", "b"}})]
 {
-    func main<ios18>(state<tensor<fp16, [1, 4]>> cache, tensor<fp16, [?, 4]> input) [Bounds = tuple<string, list<tensor<int32, [2]>, ?>>(("input", [[0, -1]]))] {
+    func main<ios18>(state<tensor<fp16, [4]>> cache, tensor<fp16, [?, 4]> input) [Bounds = tuple<string, list<tensor<int32, [2]>, ?>>(("input", [[0, -1]]))] {
             tensor<fp16, [2, 2]> offset = const()[name = string("say \"hi\"\n"), val = tensor<fp16, [2, 2]>([[0x1p-24, -inf], [nan, -0x1.ad8p-5]])];
             tensor<int4, [3]> nibbles = const()[val = tensor<int4, [3]>([-8, 7, -1])];
             tensor<fp16, [4]> w = const()[val = tensor<fp16, [4]>(BLOBFILE(path = string("@model_path/w.bin"), offset = uint64(64)))];
@@ -118,4 +118,24 @@ fn damaged_text_is_refused_or_still_round_trips() {
             assert_eq!(parse(&print(&program)).unwrap(), program);
         }
     }
+}
+
+#[test]
+fn the_manual_has_the_op_table() {
+    let mut tables = String::new();
+    for (heading, parts) in anekit_mil::ops::FAMILIES {
+        tables += &format!("### {heading}\n\n| Op | Operands | Constants |\n|---|---|---|\n");
+        let mut ops: Vec<_> = parts.iter().copied().flatten().collect();
+        ops.sort_by_key(|op| op.name);
+        for op in ops {
+            let listed = |constants: bool| {
+                let params = op.params.iter().filter(|param| (param.role == anekit_mil::ops::Role::Attribute) == constants);
+                params.map(|param| format!("{}{}", param.name, if param.required { "" } else { "?" })).collect::<Vec<_>>().join(", ")
+            };
+            tables += &format!("| `{}` | {} | {} |\n", op.name, listed(false), listed(true));
+        }
+        tables += "\n";
+    }
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/ops.md")).unwrap();
+    assert!(manual.trim_end().ends_with(tables.trim_end()), "docs/ops.md should end with:\n{tables}");
 }

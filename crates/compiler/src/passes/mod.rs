@@ -10,6 +10,8 @@ mod peephole;
 mod products;
 mod specialize;
 mod states;
+#[cfg(test)]
+mod tests;
 
 use anekit_mil::ops::Call;
 use anekit_mil::{Context, DType, Function, Result, TensorType, Type, bail, ensure, shape};
