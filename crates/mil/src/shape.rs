@@ -19,6 +19,21 @@ pub fn checked_count(shape: &[usize]) -> Result<usize> {
     Ok(shape.iter().product())
 }
 
+/// Refuses work that needs more memory than the system will promise. A failed allocation would abort.
+pub fn check_memory(bytes: usize) -> Result<()> {
+    const ALWAYS_THERE: usize = 1 << 28;
+    // The pages are never touched, so asking costs next to nothing.
+    let mut probe = Vec::<u8>::new();
+    let is_granted = bytes <= ALWAYS_THERE || probe.try_reserve_exact(bytes).is_ok();
+    std::hint::black_box(&probe);
+    ensure!(
+        is_granted,
+        "this needs about {:.1} GiB at once, which is more memory than this machine will give; use smaller shapes",
+        bytes as f64 / f64::from(1 << 30)
+    );
+    Ok(())
+}
+
 pub fn strides(shape: &[usize]) -> Vec<isize> {
     let mut strides = vec![1; shape.len()];
     for axis in (1..shape.len()).rev() {

@@ -129,8 +129,14 @@ fn the_manual_has_the_op_table() {
         ops.sort_by_key(|op| op.name);
         for op in ops {
             let listed = |constants: bool| {
-                let params = op.params.iter().filter(|param| (param.role == anekit_mil::ops::Role::Attribute) == constants);
-                params.map(|param| format!("{}{}", param.name, if param.required { "" } else { "?" })).collect::<Vec<_>>().join(", ")
+                let params = op
+                    .params
+                    .iter()
+                    .filter(|param| (param.role == anekit_mil::ops::Role::Attribute) == constants);
+                params
+                    .map(|param| format!("{}{}", param.name, if param.required { "" } else { "?" }))
+                    .collect::<Vec<_>>()
+                    .join(", ")
             };
             tables += &format!("| `{}` | {} | {} |\n", op.name, listed(false), listed(true));
         }

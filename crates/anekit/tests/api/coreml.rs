@@ -26,7 +26,9 @@ fn write_model(folder: &Path, path: &str) {
 }
 
 fn described(path: &Path) -> ModelInfo {
-    let Content::Model(model) = inspect(path).unwrap().content else { panic!("{} is a model", path.display()) };
+    let Content::Model(model) = inspect(path).unwrap().content else {
+        panic!("{} is a model", path.display())
+    };
     model
 }
 
@@ -61,7 +63,12 @@ fn damaged_models_are_refused_with_the_cause() {
     for (index, (weights, file, content, cause)) in cases.into_iter().enumerate() {
         let folder = scratch.path().join(format!("{index}.mlmodelc"));
         write_model(&folder, weights);
-        content.map_or_else(|| fs::remove_file(folder.join(file)), |content| fs::write(folder.join(file), content)).unwrap();
+        content
+            .map_or_else(
+                || fs::remove_file(folder.join(file)),
+                |content| fs::write(folder.join(file), content),
+            )
+            .unwrap();
         let model = if file == "m.mlmodel" { folder.join(file) } else { folder };
         let refusal = message(Model::load(model, &cpu()));
         assert!(refusal.contains(cause), "{refusal}");
@@ -109,11 +116,21 @@ fn every_file_of_the_corpus_is_inspected() {
             Content::Weights { blobs, .. } => assert_eq!(blobs[0].offset, 64),
             Content::Hwx(hwx) => {
                 assert_eq!((hwx.chip.as_str(), hwx.compiler.as_str()), ("H13", "zin_ane_compiler v4.2.1"));
-                assert!(hwx.ports.len() >= 2 && hwx.ports.iter().all(|port| port.strides[2] % 64 == 0 && port.address.is_some()));
+                assert!(
+                    hwx.ports.len() >= 2
+                        && hwx.ports.iter().all(|port| port.strides[2] % 64 == 0 && port.address.is_some())
+                );
                 // The last task writes the output, whose shape the port states separately.
-                let (output, task) = (hwx.ports.iter().find(|port| port.direction == "output").unwrap(), &hwx.tasks[hwx.tasks.len() - 1]);
+                let (output, task) = (
+                    hwx.ports.iter().find(|port| port.direction == "output").unwrap(),
+                    &hwx.tasks[hwx.tasks.len() - 1],
+                );
                 assert_eq!((output.dtype.as_str(), task.bytes), ("fp16", 0x274));
-                assert!(hwx.tasks.len() > 1 || task.output.unwrap() == output.shape[1..], "{}", path.display());
+                assert!(
+                    hwx.tasks.len() > 1 || task.output.unwrap() == output.shape[1..],
+                    "{}",
+                    path.display()
+                );
             }
             other => panic!("{} is not {other:?}", path.display()),
         }
@@ -123,7 +140,9 @@ fn every_file_of_the_corpus_is_inspected() {
 
 /// The functions' text. `coremlc` adds to the header, and keys enumerated shapes by a hash of its own.
 fn functions_text(path: &Path) -> Vec<String> {
-    let without_keys = |line: &str| line.split('"').filter(|part| part.len() != 8 || u32::from_str_radix(part, 16).is_err()).collect();
+    let without_keys = |line: &str| {
+        line.split('"').filter(|part| part.len() != 8 || u32::from_str_radix(part, 16).is_err()).collect()
+    };
     // In a compiled pipeline each stage has a folder of its own.
     let text = mil_text(path).unwrap().replace("/model0/", "/").replace("/model1/", "/");
     text.lines().filter(|line| !line.starts_with("[buildInfo")).map(without_keys).collect()
@@ -134,7 +153,9 @@ fn functions_text(path: &Path) -> Vec<String> {
 fn each_protobuf_is_the_program_of_its_compiled_twin() {
     let (compiled, mut pairs) = (corpus("mlmodelc"), 0);
     for source in corpus("mlpackage") {
-        let Some(twin) = compiled.iter().find(|twin| twin.file_stem() == source.file_stem()) else { continue };
+        let Some(twin) = compiled.iter().find(|twin| twin.file_stem() == source.file_stem()) else {
+            continue;
+        };
         let (ours, apples) = (functions_text(&source), functions_text(twin));
         assert_eq!(ours.len(), apples.len(), "{}", source.display());
         ours.iter().zip(&apples).for_each(|(ours, apples)| assert_eq!(ours, apples, "{}", source.display()));
@@ -159,7 +180,8 @@ fn every_model_with_its_weights_gives_the_same_on_cpu_and_sim() {
                 .map(|input| {
                     let declared = || input.shape.iter().flatten().map(|dim| dim.unwrap_or(2)).collect();
                     let shape: Vec<_> = input.default_shape.clone().unwrap_or_else(declared);
-                    let numbers = (0..shape.iter().product()).map(|_| random.random_range(-1.0..1.0)).collect();
+                    let numbers =
+                        (0..shape.iter().product()).map(|_| random.random_range(-1.0..1.0)).collect();
                     (input.name.as_str(), Tensor::from_f32(&shape, numbers).unwrap().cast(DType::Fp16))
                 })
                 .collect();

@@ -26,10 +26,16 @@ fn a_program_is_described_without_its_weights_and_printed() {
     fs::write(&file, format!("\u{feff}{}", PROGRAM.replace('\n', "\r\n"))).unwrap();
     let found = anekit("inspect").arg(&file).json();
     let function = &found["functions"][0];
-    assert_eq!([&found["format"], &function["name"], &function["operations"]], [&json!("mil"), &json!("main"), &json!(2)]);
+    assert_eq!(
+        [&found["format"], &function["name"], &function["operations"]],
+        [&json!("mil"), &json!("main"), &json!(2)]
+    );
     assert_eq!(function["inputs"][0]["state"], true);
     assert_eq!(function["outputs"], json!([{"name": "y", "dtype": "fp16", "shape": [null, 4]}]));
-    assert_eq!([&found["missing_files"], &found["problems"]], [&json!(["w.bin"]), &json!(["the op `mystery` is not supported"])]);
+    assert_eq!(
+        [&found["missing_files"], &found["problems"]],
+        [&json!(["w.bin"]), &json!(["the op `mystery` is not supported"])]
+    );
     assert_eq!(anekit("inspect --print").arg(&file).exits(0).stdout, PROGRAM);
 }
 
@@ -59,7 +65,11 @@ fn other_files_are_refused() {
         ("cut.hwx", words(&[0xBEEF_FACE, 0x80, 4, 2, 1, 72], 40), "truncated"),
         ("endless.hwx", words(&[0xBEEF_FACE, 0x80, 4, 2, u32::MAX, 8], 40), "a command is 0 bytes"),
         ("cut.e5", words(&[20], 16), "truncated"),
-        ("deep.mil", format!("program(1.3) [a = {}", "state<".repeat(9999)).into_bytes(), "nest more than 64"),
+        (
+            "deep.mil",
+            format!("program(1.3) [a = {}", "state<".repeat(9999)).into_bytes(),
+            "nest more than 64",
+        ),
     ];
     for (name, content, cause) in cases {
         fs::write(scratch.path().join(name), content).unwrap();

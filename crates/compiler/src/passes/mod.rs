@@ -14,7 +14,7 @@ mod states;
 mod tests;
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, DType, Function, Result, TensorType, Type, bail, ensure, shape};
+use anekit_mil::{Context, DType, Function, Result, TensorType, Type, ValueId, bail, ensure, shape};
 
 pub use extract::{extract, prune};
 pub use specialize::{shape_inputs, specialize};
@@ -27,7 +27,27 @@ pub fn fix_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<Fu
     fix_inputs(&mut function, shapes)?;
     let folded = prune(&fold::fold(&function)?);
     check_outputs(&folded)?;
-    Ok(prune(&peephole::simplify(folded)))
+    let simple = prune(&peephole::simplify(folded));
+    shape::check_memory(peak_bytes(&simple))?;
+    Ok(simple)
+}
+
+/// The most memory that a function's inputs and computed values take at one time, as fp32 or wider.
+fn peak_bytes(function: &Function) -> usize {
+    let bytes = |value: ValueId| function.ty(value).count() * function.ty(value).dtype.bytes(1).max(4);
+    let mut is_live = vec![false; function.values.len()];
+    let mut revive = |value: ValueId| {
+        let is_new = function[value].constant.is_none() && !std::mem::replace(&mut is_live[value.0], true);
+        if is_new { bytes(value) } else { 0 }
+    };
+    let mut live: usize = function.body.outputs.iter().map(|&output| revive(output)).sum();
+    let mut peak = live;
+    for op in function.body.ops.iter().rev().filter(|op| op.kind != "const") {
+        live += op.operands().chain(op.results.iter().copied()).map(&mut revive).sum::<usize>();
+        peak = peak.max(live);
+        live -= op.results.iter().map(|&result| bytes(result)).sum::<usize>();
+    }
+    peak
 }
 
 /// Gives the named inputs new shapes and infers every other type from them. The ops stay as they are.
@@ -41,6 +61,7 @@ pub fn infer_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<
         op.results.iter().zip(types).for_each(|(&result, ty)| fixed[result].ty = ty.into());
     }
     check_outputs(&fixed)?;
+    shape::check_memory(peak_bytes(&fixed))?;
     Ok(fixed)
 }
 

@@ -2,7 +2,7 @@
 
 use anekit_mil::reference::{States, evaluate};
 use anekit_mil::text::{parse, print};
-use anekit_mil::{Builder, Program, Tensor, ValueId, args, verify};
+use anekit_mil::{Builder, Program, Tensor, args, verify};
 use rand::{Rng, SeedableRng};
 
 use super::*;
@@ -20,10 +20,12 @@ fn assert_simplifies(function: &Function, arguments: &[Tensor], expected: &str) 
     let fixed = fix_shapes(function, &[]).unwrap();
     assert_eq!(kinds(&fixed), expected);
     verify(&parse(&print(&Program::new(vec![fixed.clone()]))).unwrap().functions[0]).unwrap();
-    let [before, after] = [function, &fixed].map(|function| evaluate(function, arguments, &mut States::new()).unwrap());
+    let [before, after] =
+        [function, &fixed].map(|function| evaluate(function, arguments, &mut States::new()).unwrap());
     for (before, after) in before.iter().zip(&after) {
         assert_eq!(before.ty(), after.ty());
-        let is_close = before.to_f64().iter().zip(after.to_f64()).all(|(a, b)| (a - b).abs() <= 1e-4 * a.abs().max(1.0));
+        let is_close =
+            before.to_f64().iter().zip(after.to_f64()).all(|(a, b)| (a - b).abs() <= 1e-4 * a.abs().max(1.0));
         assert!(is_close, "{expected}: {before:?} became {after:?}");
     }
 }
@@ -42,10 +44,19 @@ fn formula(words: &str) -> Result<Function> {
             "plane" => builder.tensor(random(&[3, 6], seed)),
             "matrix" => builder.tensor(random(&[6, 6], seed)),
             "again" => *stack.last().unwrap(),
-            "add" | "sub" | "mul" | "real_div" | "pow" | "matmul" => builder.op(word, args![y = pop(), x = pop()])?,
-            "reduce_mean" | "reduce_sum" => builder.op(word, args![x = pop(), axes = [3], keep_dims = true])?,
-            "conv" | "conv_transpose" => builder.op(word, args![x = pop(), weight = random(&[4, 2, 1, 1], seed), groups = 2])?,
-            "batch_norm" => builder.op(word, args![x = pop(), mean = random(&[4], 1), variance = random(&[4], 2), gamma = random(&[4], 3)])?,
+            "add" | "sub" | "mul" | "real_div" | "pow" | "matmul" => {
+                builder.op(word, args![y = pop(), x = pop()])?
+            }
+            "reduce_mean" | "reduce_sum" => {
+                builder.op(word, args![x = pop(), axes = [3], keep_dims = true])?
+            }
+            "conv" | "conv_transpose" => {
+                builder.op(word, args![x = pop(), weight = random(&[4, 2, 1, 1], seed), groups = 2])?
+            }
+            "batch_norm" => builder.op(
+                word,
+                args![x = pop(), mean = random(&[4], 1), variance = random(&[4], 2), gamma = random(&[4], 3)],
+            )?,
             "transpose" => builder.op(word, args![x = pop(), perm = [1, 2, 0, 3]])?,
             "fp16" | "fp32" | "fp64" => builder.op("cast", args![x = pop(), dtype = word])?,
             _ => match word.parse::<f32>() {
@@ -62,7 +73,8 @@ fn formula(words: &str) -> Result<Function> {
 #[test]
 fn spelt_out_forms_come_back_whole_and_near_misses_do_not() {
     let centred = "x x reduce_mean sub";
-    let layer_norm = format!("{centred} again 2 pow reduce_mean 1e-3 add sqrt real_div columns mul columns add");
+    let layer_norm =
+        format!("{centred} again 2 pow reduce_mean 1e-3 add sqrt real_div columns mul columns add");
     let cases = [
         (layer_norm.as_str(), "layer_norm"),
         ("x x x mul reduce_sum 0.16666667 mul 0.5 add -0.5 pow mul columns mul", "rms_norm"),
@@ -92,7 +104,10 @@ fn spelt_out_forms_come_back_whole_and_near_misses_do_not() {
 }
 
 fn function(signature: &str, body: &str) -> Function {
-    parse(&format!("program(1.3) {{ func main<ios18>({signature}) {{\n{body}; }}")).unwrap().functions.remove(0)
+    parse(&format!("program(1.3) {{ func main<ios18>({signature}) {{\n{body}; }}"))
+        .unwrap()
+        .functions
+        .remove(0)
 }
 
 fn doubling(limit: &str) -> Function {
@@ -111,7 +126,9 @@ fn a_loop_is_unrolled_only_if_constants_end_it() {
     assert_simplifies(&doubling("int32(3)"), &arguments, "add add add");
     assert_simplifies(&doubling("int32(0)"), &arguments, "identity");
     assert_simplifies(&doubling("count"), &arguments, "while_loop");
-    let run = |count: i32| evaluate(&doubling("count"), &[arguments[0].clone(), Tensor::scalar(count)], &mut States::new());
+    let run = |count: i32| {
+        evaluate(&doubling("count"), &[arguments[0].clone(), Tensor::scalar(count)], &mut States::new())
+    };
     assert_eq!(run(4).unwrap(), [Tensor::scalar(24f32), Tensor::scalar(4)]);
     assert!(run(i32::MAX).unwrap_err().to_string().contains("has not ended after 100000 iterations"));
 }
@@ -123,7 +140,10 @@ fn names_and_origins_survive() {
     let ops: Vec<_> = fixed.computations().collect();
     assert!(ops.len() > 2 && ops[..ops.len() - 1].iter().all(|op| op.origin.line == Some(2)));
     assert_eq!(fixed.describe(ops[ops.len() - 2]), "line 2: add `bent`");
-    assert_eq!(fixed.body.outputs.iter().map(|&output| &fixed[output].name).collect::<Vec<_>>(), ["y", "x", "y"]);
+    assert_eq!(
+        fixed.body.outputs.iter().map(|&output| &fixed[output].name).collect::<Vec<_>>(),
+        ["y", "x", "y"]
+    );
 }
 
 #[test]
@@ -134,8 +154,12 @@ fn an_input_that_decides_a_shape_is_specialised() {
     let general = function("tensor<fp32, [6]> x, tensor<int32, [1]> rows", body);
     assert_eq!(shape_inputs(&general), ["rows"]);
     assert!(fix_shapes(&general, &[]).unwrap_err().to_string().contains("`shape` must be a constant"));
-    let fixed = fix_shapes(&specialize(&general, &[("rows", &Tensor::new([1], vec![3]))]).unwrap(), &[]).unwrap();
-    assert_eq!((kinds(&fixed).as_str(), &fixed.ty(fixed.body.outputs[0]).shape[..]), ("reshape", &[3, 2][..]));
+    let fixed =
+        fix_shapes(&specialize(&general, &[("rows", &Tensor::new([1], vec![3]))]).unwrap(), &[]).unwrap();
+    assert_eq!(
+        (kinds(&fixed).as_str(), &fixed.ty(fixed.body.outputs[0]).shape[..]),
+        ("reshape", &[3, 2][..])
+    );
 }
 
 #[test]
@@ -145,8 +169,11 @@ fn a_lifted_state_gives_what_the_state_does() {
     let stateful = function("state<fp32> s, fp32 x", body);
     let (lifted, list) = lift_states(&stateful).unwrap();
     assert_eq!(list, [LiftedState { input: "s".into(), output: "s_next".into() }]);
-    let (lifted, mut states, mut carried) = (fix_shapes(&lifted, &[]).unwrap(), States::new(), Tensor::scalar(0f32));
-    for (x, expected) in [(2f32, 0f32), (3.0, 10.0), (1.0, 30.0)].map(|(x, y)| (Tensor::scalar(x), Tensor::scalar(y))) {
+    let (lifted, mut states, mut carried) =
+        (fix_shapes(&lifted, &[]).unwrap(), States::new(), Tensor::scalar(0f32));
+    for (x, expected) in
+        [(2f32, 0f32), (3.0, 10.0), (1.0, 30.0)].map(|(x, y)| (Tensor::scalar(x), Tensor::scalar(y)))
+    {
         let outputs = evaluate(&lifted, &[carried, x.clone()], &mut States::new()).unwrap();
         assert_eq!([&outputs[0], &evaluate(&stateful, &[x], &mut states).unwrap()[0]], [&expected; 2]);
         carried = outputs[1].clone();

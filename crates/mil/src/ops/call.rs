@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::{OpDef, Role, lookup, spelling};
+use super::{OpDef, Role, layout, lookup, spelling};
 use crate::{
     DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, bail, ensure, invalid, shape,
 };
+
+/// What plain evaluation may hold for each element of a result, as it widens operands to f64.
+const WORKING_BYTES: usize = 24;
 
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
@@ -118,6 +121,10 @@ impl<'a> Call<'a> {
 
     /// The results, then the new contents of the [written states](Self::written_states).
     pub fn evaluate(&self) -> Result<Vec<Tensor>> {
+        if !layout::is_reshape(&self.op.kind) {
+            let results = self.op.results.iter().filter_map(|&result| self.function[result].ty.tensor());
+            shape::check_memory(WORKING_BYTES * results.map(TensorType::count).sum::<usize>())?;
+        }
         if self.is_composite() { spelling::evaluate(self) } else { (self.definition()?.evaluate)(self) }
     }
 
@@ -143,7 +150,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn ty(&self, name: &str) -> Result<&'a TensorType> {
-        Ok(self.function.ty(self.id(name)?))
+        let ty = &self.function[self.id(name)?].ty;
+        ty.tensor().ok_or_else(|| invalid!("`{name}` needs a fixed shape, not {ty}"))
     }
 
     /// The type of an operand that must hold floats.

@@ -153,6 +153,8 @@ fn elements(tensor: &Tensor) -> String {
     }
     let integers = (0..tensor.count()).map(|index| tensor.integer(index));
     match tensor.dtype() {
+        // Its other axes may be vast, so it is one flat list.
+        _ if tensor.count() == 0 => "[]".into(),
         dtype if dtype.is_float() => nest(tensor.shape(), &mut tensor.to_f64().into_iter().map(print_float)),
         DType::Bool => nest(tensor.shape(), &mut integers.map(|integer| (integer != 0).to_string())),
         _ => nest(tensor.shape(), &mut integers.map(|integer| integer.to_string())),
