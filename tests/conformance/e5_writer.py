@@ -3,7 +3,7 @@
 import flatbuffers
 
 BUILD_INFO = {"input-file-path": "/tmp/modèle/model.mil", "espressoc-version": "3510.2.1"}
-SYMBOLS = ["main", "main__Op0_Cast", "main__Op1_AneInference", "main__Op1_AneInference__arg_frame", "x"]
+SYMBOLS = ["main", "main__Op0_Cast", "main__Op1_AneInference", "main__Op1_AneInference__arg_frame", "image"]
 
 
 def table(builder, offsets, number=None):

@@ -110,13 +110,29 @@ def loop(tmp_path_factory):
     return convert(program, tmp_path_factory.mktemp("loop") / "loop.mlpackage")
 
 
+class BareGru(torch.nn.Module):
+    """Leaves out the layer's checks of sizes, which coremltools cannot convert with our numpy."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, start):
+        return torch.gru(x, start, list(self.layer.parameters()), True, 1, 0.0, False, False, False)
+
+
 @DEVICES
 def test_a_pytorch_gru_which_converts_to_a_loop(device, tmp_path):
     torch.manual_seed(0)
-    layer, x = torch.nn.GRU(6, 8).eval().requires_grad_(False), torch.randn(5, 2, 6)
-    ports = {"inputs": [ct.TensorType("x", x.shape)], "outputs": [ct.TensorType("y"), ct.TensorType("h")]}
-    model = convert(torch.jit.trace(layer, x), tmp_path / "gru.mlpackage", **ports)
-    close(run(model, {"x": x.numpy()}, "--device", *device)["y"], layer(x)[0].numpy())
+    layer = torch.nn.GRU(6, 8).eval().requires_grad_(False)
+    given = {"x": torch.randn(5, 2, 6), "start": torch.randn(1, 2, 8)}
+    inputs = [ct.TensorType(name, value.shape) for name, value in given.items()]
+    traced = torch.jit.trace(BareGru(layer).eval(), tuple(given.values()))
+    model = convert(
+        traced, tmp_path / "gru.mlpackage", inputs=inputs, outputs=[ct.TensorType("y"), ct.TensorType("h")]
+    )
+    outputs = run(model, {name: value.numpy() for name, value in given.items()}, "--device", *device)
+    close(outputs["y"], layer(*given.values())[0].numpy())
 
 
 @DEVICES

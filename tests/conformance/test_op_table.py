@@ -98,7 +98,7 @@ def test_op(index, results):
 
 def test_the_manual_lists_tested_ops_under_their_mil_names(figure):
     manual = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
-    listed = set(re.findall(r"^\| `(\w+)`", manual, re.MULTILINE)) | {"const"}
+    listed = set(re.findall(r"^\| `(\w+)`", manual.split("## Table")[1], re.MULTILINE)) | {"const"}
     core = set(SSAOpRegistry.core_ops)
     figure(f"{len(listed & core)} of coremltools' {len(core)} core ops")
     assert f"{len(listed & core)} of the {len(core)}" in manual

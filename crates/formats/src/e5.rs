@@ -158,7 +158,10 @@ impl<'a> Walk<'a> {
         };
         let (start, length) = (at + 4, u64::from(length));
         if let Some(text) = self.string(&buffer.bytes[start as usize..], length as usize)? {
-            self.strings.push(text);
+            // One letter looks just like a vector of one offset, and losing a letter is the smaller harm.
+            let is_vector =
+                length == 1 && buffer.u32(start).is_ok() && self.follow(buffer, start, depth + 1)?;
+            self.strings.extend((!is_vector).then_some(text));
             return Ok(true);
         }
         if !self.seen.insert(buffer.bytes.as_ptr().addr() + at as usize) {
@@ -190,7 +193,10 @@ impl<'a> Walk<'a> {
         let legible =
             rest.iter().take(length).take_while(|&&byte| byte >= b' ' || byte.is_ascii_whitespace()).count();
         self.spend(legible)?;
-        ensure!(legible < rest.len() || legible < 4, "it is truncated: it ends within a string");
+        ensure!(
+            legible == length || legible < rest.len() || legible < 4,
+            "it is truncated: it ends within a string"
+        );
         Ok(str::from_utf8(&rest[..legible])
             .ok()
             .filter(|_| legible == length && length > 0 && rest.get(length) == Some(&0)))
