@@ -87,6 +87,16 @@ fn elementwise() {
 }
 
 #[test]
+fn pieces_and_choices() {
+    check("clip", &[("x", &[2, 5])], args![alpha = -0.1f32, beta = 2f32]);
+    [0.25f32, 3.0].into_iter().for_each(|alpha| check("leaky_relu", &[("x", &[9])], args![alpha = alpha]));
+    check("pad", &[("x", &[2, 3])], args![pad = [1, 0, 0, 2]]);
+    check("reduce_log_sum_exp", &[("x", &[2, 3])], args![axes = [0]]);
+    let cond = Tensor::new([3], vec![1, 0, 1]).cast(DType::Bool);
+    check("select", &[("a", &[2, 3]), ("b", &[1])], args![cond = cond]);
+}
+
+#[test]
 fn products() {
     check("linear", &[("x", &[2, 3, 4]), ("weight", &[5, 4]), ("bias", &[5])], vec![]);
     check("linear", &[("x", &[4])], args![weight = numbers(&[5, 4], 3, true).cast(DType::Bf16)]);
