@@ -1,6 +1,6 @@
 """Sets `anekit estimate` beside the times that ANEForge published for whole models on an M5 Pro.
 
-Only shapes matter to an estimate, so each model is exported with random weights and nothing is downloaded.
+Only shapes matter to an estimate, so the image models are exported with random weights.
 """
 
 import argparse
@@ -16,32 +16,31 @@ SENTENCE_TOKENS = 14
 PUBLISHED_MS = {"ResNet-18": 0.33, "MiniLM-L6": 0.53, "ViT-B/16": 18.3}
 
 
-def build(name: str) -> tuple[Any, Any]:
-    """A model and its input."""
-    import torch
+def classifier(name: str) -> Any:
     import transformers as hf
 
-    image = torch.zeros(1, 3, 224, 224)
     if name == "ResNet-18":
         sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-        return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **sizes)), image
-    if name == "ViT-B/16":
-        return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000, attn_implementation="eager")), image
-    config = hf.BertConfig(
-        hidden_size=384, num_hidden_layers=6, intermediate_size=1536, attn_implementation="eager"
-    )
-    return hf.BertModel(config, add_pooling_layer=False), torch.ones(1, SENTENCE_TOKENS, dtype=torch.int32)
+        return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **sizes))
+    return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000, attn_implementation="eager"))
 
 
-def export(name: str, folder: Path) -> Path:
-    import torch
+def model_arguments(name: str, folder: Path) -> list[str]:
+    """The model's ONNX file, and any flags that fix its shapes."""
+    if name == "MiniLM-L6":
+        from huggingface_hub import hf_hub_download
 
+        inputs = ["input_ids", "attention_mask", "token_type_ids"]
+        shapes = [f"--shape={port}=1x{SENTENCE_TOKENS}" for port in inputs]
+        return [hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), *shapes]
     path = folder / f"{name.replace('/', '')}.onnx"
     if not path.exists():
-        model, example = build(name)
+        import torch
+
+        image = torch.zeros(1, 3, 224, 224)
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(model.eval(), (example,), path, dynamo=False, opset_version=17)
-    return path
+            torch.onnx.export(classifier(name).eval(), (image,), path, dynamo=False, opset_version=17)
+    return [str(path)]
 
 
 def main() -> None:
@@ -53,8 +52,8 @@ def main() -> None:
     print("| Model | Published ms | Predicted ms | Interval | Bound |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for name, published in PUBLISHED_MS.items():
-            path = export(name, arguments.keep or Path(scratch))
-            found = json.loads(subprocess.check_output([arguments.anekit, "estimate", path, *flags]))
+            model = model_arguments(name, arguments.keep or Path(scratch))
+            found = json.loads(subprocess.check_output([arguments.anekit, "estimate", *model, *flags]))
             interval = f"{found['ms_low']:.2f} to {found['ms_high']:.2f}"
             print(f"| {name} | {published} | {found['ms']:.2f} | {interval} | {found['bound']} |")
 

@@ -62,7 +62,7 @@ impl Run {
 
     /// The first output in fp32 from the CPU's kernels, with nothing fused or compressed.
     fn expected(&self, function: Function, inputs: &[mil::Tensor]) -> Result<Vec<f32>> {
-        let mut executable = self.cpu.prepare_unfused(function)?;
+        let executable = self.cpu.prepare_unfused(function)?;
         Ok(executable.run(inputs, &mut States::default())?[0].to_f32().into_owned())
     }
 

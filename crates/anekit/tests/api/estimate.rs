@@ -35,14 +35,16 @@ fn assert_adds_up(estimate: &Estimate) {
 }
 
 #[test]
-fn lowered_products_land_near_their_published_times_for_the_right_reason() {
+fn products_land_near_their_published_times_for_the_right_reason() {
     let settings = EstimateOptions::new().route(Route::E5rt).host_copy(true);
     for (chip, graph, published_ms, bound) in [
         ("m5-pro", chain(1, 256, 1), 0.0756, Bound::Dispatch),
         ("m5-pro", chain(1, 4096, 1), 0.2931, Bound::WeightStream),
         ("m1-max", chain(1024, 1024, 8), 2.1096, Bound::Arithmetic),
     ] {
-        let estimate = on(chip, &graph, settings.host_copy(chip != "m1-max"));
+        // Lowering would add the scaling that the published programs did without.
+        let (options, settings) = (sim(chip).as_is(true), settings.host_copy(chip != "m1-max"));
+        let estimate = estimate_graph(&graph, &options, &settings).unwrap();
         assert!((estimate.ms / published_ms).ln().abs() < 0.3, "{estimate}");
         assert_eq!(estimate.bound, bound, "{estimate}");
         assert_adds_up(&estimate);
