@@ -2,8 +2,9 @@
 
 import coremltools as ct
 import numpy as np
-from command import anekit, run
 from coremltools.converters.mil.frontend.milproto.load import load
+
+from command import anekit, run
 
 
 def test_coremltools_loads_the_package_and_finds_the_same_program(tmp_path):

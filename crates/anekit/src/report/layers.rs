@@ -191,11 +191,10 @@ impl Page {
             ]
         });
         let order = Axis::linear("layers, in the order in which they run");
-        // `min` also turns the error of a result that is not a number into 1.
-        let errors = dots(&|layer| layer.error.min(1.0));
+        let errors = dots(&|layer| if layer.error.is_nan() { 1.0 } else { layer.error.clamp(1e-7, 1.0) });
         self.heading("Error by layer")
             .paragraph(
-                "Against the CPU's fp32 result. An error above 1 is drawn at 1, and one of 0 is left out.",
+                "Against the CPU's fp32 result. An error below 1e-7 or above 1 is drawn at that limit.",
             )
             .plot(order, Axis::logarithmic("relative error", 10.0), &errors)
             .heading("Headroom by layer")

@@ -114,6 +114,9 @@ impl Page {
         const BOTTOM: f64 = 230.0;
         let is_shown = |point: &&Point| x.can_show(point.x) && y.can_show(point.y);
         let all = || series.iter().flat_map(|series| &series.points).filter(is_shown);
+        if all().next().is_none() {
+            return self.paragraph("There is nothing to draw.");
+        }
         let across = x.spanning(all().map(|point| point.x), LEFT, RIGHT);
         let up = y.spanning(all().map(|point| point.y), BOTTOM, TOP);
         let mut body = horizontal_grid(&up) + &vertical_grid(&across, BOTTOM);
