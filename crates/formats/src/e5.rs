@@ -158,10 +158,10 @@ impl<'a> Walk<'a> {
         };
         let (start, length) = (at + 4, u64::from(length));
         if let Some(text) = self.string(&buffer.bytes[start as usize..], length as usize)? {
-            // One letter looks just like a vector of one offset, and losing a letter is the smaller harm.
+            // One character looks just like a vector of one offset. Such offsets are mostly small.
             let is_vector =
                 length == 1 && buffer.u32(start).is_ok() && self.follow(buffer, start, depth + 1)?;
-            self.strings.extend((!is_vector).then_some(text));
+            self.strings.extend((!is_vector || text.starts_with(char::is_alphabetic)).then_some(text));
             return Ok(true);
         }
         if !self.seen.insert(buffer.bytes.as_ptr().addr() + at as usize) {

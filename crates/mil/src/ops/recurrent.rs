@@ -101,11 +101,11 @@ fn layer_type(call: &Call) -> Result<Vec<TensorType>> {
 fn unroll(s: &mut Speller) -> Result<Vec<ValueId>> {
     let layer @ Layer { batch, hidden, passes, .. } = Layer::of(&s.call)?;
     let mut by_pass = Vec::new();
-    for index in 0..passes.len() {
+    for (index, &(_, backward)) in passes.iter().enumerate() {
         let (states, cell) = one_direction(s, &layer, index)?;
         let last = states[states.len() - 1];
         let mut kept = if s.call.flag("output_sequence")? { states } else { vec![last] };
-        if passes[index].1 {
+        if backward {
             kept.reverse();
         }
         let (count, joined) = (kept.len(), s.concat(kept, 0)?);
