@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,16 @@ def spread(values: list[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
-def parse_arguments(description: str | None) -> argparse.Namespace:
+def add_peer(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--peer", metavar="COMMAND", type=shlex.split, help="the command that times the peer")
+
+
+def parse_arguments(
+    description: str | None, add_own: Callable[[argparse.ArgumentParser], None] = add_peer
+) -> argparse.Namespace:
     release = Path(__file__).resolve().parents[1] / "target" / "release" / "anekit"
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peer", metavar="COMMAND", type=shlex.split, help="the command that times the peer")
+    add_own(parser)
     parser.add_argument("--threads", type=int, default=os.cpu_count() or 1, help="default: all cores")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each side; default: 5")
     parser.add_argument("--anekit", type=Path, default=release, help="default: the release build")

@@ -166,8 +166,14 @@ def test_expands_as_coremltools_does(case, tmp_path):
 @pytest.mark.parametrize(
     ("last", "cause"),
     [
-        (call("constexpr_sparse_to_dense", nonzero_data=floats(3), mask=(np.ones((2, 2), int), "uint1")), "4 bits"),
-        (call("constexpr_lut_to_dense", indices=np.uint8([0]), lut=floats(16), shape=np.uint32([2, 2])), "[2]"),
+        (
+            call("constexpr_sparse_to_dense", nonzero_data=floats(3), mask=(np.ones((2, 2), int), "uint1")),
+            "4 bits",
+        ),
+        (
+            call("constexpr_lut_to_dense", indices=np.uint8([0]), lut=floats(16), shape=np.uint32([2, 2])),
+            "[2]",
+        ),
         (call("constexpr_lut_to_dense", indices=codes("uint4", 2, 2), lut=floats(1, 1, 4, 1)), "uint2"),
         (call("constexpr_blockwise_shift_scale", data=codes("int8", 2, 2), scale=floats(3, 1)), "divide"),
     ],

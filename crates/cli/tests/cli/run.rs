@@ -148,3 +148,15 @@ fn a_syntax_error_shows_its_line() {
     workspace.write("scale.mil", PROGRAM.replace("y = gain", "y gain"));
     workspace.run_on_cpu(INPUTS).fails(2, &["scale.mil", "y gain"]);
 }
+
+#[test]
+fn a_profile_gives_the_time_of_each_op() {
+    let workspace = Workspace::new();
+    let printed = workspace
+        .anekit(&format!("run scale.mil {INPUTS} --device cpu --repeat 3 --profile --json"))
+        .exits(0);
+    assert!(printed.stderr.contains("3  mul y"), "{}", printed.stderr);
+    let profile = &printed.json()["profile"];
+    assert_eq!((&profile["ops"][0]["op"], &profile["ops"][0]["calls"]), (&json!("mul"), &json!(3)));
+    assert!(profile["ops"][0]["ms"].as_f64().unwrap() < profile["total_ms"].as_f64().unwrap());
+}
