@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anekit_mil::{Bytes, DType, Tensor, TensorType};
 
 const CACHE_LINE_FLOATS: usize = 16;
+const HUGE_PAGE_FLOATS: usize = (2 << 20) / 4;
 
 /// Spare allocations by size. Sizes are powers of two; pages that are never written cost nothing.
 #[derive(Clone, Default)]
@@ -19,16 +20,25 @@ impl Buffers {
 
     /// `length` floats on a cache line, holding whatever their last user left.
     pub fn take(&self, length: usize) -> Buffer {
-        let size = length.next_power_of_two() + CACHE_LINE_FLOATS;
-        let spare = self.spare().get_mut(&size).and_then(Vec::pop);
-        let floats = spare.unwrap_or_else(|| vec![0.0; size]);
-        Buffer {
-            start: floats.as_ptr().align_offset(4 * CACHE_LINE_FLOATS),
-            floats,
-            length,
-            home: self.clone(),
-        }
+        let capacity = length.next_power_of_two();
+        let alignment = if capacity >= HUGE_PAGE_FLOATS { HUGE_PAGE_FLOATS } else { CACHE_LINE_FLOATS };
+        let spare = self.spare().get_mut(&(capacity + alignment)).and_then(Vec::pop);
+        let floats = spare.unwrap_or_else(|| allocate(capacity, alignment));
+        Buffer { start: floats.as_ptr().align_offset(4 * alignment), floats, length, home: self.clone() }
     }
+}
+
+/// A large buffer asks for huge pages: a tile's rows lie a page or more apart, and each would miss the TLB.
+fn allocate(capacity: usize, alignment: usize) -> Vec<f32> {
+    #[allow(unused_mut)]
+    let mut floats = vec![0f32; capacity + alignment];
+    #[cfg(target_os = "linux")]
+    if alignment == HUGE_PAGE_FLOATS {
+        let start = floats.as_ptr().align_offset(4 * alignment);
+        // SAFETY: the range is within the allocation, and this advice changes no content. It may be ignored.
+        unsafe { libc::madvise(floats[start..].as_mut_ptr().cast(), 4 * capacity, libc::MADV_HUGEPAGE) };
+    }
+    floats
 }
 
 pub struct Buffer {

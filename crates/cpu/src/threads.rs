@@ -198,6 +198,10 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), length: slice.len(), borrow: PhantomData }
     }
 
+    pub fn as_ptr(&self) -> *const T {
+        self.start
+    }
+
     /// # Safety
     /// No other part in use may overlap `range`.
     pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {

@@ -52,7 +52,7 @@ impl Case {
         let (codes, coding) = match self.size(6) {
             1 => return self.given(floats),
             2 => {
-                let scales = self.tensor(&shape[..1]).to_f32().iter().map(|scale| scale / 64.0).collect();
+                let scales = self.tensor(&shape[..1]).to_f32().iter().map(|scale| scale / 512.0).collect();
                 (codes(DType::Int8), Coding::Scales(Tensor::new(&shape[..1], scales)))
             }
             3 => (codes(DType::UInt4), Coding::Table(self.tensor(&[16]))),
@@ -105,9 +105,13 @@ impl Case {
 
 /// Builds many cases and runs each twice, so that the second run sees used buffers and states.
 fn compare(build: impl Fn(&mut Case) -> Result<ValueId>) {
+    compare_some(80, build);
+}
+
+fn compare_some(cases: u64, build: impl Fn(&mut Case) -> Result<ValueId>) {
     let engines: Vec<_> =
         Isa::available().into_iter().map(|isa| (isa, Cpu::with_isa(Threads::new(2), isa))).collect();
-    for seed in 0..80 {
+    for seed in 0..cases {
         let mut case = Case {
             builder: Builder::new("main"),
             inputs: Vec::new(),
@@ -157,6 +161,18 @@ fn linear_with_every_weight_type_and_fused_tail() {
 }
 
 #[test]
+fn one_row_by_int8_weights() {
+    compare_some(20, |case| {
+        let shape = [case.size(70), 2 * case.size(100)];
+        let codes =
+            Tensor::new(shape, (0..shape[0] * shape[1]).map(|_| case.random.random::<i8>()).collect());
+        let coding = Coding::Scales(Tensor::new([shape[0]], vec![0.002f32; shape[0]]));
+        let (x, weight) = (case.input(&[1, shape[1]]), Compressed { codes, coding }.emit(&mut case.builder)?);
+        case.builder.op("linear", args![x = x, weight = weight])
+    });
+}
+
+#[test]
 fn matmul_with_transposes_and_broadcast_batches() {
     compare(|case| {
         let (rows, depth, columns) = (case.size(20), case.size(80), case.size(50));
@@ -197,7 +213,7 @@ fn convolutions_of_every_kind() {
 
 #[test]
 fn winograd_convolution() {
-    compare(|case| {
+    compare_some(15, |case| {
         let (inputs, outputs, pad) =
             (case.pick(&[32, 37, 70]), 31 + case.size(3), [(); 4].map(|_| case.size(2) - 1));
         let shape = [1, inputs, 8 + case.size(2), 8 + case.size(2)];

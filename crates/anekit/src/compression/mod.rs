@@ -78,8 +78,7 @@ fn input_statistics(
         executable.run_observed(&arguments, &mut States::default(), &mut |step| {
             for (result, tensor) in step.results.iter().zip(step.tensors) {
                 for weight in readers.get(result).into_iter().flatten() {
-                    let statistics = statistics.entry(weight.clone()).or_default();
-                    tensor.to_f32().chunks(tensor.ty().width()).for_each(|row| statistics.add(row));
+                    statistics.entry(weight.clone()).or_default().add(tensor);
                 }
             }
         })?;

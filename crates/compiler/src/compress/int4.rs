@@ -27,12 +27,21 @@ pub struct InputStatistics {
 }
 
 impl InputStatistics {
-    pub fn add(&mut self, input: &[f32]) {
-        self.count += 1.0;
-        self.sums.resize(input.len(), 0.0);
-        self.squares.resize(input.len(), 0.0);
-        for ((sum, square), x) in self.sums.iter_mut().zip(&mut self.squares).zip(input) {
-            (*sum, *square) = (*sum + x, *square + x * x);
+    /// Adds the rows of an input. A language model's first token can be a thousand times as large as the others
+    /// without mattering more, so no row counts for more than a few times the typical one.
+    pub fn add(&mut self, input: &Tensor) {
+        let (floats, width) = (input.to_f32(), input.ty().width());
+        let lengths: Vec<_> =
+            floats.chunks(width).map(|row| row.iter().map(|x| x * x).sum::<f32>().sqrt()).collect();
+        let limit = 3.0 * median(&lengths);
+        self.count += lengths.len() as f32;
+        self.sums.resize(width, 0.0);
+        self.squares.resize(width, 0.0);
+        for (row, length) in floats.chunks(width).zip(lengths) {
+            let factor = if length > limit { limit / length } else { 1.0 };
+            for ((sum, square), x) in self.sums.iter_mut().zip(&mut self.squares).zip(row) {
+                (*sum, *square) = (*sum + x * factor, *square + (x * factor).powi(2));
+            }
         }
     }
 
@@ -40,16 +49,19 @@ impl InputStatistics {
         self.sums.iter().map(|sum| sum / self.count).collect()
     }
 
-    /// What an error in each column costs, with a mean of about 1. The mean input's part is corrected
+    /// What an error in each column costs, relative to the typical one. The mean input's part is corrected
     /// afterwards, and a column that was quiet in the sample may not always be.
     fn importance(&self) -> Option<Vec<f32>> {
         let spread = |(square, mean): (&f32, f32)| (square / self.count - 0.9 * mean * mean).max(0.0);
         let spreads: Vec<_> = self.squares.iter().zip(self.means()).map(spread).collect();
-        let mut sorted = spreads.clone();
-        let typical = *sorted.select_nth_unstable_by(spreads.len() / 2, f32::total_cmp).1;
+        let typical = median(&spreads);
         let is_usable = typical.is_normal() && spreads.iter().all(|spread| (spread / typical).is_finite());
         is_usable.then(|| spreads.iter().map(|spread| spread / typical + 0.1).collect())
     }
+}
+
+fn median(numbers: &[f32]) -> f32 {
+    *numbers.to_vec().select_nth_unstable_by(numbers.len() / 2, f32::total_cmp).1
 }
 
 /// A row's weights by value: running totals of their cost, and of cost times value.

@@ -100,6 +100,21 @@ impl Isa {
         }
     }
 
+    /// A way to multiply one row by such weights in integers, if that is faster here.
+    pub(crate) fn fixed_point(self, dtype: DType, depth: usize) -> Option<FixedPoint> {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == Kind::Avx2 && dtype == DType::Int8 && depth.is_multiple_of(2) {
+            return Some(FixedPoint {
+                // SAFETY: an `Isa` is only made for instructions that are present.
+                encode: |strip, depth| unsafe { super::fixed::encode(strip, depth) },
+                // SAFETY: as above.
+                multiply: |strip, panel, line| unsafe { super::fixed::multiply(strip, panel, line) },
+            });
+        }
+        let _ = (dtype, depth);
+        None
+    }
+
     /// Fills `target` with the first steps of `panel`.
     pub(crate) fn widen(self, panel: Panels, target: &mut [Line]) {
         let (bytes, palette) = (panel.steps(0, target.len()).bytes.as_ptr(), panel.palette);
@@ -121,6 +136,14 @@ impl Isa {
         // SAFETY: an `Isa` is only made for instructions that are present.
         unsafe { dispatch!(self, call(work)) }
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct FixedPoint {
+    /// Changes a packed strip of the given depth.
+    pub encode: fn(&mut [f32], usize),
+    /// Sets a line to that strip times a panel.
+    pub multiply: fn(&[f32], &[u8], &mut Line),
 }
 
 /// The most rows that meet int8 or 4-bit weights as they are stored.

@@ -4,6 +4,8 @@
 //! every instruction set. The left one is packed into strips of as many rows as fit the registers.
 //! A strip times a panel is a tile, which stays in registers for the whole depth.
 
+#[cfg(target_arch = "x86_64")]
+mod fixed;
 mod isa;
 mod pack;
 mod product;

@@ -106,6 +106,7 @@ impl Machine {
             panels: columns.len().div_ceil(PANEL),
             right_bytes: right.dtype.bytes(depth * columns.len()),
         };
+        let fixed_point = self.isa.fixed_point(right.dtype, depth).filter(|_| rows == 1);
         let pack = |strip: usize, packed: &mut [f32]| {
             let rows = rows_of(strip);
             self.isa.vectorized(
@@ -116,6 +117,7 @@ impl Machine {
                     }
                 },
             );
+            fixed_point.inspect(|way| (way.encode)(packed, depth));
         };
         self.sweep(sweep, &pack, &|panel, strips, packed| {
             let (mut right, mut tile, mut widened) = (right.steps(panel * depth, depth), Tile::new(), None);
@@ -124,14 +126,16 @@ impl Machine {
                 self.isa.widen(right, floats.as_chunks_mut().0);
                 right = Panels::of_floats(floats);
             }
-            let first = columns.start + panel * PANEL;
+            let columns = columns.start + panel * PANEL..columns.end.min(columns.start + (panel + 1) * PANEL);
             for (rows, packed) in strips.map(rows_of).zip(packed.chunks(sweep.strip_length)) {
-                self.isa.tile(Strip::new(packed, rows.len(), depth), right, &mut tile);
                 let places: [usize; super::MAX_ROWS] = std::array::from_fn(|row| rows.start + row);
+                sink.prefetch(rows.clone(), columns.start);
+                match fixed_point {
+                    Some(way) => (way.multiply)(packed, right.bytes, &mut tile.0[0]),
+                    None => self.isa.tile(Strip::new(packed, rows.len(), depth), right, &mut tile),
+                }
                 // SAFETY: a sweep visits each strip of each panel once.
-                unsafe {
-                    sink.store(&mut tile, &places[..rows.len()], first..columns.end.min(first + PANEL))
-                };
+                unsafe { sink.store(&mut tile, &places[..rows.len()], columns.clone()) };
             }
         });
     }

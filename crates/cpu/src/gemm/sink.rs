@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Isa, Line, Tile};
+use super::{Isa, Line, PANEL, Tile};
 use crate::kernels::elementwise::{Activation, Binary};
 use crate::threads::Disjoint;
 
@@ -28,6 +28,22 @@ impl<'a> Sink<'a> {
 
     pub fn width(&self) -> usize {
         self.width
+    }
+
+    /// Requests the memory that storing a tile will touch, so that it arrives while the tile is computed.
+    #[inline(always)]
+    pub fn prefetch(&self, rows: Range<usize>, column: usize) {
+        let whole = self.stages.iter().filter_map(|stage| match stage {
+            Stage::Combine(_, other) if other.len() > self.width => Some(other.as_ptr()),
+            _ => None,
+        });
+        for start in whole.chain([self.result.as_ptr()]) {
+            for row in rows.clone() {
+                let line = start.wrapping_add(row * self.width + column);
+                prefetch(line);
+                prefetch(line.wrapping_add(PANEL / 2));
+            }
+        }
     }
 
     /// Finishes the first lines of `tile` and writes them to the given rows.
@@ -69,6 +85,16 @@ impl<'a> Sink<'a> {
                 }
             },
         );
+    }
+}
+
+/// Apple's cores look far enough ahead by themselves.
+#[inline(always)]
+fn prefetch(_address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
 }
 

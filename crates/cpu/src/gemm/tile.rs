@@ -7,7 +7,7 @@ use super::vector::{Palette, Vector};
 use super::{Line, PANEL, Tile};
 
 /// How far ahead of the loop the right operand is requested from memory, in bytes.
-const PREFETCH_DISTANCE: usize = 4096;
+pub const PREFETCH_DISTANCE: usize = 4096;
 
 /// A stored type, widened as it is loaded.
 pub trait Weight {
@@ -72,6 +72,10 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                 for step in 0..CHUNK.min(depth - chunk) {
                     for line in (0..line_bytes).step_by(64) {
                         V::prefetch(right.wrapping_add(PREFETCH_DISTANCE + pass * line_bytes + line));
+                    }
+                    if ROWS > 2 {
+                        // The rows of a chunk are read side by side, which hardware does not see coming.
+                        V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
                     }
                     let mut weights = [V::splat(0.0); WIDTH];
                     for (part, weight) in weights.iter_mut().enumerate() {

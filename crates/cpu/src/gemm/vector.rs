@@ -91,7 +91,11 @@ vector! {
     fn load_f32(source: *const f32) -> Self = _mm256_loadu_ps(source);
     fn load_f16(source: *const u16) -> Self = _mm256_cvtph_ps(_mm_loadu_si128(source.cast()));
     fn load_bf16(source: *const u16) -> Self =
-        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(source.cast()))));
+        {
+        // One shuffle, where widening and shifting would be two.
+        let to_top = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+        _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(source.cast())), to_top))
+    };
     fn load_i8(source: *const i8) -> Self = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source.cast())));
     fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self = {
         let bytes = _mm_loadu_si128(step.cast());
