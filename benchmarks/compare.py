@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import llm
+import sim
 import train
 import workloads
 from measuring import measure, parse_arguments, spread
@@ -56,13 +57,11 @@ class Bench:
             sys.exit(f"timed {counts} tokens in place of {(prompt, tokens)}")
         return run.result["prefill_tokens_per_s"], run.result["decode_tokens_per_s"]
 
-    def run(self, graph: workloads.Graph, device: str = "cpu") -> float:
+    def run(self, graph: workloads.Graph) -> float:
         with tempfile.TemporaryDirectory() as folder:
             np.savez(f"{folder}/in.npz", **graph.inputs)
             files = [str(graph.path), "--input", f"{folder}/in.npz", "--output", f"{folder}/out.npz"]
-            flags = (
-                f"--device {device} --placement engine --threads {self.threads} --repeat {graph.repeats + 1}"
-            )
+            flags = f"--device cpu --threads {self.threads} --repeat {graph.repeats + 1}"
             return float(
                 measure([str(self.binary), "run", *files, *flags.split(), "--json"]).result["median_ms"]
             )
@@ -103,9 +102,11 @@ class Bench:
         return {Row("Stories110M, a training step", "ms", "PyTorch", "2.0"): (ours, self.peer("train")["ms"])}
 
     def sim(self) -> Turn:
-        graph = workloads.layer()
-        rate = graph.inputs["x"].size * workloads.SIDE / self.run(graph, "sim") / 1e6
-        return {Row("`sim`, products", "billion/s", "its target", "1.0"): (rate, 15)}
+        rates = {name: sim.billions_a_second(self.binary, self.threads, name) for name in sim.WORKLOADS}
+        return {
+            Row(f"`sim`, {name}", "billion products/s", "target", "1.0"): (rate, 15)
+            for name, rate in rates.items()
+        }
 
 
 WORKLOADS: dict[str, Callable[[Bench], Turn]] = {

@@ -27,23 +27,29 @@ WORKLOADS = {
 }
 
 
-def main() -> None:
-    arguments = parse_arguments(__doc__)
+def billions_a_second(binary: Path, threads: int, name: str) -> float:
+    call, *shapes, depth = WORKLOADS[name]
     generator = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         program, inputs = Path(folder, "model.mil"), Path(folder, "inputs.npz")
-        for name, (call, *shapes, depth) in WORKLOADS.items():
-            x, w, y = (f"tensor<fp16, {shape}>" for shape in shapes)
-            function = f"func main<ios18>({x} x, {w} w) {{ {y} y = {call}; }} -> (y);"
-            program.write_text(f"program(1.3) {{ {function} }}")
-            left, right = (generator.standard_normal(shape).astype(np.float16) for shape in shapes[:2])
-            np.savez(inputs, x=left, w=right)
-            command = [str(arguments.anekit), "run", str(program), "--input", str(inputs), "--json"]
-            command += ["--output", str(Path(folder, "outputs.npz")), "--as-is", "--device", "sim"]
-            command += ["--repeat", "9", "--threads", str(arguments.threads)]
-            times = [measure(command).result["median_ms"] for _ in range(arguments.rounds)]
-            rates = [np.prod(shapes[2]) * depth / ms / 1e6 for ms in times]
-            print(f"{name}: {spread(rates, 1)} billion products a second")
+        x, w, y = (f"tensor<fp16, {shape}>" for shape in shapes)
+        function = f"func main<ios18>({x} x, {w} w) {{ {y} y = {call}; }} -> (y);"
+        program.write_text(f"program(1.3) {{ {function} }}")
+        left, right = (generator.standard_normal(shape).astype(np.float16) for shape in shapes[:2])
+        np.savez(inputs, x=left, w=right)
+        command = [str(binary), "run", str(program), "--input", str(inputs), "--json"]
+        command += ["--output", str(Path(folder, "outputs.npz")), "--as-is", "--device", "sim"]
+        command += ["--repeat", "9", "--threads", str(threads)]
+        return float(np.prod(shapes[2]) * depth / measure(command).result["median_ms"] / 1e6)
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__)
+    for name in WORKLOADS:
+        rates = [
+            billions_a_second(arguments.anekit, arguments.threads, name) for _ in range(arguments.rounds)
+        ]
+        print(f"{name}: {spread(rates, 1)} billion products a second")
 
 
 if __name__ == "__main__":

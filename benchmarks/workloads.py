@@ -97,29 +97,19 @@ def resnet() -> Graph:
     return Graph(kept("resnet50.onnx", export), inputs, 30)
 
 
-def write_product(path: Path, rows: int, weight: Any = None) -> None:
-    """`z = x @ y`, where `y` is an input unless its value is given."""
-    import onnx
-
-    def port(name: str, height: int) -> Any:
-        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [height, SIDE])
-
-    constants = [] if weight is None else [onnx.numpy_helper.from_array(weight, "y")]
-    inputs = [port("x", rows)] + ([] if constants else [port("y", SIDE)])
-    node = onnx.helper.make_node("MatMul", ["x", "y"], ["z"])
-    graph = onnx.helper.make_graph([node], "product", inputs, [port("z", rows)], constants)
-    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
-
-
 def matmul() -> Graph:
-    path = kept("matmul.onnx", lambda path: write_product(path, SIDE))
-    return Graph(path, {"x": noise(SIDE, SIDE), "y": noise(SIDE, SIDE, seed=1)}, 7)
+    def write(path: Path) -> None:
+        import onnx
+
+        x, y, z = (
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [SIDE] * 2) for name in "xyz"
+        )
+        graph = onnx.helper.make_graph(
+            [onnx.helper.make_node("MatMul", ["x", "y"], ["z"])], "product", [x, y], [z]
+        )
+        onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
+
+    return Graph(kept("matmul.onnx", write), {"x": noise(SIDE, SIDE), "y": noise(SIDE, SIDE, seed=1)}, 7)
 
 
-def layer() -> Graph:
-    """A product by a constant, which is most of what the simulator is given."""
-    path = kept("layer.onnx", lambda path: write_product(path, 512, noise(SIDE, SIDE, seed=1) / 45))
-    return Graph(path, {"x": noise(512, SIDE)}, 5)
-
-
-GRAPHS = {make.__name__: make for make in (minilm, resnet, matmul, layer)}
+GRAPHS = {make.__name__: make for make in (minilm, resnet, matmul)}

@@ -121,7 +121,8 @@ vector! {
     float32x4_t, 4,
     fn splat(value: f32) -> Self = vdupq_n_f32(value);
     fn load_f32(source: *const f32) -> Self = vld1q_f32(source);
-    fn load_f16(source: *const u16) -> Self = vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
+    // `vreinterpret_f16_u16` would be a call wherever fp16 arithmetic is not in the baseline.
+    fn load_f16(source: *const u16) -> Self = vcvt_f32_f16(source.cast::<float16x4_t>().read_unaligned());
     fn load_bf16(source: *const u16) -> Self = vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(source)));
     fn load_i8(source: *const i8) -> Self = {
         // One shuffle puts each byte at the top of its lane, and the conversion shifts it back.
