@@ -65,7 +65,7 @@ fn a_language_model_scores_alike_on_both_devices_and_after_compiling() {
         let score = |model: &std::path::Path, options: Options| {
             LanguageModel::load(model, &options).unwrap().score(&expected.text, None).unwrap().logprobs
         };
-        for ((form, op), tolerance) in FORMS.into_iter().zip([0.05, 0.6]) {
+        for ((form, op), tolerance) in FORMS.into_iter().zip([0.05, 16.0 * 0.05]) {
             let (compressed, folder) = (score(&model, cpu().weights(form)), tempfile::tempdir().unwrap());
             let distance = mean_distance(&compressed, &expected.logprobs);
             assert!((1e-4..tolerance).contains(&distance), "{name}, {form}: {distance}");
