@@ -151,7 +151,6 @@ impl Estimate {
     }
 
     /// The estimate of a plan that is at hand, for its report.
-
     pub(crate) fn of_plan(model: &str, plan: &Plan) -> mil::Result<Self> {
         of_plan(model, plan, EstimateOptions::new())
     }

@@ -8,7 +8,6 @@ use crate::{Bound, Estimate, LayerEstimate};
 const SLOWEST_LAYERS: usize = 5;
 
 /// How one layer's result on the engine compares with the CPU's.
-
 pub struct Accuracy {
     pub name: String,
     pub op: String,
