@@ -143,3 +143,10 @@ def test_the_first_layer_is_the_checkpoint_times_powers_of_two(compiled):
         for name in names:
             original = checkpoint.get_tensor(name).float().numpy()
             assert any(is_scaled_copy(blob, original) for blob in blobs), name
+
+
+def test_a_token_takes_little_longer_than_its_weights(figure):
+    token = anekit("estimate", MODEL, "--chip", "m4", "--context", 512)
+    ratio = token["ms"] / token["weight_stream_ms"]
+    figure(f"{token['ms']:.2f} ms estimated, {ratio:.2f} times the weight stream")
+    assert ratio <= 1.3

@@ -6,6 +6,25 @@ use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, ensure, f16, invali
 use super::Lowerer;
 use super::range::{LARGEST_SCALE, Range, scale_for};
 
+/// Sums a term over two slices, in lanes that the compiler can vectorise. Every weight passes through here, so it
+/// makes no calls, which a lightly optimised build would not inline.
+macro_rules! sum {
+    ($left:expr, $right:expr, |$x:pat_param, $y:pat_param| $term:expr) => {{
+        let ((left, left_rest), (right, right_rest)) = ($left.as_chunks::<16>(), $right.as_chunks::<16>());
+        let mut lanes = [0f32; 16];
+        for (left, right) in left.iter().zip(right) {
+            let mut lane = 0;
+            while lane < 16 {
+                let ($x, $y) = (left[lane], right[lane]);
+                lanes[lane] += $term;
+                lane += 1;
+            }
+        }
+        let rest = left_rest.iter().zip(right_rest).map(|(&$x, &$y)| $term);
+        lanes.into_iter().chain(rest).map(f64::from).sum::<f64>()
+    }};
+}
+
 #[derive(Clone)]
 enum Weights {
     Dense(Tensor),
@@ -122,16 +141,22 @@ impl Kernel {
         let (mut worst_sum, mut longest) = (0f64, 0f64);
         self.for_rows(0..self.shape[0], |row| {
             let worst = match input {
-                Range::AtMost(bound) | Range::Near(bound) => bound * sum(row, row, |weight, _| weight.abs()),
+                Range::AtMost(bound) | Range::Near(bound) => {
+                    bound * sum!(row, row, |weight, _| if weight < 0.0 { -weight } else { weight })
+                }
                 Range::TotalAtMost(total) => {
                     total * f64::from(row.iter().fold(0f32, |largest, weight| largest.max(weight.abs())))
                 }
                 Range::Normalised { gain, offset } => {
-                    sum(row, gain, |weight, gain| (weight * gain).powi(2)).sqrt()
-                        + sum(row, offset, |weight, offset| (weight * offset).abs())
+                    sum!(row, gain, |weight, gain| (weight * gain) * (weight * gain)).sqrt()
+                        + sum!(row, offset, |weight, offset| if weight * offset < 0.0 {
+                            -weight * offset
+                        } else {
+                            weight * offset
+                        })
                 }
             };
-            let length = sum(row, row, |weight, _| weight * weight).sqrt();
+            let length = sum!(row, row, |weight, _| weight * weight).sqrt();
             // `max` would let a NaN slip by.
             worst_sum = if (worst + length).is_nan() { f64::INFINITY } else { worst_sum.max(worst) };
             longest = longest.max(length);
@@ -185,15 +210,4 @@ impl Lowerer<'_, '_> {
             _ => Ok(this.builder.tensor(kernel.halves(scale))),
         })
     }
-}
-
-/// Sums a term over two slices, in lanes that the compiler can vectorise.
-fn sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f64 {
-    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<16>(), right.as_chunks::<16>());
-    let mut lanes = [0f32; 16];
-    for (left, right) in left.iter().zip(right) {
-        (0..16).for_each(|lane| lanes[lane] += term(left[lane], right[lane]));
-    }
-    let rest = left_rest.iter().zip(right_rest).map(|(&left, &right)| term(left, right));
-    lanes.into_iter().chain(rest).map(f64::from).sum()
 }
