@@ -71,7 +71,7 @@ impl Lowerer<'_, '_> {
 
     pub(super) fn unary(&mut self, kind: &str, x: ValueId) -> Result<ValueId> {
         let y = self.emit(kind, args![x = x])?;
-        self.unsigned.extend(matches!(kind, "abs" | "relu" | "exp" | "sqrt" | "sigmoid").then_some(y));
+        self.unsigned.extend(matches!(kind, "abs" | "relu" | "exp" | "sqrt").then_some(y));
         Ok(y)
     }
 

@@ -11,8 +11,7 @@ use anekit_mil::{DType, Result, ValueId, args, bail, ensure, f16};
 use super::Lowerer;
 use super::forms::Form;
 
-const NATIVE: &[&str] =
-    &["abs", "relu", "exp", "sqrt", "erf", "sigmoid", "tanh", "sign", "floor", "ceil", "round"];
+const NATIVE: &[&str] = &["abs", "relu", "exp", "sqrt", "erf", "tanh", "sign", "floor", "ceil", "round"];
 const SPELT_OUT: &[&str] = &[
     "atan",
     "cast",
@@ -25,6 +24,7 @@ const SPELT_OUT: &[&str] = &[
     "log",
     "logical_not",
     "rsqrt",
+    "sigmoid",
     "silu",
     "sin",
     "softplus",
@@ -84,6 +84,15 @@ impl Lowerer<'_, '_> {
                 let below = self.unary("abs", x).and_then(|size| self.scale(size, -1.0))?;
                 let (line, bend) = (self.unary("relu", x)?, self.unary("softplus", below)?);
                 self.binary("add", line, bend)
+            }
+            // The table's error is absolute, and so several percent of a small probability.
+            "sigmoid" => {
+                self.repaired(
+                    "N-LUT",
+                    "it is 1 / (1 + exp(-x)), since the engine's table is off by up to 0.0034",
+                );
+                let odds = self.scale(x, -1.0).and_then(|negated| self.unary("exp", negated))?;
+                self.with_scalar("add", odds, 1.0).and_then(|divisor| self.power(divisor, -1.0))
             }
             "softsign" => {
                 let divisor = self.unary("abs", x).and_then(|size| self.with_scalar("add", size, 1.0))?;
