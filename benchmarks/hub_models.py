@@ -11,6 +11,7 @@ import numpy as np
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_TOKENS = 128
+FORMATS = ("onnx", "mlpackage")
 
 
 @dataclass
@@ -101,13 +102,12 @@ def positional(case: Case) -> Any:
     return Positional().eval()
 
 
-def export(name: str, folder: Path, extensions: tuple[str, ...] = ("onnx", "mlpackage")) -> None:
+def export(name: str, folder: Path, extensions: tuple[str, ...] = FORMATS) -> None:
     """Writes NAME.onnx, NAME.mlpackage, NAME-inputs.npz and NAME-expected.npz, unless they are there."""
-    import torch
-
     missing = [extension for extension in extensions if not (folder / f"{name}.{extension}").exists()]
     if not missing:
         return
+    import torch
     torch.manual_seed(0)
     case = CASES[name]()
     module, example = positional(case), tuple(case.inputs.values())

@@ -8,6 +8,7 @@ mod coreml;
 mod embed;
 mod engine;
 mod estimate;
+mod interface;
 mod language;
 mod lowering;
 mod onnx;

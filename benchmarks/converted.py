@@ -1,0 +1,60 @@
+"""Runs four hub models, each as ONNX and as Core ML, on cpu and sim, and compares them with PyTorch.
+
+Prints a Markdown table, and exits with 1 if a model misses a target. The exports are kept in FOLDER.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import hub_models
+import numpy as np
+from measuring import measure
+
+LEAST_COSINE = {"cpu": 0.9999, "sim": 0.999}
+LEAST_ENGINE_SHARE = 0.99
+MOST_DISPATCHES = 4
+
+
+def cosine(anekit: Path, model: Path, device: str, scratch: Path) -> float:
+    given, written = model.with_name(f"{model.stem}-inputs.npz"), scratch / "outputs.npz"
+    flags = ["--input", str(given), "--output", str(written), "--device", device, "--placement", "engine"]
+    measure([str(anekit), "run", str(model), *flags, "--chip", "m4", "--no-cache", "--json"])
+    with np.load(model.with_name(f"{model.stem}-expected.npz")) as expected, np.load(written) as actual:
+        (name,) = expected
+        left, right = (arrays[name].astype(np.float64).ravel() for arrays in (expected, actual))
+    return float(left @ right / np.linalg.norm(left) / np.linalg.norm(right))
+
+
+def report(anekit: Path, model: Path) -> bool:
+    """Prints a model's row, and tells whether it meets every target."""
+    with tempfile.TemporaryDirectory() as scratch:
+        cosines = {device: cosine(anekit, model, device, Path(scratch)) for device in LEAST_COSINE}
+        flags = ["-o", f"{scratch}/plan", "--placement", "engine", "--chip", "m4", "--json"]
+        entry = measure([str(anekit), "compile", str(model), *flags]).result["entries"]["main"]
+    share, dispatches = entry["engine_mac_fraction"], entry["dispatches"]
+    print(f"| {model.name} | {cosines['cpu']:.6f} | {cosines['sim']:.6f} | {share:.2%} | {dispatches} |", flush=True)
+    is_close = all(cosines[device] >= least for device, least in LEAST_COSINE.items())
+    return bool(is_close and share >= LEAST_ENGINE_SHARE and dispatches <= MOST_DISPATCHES)
+
+
+def main() -> None:
+    release = Path(__file__).resolve().parents[1] / "target" / "release" / "anekit"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(hub_models.CASES))
+    parser.add_argument("--anekit", type=Path, default=release, help="default: the release build")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.names:
+        hub_models.export(name, arguments.folder)
+    print("| Model | Cosine on `cpu` | Cosine on `sim` | Multiply-adds on the engine | Dispatches |")
+    print("|---|--:|--:|--:|--:|")
+    models = [arguments.folder / f"{name}.{ending}" for name in arguments.names for ending in hub_models.FORMATS]
+    verdicts = [report(arguments.anekit, model) for model in models]
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+//! States, and shapes that are flexible or that an input decides, in MIL.
+
+use anekit::{Model, Tensor};
+
+use crate::{cpu, message, sim};
+
+const COUNTER: &str = r#"program(1.3) [] {
+    func main<ios18>(state<tensor<fp16, [1, 2]>> total, tensor<fp16, [1, 2]> x) {
+        tensor<fp16, [1, 2]> before = read_state(input = total);
+        tensor<fp16, [1, 2]> y = add(x = before, y = x);
+        write_state(data = y, input = total);
+    } -> (y);
+}"#;
+
+const RANGED: &str = r#"program(1.3) [] {
+    func main<ios18>(tensor<fp16, [?]> x)
+    [FlexibleShapeInformation = tuple<tuple<string, dict<string, tensor<int32, [?]>>>, tuple<string, dict<string, list<tensor<int32, [2]>, ?>>>>((("DefaultShapes", {{"x", [3]}}), ("RangeDims", {{"x", [[2, 4]]}})))] {
+        tensor<fp16, [?]> y = relu(x = x);
+    } -> (y);
+}"#;
+
+const FOLDING: &str = r#"program(1.3) [] {
+    func main<ios18>(tensor<int32, [2]> shape, tensor<fp16, [6]> x) {
+        tensor<fp16, [?, ?]> y = reshape(shape = shape, x = x);
+    } -> (y);
+}"#;
+
+fn ones(shape: &[usize]) -> Tensor {
+    Tensor::from_f32(shape, vec![1.0; shape.iter().product()]).unwrap()
+}
+
+/// A folder with `model.mil`, compiled into `plan`.
+fn compiled(text: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("model.mil"), text).unwrap();
+    anekit::compile(folder.path().join("model.mil"), folder.path().join("plan"), &sim("m4")).unwrap();
+    folder
+}
+
+#[test]
+fn states_last_from_run_to_run_until_a_reset() {
+    let folder = compiled(COUNTER);
+    for (name, options) in
+        [("model.mil", cpu()), ("model.mil", sim("m4")), ("plan", cpu()), ("plan", sim("m4"))]
+    {
+        let mut model = Model::load(folder.path().join(name), &options).unwrap();
+        assert_eq!((model.input_names(), model.outputs().len()), (vec!["x"], 1));
+        let count = |model: &mut Model| model.run(&[("x", ones(&[1, 2]))]).unwrap()["y"].to_f32()[0];
+        assert_eq!([count(&mut model), count(&mut model), count(&mut model)], [1.0, 2.0, 3.0]);
+        model.reset();
+        assert_eq!(count(&mut model), 1.0);
+    }
+}
+
+#[test]
+fn a_flexible_input_keeps_to_its_range_and_compiles_at_its_default() {
+    let folder = compiled(RANGED);
+    assert_eq!(Model::load(folder.path().join("plan"), &cpu()).unwrap().inputs()[0].to_string(), "fp16 [3]");
+    let mut model = Model::load(folder.path().join("model.mil"), &cpu()).unwrap();
+    assert_eq!(model.run(&[("x", ones(&[4]))]).unwrap()["y"].shape(), [4]);
+    assert!(message(model.run(&[("x", ones(&[5]))])).contains("[2 to 4]"));
+}
+
+#[test]
+fn a_small_input_may_decide_a_shape() {
+    let mut model = Model::from_mil(FOLDING, &cpu()).unwrap();
+    for shape in [[2, 3], [6, 1]] {
+        let outputs = model
+            .run(&[("x", ones(&[6])), ("shape", Tensor::from_i32(&[2], shape.into()).unwrap())])
+            .unwrap();
+        assert_eq!(outputs["y"].shape(), shape.map(|extent| extent as usize));
+    }
+}
