@@ -34,7 +34,10 @@ def report(anekit: Path, model: Path) -> bool:
         flags = ["-o", f"{scratch}/plan", "--placement", "engine", "--chip", "m4", "--json"]
         entry = measure([str(anekit), "compile", str(model), *flags]).result["entries"]["main"]
     share, dispatches = entry["engine_mac_fraction"], entry["dispatches"]
-    print(f"| {model.name} | {cosines['cpu']:.6f} | {cosines['sim']:.6f} | {share:.2%} | {dispatches} |", flush=True)
+    print(
+        f"| {model.name} | {cosines['cpu']:.6f} | {cosines['sim']:.6f} | {share:.2%} | {dispatches} |",
+        flush=True,
+    )
     is_close = all(cosines[device] >= least for device, least in LEAST_COSINE.items())
     return bool(is_close and share >= LEAST_ENGINE_SHARE and dispatches <= MOST_DISPATCHES)
 
@@ -51,7 +54,9 @@ def main() -> None:
         hub_models.export(name, arguments.folder)
     print("| Model | Cosine on `cpu` | Cosine on `sim` | Multiply-adds on the engine | Dispatches |")
     print("|---|--:|--:|--:|--:|")
-    models = [arguments.folder / f"{name}.{ending}" for name in arguments.names for ending in hub_models.FORMATS]
+    models = [
+        arguments.folder / f"{name}.{ending}" for name in arguments.names for ending in hub_models.FORMATS
+    ]
     verdicts = [report(arguments.anekit, model) for model in models]
     sys.exit(not all(verdicts))
 

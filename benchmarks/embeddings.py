@@ -16,7 +16,12 @@ MODELS = [
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",
 ]
-TEXTS = ["The cat sleeps.", "", "Où est la bibliothèque ? 図書館はどこですか", "Tokens, tokens and more tokens. " * 7]
+TEXTS = [
+    "The cat sleeps.",
+    "",
+    "Où est la bibliothèque ? 図書館はどこですか",
+    "Tokens, tokens and more tokens. " * 7,
+]
 
 
 def mean_pooled(name: str) -> Any:
@@ -40,7 +45,9 @@ def peak_megabytes(anekit: Path, device: str, count: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "texts.txt").write_text("".join(f"{'a' * (line % 38)}\n" for line in range(count)))
         flags = ["--file", f"{scratch}/texts.txt", "--output", f"{scratch}/out.npz", "--placement", "engine"]
-        return measure([str(anekit), "embed", "--model", str(model), "--device", device, *flags, "--json"]).peak_mb
+        return measure(
+            [str(anekit), "embed", "--model", str(model), "--device", device, *flags, "--json"]
+        ).peak_mb
 
 
 def main() -> None:
@@ -54,8 +61,14 @@ def main() -> None:
         peaks = {count: round(peak_megabytes(arguments.anekit, device, count), 1) for count in (1000, 10000)}
         print(f"peak MB on {device}, by embeddings: {json.dumps(peaks)}", flush=True)
     for name in arguments.models:
-        expected, command = mean_pooled(name), [str(arguments.anekit), "embed", *TEXTS, "--model", name, "--json"]
-        results = [measure([*command, "--device", device, "--placement", "engine"]).result for device in ("cpu", "sim")]
+        expected, command = (
+            mean_pooled(name),
+            [str(arguments.anekit), "embed", *TEXTS, "--model", name, "--json"],
+        )
+        results = [
+            measure([*command, "--device", device, "--placement", "engine"]).result
+            for device in ("cpu", "sim")
+        ]
         cosines = [least_cosine(expected, np.array(result["embeddings"])) for result in results]
         print(f"| `{name}` | {cosines[0]:.6f} | {cosines[1]:.6f} |", flush=True)
 

@@ -108,6 +108,7 @@ def export(name: str, folder: Path, extensions: tuple[str, ...] = FORMATS) -> No
     if not missing:
         return
     import torch
+
     torch.manual_seed(0)
     case = CASES[name]()
     module, example = positional(case), tuple(case.inputs.values())
@@ -133,7 +134,9 @@ def to_core_ml(case: Case, module: Any, path: Path) -> None:
     import coremltools as ct
     import torch
 
-    inputs = [ct.TensorType(name, value.shape, value.numpy().dtype.type) for name, value in case.inputs.items()]
+    inputs = [
+        ct.TensorType(name, value.shape, value.numpy().dtype.type) for name, value in case.inputs.items()
+    ]
     ct.convert(
         torch.jit.trace(module, tuple(case.inputs.values()), check_trace=False),
         inputs=inputs,

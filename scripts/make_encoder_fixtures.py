@@ -39,7 +39,9 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def make_tokenizer() -> Any:
-    tokenizer = Tokenizer(models.WordPiece({token: i for i, token in enumerate(VOCABULARY)}, unk_token="<unk>"))
+    tokenizer = Tokenizer(
+        models.WordPiece({token: i for i, token in enumerate(VOCABULARY)}, unk_token="<unk>")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.TemplateProcessing(
         single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
@@ -90,7 +92,10 @@ def write_fixture(model_type: str) -> None:
     if "Dense" in later:
         dense = torch.nn.Linear(16, 8)
         write_json(folder / "2_Dense" / "config.json", {"in_features": 16, "out_features": 8, "bias": True})
-        save_file({"linear.weight": dense.weight, "linear.bias": dense.bias}, folder / "2_Dense" / "model.safetensors")
+        save_file(
+            {"linear.weight": dense.weight, "linear.bias": dense.bias},
+            folder / "2_Dense" / "model.safetensors",
+        )
         embeddings = dense(embeddings).tanh()
     if "Normalize" in later:
         embeddings = torch.nn.functional.normalize(embeddings)

@@ -56,10 +56,16 @@ CASES = [
     case(13, 'y = ConvTranspose <auto_pad="SAME_UPPER", strides=[2,2]> (x, w)', IMAGE, w=normal(4, 1, 3, 3)),
     case(19, "y = AveragePool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1> (x)", IMAGE),
     case(13, "y = MaxPool <kernel_shape=[3,2], strides=[3,4], ceil_mode=1> (x)", IMAGE),
-    case(13, "y = Gemm <alpha=2.0, beta=0.5> (x, w, b)  y2 = Gemm (x, w, b)", normal(3, 4), w=normal(4, 5), b=normal(5)),
+    case(
+        13,
+        "y = Gemm <alpha=2.0, beta=0.5> (x, w, b)  y2 = Gemm (x, w, b)",
+        normal(3, 4),
+        w=normal(4, 5),
+        b=normal(5),
+    ),
     case(13, "y = MatMul (x, w)  y2 = MatMul (v, w)", IMAGE, w=normal(6, 5), v=normal(6)),
     case(13, 'y = Einsum <equation="...ij,jk,kk->...ki"> (x, a, b)', IMAGE, a=normal(6, 3), b=normal(3, 3)),
-    case(13, 'y = Einsum <equation="bcHw,wc"> (x, a)', IMAGE, a=normal(6, 4)),
+    case(13, 'y = Einsum <equation="bchw,wc"> (x, a)', IMAGE, a=normal(6, 4)),
     case(
         14,
         'y, y2, y3 = LSTM <hidden_size=4, direction="bidirectional", clip=0.9> (x, w, r, b, lengths, h, h, p)',
@@ -122,7 +128,9 @@ def save(path, opset, text, x, constants):
     graph = parser.parse_graph(f"test (float{list(x.shape)} x) => () {{ {text} }}")
     names = [name for node in graph.node for name in node.output if name.startswith("y")]
     graph.output.extend(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names)
-    graph.initializer.extend(numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items())
+    graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()
+    )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9), path)
     return path
 
@@ -158,5 +166,7 @@ def test_a_global_average_pool_of_14_by_14_stays_on_the_engine(tmp_path):
     x, text = normal(1, 64, 14, 14), "t = Conv (x, w)  y = GlobalAveragePool (t)"
     model = save(tmp_path / "model.onnx", 17, text, x, {"w": normal(64, 64, 1, 1)})
     for chip in ("m1", "m4"):
-        entry = anekit("compile", model, "-o", tmp_path / chip, "--chip", chip, "--placement", "engine")["entries"]
+        entry = anekit("compile", model, "-o", tmp_path / chip, "--chip", chip, "--placement", "engine")[
+            "entries"
+        ]
         assert (entry["main"]["dispatches"], entry["main"]["host_ops"]) == (1, [])

@@ -18,8 +18,9 @@ LEAST_PASSES = 1080
 
 def plain_cases():
     # The expansions of function ops, which we leave out, take most of the time to generate.
-    with warnings.catch_warnings(action="ignore"), mock.patch.object(
-        node, "function_testcase_helper", return_value=([], 0)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(node, "function_testcase_helper", return_value=([], 0)),
     ):
         cases = node.collect_testcases(None)
     return [case for case in cases if "_expanded" not in case.name and is_plain(case.model.graph)]
@@ -50,7 +51,9 @@ def judge(case, folder, *flags):
                 actual = outputs[port.name]
                 if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
                     return f"{port.name} is {actual.dtype} {actual.shape}, not {wanted.dtype} {wanted.shape}"
-                if not np.allclose(actual, wanted, case.rtol * (wanted.dtype.kind == "f"), case.atol, equal_nan=True):
+                if not np.allclose(
+                    actual, wanted, case.rtol * (wanted.dtype.kind == "f"), case.atol, equal_nan=True
+                ):
                     return f"{port.name} is {actual.ravel()[:8]}, not {wanted.ravel()[:8]}"
     return "passed"
 

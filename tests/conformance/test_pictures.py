@@ -18,7 +18,9 @@ def models(tmp_path_factory):
         shape = (1, 1 if layout == ct.colorlayout.GRAYSCALE else 3, HEIGHT, WIDTH)
         program = Builder.program([Builder.TensorSpec(shape)])(lambda image: Builder.relu(x=image, name="y"))
         inputs = [ct.ImageType("image", shape, color_layout=layout)]
-        ct.convert(program, inputs=inputs, skip_model_load=True).save(str(folder / f"{layout.name}.mlpackage"))
+        ct.convert(program, inputs=inputs, skip_model_load=True).save(
+            str(folder / f"{layout.name}.mlpackage")
+        )
     return folder
 
 
@@ -46,6 +48,10 @@ def test_a_picture_that_is_cut_short_or_of_another_size_is_refused(models, tmp_p
     for name in ("cut.png", "cut.jpg"):
         picture().save(tmp_path / name)
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-40])
-    for name, phrase in {"narrow.png": "20 wide and 16 high", "cut.png": "truncated", "cut.jpg": "truncated"}.items():
+    for name, phrase in {
+        "narrow.png": "20 wide and 16 high",
+        "cut.png": "truncated",
+        "cut.jpg": "truncated",
+    }.items():
         finished = attempt("run", models / "RGB.mlpackage", "--input", f"image={tmp_path / name}")
         assert finished.returncode == 2 and phrase in finished.stderr, finished.stderr

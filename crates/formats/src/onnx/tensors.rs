@@ -1,4 +1,4 @@
-//! A model's stored tensors, each decoded once and only when it is needed.
+//! A model's stored tensors, each decoded once.
 
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};

@@ -6,6 +6,8 @@ use super::layout::split_into;
 use super::{ANY, Definition, Item, Node, Value, items, op};
 use crate::onnx::value::{concat, stack};
 
+/// Each change copies a sequence, so this bounds the work of a loop that grows one.
+const LONGEST_SEQUENCE: usize = 1 << 14;
 const UNROLLED: &str = "Unrolled, so its end must follow from constants or small inputs";
 const SCAN: &str =
     "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions";
@@ -53,6 +55,7 @@ fn sequence(node: Node) -> Result<Vec<Value>> {
 }
 
 fn sequence_of(parts: Vec<Value>) -> Result<Vec<Item>> {
+    ensure!(parts.len() <= LONGEST_SEQUENCE, "a sequence holds at most {LONGEST_SEQUENCE} tensors");
     Ok(vec![Item::Sequence(parts.iter().map(|part| part.id).collect())])
 }
 

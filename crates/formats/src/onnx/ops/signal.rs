@@ -36,16 +36,15 @@ fn window(node: Node, [constant, first, second]: [f64; 3]) -> Result<Value> {
 }
 
 /// Transforms `[..., samples, parts]`, where a real signal has one part and a complex one two. The signal is
-/// cut, or taken to continue with zeros, to make `length`. A one-sided inverse gives a real signal.
+/// cut, or taken to continue with zeros, to make `length`. The inverse takes one side, and gives a real signal.
 fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> Result<Value> {
     let own = x.shape_from_rank(2)?;
     let (axis, parts) = (own.len() - 2, own[own.len() - 1]);
     ensure!(matches!(parts, 1 | 2), "the last axis must hold 1 or 2 parts, but the shape is {own:?}");
     ensure!((1..=4096).contains(&length), "a transform's length must be from 1 to 4096, not {length}");
-    let (half, restores_real) = (length / 2 + 1, is_inverse && is_one_sided);
-    let samples = own[axis].min(if restores_real { half } else { length });
-    let (bins, made) =
-        if restores_real { (length, 1) } else { (if is_one_sided { half } else { length }, 2) };
+    let half = length / 2 + 1;
+    let samples = own[axis].min(if is_inverse { half } else { length });
+    let (bins, made) = if is_inverse { (length, 1) } else { (if is_one_sided { half } else { length }, 2) };
     let matrix = x.emitter.table(x.dtype(), &[samples * parts, bins * made], |index| {
         let (row, column) = (index / (bins * made), index % (bins * made));
         let (sample, bin) = (row / parts, column / made);
@@ -53,7 +52,7 @@ fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> R
             TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
         let (sin, cos) = angle.sin_cos();
         // A bin that has a mirror image stands for both.
-        let copies = if restores_real && !(2 * sample).is_multiple_of(length) { 2.0 } else { 1.0 };
+        let copies = if !(2 * sample).is_multiple_of(length) { 2.0 } else { 1.0 };
         [[cos, sin], [-sin, cos]][row % parts][column % made]
             * if is_inverse { copies / length as f64 } else { 1.0 }
     })?;
@@ -71,7 +70,7 @@ fn fourier(node: Node) -> Result<Value> {
     let (axis, last) = (x.axis(axis)?, x.shape_from_rank(2)?.len() - 2);
     ensure!(axis <= last, "the last axis holds the parts of a number, so it cannot be transformed");
     let samples = x.shape()[axis];
-    let default = if is_inverse && is_one_sided { 2 * samples.saturating_sub(1) } else { samples };
+    let default = if is_inverse { 2 * samples.saturating_sub(1) } else { samples };
     transform(
         x.move_axis(axis, last)?,
         node.optional(1)?.map_or(Ok(default), length)?,
