@@ -10,6 +10,7 @@ from pathlib import Path
 
 import hub_models
 import numpy as np
+
 from measuring import measure
 
 LEAST_COSINE = {"cpu": 0.9999, "sim": 0.999}

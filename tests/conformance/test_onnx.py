@@ -4,8 +4,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from command import anekit, run
 from onnx import helper, numpy_helper, parser
+
+from command import anekit, run
 
 RANDOM = np.random.default_rng(0)
 

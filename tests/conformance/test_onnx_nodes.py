@@ -8,11 +8,14 @@ from unittest import mock
 
 import numpy as np
 import onnx
-from command import attempt
 from onnx import TensorProto
 from onnx.backend.test.case import node
 
-PLAIN = {getattr(TensorProto, name) for name in "FLOAT FLOAT16 BOOL INT8 UINT8 INT32 INT64".split()}
+from command import attempt
+
+PLAIN = {
+    getattr(TensorProto, name) for name in ["FLOAT", "FLOAT16", "BOOL", "INT8", "UINT8", "INT32", "INT64"]
+}
 LEAST_PASSES = 1080
 
 

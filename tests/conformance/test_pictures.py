@@ -3,9 +3,10 @@
 import coremltools as ct
 import numpy as np
 import pytest
-from command import anekit, attempt
 from coremltools.converters.mil import Builder
 from PIL import Image
+
+from command import anekit, attempt
 
 HEIGHT, WIDTH = 16, 24
 

@@ -13,8 +13,7 @@ use anekit_import::{Adapter, Decoder, hub};
 use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
 
 pub use interface::{Interface, Port};
-#[allow(unused_imports)]
-pub use shaping::{Bound, Fixed};
+pub use shaping::Fixed;
 
 use crate::compression::{compress_language_model, compress_weights};
 use crate::job::{Job, Purpose};
