@@ -69,9 +69,9 @@ CASES = [
     case(13, 'y = Einsum <equation="bchw,wc"> (x, a)', IMAGE, a=normal(6, 4)),
     case(
         14,
-        'y, y2, y3 = LSTM <hidden_size=4, direction="bidirectional", clip=0.9> (x, w, r, b, lengths, h, h, p)',
+        'y, y2, y3 = LSTM <hidden_size=4, direction="bidirectional", clip=0.9> (x, w, r, b, n, h, h, p)',
         SEQUENCE["x"],
-        lengths=SEQUENCE["lengths"],
+        n=SEQUENCE["lengths"],
         w=normal(2, 16, 3),
         r=normal(2, 16, 4),
         b=normal(2, 32),
@@ -81,9 +81,9 @@ CASES = [
     *(
         case(
             14,
-            f'y, y2 = GRU <hidden_size=4, direction="reverse", linear_before_reset={flag}> (x, w, r, b, lengths)',
+            f'y, y2 = GRU <hidden_size=4, direction="reverse", linear_before_reset={flag}> (x, w, r, b, n)',
             SEQUENCE["x"],
-            lengths=SEQUENCE["lengths"],
+            n=SEQUENCE["lengths"],
             w=normal(1, 12, 3),
             r=normal(1, 12, 4),
             b=normal(1, 24),
@@ -103,7 +103,8 @@ CASES = [
     ),
     case(
         13,
-        "q, s, z = DynamicQuantizeLinear (x)  p = MatMulInteger (q, w, z)  f = Cast <to=1> (p)  y = Mul (f, s)",
+        "q, s, z = DynamicQuantizeLinear (x)  p = MatMulInteger (q, w, z)"
+        "  f = Cast <to=1> (p)  y = Mul (f, s)",
         normal(2, 3, 700),
         w=codes(np.uint8, 700, 5),
     ),

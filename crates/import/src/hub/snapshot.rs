@@ -75,9 +75,10 @@ impl Fetcher<'_> {
         self.store(commit, CONFIG_FILE, &config)?;
         self.cache.set_commit(&id.revision, commit)?;
         let keys = Keys::read(&folder.join(CONFIG_FILE))?;
-        match encoder::Family::of(&keys) {
-            Some(_) => drop(encoder::Config::from_keys(keys).at(|| id)?),
-            None => drop(Config::from_keys(keys, &mut Vec::new()).at(|| id)?),
+        if encoder::Family::of(&keys).is_some() {
+            encoder::Config::from_keys(keys).at(|| id)?;
+        } else {
+            Config::from_keys(keys, &mut Vec::new()).at(|| id)?;
         }
 
         self.small_files(commit)?;
