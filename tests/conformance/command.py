@@ -11,6 +11,9 @@ import pytest
 BINARY = os.environ.get("ANEKIT", Path(__file__).parents[2] / "target" / "release" / "anekit")
 
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
 def shared(path):
     if "ANEKIT_SHARED" not in os.environ:
         pytest.skip("needs ANEKIT_SHARED", allow_module_level=True)

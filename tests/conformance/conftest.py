@@ -4,7 +4,14 @@ ANEKIT names the binary, which should be optimised. ANEKIT_SHARED names a folder
 corpus/, data/ and reference/. Without it, the tests that need them are skipped.
 """
 
+import os
+import tempfile
+
 import pytest
+
+# The tests leave the user's own cache alone.
+CACHE = tempfile.TemporaryDirectory()
+os.environ["ANEKIT_CACHE_DIR"] = CACHE.name
 
 
 @pytest.fixture

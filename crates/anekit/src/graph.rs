@@ -155,6 +155,12 @@ impl Graph {
         Ok(self.builder.output(name, self.unwrap(value)?)?)
     }
 
+    /// The type of a value's elements.
+    pub fn dtype(&self, value: Value) -> Result<DType> {
+        // Types narrower than a byte are widened wherever they come out.
+        Ok(DType::of(self.builder.ty(self.unwrap(value)?).dtype).unwrap_or(DType::Int8))
+    }
+
     /// A value's shape.
     pub fn shape(&self, value: Value) -> Result<&[usize]> {
         Ok(&self.builder.ty(self.unwrap(value)?).shape)

@@ -1,7 +1,6 @@
 //! Why a command stopped, and its exit code.
 
 use std::io;
-use std::process::ExitCode;
 
 use crate::console;
 
@@ -17,15 +16,15 @@ pub enum Failure {
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 impl Failure {
-    pub fn report(self) -> ExitCode {
+    pub fn report(self) -> u8 {
         let (message, code) = match self {
-            Self::AnswerIsNo => return ExitCode::FAILURE,
+            Self::AnswerIsNo => return 1,
             Self::Input(message) => (message, 2),
             Self::System(message) => (message, 3),
-            Self::OutputClosed => return ExitCode::SUCCESS,
+            Self::OutputClosed => return 0,
         };
         console::say(format_args!("error: {message}"));
-        ExitCode::from(code)
+        code
     }
 
     /// The outcome of printing an answer. A no must reach the exit code even if nobody read it all.

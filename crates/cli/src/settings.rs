@@ -55,6 +55,10 @@ pub fn given<B, T>(builder: B, value: Option<T>, set: impl FnOnce(B, T) -> B) ->
 
 impl Settings {
     pub fn options(&self) -> Options {
+        given(self.options_without_context(), self.context, Options::context)
+    }
+
+    pub fn options_without_context(&self) -> Options {
         let reporter = Reporter::default();
         let mut options = Options::new().device(self.device).placement(self.placement).weights(self.weights);
         options = given(
@@ -62,7 +66,7 @@ impl Settings {
             self.chip.first().copied(),
             Options::chip,
         );
-        options = given(options, self.context, Options::context);
+
         options = given(options, self.layers_per_program, Options::layers_per_program);
         options = given(options, self.function.as_ref(), Options::function);
         options = given(options, self.threads, Options::threads);

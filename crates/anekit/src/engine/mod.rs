@@ -226,7 +226,7 @@ impl Port {
 
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
-        crate::Tensor::wrap(mil::Tensor::zeros(mil::TensorType::new(self.layout.dtype, []))).dtype()
+        DType::of(self.layout.dtype).expect("a port's elements are whole bytes")
     }
 
     /// The extent of each axis.

@@ -94,19 +94,24 @@ impl Decoder {
             .count()
     }
 
-    /// The logits that follow `tokens`.
-    pub fn next_logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+    /// The logits that follow `tokens`, unless the caller gives up between two chunks.
+    pub fn next_logits(
+        &mut self,
+        tokens: &[u32],
+        is_cancelled: impl Fn() -> bool,
+    ) -> Result<Option<Vec<f32>>> {
         self.cached.truncate(self.reusable(tokens));
-        loop {
+        while !is_cancelled() {
             let end = tokens.len().min(self.cached.len() + self.chunk());
             let logits = self.feed(
                 &tokens[self.cached.len()..end],
                 if end == tokens.len() { Want::Last } else { Want::None },
             )?;
             if end == tokens.len() {
-                return Ok(logits);
+                return Ok(Some(logits));
             }
         }
+        Ok(None)
     }
 
     /// Visits the logits that follow each of `tokens`, from the one at `first` on.

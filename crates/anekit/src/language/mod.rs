@@ -3,6 +3,7 @@
 mod decoder;
 mod prompt;
 mod sampler;
+mod stop;
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -56,6 +57,8 @@ pub enum Finish {
     Context,
     /// The caller asked to stop.
     Stopped,
+    /// The text reached a [stop sequence](GenerateOptions::stop).
+    StopSequence,
 }
 
 /// Generated text.
@@ -66,6 +69,8 @@ pub struct Generation {
     pub text: String,
     /// The prompt's ids, after any chat template.
     pub prompt_tokens: Vec<u32>,
+    /// How many of those were found in the cache.
+    pub cached_tokens: usize,
     /// The new ids, including the end token if there was one.
     pub tokens: Vec<u32>,
     /// Why there are no more.
@@ -162,22 +167,28 @@ impl LanguageModel {
             (prompt_tokens.clone(), String::new(), self.tokenizer.stream(&prompt_tokens));
         let uncached = all.len() - self.decoder.reusable(&all);
         let (started, mut first_token) = (Instant::now(), None);
-        let finish = loop {
+        let mut stops = stop::Stops::new(&options.stop);
+        let mut finish = loop {
             if all.len() - prompt_tokens.len() == options.max_tokens {
                 break Finish::MaxTokens;
             } else if all.len() > self.context() {
                 break Finish::Context;
             }
-            let token = sampler.pick(self.decoder.next_logits(&all)?, &all);
+            let Some(logits) = self.decoder.next_logits(&all, || options.is_cancelled())? else {
+                break Finish::Stopped;
+            };
+            let token = sampler.pick(logits, &all);
             first_token.get_or_insert_with(Instant::now);
             all.push(token);
             if !options.ignore_eos && self.defaults.end_tokens.contains(&token) {
                 break Finish::End;
             }
-            let piece = pieces.push(token)?;
+            let (piece, has_stopped) = stops.push(&pieces.push(token)?);
             text += &piece;
             if !piece.is_empty() && on_text(&piece).is_break() {
                 break Finish::Stopped;
+            } else if has_stopped {
+                break Finish::StopSequence;
             }
         };
         let tokens = all.split_off(prompt_tokens.len());
@@ -185,12 +196,17 @@ impl LanguageModel {
         let decode_tokens_per_s = first_token
             .filter(|_| tokens.len() > 1)
             .map(|first| (tokens.len() - 1) as f64 / first.elapsed().as_secs_f64());
-        let rest = pieces.finish()?;
+        let (rest, has_stopped) =
+            if finish == Finish::StopSequence { Default::default() } else { stops.finish(&pieces.finish()?) };
+        if has_stopped && finish != Finish::Stopped {
+            finish = Finish::StopSequence;
+        }
         if !rest.is_empty() && finish != Finish::Stopped {
             let _ = on_text(&rest);
         }
         Ok(Generation {
             text: text + &rest,
+            cached_tokens: prompt_tokens.len() - uncached,
             prompt_tokens,
             tokens,
             finish,

@@ -1,6 +1,8 @@
 //! Chooses tokens from logits, applying the settings in the order that transformers does.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anekit_import::GenerationDefaults;
 use anekit_mil::{Result, ensure};
@@ -16,11 +18,25 @@ pub struct GenerateOptions {
     top_p: Option<f32>,
     top_k: Option<usize>,
     seed: Option<u64>,
+    pub(super) stop: Vec<String>,
+    /// For presence, then for frequency.
+    penalties: [f32; 2],
+    cancel: Option<Arc<AtomicBool>>,
 }
 
 impl Default for GenerateOptions {
     fn default() -> Self {
-        Self { max_tokens: 512, ignore_eos: false, temperature: None, top_p: None, top_k: None, seed: None }
+        Self {
+            max_tokens: 512,
+            ignore_eos: false,
+            temperature: None,
+            top_p: None,
+            top_k: None,
+            seed: None,
+            stop: Vec::new(),
+            penalties: [0.0; 2],
+            cancel: None,
+        }
     }
 }
 
@@ -59,6 +75,26 @@ impl GenerateOptions {
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
+
+    /// Ends the text just before `sequence`. Each call adds one.
+    pub fn stop(mut self, sequence: impl Into<String>) -> Self {
+        self.stop.push(sequence.into());
+        self
+    }
+
+    /// Lowers a token's logit by `presence` once it has been generated, and by `frequency` for each time.
+    pub fn penalties(self, presence: f32, frequency: f32) -> Self {
+        Self { penalties: [presence, frequency], ..self }
+    }
+
+    /// Lets another thread end the generation, even within a long prompt, by setting `flag`.
+    pub fn cancel_on(self, flag: Arc<AtomicBool>) -> Self {
+        Self { cancel: Some(flag), ..self }
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.cancel.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
 }
 
 pub struct Sampler {
@@ -67,6 +103,8 @@ pub struct Sampler {
     top_k: usize,
     min_p: f32,
     repetition_penalty: f32,
+    penalties: [f32; 2],
+    picked: HashMap<u32, f32>,
     random: ChaCha8Rng,
 }
 
@@ -84,7 +122,14 @@ impl Sampler {
             "--temperature must be 0 or more, not {temperature}"
         );
         ensure!((0.0..=1.0).contains(&top_p), "--top-p must be from 0 to 1, not {top_p}");
+        ensure!(options.stop.iter().all(|stop| !stop.is_empty()), "a stop sequence cannot be empty");
+        ensure!(
+            options.penalties.iter().all(|penalty| penalty.is_finite()),
+            "a penalty must be a finite number"
+        );
         Ok(Self {
+            penalties: options.penalties,
+            picked: HashMap::new(),
             temperature,
             top_p,
             top_k: options.top_k.or(defaults.top_k).filter(|&count| count > 0).unwrap_or(usize::MAX),
@@ -95,6 +140,16 @@ impl Sampler {
     }
 
     pub fn pick(&mut self, mut logits: Vec<f32>, earlier: &[u32]) -> u32 {
+        let [presence, frequency] = self.penalties;
+        self.picked.iter().for_each(|(&token, times)| logits[token as usize] -= presence + frequency * times);
+        let token = self.draw(logits, earlier);
+        if self.penalties != [0.0; 2] {
+            *self.picked.entry(token).or_default() += 1.0;
+        }
+        token
+    }
+
+    fn draw(&mut self, mut logits: Vec<f32>, earlier: &[u32]) -> u32 {
         if self.repetition_penalty != 1.0 {
             for token in earlier.iter().collect::<HashSet<_>>() {
                 let logit = &mut logits[*token as usize];
@@ -168,6 +223,8 @@ mod tests {
             top_k: usize::MAX,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            penalties: [0.0; 2],
+            picked: HashMap::new(),
             random,
         };
         change(&mut sampler);
@@ -187,6 +244,8 @@ mod tests {
                 [1.0, 16.0, 4.0, 9.0].map(|square| square / 30.0),
             ),
             (frequencies(|sampler| sampler.temperature = 0.0), [0.0, 1.0, 0.0, 0.0]),
+            // Each pick lowers its own token, until all four are picked equally often.
+            (frequencies(|sampler| sampler.penalties = [0.0, 0.1]), [0.25; 4]),
             (frequencies(|sampler| sampler.top_k = 2), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
             (frequencies(|sampler| sampler.top_p = 0.75), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
             (frequencies(|sampler| sampler.top_p = 0.0), [0.0, 1.0, 0.0, 0.0]),

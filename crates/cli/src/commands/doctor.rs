@@ -1,5 +1,6 @@
 //! `anekit doctor`.
 
+use std::ffi::OsString;
 use std::fmt::Write as _;
 use std::io::{Read, Seek};
 use std::path::PathBuf;
@@ -31,7 +32,7 @@ pub struct Arguments {
     output: Option<PathBuf>,
 }
 
-pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+pub fn run(arguments: Arguments, settings: &Settings, command_line: &[OsString]) -> Outcome {
     if let Ok(name) = std::env::var(EXPERIMENT) {
         return print_line(json!(doctor::experiment(&name, &settings.options())?));
     }
@@ -42,7 +43,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
             .filter(|name| arguments.only.is_empty() || arguments.only.iter().any(|only| only == name))
         {
             say(format_args!("running {name}"));
-            let check = in_child(name)
+            let check = in_child(name, command_line)
                 .map_err(|error| Failure::System(format!("cannot start the experiment {name}: {error}")))?;
             survey.checks.push(check);
         }
@@ -70,10 +71,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     if survey.checks.iter().any(is_wrong) { Err(Failure::AnswerIsNo) } else { Ok(()) }
 }
 
-fn in_child(name: &str) -> std::io::Result<Check> {
+fn in_child(name: &str, command_line: &[OsString]) -> std::io::Result<Check> {
     let (mut output, mut errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
-    let mut command = crate::own_command()?;
-    let mut child = command
+    let mut child = std::process::Command::new(&command_line[0])
+        .args(&command_line[1..])
         .env(EXPERIMENT, name)
         .stdin(Stdio::null())
         .stdout(output.try_clone()?)

@@ -47,6 +47,9 @@ pub struct GenerationFlags {
     /// Make sampling repeatable
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
+    /// End the text just before this; repeatable
+    #[arg(long, value_name = "TEXT")]
+    stop: Vec<String>,
     /// Go on past the model's end token
     #[arg(long)]
     ignore_eos: bool,
@@ -71,6 +74,7 @@ impl GenerationFlags {
         options = given(options, self.top_p, GenerateOptions::top_p);
         options = given(options, self.top_k, GenerateOptions::top_k);
         options = given(options, self.seed, GenerateOptions::seed);
+        options = self.stop.iter().fold(options, GenerateOptions::stop);
         let mut shown = Ok(());
         let generation = model.stream(prompt, &options, |text| {
             shown = if settings.json { Ok(()) } else { print(text) };
@@ -130,6 +134,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         Finish::End => "end",
         Finish::MaxTokens => "max_tokens",
         Finish::Context => "context",
+        Finish::StopSequence => "stop",
         _ => "stopped",
     };
     let mut result = json!({

@@ -5,6 +5,7 @@ pub mod cache;
 pub mod chat;
 pub mod check;
 pub mod compile;
+pub mod completions;
 pub mod doctor;
 pub mod embed;
 pub mod estimate;
@@ -12,6 +13,7 @@ pub mod generate;
 pub mod inspect;
 pub mod perplexity;
 pub mod run;
+pub mod serve;
 pub mod train;
 pub mod verify;
 

@@ -1,0 +1,140 @@
+//! A request's JSON object, taken field by field, so that none is ignored.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde_json::{Map, Value};
+
+use super::reply::{Refusal, Reply};
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How much of a body that is too large is read and dropped, so that its sender gets to see the answer.
+const MOST_DRAINED: usize = 64 << 20;
+/// These label a request, and could not change its result.
+const LABELS: [&str; 6] =
+    ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"];
+
+pub struct Fields {
+    /// Where the object is in the request, such as `messages[2].`.
+    prefix: String,
+    /// A null counts as absent.
+    rest: Map<String, Value>,
+}
+
+impl Fields {
+    pub async fn read(body: Body, limit: usize) -> Reply<Self> {
+        let bad = |message: String| Refusal::new(StatusCode::BAD_REQUEST, message);
+        let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+        let receive = async {
+            while length <= limit.saturating_add(MOST_DRAINED)
+                && let Some(chunk) = chunks.next().await
+            {
+                let chunk = chunk.map_err(|error| bad(format!("the body was cut off: {error}")))?;
+                length += chunk.len();
+                if length <= limit {
+                    bytes.extend_from_slice(&chunk);
+                }
+            }
+            Ok(())
+        };
+        let received = tokio::time::timeout(BODY_TIMEOUT, receive).await;
+        if length > limit {
+            let message = format!("the body is over {limit} bytes; send less, or raise --max-body");
+            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message).code("request_too_large"));
+        }
+        received.unwrap_or_else(|_| {
+            Err(Refusal::new(
+                StatusCode::REQUEST_TIMEOUT,
+                format!("the body did not arrive within {BODY_TIMEOUT:?}"),
+            ))
+        })?;
+        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+            Ok(object @ Value::Object(_)) => {
+                let mut fields = Self::of("", object)?;
+                LABELS.iter().for_each(|label| _ = fields.take(label));
+                Ok(Self { prefix: String::new(), ..fields })
+            }
+            Ok(_) => Err(bad("the body must be a JSON object".into())),
+            Err(error) => Err(bad(format!("the body is not JSON: {error}"))),
+        }
+    }
+
+    pub fn of(path: &str, object: Value) -> Reply<Self> {
+        let Value::Object(mut rest) = object else { return Err(Refusal::field(path, "must be an object")) };
+        rest.retain(|_, value| !value.is_null());
+        Ok(Self { prefix: format!("{path}."), rest })
+    }
+
+    pub fn refuse(&self, name: &str, problem: impl std::fmt::Display) -> Refusal {
+        Refusal::field(&format!("{}{name}", self.prefix), problem)
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<Value> {
+        self.rest.remove(name)
+    }
+
+    /// An optional field, which `convert` must accept.
+    pub fn get<T>(
+        &mut self,
+        name: &str,
+        expected: &str,
+        convert: impl FnOnce(Value) -> Option<T>,
+    ) -> Reply<Option<T>> {
+        self.take(name)
+            .map(|value| convert(value).ok_or_else(|| self.refuse(name, format_args!("must be {expected}"))))
+            .transpose()
+    }
+
+    pub fn text(&mut self, name: &str) -> Reply<Option<String>> {
+        self.get(name, "a string", |value| serde_json::from_value(value).ok())
+    }
+
+    pub fn flag(&mut self, name: &str) -> Reply<bool> {
+        Ok(self.get(name, "true or false", |value| value.as_bool())?.unwrap_or(false))
+    }
+
+    pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Reply<Option<f32>> {
+        let expected = format!("a number from {} to {}", range.start(), range.end());
+        self.get(
+            name,
+            &expected,
+            |value| Some(value.as_f64().filter(|number| range.contains(number))? as f32),
+        )
+    }
+
+    pub fn count(&mut self, name: &str, range: RangeInclusive<usize>) -> Reply<Option<usize>> {
+        let expected = format!("a whole number from {} to {}", range.start(), range.end());
+        self.get(name, &expected, |value| {
+            value.as_u64()?.try_into().ok().filter(|count| range.contains(count))
+        })
+    }
+
+    /// One string, or a list of up to `most`.
+    pub fn texts(&mut self, name: &str, most: usize) -> Reply<Vec<String>> {
+        let texts =
+            self.get(name, &format!("a string, or a list of at most {most} strings"), |value| match value {
+                Value::String(text) => Some(vec![text]),
+                list => serde_json::from_value(list).ok().filter(|texts: &Vec<String>| texts.len() <= most),
+            });
+        Ok(texts?.unwrap_or_default())
+    }
+
+    /// Accepts a feature that we lack as long as it is not used: `idle` holds the values that leave it off.
+    pub fn unused(&mut self, name: &str, idle: &[Value]) -> Reply<()> {
+        match self.take(name) {
+            Some(value) if !idle.contains(&value) => {
+                Err(self.refuse(name, "is not supported; leave it out").code("unsupported_parameter"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn finish(self) -> Reply<()> {
+        self.rest.keys().next().map_or(Ok(()), |name| {
+            Err(self.refuse(name, "is not supported; leave it out").code("unsupported_parameter"))
+        })
+    }
+}

@@ -1,0 +1,43 @@
+//! `anekit._native`. It moves data and waits; `python/anekit` makes the interface out of it.
+
+mod arrays;
+mod graph;
+mod language;
+mod model;
+mod reports;
+mod settings;
+mod task;
+mod training;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `anekit` command, and gives its exit code.
+#[pyfunction]
+fn command(py: Python, launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| anekit_cli::run(launcher, arguments))
+}
+
+#[pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use super::{
+        command,
+        graph::{Graph, Value},
+        language::{Embedder, LanguageModel},
+        model::Model,
+        reports::{check, compile, estimate, verify},
+        task::Task,
+        training::{Trainer, train},
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+        module.add("DEFAULT_LANGUAGE_MODEL", anekit::LanguageModel::DEFAULT)?;
+        module.add("DEFAULT_EMBEDDER", anekit::Embedder::DEFAULT)
+    }
+}

@@ -1,0 +1,104 @@
+//! Running a graph.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anekit::{Outputs, Port};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arrays::{Named, arrays, borrowed, numpy_name, tensors};
+use crate::graph::Source;
+use crate::settings::options;
+use crate::task::{lock, log_notes, raise, wait};
+
+/// A call this short is made on the caller's thread: Ctrl-C can wait for it, and a handover would show.
+const BRIEF: Duration = Duration::from_millis(100);
+
+type Described = (String, &'static str, Option<Vec<Option<usize>>>);
+
+#[pyclass(frozen, module = "anekit._native")]
+pub struct Model {
+    state: Arc<Mutex<State>>,
+    #[pyo3(get)]
+    inputs: Vec<Described>,
+    #[pyo3(get)]
+    outputs: Vec<Described>,
+}
+
+struct State {
+    model: anekit::Model,
+    /// The inputs' shapes in the last call, if that was brief.
+    brief: Option<Vec<Vec<usize>>>,
+}
+
+impl State {
+    fn is_brief(&self, inputs: &Named) -> bool {
+        self.brief
+            .as_ref()
+            .is_some_and(|shapes| shapes.iter().eq(inputs.iter().map(|(_, tensor)| tensor.shape())))
+    }
+
+    fn run(&mut self, inputs: &Named) -> anekit::Result<Outputs> {
+        let started = Instant::now();
+        let outputs = self.model.run(&borrowed(inputs));
+        if started.elapsed() > BRIEF || outputs.is_err() {
+            self.brief = None;
+        } else if !self.is_brief(inputs) {
+            self.brief = Some(inputs.iter().map(|(_, tensor)| tensor.shape().to_vec()).collect());
+        }
+        outputs
+    }
+}
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(py: Python, source: Source, keywords: &Bound<PyDict>) -> PyResult<Self> {
+        let options = options(keywords)?;
+        let model = wait(py, move || {
+            source.with(
+                |path| anekit::Model::load(path, &options),
+                |graph| anekit::Model::from_graph(graph, &options),
+            )
+        })?;
+        let describe = |ports: &[Port]| {
+            ports
+                .iter()
+                .map(|port| (port.name().into(), numpy_name(port.dtype()), port.shape().map(<[_]>::to_vec)))
+                .collect()
+        };
+        Ok(Self {
+            inputs: describe(model.inputs()),
+            outputs: describe(model.outputs()),
+            state: Arc::new(Mutex::new(State { model, brief: None })),
+        })
+    }
+
+    fn run<'py>(&self, py: Python<'py>, inputs: &Bound<PyDict>) -> PyResult<Bound<'py, PyDict>> {
+        let inputs = tensors(inputs)?;
+        let outputs = match py
+            .detach(|| Some(self.state.try_lock().ok().filter(|state| state.is_brief(&inputs))?.run(&inputs)))
+        {
+            Some(outputs) => log_notes(py).and(outputs.map_err(raise))?,
+            None => {
+                let state = self.state.clone();
+                wait(py, move || lock(&state).run(&inputs))?
+            }
+        };
+        arrays(py, outputs.iter())
+    }
+
+    fn reset(&self, py: Python) {
+        py.detach(|| lock(&self.state).model.reset());
+    }
+
+    fn device(&self, py: Python) -> String {
+        py.detach(|| lock(&self.state).model.device().to_string())
+    }
+
+    /// The dispatches, the engine's share of the multiply-adds, and each host op with its reason.
+    fn plan(&self, py: Python) -> Option<crate::reports::Entry> {
+        py.detach(|| lock(&self.state).model.plan()?.entries.first().map(crate::reports::entry))
+    }
+}

@@ -1,0 +1,91 @@
+//! `check`, `verify`, `estimate` and `compile`.
+
+use std::path::PathBuf;
+
+use anekit::{EntrySummary, EstimateOptions, VerifyOptions};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::arrays::tensors;
+use crate::graph::Source;
+use crate::settings::{configure, options, word};
+use crate::task::wait;
+
+/// As JSON, as text and as a page.
+type Report = (String, String, String);
+
+macro_rules! report {
+    ($result:expr) => {
+        $result.map(|result| (result.to_json(), result.to_string(), result.to_html()))
+    };
+}
+
+/// An entry's name, dispatches, share of the multiply-adds, and host ops.
+pub type Entry = (String, usize, f64, Vec<(String, String, String)>);
+
+pub fn entry(entry: &EntrySummary) -> Entry {
+    let host_ops = entry.host_ops.iter().map(|op| (op.name.clone(), op.op.clone(), op.reason.clone()));
+    (entry.name.clone(), entry.dispatches, entry.engine_mac_fraction, host_ops.collect())
+}
+
+#[pyfunction]
+pub fn check(py: Python, source: Source, chips: Vec<String>, keywords: &Bound<PyDict>) -> PyResult<Report> {
+    let (options, chips) = (options(keywords)?, chips.into_iter().map(word).collect::<PyResult<Vec<_>>>()?);
+    wait(py, move || {
+        report!(source.with(
+            |path| anekit::check(path, &chips, &options),
+            |graph| anekit::check_graph(graph, &chips, &options)
+        ))
+    })
+}
+
+#[pyfunction]
+pub fn verify(
+    py: Python,
+    source: Source,
+    inputs: &Bound<PyDict>,
+    own: &Bound<PyDict>,
+    keywords: &Bound<PyDict>,
+) -> PyResult<Report> {
+    let given = tensors(inputs)?
+        .into_iter()
+        .fold(VerifyOptions::new(), |settings, (name, tensor)| settings.input(name, tensor));
+    let settings = configure! { own, settings = given;
+        text: String => settings.text(text),
+        seed: u64 => settings.seed(seed),
+        tolerance: f64 => settings.tolerance(tolerance),
+    };
+    let options = options(keywords)?;
+    wait(py, move || {
+        report!(source.with(
+            |path| anekit::verify(path, &options, &settings),
+            |graph| anekit::verify_graph(graph, &options, &settings)
+        ))
+    })
+}
+
+#[pyfunction]
+pub fn estimate(
+    py: Python,
+    source: Source,
+    own: &Bound<PyDict>,
+    keywords: &Bound<PyDict>,
+) -> PyResult<Report> {
+    let settings = configure! { own, settings = EstimateOptions::new();
+        route: String => settings.route(word(route)?),
+        host_copy: bool => settings.host_copy(host_copy),
+    };
+    let options = options(keywords)?;
+    wait(py, move || {
+        report!(source.with(
+            |path| anekit::estimate(path, &options, &settings),
+            |graph| anekit::estimate_graph(graph, &options, &settings)
+        ))
+    })
+}
+
+#[pyfunction]
+pub fn compile(py: Python, model: PathBuf, out: PathBuf, keywords: &Bound<PyDict>) -> PyResult<Vec<Entry>> {
+    let options = options(keywords)?;
+    wait(py, move || Ok(anekit::compile(model, out, &options)?.entries.iter().map(entry).collect()))
+}

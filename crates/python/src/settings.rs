@@ -1,0 +1,62 @@
+//! Keyword arguments, applied to the library's builders. `None` leaves the default.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anekit::Options;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::task::{InputError, listen, raise};
+
+pub fn word<T: FromStr<Err = anekit::Error>>(word: String) -> PyResult<T> {
+    word.parse().map_err(raise)
+}
+
+pub fn unknown(name: &str, known: &[&str]) -> PyErr {
+    PyTypeError::new_err(format!("there is no option `{name}`; the options are {}", known.join(", ")))
+}
+
+pub fn misfit(name: &str, error: PyErr) -> PyErr {
+    InputError::new_err(format!("the option `{name}` cannot take this value ({error})"))
+}
+
+/// Applies each keyword by the expression for its name, in which the name stands for its value.
+macro_rules! configure {
+    ($keywords:expr, $builder:ident = $start:expr; $($name:ident: $ty:ty => $set:expr,)+) => {{
+        let mut $builder = $start;
+        for (key, value) in $keywords.iter() {
+            let key: String = key.extract()?;
+            $builder = match key.as_str() {
+                $(stringify!($name) if value.is_none() => $builder,
+                stringify!($name) => {
+                    let $name = value.extract::<$ty>().map_err(|error| $crate::settings::misfit(&key, error.into()))?;
+                    $set
+                })+
+                _ => return Err($crate::settings::unknown(&key, &[$(stringify!($name)),+])),
+            };
+        }
+        $builder
+    }};
+}
+pub(crate) use configure;
+
+pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
+    Ok(configure! { keywords, options = Options::new().on_event(listen);
+        device: String => options.device(word(device)?),
+        runtime: String => options.runtime(word(runtime)?),
+        chip: String => options.chip(word(chip)?),
+        placement: String => options.placement(word(placement)?),
+        weights: String => options.weights(word(weights)?),
+        threads: usize => options.threads(threads),
+        context: usize => options.context(context),
+        adapter: PathBuf => options.adapter(adapter),
+        layers_per_program: usize => options.layers_per_program(layers_per_program),
+        function: String => options.function(function),
+        shapes: BTreeMap<String, Vec<usize>> => shapes.iter().fold(options, |all, (name, shape)| all.shape(name, shape)),
+        as_is: bool => options.as_is(as_is),
+        cache: bool => options.cache(cache),
+    })
+}

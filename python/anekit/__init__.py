@@ -1,0 +1,50 @@
+"""Run neural networks directly on the Apple Neural Engine, on a simulator of it, or on the CPU.
+
+Notes, such as which device `auto` chose and why, go to the logger `anekit`.
+"""
+
+from ._errors import DeviceError, Error, InputError
+from ._graph import Graph, Value
+from ._language import Embedder, Generation, LanguageModel, Sampling, Score, Stream
+from ._model import HostOp, Model, Plan, Port, compile, load
+from ._native import VERSION
+from ._options import Options
+from ._reports import Check, Divergence, Estimate, Finding, Verification, check, estimate, verify
+from ._torch import from_torch
+from ._training import Step, Trainer, TrainingSummary, train
+
+__version__ = VERSION
+
+__all__ = [
+    "Check",
+    "DeviceError",
+    "Divergence",
+    "Embedder",
+    "Error",
+    "Estimate",
+    "Finding",
+    "Generation",
+    "Graph",
+    "HostOp",
+    "InputError",
+    "LanguageModel",
+    "Model",
+    "Options",
+    "Plan",
+    "Port",
+    "Sampling",
+    "Score",
+    "Step",
+    "Stream",
+    "Trainer",
+    "TrainingSummary",
+    "Value",
+    "Verification",
+    "check",
+    "compile",
+    "estimate",
+    "from_torch",
+    "load",
+    "train",
+    "verify",
+]

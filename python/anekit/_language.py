@@ -1,0 +1,135 @@
+"""Language models and sentence encoders."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias, TypedDict, Unpack
+
+from . import _native
+from ._arrays import Array
+from ._errors import InputError
+from ._options import Options, Path
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, str]]
+
+
+class Sampling(TypedDict, total=False):
+    """Settings for one generation. Those left out come from the model's generation_config.json."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    ignore_eos: bool
+    stop: str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The fields of `anekit generate --json`."""
+
+    text: str
+    prompt_tokens: list[int]
+    tokens: list[int]
+    finish: str
+    prefill_tokens_per_s: float | None
+    decode_tokens_per_s: float | None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Score:
+    """The fields of `anekit perplexity --json`."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    perplexity: float
+
+
+class Stream:
+    """Pieces of text as they are made. Closing or dropping it, or Ctrl-C, stops the model."""
+
+    def __init__(self, task: _native.Task) -> None:
+        self._task: _native.Task | None = task
+        self.result: Generation | None = None
+        """The whole generation, once the last piece has been taken."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if self._task is None:
+            raise StopIteration
+        try:
+            has_ended, fields = self._task.next()
+            if not has_ended:
+                return str(fields["text"])
+            self.result = Generation(**fields)
+            raise StopIteration
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task.stop()
+        self._task = None
+
+
+class LanguageModel:
+    """A causal language model, by Hugging Face id or folder, or from a compiled folder.
+
+    A prompt that continues the last one is only computed from where they part. Calls from several threads take turns.
+    """
+
+    def __init__(self, model: Path = _native.DEFAULT_LANGUAGE_MODEL, **options: Unpack[Options]) -> None:
+        self._native = _native.LanguageModel(model, dict(options))
+        self.device = self._native.device
+        self.context = self._native.context
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Unpack[Sampling]) -> Stream:
+        """Answers a text or a list of `{"role", "content"}`. With `raw` or no chat template, continues a text."""
+        if isinstance(stop := sampling.get("stop"), str):
+            sampling["stop"] = [stop]
+        if isinstance(prompt, str):
+            is_raw = raw or not self._native.has_chat_template
+            return Stream(self._native.stream(prompt if is_raw else [("user", prompt)], dict(sampling)))
+        if raw or not all(isinstance(turn, Mapping) and set(turn) == {"role", "content"} for turn in prompt):
+            raise InputError(
+                "a prompt is a text, or without `raw` a list of messages with a role and a content each"
+            )
+        return Stream(
+            self._native.stream([(turn["role"], turn["content"]) for turn in prompt], dict(sampling))
+        )
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Unpack[Sampling]) -> Generation:
+        """As `stream`, all at once."""
+        stream = self.stream(prompt, raw=raw, **sampling)
+        for _ in stream:
+            pass
+        assert stream.result is not None
+        return stream.result
+
+    def score(self, text: str, max_tokens: int | None = None) -> Score:
+        """How likely the model finds a text."""
+        return Score(*self._native.score(text, max_tokens))
+
+
+class Embedder:
+    """A sentence encoder, by Hugging Face id or folder."""
+
+    def __init__(self, model: Path = _native.DEFAULT_EMBEDDER, **options: Unpack[Options]) -> None:
+        self._native = _native.Embedder(model, dict(options))
+        self.device = self._native.device
+        self.dimensions = self._native.dimensions
+
+    def embed(self, texts: str | Iterable[str]) -> Array:
+        """One vector for a text, or a row for each of several."""
+        task = self._native.embed([texts] if isinstance(texts, str) else list(texts))
+        try:
+            rows: Array = task.next()[1]
+        finally:
+            task.stop()
+        return rows.reshape(-1) if isinstance(texts, str) else rows

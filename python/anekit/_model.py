@@ -1,0 +1,125 @@
+"""Running a graph."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _native
+from ._arrays import Array
+from ._errors import InputError
+from ._graph import Graph
+from ._options import Options, Path
+
+
+class Port(NamedTuple):
+    """An input or an output. A flexible dimension is None, and so is a shape of unknown rank."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+
+
+class HostOp(NamedTuple):
+    """An op that the engine does not run."""
+
+    name: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one way of calling a model is laid out on the engine."""
+
+    name: str
+    dispatches: int
+    engine_mac_fraction: float
+    host_ops: list[HostOp]
+
+
+def _plan(entry: tuple[str, int, float, list[tuple[str, str, str]]]) -> Plan:
+    name, dispatches, fraction, host_ops = entry
+    return Plan(name, dispatches, fraction, [HostOp(*op) for op in host_ops])
+
+
+class Model:
+    """A graph, ready to run. Threads may share one: their calls take turns."""
+
+    def __init__(self, model: Path | Graph, **options: Unpack[Options]) -> None:
+        self._source = source_of(model)
+        self._native = _native.Model(self._source, dict(options))
+        self.inputs, self.outputs = (
+            [
+                Port(name, np.dtype(dtype), None if shape is None else tuple(shape))
+                for name, dtype, shape in side
+            ]
+            for side in (self._native.inputs, self._native.outputs)
+        )
+        # The input that each positional argument goes to, or None if the model does not use it.
+        self._positions: list[str | None] = [port.name for port in self.inputs]
+
+    @property
+    def device(self) -> str:
+        """`ane`, `sim` or `cpu`."""
+        return self._native.device()
+
+    @property
+    def plan(self) -> Plan | None:
+        """None on the CPU, and until flexible inputs have had a shape."""
+        entry = self._native.plan()
+        return None if entry is None else _plan(entry)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Every output by name. An input of another type is converted if its values fit."""
+        return self._native.run(dict(inputs))
+
+    def __call__(self, /, *ordered: ArrayLike, **named: ArrayLike) -> Any:
+        """The one output, or a tuple of several, as a PyTorch module would give."""
+        if len(ordered) > len(self._positions):
+            raise InputError(f"the model takes {len(self._positions)} inputs, not {len(ordered)}")
+        for name, value in zip(self._positions, ordered, strict=False):
+            if name in named:
+                raise InputError(f"input `{name}` is given twice")
+            if name is not None:
+                named[name] = value
+        outputs = tuple(self._native.run(named).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def reset(self) -> None:
+        """Sets the model's states to zeros."""
+        self._native.reset()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{port.name}: {port.dtype} {port.shape}" for port in side)
+            for side in (self.inputs, self.outputs)
+        )
+        return f"<anekit.Model on {self.device}: ({inputs}) -> ({outputs})>"
+
+
+Source: TypeAlias = Path | Graph | Model
+
+
+def source_of(model: Source) -> Path | _native.Graph:
+    if isinstance(model, Model):
+        return model._source
+    if isinstance(model, Graph):
+        return model._native
+    if not isinstance(model, str) and not hasattr(model, "__fspath__"):
+        raise InputError(
+            f"a model is a path, a hub id or a Graph, not {type(model).__name__}; for PyTorch use from_torch"
+        )
+    return model
+
+
+def load(model: Path | Graph, **options: Unpack[Options]) -> Model:
+    """Loads a MIL, Core ML or ONNX file, a compiled folder, or a Graph."""
+    return Model(model, **options)
+
+
+def compile(model: Path, out: Path, **options: Unpack[Options]) -> list[Plan]:
+    """Compiles a model for a chip, into a folder that loads on any device."""
+    return [_plan(entry) for entry in _native.compile(model, out, dict(options))]

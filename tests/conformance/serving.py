@@ -1,0 +1,53 @@
+"""Starts the server on a free port of the loopback address."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+from urllib.parse import urlsplit
+
+from command import BINARY
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        self.url = json.loads(process.stdout.readline())["url"]
+
+    def connect(self):
+        return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
+
+    def start(self, path, body=None, headers=None):
+        """Sends a request, and gives its connection."""
+        connection = self.connect()
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        return connection
+
+    def ask(self, path, body=None, headers=None):
+        with contextlib.closing(self.start(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    def unfinished(self):
+        return self.ask("/health")[1]["requests"]
+
+    def resident_kb(self):
+        return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
+
+
+@contextlib.contextmanager
+def serve(*flags):
+    command = [BINARY, "serve", "--port", "0", "--device", "cpu", "--json", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process)
+        finally:
+            process.kill()
+
+
+def events(response):
+    """The objects of a stream, which must end properly."""
+    *lines, last = response.read().decode().removesuffix("\n\n").split("\n\n")
+    assert last == "data: [DONE]"
+    return [json.loads(line.removeprefix("data: ")) for line in lines]
