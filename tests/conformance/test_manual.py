@@ -1,14 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+import anekit
 from command import BINARY, FIXTURES
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +26,43 @@ def blocks(page, language):
 )
 def test_python_examples(page):
     exec("\n".join(blocks(page, "python")), {})
+
+
+def command_lines():
+    """Each `anekit` line of the manual, but for those that other tests run, or that take minutes."""
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("anekit ")]
+    return [words for words in commands if words[0] not in ("serve", "bench")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Small files under the names that the examples use."""
+    graph = anekit.Graph()
+    graph.output("y", graph.input("x", (1, 8)).relu())
+    (tmp_path / "small.mil").write_text(graph.to_mil())
+    torch.onnx.export(torch.nn.Linear(8, 8), torch.ones(1, 8), tmp_path / "small.onnx", input_names=["x"])
+    np.save(tmp_path / "x.npy", np.ones((1, 8), np.float32))
+    np.savez(tmp_path / "small.npz", x=np.ones((1, 8), np.float32))
+    shutil.copy(FIXTURES / "checkpoints/data.txt", tmp_path / "small.txt")
+    return tmp_path
+
+
+@pytest.mark.parametrize("words", command_lines(), ids=" ".join)
+def test_command_examples(words, folder):
+    def smaller(word):
+        if re.fullmatch(r"(HuggingFaceTB|openai-community)/\S+", word):
+            return str(FIXTURES / "models/llama")
+        word = re.sub(r"^[\w-]+\.(mil|onnx|txt|npz)$", r"small.\1", word)
+        return {"stories110m": "tiny"}.get(word, word)
+
+    words = [smaller(word) for word in words]
+    if words[0] in ("generate", "chat", "perplexity") and "--model" not in words:
+        words += ["--model", str(FIXTURES / "models/llama")]
+    if words[0] == "train" and "--steps" not in words:
+        words += ["--steps", "2"]
+    finished = subprocess.run([BINARY, *words], cwd=folder, input="Hello\n", capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_links():

@@ -75,3 +75,8 @@ pub use source::Port;
 pub use tensor::{DType, Tensor};
 pub use train::{Cost, Step, TrainOptions, Trainer};
 pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};
+
+/// The manual's Rust examples are tested with the rest.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

@@ -85,6 +85,7 @@ macro_rules! private_class {
             pub struct $type;
         );
 
+        #[allow(clippy::too_many_arguments)]
         impl $type {
             pub const CLASS: Class = Class {
                 name: $name,
