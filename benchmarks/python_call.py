@@ -11,9 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 import anekit
+import numpy as np
 
 CALLS = 20_000
 

@@ -50,7 +50,7 @@ def _unwrap(argument: Any) -> Any:
 
 
 class Value:
-    """An input, a constant or a result. Operators broadcast as in numpy, and a plain operand takes its type."""
+    """An input, a constant or a result. Operators broadcast as in numpy; plain operands take its type."""
 
     # Makes `array @ value` come here, and not go element by element.
     __array_ufunc__ = None

@@ -81,7 +81,7 @@ class Stream:
 class LanguageModel:
     """A causal language model, by Hugging Face id or folder, or from a compiled folder.
 
-    A prompt that continues the last one is only computed from where they part. Calls from several threads take turns.
+    A prompt that continues the last one is only computed from where they part. Threads take turns.
     """
 
     def __init__(self, model: Path = _native.DEFAULT_LANGUAGE_MODEL, **options: Unpack[Options]) -> None:
@@ -90,7 +90,7 @@ class LanguageModel:
         self.context = self._native.context
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Unpack[Sampling]) -> Stream:
-        """Answers a text or a list of `{"role", "content"}`. With `raw` or no chat template, continues a text."""
+        """Answers a text or a list of messages. With `raw` or no chat template, continues a text."""
         if isinstance(stop := sampling.get("stop"), str):
             sampling["stop"] = [stop]
         if isinstance(prompt, str):

@@ -29,7 +29,8 @@ class _Report:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles away from the notebook's.
-        return f'<iframe sandbox style="width:100%;height:36em;border:0" srcdoc="{html.escape(self._page)}"></iframe>'
+        style = "width:100%;height:36em;border:0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self._page)}"></iframe>'
 
 
 class Finding(NamedTuple):
@@ -97,7 +98,7 @@ def verify(
     tolerance: float | None = None,
     **options: Unpack[Options],
 ) -> Verification:
-    """Runs `sim` or `ane` beside `cpu`: on `inputs`, on `text` for a language model, or else on seeded data."""
+    """Runs `sim` or `ane` beside `cpu`: on `inputs`, on `text` for a language model, or on seeded data."""
     own = {"text": text, "seed": seed, "tolerance": tolerance}
     return Verification(_native.verify(source_of(model), dict(inputs or {}), own, dict(options)))
 

@@ -15,7 +15,7 @@ _INSTALL = "install what PyTorch's exporter needs with `pip install 'anekit[torc
 
 
 def from_torch(module: Any, example_inputs: Any, **options: Unpack[Options]) -> Model:
-    """A module in evaluation mode, for inputs of the shapes of `example_inputs`: one tensor or array, or a tuple.
+    """A module in evaluation mode, for inputs shaped as `example_inputs`: a tensor or array, or a tuple.
 
     The weights are copied, and the module is left as it was. Inputs keep the names of `forward`'s parameters.
     """

@@ -97,7 +97,7 @@ def train(
 ) -> TrainingSummary:
     """What `anekit train` does, with its flags as keywords.
 
-    After Ctrl-C, or an exception in `on_step`, a checkpoint is saved first, and `resume=True` goes on from it.
+    After Ctrl-C, or an exception in `on_step`, a checkpoint is saved, and `resume=True` goes on from it.
     """
     own = {name: value for name, value in locals().items() if name not in ("model", "on_step", "options")}
     task = _native.train(model, own, dict(options))

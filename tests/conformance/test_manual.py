@@ -6,11 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import anekit
 import numpy as np
 import pytest
 import torch
 
-import anekit
 from command import BINARY, FIXTURES
 
 ROOT = Path(__file__).parents[2]

@@ -8,12 +8,12 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anekit
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-import anekit
 import command
 from command import FIXTURES
 
