@@ -252,7 +252,7 @@ fn copied_bytes(plan: &Plan, entry: &Entry, copies: Copies) -> Vec<usize> {
                     // A view that no program wrote is made from the value, which the host must have.
                     read.insert(&binding.value.name);
                     if copies.inputs || !given.contains(&binding.value.name) {
-                        bytes += moved_bytes(binding);
+                        bytes += moved_bytes(entry, binding);
                     }
                 }
                 in_place.extend(outputs.iter().map(key));
@@ -265,17 +265,22 @@ fn copied_bytes(plan: &Plan, entry: &Entry, copies: Copies) -> Vec<usize> {
     };
     let total = |(step, written): (&Step, usize)| match step {
         Step::Engine { outputs, .. } => {
-            written + outputs.iter().filter(is_read).map(moved_bytes).sum::<usize>()
+            written + outputs.iter().filter(is_read).map(|binding| moved_bytes(entry, binding)).sum::<usize>()
         }
         Step::Host { .. } => 0,
     };
     entry.steps.iter().zip(written).map(total).collect()
 }
 
-fn moved_bytes(binding: &Binding) -> usize {
+fn moved_bytes(entry: &Entry, binding: &Binding) -> usize {
     let ty = &binding.port.ty;
-    ty.dtype.bytes(match binding.view {
+    ty.dtype.bytes(match &binding.view {
         View::Channels { rows, .. } => ty.rows() * rows,
+        // The host reads one lane for each position.
+        View::CacheUpdate { positions } => {
+            let given = entry.inputs.iter().find(|input| input.name == *positions);
+            ty.rows() * given.map_or(ty.width(), |given| given.ty.count())
+        }
         // These stay in their surfaces, where only a token's few entries change.
         View::Cache { .. } | View::Mask { .. } | View::Placement => 0,
         _ => ty.count(),
