@@ -98,7 +98,10 @@ impl Scaler<'_> {
         let (call, mut new) = (Call::new(self.source, op), op.clone());
         let is_float = |value: ValueId| self.source[value].ty.tensor().is_some_and(|ty| ty.dtype.is_float());
         let is_constant = |name| op.arg(name).is_some_and(|value| self.source.constant(value).is_some());
-        let &[result] = &op.results[..] else { return Ok(self.push(new, &[], 1.0)) };
+        let &[result] = &op.results[..] else {
+            self.push(new, &[], 1.0);
+            return Ok(());
+        };
         let wanted = scale_for(self.peak(result));
         let operand_scale = |name| op.arg(name).map_or(1.0, |value| self.scale(value));
         let (x, y, terms) = (operand_scale("x"), operand_scale("y"), proportional(&op.kind));

@@ -67,7 +67,7 @@ impl Machine {
         &self,
         Sweep { strips, strip_length, panels, right_bytes }: Sweep,
         pack: &(dyn Fn(usize, &mut [f32]) + Sync),
-        work: &(dyn Fn(usize, Range<usize>, &[f32]) + Sync),
+        work: &PanelWork,
     ) {
         let fitting = (STRIP_BYTES_PER_TASK / (4 * strip_length)).max(1);
         let own = fitting.min(OWN_ROWS[usize::from(right_bytes > CACHED_BYTES)] / self.isa.rows());
@@ -152,3 +152,6 @@ impl Machine {
         );
     }
 }
+
+/// Takes a panel, a run of strips, and their packed form.
+type PanelWork<'a> = dyn Fn(usize, Range<usize>, &[f32]) + Sync + 'a;
