@@ -70,7 +70,7 @@ fn faults_name_their_line_and_cause() {
             "tensor<fp16, [1, 1, 32, 32]> y = conv(x = x, weight = tensor<fp16, [1, 2, 1, 1]>([1, 2]));",
             "has 3 channels",
         ),
-        ("tensor<fp16, [1, -3]> y = relu(x = x);", "expected a dimension"),
+        ("tensor<fp16, [1, -3]> y = relu(x = x);", "a dimension cannot be -3"),
         ("tensor<fp16, [99999999, 99999999]> y = relu(x = x);", "too large"),
         ("fp16 y = relu(x = z);", "`z` is not defined"),
         ("fp16 x = relu(x = x);", "`x` is defined twice"),

@@ -206,7 +206,7 @@ fn sends_the_token_to_the_hub_alone() {
 fn refuses_what_cannot_run_before_fetching_weights() {
     let index = r#"{"weight_map": {"a": "../../escape.safetensors"}}"#;
     for (removed, added, message) in [
-        ("config.json", Some(("config.json", r#"{"model_type": "bert"}"#)), "\"bert\" is not supported"),
+        ("config.json", Some(("config.json", r#"{"model_type": "t5"}"#)), "\"t5\" is not supported"),
         ("config.json", None, "with a config.json"),
         ("tokenizer.json", None, "has no tokenizer.json"),
         (WEIGHTS, None, "has no safetensors weights"),
