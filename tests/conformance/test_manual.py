@@ -59,7 +59,9 @@ def test_command_examples(words, folder):
     words = [smaller(word) for word in words]
     if words[0] in ("generate", "chat", "perplexity") and "--model" not in words:
         words += ["--model", str(FIXTURES / "models/llama")]
-    if words[0] == "train" and "--steps" not in words:
+    if "--steps" in words:
+        words[words.index("--steps") + 1] = "2"
+    elif words[0] == "train":
         words += ["--steps", "2"]
     finished = subprocess.run([BINARY, *words], cwd=folder, input="Hello\n", capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr

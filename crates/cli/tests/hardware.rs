@@ -41,7 +41,10 @@ fn both_routes_generate_the_tokens_of_transformers() {
 #[test]
 #[ignore = "needs a Neural Engine"]
 fn the_doctor_finds_nothing_wrong_and_names_no_folder() {
-    let report = anekit("doctor").exits(0).stdout;
+    // The stand-in has tests of its own for a thousand cycles, which take a minute.
+    let quick: Vec<_> = anekit::doctor::experiments().filter(|name| !name.starts_with("cycles")).collect();
+    let only = if cfg!(ane_standin) { format!("--only {}", quick.join(",")) } else { String::new() };
+    let report = anekit("doctor").words(&only).exits(0).stdout;
     println!("{report}");
     assert!(report.contains("passed  handler-client") && report.contains("loaded-at-once"));
     assert!(!report.contains(&*std::env::temp_dir().to_string_lossy()));
