@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -45,6 +46,8 @@ def folder(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((1, 8), np.float32))
     np.savez(tmp_path / "small.npz", x=np.ones((1, 8), np.float32))
     shutil.copy(FIXTURES / "checkpoints/data.txt", tmp_path / "small.txt")
+    line = json.dumps({"text": (tmp_path / "small.txt").read_text()})
+    (tmp_path / "small.jsonl").write_text(f"{line}\n" * 20)
     return tmp_path
 
 
@@ -53,12 +56,14 @@ def test_command_examples(words, folder):
     def smaller(word):
         if re.fullmatch(r"(HuggingFaceTB|openai-community)/\S+", word):
             return str(FIXTURES / "models/llama")
-        word = re.sub(r"^[\w-]+\.(mil|onnx|txt|npz)$", r"small.\1", word)
-        return {"stories110m": "tiny"}.get(word, word)
+        word = re.sub(r"^[\w-]+\.(mil|onnx|txt|npz|jsonl)$", r"small.\1", word)
+        return {"stories110m": "tiny", "input_ids=1x256": "x=1x8"}.get(word, word)
 
     words = [smaller(word) for word in words]
     if words[0] in ("generate", "chat", "perplexity") and "--model" not in words:
         words += ["--model", str(FIXTURES / "models/llama")]
+    if "--adapter" in words:
+        words[words.index("--adapter") + 1] = str(FIXTURES / "adapters/llama-lora")
     if "--steps" in words:
         words[words.index("--steps") + 1] = "2"
     elif words[0] == "train":
