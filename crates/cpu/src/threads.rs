@@ -184,6 +184,7 @@ impl Drop for Pool {
 }
 
 /// A slice that several tasks write at once, each to parts of its own.
+#[derive(Clone, Copy)]
 pub(crate) struct Disjoint<'a, T> {
     start: *mut T,
     length: usize,

@@ -161,6 +161,17 @@ fn linear_with_every_weight_type_and_fused_tail() {
 }
 
 #[test]
+fn products_deep_enough_to_be_summed_in_slices() {
+    compare_some(16, |case| {
+        let (rows, depth, columns) = (12 + case.size(6), 1000 + case.size(1300), case.size(40));
+        let (x, bias) = (case.input(&[rows, depth]), case.maybe(&[columns]));
+        let weight = case.weight(&[columns, depth]);
+        let y = case.builder.op("linear", args![x = x, weight = weight, bias = bias])?;
+        case.tails(y)
+    });
+}
+
+#[test]
 fn one_row_by_int8_weights() {
     compare_some(20, |case| {
         let shape = [case.size(70), 2 * case.size(100)];

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use super::{Machine, PANEL, Panels, Sink, Strip, StripWriter, Tile, packed_length, transpose};
+use super::{CHUNK, Machine, PANEL, Panels, Sink, Strip, StripWriter, Tile, packed_length, transpose};
 use crate::buffers::Buffer;
 use crate::threads::Disjoint;
 
 /// A task's strips should stay in the second-level cache while it goes through the panels.
 const STRIP_BYTES_PER_TASK: usize = 600 << 10;
+/// A deeper product is summed in slices, or too few of its strips would fit there to repay reading a panel.
+const DEEPEST_SLICE: usize = 1024;
 /// A right operand of this size stays in that cache, so few rows are enough to repay reading it.
 const CACHED_BYTES: usize = 256 << 10;
 /// The rows in a task that packs its own: for such an operand, and for a larger one.
@@ -98,7 +100,20 @@ impl Machine {
         columns: Range<usize>,
         sink: &Sink,
     ) {
-        let height = self.isa.rows().min(rows);
+        self.multiply_steps(left, right, [rows, depth], 0..depth, columns, sink);
+    }
+
+    /// The same for some steps of the depth, which are all that `left` writes.
+    fn multiply_steps(
+        &self,
+        left: impl Fn(usize, &mut StripWriter) + Sync,
+        right: Panels,
+        [rows, whole_depth]: [usize; 2],
+        steps: Range<usize>,
+        columns: Range<usize>,
+        sink: &Sink,
+    ) {
+        let (height, depth) = (self.isa.rows().min(rows), steps.len());
         let rows_of = |strip: usize| strip * height..rows.min((strip + 1) * height);
         let sweep = Sweep {
             strips: rows.div_ceil(height),
@@ -120,7 +135,8 @@ impl Machine {
             fixed_point.inspect(|way| (way.encode)(packed, depth));
         };
         self.sweep(sweep, &pack, &|panel, strips, packed| {
-            let (mut right, mut tile, mut widened) = (right.steps(panel * depth, depth), Tile::new(), None);
+            let mut right = right.steps(panel * whole_depth + steps.start, depth);
+            let (mut tile, mut widened) = (Tile::new(), None);
             if self.isa.widens_first(right.dtype, strips.len() * height) {
                 let floats = widened.insert(self.buffers.take(depth * PANEL));
                 self.isa.widen(right, floats.as_chunks_mut().0);
@@ -142,14 +158,22 @@ impl Machine {
 
     /// Multiplies the rows of `left` by `right`, into all of `sink`.
     pub fn multiply_rows(&self, left: &[f32], depth: usize, right: Panels, sink: &Sink) {
-        self.multiply(
-            #[inline(always)]
-            |row, writer| writer.push(&left[row * depth..][..depth]),
-            right,
-            [left.len() / depth, depth],
-            0..sink.width(),
-            sink,
-        );
+        let rows = left.len() / depth;
+        // A single strip reads each panel once, however deep it is.
+        let slices = if rows > self.isa.rows() { depth.div_ceil(DEEPEST_SLICE) } else { 1 };
+        let length = depth.div_ceil(slices).next_multiple_of(CHUNK);
+        for first in (0..depth).step_by(length) {
+            let steps = first..depth.min(first + length);
+            self.multiply_steps(
+                #[inline(always)]
+                |row, writer| writer.push(&left[row * depth..][steps.clone()]),
+                right,
+                [rows, depth],
+                steps.clone(),
+                0..sink.width(),
+                &sink.for_slice(first == 0, steps.end == depth),
+            );
+        }
     }
 }
 

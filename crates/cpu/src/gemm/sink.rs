@@ -19,11 +19,18 @@ pub struct Sink<'a> {
     result: Disjoint<'a, f32>,
     width: usize,
     stages: &'a [Stage<'a>],
+    /// Whether the result already holds a part of each sum.
+    adds: bool,
 }
 
 impl<'a> Sink<'a> {
     pub fn new(isa: Isa, result: &'a mut [f32], width: usize, stages: &'a [Stage<'a>]) -> Self {
-        Self { isa, result: Disjoint::new(result), width, stages }
+        Self { isa, result: Disjoint::new(result), width, stages, adds: false }
+    }
+
+    /// The sink for one slice of a product's depth. The slices must be stored one after another.
+    pub fn for_slice(&self, is_first: bool, is_last: bool) -> Self {
+        Self { stages: if is_last { self.stages } else { &[] }, adds: !is_first, ..*self }
     }
 
     pub fn width(&self) -> usize {
@@ -55,6 +62,15 @@ impl<'a> Sink<'a> {
         self.isa.vectorized(
             #[inline(always)]
             || {
+                // SAFETY: the caller vouches for these parts.
+                let part = |row: usize| unsafe {
+                    self.result.part(row * self.width + columns.start..row * self.width + columns.end)
+                };
+                if self.adds {
+                    for (line, &row) in lines.iter_mut().zip(rows) {
+                        line.iter_mut().zip(&*part(row)).for_each(|(sum, earlier)| *sum += earlier);
+                    }
+                }
                 for stage in self.stages {
                     match stage {
                         Stage::Activate(activation) => activation.apply(lines.as_flattened_mut()),
@@ -74,10 +90,8 @@ impl<'a> Sink<'a> {
                         }
                     }
                 }
-                for (line, row) in lines.iter().zip(rows) {
-                    let start = row * self.width;
-                    // SAFETY: the caller vouches for this part.
-                    let target = unsafe { self.result.part(start + columns.start..start + columns.end) };
+                for (line, &row) in lines.iter().zip(rows) {
+                    let target = part(row);
                     match <&mut Line>::try_from(&mut *target) {
                         Ok(whole) => *whole = *line,
                         Err(_) => target.copy_from_slice(&line[..target.len()]),
