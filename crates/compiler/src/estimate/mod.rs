@@ -1,7 +1,7 @@
 //! Predicts time and energy on the engine, from a small physical model that is fitted to published timings.
 //!
 //! A program costs one dispatch, and each op in it the slower of its arithmetic and its memory traffic.
-//! [`work`] counts those, and [`machine`] prices them. No figure from here is a measurement.
+//! [`work`] counts those, and `machine` prices them. No figure from here is a measurement.
 
 mod constants;
 #[cfg(test)]
