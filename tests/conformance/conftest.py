@@ -5,6 +5,7 @@ corpus/, data/ and reference/. Without it, the tests that need them are skipped.
 """
 
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,8 @@ import pytest
 # The tests leave the user's own cache alone.
 CACHE = tempfile.TemporaryDirectory()
 os.environ["ANEKIT_CACHE_DIR"] = CACHE.name
+# A shell's background job inherits an ignored SIGINT, and the tests of Ctrl-C would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
