@@ -11,21 +11,19 @@ use anekit_mil::halves::narrow;
 use half::slice::HalfFloatSliceExt;
 
 #[cfg(target_arch = "x86_64")]
-use super::lanes::Avx2;
-use super::lanes::{LANES, Lanes, Portable};
+use super::lanes::{Avx2, Avx512};
+use super::lanes::{Lanes, Portable};
 use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, exponent};
 
 /// The most rows and columns in a block, and the depth taken at once: its operands stay in cache.
 pub const SIDE: usize = 128;
-/// The sums that are kept in registers.
-const ROWS: usize = 4;
-const COLUMNS: usize = 2 * LANES;
 /// The depth for which one test says whether any product is small enough to be dropped.
 const RUN: usize = 8;
 const ORIGIN: f64 = 1.5 * (1u64 << 36) as f64;
 const NUDGE: f64 = 1.0 + 1.0 / (1u64 << 36) as f64;
 
-type Sums = [[f64; COLUMNS]; ROWS];
+/// The sums that are kept in registers.
+type Sums<const ROWS: usize, const COLUMNS: usize> = [[f64; COLUMNS]; ROWS];
 
 /// By a left operand's exponent field, the least magnitude whose product with it counts.
 const THRESHOLDS: [f64; 32] = {
@@ -54,6 +52,8 @@ pub struct Block<'a> {
 #[derive(Clone, Copy, Debug)]
 pub enum Kernel {
     #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     Portable,
 }
@@ -62,6 +62,8 @@ impl Kernel {
     /// Fastest first.
     pub fn available() -> Vec<Self> {
         let candidates = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Self::Avx2),
             Some(Self::Portable),
@@ -74,19 +76,33 @@ impl Kernel {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2,fma,f16c")]
         fn with_avx2(lanes: Avx2, block: &Block) -> Vec<f16> {
-            sums(lanes, block)
+            sums::<4, 8>(lanes, block)
+        }
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        fn with_avx512(lanes: Avx512, block: &Block) -> Vec<f16> {
+            sums::<8, 16>(lanes, block)
         }
         match self {
+            // Most of the large tile would be padding.
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: an `Avx2` is only made where these instructions are present.
+            Self::Avx512(Avx512(lanes)) if block.left.len() <= 4 * block.depth => {
+                Self::Avx2(lanes).sums(block)
+            }
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: an `Avx512` is only made where these instructions are present.
+            Self::Avx512(lanes) => unsafe { with_avx512(lanes, block) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: likewise.
             Self::Avx2(lanes) => unsafe { with_avx2(lanes, block) },
-            Self::Portable => sums(Portable, block),
+            Self::Portable => sums::<4, 8>(Portable, block),
         }
     }
 }
 
-/// A stretch of [`ROWS`] rows of the left operand.
-struct Left {
+/// A stretch of `ROWS` rows of the left operand.
+#[repr(align(64))]
+struct Left<const ROWS: usize> {
     values: [[f64; SIDE]; ROWS],
     bits: [[u16; SIDE]; ROWS],
     /// At each depth, the least exponent of a number that is not zero.
@@ -95,17 +111,17 @@ struct Left {
     total: f32,
 }
 
-/// A stretch of [`COLUMNS`] columns of the right operand.
+/// A stretch of `COLUMNS` columns of the right operand.
 #[derive(Clone)]
 #[repr(align(64))]
-struct Right {
+struct Right<const COLUMNS: usize> {
     values: [[f64; COLUMNS]; SIDE],
     lowest: [i16; SIDE],
     largest: f32,
 }
 
 #[inline(always)]
-fn sums(lanes: impl Lanes, block: &Block) -> Vec<f16> {
+fn sums<const ROWS: usize, const COLUMNS: usize>(lanes: impl Lanes<COLUMNS>, block: &Block) -> Vec<f16> {
     let (rows, panels) = (block.left.len() / block.depth, block.columns.div_ceil(COLUMNS));
     let mut sums = vec![[[ORIGIN; COLUMNS]; ROWS]; rows.div_ceil(ROWS) * panels];
     let mut left =
@@ -132,15 +148,17 @@ fn sums(lanes: impl Lanes, block: &Block) -> Vec<f16> {
         }
     }
     let mut result = vec![f16::ZERO; rows * block.columns];
-    let mut floats = [[0f32; COLUMNS]; SIDE / COLUMNS];
+    let mut floats = [0f32; SIDE];
     for (row, result) in result.chunks_exact_mut(block.columns).enumerate() {
-        for (floats, sums) in floats.iter_mut().zip(&sums[row / ROWS * panels..][..panels]) {
+        for (floats, sums) in
+            floats.as_chunks_mut::<COLUMNS>().0.iter_mut().zip(&sums[row / ROWS * panels..][..panels])
+        {
             for (float, sum) in floats.iter_mut().zip(&sums[row % ROWS]) {
                 // Keep ten bits of the fraction, after adding half of the last, so that narrowing is exact.
                 *float = f64::from_bits(((sum - ORIGIN).to_bits() + (1 << 41)) >> 42 << 42) as f32;
             }
         }
-        narrow(&floats.as_flattened()[..block.columns], result);
+        narrow(&floats[..block.columns], result);
     }
     result
 }
@@ -151,24 +169,31 @@ fn telling_exponent(bits: u16) -> i16 {
     if bits & 0x7FFF == 0 { 16 } else { exponent(f16::from_bits(bits)) as i16 }
 }
 
-impl Left {
-    /// Takes up to [`ROWS`] rows. The sums of any that are missing are never read.
+impl<const ROWS: usize> Left<ROWS> {
+    /// Takes up to `ROWS` rows. The sums of any that are missing are never read.
     #[inline(always)]
-    fn load(&mut self, lanes: impl Lanes, rows: &[f16], depth: usize, stretch: Range<usize>) {
-        let (mut totals, used) = ([[0f32; 8]; ROWS], stretch.len().next_multiple_of(8));
+    fn load<const LANES: usize>(
+        &mut self,
+        lanes: impl Lanes<LANES>,
+        rows: &[f16],
+        depth: usize,
+        stretch: Range<usize>,
+    ) {
+        let (mut totals, used) = ([[0f32; LANES]; ROWS], stretch.len().next_multiple_of(LANES));
         self.lowest = [telling_exponent(0); SIDE];
         for (index, row) in rows.chunks_exact(depth).enumerate().take(ROWS) {
             let bits = &mut self.bits[index][..used];
-            bits[used - 8..].fill(0);
+            bits[used - LANES..].fill(0);
             bits[..stretch.len()].copy_from_slice(row[stretch.clone()].reinterpret_cast());
             for (lowest, &bits) in self.lowest.iter_mut().zip(&*bits) {
                 *lowest = telling_exponent(bits).min(*lowest);
             }
-            let mut total = [0f32; 8];
-            for (values, bits) in self.values[index].as_chunks_mut::<8>().0.iter_mut().zip(bits.as_chunks().0)
+            let mut total = [0f32; LANES];
+            for (values, bits) in
+                self.values[index].as_chunks_mut::<LANES>().0.iter_mut().zip(bits.as_chunks().0)
             {
                 let floats = lanes.widen(bits);
-                for lane in 0..8 {
+                for lane in 0..LANES {
                     values[lane] = floats[lane].into();
                     total[lane] += floats[lane].abs();
                 }
@@ -180,7 +205,12 @@ impl Left {
 }
 
 #[inline(always)]
-fn load_right(lanes: impl Lanes, rights: &mut [Right], block: &Block, stretch: Range<usize>) {
+fn load_right<const COLUMNS: usize>(
+    lanes: impl Lanes<COLUMNS>,
+    rights: &mut [Right<COLUMNS>],
+    block: &Block,
+    stretch: Range<usize>,
+) {
     let (mut halves, mut exponents, mut largest) = ([f16::ZERO; SIDE], [0; SIDE], [0u16; SIDE]);
     let width = rights.len() * COLUMNS;
     for (at, row) in (0..SIDE).zip(stretch) {
@@ -203,17 +233,23 @@ fn load_right(lanes: impl Lanes, rights: &mut [Right], block: &Block, stretch: R
 }
 
 #[inline(always)]
-fn threshold(left: &Left, row: usize, at: usize) -> f64 {
+fn threshold<const ROWS: usize>(left: &Left<ROWS>, row: usize, at: usize) -> f64 {
     THRESHOLDS[usize::from(left.bits[row][at] >> 10 & 0x1F)]
 }
 
 /// Adds products that cannot bring a sum to the ceiling.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-fn add(lanes: impl Lanes, target: &mut Sums, left: &Left, right: &Right, depth: usize) {
-    let mut sums = [[lanes.load(&[0.0; LANES]); 2]; ROWS];
+fn add<const ROWS: usize, const COLUMNS: usize>(
+    lanes: impl Lanes<COLUMNS>,
+    target: &mut Sums<ROWS, COLUMNS>,
+    left: &Left<ROWS>,
+    right: &Right<COLUMNS>,
+    depth: usize,
+) {
+    let mut sums = [lanes.load(&[0.0; COLUMNS]); ROWS];
     for row in 0..ROWS {
-        sums[row] = split(lanes, &target[row]);
+        sums[row] = lanes.load(&target[row]);
     }
     for (run, ys) in right.values[..depth].chunks(RUN).enumerate().take(SIDE / RUN) {
         let (lefts, rights) =
@@ -224,40 +260,33 @@ fn add(lanes: impl Lanes, target: &mut Sums, left: &Left, right: &Right, depth: 
         }
         if !drops_any && let Some(ys) = ys.first_chunk::<RUN>() {
             for at in 0..RUN {
-                let ys = split(lanes, &ys[at]);
+                let ys = lanes.load(&ys[at]);
                 for row in 0..ROWS {
-                    for half in 0..2 {
-                        sums[row][half] =
-                            lanes.add_product(sums[row][half], left.values[row][run * RUN + at], ys[half]);
-                    }
+                    sums[row] = lanes.add_products(sums[row], left.values[row][run * RUN + at], ys);
                 }
             }
             continue;
         }
         for (at, ys) in (run * RUN..SIDE).zip(ys) {
-            let ys = split(lanes, ys);
+            let ys = lanes.load(ys);
             for row in 0..ROWS {
-                for half in 0..2 {
-                    let counted = lanes.at_least(ys[half], threshold(left, row, at));
-                    sums[row][half] = lanes.add_product(sums[row][half], left.values[row][at], counted);
-                }
+                sums[row] = lanes.add_counted(sums[row], left.values[row][at], ys, threshold(left, row, at));
             }
         }
     }
     for row in 0..ROWS {
-        target[row][..LANES].copy_from_slice(&lanes.store(sums[row][0]));
-        target[row][LANES..].copy_from_slice(&lanes.store(sums[row][1]));
+        target[row] = lanes.store(sums[row]);
     }
-}
-
-#[inline(always)]
-fn split<L: Lanes>(lanes: L, &[a, b, c, d, e, f, g, h]: &[f64; COLUMNS]) -> [L::Vector; 2] {
-    [lanes.load(&[a, b, c, d]), lanes.load(&[e, f, g, h])]
 }
 
 /// Adds any products. A sum that reaches the ceiling becomes infinite and stays so.
 #[inline(always)]
-fn add_with_ceiling(sums: &mut Sums, left: &Left, right: &Right, depth: usize) {
+fn add_with_ceiling<const ROWS: usize, const COLUMNS: usize>(
+    sums: &mut Sums<ROWS, COLUMNS>,
+    left: &Left<ROWS>,
+    right: &Right<COLUMNS>,
+    depth: usize,
+) {
     for (row, target) in sums.iter_mut().enumerate() {
         let mut sums = *target;
         for at in 0..depth.min(SIDE) {
