@@ -223,6 +223,24 @@ fn convolutions_of_every_kind() {
 }
 
 #[test]
+fn convolutions_deep_enough_to_be_summed_in_slices() {
+    compare_some(12, |case| {
+        let kind = case.pick(&["conv", "conv", "conv_transpose"]);
+        let (groups, outputs, kernel) = (case.size(2), case.size(3), case.pick(&[[1, 1], [3, 2], [2, 3]]));
+        let inputs = 1030 + case.size(90);
+        let (inputs, channels) = match kind {
+            "conv" => (inputs / kernel[1], [groups * outputs, inputs / kernel[1]]),
+            _ => (inputs, [groups * inputs, outputs]),
+        };
+        let (x, bias) = (case.input(&[1, groups * inputs, 4, 4]), case.maybe(&[groups * outputs]));
+        let weight = case.weight(&[channels, kernel].concat());
+        let operands = args![x = x, weight = weight, bias = bias, groups = groups, pad_type = "same"];
+        let y = case.builder.op(kind, operands)?;
+        case.tails(y)
+    });
+}
+
+#[test]
 fn winograd_convolution() {
     compare_some(15, |case| {
         let (inputs, outputs, pad) =

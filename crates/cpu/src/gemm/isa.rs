@@ -9,7 +9,7 @@ use anekit_mil::{DType, bf16, f16};
 
 use super::tile::{self, Nibble, Weight};
 use super::vector::Palette;
-use super::{Line, Panels, Strip, Tile};
+use super::{Line, Panels, Strip, Tile, Upcoming};
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +74,11 @@ impl Isa {
         }
     }
 
+    /// The height that cuts `rows` into the fewest strips, and those most evenly.
+    pub(crate) fn strip_height(self, rows: usize) -> usize {
+        rows.div_ceil(rows.div_ceil(self.rows()))
+    }
+
     /// Whether a panel that will meet this many rows is better converted to fp32 first, and so only once.
     pub(crate) fn widens_first(self, dtype: DType, rows: usize) -> bool {
         match dtype {
@@ -85,16 +90,18 @@ impl Isa {
     }
 
     /// Sets the first rows of `tile` to `strip` times the first steps of `panel`.
-    pub(crate) fn tile(self, strip: Strip, panel: Panels, tile: &mut Tile) {
+    pub(crate) fn tile(self, strip: Strip, panel: Panels, upcoming: Upcoming, tile: &mut Tile) {
         let (bytes, palette) = (panel.steps(0, strip.depth()).bytes.as_ptr(), panel.palette);
         // SAFETY: an `Isa` is only made for instructions that are present, and both operands hold the depth.
         unsafe {
             match panel.dtype {
-                DType::Fp32 => dispatch!(self, multiply::<f32>(strip, bytes, palette, tile)),
-                DType::Fp16 => dispatch!(self, multiply::<f16>(strip, bytes, palette, tile)),
-                DType::Bf16 => dispatch!(self, multiply::<bf16>(strip, bytes, palette, tile)),
-                DType::Int8 => dispatch!(self, multiply_narrow::<i8>(strip, bytes, palette, tile)),
-                DType::UInt4 => dispatch!(self, multiply_narrow::<Nibble>(strip, bytes, palette, tile)),
+                DType::Fp32 => dispatch!(self, multiply::<f32>(strip, bytes, palette, upcoming, tile)),
+                DType::Fp16 => dispatch!(self, multiply::<f16>(strip, bytes, palette, upcoming, tile)),
+                DType::Bf16 => dispatch!(self, multiply::<bf16>(strip, bytes, palette, upcoming, tile)),
+                DType::Int8 => dispatch!(self, multiply_narrow::<i8>(strip, bytes, palette, upcoming, tile)),
+                DType::UInt4 => {
+                    dispatch!(self, multiply_narrow::<Nibble>(strip, bytes, palette, upcoming, tile))
+                }
                 other => unreachable!("{other} weights are converted before they are packed"),
             }
         }
@@ -157,26 +164,26 @@ macro_rules! kernels {
             use super::*;
 
             $(#[$features])?
-            pub unsafe fn multiply_narrow<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, tile: &mut Tile) {
+            pub unsafe fn multiply_narrow<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, upcoming: Upcoming, tile: &mut Tile) {
                 let (left, depth) = (strip.as_ptr(), strip.depth());
                 // SAFETY: the caller's promise is the same.
                 unsafe {
                     match strip.rows() {
-                        1 => tile::multiply::<$vector, W, 1, $wide>(left, panel, palette, depth, tile),
-                        2 => tile::multiply::<$vector, W, 2, $wide>(left, panel, palette, depth, tile),
+                        1 => tile::multiply::<$vector, W, 1, $wide>(left, panel, palette, depth, upcoming, tile),
+                        2 => tile::multiply::<$vector, W, 2, $wide>(left, panel, palette, depth, upcoming, tile),
                         rows => unreachable!("a strip of {rows} rows"),
                     }
                 }
             }
 
             $(#[$features])?
-            pub unsafe fn multiply<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, tile: &mut Tile) {
+            pub unsafe fn multiply<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, upcoming: Upcoming, tile: &mut Tile) {
                 let (left, depth) = (strip.as_ptr(), strip.depth());
                 // SAFETY: the caller's promise is the same.
                 unsafe {
                     match strip.rows() {
-                        $($rows => tile::multiply::<$vector, W, $rows, $width>(left, panel, palette, depth, tile),)+
-                        _ => multiply_narrow::<W>(strip, panel, palette, tile),
+                        $($rows => tile::multiply::<$vector, W, $rows, $width>(left, panel, palette, depth, upcoming, tile),)+
+                        _ => multiply_narrow::<W>(strip, panel, palette, upcoming, tile),
                     }
                 }
             }

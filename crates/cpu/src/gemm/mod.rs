@@ -33,8 +33,13 @@ pub const MAX_ROWS: usize = 12;
 pub type Line = [f32; PANEL];
 
 #[derive(Clone, Copy)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct Tile(pub [Line; MAX_ROWS]);
+
+// SAFETY: a tile is floats alone, and its size is a multiple of its alignment.
+unsafe impl bytemuck::Zeroable for Tile {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Tile {}
 
 impl Tile {
     pub fn new() -> Self {
@@ -60,6 +65,31 @@ impl<'a> Panels<'a> {
         let step = self.dtype.bytes(PANEL);
         Self { bytes: &self.bytes[first * step..][..count * step], ..self }
     }
+
+    /// One of `shares` equal parts of what lies `steps` further on, and will be used next.
+    pub fn upcoming(self, steps: usize, share: usize, shares: usize) -> Upcoming {
+        let (start, step) = (self.bytes.as_ptr(), self.dtype.bytes(PANEL));
+        match shares {
+            1 => Upcoming::NONE,
+            _ => Upcoming {
+                start: start.wrapping_add(steps * step + self.bytes.len() * share / shares),
+                stride: step.div_ceil(shares),
+            },
+        }
+    }
+}
+
+/// Memory to request while a tile is computed, `stride` bytes a step. It is never read, so it may lie anywhere.
+///
+/// Without this, a panel's first tile waits for memory, which then rests during all the others.
+#[derive(Clone, Copy)]
+pub struct Upcoming {
+    start: *const u8,
+    stride: usize,
+}
+
+impl Upcoming {
+    pub const NONE: Self = Self { start: std::ptr::from_ref(&Palette::UNUSED).cast(), stride: 0 };
 }
 
 /// What kernels work with.

@@ -91,16 +91,33 @@ impl Machine {
         });
     }
 
-    /// Multiplies `[rows, depth]` by `right`, into some columns of `sink`. `left` writes the row of an index.
+    /// Multiplies `[rows, depth]` by `right`, into some columns of `sink`.
+    ///
+    /// `left` writes some steps of the row of an index. They start and end at a multiple of `unit`, or at `depth`.
     pub fn multiply(
         &self,
-        left: impl Fn(usize, &mut StripWriter) + Sync,
+        left: impl Fn(usize, Range<usize>, &mut StripWriter) + Sync,
+        unit: usize,
         right: Panels,
         [rows, depth]: [usize; 2],
         columns: Range<usize>,
         sink: &Sink,
     ) {
-        self.multiply_steps(left, right, [rows, depth], 0..depth, columns, sink);
+        // A single strip reads each panel once, however deep it is.
+        let slices = if rows > self.isa.rows() { depth.div_ceil(DEEPEST_SLICE) } else { 1 };
+        let length = depth.div_ceil(slices).next_multiple_of(unit);
+        for first in (0..depth).step_by(length) {
+            let steps = first..depth.min(first + length);
+            self.multiply_steps(
+                #[inline(always)]
+                |row, writer| left(row, steps.clone(), writer),
+                right,
+                [rows, depth],
+                steps.clone(),
+                columns.clone(),
+                &sink.for_slice(first == 0, steps.end == depth),
+            );
+        }
     }
 
     /// The same for some steps of the depth, which are all that `left` writes.
@@ -113,7 +130,7 @@ impl Machine {
         columns: Range<usize>,
         sink: &Sink,
     ) {
-        let (height, depth) = (self.isa.rows().min(rows), steps.len());
+        let (height, depth) = (self.isa.strip_height(rows), steps.len());
         let rows_of = |strip: usize| strip * height..rows.min((strip + 1) * height);
         let sweep = Sweep {
             strips: rows.div_ceil(height),
@@ -136,19 +153,22 @@ impl Machine {
         };
         self.sweep(sweep, &pack, &|panel, strips, packed| {
             let mut right = right.steps(panel * whole_depth + steps.start, depth);
-            let (mut tile, mut widened) = (Tile::new(), None);
+            let (stored, shares, mut tile, mut widened) = (right, strips.len(), Tile::new(), None);
             if self.isa.widens_first(right.dtype, strips.len() * height) {
                 let floats = widened.insert(self.buffers.take(depth * PANEL));
                 self.isa.widen(right, floats.as_chunks_mut().0);
                 right = Panels::of_floats(floats);
             }
             let columns = columns.start + panel * PANEL..columns.end.min(columns.start + (panel + 1) * PANEL);
-            for (rows, packed) in strips.map(rows_of).zip(packed.chunks(sweep.strip_length)) {
+            for (share, (rows, packed)) in
+                strips.map(rows_of).zip(packed.chunks(sweep.strip_length)).enumerate()
+            {
+                let upcoming = stored.upcoming(whole_depth, share, shares);
                 let places: [usize; super::MAX_ROWS] = std::array::from_fn(|row| rows.start + row);
                 sink.prefetch(rows.clone(), columns.start);
                 match fixed_point {
                     Some(way) => (way.multiply)(packed, right.bytes, &mut tile.0[0]),
-                    None => self.isa.tile(Strip::new(packed, rows.len(), depth), right, &mut tile),
+                    None => self.isa.tile(Strip::new(packed, rows.len(), depth), right, upcoming, &mut tile),
                 }
                 // SAFETY: a sweep visits each strip of each panel once.
                 unsafe { sink.store(&mut tile, &places[..rows.len()], columns.clone()) };
@@ -158,22 +178,15 @@ impl Machine {
 
     /// Multiplies the rows of `left` by `right`, into all of `sink`.
     pub fn multiply_rows(&self, left: &[f32], depth: usize, right: Panels, sink: &Sink) {
-        let rows = left.len() / depth;
-        // A single strip reads each panel once, however deep it is.
-        let slices = if rows > self.isa.rows() { depth.div_ceil(DEEPEST_SLICE) } else { 1 };
-        let length = depth.div_ceil(slices).next_multiple_of(CHUNK);
-        for first in (0..depth).step_by(length) {
-            let steps = first..depth.min(first + length);
-            self.multiply_steps(
-                #[inline(always)]
-                |row, writer| writer.push(&left[row * depth..][steps.clone()]),
-                right,
-                [rows, depth],
-                steps.clone(),
-                0..sink.width(),
-                &sink.for_slice(first == 0, steps.end == depth),
-            );
-        }
+        self.multiply(
+            #[inline(always)]
+            |row, steps, writer| writer.push(&left[row * depth..][steps]),
+            CHUNK,
+            right,
+            [left.len() / depth, depth],
+            0..sink.width(),
+            sink,
+        );
     }
 }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Isa, Line, PANEL, Tile};
+use super::{Isa, PANEL, Tile};
 use crate::kernels::elementwise::{Activation, Binary};
 use crate::threads::Disjoint;
 
@@ -71,6 +71,7 @@ impl<'a> Sink<'a> {
                         line.iter_mut().zip(&*part(row)).for_each(|(sum, earlier)| *sum += earlier);
                     }
                 }
+                let mut partners = Tile::new();
                 for stage in self.stages {
                     match stage {
                         Stage::Activate(activation) => activation.apply(lines.as_flattened_mut()),
@@ -79,26 +80,29 @@ impl<'a> Sink<'a> {
                         }
                         Stage::Combine(operation, other) => {
                             let stride = if other.len() == self.width { 0 } else { self.width };
-                            for (line, row) in lines.iter_mut().zip(rows) {
-                                let other = &other[row * stride..][columns.clone()];
-                                // A whole line is copied so that the compiler sees its length, and no overlap.
-                                match Line::try_from(other) {
-                                    Ok(whole) => operation.apply(line, &whole),
-                                    Err(_) => operation.apply(line, other),
-                                }
+                            // One long loop is always vectorised. Line by line, that is down to luck.
+                            let partners = &mut partners.0[..rows.len()];
+                            for (partner, row) in partners.iter_mut().zip(rows) {
+                                copy_line(&other[row * stride..][columns.clone()], partner);
                             }
+                            operation.apply(lines.as_flattened_mut(), partners.as_flattened());
                         }
                     }
                 }
                 for (line, &row) in lines.iter().zip(rows) {
-                    let target = part(row);
-                    match <&mut Line>::try_from(&mut *target) {
-                        Ok(whole) => *whole = *line,
-                        Err(_) => target.copy_from_slice(&line[..target.len()]),
-                    }
+                    copy_line(line, part(row));
                 }
             },
         );
+    }
+}
+
+/// Copies as much as both have, which is nearly always a whole line.
+#[inline(always)]
+fn copy_line(source: &[f32], target: &mut [f32]) {
+    match (source.first_chunk::<PANEL>(), target.first_chunk_mut()) {
+        (Some(source), Some(target)) => *target = *source,
+        _ => target.iter_mut().zip(source).for_each(|(target, source)| *target = *source),
     }
 }
 

@@ -4,7 +4,7 @@ use anekit_mil::{bf16, f16};
 
 use super::pack::CHUNK;
 use super::vector::{Palette, Vector};
-use super::{Line, PANEL, Tile};
+use super::{Line, PANEL, Tile, Upcoming};
 
 /// How far ahead of the loop the right operand is requested from memory, in bytes.
 pub const PREFETCH_DISTANCE: usize = 4096;
@@ -58,6 +58,7 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
     panel: *const u8,
     palette: &Palette,
     depth: usize,
+    mut upcoming: Upcoming,
     tile: &mut Tile,
 ) {
     let line_bytes = W::STEP * WIDTH * V::LANES / PANEL;
@@ -76,6 +77,11 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                     if ROWS > 2 {
                         // The rows of a chunk are read side by side, which hardware does not see coming.
                         V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
+                    }
+                    // A shorter tile has no load to spare.
+                    if ROWS > 6 {
+                        V::prefetch_far(upcoming.start);
+                        upcoming.start = upcoming.start.wrapping_add(upcoming.stride);
                     }
                     let mut weights = [V::splat(0.0); WIDTH];
                     for (part, weight) in weights.iter_mut().enumerate() {

@@ -44,6 +44,8 @@ pub trait Vector: Copy {
     unsafe fn add_product(self, left: Self, right: Self) -> Self;
     /// Never faults, whatever the address.
     unsafe fn prefetch(_address: *const u8) {}
+    /// Into the second-level cache only.
+    unsafe fn prefetch_far(_address: *const u8) {}
 }
 
 /// Implements [`Vector`] with one expression for each method.
@@ -82,6 +84,7 @@ vector! {
     fn store(self, target: *mut f32) = _mm512_storeu_ps(target, self);
     fn add_product(self, left: Self, right: Self) -> Self = _mm512_fmadd_ps(left, right, self);
     fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    fn prefetch_far(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
 }
 
 #[cfg(target_arch = "x86_64")]

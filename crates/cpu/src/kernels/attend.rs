@@ -7,7 +7,7 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
-use crate::gemm::{CHUNK, Machine, PANEL, Panels, Strip, StripWriter, Tile};
+use crate::gemm::{CHUNK, Machine, PANEL, Panels, Strip, StripWriter, Tile, Upcoming};
 
 /// The queries in a task: enough to use each panel a few times while it is in the nearest cache.
 pub const QUERIES: usize = 24;
@@ -59,7 +59,7 @@ pub fn attend(machine: &Machine, head: Head, queries: &mut [Query]) -> [Mass; QU
         let keys = Panels::of_floats(&head.keys[(first + offset) * size..]);
         let strips = queries.chunks(height).zip(packed.chunks(query_length));
         for ((queries, packed), scores) in strips.zip(scores.chunks_mut(height * span)) {
-            isa.tile(Strip::new(packed, queries.len(), size), keys, &mut tile);
+            isa.tile(Strip::new(packed, queries.len(), size), keys, Upcoming::NONE, &mut tile);
             let chunks = &mut scores.as_chunks_mut::<CHUNK>().0[offset / CHUNK * queries.len()..];
             isa.vectorized(
                 #[inline(always)]
@@ -82,7 +82,7 @@ pub fn attend(machine: &Machine, head: Head, queries: &mut [Query]) -> [Mass; QU
         let values = Panels::of_floats(&head.values[channel * head.slots + first * PANEL..]);
         let strips = queries.chunks_mut(height).zip(masses.chunks(height));
         for ((queries, masses), shares) in strips.zip(scores.chunks(height * span)) {
-            isa.tile(Strip::new(shares, queries.len(), depth), values, &mut tile);
+            isa.tile(Strip::new(shares, queries.len(), depth), values, Upcoming::NONE, &mut tile);
             for ((query, mass), sums) in queries.iter_mut().zip(masses).zip(&tile.0) {
                 let (factor, result) = (mass.sum.recip(), &mut query.result[channel..]);
                 let is_blind = query.seen.is_empty();

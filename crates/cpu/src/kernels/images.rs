@@ -1,5 +1,7 @@
 //! Convolution of every kind, and pooling, on channel-last images.
 
+use std::ops::Range;
+
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::ops::convolution::{Conv, Window};
@@ -8,7 +10,7 @@ use anekit_mil::{Result, Tensor};
 use super::elementwise::Binary;
 use super::{TASK_ELEMENTS, winograd};
 use crate::buffers::Buffer;
-use crate::gemm::{Line, Machine, PANEL, Sink, Stage, StripWriter};
+use crate::gemm::{CHUNK, Line, Machine, PANEL, Sink, Stage, StripWriter};
 use crate::layout::{permuted, to_first, to_last};
 use crate::weights::{Matrix, Order, Request};
 
@@ -128,7 +130,8 @@ impl Job<'_> {
         machine.threads.for_batch(conv.groups, |group| {
             machine.multiply(
                 #[inline(always)]
-                |pixel, writer| self.write_patch(pixel, group, writer),
+                |pixel, steps, writer| self.write_patch(pixel, group, steps, writer),
+                if conv.is_pointwise() { CHUNK } else { conv.width.size * conv.group_inputs },
                 weight.panels(group),
                 [conv.batch * conv.positions(), conv.patch_length()],
                 group * conv.group_outputs..(group + 1) * conv.group_outputs,
@@ -138,25 +141,28 @@ impl Job<'_> {
     }
 
     /// Writes what one output pixel sees of one group, as `[tap][channel]`.
+    ///
+    /// Unless the convolution is pointwise, `steps` must cover whole rows of the kernel.
     #[inline(always)]
-    fn write_patch(&self, pixel: usize, group: usize, writer: &mut StripWriter) {
+    fn write_patch(&self, pixel: usize, group: usize, steps: Range<usize>, writer: &mut StripWriter) {
         let Conv { groups, group_inputs, height, width, .. } = *self.conv;
         let run = |pixel: usize, pixels: usize| {
             &self.x[(pixel * groups + group) * group_inputs..][..pixels * group_inputs]
         };
         if self.conv.is_pointwise() {
-            return writer.push(run(pixel, 1));
+            return writer.push(&run(pixel, 1)[steps]);
         }
         let (line, column) = (pixel / width.output, pixel % width.output);
         let (item, row) = (line / height.output, line % height.output);
         let is_one_run = groups == 1 && width.dilation == 1 && width.source(column, width.size - 1).is_some();
-        for tap in 0..height.size {
+        let (first, span) = (width.source(column, 0).filter(|_| is_one_run), width.size * group_inputs);
+        for tap in steps.start / span..steps.end / span {
             let Some(start) = height.source(row, tap).map(|row| (item * height.input + row) * width.input)
             else {
-                writer.push_zeros(width.size * group_inputs);
+                writer.push_zeros(span);
                 continue;
             };
-            if let Some(first) = width.source(column, 0).filter(|_| is_one_run) {
+            if let Some(first) = first {
                 writer.push(run(start + first, width.size));
                 continue;
             }
@@ -239,11 +245,9 @@ impl Job<'_> {
         let mut shares = machine.buffers.take(pixels * conv.groups * span);
         let sink = Sink::new(machine.isa, &mut shares, conv.groups * span, &[]);
         machine.threads.for_batch(conv.groups, |group| {
-            let row = |pixel: usize, writer: &mut StripWriter| {
-                writer.push(&x[(pixel * conv.groups + group) * depth..][..depth])
-            };
             machine.multiply(
-                row,
+                |pixel, steps, writer| writer.push(&x[(pixel * conv.groups + group) * depth..][steps]),
+                CHUNK,
                 weight.panels(group),
                 [pixels, depth],
                 group * span..(group + 1) * span,

@@ -116,8 +116,8 @@ fn transform_outputs(points: &[Tile; POINTS], row: usize) -> [[Line; 2]; 2] {
 
 /// Convolves a channel-last `x` by transformed weights.
 pub fn convolve(machine: &Machine, conv: &Conv, x: &[f32], weights: Panels, sink: &Sink) {
-    let (isa, channels, height) = (machine.isa, conv.group_inputs, machine.isa.rows());
     let squares = conv.batch * conv.height.output.div_ceil(2) * conv.width.output.div_ceil(2);
+    let (isa, channels, height) = (machine.isa, conv.group_inputs, machine.isa.strip_height(squares));
     let squares_of = |strip: usize| strip * height..squares.min((strip + 1) * height);
     let sweep = Sweep {
         strips: squares.div_ceil(height),
@@ -137,22 +137,27 @@ pub fn convolve(machine: &Machine, conv: &Conv, x: &[f32], weights: Panels, sink
         );
     };
     machine.sweep(sweep, &pack, &|panel, strips, packed| {
-        let (mut points, mut outputs) = ([Tile::new(); POINTS], Tile::new());
+        let (shares, mut outputs) = (strips.len(), Tile::new());
+        let mut floats = machine.buffers.take(shares * POINTS * MAX_ROWS * PANEL);
+        let points: &mut [[Tile; POINTS]] = bytemuck::cast_slice_mut(&mut floats);
         let columns = panel * PANEL..conv.group_outputs.min((panel + 1) * PANEL);
-        for (squares, packed) in strips.map(squares_of).zip(packed.chunks(sweep.strip_length)) {
-            for (point, (tile, packed)) in
-                points.iter_mut().zip(packed.chunks(sweep.strip_length / POINTS)).enumerate()
-            {
-                let right = weights.steps((panel * POINTS + point) * channels, channels);
-                isa.tile(Strip::new(packed, squares.len(), channels), right, tile);
+        // A point's weights meet every strip while they are in cache, which a whole panel may overflow.
+        for point in 0..POINTS {
+            let right = weights.steps((panel * POINTS + point) * channels, channels);
+            for (share, (strip, tiles)) in strips.clone().zip(&mut *points).enumerate() {
+                let packed = &packed[(share * POINTS + point) * sweep.strip_length / POINTS..];
+                let left = Strip::new(packed, squares_of(strip).len(), channels);
+                isa.tile(left, right, right.upcoming(channels, share, shares), &mut tiles[point]);
             }
+        }
+        for (squares, points) in strips.map(squares_of).zip(&*points) {
             let (mut places, mut filled) = ([0; MAX_ROWS], 0);
             for (row, square) in squares.clone().enumerate() {
                 let [item, top, left] = corner(conv, square);
                 isa.vectorized(
                     #[inline(always)]
                     || {
-                        let lines = transform_outputs(&points, row);
+                        let lines = transform_outputs(points, row);
                         for y in top..conv.height.output.min(top + 2) {
                             for x in left..conv.width.output.min(left + 2) {
                                 outputs.0[filled] = lines[x - left][y - top];

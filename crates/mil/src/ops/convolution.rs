@@ -140,6 +140,7 @@ impl Window {
     }
 
     /// The input position under `tap` at an output position, unless it is padding.
+    #[inline]
     pub fn source(&self, position: usize, tap: usize) -> Option<usize> {
         (position * self.stride + tap * self.dilation)
             .checked_sub(self.pad_before)
@@ -147,6 +148,7 @@ impl Window {
     }
 
     /// Whether each output sees just the input at its own position.
+    #[inline]
     pub fn is_pointwise(&self) -> bool {
         self.size == 1 && self.stride == 1 && self.output == self.input
     }
@@ -227,6 +229,7 @@ impl Conv {
         self.height.output * self.width.output
     }
 
+    #[inline]
     pub fn is_pointwise(&self) -> bool {
         self.height.is_pointwise() && self.width.is_pointwise()
     }
