@@ -1,16 +1,15 @@
 """How much sooner a follow-up turn of a 1000-token conversation starts than its first turn.
 
-Usage: benchmarks/serving.py ANEKIT
+Build with `cargo build --release` first.
 """
 
 import json
 import statistics
 import subprocess
-import sys
 import time
 import urllib.request
 
-ROUNDS = 5
+from measuring import parse_arguments
 
 
 def turn(url: str, messages: list[dict[str, str]]) -> tuple[float, int]:
@@ -27,12 +26,14 @@ def turn(url: str, messages: list[dict[str, str]]) -> tuple[float, int]:
 
 
 def main() -> None:
-    with subprocess.Popen([sys.argv[1], "serve", "--port", "0", "--json"], stdout=subprocess.PIPE) as server:
+    arguments = parse_arguments(__doc__, lambda _: None)
+    command = [arguments.anekit, "serve", "--port", "0", "--threads", str(arguments.threads), "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             assert server.stdout is not None
             url = json.loads(server.stdout.readline())["url"]
             ratios = []
-            for index in range(ROUNDS):
+            for index in range(arguments.rounds):
                 messages = [{"role": "user", "content": f"{index}. " + "Tell me about the sea. " * 162}]
                 first, tokens = turn(url, messages)
                 messages.append({"role": "user", "content": "And about the sky?"})
