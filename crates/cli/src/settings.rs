@@ -13,7 +13,7 @@ pub struct Settings {
     /// Which of Apple's interfaces reaches the engine: auto, in-memory or client
     #[arg(long, global = true, default_value_t)]
     runtime: Runtime,
-    /// The chip to compile for: m1 to m5, alone or with -pro, -max or -ultra [default: this Mac's, else m4]
+    /// The chip to compile for: m1 to m6 or a18, alone or with -pro, -max or -ultra [default: this Mac's, else m4]
     #[arg(long, global = true, value_delimiter = ',')]
     pub chip: Vec<Chip>,
     /// auto keeps work too small for a dispatch on the host; engine does not

@@ -8,7 +8,7 @@ fn generate(words: &str) -> Anekit {
 fn a_bad_flag_is_named_with_what_it_takes() {
     generate("--device gpu").fails(2, &["--device", "auto, ane, sim, cpu"]);
     for (words, advice) in [
-        ("--chip m9", "m1 to m5"),
+        ("--chip m9", "m1 to m6"),
         ("--threads 0", "from 1"),
         ("--context 0", "at least 1"),
         ("--layers-per-program 0", "at least 1"),

@@ -5,10 +5,9 @@
 
 use std::sync::LazyLock;
 
-use crate::Chip;
-
 const FITTED: &str = include_str!("../../data/fitted.csv");
-const GENERATIONS: usize = Chip::LATEST_GENERATION as usize;
+/// The generations that the published timings cover.
+pub const GENERATIONS: usize = 5;
 const CHIP_FACTORS: usize = 3 + 2 * GENERATIONS;
 
 macro_rules! unknowns {

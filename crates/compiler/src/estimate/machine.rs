@@ -1,8 +1,8 @@
 //! The price of [`Work`] on one chip.
 
 use super::Work;
-use super::constants::{Constants, PerChip, Shared};
-use crate::Chip;
+use super::constants::{Constants, GENERATIONS, PerChip, Shared};
+use crate::{Chip, Tier};
 
 /// How a program is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +41,17 @@ impl Machine<'static> {
 
 impl<'a> Machine<'a> {
     pub(super) fn with(constants: &'a Constants, chip: Chip) -> Self {
-        let (generation, is_base) = (chip.generation(), !chip.to_string().contains('-'));
-        let own = |quantity| constants.per_chip(quantity, generation, is_base);
+        // No timing of an A18 has been published. The base M4 is of its year, and has much the same memory.
+        let chip = if chip.is_a_series() { Chip::base(4) } else { chip };
+        let generation = chip.generation().min(GENERATIONS as u8);
+        let is_base = chip.tier() == Tier::Base;
+        let own = |quantity| match (chip.generation(), quantity) {
+            // What 751K's study of the M6 measured, for one of its two engines. It has no rows for the fit.
+            (6, PerChip::DispatchMs) => 0.16,
+            (6, PerChip::Tflops) => 20.6,
+            (6, PerChip::StreamGbPerS) => 150.0,
+            _ => constants.per_chip(quantity, generation, is_base),
+        };
         Self {
             constants,
             generation,

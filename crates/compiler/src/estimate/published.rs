@@ -35,7 +35,7 @@ impl Published {
     }
 }
 
-/// Apple's figure for one engine, in trillions of operations a second. The M4's counts int8; the M5 has none.
+/// Apple's figure for one engine, in trillions of operations a second. The M4's counts int8; later chips have none.
 pub fn rated_tops(chip: Chip) -> Option<f64> {
     [11.0, 15.8, 15.8, 38.0].get(usize::from(chip.generation()) - 1).copied()
 }
