@@ -1,7 +1,7 @@
 """Compares the anekit binary with transformers, PyTorch, numpy, coremltools and measurements of real chips.
 
 ANEKIT names the binary, which should be optimised. ANEKIT_SHARED names a folder of other people's files:
-corpus/, data/ and reference/. Without it, the tests that need them are skipped.
+corpus/, data/, evidence/ and reference/. Without it, the tests that need them are skipped.
 """
 
 import os

@@ -1,9 +1,11 @@
 """The simulator against inputs and outputs published from real chips."""
 
+import csv
 import json
 
 import numpy as np
 import pytest
+import torch
 
 import oracle
 from command import run, shared
@@ -45,6 +47,9 @@ def mil_attributes(probe, shape):
     }
     if "pad" in attributes:
         attributes["pad_type"] = "custom"
+    if probe["op"] == "log":
+        # Apple's compiler refuses the op without one.
+        attributes["epsilon"] = 0.0
     if probe["op"] == "crop":
         window = zip(attributes["begin"], attributes["size"], shape, strict=True)
         *_, height, width = ([begin, extent - begin - size] for begin, size, extent in window)
@@ -87,3 +92,90 @@ def test_probe(probe, tmp_path, figure):
         else:
             # Bits, so that the sign of zero counts.
             assert actual.tobytes() == values.tobytes(), f"{actual} is not {values}"
+
+
+def table(name):
+    with shared(f"evidence/{name}").open() as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def from_bits(words):
+    return np.array([int(word, 16) for word in words.split()], np.uint16).view(np.float16)
+
+
+def simulate(op, arguments, shape, folder, chip="m6"):
+    program = Program().op(op, arguments, tensor_type(np.float16, shape))
+    return run(program.save(folder), program.inputs, "--as-is", "--device", "sim", "--chip", chip)["out"]
+
+
+def grouped(rows, *columns):
+    groups = {}
+    for row in rows:
+        groups.setdefault(tuple(row[column] for column in columns), []).append(row)
+    return groups
+
+
+def assert_same_bits(actual, probes):
+    words = [f"{bits:04x}" for bits in actual.ravel().view(np.uint16)]
+    pairs = zip(words, probes, strict=True)
+    assert [(word, probe) for word, probe in pairs if word != probe["device_output"]] == []
+
+
+def test_conv_probes(tmp_path, figure):
+    channels, probes = 256, table("conv-probes.tsv")
+    for (chip, weight, bias), group in grouped(probes, "chip", "weight", "bias").items():
+        x = np.zeros((1, channels, 1, len(group)), np.float16)
+        for column, probe in enumerate(group):
+            inputs = from_bits(probe["inputs"])
+            x[0, : len(inputs), 0, column] = inputs
+        weights = np.tile(from_bits(weight), (1, channels, 1, 1))
+        arguments = {"x": x, "weight": Weight(weights), "bias": Weight(from_bits(bias))}
+        assert_same_bits(simulate("conv", arguments, (1, 1, 1, len(group)), tmp_path, chip), group)
+    figure(f"{len(probes)} probes, bit for bit")
+
+
+def test_elementwise_probes(tmp_path, figure):
+    probes = table("elementwise-probes.tsv")
+    for (op,), group in grouped(probes, "op").items():
+        operands = {name: from_bits(" ".join(probe[name] for probe in group)) for name in "xy"}
+        assert_same_bits(simulate(op, operands, [len(group)], tmp_path), group)
+    figure(f"{len(probes)} probes, bit for bit")
+
+
+# Each measured function as an op, its other arguments, and its exact value.
+MEASURED = {
+    "sigmoid": ("sigmoid", {}, torch.sigmoid),
+    "tanh": ("tanh", {}, torch.tanh),
+    "gelu": ("gelu", {"mode": "EXACT"}, oracle.gelu),
+    "gelu_tanh": ("gelu", {"mode": "TANH_APPROXIMATION"}, lambda x: oracle.gelu(x, "TANH_APPROXIMATION")),
+    "silu": ("silu", {}, torch.nn.functional.silu),
+    "exp": ("exp", {}, torch.exp),
+    "log": ("log", {"epsilon": 0.0}, torch.log),
+    "sqrt": ("sqrt", {}, torch.sqrt),
+    "rsqrt": ("rsqrt", {"epsilon": 0.0}, torch.rsqrt),
+    "inverse": ("inverse", {"epsilon": 1e-4}, torch.reciprocal),
+}
+
+
+@pytest.mark.parametrize("function", MEASURED)
+def test_worst_error_is_that_of_an_m6(function, tmp_path, figure):
+    (row,) = [row for row in table("activation-errors.tsv") if row["function"] == function]
+    low, high = float(row["low"]), float(row["high"])
+    if low > 0:
+        every = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
+        x = every[(every >= low) & (every <= high)]
+    else:
+        x = np.unique(np.linspace(low, high, 524_288).astype(np.float16))
+    assert len(x) == int(row["distinct_inputs"])
+    op, arguments, exact = MEASURED[function]
+    actual = simulate(op, {"x": x} | arguments, x.shape, tmp_path)
+    worst = np.abs(actual - exact(torch.tensor(x, dtype=torch.float64)).numpy()).max()
+    figure(f"{worst:.4g}, where the chip has {row['worst_abs']}")
+    assert worst == pytest.approx(float(row["worst_abs"]), rel=0.02)
+
+
+def test_division_errs_as_the_reciprocal_table_does(tmp_path):
+    divisors = np.arange(0x0400, 0x7400, dtype=np.uint16).view(np.float16)
+    quotients = simulate("real_div", {"x": np.ones_like(divisors), "y": divisors}, divisors.shape, tmp_path)
+    worst = np.abs(quotients.astype(float) * divisors - 1).max()
+    assert worst == pytest.approx(0.00084, rel=0.02)

@@ -51,9 +51,6 @@ PROVEN = {
     "add": is_broadcast,
     "mul": is_broadcast,
     "sub": lambda x, y: y.shape in (x.shape, [1, 1, *x.shape[2:]], [*x.shape[:3], 1]),
-    "pow": lambda x, y: y.content == -0.5,
-    "sigmoid": lambda x: True,
-    "tanh": lambda x: True,
     "softmax": lambda x, axis: axis.content in (3, -1) and x.shape[3].bit_count() == 1,
     "reduce_sum": is_reduction,
     "reshape": lambda x, shape: len(x.shape) == len(shape.content) == 4,
@@ -61,8 +58,15 @@ PROVEN = {
     "slice_by_size": is_plain_slice,
     "concat": lambda values, axis, interleave: axis.content == 1 and interleave.content is False,
 }
-# Every chip has these, and keeping sums in range needs them.
-FOR_RANGE = {"abs": lambda x: True, "reduce_max": is_reduction, "real_div": lambda x, y: True}
+# Fewer projects have run these. The norms, the activation and keeping sums in range need them.
+WITNESSED = {
+    "abs": lambda x: True,
+    "exp2": lambda x: True,
+    "identity": lambda x: x.op != "input",
+    "inverse": lambda x, epsilon: epsilon.dtype == "fp16",
+    "reduce_max": is_reduction,
+    "rsqrt": lambda x, epsilon: epsilon.dtype == "fp16",
+}
 
 
 @pytest.fixture(scope="module", params=["m1", "m4"])
@@ -93,7 +97,7 @@ def test_the_engine_does_the_work_in_few_dispatches(compiled, figure):
 
 
 def test_every_op_has_a_proven_form(compiled, figure):
-    allowed, counts = PROVEN | FOR_RANGE, Counter()
+    allowed, counts = PROVEN | WITNESSED, Counter()
     for folder, function in compiled[1].items():
         assert (folder / "model.mil").read_text().startswith("program(1.3)")
         for name, value in function.values.items():

@@ -14,6 +14,7 @@ pub mod plan;
 mod planner;
 pub mod rules;
 mod validate;
+pub mod witness;
 
 pub use chip::{Chip, Tier};
 pub use lower::LANES;

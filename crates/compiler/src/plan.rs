@@ -76,6 +76,7 @@ pub struct Trace {
 pub struct Served {
     /// The name of its first result.
     pub value: String,
+    pub op: String,
     pub origin: Origin,
 }
 
@@ -181,6 +182,6 @@ impl Named {
 impl Served {
     pub fn of(function: &Function, op: &anekit_mil::Op) -> Self {
         let value = op.results.first().map(|&result| function[result].name.clone()).unwrap_or_default();
-        Self { value, origin: op.origin.clone() }
+        Self { value, op: op.kind.clone(), origin: op.origin.clone() }
     }
 }

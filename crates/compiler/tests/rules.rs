@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use anekit_compiler::Chip;
 use anekit_compiler::rules::{self, Severity};
 use anekit_mil::{DType, Function, Tensor, TensorType, blob, text};
 
@@ -22,15 +23,17 @@ const CASES: &[(&str, &str, Option<Severity>, &str)] = &[
     ("R-MIN-SURFACE", "m4", WARNING, "h[«383¦384», 64] x: h[«383¦384», 64] y = relu(x = x)"),
     ("R-IO-DTYPE", "m4", ERROR, "tensor<«int32¦fp32», [8]> x: h[8] y = cast(x = x, dtype = s[fp16])"),
     ("R-IO-DTYPE", "m1", ERROR, "tensor<uint8, [8]> x: h[8] y = «cast(x = x, dtype = s[fp16])¦dequantize(input = x, scale = fp16(1))»"),
+    ("R-IO-DTYPE", "m1", ERROR, "tensor<bool, [8]> x, h[8] z: «tensor<bool, [8]> y = logical_not(x¦h[8] y = select(a = z, b = z, cond» = x)"),
+    ("R-IO-DTYPE", "m2", ERROR, "h[8] x: «int32¦uint16» y = reduce_argmax(x = x, output_dtype = s[«int32¦uint16»])"),
     ("R-STATIC", "m1", ERROR, "h[«?¦1», 8] x: h[«?¦1», 8] y = relu(x = x)"),
     ("R-EMPTY", "m4", ERROR, "«h[8] y:¦h[8] x: h[8] y = mul(x = x, y = fp16(1))»"),
-    ("R-PROGRAM-SIZE", "m4", ERROR, "h[1, 50000] x: h[1, «20001¦20000»] y = linear(x = x, weight = w[«20001¦20000», 50000])"),
+    ("R-PROGRAM-SIZE", "m4", WARNING, "h[1, 50000] x: h[1, «20001¦20000»] y = linear(x = x, weight = w[«20001¦20000», 50000])"),
+    ("R-PROGRAM-SIZE", "m4", ERROR, "h[1, 65536] x: h[1, «32768¦1»] y = linear(x = x, weight = w[«32768¦1», 65536])"),
     ("R-LIVE-OUT", "m4", ERROR, "h[8] x: h[8] y = relu(x = x) -> «gone¦y»"),
     ("R-PIXEL", "m1", ERROR, "«pixel_buffer<fp16, [8]>¦h[8]» x: h[8] y = relu(x = x)"),
     ("R-CONST-ATTR", "m4", ERROR, "h[8, 8] x: h[8, 8] y = matmul(x = x, y = x, transpose_x = «false¦bool(false)»)"),
     ("R-RANK", "m5", ERROR, "h[«1, ¦»1, 1, 1, 1, 8] x: h[«1, ¦»1, 1, 1, 1, 8] y = relu(x = x)"),
     ("R-RANK", "m1", ERROR, "h[«1, ¦»1, 1, 8, 8] x: h[«1, ¦»1, 1, 8, 8] y = matmul(x = x, y = x)"),
-    ("R-RANK", "m1", ERROR, "h[1, 2, «¦1, »8] x: h[1, 2, «¦1, »8] y = conv(x = x, weight = w[2, 2, «¦1, »1])"),
     ("R-ZERO-DIM", "m4", ERROR, "h[«0¦1»] x: h[«0¦1»] y = relu(x = x)"),
     ("R-ZERO-DIM", "m4", ERROR, "h[«-3¦1»] x: h[1] y = relu(x = x)"),
     ("R-DIM", "m3", ERROR, "h[«16385¦16384»] x: h[«16385¦16384»] y = relu(x = x)"),
@@ -38,40 +41,42 @@ const CASES: &[(&str, &str, Option<Severity>, &str)] = &[
     ("R-CHANNELS", "m2", ERROR, "h[1, «65537¦65536», 1, 1] x: h[1, «65537¦65536», 1, 1] y = relu(x = x)"),
     ("R-KERNEL-W", "m1", ERROR, "h[1, 1, 1, «14¦13»] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, «14¦13»])"),
     ("R-KERNEL-W", "m5", ERROR, "h[1, 1, 1, «16¦15»] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, «16¦15»])"),
+    ("R-KERNEL-W", "m4", ERROR, "h[1, 1, «16¦15»] x: h[1, 1, 1] y = conv(x = x, weight = w[1, 1, «16¦15»])"),
     ("R-KERNEL-H", "m1", ERROR, "h[1, 1, «30¦29», 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, «30¦29», 1])"),
-    ("R-KERNEL-H", "m4", WARNING, "h[1, 1, «2¦3», 1] x: h[1, 1, «2¦3», 1] y = conv(x = x, weight = w[1, 1, 3, 1], pad_type = s[same])"),
+    ("R-KERNEL-H", "m3", WARNING, "h[1, 1, «2¦3», 1] x: h[1, 1, «2¦3», 1] y = conv(x = x, weight = w[1, 1, 3, 1], pad_type = s[same])"),
+    ("R-KERNEL-H", "m6", ERROR, "h[1, 1, «32¦31», 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, «32¦31», 1])"),
     ("R-GROUPS", "m1", ERROR, "h[1, 4, 1, 1] x: h[1, «5¦6», 1, 1] y = conv(x = x, weight = w[«5¦6», 2, 1, 1], groups = int32(2))"),
-    ("R-CONV3D", "m5", ERROR, "h[1, 1, «2, ¦»2, 2] x: h[1, 1, «2, ¦»2, 2] y = conv(x = x, weight = w[1, 1, «1, ¦»1, 1])"),
-    ("R-POOL", "m1", WARNING, "h[1, 1, 1, «14¦13»] x: h[1, 1, 1, 1] y = avg_pool(x = x, kernel_sizes = i[1, «14¦13»])"),
+    ("R-CONV3D", "m3", ERROR, "h[1, 1, «2, ¦»2, 2] x: h[1, 1, «2, ¦»2, 2] y = conv(x = x, weight = w[1, 1, «1, ¦»1, 1])"),
     ("R-PAD", "m1", ERROR, "h[1, 1, 1] x: h[«2, 1¦1, 2», 1] y = pad(x = x, pad = i[«1, 0, 0, 0¦0, 0, 1, 0», 0, 0])"),
-    ("R-PAD", "m1", ERROR, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1], mode = s[«reflect¦constant»])"),
+    ("R-PAD", "m1", WARNING, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1], mode = s[«reflect¦constant»])"),
     ("R-PAD", "m2", None, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1], mode = s[reflect])"),
     ("R-ARG", "m1", ERROR, "h[«2049¦2048»] x: int32 y = reduce_argmax(x = x)"),
     ("R-SOFTMAX-POW2", "m3", WARNING, "h[«257¦256»] x: h[«257¦256»] y = softmax(x = x)"),
+    ("R-SOFTMAX-POW2", "m4", None, "h[257] x: h[257] y = softmax(x = x)"),
     ("R-STATE", "m5", ERROR, "«state<h[8]>¦h[8]» x: h[8] y = «read_state(input¦relu(x» = x)"),
     ("R-OP", "m5", ERROR, "h[8] x: h[8] y = «tan¦atan»(x = x)"),
     ("R-OP", "m1", ERROR, "h[1, 1, 2, 2] x: h[1, 1, 2, 2] y = «resample(coordinates = x, ¦relu(»x = x)"),
     ("R-OP", "m5", WARNING, "h[8] x: tensor<fp32, [8]> y = «constexpr_cast(source_val = w[8], output_¦cast(x = x, »dtype = s[fp32])"),
+    ("R-OP", "m5", WARNING, "tensor<bool, [8]> x: tensor<bool, [8]> y = logical_«and(y = x, ¦not(»x = x)"),
+    ("R-OP", "m2", WARNING, "h[«2049¦2048»] x: h[1] y = gather(x = x, indices = i[0])"),
     ("R-DTYPE", "m4", ERROR, "tensor<«fp32¦fp16», [8]> x: tensor<«fp32¦fp16», [8]> y = relu(x = x)"),
     ("R-DTYPE", "m4", ERROR, "tensor<«fp32¦fp16», [8]> x: tensor<bool, [8]> y = less(x = x, y = x)"),
     ("R-DTYPE", "m4", ERROR, "h[8] x: tensor<«int32¦fp32», [8]> y = cast(x = x, dtype = s[«int32¦fp32»])"),
+    ("R-DTYPE", "m4", ERROR, "h[8] x: tensor<fp32, [8]> a = cast(x = x, dtype = s[fp32]); h[8] y = «cast(dtype = s[fp16], x = a¦relu(x = x»)"),
     ("R-TRIG", "m2", ERROR, "h[8] x: h[8] y = «sin¦tanh»(x = x)"),
     ("R-TRIG", "m3", None, "h[8] x: h[8] y = sin(x = x)"),
     ("R-TOPK", "m1", ERROR, "h[8] x, tensor<int32, [1]> z: h[2] y = slice_by_size(x = x, begin = «z¦i[1]», size = i[2])"),
     ("R-TOPK", "m5", ERROR, "h[8] x: h[«4¦5»] y, tensor<int32, [«4¦5»]> z = topk(x = x, k = int32(«4¦5»))"),
-    ("R-CONV-BIAS", "m4", ERROR, "h[1, 1, 1, 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, 1]«, bias = w[1]¦»)"),
-    ("R-CONV-BIAS", "m1", WARNING, "h[1, 1, 1, 1] x: h[1, 1, 1, 1] y = conv(x = x, weight = w[1, 1, 1, 1]«, bias = w[1]¦»)"),
+    ("R-TOPK", "m6", None, "h[8] x: h[4] y, tensor<int32, [4]> z = topk(x = x, k = int32(4))"),
     ("R-DYN-CONV", "m1", ERROR, "h[«2¦1», 1, 1, 1] x, h[1, 1, 1, 1] z: h[«2¦1», 1, 1, 1] y = conv(x = x, weight = z)"),
     ("R-COMPILE-BATCH", "m1", WARNING, "h[«64¦63», 1, 1, 1] x, h[1, 1, 1, 1] z: h[«64¦63», 1, 1, 1] y = conv(x = x, weight = z)"),
     ("R-SQUARE", "m5", ERROR, "h[«193¦192»] x: h[«193¦192»] a = square(x = x); h[«193¦192»] y = tanh(x = a)"),
     ("R-MUL-ZERO", "m5", ERROR, "h[8] x: fp16 a = reduce_sum(x = x); fp16 y = mul(x = a, y = fp16(«0¦0.5»))"),
     ("R-CONCAT", "m4", WARNING, "h[8] x: int32 a = const()[val = int32(0)]; bool b = const()[val = bool(false)]; h[16] y = concat(values = (x, x), axis = a«¦, interleave = b»)"),
-    ("R-GELU", "m4", WARNING, "h[8] x: h[8] y = «gelu¦tanh»(x = x)"),
     ("R-MEAN", "m3", WARNING, "h[8] x: fp16 y = reduce_«mean¦sum»(x = x)"),
-    ("R-RSQRT", "m3", WARNING, "h[8] x: h[8] y = «rsqrt(¦pow(y = fp16(-0.5), »x = x)"),
-    ("R-RSQRT", "m4", WARNING, "fp16 x: fp16 a = «reduce_sum¦abs»(x = x); fp16 b = add(x = a, y = x); fp16 y = sqrt(x = b)"),
     ("R-SLICE-INPUT", "m3", WARNING, "h[1, 1, 1, 1] x: h[1, 1, 1, 1] a = conv(x = x, weight = w[1, 1, 1, 1]); h[1, 1, 1, 1] y = slice_by_index(x = «x¦a», begin = i[0, 0, 0, 0], end = i[1, 1, 1, 1])"),
     ("R-QUANT", "m3", WARNING, "tensor<uint8, [8]> x: h[8] y = «cast(x = x, dtype = s[fp16])¦dequantize(input = x, scale = fp16(1))»"),
+    ("R-QUANT", "m3", WARNING, "h[1, 2] x: h[1, 2] a = constexpr_«affine_dequantize()[axis = int32(0), quantized_data = tensor<int8, [1, 2]>([[1, 2]]), scale = fp16(1), zero_point = int8(0)]¦blockwise_shift_scale(data = tensor<int8, [1, 2]>([[1, 2]]), scale = w[1, 1])»; h[1, 1] y = linear(x = x, weight = a)"),
     ("R-FAN-IN", "m1", WARNING, "h[1] x: h[«12¦11»] y = concat(values = («x, ¦»x, x, x, x, x, x, x, x, x, x, x), axis = int32(0))"),
     ("R-SLICE-SAT", "m3", WARNING, "h[8] x: h[4] y = slice_by_size(x = x, begin = i[«1¦0»], size = i[4])"),
     ("R-SLICE-SAT", "m4", None, "h[8] x: h[4] y = slice_by_size(x = x, begin = i[1], size = i[4])"),
@@ -80,7 +85,32 @@ const CASES: &[(&str, &str, Option<Severity>, &str)] = &[
     ("R-SDPA-SIZE", "m1", WARNING, "h[1, «512¦511», 8] x: h[1, «512¦511», 8] y = scaled_dot_product_attention(query = x, key = x, value = x)"),
     ("R-MAC-RANGE", "m4", WARNING, "h[1, 2] x: h[1, 2] a = tanh(x = x); h[1, 1] y = linear(x = a, weight = h[1, 2]([[16384, «-16384¦-16376»]]))"),
     ("R-INT8-RANGE", "m5", WARNING, "h[1, 2] x: h[1, 2] a = constexpr_blockwise_shift_scale(data = tensor<«int8¦int4», [1, 2]>([[1, 2]]), scale = w[1, 1]); h[1, 1] y = linear(x = x, weight = a)"),
+    ("R-UNREAD-INPUT", "m6", ERROR, "h[8] x, h[8] z: h[8] y = add(x = x, y = «x¦z»)"),
+    ("R-DEPTH", "a18", ERROR, "h[2, «32769¦32768»] x, h[«32769¦32768», 2] z: h[2, 2] y = matmul(x = x, y = z)"),
+    ("R-DEPTH", "m4", WARNING, "h[2, «32769¦32768»] x: h[2, 2] y = linear(x = x, weight = w[2, «32769¦32768»])"),
+    ("R-DEPTH", "m2", ERROR, "h[128, «8192¦4096»] x: h[128, 2] y = matmul(x = x, y = w[«8192¦4096», 2])"),
+    ("R-POOL", "m7", ERROR, "h[1, 1, 1, 10] x: h[1, 1, 1, «2¦3»] y = max_pool(x = x, kernel_sizes = i[1, «9¦8»])"),
+    ("R-POOL", "m4", ERROR, "h[1, 1, 1, «10¦9»] x: h[1, 1, 1, «2¦1»] y = max_pool(x = x, kernel_sizes = i[1, 9])"),
+    ("R-POOL", "m1", WARNING, "h[1, 1, 1, «15¦14»] x: h[1, 1, 1, 1] y = avg_pool(x = x, kernel_sizes = i[1, «15¦14»])"),
+    ("R-EPSILON", "m1", ERROR, "h[8] x: h[8] y = log(x = x«¦, epsilon = fp16(0)»)"),
+    ("R-EPSILON", "m6", ERROR, "h[8] x: h[8] y = rsqrt(x = x«¦, epsilon = fp16(0)»)"),
+    ("R-EPSILON", "m4", WARNING, "h[8] x: h[8] y = inverse(x = x«¦, epsilon = fp16(0)»)"),
+    ("R-PAD-VALUE", "m4", ERROR, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1]«¦, constant_val = fp16(0)»)"),
+    ("R-PAD-RANGE", "m4", WARNING, "h[4] x: h[6] y = pad(x = x, pad = i[1, 1], mode = s[«constant¦reflect»])"),
+    ("R-GELU", "m4", WARNING, "h[8] x: h[8] y = gelu(x = x«¦, mode = s[EXACT]»)"),
+    ("R-TILE", "m5", WARNING, "h[8] x: h[16] y = «tile(x = x, reps = i[2])¦concat(values = (x, x), axis = int32(0))»"),
+    ("R-CONST-DIVISOR", "m4", ERROR, "h[8] x: h[8] y = real_div(x = x, y = «w[8]¦fp16(2)»)"),
+    ("R-CONST-EXPONENT", "m5", ERROR, "h[8] x: h[8] y = pow(x = x, y = «w[8]¦x»)"),
+    ("R-ROUND-SCALE", "m5", ERROR, "h[8] x: h[8] a = floor(x = x); h[8] y = mul(x = «fp16(2)¦w[8]», y = a)"),
+    ("R-MATMUL-1X1", "m5", ERROR, "h[4, 1, «1¦2»] x, h[4, «1¦2», 1] z: h[4, 1, 1] y = matmul(x = x, y = z)"),
+    ("R-MATMUL-SAME", "m5", WARNING, "h[8, 8] x, h[8, 8] z: h[8, 8] y = matmul(x = x, y = «x¦z»)"),
+    ("R-CONCAT-CONST", "m4", WARNING, "h[8] x: h[24] y = concat(values = (w[8], x, «w[8]¦x»), axis = int32(0))"),
+    ("R-CONCAT-SLICES", "m4", WARNING, "h[8] x: h[2] a = slice_by_size(x = x, begin = i[1], size = i[2]); h[3] b = slice_by_size(x = x, begin = i[«1¦2»], size = i[3]); h[5] y = concat(values = (a, b), axis = int32(0))"),
+    ("R-OUT-READ", "m5", WARNING, "h[8] x: h[8] y = relu(x = x); h[8] z = abs(x = «y¦x») -> y, z"),
     ("R-BLOCK-SCALES", "m4", WARNING, "h[1, 4] x: h[2, 4] a = constexpr_blockwise_shift_scale(data = tensor<int8, [2, 4]>([1, 2, 3, 4, 5, 6, 7, 8]), scale = w[2, «2¦1»]); h[1, 2] y = linear(x = x, weight = a)"),
+    ("R-BLOCK-SCALES", "m5", ERROR, "h[1, 4] x: h[2, 4] a = constexpr_blockwise_shift_scale(data = tensor<int4, [2, 4]>([1, 2, 3, 4, 5, 6, 7, 0]), scale = w[2, «2¦1»]); h[1, 2] y = linear(x = x, weight = a)"),
+    ("R-BLOCK-OFFSET", "m5", ERROR, "h[1, 2] x: h[1, 2] a = constexpr_blockwise_shift_scale(data = tensor<«uint8¦int8», [1, 2]>([[1, 2]]), scale = w[1, 1]); h[1, 1] y = linear(x = x, weight = a)"),
+    ("R-TABLE-INPUTS", "m6", ERROR, "h[1, 2] x: h[2, 2] a = constexpr_lut_to_dense(indices = tensor<uint1, [2, 2]>([0, 1, 1, 0]), lut = w[«1, 2¦2, 1», 2, 1]); h[1, 2] y = linear(x = x, weight = a)"),
 ];
 
 /// Replaces each `OPEN...CLOSE`.
@@ -171,9 +201,9 @@ fn the_manual_lists_every_rule() {
         std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/engine.md")).unwrap();
     let row = |rule: &rules::Rule| {
         let chips = |level| {
-            let chips = (1..=5).map(|generation| format!("M{generation}"));
+            let chips = (1..=Chip::LATEST_GENERATION).map(|generation| format!("M{generation}"));
             let chips: Vec<_> = chips.filter(|chip| rule.severity(chip.parse().unwrap()) == level).collect();
-            if chips.len() == 5 { "all".into() } else { chips.join(" ") }
+            if chips.len() == usize::from(Chip::LATEST_GENERATION) { "all".into() } else { chips.join(" ") }
         };
         format!(
             "| {} | {} | {} | {} | {} |\n",

@@ -1,4 +1,4 @@
-//! Elementwise ops. They keep the whole fp16 range, subnormals included, and round to nearest even.
+//! Elementwise ops. They keep the whole fp16 range, subnormals included, and round ties away from zero.
 
 use anekit_cpu::Threads;
 use anekit_mil::halves::{narrow, widen};
@@ -7,15 +7,19 @@ use anekit_mil::shape::BroadcastRows;
 use anekit_mil::{Result, Tensor, f16};
 use half::slice::HalfFloatSliceExt;
 
+use crate::functions::{self, Lookup};
 use crate::interpreter::{halves, operand};
 use crate::machine::Machine;
-use crate::tables;
 
 const TASK_ELEMENTS: usize = 1 << 14;
 const BLOCK: usize = 512;
 
 /// Rounds results to fp16. What IEEE 754 calls invalid gives zero (N-INVALID), and zero has no sign.
-pub fn store(floats: &[f32], target: &mut [f16]) {
+pub fn store(floats: &mut [f32], target: &mut [f16]) {
+    // Setting the last bit moves a tie outward, and no other number across one.
+    for float in &mut *floats {
+        *float = f32::from_bits(float.to_bits() | u32::from(float.is_finite()));
+    }
     narrow(floats, target);
     for bits in target.reinterpret_cast_mut() {
         *bits = if (1..=0x7C00).contains(&(*bits & 0x7FFF)) { *bits } else { 0 };
@@ -23,7 +27,7 @@ pub fn store(floats: &[f32], target: &mut [f16]) {
 }
 
 pub fn is_binary(kind: &str) -> bool {
-    matches!(kind, "add" | "sub" | "mul" | "real_div" | "pow" | "maximum" | "minimum")
+    matches!(kind, "add" | "sub" | "mul" | "maximum" | "minimum")
 }
 
 pub fn binary(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
@@ -32,11 +36,31 @@ pub fn binary(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
         "add" => zip(threads, x, y, shape, |x, y| x + y),
         "sub" => zip(threads, x, y, shape, |x, y| x - y),
         "mul" => zip(threads, x, y, shape, |x, y| x * y),
-        "real_div" => zip(threads, x, y, shape, |x, y| x / y),
         "maximum" => zip(threads, x, y, shape, f32::max),
-        "minimum" => zip(threads, x, y, shape, f32::min),
-        _ => zip(threads, x, y, shape, |x, y| f64::from(x).powf(y.into()) as f32),
+        _ => zip(threads, x, y, shape, f32::min),
     })
+}
+
+/// A product with the reciprocal, which the compiler works out for a constant and the table gives otherwise.
+pub fn divide(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
+    let divisor = operand(call, "y")?;
+    let reciprocal = if call.function.constant(call.id("y")?).is_some() {
+        Tensor::new(divisor.shape(), halves(&divisor).iter().map(|&y| f16::ONE / y).collect())
+    } else {
+        look_up(threads, Lookup::of("inverse"), &divisor)
+    };
+    Ok(zip(threads, &operand(call, "x")?, &reciprocal, &call.result_type().shape, |x, y| x * y))
+}
+
+/// With a computed exponent it is log2, a product and exp2. Nobody has reported how a constant one is compiled.
+pub fn power(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
+    let (x, y, shape) = (&operand(call, "x")?, &operand(call, "y")?, &call.result_type().shape);
+    if call.function.constant(call.id("y")?).is_some() {
+        return Ok(zip(threads, x, y, shape, |x, y| f64::from(x).powf(y.into()) as f32));
+    }
+    let logarithms = look_up(threads, Lookup::of("log2"), x);
+    let exponents = zip(threads, &logarithms, y, shape, |x, y| x * y);
+    Ok(look_up(threads, Lookup::of("exp2"), &exponents))
 }
 
 /// fp32 has more than twice the bits of fp16, so for the basic operations rounding twice is rounding once.
@@ -63,7 +87,7 @@ pub fn zip(
             }
             let [left, right] = &mut floats;
             left[..length].iter_mut().zip(&*right).for_each(|(x, &y)| *x = operation(*x, y));
-            store(&left[..length], rest.split_off_mut(..length).expect("the length fits"));
+            store(&mut left[..length], rest.split_off_mut(..length).expect("the length fits"));
             at += length;
         }
     });
@@ -72,19 +96,50 @@ pub fn zip(
 
 pub fn unary(Machine { threads, noise, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let mut x = operand(call, "x")?;
-    // The default epsilons of rsqrt and log round to zero; that of inverse is left out, as measured.
+    // An inverse without an epsilon gets none, as measured.
     if call.has("epsilon") {
         x = zip(threads, &x, &operand(call, "epsilon")?.reshape([]), x.shape(), |x, epsilon| x + epsilon);
     }
-    let name = tables::name(call)?;
-    let (table, source) = (tables::lookup(name), halves(&x));
-    if let Some(noise) = *noise {
-        let disturb = |x: &f16| tables::disturbed(name, *x, noise).unwrap_or(table[usize::from(x.to_bits())]);
-        return Ok(Tensor::new(x.shape(), source.iter().map(disturb).collect()));
-    }
+    let name = functions::name(call)?;
+    let lookup = Lookup::of(name);
+    let Some(noise) = *noise else { return Ok(look_up(threads, lookup, &x)) };
+    let disturb = |&x: &f16| functions::disturbed(name, x, noise).unwrap_or(lookup.at(x));
+    Ok(Tensor::new(x.shape(), halves(&x).iter().map(disturb).collect()))
+}
+
+fn look_up(threads: &Threads, lookup: Lookup, x: &Tensor) -> Tensor {
+    let source = halves(x);
     let mut result = vec![f16::ZERO; source.len()];
     threads.for_chunks(&mut result, TASK_ELEMENTS, |start, part| {
-        part.iter_mut().zip(&source[start..]).for_each(|(y, x)| *y = table[usize::from(x.to_bits())]);
+        part.iter_mut().zip(&source[start..]).for_each(|(y, &x)| *y = lookup.at(x));
     });
-    Ok(Tensor::new(x.shape(), result))
+    Tensor::new(x.shape(), result)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+    use crate::mac::round_ties_away;
+
+    #[test]
+    fn sums_and_products_are_the_exact_ones_with_ties_away_from_zero() {
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+        let mut operand = || {
+            // Few bits of fraction make ties common.
+            let draw =
+                |_| f16::from_bits(random.random::<u16>() & [0xFBFF, 0xBF00][random.random_range(0..2)]);
+            Tensor::new([20_000], (0..20_000).map(draw).collect())
+        };
+        let (x, y) = (operand(), operand());
+        let check = |fast: fn(f32, f32) -> f32, exact: fn(f64, f64) -> f64| {
+            let actual = zip(&Threads::new(1), &x, &y, x.shape(), fast);
+            for ((actual, x), y) in halves(&actual).iter().zip(x.to_f64()).zip(y.to_f64()) {
+                assert_eq!(actual.to_bits(), round_ties_away(exact(x, y)).to_bits(), "{x} and {y}");
+            }
+        };
+        check(|x, y| x + y, |x, y| x + y);
+        check(|x, y| x * y, |x, y| x * y);
+    }
 }

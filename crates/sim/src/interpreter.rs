@@ -1,4 +1,6 @@
-//! Runs a function op by op. Every float is fp16, and none is ever a NaN or a negative zero.
+//! Runs a function op by op. Every float is fp16, and no op makes a NaN or a negative zero.
+
+use std::collections::HashMap;
 
 use anekit_compiler::rules;
 use anekit_mil::ops::Call;
@@ -6,7 +8,7 @@ use anekit_mil::{Context, DType, Function, Literal, Op, Result, Tensor, ValueId,
 
 use crate::elementwise::{self, store};
 use crate::machine::Machine;
-use crate::{products, reductions, tables};
+use crate::{functions, late_scales, products, reductions};
 
 /// The largest magnitude that survives a format with four more fraction bits (N-SLICE, R-INT8-RANGE).
 pub const SATURATION: f32 = 4094.0;
@@ -34,6 +36,9 @@ impl Interpreter {
         rules::enforce(&function, machine.chip)?;
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
         ensure!(flexible.is_none(), "the engine needs every shape fixed (R-STATIC)");
+        if machine.scales_late {
+            late_scales::rewrite(&mut function);
+        }
         let saturating = rules::saturating(&function, machine.chip);
         bake_constants(&mut function)?;
         let mut needed = vec![false; function.values.len()];
@@ -61,13 +66,16 @@ impl Interpreter {
     pub fn run(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let function = &self.function;
         let mut values = vec![None; function.values.len()];
+        let mut ports = HashMap::new();
         for (&input, tensor) in function.body.inputs.iter().zip(inputs) {
-            values[input.0] = Some(admit(&tensor).reshape(function.ty(input).shape.clone()));
+            let tensor = tensor.reshape(function.ty(input).shape.clone());
+            values[input.0] = Some(admit(&tensor));
+            ports.insert(input, tensor);
         }
         self.machine.observer.iter().for_each(|observer| observer.begin());
         for step in &self.steps {
             let op = &function.body.ops[step.op];
-            let results = self.step(step, &mut values).at(|| function.describe(op))?;
+            let results = self.step(step, &mut values, &ports).at(|| function.describe(op))?;
             for (result, tensor) in op.results.iter().zip(results) {
                 values[result.0] = Some(tensor);
             }
@@ -80,21 +88,37 @@ impl Interpreter {
         reference::outputs(function, &values)
     }
 
-    fn step(&self, step: &Step, values: &mut [Option<Tensor>]) -> Result<Vec<Tensor>> {
+    fn step(
+        &self,
+        step: &Step,
+        values: &mut [Option<Tensor>],
+        ports: &HashMap<ValueId, Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let op = &self.function.body.ops[step.op];
-        // Other readers of these operands must still get them whole.
-        let whole: Vec<_> = op
-            .operands()
-            .filter(|_| step.saturates)
-            .map(|operand| (operand, values[operand.0].clone()))
+        let is_product = rules::PRODUCTS.contains(&op.kind.as_str());
+        let as_it_enters = |operand: ValueId| {
+            if step.saturates {
+                values[operand.0].as_ref().map(saturate)
+            } else if is_product {
+                // The multipliers read a NaN in a port as a number, sign and all.
+                ports.get(&operand).cloned()
+            } else {
+                None
+            }
+        };
+        let changed: Vec<_> =
+            op.operands().filter_map(|operand| Some((operand, as_it_enters(operand)?))).collect();
+        // Other readers of these operands must still get them as they were.
+        let kept: Vec<_> = changed
+            .into_iter()
+            .map(|(operand, tensor)| (operand, values[operand.0].replace(tensor)))
             .collect();
-        whole.iter().for_each(|(operand, tensor)| values[operand.0] = tensor.as_ref().map(saturate));
         let call = Call::with_values(&self.function, op, values);
         let results = match step.kernel {
             Some(kernel) => vec![kernel(&self.machine, &call)?],
             None => call.evaluate()?.iter().map(rounded).collect(),
         };
-        whole.into_iter().for_each(|(operand, tensor)| values[operand.0] = tensor);
+        kept.into_iter().rev().for_each(|(operand, tensor)| values[operand.0] = tensor);
         Ok(results)
     }
 }
@@ -148,7 +172,7 @@ pub fn rounded(tensor: &Tensor) -> Tensor {
         dtype if dtype == DType::Fp16 || !dtype.is_float() => tensor.clone(),
         _ => {
             let mut result = vec![f16::ZERO; tensor.count()];
-            store(&tensor.to_f32(), &mut result);
+            store(&mut tensor.to_f32().into_owned(), &mut result);
             Tensor::new(tensor.shape(), result)
         }
     }
@@ -190,8 +214,10 @@ fn kernel(call: &Call) -> Option<Kernel> {
         "reduce_log_sum" | "reduce_log_sum_exp" => reductions::log_sum,
         // An fp32 port is converted as it is read or written.
         "cast" => |_, call| operand(call, "x"),
+        "real_div" => elementwise::divide,
+        "pow" => elementwise::power,
         kind if elementwise::is_binary(kind) => elementwise::binary,
-        kind if tables::is_unary(kind) => elementwise::unary,
+        kind if functions::is_unary(kind) => elementwise::unary,
         _ => return None,
     })
 }

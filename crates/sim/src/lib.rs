@@ -6,7 +6,9 @@
 
 mod device;
 mod elementwise;
+mod functions;
 mod interpreter;
+mod late_scales;
 mod mac;
 mod machine;
 mod noise;
@@ -15,6 +17,6 @@ mod reductions;
 mod tables;
 
 pub use device::Simulator;
+pub use functions::{SOFTPLUS_LIMIT, is_approximate};
 pub use interpreter::SATURATION;
 pub use machine::Observer;
-pub use tables::{SOFTPLUS_LIMIT, is_approximate};

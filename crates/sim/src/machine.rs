@@ -22,12 +22,14 @@ pub struct Machine {
     pub chip: Chip,
     pub threads: Threads,
     pub noise: Option<Noise>,
+    /// The scale of int8 weights applies after the sum.
+    pub scales_late: bool,
     pub observer: Option<Arc<dyn Observer>>,
 }
 
 impl Machine {
     pub fn new(chip: Chip, threads: Threads) -> Self {
-        Self { chip, threads, noise: None, observer: None }
+        Self { chip, threads, noise: None, scales_late: false, observer: None }
     }
 }
 
@@ -37,6 +39,12 @@ impl Simulator {
     /// which always gives the same result for the same input.
     pub fn with_noise(mut self, seed: u64) -> Self {
         self.machine.noise = Some(Noise(seed));
+        self
+    }
+
+    /// A chip that sums the codes of int8 weights and applies their scale afterwards, as one report suggests.
+    pub fn with_late_scales(mut self) -> Self {
+        self.machine.scales_late = true;
         self
     }
 

@@ -8,12 +8,17 @@ use anekit_mil::{Result, Tensor, f16, shape};
 
 use crate::elementwise::zip;
 use crate::interpreter::{halves, operand, rounded};
-use crate::mac::Batch;
+use crate::mac::{Batch, dot};
 use crate::machine::Machine;
 use crate::reductions::softmax_of_rows;
 
 /// `[..., rows, depth]` times `[..., depth, columns]`, where the leading axes broadcast.
 fn multiply(threads: &Threads, x: &Tensor, y: &Tensor) -> Result<Tensor> {
+    multiply_onto(threads, &[], x, y)
+}
+
+/// The same, where each row's sums start from a bias.
+fn multiply_onto(threads: &Threads, biases: &[f16], x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let split = |operand: &Tensor| {
         let (batch, matrix) = operand.shape().split_last_chunk::<2>().expect("it is a batch of matrices");
         (batch.to_vec(), *matrix)
@@ -22,19 +27,13 @@ fn multiply(threads: &Threads, x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let batch = shape::broadcast(&x_batch, &y_batch)?;
     let whole = |matrix: [usize; 2]| [&batch[..], &matrix].concat();
     let (x, y) = (x.broadcast_to(&whole([rows, depth])), y.broadcast_to(&whole([depth, columns])));
-    let product = Batch { count: batch.iter().product(), rows, depth, columns };
+    let product = Batch { biases, count: batch.iter().product(), rows, depth, columns };
     Ok(Tensor::new(whole([rows, columns]), product.multiply(threads, halves(&x), halves(&y))))
 }
 
-/// Adds the op's bias, if it has one, to sums that are rounded already.
-fn with_bias(threads: &Threads, call: &Call, sums: Tensor, later_axes: usize) -> Result<Tensor> {
-    let sums = sums.reshape(call.result_type().shape.clone());
-    if !call.has("bias") {
-        return Ok(sums);
-    }
-    let bias = operand(call, "bias")?;
-    let bias = bias.reshape([vec![bias.count()], vec![1; later_axes]].concat());
-    Ok(zip(threads, &sums, &bias, sums.shape(), |sum, bias| sum + bias))
+/// The op's bias for each output. Empty if it has none.
+fn biases(call: &Call) -> Result<Vec<f16>> {
+    Ok(if call.has("bias") { halves(&operand(call, "bias")?).to_vec() } else { Vec::new() })
 }
 
 pub fn matmul(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
@@ -49,7 +48,8 @@ pub fn matmul(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
 pub fn linear(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
     let x = operand(call, "x")?;
     let columns = x.reshape([x.ty().rows(), x.ty().width()]).transpose();
-    with_bias(threads, call, multiply(threads, &operand(call, "weight")?, &columns)?.transpose(), 0)
+    let sums = multiply_onto(threads, &biases(call)?, &operand(call, "weight")?, &columns)?;
+    Ok(sums.transpose().reshape(call.result_type().shape.clone()))
 }
 
 /// MIL's own equation, `nchw,nwhr->nchr`, is a matrix product for each `h`. Any other is exact, and rounded.
@@ -103,8 +103,14 @@ fn convolve(
     source: fn(&Window, usize, usize) -> Option<usize>,
 ) -> Result<Tensor> {
     let (x, depth, positions) = (operand(call, "x")?, conv.patch_length(), conv.positions());
-    let batch =
-        Batch { count: conv.batch * conv.groups, rows: conv.group_outputs, depth, columns: positions };
+    let biases = &biases(call)?;
+    let batch = Batch {
+        biases,
+        count: conv.batch * conv.groups,
+        rows: conv.group_outputs,
+        depth,
+        columns: positions,
+    };
     let mut sums = if conv.is_pointwise() && conv.height.pad_before + conv.width.pad_before == 0 && depth > 1
     {
         batch.multiply(threads, halves(kernels), halves(&x))
@@ -119,17 +125,22 @@ fn convolve(
         if depth > 1 {
             batch.multiply_gathered(threads, halves(kernels), &gather)
         } else {
-            // One product is no sum, and is exempt from the ceiling (N-CEILING).
-            let mut seen = vec![f16::ZERO; batch.count * positions];
-            seen.chunks_exact_mut(positions).enumerate().for_each(|(index, seen)| gather(index, 0, 0, seen));
-            let seen = Tensor::new([conv.batch, conv.groups, 1, positions], seen);
-            let shape = [conv.batch, conv.groups, batch.rows, positions];
-            let kernels = kernels.reshape([conv.groups, batch.rows, 1]);
-            halves(&zip(threads, &kernels, &seen, &shape, |x, y| x * y)).to_vec()
+            let mut seen = vec![f16::ZERO; positions];
+            let mut sums = Vec::with_capacity(batch.count * batch.rows * positions);
+            for index in 0..batch.count {
+                gather(index, 0, 0, &mut seen);
+                for output in (0..batch.rows).map(|row| index % conv.groups * batch.rows + row) {
+                    let bias = biases.get(output).copied().unwrap_or_default();
+                    let weight = [halves(kernels)[output]];
+                    // One product is no sum, and is exempt from the ceiling (N-CEILING).
+                    sums.extend(seen.iter().map(|&x| dot(bias, &weight, &[x], f64::INFINITY)));
+                }
+            }
+            sums
         }
     };
     noise.iter().for_each(|noise| noise.disturb_sums(&mut sums));
-    with_bias(threads, call, Tensor::new([sums.len()], sums), x.ty().rank() - 2)
+    Ok(Tensor::new(call.result_type().shape.clone(), sums))
 }
 
 /// For each tap and each output position, the place in an input plane; past its end for padding.

@@ -6,10 +6,10 @@ use anekit_mil::ops::{Call, reduction};
 use anekit_mil::{Result, Tensor, f16};
 
 use crate::elementwise::store;
+use crate::functions::Lookup;
 use crate::interpreter::{halves, operand, rounded};
 use crate::mac::round_ties_away;
 use crate::machine::Machine;
-use crate::tables;
 
 /// `x` with the given axes moved last, and the order of axes that this is.
 fn axes_last(x: &Tensor, axes: &[usize]) -> (Tensor, Vec<usize>) {
@@ -44,7 +44,7 @@ pub fn reduce(_: &Machine, call: &Call) -> Result<Tensor> {
 pub fn log_sum(_: &Machine, call: &Call) -> Result<Tensor> {
     let result = call.result_type();
     let (x, _) = axes_last(&operand(call, "x")?, &reduction::axes(call)?);
-    let apply = |name, x: f16| tables::lookup(name)[usize::from(x.to_bits())];
+    let apply = |name, x: f16| Lookup::of(name).at(x);
     let term = |&x: &f16| if call.op.kind == "reduce_log_sum" { x } else { apply("exp", x) }.to_f64();
     let groups = halves(&x).chunks_exact(x.count() / result.count());
     let logarithms = groups.map(|group| apply("log", round_ties_away(group.iter().map(term).sum())));
@@ -76,7 +76,7 @@ pub fn softmax_of_rows(threads: &Threads, x: &Tensor) -> Tensor {
                 }
             }
             floats.iter_mut().for_each(|x| *x /= total as f32);
-            store(&floats, row);
+            store(&mut floats, row);
         }
     });
     Tensor::new(x.shape(), result)

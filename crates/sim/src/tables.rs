@@ -1,167 +1,146 @@
-//! Functions of one value, each worked out once for all 65,536 inputs.
+//! The nine tables that Apple's compiler puts into programs, and how the engine reads one (N-LUT).
 //!
-//! The engine evaluates activations from 33 knots joined by straight lines (N-LUT). The sigmoid table in a
-//! program compiled for the M1 has exact values at even steps from -8 to 8, with straight tails out to
-//! the published clamps. The other tables are unpublished: they are built the same way, with the step
-//! that gives the worst error measured by sbryngelson/ane-guide. Where no error is published, the
-//! result is the exact one, rounded.
+//! The words are those that joshuaswarren/mil-hwx-compiler and 751K's study of the M6 found in compiled programs.
+//! They are the same from the M1 to the M6 wherever they were compared.
 
-use std::sync::OnceLock;
+use anekit_mil::f16;
 
-use anekit_mil::ops::Call;
-use anekit_mil::ops::elementwise::{Gelu, erf, sigmoid, softplus};
-use anekit_mil::{Result, f16};
+const SEGMENTS: usize = 32;
 
-use crate::mac::round_ties_away;
-use crate::noise::Noise;
+/// Each number is the bit pattern of an fp16.
+pub struct Table {
+    /// At or beyond these inputs, the result is the limit on that side.
+    clamps: [u16; 2],
+    limits: [u16; 2],
+    knots: [u16; SEGMENTS + 1],
+    /// The slope and the intercept of the line left of the knots, and of the one right of them.
+    tails: [[u16; 2]; 2],
+}
 
-const SEGMENTS: f64 = 32.0;
-/// From here on softplus gives 0, as Core ML's users report. It is where the exponential reaches 32768.
-pub const SOFTPLUS_LIMIT: f64 = 15.0 * std::f64::consts::LN_2;
-
-struct Unary(&'static str, fn(f64) -> f64);
-
-const FUNCTIONS: [Unary; 20] = [
-    Unary("atan", f64::atan),
-    Unary("abs", f64::abs),
-    Unary("relu", |x| x.max(0.0)),
-    Unary("square", |x| x * x),
-    Unary("sqrt", f64::sqrt),
-    Unary("rsqrt", |x| x.sqrt().recip()),
-    Unary("inverse", f64::recip),
-    Unary("exp", f64::exp),
-    Unary("log", |x| if x == 0.0 { -45440.0 } else { x.ln() }),
-    Unary("sin", f64::sin),
-    Unary("cos", f64::cos),
-    Unary("erf", erf),
-    Unary("softplus", |x| if x >= SOFTPLUS_LIMIT { 0.0 } else { softplus(x) }),
-    Unary("softsign", |x| x / (1.0 + x.abs())),
-    Unary("sigmoid", |x| {
-        Table { exact: sigmoid, knots: [-8.0, 8.0], clamps: [-9.9375, 8.3203125], limits: [0.0, 1.0] }.at(x)
-    }),
-    // tanh is odd, so its knots cover one side. From 4.5 on, the exact value rounds to 1.
-    Unary("tanh", |x| {
-        Table { exact: f64::tanh, knots: [0.0, 4.0], clamps: [0.0, 4.5], limits: [0.0, 1.0] }
-            .at(x.abs())
-            .copysign(x)
-    }),
-    Unary("gelu", |x| ramp(x, |x| Gelu::Exact.apply(x), 4.0, -0.000543)),
-    Unary("TANH_APPROXIMATION", |x| ramp(x, |x| Gelu::Tanh.apply(x), 4.0, -0.000543)),
-    Unary("SIGMOID_APPROXIMATION", |x| ramp(x, |x| Gelu::Sigmoid.apply(x), 4.0, -0.000543)),
-    Unary("silu", |x| ramp(x, |x| x * sigmoid(x), 8.0, -0.001259)),
-];
-
-struct Table {
-    exact: fn(f64) -> f64,
-    /// The first and last knot.
-    knots: [f64; 2],
-    /// Where the tails reach the `limits`.
-    clamps: [f64; 2],
-    limits: [f64; 2],
+fn number(bits: u16) -> f64 {
+    f16::from_bits(bits).to_f64()
 }
 
 impl Table {
-    fn at(&self, x: f64) -> f64 {
-        let knot = |x: f64| (x, f16::from_f64((self.exact)(x)).to_f64());
-        let ([first, last], step) = (self.knots, (self.knots[1] - self.knots[0]) / SEGMENTS);
-        let ((x0, y0), (x1, y1)) = match x {
-            _ if x <= self.clamps[0] => return self.limits[0],
-            _ if x >= self.clamps[1] => return self.limits[1],
-            _ if x < first => ((self.clamps[0], self.limits[0]), knot(first)),
-            _ if x >= last => (knot(last), (self.clamps[1], self.limits[1])),
-            _ => {
-                let left = first + ((x - first) / step).floor() * step;
-                (knot(left), knot(left + step))
-            }
-        };
-        y0 + (y1 - y0) * (x - x0) / (x1 - x0)
-    }
-}
-
-/// A function that goes from 0 to `x`, with knots out to `reach` and the measured value at zero.
-fn ramp(x: f64, exact: fn(f64) -> f64, reach: f64, at_zero: f64) -> f64 {
-    let end = 1.5 * reach;
-    let table = Table { exact, knots: [-reach, reach], clamps: [-end, end], limits: [0.0, end] };
-    if x.abs() >= end { x.max(0.0) } else { table.at(x) + at_zero }
-}
-
-/// What another healthy chip might give, if the function's worst error is published and `x` is inside its table.
-pub fn disturbed(kind: &str, x: f16, noise: Noise) -> Option<f16> {
-    let (exact, worst, reach): (fn(f64) -> f64, _, _) = match kind {
-        "sigmoid" => (sigmoid, 0.0034, 8.0),
-        "tanh" => (f64::tanh, 0.0017, 4.0),
-        "gelu" => (|x| Gelu::Exact.apply(x), 0.0059, 4.0),
-        "silu" => (|x| x * sigmoid(x), 0.01, 8.0),
-        "atan" => (f64::atan, 0.04, f64::INFINITY),
-        "sin" => (f64::sin, 0.12, f64::INFINITY),
-        "cos" => (f64::cos, 0.12, f64::INFINITY),
-        _ => return None,
-    };
-    let x = x.to_f64();
-    let y = exact(x) + worst * noise.curve(x);
-    let bounded = match kind {
-        "sigmoid" => y.clamp(0.0, 1.0),
-        "gelu" | "silu" | "atan" => y,
-        _ => y.clamp(-1.0, 1.0),
-    };
-    (x.abs() < reach).then(|| round_ties_away(bounded))
-}
-
-/// Whether the op's table is simulated, so that its results are not the exact ones, rounded.
-pub fn is_approximate(kind: &str) -> bool {
-    matches!(kind, "sigmoid" | "tanh" | "gelu" | "silu")
-}
-
-/// The name of an op's function: its kind, or the mode of an approximate GELU.
-pub fn name<'a>(call: &Call<'a>) -> Result<&'a str> {
-    Ok(match call.text_or("mode", "EXACT")? {
-        "EXACT" => &call.op.kind,
-        mode => mode,
-    })
-}
-
-pub fn is_unary(kind: &str) -> bool {
-    FUNCTIONS.iter().any(|function| function.0 == kind)
-}
-
-/// The op's result for each fp16 bit pattern.
-pub fn lookup(kind: &str) -> &'static [f16] {
-    static TABLES: [OnceLock<Vec<f16>>; FUNCTIONS.len()] = [const { OnceLock::new() }; FUNCTIONS.len()];
-    let index =
-        FUNCTIONS.iter().position(|function| function.0 == kind).expect("only unary ops are looked up");
-    TABLES[index].get_or_init(|| {
-        let floats: Vec<_> =
-            (0..=u16::MAX).map(|bits| FUNCTIONS[index].1(f16::from_bits(bits).into()) as f32).collect();
-        let mut table = vec![f16::ZERO; floats.len()];
-        crate::elementwise::store(&floats, &mut table);
-        table
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn noise_reaches_the_published_error_and_no_further() {
-        let error = |x: f16| Some((disturbed("sigmoid", x, Noise(3))?.to_f64() - sigmoid(x.into())).abs());
-        let worst = (0..=u16::MAX).map(f16::from_bits).filter_map(error).fold(0.0, f64::max);
-        assert!((0.003..0.0034 + 0.00025).contains(&worst), "{worst}");
-    }
-
-    #[test]
-    fn worst_errors_are_the_published_ones() {
-        let cases = [
-            ("sigmoid", sigmoid as fn(f64) -> f64, 0.0034),
-            ("tanh", f64::tanh, 0.0017),
-            ("gelu", |x| Gelu::Exact.apply(x), 0.0059),
-        ];
-        for (kind, exact, published) in cases {
-            let finite = (0..=u16::MAX).map(f16::from_bits).filter(|x| x.is_finite());
-            let worst = finite
-                .map(|x| (lookup(kind)[usize::from(x.to_bits())].to_f64() - exact(x.into())).abs())
-                .fold(0.0, f64::max);
-            assert!((0.85 * published..published + 0.00005).contains(&worst), "{kind}: {worst}");
+    /// The result for an input that is at or beyond a clamp.
+    pub fn limit(&self, x: f64) -> Option<f64> {
+        if x <= number(self.clamps[0]) {
+            Some(number(self.limits[0]))
+        } else if x >= number(self.clamps[1]) {
+            Some(number(self.limits[1]))
+        } else {
+            None
         }
     }
+
+    /// The value at `x`, when the knots lie at even steps from `first` to `last`.
+    pub fn interpolate(&self, x: f64, [first, last]: [f64; 2]) -> f64 {
+        if x < first || x >= last {
+            let [slope, intercept] = self.tails[usize::from(x >= last)].map(number);
+            return slope * x + intercept;
+        }
+        let position = (x - first) / (last - first) * SEGMENTS as f64;
+        let left = number(self.knots[position as usize]);
+        let right = number(self.knots[position as usize + 1]);
+        left + (right - left) * position.fract()
+    }
 }
+
+pub const SIGMOID: Table = Table {
+    clamps: [0xC8F8, 0x4829],
+    limits: [0x0000, 0x3C00],
+    knots: [
+        0x0D7F, 0x1087, 0x1377, 0x1626, 0x1910, 0x1C2B, 0x1EDA, 0x21A0, 0x249B, 0x2781, 0x2A12, 0x2CDB,
+        0x2FA1, 0x31D6, 0x344E, 0x360A, 0x3800, 0x38FB, 0x39D9, 0x3A8A, 0x3B0C, 0x3B65, 0x3B9F, 0x3BC4,
+        0x3BDB, 0x3BE9, 0x3BF2, 0x3BF8, 0x3BFB, 0x3BFD, 0x3BFE, 0x3BFF, 0x3BFF,
+    ],
+    tails: [[0x09AC, 0x170C], [0x163E, 0x3BE6]],
+};
+
+pub const TANH: Table = Table {
+    clamps: [0x0000, 0x4400],
+    limits: [0x0000, 0x3C00],
+    knots: [
+        0x0000, 0x2FF5, 0x33D6, 0x35BC, 0x3765, 0x3870, 0x3915, 0x39A2, 0x3A18, 0x3A79, 0x3AC9, 0x3B0A,
+        0x3B3E, 0x3B67, 0x3B88, 0x3BA2, 0x3BB6, 0x3BC6, 0x3BD3, 0x3BDD, 0x3BE5, 0x3BEB, 0x3BEF, 0x3BF3,
+        0x3BF6, 0x3BF8, 0x3BFA, 0x3BFB, 0x3BFC, 0x3BFD, 0x3BFE, 0x3BFE, 0x3BFF,
+    ],
+    tails: [[0x0000, 0x0000], [0x0000, 0x3C00]],
+};
+
+pub const GELU: Table = Table {
+    clamps: [0xC466, 0x7C00],
+    limits: [0x0000, 0x7C00],
+    knots: [
+        0x0000, 0x8E8A, 0x9230, 0x9757, 0x9BF0, 0xA011, 0xA3BF, 0xA6EC, 0xA9BF, 0xAC75, 0xAE67, 0xB03D,
+        0xB11E, 0xB184, 0xB104, 0xAECF, 0x922D, 0x3098, 0x357E, 0x389F, 0x3AB8, 0x3C78, 0x3D9A, 0x3EB9,
+        0x3FD2, 0x4072, 0x40F8, 0x417C, 0x41FE, 0x427F, 0x4300, 0x4380, 0x4400,
+    ],
+    tails: [[0x0000, 0x0000], [0x3C00, 0x0000]],
+};
+
+pub const SILU: Table = Table {
+    clamps: [0xC91A, 0x7C00],
+    limits: [0x0000, 0x7C00],
+    knots: [
+        0x98CD, 0x9C5E, 0x9E65, 0xA0EF, 0xA37B, 0xA5A9, 0xA83B, 0xAA45, 0xAC8E, 0xAE85, 0xB088, 0xB210,
+        0xB3A9, 0xB470, 0xB460, 0xB284, 0x96FB, 0x34BE, 0x39D0, 0x3CE4, 0x3F0B, 0x409F, 0x41B7, 0x42CC,
+        0x43DC, 0x4473, 0x44F8, 0x457A, 0x45FC, 0x467E, 0x46FE, 0x477F, 0x47FF,
+    ],
+    tails: [[0x945D, 0xA191], [0x3C00, 0x9C00]],
+};
+
+pub const EXP2: Table = Table {
+    clamps: [0xCE40, 0x4C00],
+    limits: [0x0000, 0x7C00],
+    knots: [
+        0x3C00, 0x3C16, 0x3C2D, 0x3C45, 0x3C5D, 0x3C75, 0x3C8E, 0x3CA8, 0x3CC2, 0x3CDC, 0x3CF8, 0x3D14,
+        0x3D30, 0x3D4D, 0x3D6B, 0x3D89, 0x3DA8, 0x3DC8, 0x3DE8, 0x3E09, 0x3E2B, 0x3E4E, 0x3E71, 0x3E95,
+        0x3EBA, 0x3EE0, 0x3F06, 0x3F2E, 0x3F56, 0x3F7F, 0x3FA9, 0x3FD4, 0x4000,
+    ],
+    tails: [[0x0000, 0x0000], [0x0000, 0x0000]],
+};
+
+pub const LOG2: Table = Table {
+    clamps: [0x0000, 0x7C00],
+    limits: [0xFC00, 0x0000],
+    knots: [
+        0xBC00, 0xBBA5, 0xBB4D, 0xBAF7, 0xBAA4, 0xBA53, 0xBA04, 0xB9B7, 0xB96D, 0xB924, 0xB8DD, 0xB897,
+        0xB853, 0xB811, 0xB79F, 0xB720, 0xB6A4, 0xB62A, 0xB5B3, 0xB53E, 0xB4CB, 0xB45A, 0xB3D8, 0xB2FF,
+        0xB22A, 0xB159, 0xB08B, 0xAF83, 0xADF6, 0xAC6F, 0xA9DD, 0xA5D1, 0x0000,
+    ],
+    tails: [[0x0000, 0x0000], [0x0000, 0x0000]],
+};
+
+pub const SQRT: Table = Table {
+    clamps: [0x0000, 0x7C00],
+    limits: [0x0000, 0x7C00],
+    knots: [
+        0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x39A8, 0x3A00, 0x3A53, 0x3AA2,
+        0x3AEE, 0x3B36, 0x3B7C, 0x3BBF, 0x3C00, 0x3C20, 0x3C3E, 0x3C5C, 0x3C79, 0x3C95, 0x3CB1, 0x3CCC,
+        0x3CE6, 0x3D00, 0x3D19, 0x3D32, 0x3D4B, 0x3D63, 0x3D7A, 0x3D91, 0x3DA8,
+    ],
+    tails: [[0x0000, 0x0000], [0x0000, 0x0000]],
+};
+
+pub const RSQRT: Table = Table {
+    clamps: [0x0000, 0x7C00],
+    limits: [0x7C00, 0x0000],
+    knots: [
+        0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x0000, 0x3DA8, 0x3D55, 0x3D0F, 0x3CD3,
+        0x3C9E, 0x3C70, 0x3C47, 0x3C22, 0x3C00, 0x3BC3, 0x3B8B, 0x3B57, 0x3B28, 0x3AFC, 0x3AD3, 0x3AAC,
+        0x3A88, 0x3A66, 0x3A47, 0x3A29, 0x3A0C, 0x39F1, 0x39D8, 0x39BF, 0x39A8,
+    ],
+    tails: [[0x0000, 0x0000], [0x0000, 0x0000]],
+};
+
+pub const INVERSE: Table = Table {
+    clamps: [0x0000, 0x7C00],
+    limits: [0x7C00, 0x0000],
+    knots: [
+        0x4000, 0x3FC2, 0x3F88, 0x3F50, 0x3F1C, 0x3EEB, 0x3EBD, 0x3E90, 0x3E66, 0x3E3E, 0x3E18, 0x3DF4,
+        0x3DD1, 0x3DB0, 0x3D91, 0x3D72, 0x3D55, 0x3D39, 0x3D1F, 0x3D05, 0x3CEC, 0x3CD5, 0x3CBE, 0x3CA8,
+        0x3C92, 0x3C7E, 0x3C6A, 0x3C57, 0x3C44, 0x3C32, 0x3C21, 0x3C10, 0x3C00,
+    ],
+    tails: [[0x0000, 0x0000], [0x0000, 0x0000]],
+};

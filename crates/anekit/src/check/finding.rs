@@ -3,15 +3,18 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use anekit_compiler::plan::{HostOp, Repair, Step};
-use anekit_compiler::{Plan, rules};
-use anekit_mil::{Error, ErrorKind, Function, Op, Origin};
+use anekit_compiler::plan::{HostOp, Repair, Served, Step};
+use anekit_compiler::{Plan, rules, witness};
+use anekit_mil::{Error, ErrorKind, Function, Op, Origin, Result, text};
 
 use crate::Chip;
+use crate::folder::program_folder;
 
 /// The `rule` of an op whose operands or declared type are wrong, and of one that stays on the host.
 const TYPE: &str = "TYPE";
 const HOST: &str = "HOST";
+/// The `rule` of a form that Apple's compiler is not known to accept.
+const UNWITNESSED: &str = "UNWITNESSED";
 
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,7 +24,7 @@ pub enum Severity {
     Error,
     /// It may: the reports disagree, this chip is untested, or it depends on the values.
     Warning,
-    /// Lowering repaired an op, or left it on the host.
+    /// Lowering repaired an op, left it on the host, or gave it a form that has no witness.
     Note,
 }
 
@@ -35,7 +38,8 @@ impl fmt::Display for Severity {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Finding {
-    /// An id such as `R-DIM`; `TYPE` for an ill-formed op; `HOST` for one on the host for no rule's sake.
+    /// An id such as `R-DIM`; `TYPE` for an ill-formed op; `HOST` for one on the host for no rule's sake;
+    /// `UNWITNESSED` for a form that Apple's compiler is not known to accept.
     pub rule: String,
     /// How much it matters.
     pub severity: Severity,
@@ -123,6 +127,39 @@ impl Finding {
         };
         let origin = Origin { line: place.map(|(line, _)| line), ..Origin::default() };
         Some(finding.at(&origin, message.split('`').nth(1).unwrap_or("main"), op.map(|(op, _)| op)))
+    }
+
+    /// The forms in a lowered plan that nobody has seen `chip` accept.
+    pub(super) fn of_doubts(plan: &Plan, chip: Chip) -> Result<Vec<Self>> {
+        let mut findings = Vec::new();
+        let mut seen = HashSet::new();
+        for step in plan.entries.iter().flat_map(|entry| &entry.steps) {
+            let Step::Engine { program: index, trace, .. } = step else { continue };
+            if !seen.insert(index) {
+                continue;
+            }
+            for function in text::parse(&plan.programs[*index].text)?.functions {
+                let results = function.computations().filter_map(|op| op.results.first());
+                let served: HashMap<_, _> = results.zip(&trace.ops).collect();
+                for witness::Doubt { value, reason, evidence } in witness::doubts(&function, chip.0) {
+                    let finding = Self {
+                        fix: "run `anekit doctor --only forms` on a Mac, which tries every form".into(),
+                        evidence: evidence.map(String::from),
+                        ..Self::new(UNWITNESSED, Severity::Note, chip, reason)
+                    };
+                    // A compiled folder does not record which layer an op serves.
+                    findings.push(match value.and_then(|value| served.get(&value)) {
+                        Some(Served { value, origin, op }) => finding.about_op(origin, value, op),
+                        None => {
+                            Self { name: program_folder(*index), ..finding }.about(program_folder(*index))
+                        }
+                    });
+                }
+            }
+        }
+        let mut seen = HashSet::new();
+        findings.retain(|finding| seen.insert((finding.message.clone(), finding.line)));
+        Ok(findings)
     }
 
     /// What lowering repaired, and what it left on the host.

@@ -36,7 +36,7 @@ pub struct Check {
 /// nor the model's weight files.
 ///
 /// With [`Options::as_is`] the program is judged as it is written. Otherwise it is lowered, and notes say
-/// what that repaired and what stays on the host. A model that fails gives `Ok`, with errors among its findings.
+/// what that repaired, what stays on the host and which forms have no witness. A model that fails gives `Ok`, with errors among its findings.
 ///
 /// ```no_run
 /// let check = anekit::check("model.mil", &["m1".parse()?, "m4".parse()?], &anekit::Options::new())?;
@@ -109,6 +109,9 @@ impl Check {
         let Some(job) = self.unless_refused(source.job(options), &chips)? else { return Ok(()) };
         for chip in chips {
             if let Some(plan) = self.unless_refused(job.plan(chip.0, options), &[chip])? {
+                if !options.as_is {
+                    self.findings.extend(Finding::of_doubts(&plan, chip)?);
+                }
                 self.add_plan(&plan, chip);
             }
         }
@@ -134,7 +137,10 @@ impl Check {
                 }
             }
         }
-        self.chips.clone().into_iter().for_each(|chip| self.add_plan(plan, chip));
+        for chip in self.chips.clone() {
+            self.findings.extend(Finding::of_doubts(plan, chip)?);
+            self.add_plan(plan, chip);
+        }
         Ok(())
     }
 

@@ -78,7 +78,7 @@ impl Check {
         for (severity, caption) in [
             (Severity::Error, "Errors"),
             (Severity::Warning, "Warnings"),
-            (Severity::Note, "Repairs and host ops"),
+            (Severity::Note, "Repairs, host ops and forms without a witness"),
         ] {
             let row = |Merged { finding, chips }: &Merged| {
                 let Finding { rule, line, message, fix, evidence, .. } = (*finding).clone();

@@ -29,6 +29,7 @@ fn unary(kind: &str, rows: usize) -> Result<Sample> {
         "add" => builder.op(kind, args![x = x[0], y = f16::ZERO]),
         "sub" => builder.op(kind, args![x = x[0], y = x[0]]),
         "gelu" => builder.op(kind, args![x = x[0], mode = "EXACT"]),
+        "log" | "rsqrt" | "inverse" => builder.op(kind, args![x = x[0], epsilon = f16::ZERO]),
         "softmax" => builder.op(kind, args![x = x[0], axis = -1]),
         "reduce_sum" => builder.op(kind, args![x = x[0], axes = [3], keep_dims = true]),
         "slice_by_size" => {
@@ -124,27 +125,24 @@ pub fn sums(options: &Options) -> Finding {
     summary(3, differences)
 }
 
-/// How far the activation tables are from the simulator's, whose knots are partly guessed.
+/// How far the nine tables are from the simulator's, which has their words but guesses at some roundings.
 pub fn tables(options: &Options) -> Finding {
     const ROWS: usize = 64;
     let engine = open(options, settings(options))?;
-    let input: Vec<_> = (0..ROWS * WIDTH).map(|at| at as f32 / 256.0 - 8.0).collect();
     let describe = |kind| {
+        let lowest = if matches!(kind, "log" | "sqrt" | "rsqrt" | "inverse") { 1.0 / 256.0 } else { -8.0 };
+        let input: Vec<_> = (0..ROWS * WIDTH).map(|at| lowest + at as f32 / 256.0).collect();
         let compare = || -> Result<String> {
             let sample = unary(kind, ROWS)?;
             let (actual, model) =
                 (run(&engine, &sample, &input)?, run(&simulator(options), &sample, &input)?);
-            let worst =
-                actual.iter().zip(&model).map(|(actual, model)| (actual - model).abs()).fold(0.0, f32::max);
-            Ok(format!("{kind} {worst:.5} (at 0: {:.6})", actual.get(input.len() / 2).unwrap_or(&f32::NAN)))
+            let distances = || actual.iter().zip(&model).map(|(actual, model)| (actual - model).abs());
+            let unequal = distances().filter(|&distance| distance != 0.0).count();
+            Ok(format!("{kind} {unequal}, by up to {:.1e}", distances().fold(0.0, f32::max)))
         };
         compare().unwrap_or_else(|error| format!("{kind}: {error}"))
     };
-    Ok((
-        Noted,
-        format!(
-            "largest distance from the simulator on [-8, 8]: {}",
-            ["sigmoid", "tanh", "silu", "gelu"].map(describe).join("; ")
-        ),
-    ))
+    let kinds = ["sigmoid", "tanh", "silu", "gelu", "exp", "log", "sqrt", "rsqrt", "inverse"];
+    let results = kinds.map(describe).join("; ");
+    Ok((Noted, format!("of {} inputs, those that differ from the simulator: {results}", ROWS * WIDTH)))
 }

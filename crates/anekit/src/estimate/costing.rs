@@ -219,7 +219,7 @@ fn parse(source: &mil::device::Source) -> Result<Function> {
 fn layer_name<'a>(function: &'a Function, op: &'a Op, served: Option<&'a Served>) -> &'a str {
     let result = op.results.first().map(|&result| function[result].name.as_str());
     match served {
-        Some(Served { value, origin }) => origin.scope.as_deref().unwrap_or(value),
+        Some(Served { value, origin, .. }) => origin.scope.as_deref().unwrap_or(value),
         None => op.origin.scope.as_deref().or(result).unwrap_or(&op.kind),
     }
 }

@@ -211,10 +211,9 @@ impl Fault {
                     significant(peak)
                 ),
             ),
-            _ if anekit_sim::is_approximate(kind) => partial(
-                Cause::TableError,
-                format!("{kind} is read from a table of 33 knots, whose error is absolute"),
-            ),
+            _ if anekit_sim::is_approximate(kind) => {
+                partial(Cause::TableError, format!("{kind} is read from a table of 33 knots"))
+            }
             _ => partial(
                 Cause::Underflow,
                 format!("its {kind} works below {:.1e}, where fp16 loses digits", f16::MIN_POSITIVE),

@@ -139,6 +139,12 @@ impl<'a> Search<'a> {
         let mut faults = examine(&suspects.iter().map(name).collect::<Vec<_>>())?;
         let explains = |suspect: &(ValueId, f64)| {
             let fault = faults.remove(&name(suspect))?;
+            // Lowering spells these with an exponential, whose overflow gives the right result.
+            let saturates =
+                !self.as_is && matches!(self.kind(suspect.0).as_str(), "sigmoid" | "silu" | "gelu");
+            if saturates && fault.cause == Cause::Overflow {
+                return None;
+            }
             let measured = self.measure(suspect.0).map_or(suspect.1, |measure| measure.error().min(1.0));
             (fault.error >= EXPLAINED * measured).then_some((suspect.0, fault))
         };

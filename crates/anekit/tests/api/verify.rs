@@ -36,6 +36,11 @@ fn assert_repaired(chip: &str, x: &Tensor, build: Build, op: &str, cause: Cause)
     assert!(lowered.ok() && !lowered.layers.is_empty(), "{lowered}");
 }
 
+/// An op that Apple's compiler only takes with an epsilon.
+fn guarded(graph: &mut Graph, kind: &str, x: Value) -> Result<Value> {
+    graph.op(kind, [("x", x.into()), ("epsilon", 1e-30.into())])
+}
+
 fn unary(graph: &mut Graph, op: &str, x: Value) -> Result<Value> {
     graph.op(op, [("x", x.into())])
 }
@@ -95,7 +100,7 @@ fn functions_out_of_range() {
     assert_repaired(
         "m4",
         &x,
-        &|g, x| g.softmax(x).and_then(|shares| unary(g, "log", shares)),
+        &|g, x| g.softmax(x).and_then(|shares| guarded(g, "log", shares)),
         "log",
         Cause::Underflow,
     );
@@ -122,7 +127,7 @@ fn a_textbook_rms_norm_overflows_at_the_square() {
     let norm: Build = &|g, x| {
         let squares = unary(g, "square", x)?;
         let mean = reduce(g, "reduce_mean", squares)?;
-        let scale = unary(g, "rsqrt", mean)?;
+        let scale = guarded(g, "rsqrt", mean)?;
         g.mul(x, scale)
     };
     assert_repaired("m4", &halves(&[1, 64], &values), norm, "square", Cause::Overflow);

@@ -67,10 +67,10 @@ fn says_what_lowering_repairs_and_leaves_without_the_weights() {
     );
     let (_folder, path) = program("half[1, 8, 4, 4]# x", &[&conv, "half[1, 8, 4, 4]# y = tan(x = a)"]);
     let as_is = anekit("check --as-is --json").arg(&path).exits(1).json();
-    assert_eq!(findings(&as_is, "error"), json!([["R-CONV-BIAS", "m4", "a", 4], ["R-OP", "m4", "y", 5]]));
+    assert_eq!(findings(&as_is, "error"), json!([["R-OP", "m4", "y", 5]]));
     let lowered = anekit("check --placement engine").arg(&path).json();
     let notes = findings(&lowered, "note");
-    assert!(notes.as_array().unwrap().contains(&json!(["R-CONV-BIAS", "m4", "a", 4])), "{notes}");
+    assert!(notes.as_array().unwrap().contains(&json!(["R-MAC-RANGE", "m4", "a", 4])), "{notes}");
     let last = lowered["findings"].as_array().unwrap().last().unwrap();
     assert!(last["message"].as_str().unwrap().starts_with("tan `y`: stays on the host, because"), "{last}");
     assert_eq!((&lowered["ok"], &lowered["plans"][0]["dispatches"]), (&json!(true), &json!(1)));

@@ -2,7 +2,7 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::Attention;
-use anekit_mil::{Result, Tensor, ValueId, args, ensure};
+use anekit_mil::{Result, Tensor, ValueId, ensure};
 
 use super::forms::Form;
 use super::range::{Range, scale_for};
@@ -148,7 +148,7 @@ impl Lowerer<'_, '_> {
     fn mix(&mut self, scores: ValueId, values: ValueId, context: &Context) -> Result<(ValueId, ValueId)> {
         let ([_, heads, queries, slots], key_heads) = (self.shape(scores), self.shape(values)[1]);
         let scores = self.binary("add", scores, context.mask)?;
-        let weights = self.emit("softmax", args![x = scores, axis = -1])?;
+        let weights = self.softmax_along(scores, 3)?;
         let scaled = self.scale(weights, context.scale)?;
         let by_group = self.reshape(scaled, [1, key_heads, heads / key_heads * queries, slots])?;
         Ok((scaled, self.product(by_group, values, [false, true])?))

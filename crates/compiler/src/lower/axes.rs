@@ -1,14 +1,12 @@
 //! Work along one axis of a value, wherever that axis lies in storage.
 
-use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, args, ensure};
+use anekit_mil::{Result, Tensor, ValueId, ensure};
 
 use super::Lowerer;
 use super::forms::Form;
 use super::layout::{Folded, Layout, permuted};
-use crate::rules::{MAX_EXTENT, SLICE_SATURATION};
-
-/// More slices than this are slow to compile and to run, and the host gathers faster.
-const MOST_SLICES: usize = 64;
+use super::slices::{MOST_SLICES, progressions};
+use crate::rules::MAX_EXTENT;
 
 /// A tensor that holds a value of `shape`, whose axes are stored in `order`.
 #[derive(Clone)]
@@ -32,21 +30,6 @@ impl Placed {
         self.shape[axis] = extent;
         Self { tensor, ..self }
     }
-}
-
-/// Indices at even steps: the first, the step and how many.
-type Progression = (usize, isize, usize);
-
-fn progressions(mut indices: &[usize]) -> Vec<Progression> {
-    let mut found = Vec::new();
-    while let Some(&first) = indices.first() {
-        let steps = || indices.windows(2).map(|pair| pair[1] as isize - pair[0] as isize);
-        let step = steps().next().unwrap_or(1);
-        let length = 1 + steps().take_while(|&other| other == step).count();
-        found.push((first, step, length));
-        indices = &indices[length..];
-    }
-    found
 }
 
 impl Lowerer<'_, '_> {
@@ -75,9 +58,7 @@ impl Lowerer<'_, '_> {
         if let Some(axis) = (1..4).rev().find(is_it) {
             return Ok((x.tensor, axis));
         }
-        let Folded { shape, runs } =
-            Folded::new(&[before, extent, after], Some(1)).expect("there are three runs");
-        let axis = runs.iter().position(|&run| run == Some(1)).expect("the whole run has an axis");
+        let (shape, axis) = Folded::around([before, extent, after]);
         Ok((self.reshape(x.tensor, shape)?, axis))
     }
 
@@ -90,64 +71,6 @@ impl Lowerer<'_, '_> {
         Ok(x.with(self.pick(tensor, along, indices)?, axis, indices.len()))
     }
 
-    /// The elements at `indices` along an axis of a tensor.
-    pub(super) fn pick(&mut self, x: ValueId, axis: usize, indices: &[usize]) -> Result<ValueId> {
-        let pieces = progressions(indices);
-        ensure!(
-            pieces.len() <= MOST_SLICES,
-            "the engine has no gather, and this would take {} slices",
-            pieces.len()
-        );
-        let has_offset =
-            |&(first, step, length): &Progression| first as isize + step.min(0) * (length as isize - 1) > 0;
-        if axis == 3
-            && pieces.iter().any(has_offset)
-            && SLICE_SATURATION.applies_to(self.knowledge.options.chip)
-        {
-            self.repaired("R-SLICE-SAT", "it is transposed, so that the slice is not on the last axis");
-            let swapped = self.swap(x, self.shape(x))?;
-            let picked = self.pick(swapped, 2, indices)?;
-            return self.swap(picked, self.shape(picked));
-        }
-        let parts =
-            pieces.into_iter().map(|piece| self.progression(x, axis, piece)).collect::<Result<Vec<_>>>()?;
-        self.join(&parts, axis)
-    }
-
-    /// As [`narrow`](Self::narrow), but right on every chip.
-    pub(super) fn cut(&mut self, x: ValueId, axis: usize, start: usize, length: usize) -> Result<ValueId> {
-        self.pick(x, axis, &(start..start + length).collect::<Vec<_>>())
-    }
-
-    fn progression(
-        &mut self,
-        x: ValueId,
-        axis: usize,
-        (first, step, length): Progression,
-    ) -> Result<ValueId> {
-        match step {
-            0 => self.narrow(x, axis, first, 1).and_then(|one| self.repeat(one, axis, length)),
-            1 => self.narrow(x, axis, first, length),
-            ..0 => {
-                let forward =
-                    self.progression(x, axis, (first - step.unsigned_abs() * (length - 1), -step, length))?;
-                self.emit("reverse", args![x = forward, axes = [axis]])
-            }
-            _ => {
-                let (mut begin, mut end, mut stride) = ([0; 4], self.shape(x), [1; 4]);
-                (begin[axis], stride[axis]) = (first, step as usize);
-                end[axis] = first + stride[axis] * (length - 1) + 1;
-                self.emit("slice_by_index", args![x = x, begin = begin, end = end, stride = stride])
-            }
-        }
-    }
-
-    pub(super) fn repeat(&mut self, x: ValueId, axis: usize, times: usize) -> Result<ValueId> {
-        let mut reps = [1; 4];
-        reps[axis] = times;
-        if times == 1 { Ok(x) } else { self.emit("tile", args![x = x, reps = reps]) }
-    }
-
     /// Repeats each axis of a value until it has the given shape.
     pub(super) fn tiled(&mut self, mut x: Placed, shape: &[usize]) -> Result<Placed> {
         for (axis, &extent) in shape.iter().enumerate().rev() {
@@ -158,33 +81,6 @@ impl Lowerer<'_, '_> {
             }
         }
         Ok(x)
-    }
-
-    /// Puts margins of one number before and after an axis of a tensor.
-    pub(super) fn margins(
-        &mut self,
-        x: ValueId,
-        axis: usize,
-        margins: [usize; 2],
-        number: f64,
-    ) -> Result<ValueId> {
-        if margins == [0, 0] {
-            return Ok(x);
-        } else if axis >= 2 {
-            let mut pad = [0; 8];
-            pad[2 * axis..][..2].copy_from_slice(&margins);
-            let number = self.scalar(number);
-            return self.emit("pad", args![x = x, pad = pad, mode = "constant", constant_val = number]);
-        }
-        let mut shape = self.shape(x);
-        let [before, after] = margins.map(|margin| {
-            shape[axis] = margin;
-            let numbers = std::iter::repeat_n(number, shape.iter().product());
-            (margin > 0).then(|| {
-                self.builder.tensor(Tensor::from_numbers(TensorType::new(DType::Fp16, shape), numbers))
-            })
-        });
-        self.join(&[before, Some(x), after].into_iter().flatten().collect::<Vec<_>>(), axis)
     }
 
     /// Replaces an axis of a value by weighted sums along it. `weights` gives, for each new position, the old

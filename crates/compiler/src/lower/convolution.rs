@@ -8,24 +8,29 @@ use super::Lowerer;
 use super::forms::Form;
 use super::kernel::Kernel;
 use super::layout::Layout;
-use super::linear::point;
+use super::linear::{Bounded, point};
 use crate::estimate::is_in_notch;
+use crate::witness::{
+    LARGEST_DILATED_KERNEL, LARGEST_GROUPED_KERNEL, LARGEST_KERNEL, MOST_DILATION, MOST_PADDING, MOST_STRIDE,
+    MOST_TERMS,
+};
 
-/// The height and width of the largest kernel that every chip takes.
-const LARGEST_KERNEL: [usize; 2] = [29, 13];
+/// A convolution is split along its inputs in multiples of this many channels.
+const CHANNEL_STEP: usize = 64;
 
 impl Lowerer<'_, '_> {
     pub(super) fn conv(&mut self, call: &Call) -> Result<Form> {
         let conv @ Conv { batch, groups, height, width, .. } = Conv::of(call)?;
         let shape = [groups * conv.group_outputs, conv.group_inputs, height.size, width.size];
         let kernel = self.kernel(call.id("weight")?, shape)?;
+        // Nobody has been seen to compile compressed weights in groups.
+        let kernel = if groups > 1 { kernel.expanded() } else { kernel };
         let x =
             self.plain_as(call.id("x")?, [batch, groups * conv.group_inputs, height.input, width.input])?;
-        let y = self.scaled_conv(call, x, &kernel, [height, width], groups)?;
-        if call.has("bias") && self.knowledge.options.chip.generation() == 4 {
-            self.repaired("R-CONV-BIAS", "its bias is a following add");
-        }
-        Ok(Form::Plain(self.add_bias(call, y, 1, 0)?))
+        let input = self.bounded(call, x, &kernel, shared_axes([height, width]))?;
+        let kernel = input.with_own_bias(call, kernel);
+        let y = self.scaled_conv(&input, &kernel, [height, width], groups)?;
+        Ok(Form::Plain(if kernel.has_bias() { y } else { self.add_bias(call, y, 1, 0)? }))
     }
 
     /// Each phase of a stride is a plain convolution by some of the taps, so all are made at once and interleaved.
@@ -55,7 +60,8 @@ impl Lowerer<'_, '_> {
         };
         let [(down, top), (across, left)] = [height, width].map(plain);
         let x = self.plain_as(call.id("x")?, [batch, groups * inputs, down.input, across.input])?;
-        let y = self.scaled_conv(call, x, &kernel, [down, across], groups)?;
+        let input = self.bounded(call, x, &kernel, shared_axes([down, across]))?;
+        let y = self.scaled_conv(&input, &kernel, [down, across], groups)?;
         let interleaved = [batch * groups * outputs, down.output, height.stride, across.output, width.stride];
         let y = self.rearrange(
             y,
@@ -72,17 +78,13 @@ impl Lowerer<'_, '_> {
 
     fn scaled_conv(
         &mut self,
-        call: &Call,
-        x: ValueId,
+        input: &Bounded,
         kernel: &Kernel,
         windows: [Window; 2],
         groups: usize,
     ) -> Result<ValueId> {
-        // Positions that meet in one sum must share their divisor.
-        let axes: &[usize] = if windows.iter().all(Window::is_pointwise) { &[1] } else { &[1, 2, 3] };
-        let input = self.bounded(call, x, kernel, axes)?;
-        let sums = self.convolve(input.x, kernel, input.scaling.scale, windows, groups)?;
-        self.restore(sums, input.scaling.scale, &input.divisors)
+        let sums = self.convolve(input.x, kernel, input.scaling.weights, windows, groups)?;
+        self.restore(sums, input.scaling.total(), &input.divisors)
     }
 
     /// Convolves by a kernel of any size, times `scale`.
@@ -91,30 +93,43 @@ impl Lowerer<'_, '_> {
         mut x: ValueId,
         kernel: &Kernel,
         scale: f64,
-        mut windows: [Window; 2],
+        windows: [Window; 2],
         groups: usize,
     ) -> Result<ValueId> {
-        let oversized = (0..2).find(|&axis| windows[axis].size > LARGEST_KERNEL[axis]);
-        let overhangs = windows[0].size > windows[0].input && self.knowledge.options.chip.generation() == 1;
-        if oversized.is_none() && !overhangs {
-            return self.split_by_cost(x, kernel, scale, windows, groups);
+        let mut windows =
+            windows.map(|window| if window.size == 1 { Window { dilation: 1, ..window } } else { window });
+        let longest = longest_parts(windows, groups);
+        let is_unfit =
+            |&axis: &usize| windows[axis].size > longest[axis] || windows[axis].stride > MOST_STRIDE;
+        let unfit = (0..2).find(is_unfit);
+        let overhangs = windows[0].size > windows[0].input;
+        let is_padded_widely =
+            windows.iter().any(|window| window.pad_before.max(window.pad_after) > MOST_PADDING);
+        if unfit.is_none() && !overhangs && !is_padded_widely {
+            return self.split_inputs(x, kernel, scale, windows, groups);
         }
-        let rule = if oversized == Some(1) { "R-KERNEL-W" } else { "R-KERNEL-H" };
+        let rule = if unfit == Some(1) { "R-KERNEL-W" } else { "R-KERNEL-H" };
         for (axis, window) in windows.iter_mut().enumerate() {
-            x = self.margins(x, axis + 2, [window.pad_before, window.pad_after], 0.0)?;
+            x = self.pad_with_zeros(x, axis + 2, [window.pad_before, window.pad_after])?;
             *window = Window { input: self.shape(x)[axis + 2], pad_before: 0, pad_after: 0, ..*window };
         }
-        let Some(axis) = oversized else {
+        let Some(axis) = unfit else {
             self.repaired(rule, "its input is padded first");
             return self.convolve(x, kernel, scale, windows, groups);
         };
-        if can_fold(windows[axis]) {
+        let whole = windows[axis];
+        if whole.size == 1 {
+            let seen = self.strided(x, axis + 2, 0, whole.stride, whole.output)?;
+            windows[axis] = point(whole.output);
+            return self.convolve(seen, kernel, scale, windows, groups);
+        }
+        if can_fold(whole) {
             self.repaired(rule, "the phases of its stride become channels, which leaves a small kernel");
             return self.fold_strides(x, kernel, scale, windows, groups);
         }
         self.repaired(rule, "it is a sum of convolutions by parts of its kernel");
-        let (whole, mut parts) = (windows[axis], Vec::new());
-        let most = whole.size.div_ceil(whole.size.div_ceil(LARGEST_KERNEL[axis]));
+        let mut parts = Vec::new();
+        let most = whole.size.div_ceil(whole.size.div_ceil(longest[axis]));
         for first in (0..whole.size).step_by(most) {
             let part = Window { size: most.min(whole.size - first), ..whole };
             windows[axis] = Window { input: (part.output - 1) * part.stride + part.reach(), ..part };
@@ -144,7 +159,7 @@ impl Lowerer<'_, '_> {
             let size = window.size.div_ceil(window.stride);
             let (input, present) = (window.output + size - 1, window.input);
             x = self.narrow(x, axis + 2, 0, present.min(input * window.stride))?;
-            x = self.margins(x, axis + 2, [0, (input * window.stride).saturating_sub(present)], 0.0)?;
+            x = self.pad_with_zeros(x, axis + 2, [0, (input * window.stride).saturating_sub(present)])?;
             *window = Window { input, size, stride: 1, ..*window };
         }
         let ([batch, channels, ..], [height, width]) = (self.shape(x), windows);
@@ -170,8 +185,9 @@ impl Lowerer<'_, '_> {
         self.convolve(x, &kernel, scale, windows, groups)
     }
 
-    /// Some sizes of weight stream at a third of the speed, and are better taken in parts along their inputs.
-    fn split_by_cost(
+    /// Takes a convolution in parts along its inputs if its sums are longer than any that has been seen, or if its
+    /// weights are of a size that streams at a third of the speed.
+    fn split_inputs(
         &mut self,
         x: ValueId,
         kernel: &Kernel,
@@ -180,15 +196,25 @@ impl Lowerer<'_, '_> {
         groups: usize,
     ) -> Result<ValueId> {
         let can_split = groups == 1 && is_in_notch(kernel.shape[0], kernel.depth());
+        let [_, inputs, height, width] = kernel.shape;
+        let mut fewest = 1;
+        if groups == 1 && kernel.depth() > MOST_TERMS {
+            self.repaired("R-DEPTH", "its sums are taken in parts");
+            fewest = inputs.div_ceil(MOST_TERMS / (height * width) / CHANNEL_STEP * CHANNEL_STEP);
+        }
         let lower = |this: &mut Lowerer, [x]: [ValueId; 1], parts: usize| {
-            let inputs = kernel.shape[1];
-            let most = inputs.div_ceil(parts).next_multiple_of(64);
+            let most = inputs.div_ceil(parts.max(fewest)).next_multiple_of(CHANNEL_STEP);
             let mut sums = Vec::new();
             for first in (0..inputs).step_by(most) {
                 let length = most.min(inputs - first);
                 let seen = this.narrow(x, 1, first, length * groups)?;
-                let weight = this.bake(&kernel.narrow(1, first, length), scale)?;
-                sums.push(this.native_conv(seen, weight, windows, groups)?);
+                sums.push(this.native_conv(
+                    seen,
+                    &kernel.narrow(1, first, length),
+                    scale,
+                    windows,
+                    groups,
+                )?);
             }
             this.sum(&sums)
         };
@@ -198,7 +224,8 @@ impl Lowerer<'_, '_> {
     fn native_conv(
         &mut self,
         x: ValueId,
-        weight: ValueId,
+        kernel: &Kernel,
+        scale: f64,
         [height, width]: [Window; 2],
         groups: usize,
     ) -> Result<ValueId> {
@@ -210,10 +237,33 @@ impl Lowerer<'_, '_> {
             dilations = [height.dilation, width.dilation],
             groups = groups,
             x = x,
-            weight = weight
+            weight = self.bake(kernel, scale)?,
+            bias = self.bake_bias(kernel, scale)?
         ];
         self.emit("conv", arguments)
     }
+}
+
+/// Positions that meet in one sum must share their divisor.
+fn shared_axes(windows: [Window; 2]) -> &'static [usize] {
+    if windows.iter().all(Window::is_pointwise) { &[1] } else { &[1, 2, 3] }
+}
+
+/// The most taps along the height and the width that one convolution with these windows may have.
+fn longest_parts(windows: [Window; 2], groups: usize) -> [usize; 2] {
+    let is_dilated = windows.iter().any(|window| window.dilation > 1);
+    [0, 1].map(|axis| {
+        let Window { stride, dilation, .. } = windows[axis];
+        if dilation > MOST_DILATION || (dilation > 1 && stride > MOST_STRIDE) {
+            1
+        } else if is_dilated {
+            LARGEST_DILATED_KERNEL
+        } else if groups > 1 {
+            LARGEST_GROUPED_KERNEL
+        } else {
+            LARGEST_KERNEL[axis]
+        }
+    })
 }
 
 fn can_fold(window: Window) -> bool {

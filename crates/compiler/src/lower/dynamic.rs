@@ -9,7 +9,7 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, f16};
+use anekit_mil::{Result, ValueId, f16};
 
 use super::forms::Form;
 use super::range::scale_for;
@@ -62,7 +62,9 @@ impl Lowerer<'_, '_> {
         for &axis in axes {
             largest = self.reduce("reduce_max", largest, axis)?;
         }
-        self.magnitudes.push(largest);
+        if !self.is_constant(largest) {
+            self.magnitudes.push(largest);
+        }
         self.with_scalar("add", largest, floor.max(f16::MIN_POSITIVE.into()))
     }
 
@@ -76,11 +78,12 @@ impl Lowerer<'_, '_> {
 
     /// Returns the largest of the magnitudes taken so far, which is infinite if anything overflowed.
     pub(super) fn export_peak(&mut self, beside: ValueId) -> Result<()> {
-        let mut peak = self.builder.tensor(Tensor::zeros(TensorType::new(DType::Fp16, [1, 1, 1, LANES])));
+        let mut peak = self.scalar(0.0);
         for magnitudes in std::mem::take(&mut self.magnitudes) {
-            let largest = (0..4).try_fold(magnitudes, |x, axis| self.reduce("reduce_max", x, axis))?;
+            let largest = (0..4).rev().try_fold(magnitudes, |x, axis| self.reduce("reduce_max", x, axis))?;
             peak = self.binary("maximum", peak, largest)?;
         }
+        let peak = self.repeat(peak, 3, LANES)?;
         self.output(beside, View::Peak, peak)
     }
 

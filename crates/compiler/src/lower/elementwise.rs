@@ -1,7 +1,7 @@
 //! Elementwise ops of several operands, which work in whichever form the largest has.
 
 use anekit_mil::ops::Call;
-use anekit_mil::{DType, Result, ValueId, args, ensure, f16, invalid, shape};
+use anekit_mil::{DType, Result, ValueId, ensure, invalid, shape};
 
 use super::Lowerer;
 use super::forms::Form;
@@ -29,7 +29,7 @@ impl Lowerer<'_, '_> {
         let by_number = match (kind, number("x"), number("y")) {
             ("mul", _, Some(factor)) => Some(("x", factor)),
             ("mul", Some(factor), _) => Some(("y", factor)),
-            ("real_div", _, Some(divisor)) if divisor.abs() > f16::MAX.into() => Some(("x", divisor.recip())),
+            ("real_div", _, Some(divisor)) if divisor != 0.0 => Some(("x", divisor.recip())),
             _ => None,
         };
         if ARITHMETIC.contains(&kind) {
@@ -47,10 +47,7 @@ impl Lowerer<'_, '_> {
             ("select", ..) => self.broadcast(
                 call,
                 [operand("cond")?, operand("a")?, operand("b")?],
-                |this, [truth, a, b]| {
-                    let condition = this.condition(truth)?;
-                    this.emit("select", args![cond = condition, a = a, b = b])
-                },
+                |this, [truth, a, b]| this.choose(truth, a, b),
             ),
             _ => {
                 self.broadcast(call, [operand("x")?, operand("y")?], |this, [x, y]| this.combine(kind, x, y))
@@ -66,40 +63,38 @@ impl Lowerer<'_, '_> {
             "logical_and" => self.binary("minimum", x, y),
             "logical_or" => self.binary("maximum", x, y),
             "logical_xor" => self.binary("sub", x, y).and_then(|difference| self.unary("abs", difference)),
-            "floor_div" => self.binary("real_div", x, y).and_then(|quotient| self.unary("floor", quotient)),
+            "floor_div" => self.floor_quotient(x, y),
+            "pow" => self.raise(x, y),
             _ if COMPARISONS.contains(&kind) => self.compare(kind, x, y),
             _ => self.binary(kind, x, y),
         }
     }
 
-    /// 1 where a comparison holds and 0 elsewhere, since only `select` takes the engine's own booleans.
-    pub(super) fn compare(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
-        let (condition, one, zero) = (self.binary(kind, x, y)?, self.scalar(1.0), self.scalar(0.0));
-        let truth = self.emit("select", args![cond = condition, a = one, b = zero])?;
-        self.made.insert(("condition".into(), vec![truth]), condition);
-        Ok(truth)
+    /// The engine's quotient is inexact, so 6 / 3 could floor to 1. The nearest whole number is put to the test.
+    fn floor_quotient(&mut self, x: ValueId, y: ValueId) -> Result<ValueId> {
+        let nearest = self.binary("real_div", x, y).and_then(|quotient| self.unary("round", quotient))?;
+        let excess = self.binary("mul", nearest, y).and_then(|product| self.binary("sub", product, x))?;
+        let excess = self.unary("sign", y).and_then(|sign| self.binary("mul", excess, sign))?;
+        let is_too_large = self.is_positive(excess)?;
+        self.binary("sub", nearest, is_too_large)
     }
 
-    fn condition(&mut self, truth: ValueId) -> Result<ValueId> {
-        self.once("condition".into(), &[truth], |this| this.with_scalar("greater", truth, 0.5))
-    }
-
-    /// Multiplies by a constant, in two steps if fp16 would keep too few of its bits.
-    pub(super) fn times(&mut self, x: ValueId, factor: f64) -> Result<ValueId> {
-        let least = f16::MIN_POSITIVE.to_f64();
-        let size = factor.abs();
-        ensure!(
-            size == 0.0 || (least * least..=f16::MAX.into()).contains(&size),
-            "a constant of magnitude {size:e} is outside the range of fp16"
-        );
-        if factor == 0.0 {
-            // Multiplying a reduction by the constant 0 crashes the M5's compiler (R-MUL-ZERO).
-            self.binary("sub", x, x)
-        } else if size < least {
-            self.scale(x, factor / least).and_then(|x| self.scale(x, least))
-        } else {
-            self.scale(x, factor)
+    /// A power whose exponent is a tensor. The engine takes a logarithm, so a negative base needs its sign put back.
+    fn raise(&mut self, base: ValueId, exponent: ValueId) -> Result<ValueId> {
+        if let Some(base) = self.as_scalar(base).filter(|&base| base > 0.0) {
+            return self.times(exponent, base.log2()).and_then(|power| self.unary("exp2", power));
         }
+        if self.is_constant(exponent) {
+            self.repaired("R-CONST-EXPONENT", "its exponent is computed");
+        }
+        let size = self.unary("abs", base).and_then(|size| self.binary("pow", size, exponent))?;
+        let half = self.scale(exponent, 0.5)?;
+        // This is 0.5 for an odd exponent, and 0 for an even one.
+        let oddness = self.unary("floor", half).and_then(|whole| self.binary("sub", half, whole))?;
+        let is_negative = self.scale(base, -1.0).and_then(|negated| self.is_positive(negated))?;
+        let flip = self.binary("mul", is_negative, oddness).and_then(|flip| self.scale(flip, -4.0))?;
+        let sign = self.with_scalar("add", flip, 1.0)?;
+        self.binary("mul", size, sign)
     }
 
     /// Calls `apply` with tensors that broadcast as the operands do, and gives the form of what it returns.

@@ -1,6 +1,13 @@
-//! The engine's ops, each spelt in its proven form: fp16, rank 4, and a named constant for every attribute.
+//! Appends the engine's ops: fp16, rank 4, and a named constant for every attribute.
+//!
+//! Ops that Apple's compiler takes in some forms only have a method that picks a witnessed one, in
+//! [`arithmetic`](super::arithmetic), [`slices`](super::slices), [`transposes`](super::transposes) and
+//! [`products`](super::products).
 
-use anekit_mil::{Arg, DType, Function, Literal, Result, Tensor, ValueId, args, ensure, f16};
+use anekit_mil::ops::{Call, has_operands_as_attributes};
+use anekit_mil::{
+    Arg, DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, args, ensure, f16, shape,
+};
 
 use super::Lowerer;
 
@@ -18,8 +25,25 @@ pub fn to_fp16(tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor.cast(DType::Fp16))
 }
 
-/// Repeats each result's name as its op's `name` attribute, as all the programs known to run do.
-pub fn with_name_attributes(mut function: Function) -> Function {
+/// A function as all the programs known to run are written: nothing in it goes unread, and each op repeats its
+/// result's name as an attribute.
+pub fn finished(function: &Function) -> Function {
+    let mut function = function.clone();
+    let mut ops = std::mem::take(&mut function.body.ops);
+    for op in &mut ops {
+        // Such an op spells its operands out, which would leave their named constants unread.
+        if has_operands_as_attributes(&op.kind, op.args.iter().map(|(name, _)| name.as_str())) {
+            for operand in op.args.iter_mut().flat_map(|(_, operands)| operands) {
+                let named = function[*operand].clone();
+                *operand = function.add_value(String::new(), named.ty, named.constant);
+            }
+        }
+    }
+    function.body.ops = ops;
+    function.body.inputs.clear();
+    // Pruning brings back the inputs that are read, in the order of their first use.
+    let mut function = crate::passes::prune(&function);
+    function.body.inputs.sort_by_key(|input| &function.values[input.0].name);
     for op in &mut function.body.ops {
         op.attributes = vec![("name".into(), Literal::Text(function.values[op.results[0].0].name.clone()))];
     }
@@ -27,11 +51,28 @@ pub fn with_name_attributes(mut function: Function) -> Function {
 }
 
 impl Lowerer<'_, '_> {
+    /// A scalar counts as having four axes of one element.
     pub(super) fn shape(&self, x: ValueId) -> [usize; 4] {
-        self.builder.ty(x).shape[..].try_into().expect("tensors on the engine have rank 4")
+        shape::with_rank(&self.builder.ty(x).shape, 4).try_into().expect("tensors on the engine have rank 4")
     }
 
-    /// Appends an op, or finds the same one made earlier.
+    pub(super) fn is_constant(&self, x: ValueId) -> bool {
+        self.builder.function().constant(x).is_some()
+    }
+
+    /// The number that `x` is, if it is a scalar.
+    pub(super) fn as_scalar(&self, x: ValueId) -> Option<f64> {
+        let constant = self.builder.function().constant(x)?;
+        (constant.ty().rank() == 0).then(|| constant.to_f64()[0])
+    }
+
+    /// The op that made `x`, if it is of one of these kinds.
+    pub(super) fn maker(&self, x: ValueId, kinds: &[&str]) -> Option<&Op> {
+        let op = &self.builder.function().body.ops[*self.makers.get(&x)?];
+        kinds.contains(&op.kind.as_str()).then_some(op)
+    }
+
+    /// Appends an op, or finds the same one made earlier. An op on constants alone gives a constant.
     pub(super) fn emit(&mut self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<ValueId> {
         let mut operands = Vec::new();
         for (_, arg) in &mut args {
@@ -42,7 +83,21 @@ impl Lowerer<'_, '_> {
                 operands.extend_from_slice(values);
             }
         }
-        self.once(kind.into(), &operands, |this| this.builder.op(kind, args))
+        self.once(kind.into(), &operands, |this| {
+            let result = this.builder.op(kind, args)?;
+            let function = this.builder.function();
+            let index = function.body.ops.len() - 1;
+            if operands.iter().any(|&operand| function[operand].constant.is_none()) {
+                this.makers.insert(result, index);
+                return Ok(result);
+            }
+            let folded = Call::new(function, &function.body.ops[index]).evaluate()?.swap_remove(0);
+            let folded = folded.cast(function.ty(result).dtype);
+            Ok(match folded.ty().rank() {
+                0 if folded.dtype() == DType::Fp16 => this.scalar(folded.to_f64()[0]),
+                _ => this.builder.tensor(folded),
+            })
+        })
     }
 
     /// Makes a value the first time that it is asked for under this name and these operands.
@@ -61,96 +116,50 @@ impl Lowerer<'_, '_> {
         Ok(result)
     }
 
+    /// Infinity has only been seen in the weight file, so it becomes a tensor of one element.
     pub(super) fn scalar(&mut self, value: f64) -> ValueId {
-        self.builder.tensor(Tensor::scalar(f16::from_f64(value)))
+        let half = f16::from_f64(value);
+        self.builder.tensor(if half.is_finite() {
+            Tensor::scalar(half)
+        } else {
+            Tensor::new([1; 4], vec![half])
+        })
     }
 
     pub(super) fn constant(&mut self, tensor: &Tensor, shape: [usize; 4]) -> Result<ValueId> {
         Ok(self.builder.tensor(to_fp16(tensor)?.reshape(shape)))
     }
 
+    /// A constant that is one number throughout.
+    pub(super) fn filled(&mut self, shape: [usize; 4], number: f64) -> Result<ValueId> {
+        self.once(format!("{shape:?} of {number}"), &[], |this| {
+            let ty = TensorType::new(DType::Fp16, shape);
+            Ok(this.builder.tensor(Tensor::new(shape, vec![f16::from_f64(number); ty.count()])))
+        })
+    }
+
     pub(super) fn unary(&mut self, kind: &str, x: ValueId) -> Result<ValueId> {
         let y = self.emit(kind, args![x = x])?;
-        self.unsigned.extend(matches!(kind, "abs" | "relu" | "exp" | "sqrt").then_some(y));
+        self.unsigned.extend(matches!(kind, "abs" | "relu" | "exp" | "exp2" | "sqrt").then_some(y));
         Ok(y)
     }
 
-    pub(super) fn binary(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
-        self.emit(kind, args![x = x, y = y])
+    /// `log`, `rsqrt` or `inverse` of `x + epsilon`. They do not compile without the argument (R-EPSILON).
+    pub(super) fn with_epsilon(&mut self, kind: &str, x: ValueId, epsilon: f64) -> Result<ValueId> {
+        self.emit(kind, args![x = x, epsilon = f16::from_f64(epsilon)])
     }
 
-    pub(super) fn with_scalar(&mut self, kind: &str, x: ValueId, y: f64) -> Result<ValueId> {
-        let y = self.scalar(y);
-        self.binary(kind, x, y)
-    }
-
-    pub(super) fn scale(&mut self, x: ValueId, factor: f64) -> Result<ValueId> {
-        if factor == 1.0 { Ok(x) } else { self.with_scalar("mul", x, factor) }
+    /// What `x` is a reshape of, or else itself.
+    pub(super) fn before_reshape(&self, x: ValueId) -> ValueId {
+        self.maker(x, &["reshape"]).and_then(|reshape| reshape.arg("x")).unwrap_or(x)
     }
 
     pub(super) fn reshape(&mut self, x: ValueId, shape: [usize; 4]) -> Result<ValueId> {
         // A reshape can be a copy on the engine, so two in a row are one.
-        let source = self.made.get(&("reshaped from".into(), vec![x])).copied().unwrap_or(x);
-        if let Some(ready) = [x, source].into_iter().find(|&tensor| self.shape(tensor) == shape) {
+        let source = self.before_reshape(x);
+        if let Some(ready) = [x, source].into_iter().find(|&tensor| self.builder.ty(tensor).shape == shape) {
             return Ok(ready);
         }
-        let reshaped = self.emit("reshape", args![x = source, shape = shape])?;
-        self.made.insert(("reshaped from".into(), vec![reshaped]), source);
-        Ok(reshaped)
-    }
-
-    /// Views `x` as `shape` and swaps the last two axes, the one transpose that is widely proven.
-    pub(super) fn swap(&mut self, x: ValueId, shape: [usize; 4]) -> Result<ValueId> {
-        let x = self.reshape(x, shape)?;
-        self.emit("transpose", args![x = x, perm = [0, 1, 3, 2]])
-    }
-
-    pub(super) fn narrow(&mut self, x: ValueId, axis: usize, start: usize, length: usize) -> Result<ValueId> {
-        let (mut begin, mut size) = ([0; 4], self.shape(x));
-        (begin[axis], size[axis]) = (start, length);
-        if size == self.shape(x) {
-            Ok(x)
-        } else {
-            self.emit("slice_by_size", args![x = x, begin = begin, size = size])
-        }
-    }
-
-    pub(super) fn join(&mut self, parts: &[ValueId], axis: usize) -> Result<ValueId> {
-        // Apple's compiler slows sharply when a dozen branches meet in one op (R-FAN-IN).
-        const MOST_BRANCHES: usize = 8;
-        match parts {
-            [only] => Ok(*only),
-            _ if parts.len() <= MOST_BRANCHES => {
-                self.emit("concat", args![values = parts.to_vec(), axis = axis, interleave = false])
-            }
-            _ => {
-                let groups = parts
-                    .chunks(MOST_BRANCHES)
-                    .map(|group| self.join(group, axis))
-                    .collect::<Result<Vec<_>>>()?;
-                self.join(&groups, axis)
-            }
-        }
-    }
-
-    pub(super) fn reduce(&mut self, kind: &str, x: ValueId, axis: usize) -> Result<ValueId> {
-        if self.shape(x)[axis] == 1 {
-            Ok(x)
-        } else {
-            self.emit(kind, args![x = x, axes = [axis], keep_dims = true])
-        }
-    }
-
-    pub(super) fn sum(&mut self, terms: &[ValueId]) -> Result<ValueId> {
-        terms[1..].iter().try_fold(terms[0], |sum, &term| self.binary("add", sum, term))
-    }
-
-    pub(super) fn product(
-        &mut self,
-        x: ValueId,
-        y: ValueId,
-        [transpose_x, transpose_y]: [bool; 2],
-    ) -> Result<ValueId> {
-        self.emit("matmul", args![x = x, y = y, transpose_x = transpose_x, transpose_y = transpose_y])
+        self.emit("reshape", args![x = source, shape = shape])
     }
 }

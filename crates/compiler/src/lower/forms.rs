@@ -2,7 +2,7 @@
 //!
 //! The host lays out a port as it copies, so an input arrives in whichever form is first asked for.
 
-use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, args};
+use anekit_mil::{DType, Result, Tensor, TensorType, ValueId};
 
 use super::Lowerer;
 use super::layout::{Folded, Layout, engine_shape, factors, fits, inverse, permuted};
@@ -153,7 +153,7 @@ impl Lowerer<'_, '_> {
             extents.splice(..0, vec![1; added]);
             order = (0..added).chain(order.iter().map(|axis| axis + added)).collect();
             let x = self.reshape(x, permuted(&extents, &order).try_into().expect("it has four axes"))?;
-            return self.emit("transpose", args![x = x, perm = &inverse(&order)[..]]);
+            return self.permute(x, inverse(&order).try_into().expect("it has four axes"));
         }
         // Four axes suffice to move one digit past its neighbours. With the last one in place, the rest is smaller.
         self.repaired("R-RANK", "it is done in steps of four axes");
@@ -178,7 +178,7 @@ impl Lowerer<'_, '_> {
         let mut perm = [0, 1, 2, 3];
         places.into_iter().zip(axes).for_each(|(place, axis)| perm[place] = axis);
         let x = self.reshape(x, shape)?;
-        self.emit("transpose", args![x = x, perm = perm])
+        self.permute(x, perm)
     }
 
     /// Whether a value of so many rows can be [channel-first](Self::channels).

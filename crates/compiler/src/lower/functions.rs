@@ -1,6 +1,6 @@
 //! Functions of one value, spelt out where the engine's own op is missing, contested or wrong.
 
-use std::f64::consts::{FRAC_PI_2, LN_2, PI, TAU};
+use std::f64::consts::{FRAC_PI_2, LOG2_E, PI, TAU};
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::activation::leak;
@@ -10,19 +10,20 @@ use anekit_mil::{DType, Result, ValueId, args, bail, ensure, f16};
 
 use super::Lowerer;
 use super::forms::Form;
+use crate::rules::{SQUARE, TRIGONOMETRY};
 
-const NATIVE: &[&str] = &["abs", "relu", "exp", "sqrt", "erf", "tanh", "sign", "floor", "ceil", "round"];
+const NATIVE: &[&str] = &["abs", "relu", "exp", "exp2", "sqrt", "erf", "tanh", "sign", "floor", "ceil"];
 const SPELT_OUT: &[&str] = &[
     "atan",
     "cast",
     "clip",
     "cos",
-    "exp2",
     "gelu",
     "inverse",
     "leaky_relu",
     "log",
     "logical_not",
+    "round",
     "rsqrt",
     "sigmoid",
     "silu",
@@ -52,25 +53,31 @@ impl Lowerer<'_, '_> {
             "cast" => Ok(x),
             "logical_not" => self.scale(x, -1.0).and_then(|negated| self.with_scalar("add", negated, 1.0)),
             "square" => {
-                if self.knowledge.options.chip.generation() == 5 {
+                if SQUARE.applies_to(self.chip()) {
                     self.repaired("R-SQUARE", "it is a product of the operand with itself");
                 }
                 self.power(x, 2.0)
             }
-            "rsqrt" => {
-                self.repaired("R-RSQRT", "it is a power of -0.5");
-                self.guarded(call, x, 1e-12).and_then(|x| self.power(x, -0.5))
-            }
-            "inverse" => self.guarded(call, x, 1e-4).and_then(|x| self.power(x, -1.0)),
+            "rsqrt" => self.guarded(call, x, 1e-12),
+            "inverse" => self.guarded(call, x, 1e-4),
             // The engine's logarithm of 0 is -45440, whatever epsilon was lost in fp16.
             "log" => {
                 let epsilon = call.number_or("epsilon", 1e-45)?;
-                let guarded =
-                    if f16::from_f64(epsilon) == f16::ZERO { x } else { self.guarded(call, x, epsilon)? };
-                let log = self.unary("log", guarded)?;
+                let is_lost = f16::from_f64(epsilon) == f16::ZERO;
+                let log =
+                    if is_lost { self.with_epsilon("log", x, 0.0)? } else { self.guarded(call, x, epsilon)? };
                 if epsilon > 0.0 { self.with_scalar("maximum", log, epsilon.ln()) } else { Ok(log) }
             }
-            "exp2" => self.scale(x, LN_2).and_then(|x| self.unary("exp", x)),
+            "round" => {
+                self.repaired(
+                    "N-ROUND",
+                    "it is made of floor and ceil, since the engine's own takes ties away from zero",
+                );
+                // From 1024 on, every fp16 number is whole.
+                let small = self.clamp(call, x, -1024.0, 1024.0)?;
+                let rest = self.binary("sub", x, small)?;
+                self.round_to_even(small).and_then(|whole| self.binary("add", whole, rest))
+            }
             "clip" => bounds(call).and_then(|(low, high)| self.clamp(call, x, low, high)),
             "leaky_relu" => {
                 let alpha = self.scalar(self.knowledge.operand_number(call, leak(call)?)?);
@@ -91,19 +98,17 @@ impl Lowerer<'_, '_> {
                     "N-LUT",
                     "it is 1 / (1 + exp(-x)), since the engine's table is off by up to 0.0034",
                 );
-                let odds = self.scale(x, -1.0).and_then(|negated| self.unary("exp", negated))?;
-                self.with_scalar("add", odds, 1.0).and_then(|divisor| self.power(divisor, -1.0))
+                self.scale(x, -LOG2_E).and_then(|power| self.logistic(power))
             }
             "softsign" => {
                 let divisor = self.unary("abs", x).and_then(|size| self.with_scalar("add", size, 1.0))?;
                 self.binary("real_div", x, divisor)
             }
-            // The tanh form is within 5e-4 of the exact GELU, a tenth of the error of the engine's own table.
+            // GELU's tanh form is within 5e-4 of the exact one, a tenth of the error of the engine's own table.
             "silu" | "gelu" => {
-                self.repaired("R-GELU", "it is spelt out with tanh");
-                let tanh = self.gate(x, Activation::of(call)?.gate().expect("both are gated"))?;
-                let (half, gate) = (self.scale(x, 0.5)?, self.with_scalar("add", tanh, 1.0)?);
-                self.binary("mul", half, gate)
+                self.repaired("N-LUT", "it is spelt out, since the engine's table is off by up to 0.015");
+                let gate = self.gate(x, Activation::of(call)?.gate().expect("both are gated"))?;
+                self.binary("mul", x, gate)
             }
             "sin" | "cos" => self.wave(x, call.op.kind == "cos"),
             "atan" => self.arctangent(x),
@@ -111,9 +116,18 @@ impl Lowerer<'_, '_> {
         }
     }
 
+    /// The op itself, with an epsilon that still guards in fp16.
     fn guarded(&mut self, call: &Call, x: ValueId, default: f64) -> Result<ValueId> {
         let epsilon = self.knowledge.operand_number(call, call.number_or("epsilon", default)?)?;
-        if epsilon == 0.0 { Ok(x) } else { self.with_scalar("add", x, epsilon) }
+        self.with_epsilon(&call.op.kind, x, epsilon)
+    }
+
+    /// The nearest whole number, or the even one of two, for magnitudes up to 1024.
+    pub(super) fn round_to_even(&mut self, x: ValueId) -> Result<ValueId> {
+        let half = self.scale(x, 0.5)?;
+        let low = self.with_scalar("add", half, 0.25).and_then(|above| self.unary("floor", above))?;
+        let high = self.with_scalar("sub", half, 0.25).and_then(|below| self.unary("ceil", below))?;
+        self.binary("add", low, high)
     }
 
     /// A bound beyond the range of fp16 is no bound.
@@ -132,12 +146,12 @@ impl Lowerer<'_, '_> {
     pub(super) fn power(&mut self, x: ValueId, exponent: f64) -> Result<ValueId> {
         match exponent {
             0.5 => self.unary("sqrt", x),
-            0.0 => self.binary("sub", x, x).and_then(|zero| self.with_scalar("add", zero, 1.0)),
+            -0.5 => self.with_epsilon("rsqrt", x, 0.0),
+            0.0 => self.zeros_like(x).and_then(|zero| self.with_scalar("add", zero, 1.0)),
             1.0 => Ok(x),
             // Nobody has reported what the engine's `pow` makes of a negative base.
             -64.0..0.0 if exponent.fract() == 0.0 => {
-                let one = self.scalar(1.0);
-                self.binary("real_div", one, x).and_then(|inverse| self.power(inverse, -exponent))
+                self.reciprocal(x).and_then(|inverse| self.power(inverse, -exponent))
             }
             0.0..=64.0 if exponent.fract() == 0.0 => {
                 let root = self.power(x, (exponent / 2.0).floor())?;
@@ -162,16 +176,19 @@ impl Lowerer<'_, '_> {
         self.binary("mul", x, sum)
     }
 
-    /// Two chips have no sine, and the tables of the others are off by up to 0.12.
+    /// Two chips have no sine. That of the M6 is good up to 8, but on the M5 it has been seen off by up to 0.12.
     fn wave(&mut self, x: ValueId, is_cosine: bool) -> Result<ValueId> {
-        let rule = if self.knowledge.options.chip.generation() < 3 { "R-TRIG" } else { "N-LUT" };
+        let rule = if TRIGONOMETRY.applies_to(self.chip()) { "R-TRIG" } else { "N-LUT" };
         self.repaired(rule, "it is a polynomial");
         let mut angle = x;
         // The first pass leaves a few turns of a large angle. Each is taken off in parts whose multiples are exact.
         for _ in 0..2 {
             let turns = self.scale(angle, TAU.recip()).and_then(|turns| self.unary("round", turns))?;
+            // Only the first factor after a rounding needs a whole tensor (R-ROUND-SCALE).
+            let quarters = self.scale(turns, 4.0)?;
             for part in [4.0, 2.0, 0.25, 0.03125, TAU - 6.28125] {
-                angle = self.scale(turns, part).and_then(|whole| self.binary("sub", angle, whole))?;
+                angle =
+                    self.scale(quarters, part / 4.0).and_then(|whole| self.binary("sub", angle, whole))?;
             }
         }
         let subtract_from = |this: &mut Self, number: f64, x| {
@@ -194,24 +211,28 @@ impl Lowerer<'_, '_> {
         let (size, one, right_angle) = (self.unary("abs", x)?, self.scalar(1.0), self.scalar(FRAC_PI_2));
         let within = self.power(size, -1.0).and_then(|inverse| self.binary("minimum", size, inverse))?;
         let near = self.odd_polynomial(within, &[0.999866, -0.3302995, 0.180141, -0.085133, 0.0208351])?;
-        let (far, is_far) = (self.binary("sub", right_angle, near)?, self.binary("greater", size, one)?);
-        let angle = self.emit("select", args![cond = is_far, a = far, b = near])?;
+        let far = self.binary("sub", right_angle, near)?;
+        let is_far = self.compare("greater", size, one)?;
+        let angle = self.choose(is_far, far, near)?;
         self.unary("sign", x).and_then(|sign| self.binary("mul", angle, sign))
     }
 
-    /// `2 * sigmoid(linear * x + cubic * x^3) - 1`, through tanh, whose table has a quarter of the error.
+    /// `1 / (1 + 2^power)`. If the power overflows, the result is 0, as it should be.
+    fn logistic(&mut self, power: ValueId) -> Result<ValueId> {
+        let odds = self.unary("exp2", power)?;
+        self.with_scalar("add", odds, 1.0).and_then(|divisor| self.reciprocal(divisor))
+    }
+
+    /// `sigmoid(linear * x + cubic * x^3)`.
     fn gate(&mut self, x: ValueId, [linear, cubic]: [f64; 2]) -> Result<ValueId> {
-        let half = self.scale(x, 0.5)?;
-        let argument = if cubic == 0.0 {
-            self.scale(half, linear)?
-        } else {
-            // A square that overflows is harmless: tanh gives 1 in magnitude long before.
-            let square = self.binary("mul", x, x)?;
-            let slope = self.scale(square, cubic)?;
-            let slope = self.with_scalar("add", slope, linear)?;
-            self.binary("mul", half, slope)?
-        };
-        self.unary("tanh", argument)
+        if cubic == 0.0 {
+            return self.scale(x, -LOG2_E * linear).and_then(|power| self.logistic(power));
+        }
+        // A square that overflows is harmless: the gate is wholly open or shut long before.
+        let square = self.binary("mul", x, x)?;
+        let slope = self.scale(square, -LOG2_E * cubic)?;
+        let slope = self.with_scalar("add", slope, -LOG2_E * linear)?;
+        self.binary("mul", x, slope).and_then(|power| self.logistic(power))
     }
 
     /// The derivative of the activation that an `activation_grad` names.
@@ -222,16 +243,17 @@ impl Lowerer<'_, '_> {
             let large = self.scale(positive, 4096.0).and_then(|x| self.scale(x, 4096.0))?;
             return self.with_scalar("minimum", large, 1.0);
         };
-        // With t the tanh and z its sigmoid's argument, the slope is (1 + t) / 2 * (1 + x * z' * (1 - t) / 2).
-        let tanh = self.gate(x, gate)?;
-        let (open, shut) = (self.with_scalar("add", tanh, 1.0)?, self.with_scalar("sub", tanh, 1.0)?);
+        // With g the gate and z its sigmoid's argument, the slope is g + g * (1 - g) * x * z'.
+        let open = self.gate(x, gate)?;
+        let one = self.scalar(1.0);
+        let shut = self.binary("sub", one, open)?;
         let bell = self.binary("mul", open, shut).and_then(|bell| self.binary("mul", bell, x))?;
-        let mut steepness = self.scalar(-linear / 2.0);
-        if cubic != 0.0 {
-            let term = self.binary("mul", x, x).and_then(|square| self.scale(square, -1.5 * cubic))?;
-            steepness = self.binary("add", term, steepness)?;
-        }
-        let twice = self.binary("mul", bell, steepness).and_then(|bump| self.binary("add", open, bump))?;
-        self.scale(twice, 0.5)
+        let bump = if cubic == 0.0 {
+            self.scale(bell, linear)?
+        } else {
+            let term = self.binary("mul", x, x).and_then(|square| self.scale(square, 3.0 * cubic))?;
+            self.with_scalar("add", term, linear).and_then(|steepness| self.binary("mul", bell, steepness))?
+        };
+        self.binary("add", open, bump)
     }
 }

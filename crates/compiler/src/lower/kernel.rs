@@ -3,8 +3,11 @@
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, ensure, f16, invalid};
 
-use super::Lowerer;
 use super::range::{LARGEST_SCALE, Range, scale_for};
+use super::{Lowerer, Spelling};
+
+/// With int8 weights, a larger activation becomes infinite (R-INT8-RANGE).
+const LARGEST_BESIDE_INT8: f64 = 4094.0;
 
 /// Sums a term over two slices, in lanes that the compiler can vectorise. Every weight passes through here, so it
 /// makes no calls, which a lightly optimised build would not inline.
@@ -38,15 +41,25 @@ pub struct Kernel {
     pub shape: [usize; 4],
     /// Subtracted from every output's weights, unless empty.
     centre: Vec<f32>,
+    /// What each output's sum starts from, and the value that it is taken from.
+    bias: Option<(Tensor, ValueId)>,
     /// Where it came from and what was done to it, so that a kernel used many times is stored once.
     name: String,
 }
 
-/// A kernel's scale for some range of inputs, and the bound on its unscaled results.
+/// The powers of two that suit a product for some range of inputs, and the bound on its unscaled results.
 #[derive(Clone, Copy)]
 pub struct Scaling {
-    pub scale: f64,
+    pub input: f64,
+    pub weights: f64,
     pub worst_sum: f64,
+}
+
+impl Scaling {
+    /// What the results come out multiplied by.
+    pub fn total(self) -> f64 {
+        self.input * self.weights
+    }
 }
 
 impl Kernel {
@@ -59,7 +72,15 @@ impl Kernel {
     }
 
     fn derived(&self, step: impl std::fmt::Debug, weights: Weights, shape: [usize; 4]) -> Self {
-        Self { weights, shape, centre: self.centre.clone(), name: format!("{} {step:?}", self.name) }
+        Self { weights, shape, name: format!("{} {step:?}", self.name), ..self.clone() }
+    }
+
+    pub fn with_bias(self, numbers: &Tensor, value: ValueId) -> Self {
+        Self { bias: Some((numbers.clone(), value)), ..self }
+    }
+
+    pub fn has_bias(&self) -> bool {
+        self.bias.is_some()
     }
 
     pub fn expanded(&self) -> Self {
@@ -67,7 +88,17 @@ impl Kernel {
         self.derived("dense", Weights::Dense(compressed.dense()), self.shape)
     }
 
+    /// Of the parts whose results are added up, the first keeps the bias.
     pub fn narrow(&self, axis: usize, start: usize, length: usize) -> Self {
+        let bias = match &self.bias {
+            Some((numbers, value)) if axis == 0 => Some((numbers.narrow(0, start, length), *value)),
+            _ if start > 0 => None,
+            bias => bias.clone(),
+        };
+        Self { bias, ..self.narrow_weights(axis, start, length) }
+    }
+
+    fn narrow_weights(&self, axis: usize, start: usize, length: usize) -> Self {
         let mut shape = self.shape;
         shape[axis] = length;
         let step = (axis, start, length);
@@ -138,7 +169,7 @@ impl Kernel {
 
     /// Bounds every partial sum of every output, by the Cauchy-Schwarz inequality after a norm.
     fn scaling(&self, input: &Range) -> Result<Scaling> {
-        let (mut worst_sum, mut longest) = (0f64, 0f64);
+        let (mut worst_sums, mut longest) = (Vec::new(), 0f64);
         self.for_rows(0..self.shape[0], |row| {
             let worst = match input {
                 Range::AtMost(bound) | Range::Near(bound) => {
@@ -158,13 +189,31 @@ impl Kernel {
             };
             let length = sum!(row, row, |weight, _| weight * weight).sqrt();
             // `max` would let a NaN slip by.
-            worst_sum = if (worst + length).is_nan() { f64::INFINITY } else { worst_sum.max(worst) };
+            worst_sums.push(if (worst + length).is_nan() { f64::INFINITY } else { worst });
             longest = longest.max(length);
         });
+        let worst_sum = worst_sums.iter().copied().fold(0.0, f64::max);
+        let input = self.input_scale(input, &worst_sums);
         // The scaled weights must fit fp16 too, even where a tiny gain keeps the sums small.
-        let scale = scale_for(worst_sum.max(longest));
-        ensure!(scale >= LARGEST_SCALE.recip(), "its weights are too large for fp16, or not finite");
-        Ok(Scaling { scale, worst_sum })
+        let weights = scale_for((input * worst_sum).max(longest)).min(LARGEST_SCALE / input);
+        let is_held = [input, input * weights].iter().all(|&scale| scale >= LARGEST_SCALE.recip());
+        ensure!(is_held, "its weights are too large for fp16, or not finite");
+        Ok(Scaling { input, weights, worst_sum })
+    }
+
+    /// The chip may sum the codes of int8 weights and apply their scale afterwards. Scaling the weights would then
+    /// not reach the accumulator, so the input is scaled to suit the codes.
+    fn input_scale(&self, input: &Range, worst_sums: &[f64]) -> f64 {
+        let Weights::Compressed(Compressed { coding: Coding::Scales(scales), .. }) = &self.weights else {
+            return 1.0;
+        };
+        let in_codes = worst_sums.iter().zip(scales.to_f64()).map(|(sum, scale)| sum / scale.abs());
+        let saturation = (LARGEST_BESIDE_INT8 / input.largest()).log2().floor().exp2();
+        match scale_for(in_codes.fold(0.0, f64::max)).min(saturation) {
+            // Codes are whole numbers, so such sums are far above the accumulator's step as they are.
+            1.0..=256.0 => 1.0,
+            scale => scale,
+        }
     }
 
     /// The dense weights, times `scale`, as fp16.
@@ -188,26 +237,39 @@ impl Lowerer<'_, '_> {
             (_, Some(compressed)) => (Weights::Compressed(compressed.reshape(&shape)), value.0),
             _ => return Err(invalid!("its weights are not constants")),
         };
-        let kernel = Kernel { weights, shape, centre: Vec::new(), name: format!("{address} {shape:?}") };
-        if kernel.is_int8() && self.knowledge.options.chip.generation() == 3 {
-            self.repaired("R-QUANT", "its int8 weights are stored as fp16");
-            return Ok(kernel.expanded());
-        }
-        Ok(kernel)
+        Ok(Kernel { weights, shape, centre: Vec::new(), bias: None, name: format!("{address} {shape:?}") })
     }
 
     pub(super) fn scaling(&self, kernel: &Kernel, input: &Range) -> Result<Scaling> {
-        if self.is_trial { Ok(Scaling { scale: 2.0, worst_sum: 1.0 }) } else { kernel.scaling(input) }
+        if self.is_trial {
+            Ok(Scaling { input: 1.0, weights: 2.0, worst_sum: 1.0 })
+        } else {
+            kernel.scaling(input)
+        }
     }
 
     /// Puts a kernel, times `scale`, into the program.
     pub(super) fn bake(&mut self, kernel: &Kernel, scale: f64) -> Result<ValueId> {
         self.once(format!("{} times {scale}", kernel.name), &[], |this| match &kernel.weights {
-            Weights::Compressed(compressed) => compressed.scaled(scale, DType::Fp16).emit(&mut this.builder),
+            Weights::Compressed(compressed) => {
+                Spelling::of(this.chip()).emit(&compressed.scaled(scale, DType::Fp16), &mut this.builder)
+            }
             _ if this.is_trial => {
                 Ok(this.builder.tensor(Tensor::zeros(TensorType::new(DType::Fp16, kernel.shape))))
             }
             _ => Ok(this.builder.tensor(kernel.halves(scale))),
         })
+    }
+
+    /// Puts a kernel's bias, times `scale`, into the program.
+    pub(super) fn bake_bias(&mut self, kernel: &Kernel, scale: f64) -> Result<Option<ValueId>> {
+        let Some((numbers, value)) = &kernel.bias else { return Ok(None) };
+        let bias = self.once(format!("{value:?} of {} times {scale}", kernel.name), &[], |this| {
+            let scaled = numbers.to_f64().into_iter().map(|number| number * scale);
+            Ok(this
+                .builder
+                .tensor(Tensor::from_numbers(TensorType::new(DType::Fp16, numbers.shape()), scaled)))
+        });
+        bias.map(Some)
     }
 }

@@ -171,6 +171,12 @@ impl Folded {
         }
     }
 
+    /// A shape for three runs, and the axis that the middle one has to itself.
+    pub fn around(runs: [usize; 3]) -> ([usize; 4], usize) {
+        let Self { shape, runs } = Self::new(&runs, Some(1)).expect("there are three runs");
+        (shape, runs.iter().position(|&run| run == Some(1)).expect("the whole run has an axis"))
+    }
+
     /// Keeps a shape that a tensor has already, if none of its axes straddles two runs.
     pub fn within(shape: [usize; 4], runs: &[usize]) -> Option<Self> {
         let (mut folded, mut left) = (Self { shape, runs: [None; 4] }, runs.to_vec());

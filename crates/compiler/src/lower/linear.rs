@@ -13,8 +13,8 @@ use super::range::{Range, step_noise};
 use crate::calibration::HEADROOM;
 use crate::rules::MAX_EXTENT;
 
-/// With int8 weights, a larger activation becomes infinite (R-INT8-RANGE).
-const LARGEST_BESIDE_INT8: f64 = 4094.0;
+/// A bias counts toward the ceiling of a sum. Up to this, it fits into the room that the scale leaves.
+const LARGEST_OWN_BIAS: f64 = 8192.0;
 /// Half the distance between neighbouring fp16 numbers, relative to their size.
 const ROUNDING: f64 = 1.0 / 2048.0;
 
@@ -24,6 +24,22 @@ pub struct Bounded {
     pub scaling: Scaling,
     /// What the input was divided by at run time.
     pub divisors: Vec<ValueId>,
+}
+
+impl Bounded {
+    /// The kernel with the op's bias, if the convolution itself can add it. It cannot once its input has been divided,
+    /// nor with int8 weights, whose scale may come after the sum.
+    pub fn with_own_bias(&self, call: &Call, kernel: Kernel) -> Kernel {
+        let Some(value) = call.op.arg("bias") else { return kernel };
+        let Some(bias) = call.function.constant(value) else { return kernel };
+        let fits =
+            bias.to_f64().iter().all(|number| (number * self.scaling.total()).abs() <= LARGEST_OWN_BIAS);
+        if fits && self.divisors.is_empty() && !kernel.is_int8() {
+            kernel.with_bias(bias, value)
+        } else {
+            kernel
+        }
+    }
 }
 
 impl Lowerer<'_, '_> {
@@ -63,15 +79,17 @@ impl Lowerer<'_, '_> {
                 bias.flatten().iter().flat_map(|bias| bias.to_f64()).map(f64::abs).fold(0.0, f64::max);
             self.knowledge.ranges.insert(result, Range::AtMost(input.scaling.worst_sum + largest_bias));
         }
+        let kernel = input.with_own_bias(call, kernel);
         let x = if is_vector { self.reshape(input.x, [1, inputs, 1, 1])? } else { input.x };
         let [.., height, width] = self.shape(x);
         let mut tiles = Vec::new();
         for first in (0..outputs).step_by(MAX_EXTENT) {
             let tile = kernel.narrow(0, first, MAX_EXTENT.min(outputs - first));
-            let sums = self.convolve(x, &tile, input.scaling.scale, [height, width].map(point), 1)?;
+            let sums = self.convolve(x, &tile, input.scaling.weights, [height, width].map(point), 1)?;
             let sums = if is_vector { self.reshape(sums, [1, 1, 1, outputs])? } else { sums };
-            let y = self.restore(sums, input.scaling.scale, &input.divisors)?;
-            tiles.push(self.add_bias(call, y, if is_vector { 3 } else { 1 }, first)?);
+            let y = self.restore(sums, input.scaling.total(), &input.divisors)?;
+            let axis = if is_vector { 3 } else { 1 };
+            tiles.push(if kernel.has_bias() { y } else { self.add_bias(call, y, axis, first)? });
         }
         match plane {
             Some(_) => self.join(&tiles, 1).and_then(|y| self.form(y, Layout::channels(rows, outputs))),
@@ -91,32 +109,34 @@ impl Lowerer<'_, '_> {
     ) -> Result<Bounded> {
         self.repaired("R-MAC-RANGE", "it is scaled so that no sum overflows and small products count");
         if kernel.is_int8() {
-            self.repaired("R-INT8-RANGE", "its input is kept below 4094");
+            self.repaired(
+                "R-INT8-RANGE",
+                "its input is kept below 4094, and so that the codes alone cannot overflow a sum",
+            );
         }
-        let is_allowed = |range: &Range| !kernel.is_int8() || range.largest() <= LARGEST_BESIDE_INT8;
         let is_by_row = !call.op.kind.starts_with("conv");
         let known = self.knowledge.ranges.get(&call.id("x")?);
         let known = known.filter(|range| matches!(range, Range::Near(_)) || (is_by_row && range.is_by_row()));
-        let fixed =
-            known.filter(|range| is_allowed(range)).and_then(|range| self.scaling(kernel, range).ok());
+        let fixed = known.and_then(|range| self.scaling(kernel, range).ok());
         let calibrated = || {
             let [input, result] =
                 [call.id("x").ok()?, call.op.results[0]].map(|value| self.knowledge.observed(value));
-            let range = Some(Range::Near(HEADROOM * input?.peak)).filter(is_allowed)?;
+            let range = Range::Near(HEADROOM * input?.peak);
             let scaling = self.scaling(kernel, &range).ok()?;
-            (step_noise(kernel.depth(), scaling.scale) <= ROUNDING * result?.typical).then_some(scaling)
+            (step_noise(kernel.depth(), scaling.total()) <= ROUNDING * result?.typical).then_some(scaling)
         };
         if let Some(scaling) = fixed.or_else(calibrated) {
-            return Ok(Bounded { x, scaling, divisors: Vec::new() });
+            return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
         }
         let ((x, divisors), range) = match self.knowledge.options.training && is_by_row {
             true => (self.spread(x)?, Range::TotalAtMost(COLUMN_TOTAL)),
             false => (self.normalise(x, axes).map(|(x, divisor)| (x, vec![divisor]))?, Range::AtMost(1.0)),
         };
-        Ok(Bounded { x, scaling: self.scaling(kernel, &range)?, divisors })
+        let scaling = self.scaling(kernel, &range)?;
+        Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors })
     }
 
-    /// Adds the op's bias, which `conv` itself may not have, to a tile of its outputs, which lie along `axis`.
+    /// Adds the op's bias to a tile of its outputs, which lie along `axis`.
     pub(super) fn add_bias(&mut self, call: &Call, y: ValueId, axis: usize, first: usize) -> Result<ValueId> {
         let Some(bias) = call.op.arg("bias") else { return Ok(y) };
         let (count, channels) = (call.function.ty(bias).count(), self.shape(y)[axis]);

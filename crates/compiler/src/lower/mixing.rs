@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{Op, Result, ValueId, args};
+use anekit_mil::{Op, Result, ValueId};
 
 use super::forms::Form;
 use super::layout::engine_shape;
@@ -156,7 +156,7 @@ impl Lowerer<'_, '_> {
                         scores = part(this, masks, 2, first, tile.queries)
                             .and_then(|mask| this.binary("add", scores, mask))?;
                     }
-                    let tensor = this.emit("softmax", args![x = scores, axis = -1])?;
+                    let tensor = this.softmax_along(scores, 3)?;
                     by_query.push(this.oriented(
                         Factor { tensor, is_transposed: false },
                         value,

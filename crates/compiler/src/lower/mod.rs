@@ -2,8 +2,9 @@
 //!
 //! Whether an op can run there is found by trying: it is lowered alone and the result is put to the
 //! [rules](crate::rules). So a limit is stated only there, and a refusal here is just an error whose
-//! message becomes the reason for a host step.
+//! message becomes the reason for a host step. So is a form that the table of [witnesses](crate::witness) lacks.
 
+mod arithmetic;
 mod attention;
 mod axes;
 mod convolution;
@@ -20,13 +21,18 @@ mod matmul;
 mod mixing;
 mod movement;
 mod norms;
+mod pooling;
 mod ports;
+mod products;
 mod quantized;
 mod range;
 mod record;
 mod reductions;
+mod resampling;
+mod slices;
+mod spelling;
+mod transposes;
 mod vectors;
-mod windows;
 
 use std::collections::{HashMap, HashSet};
 
@@ -34,13 +40,14 @@ use anekit_mil::ops::layout::{is_reshape, is_slice};
 use anekit_mil::ops::{Call, resize};
 use anekit_mil::{Builder, Function, Op, Result, ValueId, bail, ensure};
 
-pub(crate) use emit::to_fp16;
+pub(crate) use emit::{finished, to_fp16};
 use forms::{Form, Forms};
 pub use knowledge::{Knowledge, Scores};
 use record::Record;
+pub(crate) use spelling::Spelling;
 
 use crate::plan::{Binding, Repair, Trace};
-use crate::{estimate, rules};
+use crate::{Chip, estimate, rules, witness};
 
 /// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
 pub const LANES: usize = 64;
@@ -66,8 +73,12 @@ struct Lowerer<'a, 'k> {
     forms: HashMap<ValueId, Forms>,
     /// Ops already made, by kind and operands, so that asking twice costs nothing.
     made: HashMap<(String, Vec<ValueId>), ValueId>,
+    /// Where in the builder's function each computed tensor is made.
+    makers: HashMap<ValueId, usize>,
     inputs: Vec<Binding>,
     outputs: Vec<Binding>,
+    /// For each output, the tensor that it returns and the op that asked for it.
+    returned: Vec<(ValueId, &'a Op)>,
     /// Every largest magnitude taken so far.
     magnitudes: Vec<ValueId>,
     /// Tensors that hold no negative number.
@@ -94,9 +105,24 @@ pub fn lower<'a>(
 
 impl<'a, 'k> Lowerer<'a, 'k> {
     fn new(knowledge: &'k mut Knowledge<'a>, is_trial: bool) -> Self {
-        let (forms, made, inputs, outputs, magnitudes, unsigned, record) = Default::default();
-        let builder = Builder::new("main");
-        Self { knowledge, builder, forms, made, inputs, outputs, magnitudes, unsigned, is_trial, record }
+        Self {
+            knowledge,
+            builder: Builder::new("main"),
+            forms: HashMap::new(),
+            made: HashMap::new(),
+            makers: HashMap::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            returned: Vec::new(),
+            magnitudes: Vec::new(),
+            unsigned: HashSet::new(),
+            is_trial,
+            record: Record::default(),
+        }
+    }
+
+    fn chip(&self) -> Chip {
+        self.knowledge.options.chip
     }
 
     fn source(&self) -> &'a Function {
@@ -130,6 +156,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         } else if self.knowledge.options.training && !self.magnitudes.is_empty() {
             self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
         }
+        self.return_outputs().map_err(|error| vec![refusal(None, error)])?;
         self.finish()
     }
 
@@ -142,6 +169,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             !is_empty(op.results[0]) && (kind == "concat" || !op.operands().any(is_empty)),
             "no dimension may be 0 (R-ZERO-DIM)"
         );
+        ensure!(!op.operands().all(|operand| self.knowledge.is_baked(operand)), "it depends on no input");
         self.lay_down(op)?;
         let form: Form = match kind {
             "linear" => self.linear(call)?,
@@ -181,6 +209,9 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             }
             _ => bail!("the engine has no {kind} (R-OP)"),
         };
+        if let Form::Plain(tensor) | Form::Permuted(tensor, _) = form {
+            ensure!(!self.is_constant(tensor), "it depends on no input");
+        }
         ports::check_type(call.result_type().dtype)?;
         if call.result_type().rank() > 5 {
             self.repaired("R-RANK", "its axes are folded into four");
@@ -217,20 +248,38 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         lower(self, operands, best.1)
     }
 
-    fn finish(self) -> Result<Lowered, Vec<Refusal>> {
-        let function = crate::passes::prune(self.builder.function());
+    fn finish(mut self) -> Result<Lowered, Vec<Refusal>> {
+        let function = finished(self.builder.function());
         let trace = self.trace(&function);
-        let mut errors = rules::errors(&function, self.knowledge.options.chip).into_iter().peekable();
-        if errors.peek().is_some() {
+        let mut faults: Vec<_> = rules::errors(&function, self.chip())
+            .into_iter()
+            .map(|finding| (finding.value, format!("{} ({})", finding.rule.statement, finding.rule.id)))
+            .collect();
+        if faults.is_empty() {
+            let unlisted = witness::forms(&function).into_iter().filter(|(_, form)| form.row().is_none());
+            faults.extend(
+                unlisted.map(|(value, form)| {
+                    (Some(value), format!("it would need {form}, which has no witness"))
+                }),
+            );
+        }
+        if !faults.is_empty() {
             let served: HashMap<_, _> =
                 function.computations().map(|op| op.results[0]).zip(&trace.ops).collect();
-            let refusal = |finding: rules::Finding| Refusal {
-                value: finding.value.and_then(|value| Some(served.get(&value)?.value.clone())),
-                reason: format!("{} ({})", finding.rule.statement, finding.rule.id),
+            let refusal = |(value, reason): (Option<ValueId>, String)| Refusal {
+                value: value.and_then(|value| Some(served.get(&value)?.value.clone())),
+                reason,
             };
-            return Err(errors.map(refusal).collect());
+            return Err(faults.into_iter().map(refusal).collect());
         }
-        let (function, repairs) = (emit::with_name_attributes(function), self.record.repairs);
-        Ok(Lowered { function, inputs: self.inputs, outputs: self.outputs, trace, repairs })
+        let read: HashSet<_> = function.body.inputs.iter().map(|&input| &function[input].name).collect();
+        self.inputs.retain(|input| read.contains(&input.port.name));
+        Ok(Lowered {
+            function,
+            inputs: self.inputs,
+            outputs: self.outputs,
+            trace,
+            repairs: self.record.repairs,
+        })
     }
 }

@@ -64,6 +64,7 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn tile(&mut self, call: &Call) -> Result<Form> {
+        self.repaired("R-TILE", "it is a concat of copies");
         let shape = &call.result_type().shape;
         let x = self.placed(call.id("x")?, &shape::with_rank(&call.ty("x")?.shape, shape.len()))?;
         self.tiled(x, shape).and_then(|tiled| self.form_of(tiled))
@@ -109,15 +110,11 @@ impl Lowerer<'_, '_> {
 
     pub(super) fn pad(&mut self, call: &Call) -> Result<Form> {
         let (shape, pad) = (&call.ty("x")?.shape, Pad::of(call)?);
+        self.repaired("R-PAD", "its margins are joined on");
         let mut x = self.placed(call.id("x")?, shape)?;
         for (axis, &margins) in pad.margins.iter().enumerate().filter(|(_, margins)| **margins != [0, 0]) {
             x = match pad.sources(axis, shape[axis]).collect::<Option<Vec<_>>>() {
-                Some(indices) => {
-                    if self.knowledge.options.chip.generation() == 1 {
-                        self.repaired("R-PAD", "its margins are made of slices");
-                    }
-                    self.take(x, axis, &indices)?
-                }
+                Some(indices) => self.take(x, axis, &indices)?,
                 None => {
                     let (tensor, along) = self.expose(&x, axis)?;
                     let padded = self.margins(

@@ -171,7 +171,7 @@ impl Lowerer<'_, '_> {
         let guard = self.binary("real_div", guard, magnitude)?;
         let guard = self.binary("mul", guard, guard)?;
         let sum = self.binary("add", sum, guard)?;
-        let inverse_length = self.with_scalar("pow", sum, -0.5)?;
+        let inverse_length = self.power(sum, -0.5)?;
         Ok(Normalised { unit: self.binary("mul", bounded, inverse_length)?, magnitude, inverse_length })
     }
 }

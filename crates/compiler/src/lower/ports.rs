@@ -1,5 +1,7 @@
 //! A program's inputs and outputs.
 
+use std::collections::HashSet;
+
 use anekit_mil::{DType, Result, TensorType, ValueId, args, ensure};
 
 use super::Lowerer;
@@ -55,14 +57,34 @@ impl Lowerer<'_, '_> {
 
     pub(super) fn output(&mut self, value: ValueId, view: View, mut result: ValueId) -> Result<()> {
         // A port needs a computed value of its own.
-        if self.builder.is_port(result) || self.builder.function().constant(result).is_some() {
-            let one = self.scalar(1.0);
-            result = self.builder.op("mul", args![x = result, y = one])?;
+        if self.builder.is_port(result) {
+            result = self.copy(result)?;
         }
         let port =
             Named { name: format!("out_{:03}", self.outputs.len()), ty: self.builder.ty(result).clone() };
-        self.builder.output(&port.name, result)?;
+        self.returned.push((result, self.served().expect("an output is asked for by an op")));
         self.outputs.push(Binding { port, value: Named::of(self.source(), value), view });
+        Ok(())
+    }
+
+    /// Names the outputs, now that their readers are known. One that is read, or is returned already, goes through
+    /// `identity` (R-OUT-READ).
+    pub(super) fn return_outputs(&mut self) -> Result<()> {
+        let returned = std::mem::take(&mut self.returned);
+        let results: HashSet<_> = returned.iter().map(|&(result, _)| result).collect();
+        let mut taken = HashSet::new();
+        for op in self.builder.function().body.ops.iter().rev() {
+            if results.contains(&op.results[0]) || taken.contains(&op.results[0]) {
+                taken.extend(op.operands());
+            }
+        }
+        for (index, (mut result, op)) in returned.into_iter().enumerate() {
+            self.serve(op);
+            if !taken.insert(result) {
+                result = self.builder.op("identity", args![x = result])?;
+            }
+            self.builder.output(&self.outputs[index].port.name, result)?;
+        }
         Ok(())
     }
 

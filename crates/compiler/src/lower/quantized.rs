@@ -1,9 +1,9 @@
 //! Activations in eight bits. From the M4 on they double the speed of products with int8 weights, so a
-//! `quantize` and its `dequantize` pass through. Anywhere else the same numbers are worked out in fp16.
+//! `quantize` to int8 and its `dequantize` pass through. Anywhere else the same numbers are worked out in fp16.
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::Affine;
-use anekit_mil::{Arg, Result, Tensor, TensorType, ValueId, args, f16};
+use anekit_mil::{DType, Result, Tensor, ValueId, args, f16};
 
 use super::Lowerer;
 use super::forms::Form;
@@ -17,13 +17,10 @@ impl Lowerer<'_, '_> {
         let (low, high) = call.result_type().dtype.integer_range().into_inner();
         self.with_affine(call, |this, x, scale, zero| {
             let steps = match scale {
-                Scale::One(scale) if scale.abs() < f16::MIN_POSITIVE.into() => {
-                    this.times(x, scale.recip())?
-                }
-                Scale::One(scale) => this.with_scalar("real_div", x, scale)?,
+                Scale::One(scale) => this.times(x, scale.recip())?,
                 Scale::Many(scales) => this.binary("real_div", x, scales)?,
             };
-            let whole = this.unary("round", steps)?;
+            let whole = this.round_to_even(steps)?;
             let shifted = zero.map_or(Ok(whole), |zero| this.binary("add", whole, zero))?;
             let codes = this.clamp(call, shifted, low as f64, high as f64)?;
             this.made.insert(("quantized from".into(), vec![codes]), x);
@@ -40,21 +37,16 @@ impl Lowerer<'_, '_> {
         let largest = affine.scales.iter().zip(&affine.zeros).map(reach).fold(0.0, f32::max);
         self.knowledge.ranges.insert(call.op.results[0], Range::Near(largest.into()));
         let maker = self.knowledge.maker(source).filter(|maker| maker.kind == "quantize");
-        let pair = maker
-            .filter(|_| self.knowledge.options.chip.generation() >= FIRST_GENERATION_TO_GAIN)
-            .and_then(|maker| {
-                native_parameters(&Call::new(call.function, maker), dtype).zip(native_parameters(call, dtype))
-            });
+        let pair =
+            maker.and_then(|maker| native_scale(&Call::new(call.function, maker)).zip(native_scale(call)));
+        let is_native = dtype == DType::Int8 && self.chip().generation() >= FIRST_GENERATION_TO_GAIN;
         self.with_affine(call, |this, codes, scale, zero| {
-            if let (Some((before, after)), Some(&x)) =
-                (&pair, this.made.get(&("quantized from".into(), vec![codes])))
+            if is_native
+                && let Some((before, after)) = pair
+                && let Some(&x) = this.made.get(&("quantized from".into(), vec![codes]))
             {
-                let name = dtype.to_string();
-                let codes = this.emit(
-                    "quantize",
-                    [args![input = x, output_dtype = name.as_str()], before.clone()].concat(),
-                )?;
-                return this.emit("dequantize", [args![input = codes], after.clone()].concat());
+                let codes = this.emit("quantize", args![input = x, output_dtype = "int8", scale = before])?;
+                return this.emit("dequantize", args![input = codes, scale = after]);
             }
             let centred = zero.map_or(Ok(codes), |zero| this.binary("sub", codes, zero))?;
             match scale {
@@ -93,11 +85,9 @@ enum Scale {
     Many(ValueId),
 }
 
-/// The scale and zero point for the engine's own op, if there is one of each and fp16 holds the scale well.
-fn native_parameters(call: &Call, dtype: anekit_mil::DType) -> Option<Vec<(&'static str, Arg)>> {
+/// The scale for the engine's own op, which has been seen with one scale and no zero point.
+fn native_scale(call: &Call) -> Option<f16> {
     let Affine { axis: None, scales, zeros, .. } = Affine::of(call, "input").ok()? else { return None };
-    let zero = (zeros[0] != 0.0).then(|| Tensor::from_numbers(TensorType::new(dtype, []), [zeros[0].into()]));
-    Some(f16::from_f32(scales[0]))
-        .filter(|scale| scale.is_normal())
-        .map(|scale| args![scale = scale, zero_point = zero])
+    let scale = f16::from_f32(scales[0]);
+    (zeros[0] == 0.0 && scale.is_normal()).then_some(scale)
 }

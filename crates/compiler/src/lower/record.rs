@@ -22,13 +22,18 @@ impl<'a> Lowerer<'a, '_> {
         self.record.turns.push((self.builder.function().values.len(), op));
     }
 
+    /// The op that is being lowered.
+    pub(super) fn served(&self) -> Option<&'a Op> {
+        self.record.turns.last().map(|&(_, op)| op)
+    }
+
     /// Notes that the op being lowered would have fallen foul of `rule` as it was written.
     pub(super) fn repaired(&mut self, rule: &'static str, action: &'static str) {
-        let Some(&(_, op)) = self.record.turns.last() else { return };
-        let Served { value, origin } = Served::of(self.source(), op);
+        let Some(op) = self.served() else { return };
+        let Served { value, op, origin } = Served::of(self.source(), op);
         let mut its_own = self.record.repairs.iter().rev().take_while(|repair| repair.value == value);
         if !its_own.any(|repair| repair.rule == rule) {
-            self.record.repairs.push(Repair { value, op: op.kind.clone(), origin, rule, action });
+            self.record.repairs.push(Repair { value, op, origin, rule, action });
         }
     }
 

@@ -8,6 +8,7 @@ use super::axes::Placed;
 use super::forms::Form;
 use super::layout::{Folded, Layout, runs};
 use super::range::Range;
+use crate::rules::SOFTMAX_LENGTH;
 
 /// Dividing by a longer count before summing would push ordinary numbers among the subnormals.
 const LONGEST_SHRUNK_MEAN: usize = 256;
@@ -22,11 +23,34 @@ impl Lowerer<'_, '_> {
         let (shape, axis) = (&call.ty("x")?.shape, reduction::softmax_axis(call)?);
         let x = self.placed(call.id("x")?, shape)?;
         let (tensor, along) = self.expose(&x, axis)?;
-        let tensor = self.emit("softmax", args![x = tensor, axis = along as i32 - 4])?;
+        let tensor = self.softmax_along(tensor, along)?;
         if axis + 1 == shape.len() {
             self.knowledge.ranges.insert(call.op.results[0], Range::TotalAtMost(1.0));
         }
         self.form_of(Placed { tensor, ..x })
+    }
+
+    pub(super) fn softmax_along(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+        let length = self.shape(x)[axis];
+        let mut padded = x;
+        if !length.is_power_of_two() && SOFTMAX_LENGTH.applies_to(self.chip()) {
+            self.repaired(SOFTMAX_LENGTH.id, "its axis is padded with minus infinity");
+            padded = self.margins(x, axis, [0, length.next_power_of_two() - length], f64::NEG_INFINITY)?;
+        }
+        let shares = self.off_batch(padded, axis, |this, x, axis| {
+            // The last axis has been seen as -1, and the others counted from the front.
+            this.emit("softmax", args![x = x, axis = if axis == 3 { -1 } else { axis as i32 }])
+        })?;
+        self.narrow(shares, axis, 0, length)
+    }
+
+    pub(super) fn reduce(&mut self, kind: &str, x: ValueId, axis: usize) -> Result<ValueId> {
+        if self.shape(x)[axis] == 1 {
+            return Ok(x);
+        }
+        self.off_batch(x, axis, |this, x, axis| {
+            this.emit(kind, args![x = x, axes = [axis], keep_dims = true])
+        })
     }
 
     /// A value in a shape whose every axis lies either within `axes` or outside them, and the former, innermost first.
@@ -103,7 +127,8 @@ impl Lowerer<'_, '_> {
         self.repaired("N-RANGE", "it subtracts the maximum before exp");
         let largest = self.reduce("reduce_max", x, axis)?;
         let terms = self.binary("sub", x, largest).and_then(|below| self.unary("exp", below))?;
-        let log = self.reduce("reduce_sum", terms, axis).and_then(|sum| self.unary("log", sum))?;
+        let log =
+            self.reduce("reduce_sum", terms, axis).and_then(|sum| self.with_epsilon("log", sum, 0.0))?;
         self.binary("add", log, largest)
     }
 }

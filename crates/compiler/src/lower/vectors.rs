@@ -3,7 +3,7 @@
 //! Channel-first, each of their elements would take a whole padded row in every elementwise op. So they lie along
 //! the width, and are stood up only for a convolution. Ports keep the proven 64 lanes.
 
-use anekit_mil::{DType, Op, Result, Tensor, TensorType, ValueId};
+use anekit_mil::{Op, Result, TensorType, ValueId};
 
 use super::Lowerer;
 use super::forms::Form;
@@ -38,19 +38,17 @@ impl Lowerer<'_, '_> {
     pub(super) fn stand_up(&mut self, value: ValueId, lanes: usize) -> Result<ValueId> {
         let channels = self.source().ty(value).count();
         let upright = self.plain_as(value, [1, channels, 1, 1])?;
-        // Zeros are made from a port if there is one, since prefill and decode can only share equal weight files.
+        // A broadcast takes one pass. Its zeros come from a port, as prefill and decode only share equal weight files.
         let is_as_wide =
             |view: &View, ty: &TensorType| matches!(view, View::Channels { .. }) && ty.width() == lanes;
         let ports =
             self.inputs.iter().enumerate().filter(|(_, input)| is_as_wide(&input.view, &input.port.ty));
-        let zeros = match ports.map(|(index, input)| (input.port.ty.rows(), index)).max() {
-            Some((rows, index)) => {
-                let port = self.builder.function().body.inputs[index];
-                let enough = self.join(&vec![port; channels.div_ceil(rows)], 1)?;
-                self.narrow(enough, 1, 0, channels).and_then(|rows| self.binary("sub", rows, rows))?
-            }
-            None => self.builder.tensor(Tensor::zeros(TensorType::new(DType::Fp16, [1, channels, 1, lanes]))),
+        let Some((rows, index)) = ports.map(|(index, input)| (input.port.ty.rows(), index)).max() else {
+            return self.repeat(upright, 3, lanes);
         };
+        let port = self.builder.function().body.inputs[index];
+        let enough = self.repeat(port, 1, channels.div_ceil(rows))?;
+        let zeros = self.narrow(enough, 1, 0, channels).and_then(|rows| self.zeros_like(rows))?;
         self.binary("add", zeros, upright)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::Source;
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, Function, Op, Program, Result, ValueId, ensure, invalid, text};
+use anekit_mil::{Context, DType, Function, Op, Program, Result, ValueId, ensure, invalid, text};
 
 use self::partition::Part;
 use self::placement::Placement;
@@ -106,9 +106,21 @@ pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) ->
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
     let lowered = lower::lower(&mut Knowledge::new(function, options), &ops, &outputs)
         .map_err(|refusals| invalid!("{}", refusals[0].reason))?;
-    let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
-    let program = plan.add_program(Program::new(vec![lowered.function]));
-    Ok(plan.programs.swap_remove(program))
+    Ok(source(lowered.function))
+}
+
+/// A function for the engine, as Apple's compiler gets it.
+pub(crate) fn source(function: Function) -> Source {
+    written(Program::new(vec![function]))
+}
+
+fn written(mut program: Program) -> Source {
+    // Only attributes have been seen as tensors in the text.
+    let weights = blob::store(&mut program, WEIGHT_FILE, |tensor| {
+        tensor.count() >= 64
+            || (tensor.ty().rank() > 0 && !matches!(tensor.dtype(), DType::Int32 | DType::Bool))
+    });
+    Source { text: text::print(&program), weights }
 }
 
 fn run(indices: &HashMap<ValueId, usize>, entry: usize, ops: &[&Op]) -> Run {
@@ -239,14 +251,11 @@ impl Plan {
     }
 
     /// Adds a program, sharing its weights, or the whole of it, with an equal one.
-    fn add_program(&mut self, mut program: Program) -> usize {
-        let mut weights = blob::store(&mut program, WEIGHT_FILE, |tensor| {
-            tensor.count() >= 64 || (tensor.dtype().is_float() && tensor.ty().rank() > 0)
-        });
+    fn add_program(&mut self, program: Program) -> usize {
+        let Source { text, mut weights } = written(program);
         if let Some(twin) = self.programs.iter().find(|other| *other.weights == *weights) {
             weights = twin.weights.clone();
         }
-        let text = text::print(&program);
         let known = self
             .programs
             .iter()

@@ -23,7 +23,7 @@ pub const SLICE_SATURATION: Rule = Rule::new(
     ],
     Test::Op(|site| Some(slices_width(*site))),
 )
-.warning_on(1..=3);
+.warning_on(&[1, 2, 3]);
 
 pub const SLICE_CONCAT: Rule = Rule::new(
     "R-SLICE-CONCAT",
@@ -37,15 +37,15 @@ pub const SLICE_CONCAT: Rule = Rule::new(
         Some(parts.filter(|part| slices_width(site.graph.site(part))).count() > 1)
     }),
 )
-.error_on(1..=2)
-.warning_on(3..=3);
+.error_on(&[1, 2])
+.warning_on(&[3]);
 
 pub const MASK_IGNORED: Rule = Rule::new(
     "R-SDPA-MASK",
     ["scaled_dot_product_attention ignores its mask", SPELL_OUT, "maderix/ANE on M4 and Orion on M4 Max"],
     Test::Op(|site| Some(site.of(ATTENTION)?.has("attn_mask"))),
 )
-.error_on(4..=4);
+.error_on(&[4]);
 
 pub const INT8_RANGE: Rule = Rule::new(
     "R-INT8-RANGE",
@@ -55,29 +55,6 @@ pub const INT8_RANGE: Rule = Rule::new(
         "ANEForge on M1, M2 and M5, for matmul; assumed for conv",
     ],
     Test::Op(|site| Some(site.of(PRODUCTS)?.sources().any(is_int8_weight))),
-);
-
-pub const BLOCK_SCALES: Rule = Rule::new(
-    "R-BLOCK-SCALES",
-    [
-        "int8 weights with several scales to an output channel may give wrong products",
-        "use one scale for each output channel, or a 4-bit table",
-        "a Core ML bug report, with a cosine of 0.37; ANEForge cannot feed them to a matmul",
-    ],
-    Test::Op(|site| {
-        let has_blocks = |weight: Site| {
-            let blocks = weight.of(&["constexpr_blockwise_shift_scale"])?.ty("scale")?;
-            // A matmul's weight may have its output channels on either axis.
-            let channels = weight
-                .result()?
-                .shape
-                .iter()
-                .zip(&blocks.shape)
-                .any(|(extent, count)| extent == count && blocks.count() == *count);
-            Some(is_int8_weight(weight) && blocks.count() > 1 && !channels)
-        };
-        Some(site.of(PRODUCTS)?.sources().any(|weight| has_blocks(weight) == Some(true)))
-    }),
 );
 
 pub const RULES: &[Rule] = &[
@@ -108,7 +85,15 @@ pub const RULES: &[Rule] = &[
         Test::Op(|site| Some(largest_sum(site.of(PRODUCTS)?).is_none_or(|sum| sum >= SUM_CEILING))),
     ),
     INT8_RANGE,
-    BLOCK_SCALES,
+    Rule::new(
+        "R-PAD-RANGE",
+        [
+            "constant padding loses bits of magnitudes below 2^-7, and overflows from 32768",
+            "concat a constant instead",
+            "AppleNeuralEngine.jl",
+        ],
+        Test::Op(|site| Some(site.of(&["pad"])?.text("mode").is_none_or(|mode| mode == "constant"))),
+    ),
 ];
 
 fn slices_width(site: Site) -> bool {
@@ -146,5 +131,6 @@ fn largest_sum(site: Site) -> Option<f64> {
     };
     let numbers = rows.to_f32();
     let totals = numbers.chunks(depth.max(1)).map(|row| row.iter().map(|x| x.abs()).sum::<f32>());
-    Some(input * f64::from(totals.fold(0.0, f32::max)))
+    let bias = site.numbers("bias").unwrap_or_default().into_iter().map(f64::abs).fold(0.0, f64::max);
+    Some(bias + input * f64::from(totals.fold(0.0, f32::max)))
 }

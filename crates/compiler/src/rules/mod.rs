@@ -5,45 +5,54 @@
 //! names the project that did.
 
 mod hazards;
+mod operands;
 mod ops;
 mod ports;
 mod shapes;
 mod site;
 mod support;
+mod weights;
 
 use std::collections::HashSet;
 use std::fmt;
-use std::ops::RangeInclusive;
 
 use anekit_mil::{Error, Function, Op, Origin, Result, TensorType, ValueId};
 
-pub use hazards::{
-    BLOCK_SCALES, INT8_RANGE, MASK_IGNORED, PRODUCTS, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING,
-};
-use site::{Graph, Site};
+pub use hazards::{INT8_RANGE, MASK_IGNORED, PRODUCTS, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING};
+pub(crate) use operands::ROUNDINGS;
+pub use ops::{SLICE_INPUT, SQUARE};
+pub use shapes::SOFTMAX_LENGTH;
+pub(crate) use site::{Graph, Site};
+pub use support::TRIGONOMETRY;
+pub use weights::{AFFINE_WEIGHTS, BLOCK_SCALES};
 
 use crate::Chip;
 
 /// The greatest height, width or matmul extent that every chip takes.
 pub const MAX_EXTENT: usize = 16384;
 pub const MAX_CHANNELS: usize = 65536;
-/// The most weight bytes in one program.
+/// The most terms in one of a matmul's sums: their bytes must fit 65,536.
+pub const MAX_DEPTH: usize = 32768;
+/// The widest window of a max pool.
+pub const MAX_POOL_WIDTH: usize = 8;
+/// The most weight bytes in one program that every report agrees on.
 pub const MAX_PROGRAM_BYTES: usize = 2_000_000_000;
 /// The smallest surface that every report agrees will work (R-MIN-SURFACE, measured by Orion).
 pub const MIN_SURFACE_BYTES: usize = 49_152;
 
-/// Chips by their number: 1 for M1, and so on.
-type Generations = RangeInclusive<u8>;
+/// Chips by their [generation](Chip::generation): 1 for M1, and so on.
+type Generations = &'static [u8];
 
-const LATEST: u8 = Chip::LATEST_GENERATION;
-const ALL: Generations = 1..=LATEST;
-const NONE: Generations = 0..=0;
+const ALL: Generations = &[1, 2, 3, 4, 5, 6];
+const NONE: Generations = &[];
+const _: () =
+    assert!(ALL.len() == Chip::LATEST_GENERATION as usize, "each rule needs a verdict on the new chip");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     /// The chip was seen to reject the form or to get it wrong, and nobody reports running it.
     Error,
-    /// The reports disagree, the chip is untested, the fault depends on values, or our runtime avoids it.
+    /// The reports disagree on this chip, it is untested, the fault depends on values, or our runtime avoids it.
     Warning,
 }
 
@@ -108,7 +117,12 @@ pub fn saturating(function: &Function, chip: Chip) -> HashSet<ValueId> {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Rule> {
-    [ports::RULES, shapes::RULES, support::RULES, ops::RULES, hazards::RULES].into_iter().flatten()
+    ports::RULES.iter().chain(on_forms()).chain(hazards::RULES)
+}
+
+/// The rules whose warnings neither our runtime nor any choice of values avoids.
+fn on_forms() -> impl Iterator<Item = &'static Rule> {
+    [shapes::RULES, support::RULES, ops::RULES, operands::RULES, weights::RULES].into_iter().flatten()
 }
 
 /// The rule whose id a message gives in brackets, as it holds for `chip` if it has several rows.
@@ -145,6 +159,13 @@ pub fn check(function: &Function, chip: Chip) -> Vec<Finding> {
 /// The part of [`check`] that refuses a function.
 pub fn errors(function: &Function, chip: Chip) -> Vec<Finding> {
     findings(function, chip, all().filter(|rule| rule.severity(chip) == Some(Severity::Error)))
+}
+
+/// The part of [`check`] that a report holds against a function's forms: its errors, and the forms in doubt.
+pub fn objections(function: &Function, chip: Chip) -> Vec<Finding> {
+    let others = ports::RULES.iter().chain(hazards::RULES);
+    let errors = others.filter(|rule| rule.severity(chip) == Some(Severity::Error));
+    findings(function, chip, errors.chain(on_forms()))
 }
 
 /// Why the chip would reject the function, if it would.

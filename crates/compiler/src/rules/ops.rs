@@ -3,7 +3,7 @@
 use anekit_mil::DType;
 
 use super::site::Site;
-use super::{Rule, Test};
+use super::{ALL, Rule, Test};
 
 const NONLINEAR: &[&str] = &[
     "relu",
@@ -34,13 +34,61 @@ const NONLINEAR: &[&str] = &[
     "atan",
 ];
 
+pub const SQUARE: Rule = Rule::new(
+    "R-SQUARE",
+    [
+        "square before a nonlinearity fails when the width modulo 128 is above 64",
+        "write mul(x, x)",
+        "ANEForge on M5",
+    ],
+    Test::Op(|site| {
+        Some(
+            site.of(&["square"])?.result()?.width() % 128 > 64
+                && site.readers().any(|next| next.is(NONLINEAR)),
+        )
+    }),
+)
+.error_on(&[5]);
+
+pub const SLICE_INPUT: Rule = Rule::new(
+    "R-SLICE-INPUT",
+    [
+        "slice_by_index on an input, in a program with convs, may be rejected",
+        "use slice_by_size, or separate inputs",
+        "Espresso on M3 Max with macOS 15; three other projects run the op on other chips",
+    ],
+    Test::Op(|site| {
+        let x = site.of(&["slice_by_index"])?.op.arg("x")?;
+        Some(site.graph.has_conv && site.graph.maker(x).is_none() && !site.graph.is_baked(x))
+    }),
+)
+.warning_on(&[3]);
+
 pub const RULES: &[Rule] = &[
     Rule::new(
-        "R-CONV-BIAS",
-        ["conv takes no bias", "follow it with an add", "Orion on M4 Max"],
-        Test::Op(|site| Some(site.of(&["conv"])?.has("bias"))),
+        "R-EPSILON",
+        [
+            "log and rsqrt need an `epsilon`",
+            "give one; fp16(0) will do",
+            "mil-hwx-compiler for log, on M1 to M5; AppleNeuralEngine.jl for rsqrt, on M1, M2 and M4",
+        ],
+        Test::Op(|site| Some(!site.of(&["log", "rsqrt"])?.has("epsilon"))),
     )
-    .error_on(4..=4),
+    .error_on(ALL),
+    Rule::new(
+        "R-EPSILON",
+        ["inverse may need an `epsilon`", "give one", "inferred from log and rsqrt"],
+        Test::Op(|site| Some(!site.of(&["inverse"])?.has("epsilon"))),
+    ),
+    Rule::new(
+        "R-PAD-VALUE",
+        ["constant padding needs a `constant_val`", "give one", "mil-hwx-compiler on M1"],
+        Test::Op(|site| {
+            let is_constant = site.of(&["pad"])?.text("mode").is_none_or(|mode| mode == "constant");
+            Some(is_constant && !site.has("constant_val"))
+        }),
+    )
+    .error_on(ALL),
     Rule::new(
         "R-DYN-CONV",
         [
@@ -50,22 +98,8 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| Some(runtime_conv_batch(site)? > 1)),
     )
-    .error_on(1..=1),
-    Rule::new(
-        "R-SQUARE",
-        [
-            "square before a nonlinearity fails when the width modulo 128 is above 64",
-            "write mul(x, x)",
-            "ANEForge on M5",
-        ],
-        Test::Op(|site| {
-            Some(
-                site.of(&["square"])?.result()?.width() % 128 > 64
-                    && site.readers().any(|next| next.is(NONLINEAR)),
-            )
-        }),
-    )
-    .error_on(5..=5),
+    .error_on(&[1]),
+    SQUARE,
     Rule::new(
         "R-MUL-ZERO",
         [
@@ -78,7 +112,7 @@ pub const RULES: &[Rule] = &[
             Some(site.of(&["mul"])?.sources().any(is_reduction) && (is_zero("x") || is_zero("y")))
         }),
     )
-    .error_on(5..=5),
+    .error_on(&[5]),
     Rule::new(
         "R-CONCAT",
         [
@@ -94,52 +128,41 @@ pub const RULES: &[Rule] = &[
     ),
     Rule::new(
         "R-GELU",
-        ["gelu may be rejected", "spell out the tanh form", "Orion on M4 Max; ANEForge runs it on M1 and M5"],
-        Test::Op(|site| Some(site.is(&["gelu"]))),
+        [
+            "gelu without a `mode` may be rejected",
+            "give one",
+            "Orion on M4 Max; three other projects compile it with one, for M1 to M5",
+        ],
+        Test::Op(|site| Some(!site.of(&["gelu"])?.has("mode"))),
     ),
     Rule::new(
         "R-MEAN",
         [
             "reduce_mean may be rejected",
             "write reduce_sum, then mul",
-            "Espresso on M3 Max with macOS 15; Orion and ANEForge run it",
+            "Espresso on M3 Max with macOS 15; four other projects run it on other chips",
         ],
         Test::Op(|site| Some(site.is(&["reduce_mean"]))),
-    ),
-    Rule::new(
-        "R-RSQRT",
-        [
-            "rsqrt, and sqrt after a reduction, may be rejected",
-            "write pow(x, -0.5)",
-            "Espresso on M3 Max and rustane on M4 Max; ANEForge runs both",
-        ],
-        Test::Op(|site| Some(site.is(&["rsqrt"]) || follows_reduction(site.of(&["sqrt"])?, 3))),
-    ),
-    Rule::new(
-        "R-SLICE-INPUT",
-        [
-            "slice_by_index on an input, in a program with convs, may be rejected",
-            "use slice_by_size, or separate inputs",
-            "Espresso on M3 Max with macOS 15; ANEForge runs the op",
-        ],
-        Test::Op(|site| {
-            let x = site.of(&["slice_by_index"])?.op.arg("x")?;
-            Some(site.graph.has_conv && site.graph.maker(x).is_none() && !site.graph.is_baked(x))
-        }),
-    ),
+    )
+    .warning_on(&[3]),
+    SLICE_INPUT,
     Rule::new(
         "R-QUANT",
-        [
-            "constexpr_affine_dequantize and casts of uint8 may be rejected",
-            "fall back to fp16",
-            "Espresso on M3 Max with macOS 15; maderix/ANE runs the former on M2, M4 and M5",
-        ],
+        ["a cast of uint8 may be rejected", "use dequantize", "Espresso on M3 Max with macOS 15"],
         Test::Op(|site| {
-            let is_byte_cast =
-                || Some([site.of(&["cast"])?.ty("x")?.dtype, site.result()?.dtype].contains(&DType::UInt8));
-            Some(site.is(&["constexpr_affine_dequantize"]) || is_byte_cast()?)
+            Some([site.of(&["cast"])?.ty("x")?.dtype, site.result()?.dtype].contains(&DType::UInt8))
         }),
     ),
+    Rule::new(
+        "R-TILE",
+        [
+            "tile may be rejected, or make later programs fail",
+            "concat copies instead",
+            "qwen-ane on M5 Max and skyfallsin on M3 Max; AppleNeuralEngine.jl runs it on M1, M2 and M4",
+        ],
+        Test::Op(|site| Some(site.is(&["tile"]))),
+    )
+    .warning_on(&[3, 5]),
     Rule::new(
         "R-FAN-IN",
         [
@@ -160,7 +183,7 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| Some(runtime_conv_batch(site)? >= 64)),
     )
-    .warning_on(1..=4),
+    .warning_on(&[1, 2, 3, 4]),
 ];
 
 fn runtime_conv_batch(site: &Site) -> Option<usize> {
@@ -170,12 +193,4 @@ fn runtime_conv_batch(site: &Site) -> Option<usize> {
 
 fn is_reduction(site: Site) -> bool {
     site.op.kind.starts_with("reduce_")
-}
-
-/// Looks back through up to `steps` ops that scale or shift, as a norm's mean and epsilon do.
-fn follows_reduction(site: Site, steps: usize) -> bool {
-    site.sources().any(|source| {
-        is_reduction(source)
-            || (steps > 0 && source.is(&["add", "mul", "real_div"]) && follows_reduction(source, steps - 1))
-    })
 }

@@ -4,6 +4,7 @@ use anekit_mil::device::Layout;
 use anekit_mil::{DType, Function, TensorType, Type, ValueId};
 
 use super::site::Graph;
+use super::support::RANKINGS;
 use super::{ALL, MAX_PROGRAM_BYTES, MIN_SURFACE_BYTES, Rule, Test};
 
 const BY_NAME: &str =
@@ -75,9 +76,9 @@ pub const RULES: &[Rule] = &[
     Rule::new(
         "R-IO-DTYPE",
         [
-            "ports are fp16, fp32 with a cast, or uint8 that only feeds a dequantize",
+            "ports are fp16, fp32 with a cast, boolean inputs, uint16 indices, or uint8 that only feeds a dequantize",
             "convert the data on the host",
-            "maderix/ANE, Orion and ane-guide on M1 to M5",
+            "maderix/ANE, Orion and ane-guide on M1 to M5; mil-hwx-compiler for booleans, on M1 and M2",
         ],
         Test::Port(has_wrong_type),
     )
@@ -111,18 +112,33 @@ pub const RULES: &[Rule] = &[
     )
     .error_on(ALL),
     Rule::new(
-        "R-PROGRAM-SIZE",
-        [
-            "a program holds about 2 GB of weights at most",
-            "use fewer layers per program",
-            "ANEForge and Anemll",
-        ],
-        Test::Function(|function| {
-            let constants = function.values.iter().filter(|value| value.constant.is_some());
-            constants.filter_map(|value| value.ty.tensor()).map(bytes).sum::<usize>() > MAX_PROGRAM_BYTES
+        "R-UNREAD-INPUT",
+        ["an input that nothing reads does not compile", "remove it", "the M6 study on M6"],
+        Test::Port(|graph, port| {
+            let is_returned = graph.function.body.outputs.contains(&port);
+            graph.readers(port).is_empty() && !is_returned
         }),
     )
+    .error_on(&[6]),
+    Rule::new(
+        "R-PROGRAM-SIZE",
+        [
+            "a program holds under 4 GiB of weights",
+            "use fewer layers per program",
+            "oMLX on M3 Ultra, and qwen-ane on M5 Max",
+        ],
+        Test::Function(|function| weight_bytes(function) >= 4 << 30),
+    )
     .error_on(ALL),
+    Rule::new(
+        "R-PROGRAM-SIZE",
+        [
+            "more than 2 GB of weights may not compile",
+            "use fewer layers per program",
+            "ANEForge and Anemll; oMLX loads 3.75 GiB in many functions on M3 Ultra",
+        ],
+        Test::Function(|function| (MAX_PROGRAM_BYTES + 1..4 << 30).contains(&weight_bytes(function))),
+    ),
     unreadable(
         "R-LIVE-OUT",
         ["every returned name must be a live value", "return a value that the body makes", "Orion on M4 Max"],
@@ -165,6 +181,11 @@ fn bytes(ty: &TensorType) -> usize {
     ty.dtype.bytes(ty.count())
 }
 
+fn weight_bytes(function: &Function) -> usize {
+    let constants = function.values.iter().filter(|value| value.constant.is_some());
+    constants.filter_map(|value| value.ty.tensor()).map(bytes).sum()
+}
+
 fn is_unsorted(function: &Function, ports: &[ValueId]) -> bool {
     !ports.is_sorted_by_key(|&port| &function[port].name)
 }
@@ -180,6 +201,11 @@ fn has_wrong_type(graph: &Graph, port: ValueId) -> bool {
     let ty = &graph.function[port].ty;
     match ty.dims() {
         Some((DType::Fp16 | DType::Fp32, _)) => false,
+        Some((DType::Bool, _)) => graph.maker(port).is_some(),
+        Some((DType::UInt16, _)) => match graph.maker(port) {
+            Some(maker) => !graph.site(maker).is(RANKINGS),
+            None => graph.readers(port).iter().any(|op| op.kind != "gather"),
+        },
         Some((DType::UInt8, _)) => {
             graph.maker(port).is_some() || graph.readers(port).iter().any(|op| op.kind != "dequantize")
         }

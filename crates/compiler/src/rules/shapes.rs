@@ -1,11 +1,23 @@
 //! Limits on tensors, kernels and windows.
 
 use super::site::Site;
-use super::{ALL, LATEST, MAX_CHANNELS, MAX_EXTENT, Rule, Test};
+use super::{ALL, MAX_CHANNELS, MAX_DEPTH, MAX_EXTENT, MAX_POOL_WIDTH, Rule, Test};
 
 const TILE: &str = "split the tensor into tiles";
 const TURN: &str = "put the long side on the height";
 const CONVS: &[&str] = &["conv", "conv_transpose"];
+const SPLIT_SUM: &str = "split the summed axis, and add the parts";
+
+pub const SOFTMAX_LENGTH: Rule = Rule::new(
+    "R-SOFTMAX-POW2",
+    [
+        "a softmax whose axis is no power of two may not compile",
+        "pad the axis, and mask the padding",
+        "Espresso on M3 Max with macOS 15; maderix/ANE and ANEForge run other lengths on other chips",
+    ],
+    Test::Op(|site| Some(!axis_length(site.of(&["softmax"])?)?.is_power_of_two())),
+)
+.warning_on(&[3]);
 
 pub const RULES: &[Rule] = &[
     Rule::new(
@@ -17,14 +29,11 @@ pub const RULES: &[Rule] = &[
     Rule::new(
         "R-RANK",
         [
-            "conv needs 4 axes, and matmul and linear take at most 4",
+            "matmul and linear take at most 4 axes",
             "reshape the operands",
             "ane-guide and ANEForge on M1 and M5",
         ],
-        Test::Op(|site| match site.is(CONVS) {
-            true => Some(site.result()?.rank() < 4),
-            false => Some(site.of(&["matmul", "linear"])?.result()?.rank() > 4),
-        }),
+        Test::Op(|site| Some(site.of(&["matmul", "linear"])?.result()?.rank() > 4)),
     )
     .error_on(ALL),
     Rule::new(
@@ -38,13 +47,13 @@ pub const RULES: &[Rule] = &[
         ["height and width are at most 16384", TILE, "ane-guide on M1 and M2; the compiler's tables for M3"],
         Test::Tensor(|ty| ty.shape.iter().rev().take(2).any(|&extent| extent > MAX_EXTENT)),
     )
-    .only_on(1..=3),
+    .only_on(&[1, 2, 3]),
     Rule::new(
         "R-DIM",
-        ["height and width are at most 65536", TILE, "ane-guide on M5; the compiler's tables for M4"],
+        ["height and width are at most 65536", TILE, "ane-guide on M5; the M6 study on M4 and M6"],
         Test::Tensor(|ty| ty.shape.iter().rev().take(2).any(|&extent| extent > 65536)),
     )
-    .only_on(4..=LATEST),
+    .only_on(&[4, 5, 6]),
     Rule::new(
         "R-CHANNELS",
         ["channels and batch are at most 65536", TILE, "ane-guide on M1 and M2, and the compiler's tables"],
@@ -56,13 +65,13 @@ pub const RULES: &[Rule] = &[
         ["a kernel is at most 13 wide", TURN, "ane-guide on M1; ANEForge keeps to it up to M3"],
         Test::Op(|site| Some(kernel(site)?[1] > 13)),
     )
-    .only_on(1..=3),
+    .only_on(&[1, 2, 3]),
     Rule::new(
         "R-KERNEL-W",
-        ["a kernel is at most 15 wide", TURN, "ane-guide and ANEForge on M5"],
+        ["a kernel is at most 15 wide", TURN, "ane-guide and ANEForge on M5; the M6 study on M4 and M6"],
         Test::Op(|site| Some(kernel(site)?[1] > 15)),
     )
-    .only_on(4..=LATEST),
+    .only_on(&[4, 5, 6]),
     Rule::new(
         "R-KERNEL-H",
         [
@@ -72,10 +81,49 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| {
             let input = if site.is(&["conv"]) { *site.shape("x")?.get(2)? } else { usize::MAX };
-            Some(kernel(site)?[0] > input.min(29))
+            let is_planar = site.shape("x")?.len() == 4;
+            Some(is_planar && kernel(site)?[0] > input.min(29))
         }),
     )
-    .error_on(1..=1),
+    .error_on(&[1])
+    .warning_on(&[2, 3]),
+    Rule::new(
+        "R-KERNEL-H",
+        ["a kernel is at most 31 high", "split the kernel", "the M6 study on M4 and M6"],
+        Test::Op(|site| Some(kernel(site)?[0] > 31)),
+    )
+    .only_on(&[2, 3, 4, 5, 6]),
+    Rule::new(
+        "R-DEPTH",
+        ["a matmul sums at most 32768 terms", SPLIT_SUM, "the M6 study on M4 and M6"],
+        Test::Op(|site| Some(site.matrices()?[1] > MAX_DEPTH)),
+    )
+    .error_on(ALL),
+    Rule::new(
+        "R-DEPTH",
+        [
+            "a conv or linear that sums more than 32768 terms may not compile",
+            SPLIT_SUM,
+            "inferred from matmul; the M6 study runs deeper ones in int8 alone",
+        ],
+        Test::Op(|site| {
+            let weight = site.of(&["conv", "linear"])?.shape("weight")?;
+            Some(weight.iter().skip(1).product::<usize>() > MAX_DEPTH)
+        }),
+    ),
+    Rule::new(
+        "R-DEPTH",
+        [
+            "a matmul of 128 rows by a constant fails at 8192 terms",
+            SPLIT_SUM,
+            "mil-hwx-compiler on M1 and M2, where 32 and 256 rows pass",
+        ],
+        Test::Op(|site| {
+            let [rows, depth, _] = site.matrices()?;
+            Some(site.is_baked("y") && rows == 128 && depth >= 8192)
+        }),
+    )
+    .error_on(&[1, 2]),
     Rule::new(
         "R-GROUPS",
         ["`groups` must divide both channel counts", "choose a common divisor", "ane-guide on M1"],
@@ -89,61 +137,75 @@ pub const RULES: &[Rule] = &[
     Rule::new(
         "R-CONV3D",
         [
-            "a convolution in three dimensions never compiles",
+            "a convolution in three dimensions does not compile",
             "add up 2-D ones",
-            "ane-guide, for every target",
+            "ane-guide, for every target; the M6 study saw Core ML's planner allow it on M4",
         ],
         Test::Op(|site| Some(site.of(CONVS)?.result()?.rank() == 5)),
     )
-    .error_on(ALL),
+    .error_on(&[1, 2, 3]),
     Rule::new(
         "R-POOL",
         [
-            "a pooling window above 13 may not compile",
+            "a max pool is at most 8 wide, unless it takes the whole width",
+            "pool in stages",
+            "the M6 study on M4 and M6; ane-guide reports wider ones on M1",
+        ],
+        Test::Op(|site| {
+            let width = *site.of(&["max_pool"])?.numbers("kernel_sizes")?.last()? as usize;
+            Some(width > MAX_POOL_WIDTH && width != site.ty("x")?.width())
+        }),
+    )
+    .error_on(&[4, 5, 6]),
+    Rule::new(
+        "R-POOL",
+        [
+            "a pooling window above 14 may not compile",
             "pool in stages, or use a reduction for a whole plane",
-            "hollance/neural-engine; ane-guide gives both 29 and 128 for M1",
+            "hollance/neural-engine gives 13, and the M6 study compiles 14; ane-guide gives both 29 and 128 for M1",
         ],
         Test::Op(|site| {
             let sizes = site.of(&["avg_pool", "max_pool", "l2_pool"])?.numbers("kernel_sizes")?;
-            Some(sizes.iter().any(|&size| size > 13.0))
+            Some(sizes.iter().any(|&size| size > 14.0))
         }),
     ),
     Rule::new(
         "R-PAD",
-        ["pad covers height and width only", "concat a constant instead", "ane-guide, from the M1's tables"],
+        [
+            "pad covers height and width only",
+            "concat a constant instead",
+            "ane-guide, from the M1's tables; channels pass on M4 and M5",
+        ],
         Test::Op(|site| Some(site.of(&["pad"])?.numbers("pad")?.iter().rev().skip(4).any(|&pad| pad != 0.0))),
     )
-    .error_on(1..=1),
+    .error_on(&[1])
+    .warning_on(&[2, 3]),
     Rule::new(
         "R-PAD",
         [
-            "reflect and symmetric padding need an M2 or later",
+            "reflect and symmetric padding may need an M2 or later",
             "concat slices, or pad with a constant",
-            "ane-guide on M1",
+            "ane-guide on M1; AppleNeuralEngine.jl runs reflection there, and did not compare its values",
         ],
         Test::Op(|site| Some(matches!(site.of(&["pad"])?.text("mode")?, "reflect" | "symmetric"))),
     )
-    .only_on(1..=1),
+    .warning_on(&[1]),
     Rule::new(
         "R-ARG",
         ["argmin and argmax reduce at most 2048 elements", "do it on the host", "ane-guide on M1"],
         Test::Op(|site| Some(axis_length(site.of(&["reduce_argmax", "reduce_argmin"])?)? > 2048)),
     )
-    .error_on(1..=1),
-    Rule::new(
-        "R-SOFTMAX-POW2",
-        [
-            "a softmax whose axis is no power of two may not compile",
-            "pad the axis, and mask the padding",
-            "Espresso on M3 Max with macOS 15; maderix/ANE and ANEForge run other lengths",
-        ],
-        Test::Op(|site| Some(!axis_length(site.of(&["softmax"])?)?.is_power_of_two())),
-    ),
+    .error_on(&[1]),
+    SOFTMAX_LENGTH,
 ];
 
-/// A 2-D convolution kernel's height and width.
+/// A convolution kernel's height and width. One of a single axis lies along the width.
 fn kernel(site: &Site) -> Option<[usize; 2]> {
-    site.of(CONVS)?.shape("weight")?.get(2..)?.try_into().ok()
+    match *site.of(CONVS)?.shape("weight")? {
+        [_, _, width] => Some([1, width]),
+        [_, _, height, width] => Some([height, width]),
+        _ => None,
+    }
 }
 
 fn axis_length(site: Site) -> Option<usize> {

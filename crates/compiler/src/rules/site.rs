@@ -1,5 +1,6 @@
 //! An op and its neighbours, as the rules see them. Nothing here fails on a flexible or ill-typed program.
 
+use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::{Call, layout};
 use anekit_mil::{Function, Literal, Op, TensorType, ValueId};
 
@@ -65,6 +66,11 @@ impl<'a> Site<'a> {
         self.op.kind.starts_with("constexpr_")
     }
 
+    /// Whether an operand is there, and is fixed when the program is compiled.
+    pub fn is_baked(self, name: &str) -> bool {
+        self.op.arg(name).is_some_and(|value| self.graph.is_baked(value))
+    }
+
     pub fn has(self, name: &str) -> bool {
         self.op.arg(name).is_some()
     }
@@ -121,6 +127,12 @@ impl<'a> Site<'a> {
     pub fn readers(self) -> impl Iterator<Item = Self> {
         let readers = self.op.results.iter().flat_map(move |&result| self.graph.readers(result));
         readers.map(move |op| self.graph.site(op))
+    }
+
+    /// The rows, the summed terms and the columns of a matmul.
+    pub fn matrices(self) -> Option<[usize; 3]> {
+        let product = Matmul::of(&self.of(&["matmul"])?.call()?).ok()?;
+        Some([product.rows, product.depth, product.columns])
     }
 
     /// The op with its operands, if their types are fixed and fit it.

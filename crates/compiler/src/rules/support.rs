@@ -25,10 +25,20 @@ const EVERY_CHIP: &str = "\
     resize resize_bilinear resize_nearest_neighbor upsample_bilinear upsample_nearest_neighbor \
     cast identity";
 const SAMPLING: &[&str] = &["affine", "resample"];
-const TRIGONOMETRY: &[&str] = &["sin", "cos"];
+const WAVES: &[&str] = &["sin", "cos"];
+/// The ops that give indices, which the engine has as uint16.
+pub const RANKINGS: &[&str] = &["topk", "reduce_argmax", "reduce_argmin"];
+const DISPUTED: &[&str] = &["logical_and", "gather", "reduce_argmax", "reduce_argmin"];
 const STATE: &[&str] = &["read_state", "write_state", "coreml_update_state"];
 const DOUBTED: &[&str] = &["constexpr_cast", "range_1d", "non_maximum_suppression"];
 const ON_HOST: &str = "drop --as-is, to have it rewritten or kept on the host";
+
+pub const TRIGONOMETRY: Rule = Rule::new(
+    "R-TRIG",
+    ["sin and cos need an M3 or later", "pass a table in", "ane-guide and ANEForge on M1 and M2"],
+    Test::Op(|site| Some(site.is(WAVES))),
+)
+.only_on(&[1, 2]);
 
 pub const RULES: &[Rule] = &[
     Rule::new(
@@ -46,7 +56,7 @@ pub const RULES: &[Rule] = &[
         ["no chip has this op", ON_HOST, "ANEForge's sweep of 166 ops on M5, and ane-guide"],
         Test::Op(|site| {
             let has_own_rule =
-                [SAMPLING, TRIGONOMETRY, STATE, DOUBTED, &["topk"]].iter().any(|kinds| site.is(kinds));
+                [SAMPLING, WAVES, STATE, DOUBTED, DISPUTED, RANKINGS].iter().any(|kinds| site.is(kinds));
             Some(!has_own_rule && !EVERY_CHIP.split(' ').any(|kind| kind == site.op.kind))
         }),
     )
@@ -56,7 +66,7 @@ pub const RULES: &[Rule] = &[
         ["affine, resample and range_1d need an M2 or later", ON_HOST, "ane-guide on M1"],
         Test::Op(|site| Some(site.is(SAMPLING) || site.is(&["range_1d"]))),
     )
-    .only_on(1..=1),
+    .only_on(&[1]),
     Rule::new(
         "R-OP",
         [
@@ -67,6 +77,39 @@ pub const RULES: &[Rule] = &[
         Test::Op(|site| Some(site.is(DOUBTED))),
     ),
     Rule::new(
+        "R-OP",
+        [
+            "logical_and, gather, argmax and argmin may not compile",
+            ON_HOST,
+            "ANEForge's sweep on M5; AppleNeuralEngine.jl runs them on earlier chips",
+        ],
+        Test::Op(|site| Some(site.is(DISPUTED))),
+    )
+    .warning_on(&[5, 6]),
+    Rule::new(
+        "R-OP",
+        ["a gather among more than 2048 rows may not be right", ON_HOST, "AppleNeuralEngine.jl on M2 Max"],
+        Test::Op(|site| {
+            let shape = site.of(&["gather"])?.shape("x")?;
+            let axis =
+                anekit_mil::shape::axis(site.number("axis").unwrap_or(0.0) as i64, shape.len()).ok()?;
+            Some(shape[axis] > 2048)
+        }),
+    ),
+    Rule::new(
+        "R-DTYPE",
+        [
+            "a cast to fp32 is only for an output",
+            "keep the value in fp16",
+            "AppleNeuralEngine.jl on M1, M2 and M4",
+        ],
+        Test::Op(|site| {
+            let is_widened = site.of(&["cast"])?.result()?.dtype == DType::Fp32;
+            Some(is_widened && site.readers().next().is_some())
+        }),
+    )
+    .error_on(ALL),
+    Rule::new(
         "R-DTYPE",
         [
             "all arithmetic is fp16",
@@ -76,12 +119,7 @@ pub const RULES: &[Rule] = &[
         Test::Op(has_wide_arithmetic),
     )
     .error_on(ALL),
-    Rule::new(
-        "R-TRIG",
-        ["sin and cos need an M3 or later", "pass a table in", "ane-guide and ANEForge on M1 and M2"],
-        Test::Op(|site| Some(site.is(TRIGONOMETRY))),
-    )
-    .only_on(1..=2),
+    TRIGONOMETRY,
     Rule::new(
         "R-TOPK",
         [
@@ -95,13 +133,17 @@ pub const RULES: &[Rule] = &[
             Some(site.is(&["topk", "argsort"]) || (is_slice && (is_computed("begin") || is_computed("end"))))
         }),
     )
-    .only_on(1..=1),
+    .only_on(&[1]),
     Rule::new(
         "R-TOPK",
-        ["top-k fails for a k of 3 or 4", "ask for 5, and slice", "ANEForge on M5"],
+        [
+            "top-k fails for a k of 3 or 4",
+            "ask for 5, and slice",
+            "ANEForge on M5; the M6 study on M4, and not on M6",
+        ],
         Test::Op(|site| Some([3.0, 4.0].contains(&site.of(&["topk"])?.number("k")?))),
     )
-    .error_on(ALL),
+    .only_on(&[1, 2, 3, 4, 5]),
 ];
 
 fn has_wide_arithmetic(site: &Site) -> Option<bool> {
@@ -111,6 +153,7 @@ fn has_wide_arithmetic(site: &Site) -> Option<bool> {
     let result = dtype(*site.op.results.first()?)?;
     Some(match result {
         _ if site.is_weight() => false,
+        DType::UInt16 => !site.is(RANKINGS),
         DType::Fp32 => !site.is(&["cast"]),
         DType::Bool if !site.is(&["cast"]) => is_wide(dtype(site.op.arg("x")?)?),
         _ => is_wide(result),

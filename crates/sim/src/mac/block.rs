@@ -13,7 +13,7 @@ use half::slice::HalfFloatSliceExt;
 #[cfg(target_arch = "x86_64")]
 use super::lanes::{Avx2, Avx512};
 use super::lanes::{Lanes, Portable};
-use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, exponent};
+use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, exponent, factor, in_steps};
 
 /// The most rows and columns in a block, and the depth taken at once: its operands stay in cache.
 pub const SIDE: usize = 128;
@@ -42,6 +42,8 @@ const THRESHOLDS: [f64; 32] = {
 pub struct Block<'a> {
     /// Whole rows of the left operand.
     pub left: &'a [f16],
+    /// What each row's sums start from. Empty for none.
+    pub biases: &'a [f16],
     pub depth: usize,
     pub columns: usize,
     /// Fills in the block's part of one row of the right operand.
@@ -124,6 +126,10 @@ struct Right<const COLUMNS: usize> {
 fn sums<const ROWS: usize, const COLUMNS: usize>(lanes: impl Lanes<COLUMNS>, block: &Block) -> Vec<f16> {
     let (rows, panels) = (block.left.len() / block.depth, block.columns.div_ceil(COLUMNS));
     let mut sums = vec![[[ORIGIN; COLUMNS]; ROWS]; rows.div_ceil(ROWS) * panels];
+    for (row, &bias) in block.biases.iter().enumerate() {
+        let start = with_ceiling(ORIGIN + in_steps(factor(bias)));
+        sums[row / ROWS * panels..][..panels].iter_mut().for_each(|sums| sums[row % ROWS].fill(start));
+    }
     let mut left =
         Left { values: [[0.0; SIDE]; ROWS], bits: [[0; SIDE]; ROWS], lowest: [0; SIDE], total: 0.0 };
     let mut rights = vec![Right { values: [[0.0; COLUMNS]; SIDE], lowest: [0; SIDE], largest: 0.0 }; panels];
@@ -137,7 +143,7 @@ fn sums<const ROWS: usize, const COLUMNS: usize>(lanes: impl Lanes<COLUMNS>, blo
         for (rows, sums) in block.left.chunks(ROWS * block.depth).zip(sums.chunks_exact_mut(panels)) {
             left.load(lanes, rows, block.depth, stretch.clone());
             for (right, sums) in rights.iter().zip(sums) {
-                // An infinite operand gives an infinite or NaN bound, and so the careful loop.
+                // An operand that is not finite gives an infinite or NaN bound, and so the careful loop.
                 let room = 0.99 * SUM_CEILING - f64::from(left.total * right.largest);
                 match sums.as_flattened().iter().fold(true, |safe, sum| safe & ((sum - ORIGIN).abs() < room))
                 {
@@ -200,7 +206,13 @@ impl<const ROWS: usize> Left<ROWS> {
             }
             totals[index] = total;
         }
-        self.total = totals.iter().map(|total| total.iter().sum()).fold(0.0, f32::max);
+        let sum = |total: &[f32; LANES]| total.iter().sum::<f32>().min(f32::INFINITY);
+        self.total = totals.iter().map(sum).fold(0.0, f32::max);
+        if self.total.is_infinite() {
+            for (values, bits) in self.values.iter_mut().zip(&self.bits) {
+                values.iter_mut().zip(bits).for_each(|(value, &bits)| *value = factor(f16::from_bits(bits)));
+            }
+        }
     }
 }
 
@@ -223,6 +235,9 @@ fn load_right<const COLUMNS: usize>(
         for (right, (bits, exponents)) in rights.iter_mut().zip(parts) {
             for (value, float) in right.values[at].iter_mut().zip(lanes.widen(bits)) {
                 *value = f64::from(float) * NUDGE;
+            }
+            if bits.iter().fold(false, |any, bits| any | (bits & 0x7C00 == 0x7C00)) {
+                right.values[at] = bits.map(|bits| factor(f16::from_bits(bits)) * NUDGE);
             }
             right.lowest[at] = exponents.iter().fold(i16::MAX, |lowest, &exponent| lowest.min(exponent));
         }
@@ -279,7 +294,13 @@ fn add<const ROWS: usize, const COLUMNS: usize>(
     }
 }
 
-/// Adds any products. A sum that reaches the ceiling becomes infinite and stays so.
+/// A sum that reaches the ceiling becomes infinite.
+#[inline(always)]
+fn with_ceiling(sum: f64) -> f64 {
+    if (sum - ORIGIN).abs() < SUM_CEILING { sum } else { (sum - ORIGIN) * f64::INFINITY }
+}
+
+/// Adds any products. An infinite sum stays so, as every product is finite.
 #[inline(always)]
 fn add_with_ceiling<const ROWS: usize, const COLUMNS: usize>(
     sums: &mut Sums<ROWS, COLUMNS>,
@@ -292,11 +313,7 @@ fn add_with_ceiling<const ROWS: usize, const COLUMNS: usize>(
         for at in 0..depth.min(SIDE) {
             let (x, least) = (left.values[row][at], threshold(left, row, at));
             for (sum, &y) in sums.iter_mut().zip(&right.values[at]) {
-                let product = x * y;
-                let counts = (y.abs() >= least) & !product.is_nan() & sum.is_finite();
-                let next = *sum + if counts { product } else { 0.0 };
-                *sum =
-                    if (next - ORIGIN).abs() < SUM_CEILING { next } else { (next - ORIGIN) * f64::INFINITY };
+                *sum = with_ceiling(*sum + if y.abs() >= least { x * y } else { 0.0 });
             }
         }
         *target = sums;

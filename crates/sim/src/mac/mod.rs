@@ -1,7 +1,7 @@
 //! The engine's multiply-accumulate path (N-MAC), bit for bit.
 //!
-//! `dot`, in the tests below, is the model, which reproduces the matmul and convolution errors that
-//! sbryngelson/ANEForge measured on M1 to M5. [`Batch::multiply`] gives the same bits quickly.
+//! [`dot`] is the model. It reproduces the matmul and convolution errors that sbryngelson/ANEForge measured on M1 to
+//! M5, and the sums that 751K probed on an M4 and an M6. [`Batch::multiply`] gives the same bits quickly.
 
 mod block;
 mod lanes;
@@ -14,6 +14,37 @@ use block::{Block, Kernel, SIDE};
 
 /// A product vanishes if its operands' exponents add up to less than this.
 const LOWEST_EXPONENT_SUM: i32 = -16;
+
+/// Sums count in steps of 2^-16.
+const STEPS_PER_UNIT: f64 = 65536.0;
+
+/// An operand as the multipliers read it. They know no infinity: its bits mean 65536, and those of a NaN more.
+fn factor(half: f16) -> f64 {
+    if half.is_finite() {
+        return half.to_f64();
+    }
+    let magnitude = f64::from(1024 + (half.to_bits() & 0x3FF)) * 64.0;
+    if half.is_sign_negative() { -magnitude } else { magnitude }
+}
+
+/// A term as the accumulator takes it.
+fn in_steps(term: f64) -> f64 {
+    (term * STEPS_PER_UNIT).round() / STEPS_PER_UNIT
+}
+
+/// One sum of products, which starts from a bias. Once it reaches `ceiling` it stays infinite.
+pub fn dot(bias: f16, left: &[f16], right: &[f16], ceiling: f64) -> f16 {
+    let counted =
+        left.iter().zip(right).filter(|(x, y)| exponent(**x) + exponent(**y) >= LOWEST_EXPONENT_SUM);
+    let mut sum = 0.0;
+    for term in std::iter::once(factor(bias)).chain(counted.map(|(&x, &y)| factor(x) * factor(y))) {
+        sum += in_steps(term);
+        if sum.abs() >= ceiling {
+            return round_ties_away(sum * f64::INFINITY);
+        }
+    }
+    round_ties_away(sum)
+}
 
 /// The unbiased exponent; -14 for a subnormal.
 #[inline(always)]
@@ -38,7 +69,9 @@ pub fn round_ties_away(value: f64) -> f16 {
 
 /// Products of `[rows, depth]` matrices with `[depth, columns]` ones.
 #[derive(Clone, Copy)]
-pub struct Batch {
+pub struct Batch<'a> {
+    /// What each row's sums start from, repeating as the left matrices do. Empty for none.
+    pub biases: &'a [f16],
     pub count: usize,
     pub rows: usize,
     pub depth: usize,
@@ -48,7 +81,7 @@ pub struct Batch {
 /// Given a product's index, a row of its right matrix and a first column, fills in that row from there on.
 pub type Rows<'a> = &'a (dyn Fn(usize, usize, usize, &mut [f16]) + Sync);
 
-impl Batch {
+impl Batch<'_> {
     /// All the products, one after another. If `left` holds fewer matrices than `right`, they repeat.
     pub fn multiply(self, threads: &Threads, left: &[f16], right: &[f16]) -> Vec<f16> {
         // Padding lanes and empty cache slots are equal columns at the end, so only the first is computed.
@@ -70,15 +103,20 @@ impl Batch {
 
     /// Computes the first `distinct` columns, and repeats the last of them.
     fn run(self, kernel: Kernel, threads: &Threads, left: &[f16], right: Rows, distinct: usize) -> Vec<f16> {
-        let Self { count, rows, depth, columns } = self;
+        let Self { biases, count, rows, depth, columns } = self;
         let (down, across) = (rows.div_ceil(SIDE), distinct.div_ceil(SIDE));
         let mut blocks = vec![Vec::new(); count * down * across];
         let width = |block: usize| SIDE.min(distinct - block % across * SIDE);
         threads.for_chunks(&mut blocks, 1, |block, sums| {
             let (index, first_row) = (block / across / down, block / across % down * SIDE);
             let matrix = &left[index * rows * depth % left.len()..][..rows * depth];
+            let height = SIDE.min(rows - first_row);
             sums[0] = kernel.sums(&Block {
-                left: &matrix[first_row * depth..rows.min(first_row + SIDE) * depth],
+                left: &matrix[first_row * depth..][..height * depth],
+                biases: match biases.len() {
+                    0 => &[],
+                    all => &biases[index * rows % all + first_row..][..height],
+                },
                 depth,
                 columns: width(block),
                 right: &|row, target| right(index, row, block % across * SIDE, target),
@@ -105,25 +143,6 @@ mod tests {
 
     use super::*;
 
-    /// Sums count in steps of 2^-16.
-    const STEPS_PER_UNIT: f64 = 65536.0;
-
-    /// One sum of products. In which order partial sums overflow is unmeasured; this goes from first to last.
-    fn dot(left: &[f16], right: &[f16]) -> f16 {
-        let mut steps = 0.0;
-        for (&x, &y) in
-            left.iter().zip(right).filter(|(x, y)| exponent(**x) + exponent(**y) >= LOWEST_EXPONENT_SUM)
-        {
-            let product = (x.to_f64() * y.to_f64() * STEPS_PER_UNIT).round();
-            // Infinity times zero is zero (N-INVALID).
-            steps += if product.is_nan() { 0.0 } else { product };
-            if steps.abs() >= SUM_CEILING * STEPS_PER_UNIT {
-                return if steps > 0.0 { f16::INFINITY } else { f16::NEG_INFINITY };
-            }
-        }
-        round_ties_away(steps / STEPS_PER_UNIT)
-    }
-
     #[test]
     fn every_kernel_gives_the_bits_of_the_model() {
         let (threads, mut random) = (Threads::new(2), rand_chacha::ChaCha8Rng::seed_from_u64(0));
@@ -142,7 +161,7 @@ mod tests {
                         .collect();
                     match random.random_range(0..12) {
                         0 => row[depth / 2..].fill(0),
-                        1 => row[depth / 3] = 0x7C00,
+                        1 => row[depth / 3] = [0x7C00, 0xFE01][case % 2],
                         2 => rows.extend(rows.last().cloned()),
                         _ => {}
                     }
@@ -153,8 +172,14 @@ mod tests {
                 rows
             };
             let (left, right) = (matrix(), matrix());
-            let expected: Vec<_> = left.iter().flat_map(|x| right.iter().map(|y| dot(x, y))).collect();
-            let batch = Batch { count: 1, rows: left.len(), depth, columns: right.len() };
+            let biases: Vec<_> = left.iter().map(|_| f16::from_bits(random.random())).collect();
+            let biases = if case % 4 < 2 { &biases[..] } else { &[] };
+            let sums = |(row, x): (usize, &Vec<f16>)| {
+                let bias = biases.get(row).copied().unwrap_or_default();
+                right.iter().map(|y| dot(bias, x, y, SUM_CEILING)).collect::<Vec<_>>()
+            };
+            let expected: Vec<_> = left.iter().enumerate().flat_map(sums).collect();
+            let batch = Batch { biases, count: 1, rows: left.len(), depth, columns: right.len() };
             let turned = Tensor::new([right.len(), depth], right.concat()).transpose();
             let actual = batch.multiply(&threads, &left.concat(), turned.as_slice().unwrap());
             assert_eq!(actual.reinterpret_cast(), expected.reinterpret_cast(), "case {case}");

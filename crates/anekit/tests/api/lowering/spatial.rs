@@ -16,8 +16,16 @@ impl Case {
     fn convolution(&mut self, shape: &[usize]) -> Result<Step> {
         let (axes, channels) = (shape.len() - 2, shape[1]);
         let (groups, is_transposed) = (self.pick(&[1, 1, channels]), self.pick(&[false, false, true]));
-        let (outputs, sizes) = (groups * self.pick(&[1, 2, 3]), self.each(axes, &[1, 2, 3, 3, 4, 16, 31]));
-        let (strides, dilations) = (self.each(axes, &[1, 1, 2, 3, 4]), self.each(axes, &[1, 1, 1, 2]));
+        let (outputs, sizes) =
+            (groups * self.pick(&[1, 2, 3]), self.each(axes, &[1, 2, 3, 3, 4, 11, 16, 31]));
+        let (strides, dilations) =
+            (self.each(axes, &[1, 1, 2, 3, 4, 9]), self.each(axes, &[1, 1, 1, 1, 2, 9]));
+        // A transposed convolution's result grows with its reach.
+        let dilations = if is_transposed {
+            dilations.iter().map(|&dilation| dilation.min(2)).collect()
+        } else {
+            dilations
+        };
         let margins = |axis: usize| {
             let reach = (sizes[axis] - 1) * dilations[axis];
             if is_transposed { [reach / 2, reach / 3] } else { [reach / 2, reach - reach / 2] }
@@ -39,11 +47,11 @@ impl Case {
 
     fn pooling(&mut self, shape: &[usize]) -> Step {
         let sizes: Vec<_> =
-            shape[2..].iter().map(|&extent| self.pick(&[2, 3, 15, extent]).min(extent)).collect();
+            shape[2..].iter().map(|&extent| self.pick(&[1, 2, 3, 9, 15, extent]).min(extent)).collect();
         let pad: Vec<_> = sizes.iter().flat_map(|&size| [self.pick(&[0, 0, size / 2]); 2]).collect();
         let mut arguments = vec![
             ("kernel_sizes", integers(&sizes)),
-            ("strides", integers(&self.each(sizes.len(), &[1, 2, 3]))),
+            ("strides", integers(&self.each(sizes.len(), &[1, 2, 3, 4]))),
             ("pad_type", "custom".into()),
             ("pad", integers(&pad)),
             ("ceil_mode", self.pick(&[true, false]).into()),
@@ -97,7 +105,7 @@ impl Case {
                     .collect();
                 ("pad", vec![("pad", pad.into()), ("mode", mode.into()), ("constant_val", 0.5.into())])
             }
-            6 => ("tile", vec![("reps", on_axis(2, 1).into())]),
+            6 => ("tile", vec![("reps", on_axis(self.pick(&[2, 11]), 1).into())]),
             7 => (
                 "gather",
                 vec![("indices", self.each(3, &[0, extent / 2, -1]).into()), ("axis", (axis as i32).into())],
@@ -105,8 +113,9 @@ impl Case {
             _ if self.pick(&[true, false]) => {
                 let begin: Vec<_> = shape.iter().map(|&extent| self.pick(&[0, extent / 3])).collect();
                 let end: Vec<_> = shape.iter().map(|&extent| self.pick(&[extent, extent / 2 + 1])).collect();
-                let update = self
-                    .operand(&end.iter().zip(&begin).map(|(end, begin)| end - begin).collect::<Vec<_>>())?;
+                let size: Vec<_> = end.iter().zip(&begin).map(|(end, begin)| end - begin).collect();
+                // A constant in place of everything would leave the engine nothing to do.
+                let update = if size == shape { self.input(&size)? } else { self.operand(&size)? };
                 (
                     "slice_update",
                     vec![("update", update.into()), ("begin", integers(&begin)), ("end", integers(&end))],
@@ -136,7 +145,7 @@ impl Case {
             3 | 4 if is_image => self.pooling(&shape),
             5 if is_image => {
                 let factors = ["scale_factor_height", "scale_factor_width"]
-                    .map(|name| (name, self.pick(&[1.0, 1.5, 2.0]).into()));
+                    .map(|name| (name, self.pick(&[1.0, 1.5, 2.0, 2.0, 5.0]).into()));
                 (self.pick(&["upsample_bilinear", "upsample_nearest_neighbor"]), factors.into())
             }
             6 => {
@@ -158,9 +167,11 @@ impl Case {
                 let y = self.operand(&smaller)?;
                 let kind = self.pick(&["greater", "greater_equal", "less", "less_equal"]);
                 let condition = self.graph.op(kind, [("x", x.into()), ("y", y.into())])?;
-                return self
-                    .graph
-                    .op("select", [("cond", condition.into()), ("a", x.into()), ("b", y.into())]);
+                let b = if self.pick(&[true, false]) { y.into() } else { self.pick(&[0.0, -0.5]).into() };
+                // Both sides meet where the condition turns, or else rounding could turn it too.
+                let a = self.graph.op("sub", [("x", x.into()), ("y", y.into())])?;
+                let a = self.graph.op("add", [("x", a.into()), ("y", Operand::clone(&b))])?;
+                return self.graph.op("select", [("cond", condition.into()), ("a", a.into()), ("b", b)]);
             }
             9 if rank >= 2 && shape[rank - 1] <= 64 => {
                 let mut other: Vec<_> =
@@ -198,6 +209,12 @@ fn compare(seed: u64) -> Result<()> {
         x = case.extend_spatial(x)?;
     }
     case.graph.output("y", x)?;
-    assert_agrees(&case.graph, &case.batch(), CHIPS[seed as usize % 5], BOUND, &format!("seed {seed}"));
+    assert_agrees(
+        &case.graph,
+        &case.batch(),
+        CHIPS[seed as usize % CHIPS.len()],
+        BOUND,
+        &format!("seed {seed}"),
+    );
     Ok(())
 }
