@@ -1,7 +1,9 @@
 //! Random graphs: what lowering emits, run on `sim`, against the portable graph on `cpu`.
 
 mod calibrated;
+mod files;
 mod forms;
+mod functions;
 mod spatial;
 
 use anekit::{DType, Graph, Model, Result, Tensor, TrainOptions, Trainer, Value};
@@ -17,7 +19,7 @@ fn sim(chip: &str) -> anekit::Options {
     crate::sim(chip).threads(1)
 }
 
-const CHIPS: [&str; 5] = ["m1", "m2", "m3", "m4", "m5"];
+const CHIPS: [&str; 6] = ["m1", "m2", "m3", "m4", "m5", "m6"];
 /// The worst error allowed in any element, as a share of the output's largest magnitude or of 1 if that is larger.
 const BOUND: f32 = 0.02;
 
@@ -26,6 +28,8 @@ fn integers(numbers: &[usize]) -> anekit::Operand {
 }
 
 /// Runs a graph as one program of the engine's, with nothing on the host, and compares it with `cpu`.
+///
+/// A form that is refused, or that the table of witnesses lacks, would have left its op on the host.
 fn assert_agrees(graph: &Graph, inputs: &[(&str, Tensor)], chip: &str, bound: f32, case: &str) {
     let context = || format!("{case} on {chip}:\n{}", graph.to_mil());
     let expected = Model::from_graph(graph, &cpu()).unwrap().run(inputs).unwrap();
@@ -33,6 +37,8 @@ fn assert_agrees(graph: &Graph, inputs: &[(&str, Tensor)], chip: &str, bound: f3
         Model::from_graph(graph, &sim(chip)).unwrap_or_else(|error| panic!("{error}: {}", context()));
     let entry = model.plan().unwrap().entries[0].clone();
     assert!(entry.dispatches == 1 && entry.host_ops.is_empty(), "{entry:?}: {}", context());
+    let check = anekit::check_graph(graph, &[], &sim(chip)).unwrap();
+    assert!(check.findings.iter().all(|finding| finding.rule != "UNWITNESSED"), "{check}: {}", context());
     for ((name, actual), (_, expected)) in model.run(inputs).unwrap().iter().zip(expected.iter()) {
         assert_eq!((actual.shape(), actual.dtype()), (expected.shape(), expected.dtype()), "{}", context());
         let (actual, expected) = (actual.to_f32(), expected.to_f32());
@@ -192,7 +198,13 @@ fn sim_stays_close_to_cpu() -> Result<()> {
         let (mut case, values) = Case::chain(seed)?;
         case.graph.output("middle", values[3])?;
         case.graph.output("last", values[6])?;
-        assert_agrees(&case.graph, &case.batch(), CHIPS[seed as usize % 5], BOUND, &format!("seed {seed}"));
+        assert_agrees(
+            &case.graph,
+            &case.batch(),
+            CHIPS[seed as usize % CHIPS.len()],
+            BOUND,
+            &format!("seed {seed}"),
+        );
     }
     Ok(())
 }
