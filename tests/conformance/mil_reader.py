@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 DECLARATION = r"(?:tensor<(\w+), *(\[[^\]]*\])>|(\w+)) +(\w+)"
 BLOB = r'BLOBFILE\(path *= *string\("@model_path/([^"]+)"\), *offset *= *uint64\((\d+)\)'
@@ -15,7 +15,8 @@ class Value:
     # `input`, `const`, `blob` or the name of an op.
     op: str
     # An op's operands by name; a constant's content; a blob's file and offset.
-    content: object = None
+    # It is left out of `repr`, which would follow every path through the graph.
+    content: object = field(default=None, repr=False)
 
 
 @dataclass

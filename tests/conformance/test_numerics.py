@@ -13,6 +13,8 @@ from mil_writer import Program, Weight, tensor_type
 
 # No known arithmetic reproduces these two.
 UNMODELLED = {"N-CONV-M5", "N-REDUCE"}
+# These were decoded, not run. Apple's tables and an M6's outputs give other values, which are tested below.
+OVERRULED = {"gelu-zero", "silu-zero"}
 PROBES = json.loads(shared("reference/numerics.json").read_text())["probes"]
 PARTS = {"all": None, "first 256 rows": 256, "first batch item": 1}
 
@@ -57,9 +59,10 @@ def mil_attributes(probe, shape):
     return attributes
 
 
-@pytest.mark.parametrize(
-    "probe", [probe for probe in PROBES if probe["rule"] not in UNMODELLED], ids=lambda probe: probe["id"]
-)
+MODELLED = [probe for probe in PROBES if probe["rule"] not in UNMODELLED and probe["id"] not in OVERRULED]
+
+
+@pytest.mark.parametrize("probe", MODELLED, ids=lambda probe: probe["id"])
 def test_probe(probe, tmp_path, figure):
     expected, settings = probe["expected"], probe.get("attrs", {})
     generator = np.random.default_rng(probe["inputs"].get("seed"))
@@ -87,11 +90,8 @@ def test_probe(probe, tmp_path, figure):
         assert np.isfinite(actual).all() == expected["all_finite"]
     else:
         values = np.array([float(value) for value in expected["values"]], np.float16)
-        if "abs_tol" in expected:
-            np.testing.assert_allclose(actual.ravel().astype(float), values, rtol=0, atol=expected["abs_tol"])
-        else:
-            # Bits, so that the sign of zero counts.
-            assert actual.tobytes() == values.tobytes(), f"{actual} is not {values}"
+        # Bits, so that the sign of zero counts.
+        assert actual.tobytes() == values.tobytes(), f"{actual} is not {values}"
 
 
 def table(name):
@@ -172,6 +172,18 @@ def test_worst_error_is_that_of_an_m6(function, tmp_path, figure):
     worst = np.abs(actual - exact(torch.tensor(x, dtype=torch.float64)).numpy()).max()
     figure(f"{worst:.4g}, where the chip has {row['worst_abs']}")
     assert worst == pytest.approx(float(row["worst_abs"]), rel=0.02)
+    # The study gives one output too, to three digits.
+    (sample,) = actual[x == np.float16(row["worst_ulp_at"])]
+    assert float(f"{float(sample):.3g}") == float(row["device_output_there"])
+
+
+@pytest.mark.parametrize(("function", "first", "last"), [("sigmoid", -8, 8), ("gelu", -4, 4), ("silu", -8, 8)])
+def test_knots_are_apples(function, first, last, tmp_path):
+    (row,) = [row for row in table("activation-tables.tsv") if row["function"] == function]
+    knots = from_bits(row["first_43_fp16_words_hex_rest_are_zero"])[4:36]
+    x = np.linspace(first, last, 32, endpoint=False).astype(np.float16)
+    op, arguments, _ = MEASURED[function]
+    np.testing.assert_array_equal(simulate(op, {"x": x} | arguments, x.shape, tmp_path, "m1"), knots)
 
 
 def test_division_errs_as_the_reciprocal_table_does(tmp_path):

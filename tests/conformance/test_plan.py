@@ -25,6 +25,11 @@ def is_broadcast(x, y):
     return y.shape in (x.shape, [], [1, channels, 1, 1], [1, 1, 1, width], [1, 1, height, width])
 
 
+def is_outer_product(x, y):
+    """A column times a row in each channel, as qwen-ane runs it."""
+    return x.shape[:2] == y.shape[:2] and x.shape[3] == y.shape[2] == 1
+
+
 def is_reduction(x, axes, keep_dims):
     return axes.content in ([1], [3], [-1]) and keep_dims.content is True
 
@@ -49,7 +54,7 @@ PROVEN = {
     "conv": is_plain_conv,
     "matmul": lambda x, y, transpose_x, transpose_y: is_computed(x) and is_computed(y),
     "add": is_broadcast,
-    "mul": is_broadcast,
+    "mul": lambda x, y: is_broadcast(x, y) or is_outer_product(x, y),
     "sub": lambda x, y: y.shape in (x.shape, [1, 1, *x.shape[2:]], [*x.shape[:3], 1]),
     "softmax": lambda x, axis: axis.content in (3, -1) and x.shape[3].bit_count() == 1,
     "reduce_sum": is_reduction,

@@ -2,6 +2,8 @@
 //!
 //! A sample is an op's arguments, as `name=value` between spaces; `data/README.md` lists the values.
 
+use std::collections::HashMap;
+
 use anekit_mil::device::Source;
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{Arg, Builder, DType, Function, Result, Tensor, TensorType, ValueId, args, f16, invalid};
@@ -29,7 +31,7 @@ pub struct Samples {
     pub function: Function,
     pub source: Source,
     /// By the names of the ports.
-    pub inputs: Vec<(String, Tensor)>,
+    pub inputs: HashMap<String, Tensor>,
     /// The name of the output that shows each row.
     pub outputs: Vec<String>,
 }
@@ -37,7 +39,7 @@ pub struct Samples {
 impl Samples {
     /// `chip` decides how int8 weights are spelt, in a sample that does not say.
     pub fn new(rows: &[&Row], chip: Chip) -> Result<Self> {
-        let mut writer = Writer { builder: Builder::new("main"), inputs: Vec::new(), drawn: 0, chip };
+        let mut writer = Writer { builder: Builder::new("main"), inputs: HashMap::new(), drawn: 0, chip };
         let outputs = rows.iter().map(|row| writer.sample(row)).collect::<Result<_>>()?;
         let function = finished(writer.builder.function());
         Ok(Self { source: planner::source(function.clone()), function, inputs: writer.inputs, outputs })
@@ -46,7 +48,7 @@ impl Samples {
 
 struct Writer {
     builder: Builder,
-    inputs: Vec<(String, Tensor)>,
+    inputs: HashMap<String, Tensor>,
     /// How many numbers have been made up.
     drawn: usize,
     chip: Chip,
@@ -152,7 +154,7 @@ impl Writer {
         let name = format!("in_{:03}", self.inputs.len());
         let numbers = self.numbers(shape, map);
         let input = self.builder.input(&name, numbers.ty().clone())?;
-        self.inputs.push((name, numbers));
+        self.inputs.insert(name, numbers);
         Ok(input)
     }
 
@@ -162,7 +164,9 @@ impl Writer {
         self.drawn += shape.iter().product::<usize>();
         let number = |place: usize| {
             let wave = ((place * place % 10_007) as f32).sin();
-            f16::from_f32(map((0.25 + 1.75 * wave.abs()).copysign(wave)))
+            // With its last bit set, a number is no tie when it is rounded.
+            let bits = f16::from_f32((0.25 + 1.75 * wave.abs()).copysign(wave)).to_bits() | 1;
+            f16::from_f32(map(f16::from_bits(bits).into()))
         };
         Tensor::new(shape, (first..self.drawn).map(number).collect())
     }
