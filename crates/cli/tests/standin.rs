@@ -7,11 +7,14 @@ mod support;
 use support::{Anekit, Fixture, anekit};
 
 /// Each fault that leaves no way to use the engine, and what a message about it must say.
-const FAULTS: [(&[(&str, &str)], &str); 13] = [
+const FAULTS: [(&[(&str, &str)], &str); 16] = [
     (&[(FAULT, "no-engine")], "virtual machine"),
     (&[(FAULT, "no-runtime")], "class _ANEInMemoryModel is missing"),
     (&[(FAULT, "code-22")], "code 22"),
     (&[(FAULT, "no-resources")], "code 54"),
+    (&[(FAULT, "no-resources"), MACOS_15], "too many or too large programs"),
+    (&[(FAULT, "no-memory")], "no memory left"),
+    (&[(FAULT, "compiler-crash")], "compiler crashed"),
     (&[(FAULT, "evaluate-fails")], "status=0x1d"),
     (&[(FAULT, "silent-failure")], "without giving an error"),
     (&[(FAULT, "exception")], "raised an exception"),
@@ -23,6 +26,7 @@ const FAULTS: [(&[(&str, &str)], &str); 13] = [
     (&[(FAULT, "skewed-rows"), PAST_THE_SELF_CHECK], "first-run check"),
 ];
 const FAULT: &str = "STANDIN_FAULT";
+const MACOS_15: (&str, &str) = ("STANDIN_MACOS", "15");
 const PAST_THE_SELF_CHECK: (&str, &str) = ("STANDIN_SPARE", "1");
 
 /// A Mac of its own: with Apple's cache, ours, and a temporary folder.
@@ -48,6 +52,12 @@ impl Mac {
     fn compiles(&self, outcome: &str) -> Vec<f64> {
         let log = std::fs::read_to_string(self.0.path().join("compiles")).unwrap();
         log.lines().filter_map(|line| line.strip_prefix(outcome)?.trim().parse().ok()).collect()
+    }
+
+    /// How many entries of a kind our cache holds.
+    fn cached(&self, kind: &str) -> usize {
+        let listing = self.run(anekit("cache list"), &[]).json();
+        listing["entries"].as_array().unwrap().iter().filter(|entry| entry["kind"] == kind).count()
     }
 
     fn staged(&self) -> usize {
@@ -193,6 +203,36 @@ fn a_rejected_op_is_found_kept_on_the_host_and_remembered() {
     // Another context is another plan, with the same form of op.
     assert_runs_on("ane", mac.generate(&variables).words("--context 128"));
     assert_eq!(mac.compiles("rejected"), rejections);
+}
+
+#[test]
+fn a_full_engine_starts_no_search_and_leaves_no_veto() {
+    for macos in ["15", "26", "27"] {
+        for runtime in ["in-memory", "client"] {
+            let mac = Mac::new();
+            let start = |variables| mac.generate(variables).arg("--runtime").arg(runtime);
+            let full = [("STANDIN_MACOS", macos), (FAULT, "no-resources"), PAST_THE_SELF_CHECK];
+            let notes = assert_runs_on("cpu", start(&full));
+            assert!(notes.contains("too many or too large programs") && !notes.contains("trying"), "{notes}");
+            assert_eq!(mac.compiles("compiled").len(), 2, "the self-check and one program");
+            assert_eq!(mac.cached("rejections"), 0);
+            assert_runs_on("ane", start(&[]));
+        }
+    }
+}
+
+#[test]
+fn a_crash_or_a_failed_load_may_split_a_program_but_vetoes_no_op() {
+    let crashing = [(FAULT, "compiler-crash"), PAST_THE_SELF_CHECK];
+    let unloadable = [(FAULT, "unloadable"), ("STANDIN_REJECT", "= softmax(")];
+    for (variables, note) in [(crashing, "crashed on a program"), (unloadable, "refused a program")] {
+        let mac = Mac::new();
+        let notes = assert_runs_on("cpu", mac.generate(&variables));
+        assert!(notes.contains(note) && !notes.contains("on the host"), "{notes}");
+        assert_eq!(mac.cached("rejections"), 0);
+    }
+    let only_large_ones = [&unloadable[..], &[("STANDIN_TOLERATE", "1")]].concat();
+    assert_runs_on("ane", Mac::new().generate(&only_large_ones));
 }
 
 #[test]

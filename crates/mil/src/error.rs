@@ -13,11 +13,15 @@ pub enum ErrorKind {
 /// A failure of the engine that a caller can do something about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// Apple's compiler refused the program; a smaller one may pass.
+    /// Apple's compiler refused the program. Only this says anything against the program's ops.
     Rejected,
+    /// Apple's compiler crashed, perhaps on another process's job.
+    Crashed,
+    /// The program compiled, but the driver refused it though there was room; a smaller one may pass.
+    Unloadable,
     /// macOS refused the staged files; the other route may work.
     BadBundle,
-    /// Too many or too large programs are loaded.
+    /// Too many or too large programs are loaded, in any process.
     Full,
 }
 

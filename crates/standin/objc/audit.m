@@ -4,11 +4,15 @@
 #include <unistd.h>
 
 static const char *const FAULTS[] = {
-    "no-engine",      "intel",          "rosetta",        "old-macos",    "missing-selector",
-    "changed-type",   "reject-compile", "stale-cache",    "no-resources", "overlapping-rows",
-    "evaluate-fails", "silent-failure", "exception",      "wrong-result", "missing-class",
-    "no-runtime",     "code-10",        "code-22",        "lost-handler", "swapped-ports",
-    "skewed-rows",    "noisy",          "no-energy",      "no-ioreport",  "killed",
+    // On opening.
+    "no-engine", "intel", "rosetta", "old-macos", "missing-selector", "changed-type", "missing-class",
+    "no-runtime", "no-energy", "no-ioreport",
+    // On compiling and loading.
+    "reject-compile", "stale-cache", "no-resources", "no-memory", "unloadable", "compiler-crash", "code-10",
+    "code-22", "overlapping-rows", "killed",
+    // On evaluating.
+    "evaluate-fails", "silent-failure", "exception", "lost-handler", "noisy", "wrong-result", "swapped-ports",
+    "skewed-rows",
 };
 static const char *const COUNTED[CounterCount] = {"objects", "surfaces", "loaded programs"};
 enum { FailedAudit = 70 };
@@ -19,6 +23,15 @@ static bool has_complained;
 BOOL fault(const char *name) {
     const char *wanted = getenv("STANDIN_FAULT");
     return wanted && strcmp(wanted, name) == 0;
+}
+
+long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
+
+BOOL strikes(const char *name) {
+    static long occasions;
+    if (!fault(name)) return NO;
+    long occasion = __atomic_fetch_add(&occasions, 1, __ATOMIC_SEQ_CST) - setting("STANDIN_SPARE", 0);
+    return occasion >= 0 && occasion < setting("STANDIN_TIMES", LONG_MAX);
 }
 
 // STANDIN_LOG lets the script see the complaints of a process whose output a test has captured.

@@ -39,15 +39,9 @@ static void log_compile(const char *outcome) {
     fclose(log);
 }
 
-static BOOL compiler_error(NSError **error, NSString *reason) {
-    NSString *domain = @"com.apple.appleneuralengine.compiler";
-    *error = make_error(domain, 1, @"ANECCompile() FAILED", make_error(domain, 1, reason, nil));
-    return NO;
-}
-
 static Program *make_program(NSData *text, NSData *weights, NSError **error) {
     char message[MessageSize] = "the fault reject-compile is set";
-    size_t row_alignment = atol(getenv("STANDIN_ROW_ALIGNMENT") ?: "64");
+    size_t row_alignment = setting("STANDIN_ROW_ALIGNMENT", 64);
     Program *program = fault("reject-compile")
                            ? NULL
                            : standin_compile(chip(), row_alignment, fault("noisy"), [text bytes],
@@ -61,15 +55,20 @@ static BOOL is_too_hard(NSData *text) {
     if (!getenv("STANDIN_REJECT")) return NO;
     NSString *whole = [[[NSString alloc] initWithData:text encoding:NSUTF8StringEncoding] autorelease];
     NSArray *parts = [whole componentsSeparatedByString:[NSString stringWithUTF8String:getenv("STANDIN_REJECT")]];
-    return [parts count] - 1 > (size_t)atol(getenv("STANDIN_TOLERATE") ?: "0");
+    return [parts count] - 1 > (size_t)setting("STANDIN_TOLERATE", 0);
 }
 
 BOOL compile_program(NSString *key, NSData *text, NSData *weights, NSError **error) {
     require(!compiled_here(key) || fault("stale-cache") || fault("code-10"), @"a cached program was compiled again");
     if (fault("killed")) raise(SIGKILL);
     if (fault("code-22")) return engine_error(error, 22, @"Host too old, ANE hardware not available");
+    if (strikes("compiler-crash")) {
+        log_compile("crashed");
+        return crash_error(error);
+    }
     Program *program = NULL;
-    if (is_too_hard(text))
+    // With the fault unloadable, it is the driver that refuses such a program.
+    if (is_too_hard(text) && !fault("unloadable"))
         compiler_error(error, @"CompilationFailure");
     else
         program = make_program(text, weights, error);
@@ -91,17 +90,22 @@ long standin_live(Counter counter);
     cache = [NSMutableSet new];
 }
 
+static BOOL may_load(NSData *text, NSError **error) {
+    if (strikes("no-resources") || standin_live(LoadedPrograms) >= setting("STANDIN_MOST_LOADED", MostLoaded))
+        return full_error(error);
+    if (strikes("no-memory")) return memory_error(error);
+    if (fault("unloadable") && is_too_hard(text)) return load_error(error, 1);
+    return YES;
+}
+
 + (LoadedProgram *)withText:(NSData *)text weights:(NSData *)weights error:(NSError **)error {
-    if (fault("no-resources") || standin_live(LoadedPrograms) >= MostLoaded) {
-        engine_error(error, 54, @"no ANE resources (transient; retry)");
-        return nil;
-    }
+    if (!may_load(text, error)) return nil;
     Program *made = make_program(text, weights, error);
     if (!made) return nil;
     LoadedProgram *loaded = [[self new] autorelease];
     loaded->program = made;
     // The first STANDIN_SPARE programs give right results whatever the fault.
-    loaded->is_faulty = __atomic_fetch_add(&loads, 1, __ATOMIC_SEQ_CST) >= atol(getenv("STANDIN_SPARE") ?: "0");
+    loaded->is_faulty = __atomic_fetch_add(&loads, 1, __ATOMIC_SEQ_CST) >= setting("STANDIN_SPARE", 0);
     count(LoadedPrograms, 1);
     return loaded;
 }

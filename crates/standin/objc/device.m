@@ -1,9 +1,11 @@
-// The Mac that the stand-in claims to be, and the form of its errors.
+// The Mac that the stand-in claims to be.
 
 #import "standin.h"
 #include <ctype.h>
 
 const char *chip(void) { return getenv("STANDIN_CHIP") ?: "m4"; }
+
+long macos(void) { return fault("old-macos") ? 14 : setting("STANDIN_MACOS", 27); }
 
 static int answer(const void *value, size_t length, void *buffer, size_t *capacity) {
     if (length > *capacity) return -1;
@@ -20,7 +22,8 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
         return answer(brand, strlen(brand) + 1, buffer, capacity);
     }
     if (strcmp(name, "kern.osproductversion") == 0) {
-        const char *version = fault("old-macos") ? "14.7.1" : "15.0";
+        char version[32];
+        snprintf(version, sizeof version, "%ld.7.1", macos());
         return answer(version, strlen(version) + 1, buffer, capacity);
     }
     if (strcmp(name, "kern.osversion") == 0) {
@@ -58,15 +61,3 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
     return fault("no-engine");
 }
 @end
-
-NSError *make_error(NSString *domain, NSInteger code, NSString *description, NSError *underlying) {
-    NSMutableDictionary *details = [NSMutableDictionary dictionary];
-    [details setObject:description forKey:NSLocalizedDescriptionKey];
-    if (underlying) [details setObject:underlying forKey:NSUnderlyingErrorKey];
-    return [NSError errorWithDomain:domain code:code userInfo:details];
-}
-
-BOOL engine_error(NSError **slot, NSInteger code, NSString *description) {
-    *slot = make_error(@"com.apple.appleneuralengine", code, description, nil);
-    return NO;
-}

@@ -8,6 +8,10 @@
 
 // Whether STANDIN_FAULT asks for this fault.
 BOOL fault(const char *name);
+// As `fault`, but it spares the first STANDIN_SPARE occasions, and then strikes STANDIN_TIMES times at most.
+BOOL strikes(const char *name);
+// The number in an environment variable.
+long setting(const char *name, long otherwise);
 // Records a misuse, which makes the process fail when it exits.
 void complain(NSString *format, ...);
 // Unless the condition holds, complains and raises an exception.
@@ -60,9 +64,20 @@ bool standin_evaluate(const Function *function, void *const *inputs, void *const
 // device.m
 
 const char *chip(void);
+// The major version of macOS, which decides the dialect of errors.
+long macos(void);
+
+// errors.m
+
 NSError *make_error(NSString *domain, NSInteger code, NSString *description, NSError *underlying);
-// Fills the slot with an error of the engine's domain and returns NO.
+// Each of these fills the slot and returns NO.
 BOOL engine_error(NSError **slot, NSInteger code, NSString *description);
+BOOL compiler_error(NSError **slot, NSString *reason);
+BOOL crash_error(NSError **slot);
+// A failed load as every version of macOS words it, with the driver's status.
+BOOL load_error(NSError **slot, int status);
+BOOL full_error(NSError **slot);
+BOOL memory_error(NSError **slot);
 
 // attributes.m
 

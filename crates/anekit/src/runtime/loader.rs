@@ -4,10 +4,11 @@ use anekit_compiler::plan::{Binding, Step};
 use anekit_compiler::{Chip, Plan};
 use anekit_cpu::Threads;
 use anekit_mil::device::{Engine, Ports, Source};
-use anekit_mil::{Context, Error, Fault, Result, ensure};
+use anekit_mil::{Context, Error, Result, ensure};
 use anekit_sim::Simulator;
 
 use super::any::{AnyEngine, AnyProgram};
+use super::rejection::may_work_round;
 use super::{chosen_chip, first_run, own_chip};
 use crate::cache::{Cache, Key, plan_key};
 use crate::job::Job;
@@ -74,7 +75,7 @@ impl<'a> Loader<'a> {
             .and_then(|cache| Some((cache, plan_key(job, &self.machine, self.options, &self.threads)?)));
         if let Some(plan) = cached.as_ref().and_then(|(cache, key)| cache.plan(key)) {
             match self.programs(&plan) {
-                Err((_, error)) if error.fault() == Some(Fault::Rejected) => {}
+                Err((_, error)) if may_work_round(&error) => {}
                 loaded => return loaded.map(|programs| (plan, programs)).map_err(|(_, error)| error),
             }
         }
@@ -87,14 +88,12 @@ impl<'a> Loader<'a> {
                     cached.iter().for_each(|(cache, key)| cache.put_plan(key, &plan, self.options));
                     return Ok((plan, programs));
                 }
-                (Err((_, error)), _)
-                    if error.fault() != Some(Fault::Rejected) || rejections == MOST_REJECTIONS =>
-                {
+                (Err((_, error)), _) if !may_work_round(&error) || rejections == MOST_REJECTIONS => {
                     return Err(error);
                 }
-                (Err((index, _)), Job::Lowered { entries, .. }) => {
+                (Err((index, error)), Job::Lowered { entries, .. }) => {
                     let run = &plan.sources[index][0];
-                    self.work_round(&entries[run.entry], run, &mut plan_options)?;
+                    self.work_round(error, &entries[run.entry], run, &mut plan_options)?;
                 }
                 (Err((_, error)), _) => {
                     return Err(Error::system(format!(

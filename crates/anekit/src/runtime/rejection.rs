@@ -2,17 +2,24 @@
 //!
 //! First the programs get fewer layers. Then the rejected one is halved until one op is left, and that form of op
 //! stays on the host from then on. Each rejection costs a wait, so a half is only tried when it must be.
+//!
+//! A crash or a failed load says nothing against any op, so it only ever leads to fewer layers.
 
 use std::sync::Arc;
 
 use anekit_compiler::plan::Run;
 use anekit_compiler::{PlanOptions, Veto};
-use anekit_mil::{Fault, Function, Literal, Op, Result, ValueId};
+use anekit_mil::{Error, Fault, Function, Literal, Op, Result, ValueId};
 
 use super::loader::Loader;
 use crate::cache::Key;
 
 const REASON: &str = "Apple's compiler rejected this form of op on this Mac";
+
+/// Whether another plan may succeed where one met this error.
+pub fn may_work_round(error: &Error) -> bool {
+    matches!(error.fault(), Some(Fault::Rejected | Fault::Crashed | Fault::Unloadable))
+}
 
 /// An op's kind, its operands' types and its attributes: the same in every layer.
 fn form(function: &Function, op: &Op) -> String {
@@ -47,21 +54,30 @@ impl Loader<'_> {
         Some(self.rejections().1).filter(|forms| !forms.is_empty()).map(veto)
     }
 
-    /// Changes the options so that `run`, a rejected program's part of `function`, is planned another way.
+    /// Changes the options so that `run`, the part of `function` whose program met `error`, is planned another way.
     pub(super) fn work_round(
         &self,
+        error: Error,
         function: &Function,
         run: &Run,
         plan_options: &mut PlanOptions,
     ) -> Result<()> {
         if run.layers > 1 {
+            let what = match error.fault() {
+                Some(Fault::Crashed) => "Apple's compiler crashed on",
+                Some(Fault::Unloadable) => "the driver refused",
+                _ => "Apple's compiler rejected",
+            };
             self.options.note(format!(
-                "Apple's compiler rejected a program of {} layers; trying {}",
+                "{what} a program of {} layers; trying {}",
                 run.layers,
                 run.layers / 2
             ));
             plan_options.layers_per_program = Some(run.layers / 2);
             return Ok(());
+        }
+        if error.fault() != Some(Fault::Rejected) {
+            return Err(error);
         }
         let is_rejected = |ops: &[usize]| {
             let Ok(source) = anekit_compiler::lower_alone(function, ops, plan_options) else {
@@ -96,7 +112,7 @@ impl Loader<'_> {
         let op = &function.body.ops[suspects[0]];
         let culprit = form(function, op);
         self.options.note(format!(
-            "Apple's compiler rejects {}, so every {culprit} stays on the host",
+            "Apple's compiler rejects {}, so every {culprit} stays on the host until `anekit cache clear`",
             function.describe(op)
         ));
         plan_options.vetoes.push(veto(vec![culprit.clone()]));

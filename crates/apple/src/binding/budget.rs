@@ -68,16 +68,24 @@ impl Turn {
             }
         }
         let mut has_waited = false;
+        let mut has_crashed = false;
         loop {
-            match load() {
+            let error = match load() {
                 Ok(loaded) => {
                     LOADED.fetch_add(1, Relaxed);
                     return Ok((loaded, Seat(())));
                 }
-                Err(error) if error.fault() != Some(Fault::Full) => return Err(error),
-                Err(_) if self.evict() => {}
-                Err(error) if std::mem::replace(&mut has_waited, true) => return Err(error),
-                Err(_) => std::thread::sleep(PATIENCE),
+                Err(error) => error,
+            };
+            match error.fault() {
+                Some(Fault::Full) if self.evict() => {}
+                Some(Fault::Full) if !has_waited => {
+                    has_waited = true;
+                    std::thread::sleep(PATIENCE);
+                }
+                // The compiler serves the whole Mac, so the job that crashed it may not have been ours.
+                Some(Fault::Crashed) if !has_crashed => has_crashed = true,
+                _ => return Err(error),
             }
         }
     }
@@ -102,7 +110,7 @@ impl Turn {
         std::thread::sleep(backoff);
         COMPILES.fetch_add(1, Relaxed);
         compile().inspect_err(|error| {
-            if error.fault() == Some(Fault::Rejected) {
+            if matches!(error.fault(), Some(Fault::Rejected | Fault::Crashed)) {
                 *lock(&LAST_FAILURE) = Some(Instant::now());
             }
         })

@@ -24,10 +24,9 @@ pub fn open() -> Result<NeuralEngine> {
 #[track_caller]
 pub fn on_both_routes(variables: &[(&str, &str)], body: impl Fn()) {
     assert_clean(in_children(1, variables, &body));
-    if !is_child() {
-        assert_clean(in_children(1, &[variables, &[CLIENT]].concat(), body));
-    }
+    assert_clean(in_children(1, &[variables, &[CLIENT]].concat(), body));
 }
+
 const WEIGHTS: [[f32; 4]; 2] = [[1.0, 2.0, 0.0, -1.0], [0.5, 0.0, 3.0, 1.0]];
 
 /// Ports of unequal sizes, declared out of order, with widths on both sides of the row padding.

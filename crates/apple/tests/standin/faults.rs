@@ -2,7 +2,7 @@
 
 use crate::common::*;
 use anekit_mil::device::{Engine, Source};
-use anekit_mil::{ErrorKind, Result};
+use anekit_mil::{ErrorKind, Fault, Result};
 
 fn with_fault(fault: &str, body: impl Fn()) {
     on_both_routes(&[("STANDIN_FAULT", fault)], body);
@@ -78,12 +78,46 @@ fn a_stale_cache_is_cured_by_compiling() {
     with_fault("stale-cache", || Bound::new().assert_right(0));
 }
 
-/// The second load finds the program cached, and the stand-in would complain of another compile.
+/// The second load finds the program cached, and must not compile it again.
 #[test]
-fn no_resources() {
-    with_fault("no-resources", || {
-        (0..2).for_each(|_| assert_system(load(&sample()), &["too many", "code 54"]))
+fn a_full_engine_is_known_in_both_dialects() {
+    for (macos, fault, said) in [
+        ("15", "no-resources", "(0x50004) (com.apple.appleneuralengine code 6)"),
+        ("26", "no-memory", "(0x20004) (com.apple.appleneuralengine code 6)"),
+        ("27", "no-resources", "code 54"),
+        ("27", "no-memory", "code 53"),
+    ] {
+        on_both_routes(&[("STANDIN_MACOS", macos), ("STANDIN_FAULT", fault), ("SAID", said)], || {
+            let said = std::env::var("SAID").unwrap();
+            for _ in 0..2 {
+                let error = assert_fails(load(&sample()), &["close other models", &said]);
+                assert_eq!(error.fault(), Some(Fault::Full));
+            }
+            assert_eq!(anekit_apple::usage().compiles, 1);
+        });
+    }
+}
+
+#[test]
+fn a_load_that_fails_with_room_to_spare_is_no_rejection() {
+    on_both_routes(&[("STANDIN_FAULT", "unloadable"), ("STANDIN_REJECT", "conv(")], || {
+        let error = assert_fails(load(&sample()), &["the driver refused the program", "(0x10004)"]);
+        assert_eq!(error.fault(), Some(Fault::Unloadable));
     });
+}
+
+#[test]
+fn a_crashed_compiler_gets_a_second_try_and_is_no_rejection() {
+    for macos in ["15", "27"] {
+        let variables =
+            [("STANDIN_MACOS", macos), ("STANDIN_FAULT", "compiler-crash"), ("STANDIN_TIMES", "3")];
+        on_both_routes(&variables, || {
+            let error = assert_fails(load(&sample()), &["compiler crashed", "ANECompilerService"]);
+            assert_eq!(error.fault(), Some(Fault::Crashed));
+            Bound::new().assert_right(0);
+            assert_eq!(anekit_apple::usage().compiles, 4);
+        });
+    }
 }
 
 #[test]

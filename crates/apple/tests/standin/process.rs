@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 
 const IN_CHILD: &str = "ANEKIT_TEST_IN_CHILD";
 
-pub fn is_child() -> bool {
+fn is_child() -> bool {
     std::env::var_os(IN_CHILD).is_some()
 }
 
@@ -53,7 +53,9 @@ pub fn staged(temporary: &std::path::Path) -> Vec<PathBuf> {
 /// the stand-in's switches, cache and counts belong to a whole process. A child gets no outputs back.
 pub fn in_children(copies: usize, variables: &[(&str, &str)], body: impl FnOnce()) -> Vec<Output> {
     if is_child() {
-        body();
+        // A test may loop over several settings, but each child was started for just one.
+        static RAN: std::sync::Once = std::sync::Once::new();
+        RAN.call_once(body);
         return Vec::new();
     }
     // The harness names each thread after its test.
