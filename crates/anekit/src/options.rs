@@ -194,7 +194,7 @@ impl Options {
         Self { weights, ..self }
     }
 
-    /// How many threads do the host's work. By default, one for each core.
+    /// How many threads do the host's work. By default, one for each core, or on a Mac each performance core.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -251,7 +251,9 @@ impl Options {
     }
 
     pub(crate) fn thread_count(&self) -> usize {
-        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+        // A job ends when its last task does, and an efficiency core takes several times as long over one.
+        let chosen = self.threads.or_else(anekit_apple::performance_cores);
+        chosen.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
     pub(crate) fn emit(&self, event: Event) {

@@ -86,6 +86,10 @@ pub fn mac() -> Mac {
     Mac::default()
 }
 
+pub fn performance_cores() -> Option<usize> {
+    None
+}
+
 pub fn device_info() -> DeviceInfo {
     DeviceInfo::default()
 }

@@ -34,7 +34,7 @@ pub struct Settings {
     /// Keep weight matrices as they are stored, or convert them while loading
     #[arg(long, global = true, default_value_t, value_name = "stored|fp16|int8|int4")]
     weights: Weights,
-    /// Threads for the host's work [default: all cores]
+    /// Threads for the host's work [default: all cores; on a Mac, the performance cores]
     #[arg(long, global = true, value_name = "N")]
     threads: Option<usize>,
     /// Neither read nor write the cache of plans and first-run verdicts

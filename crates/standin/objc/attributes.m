@@ -12,6 +12,11 @@ static NSDictionary *live_entry(Port port, NSString *symbol) {
     [entry setObject:[NSString stringWithUTF8String:port.type] forKey:@"Type"];
     for (int axis = 0; axis < 5; axis++) [entry setObject:number(port.extents[axis]) forKey:extents[axis]];
     for (int axis = 0; axis < 4; axis++) [entry setObject:number(port.strides[axis]) forKey:strides[axis]];
+    for (int axis = 0; axis < 2 && fault("bare-interface"); axis++) {
+        if (port.extents[axis] > 1) continue;
+        [entry removeObjectForKey:extents[axis]];
+        [entry removeObjectForKey:strides[axis]];
+    }
     if (fault("overlapping-rows")) [entry setObject:number(1) forKey:@"PlaneStride"];
     return entry;
 }

@@ -6,7 +6,7 @@
 static const char *const FAULTS[] = {
     // On opening.
     "no-engine", "intel", "rosetta", "old-macos", "missing-selector", "changed-type", "missing-class",
-    "no-runtime", "no-energy", "no-ioreport",
+    "no-runtime", "no-energy", "no-ioreport", "bare-interface",
     // On compiling and loading.
     "reject-compile", "stale-cache", "no-resources", "no-memory", "unloadable", "compiler-crash", "code-10",
     "code-22", "overlapping-rows", "killed",

@@ -2,6 +2,7 @@
 
 #import "standin.h"
 #include <ctype.h>
+#include <objc/runtime.h>
 
 const char *chip(void) { return getenv("STANDIN_CHIP") ?: "m4"; }
 
@@ -11,6 +12,21 @@ static int answer(const void *value, size_t length, void *buffer, size_t *capaci
     if (length > *capacity) return -1;
     memcpy(buffer, value, *capacity = length);
     return 0;
+}
+
+// STANDIN_CORES lists the kinds of core, the fastest first, as in "Performance 4,Efficiency 6".
+static int describe_cores(const char *name, void *buffer, size_t *capacity) {
+    int level = 0, cores, length;
+    char kind[32], key[64];
+    const char *rest = getenv("STANDIN_CORES") ?: "";
+    for (; sscanf(rest, "%31s %d%n", kind, &cores, &length) == 2; level++) {
+        snprintf(key, sizeof key, "hw.perflevel%d.name", level);
+        if (strcmp(name, key) == 0) return answer(kind, strlen(kind) + 1, buffer, capacity);
+        snprintf(key, sizeof key, "hw.perflevel%d.physicalcpu", level);
+        if (strcmp(name, key) == 0) return answer(&cores, sizeof cores, buffer, capacity);
+        rest += length + (rest[length] == ',');
+    }
+    return strcmp(name, "hw.nperflevels") == 0 ? answer(&level, sizeof level, buffer, capacity) : -1;
 }
 
 int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_value, size_t new_length) {
@@ -35,13 +51,24 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
     int yes = 1, translated = fault("rosetta");
     if (strcmp(name, "hw.optional.arm64") == 0) return answer(&yes, sizeof yes, buffer, capacity);
     if (strcmp(name, "sysctl.proc_translated") == 0) return answer(&translated, sizeof yes, buffer, capacity);
-    return -1;
+    return describe_cores(name, buffer, capacity);
 }
 
 @interface _ANEDeviceInfo : StandinObject
 @end
 
+static BOOL is_virtual_machine(id class, SEL selector) {
+    require_pool();
+    return fault("no-engine");
+}
+
 @implementation _ANEDeviceInfo
++ (void)load {
+    if (fault("bare-interface")) return;
+    SEL selector = sel_registerName("isVirtualMachine");
+    class_addMethod(object_getClass(self), selector, (IMP)(void *)is_virtual_machine, "C16@0:8");
+}
+
 + (BOOL)hasANE {
     require_pool();
     return !fault("no-engine");
@@ -55,9 +82,5 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
 }
 + (unsigned int)numANECores {
     return fault("no-engine") ? 2 : 16;
-}
-+ (BOOL)isVirtualMachine {
-    require_pool();
-    return fault("no-engine");
 }
 @end

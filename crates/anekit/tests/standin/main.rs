@@ -80,3 +80,15 @@ fn what_a_virtual_machine_lacks_is_not_zero() {
         assert_eq!((machine.cores, machine.architecture, machine.virtual_machine), (None, None, Some(true)));
     });
 }
+
+#[test]
+fn threads_default_to_the_performance_cores() {
+    for cores in ["Performance 5,Efficiency 4", "Super 2,Performance 3,Efficiency 6"] {
+        isolated(&[("STANDIN_CORES", cores)], || {
+            let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+            let before = threads();
+            let _engine = Engine::open(&Options::new().device(Device::Sim)).unwrap();
+            assert_eq!(threads() - before, 4, "the caller is the fifth");
+        });
+    }
+}

@@ -18,6 +18,7 @@ pub const ALL: [&[Class]; 5] = [BOTH_ROUTES, IN_MEMORY_ROUTE, CLIENT_ROUTE, EVEN
 /// Classes and methods that programs run without. Ask [`Class::has`] before sending one.
 pub const OPTIONAL: &[&str] = &[
     "aneArchitectureType",
+    "isVirtualMachine",
     "numANEs",
     "numANECores",
     "purgeCompiledModel",

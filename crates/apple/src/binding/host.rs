@@ -1,6 +1,6 @@
 //! What kind of Mac this is, according to the kernel.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use anekit_mil::{Error, Result};
 
@@ -41,6 +41,10 @@ impl Kernel {
         Some(CStr::from_bytes_until_nul(&self.bytes(name)?).ok()?.to_string_lossy().into_owned())
     }
 
+    fn count(&self, name: &CStr) -> Option<usize> {
+        Some(u32::from_ne_bytes(self.bytes(name)?.try_into().ok()?) as usize)
+    }
+
     /// A flag that does not apply to this Mac may be missing instead of zero.
     fn flag(&self, name: &CStr) -> bool {
         self.bytes(name).is_some_and(|bytes| bytes.iter().any(|&byte| byte != 0))
@@ -54,6 +58,20 @@ pub fn mac() -> Mac {
         os_version: kernel.text(c"kern.osproductversion"),
         os_build: kernel.text(c"kern.osversion"),
     }
+}
+
+/// How many cores are not efficiency cores. Some chips have two kinds of those.
+pub fn performance_cores() -> Option<usize> {
+    let kernel = Kernel::open().ok()?;
+    let key = |level: usize, field: &str| CString::new(format!("hw.perflevel{level}.{field}")).ok();
+    // Level 0 is the fastest.
+    let mut cores = kernel.count(&key(0, "physicalcpu")?)?;
+    for level in 1..kernel.count(c"hw.nperflevels").unwrap_or(1) {
+        if kernel.text(&key(level, "name")?).is_some_and(|name| name == "Performance") {
+            cores += kernel.count(&key(level, "physicalcpu")?)?;
+        }
+    }
+    (cores > 0).then_some(cores)
 }
 
 /// Refuses the Macs on which the private runtime is not known to work.

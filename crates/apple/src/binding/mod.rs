@@ -33,7 +33,7 @@ use anekit_mil::{Error, Fault, Result};
 pub use budget::usage;
 use classes::{ClientModel, Device, InMemoryModel, RequestObject, Statistics};
 pub use core_ml::{CoreMlModel, Prediction};
-pub use host::mac;
+pub use host::{mac, performance_cores};
 pub use io_report::Meter;
 use library::Library;
 use model::Model;
@@ -73,13 +73,12 @@ impl Framework {
     fn probe() -> Result<Self> {
         Library::open(FRAMEWORK)?;
         messaging::verify(classes::BOTH_ROUTES)?;
-        // SAFETY: both methods were just verified, and take no arguments.
-        match unsafe { (Device::has_engine(), Device::is_virtual_machine()) } {
-            (true, _) => {}
-            (false, true) => {
-                return Err(Error::system("this Mac is a virtual machine, which has no Neural Engine"));
-            }
-            (false, false) => return Err(Error::system("macOS reports that this Mac has no Neural Engine")),
+        // SAFETY: the method was just verified, and takes no arguments.
+        if !unsafe { Device::has_engine() } {
+            return Err(Error::system(match device_info().is_virtual_machine {
+                Some(true) => "this Mac is a virtual machine, which has no Neural Engine",
+                _ => "macOS reports that this Mac has no Neural Engine",
+            }));
         }
         let has_handlers = RequestObject::CLASS.has("setCompletionHandler:");
         let mut events = classes::EVENTS.iter().flat_map(messaging::Class::checks);

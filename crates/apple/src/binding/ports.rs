@@ -118,13 +118,22 @@ fn layout(entry: &Property) -> Found<Layout> {
         0 => Err(format!("{key} is 0")),
         count => Ok(count),
     };
-    let [batches, depth, channels, height, width] =
-        ["Batches", "Depth", "Channels", "Height", "Width"].map(positive);
-    let [batch, slice, plane, row] = ["BatchStride", "DepthStride", "PlaneStride", "RowStride"].map(positive);
+    let channels = positive("Channels")?;
+    let plane = positive("PlaneStride")?;
+    // An outer axis may be left out. It then has one element, so its stride only has to span the finer axes.
+    let outer_axis = |extent_key, stride_key, span: usize| -> Found<(usize, usize)> {
+        let extent = if entry.get(extent_key).is_ok() { positive(extent_key)? } else { 1 };
+        if extent == 1 && entry.get(stride_key).is_err() {
+            return Ok((extent, span));
+        }
+        Ok((extent, positive(stride_key)?))
+    };
+    let (depth, slice) = outer_axis("Depth", "DepthStride", channels.saturating_mul(plane))?;
+    let (batches, batch) = outer_axis("Batches", "BatchStride", depth.saturating_mul(slice))?;
     let layout = Layout {
         dtype,
-        extents: [batches?, depth?, channels?, height?, width?],
-        strides: [batch?, slice?, plane?, row?],
+        extents: [batches, depth, channels, positive("Height")?, positive("Width")?],
+        strides: [batch, slice, plane, positive("RowStride")?],
     };
     check_strides(&layout)?;
     Ok(layout)

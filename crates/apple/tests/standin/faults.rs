@@ -59,6 +59,17 @@ fn changed_type() {
 }
 
 #[test]
+fn depth_batches_and_the_question_of_a_virtual_machine_may_be_missing() {
+    with_fault("bare-interface", || {
+        assert_eq!(anekit_apple::device_info().is_virtual_machine, None);
+        let engine = open().unwrap();
+        let attributes = engine.attributes(&engine.load(&sample()).unwrap().0).unwrap();
+        assert!(!attributes.contains("Depth") && !attributes.contains("Batch"), "{attributes}");
+        Bound::new().assert_right(0);
+    });
+}
+
+#[test]
 fn rejected_program() {
     with_fault("reject-compile", || {
         let chain = "FAILED (com.apple.appleneuralengine.compiler code 1), caused by: InvalidMILProgram";
