@@ -12,6 +12,8 @@ const DEFAULT_BACKOFF: Duration = Duration::from_secs(15);
 
 /// Apple's own queue gives up after 10 s, and no published evaluation comes near that.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// Others have timed healthy compiles at up to three minutes.
+const DEFAULT_COMPILE_TIMEOUT: Duration = Duration::from_secs(600);
 
 static CHOSEN: Mutex<Option<Limits>> = Mutex::new(None);
 
@@ -23,8 +25,10 @@ pub struct Limits {
     pub compiles: usize,
     /// How long after a failed compile the next one may start.
     pub backoff: Duration,
-    /// How long a queued request may go without an answer.
+    /// How long a request or an unload may go without an answer.
     pub timeout: Duration,
+    /// How long one program may take to compile and load.
+    pub compile_timeout: Duration,
 }
 
 /// What this process has used so far.
@@ -71,6 +75,10 @@ impl Limits {
             compiles: count("ANEKIT_MAX_COMPILES", 0)?,
             backoff: time("ANEKIT_COMPILE_BACKOFF", DEFAULT_BACKOFF)?,
             timeout: time("ANEKIT_TIMEOUT", DEFAULT_TIMEOUT)?,
+            compile_timeout: time(
+                "ANEKIT_COMPILE_TIMEOUT",
+                time("ANEKIT_TIMEOUT", DEFAULT_COMPILE_TIMEOUT)?,
+            )?,
         })
     }
 }
@@ -90,11 +98,21 @@ mod tests {
             compiles: 100,
             backoff: Duration::from_secs(15),
             timeout: Duration::from_secs(30),
+            compile_timeout: Duration::from_secs(600),
         };
         assert_eq!(with("ANEKIT_MAX_LOADED", "").unwrap(), defaults);
         assert_eq!(with("ANEKIT_MAX_LOADED", "3").unwrap(), Limits { loaded: 3, ..defaults });
         assert_eq!(with("ANEKIT_MAX_COMPILES", "0").unwrap(), Limits { compiles: 0, ..defaults });
         assert_eq!(with("ANEKIT_COMPILE_BACKOFF", "0.25").unwrap().backoff, Duration::from_millis(250));
+        let second = Duration::from_secs(1);
+        assert_eq!(
+            with("ANEKIT_COMPILE_TIMEOUT", "1").unwrap(),
+            Limits { compile_timeout: second, ..defaults }
+        );
+        assert_eq!(
+            with("ANEKIT_TIMEOUT", "1").unwrap(),
+            Limits { timeout: second, compile_timeout: second, ..defaults }
+        );
         for (name, value) in [
             ("ANEKIT_MAX_LOADED", "0"),
             ("ANEKIT_MAX_COMPILES", "many"),

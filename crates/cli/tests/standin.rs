@@ -7,7 +7,7 @@ mod support;
 use support::{Anekit, Fixture, anekit};
 
 /// Each fault that leaves no way to use the engine, and what a message about it must say.
-const FAULTS: [(&[(&str, &str)], &str); 16] = [
+const FAULTS: [(&[(&str, &str)], &str); 18] = [
     (&[(FAULT, "no-engine")], "virtual machine"),
     (&[(FAULT, "no-runtime")], "class _ANEInMemoryModel is missing"),
     (&[(FAULT, "code-22")], "code 22"),
@@ -15,6 +15,8 @@ const FAULTS: [(&[(&str, &str)], &str); 16] = [
     (&[(FAULT, "no-resources"), MACOS_15], "too many or too large programs"),
     (&[(FAULT, "no-memory")], "no memory left"),
     (&[(FAULT, "compiler-crash")], "compiler crashed"),
+    (&[(FAULT, "hung-compile"), ("ANEKIT_TIMEOUT", "2")], "did not answer within"),
+    (&[(FAULT, "hung-evaluate"), ("ANEKIT_TIMEOUT", "2")], "did not answer within"),
     (&[(FAULT, "evaluate-fails")], "status=0x1d"),
     (&[(FAULT, "silent-failure")], "without giving an error"),
     (&[(FAULT, "exception")], "raised an exception"),

@@ -13,6 +13,8 @@ static const char *const FAULTS[] = {
     // On evaluating.
     "evaluate-fails", "silent-failure", "exception", "lost-handler", "noisy", "wrong-result", "swapped-ports",
     "skewed-rows",
+    // Calls that do not return.
+    "hung-compile", "hung-load", "hung-evaluate", "hung-unload",
 };
 static const char *const COUNTED[CounterCount] = {"objects", "surfaces", "loaded programs"};
 enum { FailedAudit = 70 };
@@ -33,6 +35,19 @@ BOOL strikes(const char *name) {
     long occasion = __atomic_fetch_add(&occasions, 1, __ATOMIC_SEQ_CST) - setting("STANDIN_SPARE", 0);
     return occasion >= 0 && occasion < setting("STANDIN_TIMES", LONG_MAX);
 }
+
+static long hung_calls;
+static bool is_released;
+
+void hang_if(const char *name) {
+    if (!strikes(name)) return;
+    __atomic_add_fetch(&hung_calls, 1, __ATOMIC_SEQ_CST);
+    while (!__atomic_load_n(&is_released, __ATOMIC_SEQ_CST)) usleep(1000);
+    __atomic_sub_fetch(&hung_calls, 1, __ATOMIC_SEQ_CST);
+}
+
+// For tests: lets the calls that hang go on.
+void standin_release(void) { __atomic_store_n(&is_released, true, __ATOMIC_SEQ_CST); }
 
 // STANDIN_LOG lets the script see the complaints of a process whose output a test has captured.
 static void record(const char *message) {
@@ -110,8 +125,9 @@ __attribute__((constructor)) static void start_audit(void) {
 
 __attribute__((destructor)) static void finish_audit(void) {
     await_handlers();
-    // What a lost request holds must never be freed.
-    for (Counter counter = 0; counter < CounterCount && !fault("lost-handler"); counter++) {
+    // What a lost request or a call that hangs holds must never be freed.
+    bool may_leak = fault("lost-handler") || hung_calls > 0;
+    for (Counter counter = 0; counter < CounterCount && !may_leak; counter++) {
         char message[64];
         snprintf(message, sizeof message, "leaked %s: %ld", COUNTED[counter], standin_live(counter));
         if (standin_live(counter) != 0) record(message);

@@ -61,6 +61,7 @@ static BOOL is_too_hard(NSData *text) {
 BOOL compile_program(NSString *key, NSData *text, NSData *weights, NSError **error) {
     require(!compiled_here(key) || fault("stale-cache") || fault("code-10"), @"a cached program was compiled again");
     if (fault("killed")) raise(SIGKILL);
+    hang_if("hung-compile");
     if (fault("code-22")) return engine_error(error, 22, @"Host too old, ANE hardware not available");
     if (strikes("compiler-crash")) {
         log_compile("crashed");
@@ -99,6 +100,7 @@ static BOOL may_load(NSData *text, NSError **error) {
 }
 
 + (LoadedProgram *)withText:(NSData *)text weights:(NSData *)weights error:(NSError **)error {
+    hang_if("hung-load");
     if (!may_load(text, error)) return nil;
     Program *made = make_program(text, weights, error);
     if (!made) return nil;
@@ -130,6 +132,7 @@ static BOOL may_load(NSData *text, NSError **error) {
     static int is_instant = -1;
     if (is_instant < 0) is_instant = getenv("STANDIN_INSTANT") != NULL;
     @try {
+        hang_if("hung-evaluate");
         draw_power();
         // The first run is the binding's own check, which must pass.
         if (is_instant && __atomic_exchange_n(&has_run, YES, __ATOMIC_SEQ_CST)) return YES;
@@ -141,6 +144,7 @@ static BOOL may_load(NSData *text, NSError **error) {
 
 - (void)unload {
     require(!__atomic_load_n(&evaluations, __ATOMIC_SEQ_CST), @"a model was unloaded during an evaluation");
+    hang_if("hung-unload");
     is_unloaded = YES;
     count(LoadedPrograms, -1);
 }

@@ -10,6 +10,8 @@
 BOOL fault(const char *name);
 // As `fault`, but it spares the first STANDIN_SPARE occasions, and then strikes STANDIN_TIMES times at most.
 BOOL strikes(const char *name);
+// Does not return while this fault strikes.
+void hang_if(const char *name);
 // The number in an environment variable.
 long setting(const char *name, long otherwise);
 // Records a misuse, which makes the process fail when it exits.

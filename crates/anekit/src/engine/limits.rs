@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use crate::Result;
 
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
+
 /// The budgets of this process, which keep it within the limits that others have met in Apple's runtime.
 ///
-/// They start from `ANEKIT_MAX_LOADED`, `ANEKIT_MAX_COMPILES`, `ANEKIT_COMPILE_BACKOFF` and `ANEKIT_TIMEOUT`.
+/// They start from `ANEKIT_MAX_LOADED`, `ANEKIT_MAX_COMPILES`, `ANEKIT_COMPILE_BACKOFF`, `ANEKIT_TIMEOUT` and
+/// `ANEKIT_COMPILE_TIMEOUT`.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits(anekit_apple::Limits);
 
@@ -31,9 +34,17 @@ impl Limits {
         Self(anekit_apple::Limits { backoff, ..self.0 })
     }
 
-    /// How long a submitted request may go without an answer; 30 s by default, and a day at most.
+    /// How long any call may go without an answer; a day at most. By default a request has 30 s.
+    ///
+    /// This sets the [`compile_timeout`](Self::compile_timeout) too.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self(anekit_apple::Limits { timeout: timeout.min(Duration::from_secs(86_400)), ..self.0 })
+        Self(anekit_apple::Limits { timeout: timeout.min(LONGEST_TIMEOUT), ..self.0 })
+            .compile_timeout(timeout)
+    }
+
+    /// How long one program may take to compile and load; 10 minutes by default, and a day at most.
+    pub fn compile_timeout(self, timeout: Duration) -> Self {
+        Self(anekit_apple::Limits { compile_timeout: timeout.min(LONGEST_TIMEOUT), ..self.0 })
     }
 
     /// Puts these limits in force, from the next load on.

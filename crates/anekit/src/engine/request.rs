@@ -154,6 +154,8 @@ impl Request {
     }
 
     /// Runs the programs, and waits for them.
+    ///
+    /// After a [timeout](super::Limits::timeout), the surfaces are out of reach until the engine does answer.
     pub fn run(&mut self) -> Result<()> {
         Ok(self.0.run()?)
     }

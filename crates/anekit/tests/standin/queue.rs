@@ -64,7 +64,8 @@ fn eight_threads_share_one_program() {
 #[test]
 fn a_handler_that_never_fires_is_an_error_and_frees_nothing() {
     isolated(&[("STANDIN_FAULT", "lost-handler")], || {
-        Limits::current().unwrap().timeout(Duration::from_millis(200)).apply().unwrap();
+        let limits = Limits::current().unwrap().timeout(Duration::from_millis(200));
+        limits.compile_timeout(Duration::from_secs(60)).apply().unwrap();
         let program = ane(Runtime::Client).load(&adder(1), &[]).unwrap();
         let failures = [filled(&program, 0).submit().wait(), block_on(filled(&program, 1).run_async())];
         failures
@@ -74,5 +75,20 @@ fn a_handler_that_never_fires_is_an_error_and_frees_nothing() {
         assert_eq!(live()[1..], [4, 1]);
         // The client's folder stays with the program, for the next start to sweep.
         std::fs::remove_dir_all(std::env::temp_dir()).unwrap();
+    });
+}
+
+#[test]
+fn submitted_requests_that_hang_in_a_blocking_call_are_errors() {
+    // The self-check and the first run are spared.
+    let variables = [("STANDIN_FAULT", "hung-evaluate"), ("STANDIN_SPARE", "2"), ("ANEKIT_TIMEOUT", "2")];
+    isolated(&variables, || {
+        let program = ane(Runtime::InMemory).load(&adder(1), &[]).unwrap();
+        for pending in [0, 1, 2, 3].map(|x| filled(&program, x).submit()) {
+            assert!(pending.wait().err().unwrap().to_string().contains("did not answer"));
+        }
+        drop(program);
+        symbol::<extern "C" fn()>(c"standin_release")();
+        eventually(|| live() == [0, 0, 0] && crate::process::staged(&std::env::temp_dir()).is_empty());
     });
 }

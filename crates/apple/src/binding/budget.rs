@@ -44,7 +44,7 @@ impl Drop for Seat {
 /// The right to compile and load. One thread has it at a time, as compiles at once are reported to fail.
 pub struct Turn {
     models: MutexGuard<'static, Vec<Weak<Model>>>,
-    limits: Limits,
+    pub limits: Limits,
 }
 
 impl Turn {
@@ -98,21 +98,23 @@ impl Turn {
         EVICTIONS.fetch_add(has_evicted.into(), Relaxed);
         has_evicted
     }
+}
 
-    pub fn compile(&self, compile: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Usage { compiles, backoff, .. } = usage();
-        if compiles >= self.limits.compiles {
-            return Err(Error::system(format!(
-                "this process has spent its budget of {} compiles, and Apple's compiler is reported to fail after about 119; start it again, or raise ANEKIT_MAX_COMPILES",
-                self.limits.compiles
-            )));
-        }
-        std::thread::sleep(backoff);
-        COMPILES.fetch_add(1, Relaxed);
-        compile().inspect_err(|error| {
-            if matches!(error.fault(), Some(Fault::Rejected | Fault::Crashed)) {
-                *lock(&LAST_FAILURE) = Some(Instant::now());
-            }
-        })
+/// Runs `compile` if the budget allows, once the compiler has had time to recover. The load must have a [`Turn`].
+pub fn compile(compile: impl FnOnce() -> Result<()>) -> Result<()> {
+    let Usage { compiles, backoff, .. } = usage();
+    let budget = Limits::current()?.compiles;
+    if compiles >= budget {
+        return Err(Error::system(format!(
+            "this process has spent its budget of {budget} compiles, and Apple's compiler is reported to fail \
+             after about 119; start it again, or raise ANEKIT_MAX_COMPILES"
+        )));
     }
+    std::thread::sleep(backoff);
+    COMPILES.fetch_add(1, Relaxed);
+    compile().inspect_err(|error| {
+        if matches!(error.fault(), Some(Fault::Rejected | Fault::Crashed)) {
+            *lock(&LAST_FAILURE) = Some(Instant::now());
+        }
+    })
 }

@@ -1,12 +1,14 @@
 //! A program's life in `_ANEClient`. Its folder and its key are both named after its content, because nothing
 //! shows that Apple's cache notices changed files.
 
+use std::sync::Arc;
+
 use anekit_mil::{Fault, Result};
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 use objc2_foundation::{NSDictionary, NSNumber, NSString, NSURL};
 
-use super::budget::Turn;
+use super::budget;
 use super::classes::{CallOptions, Client, ClientModel, ErrorSlot, QOS, RequestObject};
 use super::failure::attempt;
 use super::model::{COMPILE, DESCRIBE, LOAD, Recipe, Resident, missing};
@@ -33,7 +35,7 @@ unsafe impl Send for Program {}
 // SAFETY: see `Resident`.
 unsafe impl Sync for Program {}
 
-pub fn load(recipe: &Recipe, turn: &Turn) -> Result<Box<dyn Resident>> {
+pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
     let key = recipe.settings.fixed_key.clone().unwrap_or_else(|| recipe.source.digest());
     let folder = Lease::new(&key, &recipe.source.text, recipe.weights())?;
     let handles = Handles::new(&folder, &key)?;
@@ -50,7 +52,7 @@ pub fn load(recipe: &Recipe, turn: &Turn) -> Result<Box<dyn Resident>> {
             if cached.is_some() {
                 handles.purge()?;
             }
-            turn.compile(|| handles.compile())?;
+            budget::compile(|| handles.compile())?;
             load()?
         }
     };

@@ -1,12 +1,14 @@
 //! A program's life in `_ANEInMemoryModel`: describe, stage, compile, load, evaluate, unload.
 
+use std::sync::Arc;
+
 use anekit_mil::blob::{MODEL_PATH, WEIGHT_FILE};
 use anekit_mil::{Fault, Result};
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 use objc2_foundation::{NSData, NSDictionary, NSNumber, NSString};
 
-use super::budget::Turn;
+use super::budget;
 use super::classes::{Descriptor, ErrorSlot, InMemoryModel, QOS, RequestObject, Weights};
 use super::failure::attempt;
 use super::model::{COMPILE, DESCRIBE, LOAD, Recipe, Resident, missing};
@@ -24,8 +26,8 @@ unsafe impl Send for Program {}
 // SAFETY: see `Resident`.
 unsafe impl Sync for Program {}
 
-pub fn load(recipe: &Recipe, turn: &Turn) -> Result<Box<dyn Resident>> {
-    let mut instance = Instance::new(recipe)?;
+pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
+    let mut instance = Instance::new(&recipe)?;
     let folder = instance.folder()?;
     let staging = folder.lock()?;
     match instance.is_compiled()?.then(|| instance.load()) {
@@ -34,10 +36,10 @@ pub fn load(recipe: &Recipe, turn: &Turn) -> Result<Box<dyn Resident>> {
         cached => {
             // The cache had lost or spoilt its entry. Such a load is retried on a fresh object.
             if cached.is_some() {
-                instance = Instance::new(recipe)?;
+                instance = Instance::new(&recipe)?;
             }
             staging.write(&recipe.source.text, recipe.weights())?;
-            turn.compile(|| instance.compile())?;
+            budget::compile(|| instance.compile())?;
             instance.load()?;
         }
     }

@@ -1,5 +1,6 @@
 //! The engine, on macOS or against the stand-in framework.
 
+mod blocking;
 mod budget;
 mod classes;
 mod client;
@@ -24,6 +25,7 @@ mod staging;
 mod surface;
 mod survey;
 mod trace;
+mod watchdog;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;

@@ -3,16 +3,18 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anekit_mil::device::{QUEUE_DEPTH, Source};
 use anekit_mil::{Error, Result};
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 
-use super::budget::{Seat, Turn};
+use super::budget::{self, Seat, Turn};
 use super::classes::{ErrorSlot, RequestObject};
 use super::failure::attempt;
 use super::property::Property;
+use super::watchdog::Watchdog;
 use super::{Framework, client, in_memory, lock, pool};
 use crate::{Route, Settings};
 
@@ -20,6 +22,9 @@ pub const DESCRIBE: &str = "hand the program to the Neural Engine";
 pub const COMPILE: &str = "compile the program for the Neural Engine";
 pub const LOAD: &str = "load the program onto the Neural Engine";
 pub const RUN: &str = "run the program on the Neural Engine";
+
+static LOADS: Watchdog = Watchdog::new("compile and load the program", "ANEKIT_COMPILE_TIMEOUT");
+static UNLOADS: Watchdog = Watchdog::new("unload the program", "ANEKIT_TIMEOUT");
 
 /// The size of a weight file that holds no blob.
 const BLOB_HEADER: usize = 64;
@@ -44,11 +49,19 @@ pub trait Resident: Send + Sync {
 
 /// Whoever holds one keeps the program from being unloaded.
 pub struct Loaded {
-    resident: Box<dyn Resident>,
+    /// Only `drop` takes it.
+    resident: Option<Box<dyn Resident>>,
+    /// Watches the program's blocking evaluations.
+    pub watchdog: Watchdog,
+    pub timeout: Duration,
     _seat: Seat,
 }
 
 impl Loaded {
+    fn resident(&self) -> &dyn Resident {
+        self.resident.as_deref().expect("only drop takes it")
+    }
+
     /// Blocks until the outputs are written, unless the request has a handler.
     ///
     /// # Safety
@@ -56,7 +69,20 @@ impl Loaded {
     /// As for [`Resident::evaluate`].
     pub unsafe fn evaluate(&self, request: &RequestObject) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        attempt(RUN, |error| unsafe { self.resident.evaluate(request, error) })
+        attempt(RUN, |error| unsafe { self.resident().evaluate(request, error) })
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        let resident = self.resident.take();
+        // Behind an unload that hangs, a model's other programs do not each wait as long again.
+        let timeout = if UNLOADS.check().is_ok() { self.timeout } else { Duration::ZERO };
+        // A destructor has nobody to report to.
+        let _ = UNLOADS.call_once(timeout, move || {
+            drop(resident);
+            Ok(())
+        });
     }
 }
 
@@ -73,20 +99,36 @@ impl Recipe {
         Some(&self.source.weights[..]).filter(|weights| weights.len() > BLOB_HEADER)
     }
 
-    fn load(&self, turn: &Turn) -> Result<(Arc<Loaded>, Property)> {
-        let (resident, _seat) = turn.seat(|| match self.route {
-            Route::InMemory => in_memory::load(self, turn),
-            Route::Client => client::load(self, turn),
-        })?;
+    fn load(self: &Arc<Self>, turn: &Turn) -> Result<(Arc<Loaded>, Property)> {
+        let load = || {
+            LOADS.check()?;
+            let recipe = self.clone();
+            // A compile first waits out our own back-off, which is no delay of Apple's.
+            let timeout = turn.limits.compile_timeout.saturating_add(budget::usage().backoff);
+            LOADS.call_once(timeout, move || match recipe.route {
+                Route::InMemory => in_memory::load(recipe),
+                Route::Client => client::load(recipe),
+            })
+        };
+        let (resident, seat) = turn.seat(load)?;
+        let loaded = Loaded {
+            resident: Some(resident),
+            watchdog: Watchdog::new(RUN, "ANEKIT_TIMEOUT"),
+            timeout: turn.limits.timeout,
+            _seat: seat,
+        };
         let attributes = pool::call("read the program's ports", || {
-            Ok(resident.attributes().map_or(Property::Other, |attributes| Property::read(&attributes)))
+            Ok(loaded
+                .resident()
+                .attributes()
+                .map_or(Property::Other, |attributes| Property::read(&attributes)))
         })?;
-        Ok((Arc::new(Loaded { resident, _seat }), attributes))
+        Ok((Arc::new(loaded), attributes))
     }
 }
 
 pub struct Model {
-    pub(super) recipe: Recipe,
+    pub(super) recipe: Arc<Recipe>,
     attributes: Property,
     queue_depth: usize,
     loaded: Mutex<Option<Arc<Loaded>>>,
@@ -105,12 +147,13 @@ impl Model {
         route: Route,
         source: &Source,
     ) -> Result<Arc<Self>> {
-        let recipe = Recipe { framework, settings: settings.clone(), route, source: source.clone() };
+        let recipe =
+            Arc::new(Recipe { framework, settings: settings.clone(), route, source: source.clone() });
         let mut turn = Turn::take()?;
         let (loaded, attributes) = recipe.load(&turn)?;
         let reported = match framework.tells_queue_depth {
             // SAFETY: the method is verified, and a pool is in place.
-            true => pool::call(LOAD, || Ok(unsafe { loaded.resident.queue_depth() }))?,
+            true => pool::call(LOAD, || Ok(unsafe { loaded.resident().queue_depth() }))?,
             false => 0,
         };
         let queue_depth = usize::try_from(reported).ok().filter(|&depth| depth > 0).unwrap_or(QUEUE_DEPTH);

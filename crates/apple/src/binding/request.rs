@@ -9,11 +9,12 @@ use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 use objc2_foundation::{NSArray, NSNumber};
 
+use super::blocking::Blocking;
 use super::classes::{RequestObject, SharedEvents, Statistics, SurfaceObject};
 use super::completion::Queued;
 use super::events::Events;
 use super::model::Model;
-use super::pool::{self, Kept};
+use super::pool;
 use super::ports::{Procedure, Symbol};
 use super::surface::{Claim, Surface, Use};
 use crate::Route;
@@ -23,7 +24,7 @@ const BIND: &str = "bind surfaces to the program";
 pub struct Request {
     // Fields drop in order, so a program is unloaded before its last request and surfaces are released.
     model: Arc<Model>,
-    object: Kept<RequestObject>,
+    blocking: Blocking,
     /// A handler makes every evaluation of an object return early, so submissions have one of their own.
     queued: Option<Queued>,
     was_queued: bool,
@@ -31,8 +32,6 @@ pub struct Request {
     procedure: Procedure,
     inputs: Vec<Surface>,
     outputs: Vec<Surface>,
-    /// Empty between evaluations, and kept so that an evaluation allocates nothing.
-    claims: Vec<Claim>,
 }
 
 // SAFETY: a request object belongs to no thread, and is only changed through `&mut self`.
@@ -54,25 +53,21 @@ impl Request {
         }
         Ok(Self {
             model: model.clone(),
-            object: pool::call(BIND, || request_object(procedure, inputs, outputs, None).map(Kept::new))?,
+            blocking: pool::call(BIND, || {
+                request_object(procedure, inputs, outputs, None).map(Blocking::new)
+            })?,
             queued: None,
             was_queued: false,
             events: None,
             procedure: procedure.clone(),
             inputs: inputs.to_vec(),
             outputs: outputs.to_vec(),
-            claims: Vec::with_capacity(inputs.len() + outputs.len()),
         })
     }
 
     pub(super) fn evaluate(&mut self) -> Result<()> {
-        let loaded = self.model.hold()?;
-        claim(&self.inputs, &self.outputs, &mut self.claims)?;
-        // SAFETY: the request is borrowed mutably, and each of its surfaces is claimed.
-        let result = unsafe { loaded.evaluate(&self.object) };
-        self.claims.clear();
         self.was_queued = false;
-        result
+        self.blocking.run(self.model.hold()?, |claims| claim(&self.inputs, &self.outputs, claims))
     }
 
     /// Makes the next submission wait until a shared event reaches `wait`, and set it to `signal` at its end.
@@ -129,7 +124,10 @@ impl Request {
         if !self.model.recipe.framework.has_statistics || self.is_in_flight() {
             return None;
         }
-        let object = self.queued.as_ref().filter(|_| self.was_queued).map_or(&*self.object, Queued::object);
+        let object = match &self.queued {
+            Some(queued) if self.was_queued => queued.object(),
+            _ => self.blocking.finished()?,
+        };
         // SAFETY: both methods are verified, a pool is in place, and the engine is done with the request.
         let read = || unsafe { Some(object.statistics()?.downcast::<Statistics>().ok()?.nanoseconds()) };
         let nanoseconds = pool::call("read the hardware's time", || Ok(read())).ok()??;

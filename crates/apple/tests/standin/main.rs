@@ -7,3 +7,4 @@ mod faults;
 mod process;
 mod queue;
 mod strictness;
+mod timeouts;
