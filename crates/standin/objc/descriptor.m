@@ -24,6 +24,11 @@ static NSData *weight_file(NSDictionary *files) {
     return data;
 }
 
+static const void *held_weights;
+
+// For tests that load one program at a time: where the weights lie that a descriptor holds, or NULL.
+const void *standin_held_weights(void) { return __atomic_load_n(&held_weights, __ATOMIC_SEQ_CST); }
+
 @implementation _ANEInMemoryModelDescriptor
 + (id)modelWithMILText:(NSData *)milText weights:(NSDictionary *)files optionsPlist:(NSData *)options {
     require([milText isKindOfClass:[NSData class]], @"the MIL text must be NSData");
@@ -32,12 +37,14 @@ static NSData *weight_file(NSDictionary *files) {
     _ANEInMemoryModelDescriptor *descriptor = [[self new] autorelease];
     descriptor->text = [milText copy];
     descriptor->weights = [data retain];
+    __atomic_store_n(&held_weights, [data bytes], __ATOMIC_SEQ_CST);
     descriptor->identifier =
         [[NSString alloc] initWithFormat:@"%@_%@_%@", digest(milText), digest(data), digest(nil)];
     return descriptor;
 }
 
 - (void)dealloc {
+    __atomic_store_n(&held_weights, NULL, __ATOMIC_SEQ_CST);
     [text release];
     [weights release];
     [identifier release];

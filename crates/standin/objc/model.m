@@ -4,46 +4,58 @@
 #include <objc/runtime.h>
 #include <sys/stat.h>
 
-
 typedef enum { Created, Compiled, Loaded, Unloaded, FailedToLoad } State;
-
-
 
 @interface _ANEInMemoryModel : StandinObject {
     _ANEInMemoryModelDescriptor *descriptor;
+    NSString *identifier;
     State state;
     LoadedProgram *loaded;
 }
+- (void)dropDescriptor;
 @end
 
 static BOOL compiled_model_exists(id model, SEL selector);
 
+static void set_descriptor(id model, SEL selector, id descriptor) {
+    require(!descriptor, @"a model's descriptor may only be taken away");
+    [model dropDescriptor];
+}
+
 @implementation _ANEInMemoryModel
-// A method cannot be taken away again, so the one that the faults alter is added at run time.
+// A method cannot be taken away again, so those that the faults alter are added at run time.
 + (void)load {
+    if (!fault("bare-interface"))
+        class_addMethod(self, sel_registerName("setDescriptor:"), (IMP)(void *)set_descriptor, "v24@0:8@16");
     if (fault("missing-selector")) return;
     const char *types = fault("changed-type") ? "q16@0:8" : "C16@0:8";
     class_addMethod(self, sel_registerName("compiledModelExists"), (IMP)(void *)compiled_model_exists, types);
 }
 
-
-
 + (id)inMemoryModelWithDescriptor:(_ANEInMemoryModelDescriptor *)given {
     require([given isKindOfClass:[_ANEInMemoryModelDescriptor class]], @"a model needs a descriptor");
     _ANEInMemoryModel *model = [[self new] autorelease];
     model->descriptor = [given retain];
+    model->identifier = [given->identifier retain];
     return model;
+}
+
+- (void)dropDescriptor {
+    require(state == Loaded, @"a model needs its descriptor until it is loaded");
+    [descriptor release];
+    descriptor = nil;
 }
 
 - (void)dealloc {
     [loaded release];
     [descriptor release];
+    [identifier release];
     [super dealloc];
 }
 
 - (NSString *)hexStringIdentifier {
     require_pool();
-    return descriptor->identifier;
+    return identifier;
 }
 
 // Not directly in TMPDIR, so that guessing the path goes wrong.
@@ -51,7 +63,7 @@ static BOOL compiled_model_exists(id model, SEL selector);
     require_pool();
     NSString *root = [NSString stringWithFormat:@"%s/standin", getenv("TMPDIR") ?: "/tmp"];
     mkdir([root fileSystemRepresentation], 0700);
-    return [root stringByAppendingPathComponent:descriptor->identifier];
+    return [root stringByAppendingPathComponent:identifier];
 }
 
 - (NSString *)staged:(NSString *)name {
@@ -78,7 +90,7 @@ static BOOL compiled_model_exists(id model, SEL selector);
     [self requireStagedFiles];
     // Apple's runtime leaves files of its own in the folder.
     [descriptor->text writeToFile:[self staged:@"net.plist"] atomically:NO];
-    if (!compile_program(descriptor->identifier, descriptor->text, descriptor->weights, error)) return NO;
+    if (!compile_program(identifier, descriptor->text, descriptor->weights, error)) return NO;
     state = Compiled;
     return YES;
 }
@@ -97,6 +109,8 @@ static BOOL compiled_model_exists(id model, SEL selector);
     loaded = [[LoadedProgram withText:descriptor->text weights:descriptor->weights error:error] retain];
     if (!loaded) return NO;
     state = Loaded;
+    // As in Apple's runtime, only a model that has saved its files lets go of its descriptor.
+    if (!from_cache) [self dropDescriptor];
     return YES;
 }
 
@@ -110,7 +124,7 @@ static BOOL compiled_model_exists(id model, SEL selector);
 }
 
 - (void)purgeCompiledModel {
-    purge(descriptor->identifier);
+    purge(identifier);
 }
 
 - (BOOL)evaluateWithQoS:(unsigned int)qos

@@ -22,6 +22,7 @@ pub const OPTIONAL: &[&str] = &[
     "numANEs",
     "numANECores",
     "purgeCompiledModel",
+    "setDescriptor:",
     "queueDepth",
     "setCompletionHandler:",
     "perfStats",
@@ -74,6 +75,7 @@ private_class! {
         = [evaluateWithQoS:options:request:error:];
     - unload(qos: u32, error: ErrorSlot) -> bool = [unloadWithQoS:error:];
     - purge() -> () = [purgeCompiledModel];
+    - set_descriptor(descriptor: Option<&Descriptor>) -> () = [setDescriptor:];
     - queue_depth() -> i8 = [queueDepth];
 }
 

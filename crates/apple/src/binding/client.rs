@@ -37,7 +37,7 @@ unsafe impl Sync for Program {}
 
 pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
     let key = recipe.settings.fixed_key.clone().unwrap_or_else(|| recipe.source.digest());
-    let folder = Lease::new(&key, &recipe.source.text, recipe.weights())?;
+    let folder = Lease::new(&key, &recipe.source.text, recipe.weights().map(|weights| &weights[..]))?;
     let handles = Handles::new(&folder, &key)?;
     let wants_time = recipe.settings.hardware_time && recipe.framework.has_statistics;
     // One report has a load fail when it asks for counters.

@@ -11,6 +11,7 @@ use objc2_foundation::{NSData, NSDictionary, NSNumber, NSString};
 use super::budget;
 use super::classes::{Descriptor, ErrorSlot, InMemoryModel, QOS, RequestObject, Weights};
 use super::failure::attempt;
+use super::lent::LentData;
 use super::model::{COMPILE, DESCRIBE, LOAD, Recipe, Resident, missing};
 use super::pool::{self, Kept};
 use super::staging::Folder;
@@ -38,12 +39,15 @@ pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
             if cached.is_some() {
                 instance = Instance::new(&recipe)?;
             }
-            staging.write(&recipe.source.text, recipe.weights())?;
+            staging.write(&recipe.source.text, recipe.weights().map(|weights| &weights[..]))?;
             budget::compile(|| instance.compile())?;
             instance.load()?;
         }
     }
     drop(staging);
+    if recipe.framework.can_drop_descriptor {
+        instance.drop_descriptor();
+    }
     Ok(Box::new(Program { instance, folder, purge: recipe.settings.purge && recipe.framework.can_purge }))
 }
 
@@ -86,21 +90,36 @@ struct Instance {
     object: Kept<InMemoryModel>,
     /// Empty, but never nil: the runtime adds its own keys to a copy.
     options: Kept<NSDictionary>,
+    /// Last, so that the model has let go of it by the time that it is dropped.
+    _weights: Option<LentData>,
 }
 
 impl Instance {
     fn new(recipe: &Recipe) -> Result<Self> {
-        pool::call(DESCRIBE, || {
-            let (text, weights) =
-                (NSData::with_bytes(recipe.source.text.as_bytes()), weight_dictionary(recipe.weights()));
+        let weights = recipe.weights().map(LentData::new).transpose()?;
+        let (object, options) = pool::call(DESCRIBE, || {
+            let text = NSData::with_bytes(recipe.source.text.as_bytes());
+            let files = weight_dictionary(weights.as_deref());
             // SAFETY: the classes are verified, and a pool is in place.
             let object = unsafe {
-                Descriptor::with_text(&text, &weights, None)
+                Descriptor::with_text(&text, &files, None)
                     .and_then(|descriptor| InMemoryModel::with_descriptor(&descriptor))
             };
             let object = object.ok_or_else(|| missing("model"))?;
-            Ok(Self { object: Kept::new(object), options: Kept::new(NSDictionary::new()) })
-        })
+            Ok((Kept::new(object), Kept::new(NSDictionary::new())))
+        })?;
+        Ok(Self { object, options, _weights: weights })
+    }
+
+    /// A model frees its descriptor by itself when it compiles, but never after a load from the cache.
+    /// Needs a framework that can drop descriptors.
+    fn drop_descriptor(&self) {
+        // The program works just as well if this fails.
+        let _ = pool::call("free the program's descriptor", || {
+            // SAFETY: the method is verified, a pool is in place, and the model is not shared yet.
+            unsafe { self.object.set_descriptor(None) };
+            Ok(())
+        });
     }
 
     fn folder(&self) -> Result<Folder> {
@@ -132,11 +151,10 @@ impl Instance {
 }
 
 /// The runtime takes whichever inner entry it meets first, and that is `data` for exactly these two keys.
-/// The bytes are copied because nothing says when the runtime lets go of them.
-fn weight_dictionary(weights: Option<&[u8]>) -> Retained<Weights> {
-    let Some(weights) = weights else { return NSDictionary::new() };
-    let (offset, data) = (NSNumber::new_i32(0), NSData::with_bytes(weights));
+fn weight_dictionary(weights: Option<&NSData>) -> Retained<Weights> {
+    let Some(data) = weights else { return NSDictionary::new() };
+    let offset = NSNumber::new_i32(0);
     let keys = ["offset", "data"].map(NSString::from_str);
-    let file = NSDictionary::<NSString, AnyObject>::from_slices(&[&*keys[0], &*keys[1]], &[&offset, &data]);
+    let file = NSDictionary::<NSString, AnyObject>::from_slices(&[&*keys[0], &*keys[1]], &[&offset, data]);
     NSDictionary::from_slices(&[&*NSString::from_str(&format!("{MODEL_PATH}{WEIGHT_FILE}"))], &[&*file])
 }

@@ -12,6 +12,7 @@ mod host;
 mod in_memory;
 mod io_report;
 mod io_surface;
+mod lent;
 mod library;
 mod messaging;
 #[cfg(all(feature = "metal", target_os = "macos"))]
@@ -60,6 +61,7 @@ struct Framework {
     has_events: bool,
     has_statistics: bool,
     can_purge: bool,
+    can_drop_descriptor: bool,
     tells_queue_depth: bool,
 }
 
@@ -94,6 +96,7 @@ impl Framework {
                 && events.all(|check| check.difference.is_none()),
             has_statistics: RequestObject::CLASS.has("perfStats") && Statistics::CLASS.has("hwExecutionTime"),
             can_purge: InMemoryModel::CLASS.has("purgeCompiledModel"),
+            can_drop_descriptor: InMemoryModel::CLASS.has("setDescriptor:"),
             tells_queue_depth: InMemoryModel::CLASS.has("queueDepth") && ClientModel::CLASS.has("queueDepth"),
         })
     }

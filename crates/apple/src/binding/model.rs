@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anekit_mil::device::{QUEUE_DEPTH, Source};
-use anekit_mil::{Error, Result};
+use anekit_mil::{Bytes, Error, Result};
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 
@@ -95,8 +95,9 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn weights(&self) -> Option<&[u8]> {
-        Some(&self.source.weights[..]).filter(|weights| weights.len() > BLOB_HEADER)
+    pub fn weights(&self) -> Option<&Bytes> {
+        let weights = &self.source.weights;
+        (weights.len() > BLOB_HEADER).then_some(weights)
     }
 
     fn load(self: &Arc<Self>, turn: &Turn) -> Result<(Arc<Loaded>, Property)> {
