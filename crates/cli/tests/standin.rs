@@ -4,10 +4,12 @@
 #[expect(dead_code, reason = "the other test binary uses the rest")]
 mod support;
 
+use std::collections::BTreeSet;
+
 use support::{Anekit, Fixture, anekit};
 
 /// Each fault that leaves no way to use the engine, and what a message about it must say.
-const FAULTS: [(&[(&str, &str)], &str); 18] = [
+const FAULTS: [(&[(&str, &str)], &str); 20] = [
     (&[(FAULT, "no-engine")], "virtual machine"),
     (&[(FAULT, "no-runtime")], "class _ANEInMemoryModel is missing"),
     (&[(FAULT, "code-22")], "code 22"),
@@ -23,6 +25,8 @@ const FAULTS: [(&[(&str, &str)], &str); 18] = [
     (&[(FAULT, "reject-compile")], "caused by: InvalidMILProgram"),
     (&[("TMPDIR", "/missing/folder")], "writable temporary folder"),
     (&[(FAULT, "wrong-result")], "failed its self-check"),
+    (&[(FAULT, "swapped-ports")], "failed its self-check"),
+    (&[(FAULT, "skewed-rows")], "failed its self-check"),
     (&[(FAULT, "wrong-result"), PAST_THE_SELF_CHECK], "first-run check"),
     (&[(FAULT, "swapped-ports"), PAST_THE_SELF_CHECK], "first-run check"),
     (&[(FAULT, "skewed-rows"), PAST_THE_SELF_CHECK], "first-run check"),
@@ -54,6 +58,15 @@ impl Mac {
     fn compiles(&self, outcome: &str) -> Vec<f64> {
         let log = std::fs::read_to_string(self.0.path().join("compiles")).unwrap();
         log.lines().filter_map(|line| line.strip_prefix(outcome)?.trim().parse().ok()).collect()
+    }
+
+    /// The text of each program in Apple's cache, sorted.
+    fn compiled_programs(&self) -> Vec<String> {
+        let files = std::fs::read_dir(self.0.path()).unwrap().flatten();
+        let texts = files.filter_map(|file| std::fs::read_to_string(file.path()).ok());
+        let mut programs: Vec<_> = texts.filter(|text| text.starts_with("program(")).collect();
+        programs.sort();
+        programs
     }
 
     /// How many entries of a kind our cache holds.
@@ -129,6 +142,17 @@ fn auto_says_why_it_leaves_a_faulty_engine_and_a_named_one_fails() {
 }
 
 #[test]
+fn the_self_check_holds_only_convolution_and_addition() {
+    let mac = Mac::new();
+    assert_eq!(mac.run(anekit("doctor --classes"), &[]).json()["ane_available"], true);
+    let [text] = &mac.compiled_programs()[..] else { panic!("one program was expected") };
+    let calls = text.lines().filter(|line| line.ends_with("];"));
+    let kinds = calls.filter_map(|line| line.split_once(" = ")?.1.split('(').next());
+    assert_eq!(BTreeSet::from_iter(kinds), ["add", "const", "conv"].into(), "{text}");
+    assert!(text.contains("BLOBFILE"), "{text}");
+}
+
+#[test]
 fn a_verdict_lasts_as_long_as_the_os_build() {
     let mac = Mac::new();
     assert_runs_on("cpu", mac.generate(&[(FAULT, "skewed-rows"), PAST_THE_SELF_CHECK]));
@@ -186,12 +210,8 @@ fn the_next_start_cleans_up_after_a_kill() {
 
 #[test]
 fn a_rejected_op_is_found_kept_on_the_host_and_remembered() {
-    let (mac, variables) = (
-        Mac::new(),
-        [("STANDIN_REJECT", "= tanh("), ("STANDIN_TOLERATE", "0"), ("ANEKIT_COMPILE_BACKOFF", "0.1")],
-    );
-    // The self-check has a tanh too, so it is compiled beforehand.
-    mac.run(anekit("doctor --classes"), &[]).exits(0);
+    let mac = Mac::new();
+    let variables = [("STANDIN_REJECT", "= tanh("), ("ANEKIT_COMPILE_BACKOFF", "0.1")];
     let notes = assert_runs_on("ane", mac.generate(&variables));
     assert!(
         notes.contains("layers; trying 1")

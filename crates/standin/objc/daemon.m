@@ -5,7 +5,8 @@
 
 enum { MostLoaded = 119 };
 
-// With STANDIN_STATE, the cache is a folder that outlives the process, and compiles are logged in it.
+// With STANDIN_STATE, the cache is a folder that outlives the process, with a file of MIL text for each
+// program. Compiles are logged in it.
 static NSMutableSet *cache;
 static long loads;
 
@@ -76,7 +77,7 @@ BOOL compile_program(NSString *key, NSData *text, NSData *weights, NSError **err
     log_compile(program ? "compiled" : "rejected");
     if (!program) return NO;
     standin_free(program);
-    if (state_file(key)) [[NSData data] writeToFile:state_file(key) atomically:NO];
+    if (state_file(key)) [text writeToFile:state_file(key) atomically:NO];
     @synchronized(cache) {
         [cache addObject:key];
     }

@@ -7,6 +7,7 @@ pub mod first_run;
 pub mod loader;
 mod rejection;
 mod runner;
+pub mod sample;
 mod self_check;
 mod slot;
 mod transfers;
@@ -94,7 +95,7 @@ impl Target {
     /// Opens the Neural Engine, which must pass its self-check.
     pub fn open_checked(options: &Options) -> Result<NeuralEngine> {
         let engine = NeuralEngine::open(settings(options))?;
-        self_check::run(&engine, &Cpu::new(Threads::new(1)))?;
+        self_check::run(&engine)?;
         note_detour(&engine, options);
         Ok(engine)
     }

@@ -2,50 +2,44 @@
 //!
 //! The program has weights, several ports and padded rows, so a misread weight file, swapped ports or a
 //! wrong stride all show. So a broken engine is told apart from a rejected op before any search for one.
+//!
+//! A failure turns the whole engine off. So the program is not lowered, and holds only a convolution and
+//! additions, which every chip is known to take.
 
-use anekit_compiler::{Chip, PlanOptions};
-use anekit_cpu::{Cpu, States};
 use anekit_mil::device::Engine;
-use anekit_mil::{Builder, Context, Error, Result, Tensor, args};
+use anekit_mil::{Builder, Context, DType, Error, Result, TensorType, args};
 
-use super::runner::{Run, Runner};
+use super::sample::{Sample, pointwise, pointwise_weight};
 
-/// Results are about 1 in size, and a healthy chip's tables and rounding stay below a tenth of this.
-const TOLERANCE: f32 = 0.05;
+/// A share of the largest output. A healthy chip's rounding stays below a tenth of it.
+const TOLERANCE: f32 = 0.02;
+const NARROW: usize = 64;
+const WIDE: usize = 96;
+/// Rows this short are mostly padding.
+const WIDTH: usize = 5;
 
-pub fn run(engine: &(impl Engine + Clone), cpu: &Cpu) -> Result<()> {
-    let wave = |shape: &[usize], pitch: f32| {
-        Tensor::new(shape, (0..shape.iter().product()).map(|at| (at as f32 * pitch).sin()).collect())
-    };
-    let inputs = [wave(&[5, 64], 0.37), wave(&[5, 96], 0.91)];
+fn sample() -> Result<Sample> {
+    let ty = |channels| TensorType::new(DType::Fp16, [1, channels, 1, WIDTH]);
     let mut builder = Builder::new("main");
-    let (x, skip) =
-        (builder.input("x", inputs[0].ty().clone())?, builder.input("skip", inputs[1].ty().clone())?);
-    let normed = builder.op("rms_norm", args![x = x, axes = [1]])?;
-    let hidden = builder.op("linear", args![x = normed, weight = wave(&[96, 64], 1.73)])?;
-    let active = builder.op("silu", args![x = hidden])?;
-    let sum = builder.op("add", args![x = active, y = skip])?;
-    builder.output("sum", sum)?;
-    builder.output("normed", normed)?;
-    let function = builder.finish();
+    // The ports are in order of both name and size, which suits every report.
+    let narrow = builder.input("in0", ty(NARROW))?;
+    let wide = builder.input("in1", ty(WIDE))?;
+    let double = builder.op("add", args![x = narrow, y = narrow])?;
+    let product = pointwise(&mut builder, narrow, pointwise_weight(WIDE, NARROW, 0))?;
+    let sum = builder.op("add", args![x = product, y = wide])?;
+    builder.output("out0", double)?;
+    builder.output("out1", sum)?;
+    Ok(Sample::of(vec![builder.finish()]))
+}
 
-    let options = PlanOptions { force_engine: true, ..PlanOptions::new(Chip::STRICTEST) };
-    let plan = anekit_compiler::plan(std::slice::from_ref(&function), &options)?;
-    let on_engine =
-        Runner::load(engine.clone(), cpu, &plan).and_then(|mut runner| runner.run("main", &inputs));
-    let actual = on_engine.at(|| "the Neural Engine failed its self-check")?;
-    for (actual, expected) in actual.iter().zip(cpu.prepare(function)?.run(&inputs, &mut States::default())?)
-    {
-        let (actual, expected) = (actual.to_f32(), expected.to_f32());
-        if let Some((actual, expected)) = actual
-            .iter()
-            .zip(&*expected)
-            .find(|(actual, expected)| actual.is_nan() || (*actual - *expected).abs() > TOLERANCE)
-        {
-            return Err(Error::system(format!(
-                "the Neural Engine failed its self-check, giving {actual} for {expected}"
-            )));
-        }
+pub fn run(engine: &impl Engine) -> Result<()> {
+    let sample = sample()?;
+    let error = engine.load(&sample.source).and_then(|loaded| sample.error(engine, &loaded));
+    let error = error.at(|| "the Neural Engine failed its self-check")?;
+    if error <= TOLERANCE {
+        return Ok(());
     }
-    Ok(())
+    Err(Error::system(format!(
+        "the Neural Engine failed its self-check, with an error of {error:.2} times the largest output"
+    )))
 }
