@@ -137,15 +137,12 @@ impl Model {
         let Fixed { function, deciding } = fixed;
         // The engine limits how many programs are loaded at once, so the old ones go first.
         self.prepared.truncate(self.capacity - 1);
-        let loaded =
-            self.target.load(&self.options, || Ok(self.source.graph_job(&function, &self.options)))?;
-        let backend = match loaded {
+        let is_first = self.prepared.is_empty();
+        let job = || Ok(self.source.graph_job(&function, &self.options));
+        let mut drop_oldest = || self.prepared.pop().is_some();
+        let backend = match self.target.load_making_room(&self.options, job, &mut drop_oldest)? {
             Some((runner, summary)) => {
-                for op in summary
-                    .entries
-                    .iter()
-                    .flat_map(|entry| &entry.host_ops)
-                    .take(self.prepared.is_empty().into())
+                if is_first && let Some(op) = summary.entries.iter().flat_map(|entry| &entry.host_ops).next()
                 {
                     let count = summary.entries[0].host_ops.len();
                     self.options.note(format!(

@@ -15,6 +15,16 @@ pub struct NeuralEngine(Infallible);
 #[derive(Clone)]
 pub struct Absent(Infallible);
 
+impl Absent {
+    pub fn was_compiled(&self) -> bool {
+        match self.0 {}
+    }
+
+    pub fn purge_on_unload(&self) {
+        match self.0 {}
+    }
+}
+
 fn absent<T>() -> Result<T> {
     Err(Error::system(format!("the Neural Engine needs an Apple silicon Mac, and this is {OS} on {ARCH}")))
 }

@@ -146,7 +146,7 @@ fn the_self_check_holds_only_convolution_and_addition() {
     let mac = Mac::new();
     assert_eq!(mac.run(anekit("doctor --classes"), &[]).json()["ane_available"], true);
     let [text] = &mac.compiled_programs()[..] else { panic!("one program was expected") };
-    let calls = text.lines().filter(|line| line.ends_with("];"));
+    let calls = text.lines().filter(|line| line.ends_with(';'));
     let kinds = calls.filter_map(|line| line.split_once(" = ")?.1.split('(').next());
     assert_eq!(BTreeSet::from_iter(kinds), ["add", "const", "conv"].into(), "{text}");
     assert!(text.contains("BLOBFILE"), "{text}");
@@ -158,6 +158,60 @@ fn a_verdict_lasts_as_long_as_the_os_build() {
     assert_runs_on("cpu", mac.generate(&[(FAULT, "skewed-rows"), PAST_THE_SELF_CHECK]));
     assert!(assert_runs_on("cpu", mac.generate(&[])).contains("in an earlier run"));
     assert_runs_on("ane", mac.generate(&[("STANDIN_BUILD", "25A1")]));
+}
+
+#[test]
+fn a_first_run_must_fail_twice_to_be_stored() {
+    let glitches = |times| [(FAULT, "glitch"), PAST_THE_SELF_CHECK, ("STANDIN_TIMES", times)];
+    let mac = Mac::new();
+    assert!(assert_runs_on("ane", mac.generate(&glitches("1"))).contains("once and then passed"));
+    let verdicts = mac.cached("verdict");
+    assert_runs_on("ane", mac.generate(&[]));
+    assert_eq!(mac.cached("verdict"), verdicts + 1, "the doubtful program is checked again");
+
+    let mac = Mac::new();
+    assert_runs_on("cpu", mac.generate(&glitches("2")));
+    assert!(assert_runs_on("cpu", mac.generate(&[])).contains("in an earlier run"));
+}
+
+#[test]
+fn a_plan_that_fails_its_first_run_is_purged_and_not_compiled_again() {
+    for runtime in ["in-memory", "client"] {
+        let mac = Mac::new();
+        // The plan's first program passes.
+        let variables = [(FAULT, "wrong-result"), ("STANDIN_SPARE", "2")];
+        for _ in 0..2 {
+            assert_runs_on("cpu", mac.generate(&variables).arg("--runtime").arg(runtime));
+            assert_eq!(mac.compiles("compiled").len(), 3);
+            assert_eq!(mac.compiled_programs().len(), 1, "the self-check");
+        }
+    }
+}
+
+#[test]
+fn a_search_leaves_only_the_programs_of_its_last_plan() {
+    for (runtime, variables) in [
+        ("in-memory", &[("STANDIN_REJECT", "= conv("), ("STANDIN_TOLERATE", "4")][..]),
+        ("client", &[("STANDIN_REJECT", "= conv("), ("STANDIN_TOLERATE", "4")]),
+        ("in-memory", &[("STANDIN_REJECT", "= softmax("), ("STANDIN_TOLERATE", "1"), (FAULT, "unloadable")]),
+    ] {
+        let mac = Mac::new();
+        let start = || mac.generate(variables).arg("--runtime").arg(runtime);
+        assert_runs_on("ane", start());
+        let left = mac.compiled_programs();
+        assert!(mac.compiles("compiled").len() > left.len(), "nothing was abandoned");
+        // Our cache has the last plan, so with Apple's emptied, a start compiles just what is needed.
+        let needed = Mac::new();
+        assert_runs_on("ane", start().env("STANDIN_STATE", needed.0.path()));
+        assert_eq!(left, needed.compiled_programs());
+    }
+}
+
+#[test]
+fn the_compile_benchmark_leaves_no_program_behind() {
+    let mac = Mac::new();
+    mac.run(anekit("bench compile --quick --device ane"), &[]).exits(0);
+    assert_eq!(mac.compiled_programs().len(), 1, "the self-check");
 }
 
 #[test]
@@ -211,12 +265,13 @@ fn the_next_start_cleans_up_after_a_kill() {
 #[test]
 fn a_rejected_op_is_found_kept_on_the_host_and_remembered() {
     let mac = Mac::new();
-    let variables = [("STANDIN_REJECT", "= tanh("), ("ANEKIT_COMPILE_BACKOFF", "0.1")];
+    // Only the weight of each layer's last product has this shape.
+    let variables = [("STANDIN_REJECT", "[32, 48, 1, 1]"), ("ANEKIT_COMPILE_BACKOFF", "0.1")];
     let notes = assert_runs_on("ane", mac.generate(&variables));
     assert!(
         notes.contains("layers; trying 1")
             && notes.contains("rejects model.layers.0.mlp")
-            && notes.contains("every silu("),
+            && notes.contains("every linear("),
         "{notes}"
     );
     assert!(!notes.contains("layers.1"), "{notes}");

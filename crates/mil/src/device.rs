@@ -1,6 +1,7 @@
 //! What the Neural Engine and its simulator have in common: MIL text and weight bytes go in, and data
 //! moves through surfaces that are bound to named, strided ports.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,6 +31,9 @@ pub const QUEUE_DEPTH: usize = 127;
 pub trait Listener: Send + Sync {
     fn finished(&self, ticket: u64, outcome: Result<()>);
 }
+
+/// Keeps a program from being unloaded to make room for another, until it is dropped.
+pub type PinGuard = Arc<dyn Any + Send + Sync>;
 
 pub trait Engine: Send + Sync + 'static {
     /// One function of a loaded program.
@@ -65,6 +69,11 @@ pub trait Engine: Send + Sync + 'static {
         _ticket: u64,
     ) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Loads the program again if it has had to make room, and keeps it loaded.
+    fn pin(&self, _program: &Self::Program) -> Result<PinGuard> {
+        Ok(Arc::new(()))
     }
 
     fn queue_depth(&self, _program: &Self::Program) -> usize {

@@ -23,6 +23,8 @@ pub enum Fault {
     BadBundle,
     /// Too many or too large programs are loaded, in any process.
     Full,
+    /// The program ran, and its numbers were wrong.
+    WrongResult,
 }
 
 #[derive(Clone, Debug)]

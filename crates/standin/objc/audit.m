@@ -12,7 +12,7 @@ static const char *const FAULTS[] = {
     "code-22", "overlapping-rows", "killed",
     // On evaluating.
     "evaluate-fails", "silent-failure", "exception", "lost-handler", "noisy", "wrong-result", "swapped-ports",
-    "skewed-rows",
+    "skewed-rows", "glitch",
     // Calls that do not return.
     "hung-compile", "hung-load", "hung-evaluate", "hung-unload",
 };

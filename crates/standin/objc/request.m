@@ -45,8 +45,9 @@ void *_Block_copy(const void *block);
 void _Block_release(const void *block);
 
 // Faults that give plausible numbers and no error.
-static void spoil(uint8_t *memory, Port port) {
-    for (size_t byte = 1; fault("wrong-result") && byte < port.bytes; byte += 2) memory[byte] ^= 0x80;
+static void spoil(uint8_t *memory, Port port, BOOL has_glitched) {
+    BOOL is_wrong = fault("wrong-result") || has_glitched;
+    for (size_t byte = 1; is_wrong && byte < port.bytes; byte += 2) memory[byte] ^= 0x80;
     // Each row but the first starts one element late.
     size_t row = port.strides[3];
     for (size_t start = row; fault("skewed-rows") && start < port.bytes; start += row)
@@ -171,8 +172,9 @@ static void swap_last_two(void **memory, size_t count) {
     char message[MessageSize];
     if (isFaulty && fault("swapped-ports") && has_harsh_ports() && inputs > 1) swap_last_two(memory, inputs);
     BOOL succeeded = begun == ports && standin_evaluate(function, memory, memory + inputs, message);
+    BOOL has_glitched = strikes("glitch");
     for (size_t output = inputs; succeeded && isFaulty && output < ports; output++)
-        spoil(memory[output], standin_port(function, Outputs, output - inputs));
+        spoil(memory[output], standin_port(function, Outputs, output - inputs), has_glitched);
     for (size_t port = 0; port < begun; port++) end_engine_access(surfaces[port]);
 
     require(begun == ports, @"a program was evaluated while one of its surfaces was locked");

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::rig::Loaded;
 use super::timing::{self, Spread, milliseconds};
 use super::workload::{Case, Form, Workload};
 use super::{Device, Run};
@@ -78,7 +79,7 @@ impl Run {
             };
             let (workloads, began) = ([(); COLD_COMPILES].map(|()| fresh()), SystemTime::now());
             let [cold, cached] = ["matmul, cold", "matmul, cached"];
-            let time = self.load_times(&workloads);
+            let time = self.load_times(&workloads, false);
             self.add(cold).at(size as f64, "cubed").figure("ms", time);
             if self.device() == Device::Cpu {
                 self.add(cached)
@@ -86,7 +87,7 @@ impl Run {
                     .skip("the cpu packs its weights anew, and has no cache");
                 continue;
             }
-            let time = self.load_times(&workloads);
+            let time = self.load_times(&workloads, true);
             self.add(cached).at(size as f64, "cubed").figure("ms", time);
             let result = self.add("compiled E5").at(size as f64, "cubed");
             match own_bundle_cache().and_then(|cache| e5_size(&cache, began, BUNDLE_DEPTH)) {
@@ -97,11 +98,15 @@ impl Run {
     }
 
     /// The time to a first result, since the cpu packs its weights only then.
-    fn load_times(&self, workloads: &[Workload]) -> Result<Spread> {
+    /// After their last use, the programs leave Apple's cache.
+    fn load_times(&self, workloads: &[Workload], is_last_use: bool) -> Result<Spread> {
         let time = |workload: &Workload| {
             let case = workload.case()?;
             let (ms, mut loaded) =
                 milliseconds(|| self.load(&case).and_then(|mut loaded| loaded.call().and(Ok(loaded))))?;
+            if is_last_use && let Loaded::Engine(request) = &loaded {
+                request.purge_on_unload();
+            }
             loaded.check(&case).and(Ok(ms))
         };
         Ok(Spread::of(workloads.iter().map(time).collect::<Result<_>>()?))

@@ -20,6 +20,8 @@ impl Limits {
     }
 
     /// How many programs stay loaded; 100 by default. The one idle longest makes room, and comes back when used.
+    ///
+    /// The programs of a model or a sequence never do, so one that does not fit fails to load.
     pub fn loaded(self, loaded: usize) -> Self {
         Self(anekit_apple::Limits { loaded, ..self.0 })
     }

@@ -37,7 +37,7 @@ use anekit_compiler::rules;
 use anekit_cpu::Threads;
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::{self, Engine as _, Layout, Source};
-use anekit_mil::{self as mil, Bytes, Context, ValueId, ensure, invalid, text};
+use anekit_mil::{self as mil, Bytes, Context, Fault, ValueId, ensure, invalid, text};
 pub use limits::{Limits, Usage};
 pub use queue::Pending;
 use queue::Queue;
@@ -45,7 +45,7 @@ pub use request::Request;
 pub use telemetry::{Machine, PowerMeter, PowerReading, Residency};
 
 use crate::runtime::Target;
-use crate::runtime::any::{AnyEngine, AnyProgram};
+use crate::runtime::any::{AnyEngine, AnyProgram, abandon};
 use crate::runtime::loader::Loader;
 use crate::{DType, Device, Options, Result};
 
@@ -116,12 +116,19 @@ impl Engine {
             let is_fixed = function.values.iter().all(|value| value.ty.tensor().is_some());
             ensure!(is_fixed, "the engine needs every shape of `{}` fixed (R-STATIC)", function.name);
             rules::enforce(function, loader.chip)?;
+            if check_first_run {
+                loader.refuse_known_failure(source, &function.name)?;
+            }
         }
         let (whole, _) = loader.load_unchecked(source)?;
         let function = |declared: &mil::Function| {
             let loaded = loader.engine.function(&whole, &declared.name)?;
             if check_first_run {
-                loader.check(&loaded, source, &declared.name, &[])?;
+                loader.check(&loaded, source, &declared.name, &[]).inspect_err(|error| {
+                    if error.fault() == Some(Fault::WrongResult) {
+                        abandon(&whole);
+                    }
+                })?;
             }
             let (program, ports) = loaded;
             let describe = |ports: &[device::Port], values: &[ValueId]| -> mil::Result<Vec<Port>> {

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anekit_compiler::rules::MIN_SURFACE_BYTES;
-use anekit_mil::device::{Engine, Surface};
+use anekit_mil::device::{Engine, PinGuard, Surface};
 use anekit_mil::{self as mil, Context, ensure, invalid};
 
 use super::queue::Pending;
 use super::{Port, Program};
-use crate::runtime::any::{AnyRequest, AnySurface};
+use crate::runtime::any::{AnyRequest, AnySurface, Either};
 use crate::tensor::convert_faithfully;
 use crate::{Result, Tensor};
 
@@ -35,6 +35,8 @@ use crate::{Result, Tensor};
 pub struct Request(pub(super) Box<Bound>);
 
 pub(super) struct Bound {
+    /// The programs of a sequence, which must not push each other out in every run.
+    pins: Vec<PinGuard>,
     pub steps: Vec<(AnyRequest, Program)>,
     /// Each surface, with the port that it was made for under the surface's own name.
     surfaces: Vec<(Port, AnySurface)>,
@@ -51,6 +53,8 @@ impl Request {
     ///
     /// Each port uses the surface of its own name, unless its step lists `(port, surface)`. This stands in for
     /// Apple's chaining request, which has never given anyone an output.
+    ///
+    /// With several steps, the programs stay loaded while the request lives, so all must fit the engine at once.
     pub fn sequence(steps: &[(&Program, &[(&str, &str)])]) -> Result<Self> {
         let first = steps.first().ok_or_else(|| invalid!("a sequence needs at least one program"))?.0;
         let ports = |program: &'_ Program| {
@@ -61,7 +65,7 @@ impl Request {
             .iter()
             .flat_map(|(program, _)| ports(program))
             .fold(MIN_SURFACE_BYTES, |size, port| size.max(port.layout.bytes()));
-        let mut bound = Bound { steps: Vec::new(), surfaces: Vec::new() };
+        let mut bound = Bound { pins: Vec::new(), steps: Vec::new(), surfaces: Vec::new() };
         for &(program, renames) in steps {
             let engine = &program.shared.engine;
             ensure!(
@@ -111,9 +115,21 @@ impl Request {
             }
             let surfaces: Vec<_> = indices.iter().map(|&index| bound.surfaces[index].1.clone()).collect();
             let (inputs, outputs) = surfaces.split_at(program.inputs().len());
+            if steps.len() > 1 {
+                bound.pins.push(engine.pin(&program.own().program)?);
+            }
             bound.steps.push((engine.bind(&program.own().program, inputs, outputs)?, program.clone()));
         }
         Ok(Self(Box::new(bound)))
+    }
+
+    /// Has the programs taken out of Apple's cache when they are unloaded.
+    pub(crate) fn purge_on_unload(&self) {
+        for (_, program) in &self.0.steps {
+            if let Either::Ane(program) = &program.own().program {
+                program.purge_on_unload();
+            }
+        }
     }
 
     pub(super) fn surface(&self, name: &str) -> mil::Result<&(Port, AnySurface)> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anekit_apple::NeuralEngine;
-use anekit_mil::device::{Engine, Listener, Ports, Source, Surface};
+use anekit_mil::device::{Engine, Listener, PinGuard, Ports, Source, Surface};
 use anekit_mil::{Result, invalid};
 use anekit_sim::Simulator;
 
@@ -86,6 +86,11 @@ impl Engine for AnyEngine {
         on_either! { engine, request => |Same| engine.submit(request, listener, ticket) }
     }
 
+    fn pin(&self, program: &AnyProgram) -> Result<PinGuard> {
+        let engine = self;
+        on_either! { engine, program => |Same| engine.pin(program) }
+    }
+
     fn queue_depth(&self, program: &AnyProgram) -> usize {
         let engine = self;
         on_either! { engine, program => |Same| engine.queue_depth(program) }
@@ -94,6 +99,16 @@ impl Engine for AnyEngine {
     fn hardware_time(&self, request: &AnyRequest) -> Option<Duration> {
         let engine = self;
         on_either! { engine, request => |Same| engine.hardware_time(request) }
+    }
+}
+
+/// Gives up a program for good. If it was compiled just now, it leaves Apple's cache as it is unloaded. One that was
+/// there already stays, as another model may need it.
+pub fn abandon(program: &AnyProgram) {
+    if let Either::Ane(program) = program
+        && program.was_compiled()
+    {
+        program.purge_on_unload();
     }
 }
 

@@ -2,15 +2,16 @@
 
 use anekit_compiler::plan::{Binding, Step};
 use anekit_compiler::{Chip, Plan};
-use anekit_cpu::Threads;
+use anekit_cpu::{Cpu, Threads};
 use anekit_mil::device::{Engine, Ports, Source};
-use anekit_mil::{Context, Error, Result, ensure};
+use anekit_mil::{Context, Error, ErrorKind, Fault, Result, ensure};
 use anekit_sim::Simulator;
 
 use super::any::{AnyEngine, AnyProgram};
 use super::rejection::may_work_round;
-use super::{chosen_chip, first_run, own_chip};
-use crate::cache::{Cache, Key, plan_key};
+use super::residents::Residents;
+use super::{Runner, chosen_chip, own_chip};
+use crate::cache::{Cache, plan_key};
 use crate::job::Job;
 use crate::{Event, Options};
 
@@ -19,6 +20,15 @@ const MOST_REJECTIONS: usize = 24;
 
 pub type Loaded = (AnyProgram, Ports);
 
+/// Unloads something of the caller's that can be done without, and says whether there was any.
+pub type MakeRoom<'a> = &'a mut dyn FnMut() -> bool;
+
+/// Why a plan did not load, and at which of its programs.
+struct Failure {
+    program: usize,
+    error: Error,
+}
+
 pub struct Loader<'a> {
     pub engine: AnyEngine,
     pub chip: Chip,
@@ -26,7 +36,7 @@ pub struct Loader<'a> {
     pub(super) cache: Option<Cache>,
     /// The device, chip and OS build that cached entries hold for.
     pub(super) machine: String,
-    threads: Threads,
+    pub(super) threads: Threads,
 }
 
 impl<'a> Loader<'a> {
@@ -68,62 +78,101 @@ impl<'a> Loader<'a> {
         })
     }
 
-    pub fn job(&self, job: &Job) -> Result<(Plan, Vec<Loaded>)> {
+    pub fn job(&self, job: &Job, cpu: &Cpu, make_room: MakeRoom) -> Result<(Plan, Runner<AnyEngine>)> {
+        let mut residents = Residents::default();
+        let plan = self.find_plan(job, &mut residents, make_room).inspect_err(|error| {
+            if is_lasting(error) {
+                residents.keep_only(&[]);
+            }
+        })?;
+        // The runner has pins of its own before these go.
+        let (programs, _pins) = residents.into_parts();
+        let runner = Runner::new(self.engine.clone(), cpu, &plan, programs)?;
+        Ok((plan, runner))
+    }
+
+    /// A plan that the engine takes, with its programs left in `residents`.
+    fn find_plan(&self, job: &Job, residents: &mut Residents, make_room: MakeRoom) -> Result<Plan> {
         let cached = self
             .cache
             .as_ref()
             .and_then(|cache| Some((cache, plan_key(job, &self.machine, self.options, &self.threads)?)));
         if let Some(plan) = cached.as_ref().and_then(|(cache, key)| cache.plan(key)) {
-            match self.programs(&plan) {
-                Err((_, error)) if may_work_round(&error) => {}
-                loaded => return loaded.map(|programs| (plan, programs)).map_err(|(_, error)| error),
+            match self.programs(&plan, residents, make_room) {
+                Ok(()) => return Ok(plan),
+                Err(failure) if may_work_round(&failure.error) => {}
+                Err(failure) => return Err(failure.error),
             }
         }
         let mut plan_options = job.plan_options(self.chip, self.options);
         plan_options.vetoes.extend(self.remembered_veto());
-        for rejections in 0.. {
+        let mut rejections = 0;
+        loop {
             let plan = job.plan_with(&plan_options)?;
-            match (self.programs(&plan), job) {
-                (Ok(programs), _) => {
-                    cached.iter().for_each(|(cache, key)| cache.put_plan(key, &plan, self.options));
-                    return Ok((plan, programs));
+            let Err(Failure { program, error }) = self.programs(&plan, residents, make_room) else {
+                if let Some((cache, key)) = &cached {
+                    cache.put_plan(key, &plan, self.options);
                 }
-                (Err((_, error)), _) if !may_work_round(&error) || rejections == MOST_REJECTIONS => {
-                    return Err(error);
-                }
-                (Err((index, error)), Job::Lowered { entries, .. }) => {
-                    let run = &plan.sources[index][0];
-                    self.work_round(error, &entries[run.entry], run, &mut plan_options)?;
-                }
-                (Err((_, error)), _) => {
-                    return Err(Error::system(format!(
-                        "{error}. Run the original model, without --as-is, to have the op found and kept on the host"
-                    )));
-                }
+                return Ok(plan);
+            };
+            if !may_work_round(&error) || rejections == MOST_REJECTIONS {
+                return Err(error);
             }
+            let Job::Lowered { entries, .. } = job else {
+                let advice = "Run the original model, without --as-is, to have it planned another way";
+                return Err(Error::system(format!("{error}. {advice}")).with_fault(error.fault()));
+            };
+            let run = &plan.sources[program][0];
+            self.work_round(error, &entries[run.entry], run, &mut plan_options)?;
+            rejections += 1;
         }
-        unreachable!("the rejections are counted")
     }
 
-    /// Loads and checks every program, or says which one failed.
-    fn programs(&self, plan: &Plan) -> Result<Vec<Loaded>, (usize, Error)> {
+    /// Loads, pins and checks every program.
+    fn programs(&self, plan: &Plan, residents: &mut Residents, make_room: MakeRoom) -> Result<(), Failure> {
         let total = plan.programs.len();
-        let load = |(index, source): (usize, &Source)| {
-            self.options.emit(Event::Compile { done: index, total });
-            let bindings = plan.entries.iter().flat_map(|entry| &entry.steps).find_map(|step| match step {
-                Step::Engine { program, inputs, .. } if *program == index => Some(&inputs[..]),
-                _ => None,
-            });
-            self.load_unchecked(source)
-                .and_then(|loaded| {
-                    self.check(&loaded, source, "main", bindings.unwrap_or_default()).and(Ok(loaded))
-                })
-                .at(|| format!("program {} of {total}", index + 1))
-                .map_err(|error| (index, error))
+        let blame = |program: usize, outcome: Result<()>| {
+            outcome
+                .at(|| format!("program {} of {total}", program + 1))
+                .map_err(|error| Failure { program, error })
         };
-        let programs = plan.programs.iter().enumerate().map(load).collect();
+        residents.keep_only(&plan.programs);
+        self.check_budget(total).map_err(|error| Failure { program: 0, error })?;
+        for (index, source) in plan.programs.iter().enumerate() {
+            blame(index, self.refuse_known_failure(source, "main"))?;
+        }
+        let outcome = plan.programs.iter().enumerate().try_for_each(|(index, source)| {
+            self.options.emit(Event::Compile { done: index, total });
+            let loaded =
+                residents.place(index, source, &self.engine, || self.load_making_room(source, make_room));
+            blame(
+                index,
+                loaded.and_then(|loaded| self.check(loaded, source, "main", input_bindings(plan, index))),
+            )
+        });
         self.options.emit(Event::Compile { done: total, total });
-        programs
+        outcome
+    }
+
+    /// Refuses a plan that can never fit, before anything is compiled for it.
+    fn check_budget(&self, programs: usize) -> Result<()> {
+        let budget = anekit_apple::Limits::current()?.loaded;
+        if matches!(self.engine, AnyEngine::Sim(_)) || programs <= budget {
+            return Ok(());
+        }
+        Err(Error::system(format!(
+            "the plan has {programs} programs, but only {budget} may be loaded at once; raise \
+             --layers-per-program or ANEKIT_MAX_LOADED"
+        )))
+    }
+
+    fn load_making_room(&self, source: &Source, make_room: MakeRoom) -> Result<Loaded> {
+        loop {
+            match self.load_unchecked(source) {
+                Err(error) if error.fault() == Some(Fault::Full) && make_room() => {}
+                loaded => return loaded,
+            }
+        }
     }
 
     pub fn load_unchecked(&self, source: &Source) -> Result<Loaded> {
@@ -137,38 +186,19 @@ impl<'a> Loader<'a> {
         }
         loaded
     }
+}
 
-    /// Fails if the Neural Engine gets a function wrong, now or when it was first tried.
-    pub fn check(
-        &self,
-        loaded: &Loaded,
-        source: &Source,
-        function: &str,
-        bindings: &[Binding],
-    ) -> Result<()> {
-        let AnyEngine::Ane(engine) = &self.engine else { return Ok(()) };
-        let key = Key::new(
-            "verdict",
-            &[&self.machine, &format!("{:?}", engine.route()), &source.digest(), function],
-        );
-        let known = self.cache.as_ref().and_then(|cache| cache.get::<Option<String>>(&key));
-        let (mismatch, when) = match known {
-            Some((verdict, _)) => (verdict, " in an earlier run (`anekit cache clear` forgets that)"),
-            None => {
-                let simulator =
-                    Simulator::new(own_chip(&Options::new()).unwrap_or(self.chip), self.threads.clone());
-                let verdict =
-                    first_run::mismatch(&self.engine, loaded, &simulator, source, function, bindings)?;
-                let description =
-                    format!("{} on {}", if verdict.is_none() { "passed" } else { "failed" }, self.machine);
-                self.cache
-                    .iter()
-                    .for_each(|cache| cache.put(&key, &description, &verdict, &[], self.options));
-                (verdict, "")
-            }
-        };
-        mismatch.map_or(Ok(()), |mismatch| {
-Err(Error::system(format!("the Neural Engine failed the first-run check{when}: {mismatch}; please report this with the output of `anekit doctor`")))
-})
-    }
+/// Whether the next start would fail in the same way. If not, it should find what was compiled so far.
+fn is_lasting(error: &Error) -> bool {
+    error.kind() == ErrorKind::Input
+        || matches!(error.fault(), Some(Fault::Rejected | Fault::Unloadable | Fault::WrongResult))
+}
+
+fn input_bindings(plan: &Plan, index: usize) -> &[Binding] {
+    let mut steps = plan.entries.iter().flat_map(|entry| &entry.steps);
+    let found = steps.find_map(|step| match step {
+        Step::Engine { program, inputs, .. } if *program == index => Some(&inputs[..]),
+        _ => None,
+    });
+    found.unwrap_or_default()
 }

@@ -6,17 +6,19 @@ mod assignment;
 pub mod first_run;
 pub mod loader;
 mod rejection;
+mod residents;
 mod runner;
 pub mod sample;
 mod self_check;
 mod slot;
 mod transfers;
+mod verdict;
 
 use anekit_apple::{NeuralEngine, Route, Settings};
 use anekit_compiler::Chip;
 use anekit_cpu::{Cpu, Threads};
 use anekit_mil::{Error, ErrorKind, Result};
-use loader::Loader;
+use loader::{Loader, MakeRoom};
 pub use runner::{Run, Runner};
 
 use crate::job::Job;
@@ -115,15 +117,24 @@ impl Target {
         options: &Options,
         job: impl FnOnce() -> Result<Job>,
     ) -> Result<Option<(Box<dyn Run>, PlanSummary)>> {
+        self.load_making_room(options, job, &mut || false)
+    }
+
+    /// As [`load`](Self::load), for a caller with other plans that it can unload if the engine is full.
+    pub fn load_making_room(
+        &mut self,
+        options: &Options,
+        job: impl FnOnce() -> Result<Job>,
+        make_room: MakeRoom,
+    ) -> Result<Option<(Box<dyn Run>, PlanSummary)>> {
         if let Kind::Cpu = self.kind {
             return Ok(None);
         }
         let load = |job: Job| {
             let chip = if let Job::Planned(plan) = &job { Some(plan.chip) } else { None };
             let loader = Loader::new(self.neural_engine(), chip, &self.threads, options)?;
-            let (plan, programs) = loader.job(&job)?;
-            let runner: Box<dyn Run> = Box::new(Runner::new(loader.engine, &self.cpu, &plan, programs)?);
-            Ok((runner, PlanSummary::of(&plan)))
+            let (plan, runner) = loader.job(&job, &self.cpu, make_room)?;
+            Ok((Box::new(runner) as Box<dyn Run>, PlanSummary::of(&plan)))
         };
         match job().and_then(load) {
             Err(reason) if options.device == Device::Auto => {

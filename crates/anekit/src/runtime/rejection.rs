@@ -11,6 +11,7 @@ use anekit_compiler::plan::Run;
 use anekit_compiler::{PlanOptions, Veto};
 use anekit_mil::{Error, Fault, Function, Literal, Op, Result, ValueId};
 
+use super::any::abandon;
 use super::loader::Loader;
 use crate::cache::Key;
 
@@ -85,7 +86,13 @@ impl Loader<'_> {
             };
             match self.load_unchecked(&source) {
                 Err(error) if error.fault() == Some(Fault::Rejected) => Ok(true),
-                loaded => loaded.and(Ok(false)),
+                // It compiled, which is all that is asked here.
+                Err(error) if error.fault() == Some(Fault::Unloadable) => Ok(false),
+                Err(error) => Err(error),
+                Ok((program, _)) => {
+                    abandon(&program);
+                    Ok(false)
+                }
             }
         };
         if run.ops.len() > 1 {

@@ -1,4 +1,4 @@
-//! Loads a plan on an engine and runs its entries. Everything is compiled and bound at load.
+//! Loads a plan on an engine and runs its entries. Everything is compiled, pinned and bound at load.
 //!
 //! Ports that hold the same view of a value share a surface, so a result that the next program reads
 //! as it was written never passes through the host.
@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use anekit_compiler::Plan;
 use anekit_compiler::plan::{Entry, Step, View};
 use anekit_cpu::{Cpu, Executable, States};
-use anekit_mil::device::{Engine, Ports, Surface};
+use anekit_mil::device::{Engine, PinGuard, Ports, Surface};
 use anekit_mil::{Result, Tensor, ensure, invalid};
 
 use super::assignment::Assignment;
@@ -31,10 +31,11 @@ pub trait Run: Send {
 
 pub struct Runner<E: Engine> {
     engine: E,
+    /// A call runs the programs in turn, so unloading the one idle longest would reload them all in every call.
+    _pins: Vec<PinGuard>,
     entries: Vec<(Entry, Vec<Stage<E::Request>>)>,
     host: Vec<Executable>,
     slots: Vec<Slot<E::Surface>>,
-
     overflowed: bool,
 }
 
@@ -60,6 +61,7 @@ impl<E: Engine> Runner<E> {
     }
 
     pub fn new(engine: E, cpu: &Cpu, plan: &Plan, programs: Vec<(E::Program, Ports)>) -> Result<Self> {
+        let pins = programs.iter().map(|(program, _)| engine.pin(program)).collect::<Result<_>>()?;
         let assignment = Assignment::new(plan, &programs.iter().map(|(_, ports)| ports).collect::<Vec<_>>())?;
         let sizes = assignment.sizes();
         let slot = |((binding, layout), size)| Slot::new(engine.surface(size)?, layout, binding);
@@ -88,11 +90,11 @@ impl<E: Engine> Runner<E> {
             .iter()
             .map(|function| cpu.prepare(function.clone()))
             .collect::<Result<_>>()?;
-        Ok(Self { engine, entries, host, slots, overflowed: false })
+        Ok(Self { engine, _pins: pins, entries, host, slots, overflowed: false })
     }
 
     fn execute(&mut self, entry: &str, inputs: &[Tensor], extent: Extent) -> Result<Vec<Tensor>> {
-        let Self { engine, entries, host, slots, overflowed } = self;
+        let Self { engine, entries, host, slots, overflowed, .. } = self;
         let (entry, stages) = entries
             .iter_mut()
             .find(|(known, _)| known.name == entry)

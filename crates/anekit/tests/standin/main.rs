@@ -3,6 +3,7 @@
 
 mod allocations;
 mod budgets;
+mod pinning;
 #[path = "../../../apple/tests/standin/process.rs"]
 mod process;
 mod queue;

@@ -61,10 +61,12 @@ impl Turn {
     pub fn seat<T>(&self, load: impl Fn() -> Result<T>) -> Result<(T, Seat)> {
         while LOADED.load(Relaxed) >= self.limits.loaded {
             if !self.evict() {
-                return Err(Error::system(format!(
-                    "all {} programs that may be loaded are running; wait for one, or raise ANEKIT_MAX_LOADED",
+                let message = format!(
+                    "all {} programs that may be loaded are running or pinned; close a model, or raise \
+                     ANEKIT_MAX_LOADED",
                     self.limits.loaded
-                )));
+                );
+                return Err(Error::system(message).with_fault(Some(Fault::Full)));
             }
         }
         let mut has_waited = false;
@@ -90,7 +92,7 @@ impl Turn {
         }
     }
 
-    /// Unloads the program that has been idle longest. It is loaded again when next used.
+    /// Unloads the program that has been idle longest and is not pinned. It is loaded again when next used.
     fn evict(&self) -> bool {
         let mut models: Vec<_> = self.models.iter().filter_map(Weak::upgrade).collect();
         models.sort_by_cached_key(|model| model.last_use());

@@ -8,11 +8,11 @@ use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 use objc2_foundation::{NSDictionary, NSNumber, NSString, NSURL};
 
-use super::budget;
 use super::classes::{CallOptions, Client, ClientModel, ErrorSlot, QOS, RequestObject};
 use super::failure::attempt;
-use super::model::{COMPILE, DESCRIBE, LOAD, Recipe, Resident, missing};
+use super::model::{COMPILE, DESCRIBE, LOAD, Resident, missing};
 use super::pool::{self, Kept};
+use super::recipe::Recipe;
 use super::staging::Lease;
 
 /// Every counter. Larger masks collect nothing.
@@ -26,7 +26,7 @@ struct Handles {
 struct Program {
     handles: Handles,
     options: Kept<CallOptions>,
-    purge: bool,
+    recipe: Arc<Recipe>,
     _folder: Lease,
 }
 
@@ -50,13 +50,12 @@ pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
         Some(Err(error)) if error.fault() == Some(Fault::Full) => return Err(error),
         cached => {
             if cached.is_some() {
-                handles.purge()?;
+                handles.purge();
             }
-            budget::compile(|| handles.compile())?;
-            load()?
+            recipe.compile_and_load(|| handles.compile(), load, || handles.purge())?
         }
     };
-    Ok(Box::new(Program { handles, options, purge: recipe.settings.purge, _folder: folder }))
+    Ok(Box::new(Program { handles, options, recipe, _folder: folder }))
 }
 
 fn dictionary(entries: &[(&str, &AnyObject)]) -> Retained<CallOptions> {
@@ -84,12 +83,13 @@ impl Handles {
         pool::call("look for the compiled program", || Ok(unsafe { self.client.is_compiled(&self.model) }))
     }
 
-    fn purge(&self) -> Result<()> {
-        pool::call("discard the compiled program", || {
+    /// An entry that stays costs only disk space, so a failure is not reported.
+    fn purge(&self) {
+        let _ = pool::call("discard the compiled program", || {
             // SAFETY: the class is verified, and a pool is in place.
             unsafe { self.client.purge(&self.model) };
             Ok(())
-        })
+        });
     }
 
     fn compile(&self) -> Result<()> {
@@ -139,8 +139,8 @@ impl Drop for Program {
         let _ = attempt("unload the program", |error| unsafe {
             client.unload(model, &dictionary(&[]), QOS, error)
         });
-        if self.purge {
-            let _ = self.handles.purge();
+        if self.recipe.purges() {
+            self.handles.purge();
         }
     }
 }

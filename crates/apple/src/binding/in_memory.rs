@@ -8,18 +8,18 @@ use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 use objc2_foundation::{NSData, NSDictionary, NSNumber, NSString};
 
-use super::budget;
 use super::classes::{Descriptor, ErrorSlot, InMemoryModel, QOS, RequestObject, Weights};
 use super::failure::attempt;
 use super::lent::LentData;
-use super::model::{COMPILE, DESCRIBE, LOAD, Recipe, Resident, missing};
+use super::model::{COMPILE, DESCRIBE, LOAD, Resident, missing};
 use super::pool::{self, Kept};
+use super::recipe::Recipe;
 use super::staging::Folder;
 
 struct Program {
     instance: Instance,
     folder: Folder,
-    purge: bool,
+    recipe: Arc<Recipe>,
 }
 
 // SAFETY: see `Resident`.
@@ -40,15 +40,14 @@ pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
                 instance = Instance::new(&recipe)?;
             }
             staging.write(&recipe.source.text, recipe.weights().map(|weights| &weights[..]))?;
-            budget::compile(|| instance.compile())?;
-            instance.load()?;
+            recipe.compile_and_load(|| instance.compile(), || instance.load(), || instance.purge(&recipe))?;
         }
     }
     drop(staging);
     if recipe.framework.can_drop_descriptor {
         instance.drop_descriptor();
     }
-    Ok(Box::new(Program { instance, folder, purge: recipe.settings.purge && recipe.framework.can_purge }))
+    Ok(Box::new(Program { instance, folder, recipe }))
 }
 
 impl Resident for Program {
@@ -74,14 +73,11 @@ impl Drop for Program {
         // cannot be had then nobody can stage either, and a program left loaded would be worse.
         let _staging = self.folder.lock();
         let object = &self.instance.object;
-        // SAFETY: the methods are verified, the model is loaded, and every evaluation holds it alive.
-        let _ = attempt("unload the program", |error| unsafe {
-            let is_unloaded = object.unload(QOS, error);
-            if self.purge {
-                object.purge();
-            }
-            is_unloaded
-        });
+        // SAFETY: the method is verified, the model is loaded, and every evaluation holds it alive.
+        let _ = attempt("unload the program", |error| unsafe { object.unload(QOS, error) });
+        if self.recipe.purges() {
+            self.instance.purge(&self.recipe);
+        }
     }
 }
 
@@ -137,6 +133,18 @@ impl Instance {
     fn is_compiled(&self) -> Result<bool> {
         // SAFETY: the class is verified, and a pool is in place.
         pool::call("look for the compiled program", || Ok(unsafe { self.object.is_compiled() }))
+    }
+
+    /// An entry that stays costs only disk space, so a failure is not reported.
+    fn purge(&self, recipe: &Recipe) {
+        if !recipe.framework.can_purge {
+            return;
+        }
+        let _ = pool::call("discard the compiled program", || {
+            // SAFETY: the method is verified, and a pool is in place.
+            unsafe { self.object.purge() };
+            Ok(())
+        });
     }
 
     fn compile(&self) -> Result<()> {

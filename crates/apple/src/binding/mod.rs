@@ -21,6 +21,7 @@ mod model;
 mod pool;
 mod ports;
 mod property;
+mod recipe;
 mod request;
 mod staging;
 mod surface;
@@ -31,7 +32,7 @@ mod watchdog;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use anekit_mil::device::{Engine, Listener, Ports, Source};
+use anekit_mil::device::{Engine, Listener, PinGuard, Ports, Source};
 use anekit_mil::{Error, Fault, Result};
 pub use budget::usage;
 use classes::{ClientModel, Device, InMemoryModel, RequestObject, Statistics};
@@ -155,6 +156,16 @@ impl Program {
         let ports = procedure.ports();
         Ok((Self { model, procedure }, ports))
     }
+
+    /// Whether it had to be compiled, rather than being found in Apple's cache.
+    pub fn was_compiled(&self) -> bool {
+        self.model.recipe.was_compiled()
+    }
+
+    /// Has it taken out of Apple's cache when it is unloaded.
+    pub fn purge_on_unload(&self) {
+        self.model.recipe.purge_on_unload();
+    }
 }
 
 impl Engine for NeuralEngine {
@@ -196,6 +207,10 @@ impl Engine for NeuralEngine {
 
     fn submit(&self, request: &mut Request, listener: Arc<dyn Listener>, ticket: u64) -> Result<bool> {
         request.submit(listener, ticket)
+    }
+
+    fn pin(&self, program: &Program) -> Result<PinGuard> {
+        Ok(program.model.hold()?)
     }
 
     fn queue_depth(&self, program: &Program) -> usize {

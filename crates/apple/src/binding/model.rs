@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anekit_mil::device::{QUEUE_DEPTH, Source};
-use anekit_mil::{Bytes, Error, Result};
+use anekit_mil::{Error, Result};
 use objc2::rc::Retained;
 use objc2::runtime::AnyObject;
 
@@ -14,6 +14,7 @@ use super::budget::{self, Seat, Turn};
 use super::classes::{ErrorSlot, RequestObject};
 use super::failure::attempt;
 use super::property::Property;
+use super::recipe::Recipe;
 use super::watchdog::Watchdog;
 use super::{Framework, client, in_memory, lock, pool};
 use crate::{Route, Settings};
@@ -25,9 +26,6 @@ pub const RUN: &str = "run the program on the Neural Engine";
 
 static LOADS: Watchdog = Watchdog::new("compile and load the program", "ANEKIT_COMPILE_TIMEOUT");
 static UNLOADS: Watchdog = Watchdog::new("unload the program", "ANEKIT_TIMEOUT");
-
-/// The size of a weight file that holds no blob.
-const BLOB_HEADER: usize = 64;
 
 /// A program that one route has loaded, and unloads when dropped. Each method needs an autorelease pool.
 ///
@@ -58,6 +56,34 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    /// Loads the program, and gives its attributes too.
+    fn new(recipe: &Arc<Recipe>, turn: &Turn) -> Result<(Arc<Self>, Property)> {
+        let load = || {
+            LOADS.check()?;
+            let recipe = recipe.clone();
+            // A compile first waits out our own back-off, which is no delay of Apple's.
+            let timeout = turn.limits.compile_timeout.saturating_add(budget::usage().backoff);
+            LOADS.call_once(timeout, move || match recipe.route {
+                Route::InMemory => in_memory::load(recipe),
+                Route::Client => client::load(recipe),
+            })
+        };
+        let (resident, seat) = turn.seat(load)?;
+        let loaded = Self {
+            resident: Some(resident),
+            watchdog: Watchdog::new(RUN, "ANEKIT_TIMEOUT"),
+            timeout: turn.limits.timeout,
+            _seat: seat,
+        };
+        let attributes = pool::call("read the program's ports", || {
+            Ok(loaded
+                .resident()
+                .attributes()
+                .map_or(Property::Other, |attributes| Property::read(&attributes)))
+        })?;
+        Ok((Arc::new(loaded), attributes))
+    }
+
     fn resident(&self) -> &dyn Resident {
         self.resident.as_deref().expect("only drop takes it")
     }
@@ -86,48 +112,6 @@ impl Drop for Loaded {
     }
 }
 
-/// All that it takes to load a program.
-pub struct Recipe {
-    pub framework: &'static Framework,
-    pub settings: Settings,
-    pub route: Route,
-    pub source: Source,
-}
-
-impl Recipe {
-    pub fn weights(&self) -> Option<&Bytes> {
-        let weights = &self.source.weights;
-        (weights.len() > BLOB_HEADER).then_some(weights)
-    }
-
-    fn load(self: &Arc<Self>, turn: &Turn) -> Result<(Arc<Loaded>, Property)> {
-        let load = || {
-            LOADS.check()?;
-            let recipe = self.clone();
-            // A compile first waits out our own back-off, which is no delay of Apple's.
-            let timeout = turn.limits.compile_timeout.saturating_add(budget::usage().backoff);
-            LOADS.call_once(timeout, move || match recipe.route {
-                Route::InMemory => in_memory::load(recipe),
-                Route::Client => client::load(recipe),
-            })
-        };
-        let (resident, seat) = turn.seat(load)?;
-        let loaded = Loaded {
-            resident: Some(resident),
-            watchdog: Watchdog::new(RUN, "ANEKIT_TIMEOUT"),
-            timeout: turn.limits.timeout,
-            _seat: seat,
-        };
-        let attributes = pool::call("read the program's ports", || {
-            Ok(loaded
-                .resident()
-                .attributes()
-                .map_or(Property::Other, |attributes| Property::read(&attributes)))
-        })?;
-        Ok((Arc::new(loaded), attributes))
-    }
-}
-
 pub struct Model {
     pub(super) recipe: Arc<Recipe>,
     attributes: Property,
@@ -148,10 +132,9 @@ impl Model {
         route: Route,
         source: &Source,
     ) -> Result<Arc<Self>> {
-        let recipe =
-            Arc::new(Recipe { framework, settings: settings.clone(), route, source: source.clone() });
+        let recipe = Arc::new(Recipe::new(framework, settings, route, source));
         let mut turn = Turn::take()?;
-        let (loaded, attributes) = recipe.load(&turn)?;
+        let (loaded, attributes) = Loaded::new(&recipe, &turn)?;
         let reported = match framework.tells_queue_depth {
             // SAFETY: the method is verified, and a pool is in place.
             true => pool::call(LOAD, || Ok(unsafe { loaded.resident().queue_depth() }))?,
@@ -191,7 +174,7 @@ impl Model {
         if let Some(loaded) = present() {
             return Ok(loaded);
         }
-        let (loaded, attributes) = self.recipe.load(&turn)?;
+        let (loaded, attributes) = Loaded::new(&self.recipe, &turn)?;
         if !attributes.has_same_ports(&self.attributes) {
             return Err(Error::system(
                 "a program came back with other ports after it was unloaded; load the model again",
