@@ -2,8 +2,9 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use anekit_mil::text::{self, MAX_TEXT_BYTES};
 use anekit_mil::{Bytes, Context, Error, Program, Result, blob, ensure, invalid, verify};
@@ -66,7 +67,21 @@ pub fn map(path: &Path) -> Result<Bytes> {
     // Like every reader of mapped weights, we rely on other programs not to rewrite them in place.
     let mapping = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| Error::file("map", path, error))?;
     refuse_lfs_pointer(path, &mapping)?;
-    Ok(Bytes::new(mapping))
+    Ok(Bytes::stamped(mapping, stamp(&file)))
+}
+
+/// Names this state of a file. One that has just changed gets no name: the file system's clock may be too coarse
+/// to tell its next change from the last.
+fn stamp(file: &File) -> Option<String> {
+    const COARSEST_TICK_SECONDS: i64 = 2;
+    let metadata = file.metadata().ok()?;
+    let now = UNIX_EPOCH.elapsed().ok()?.as_secs() as i64;
+    if now - metadata.ctime() <= COARSEST_TICK_SECONDS {
+        return None;
+    }
+    // A program can set the time of modification, but not that of the last change.
+    let times = [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()];
+    Some(format!("{} {} {} {times:?}", metadata.dev(), metadata.ino(), metadata.len()))
 }
 
 fn metadata(path: &Path) -> Result<fs::Metadata> {

@@ -1,12 +1,21 @@
 //! Shared, immutable bytes, so that a tensor can be a window on a mapped file.
 
+use std::collections::BTreeMap;
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 #[derive(Clone)]
 pub struct Bytes {
-    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    owner: Arc<Owner<dyn AsRef<[u8]> + Send + Sync>>,
     range: Range<usize>,
+}
+
+struct Owner<T: ?Sized> {
+    /// Names the file that the content is, as it was when it was mapped.
+    stamp: Option<String>,
+    /// The digests that are known, by the start and end of their window.
+    digests: Mutex<BTreeMap<(usize, usize), String>>,
+    content: T,
 }
 
 struct Elements<T>(Vec<T>);
@@ -18,9 +27,14 @@ impl<T: bytemuck::Pod> AsRef<[u8]> for Elements<T> {
 }
 
 impl Bytes {
-    pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let range = 0..owner.as_ref().len();
-        Self { owner: Arc::new(owner), range }
+    pub fn new(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self::stamped(content, None)
+    }
+
+    /// A file's content. No other content may ever have the same `stamp`.
+    pub fn stamped(content: impl AsRef<[u8]> + Send + Sync + 'static, stamp: Option<String>) -> Self {
+        let range = 0..content.as_ref().len();
+        Self { owner: Arc::new(Owner { stamp, digests: Mutex::default(), content }), range }
     }
 
     pub fn from_elements<T: bytemuck::Pod + Send + Sync>(elements: Vec<T>) -> Self {
@@ -31,6 +45,30 @@ impl Bytes {
     pub fn window(&self, start: usize, length: usize) -> Option<Self> {
         let end = start.checked_add(length).filter(|&end| end <= self.len())?;
         Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
+    }
+
+    /// A name for this part of a stamped file, which takes no reading and holds between processes.
+    pub fn stamp(&self) -> Option<String> {
+        Some(format!("{} {:?}", self.owner.stamp.as_ref()?, self.range))
+    }
+
+    /// A name that only equal bytes share. They are hashed once at most.
+    pub fn digest(&self) -> String {
+        if let Some(known) = self.digests().get(&(self.range.start, self.range.end)) {
+            return known.clone();
+        }
+        let digest = blake3::hash(self).to_hex().to_string();
+        self.assume_digest(digest.clone());
+        digest
+    }
+
+    /// Takes a digest that was stored for these bytes, so that they need not be read.
+    pub fn assume_digest(&self, digest: String) {
+        self.digests().insert((self.range.start, self.range.end), digest);
+    }
+
+    fn digests(&self) -> MutexGuard<'_, BTreeMap<(usize, usize), String>> {
+        self.owner.digests.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// These bytes at an address that is a multiple of `alignment` (at most 8), copied only if need be.
@@ -48,7 +86,7 @@ impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &(*self.owner).as_ref()[self.range.clone()]
+        &self.owner.content.as_ref()[self.range.clone()]
     }
 }
 

@@ -19,8 +19,8 @@ impl Source {
     /// A name that only equal programs share.
     pub fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&(self.text.len() as u64).to_le_bytes()).update(self.text.as_bytes());
-        hasher.update(&self.weights).finalize().to_hex().to_string()
+        hasher.update(self.weights.digest().as_bytes()).update(self.text.as_bytes());
+        hasher.finalize().to_hex().to_string()
     }
 }
 

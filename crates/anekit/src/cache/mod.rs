@@ -1,19 +1,18 @@
-//! Plans, first-run verdicts and rejected ops, kept between runs.
+//! Plans, first-run verdicts, rejected ops and the digests of weights, kept between runs.
 //!
 //! Each entry is one file, named after what it depends on. It is written beside its place and then renamed, so
 //! processes need no lock to share the cache, and it carries a checksum, so a damaged one is just a miss.
 
 mod container;
+mod digests;
 mod plans;
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anekit_mil::{self as mil, Bytes, Error, invalid};
-pub(crate) use plans::plan_key;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -38,7 +37,7 @@ pub struct Cache {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// `plan`, `verdict` or `rejections`.
+    /// `plan`, `verdict`, `rejections` or `digests`.
     pub kind: String,
     /// What it holds, in a few words.
     pub description: String,
@@ -48,7 +47,8 @@ pub struct CacheEntry {
     pub bytes: u64,
 }
 
-/// The name of an entry: its kind, and a digest of all that it depends on.
+/// The name of an entry: its kind, and a digest of all that it depends on. That includes the build, so no release
+/// inherits another's vetoes or verdicts.
 pub(crate) struct Key(String);
 
 impl Key {
@@ -149,11 +149,7 @@ impl Cache {
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key) -> Option<(T, Vec<Bytes>)> {
-        let path = self.folder.join(&key.0);
-        let found = container::read(&path)?;
-        // A cache that is read-only still serves.
-        let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
-        Some(found)
+        container::read(&self.folder.join(&key.0))
     }
 
     /// Stores an entry. That it cannot be stored only costs time later, so it is a note and no error.
@@ -215,6 +211,8 @@ fn remove(path: &Path) -> mil::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::SystemTime;
+
     use super::*;
 
     #[test]

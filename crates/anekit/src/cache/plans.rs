@@ -6,7 +6,7 @@ use std::io::{BufWriter, Write};
 use anekit_compiler::plan::Entry;
 use anekit_compiler::{Chip, Plan, passes};
 use anekit_cpu::Threads;
-use anekit_mil::{Function, Literal, Program, blob, device, text};
+use anekit_mil::{Function, Literal, Program, Tensor, blob, device, text};
 use serde::{Deserialize, Serialize};
 
 use super::{Cache, Key};
@@ -17,56 +17,69 @@ use crate::job::Job;
 #[derive(Serialize, Deserialize)]
 struct Stored {
     chip: Chip,
-    /// The parts that hold each program's text and weights.
-    programs: Vec<[usize; 2]>,
+    programs: Vec<StoredProgram>,
     entries: Vec<Entry>,
 }
 
-/// `machine` names the device, its chip and its OS build. A plan from a compiled folder needs no key.
-pub fn plan_key(job: &Job, machine: &str, options: &Options, threads: &Threads) -> Option<Key> {
-    let (functions, how) = match job {
-        Job::Planned(_) => return None,
-        Job::AsIs { program, .. } => {
-            (&program.functions, format!("{:?}", (program.dialect, &program.attributes)))
-        }
-        Job::Lowered { entries, purpose } => {
-            (entries, format!("{:?}", (purpose, options.placement, options.layers_per_program)))
-        }
-    };
-    Some(Key::new("plan", &[machine, &how, &digest(functions, threads)]))
+#[derive(Serialize, Deserialize)]
+struct StoredProgram {
+    /// Which of the entry's parts holds the text.
+    text: usize,
+    /// Which holds the weights.
+    weights: usize,
+    weights_digest: String,
 }
 
-fn digest(functions: &[Function], threads: &Threads) -> String {
+/// Every tensor that the functions hold, in order.
+fn tensors(functions: &[Function]) -> Vec<&Tensor> {
     let literals = functions.iter().flat_map(|function| {
         let attributes = function.body.ops.iter().flat_map(|op| &op.attributes).map(|(_, literal)| literal);
         function.values.iter().filter_map(|value| value.constant.as_ref()).chain(attributes)
     });
-    // The debug form holds everything but the elements of tensors after their first 16.
-    let tensors: Vec<_> = literals
+    literals
         .filter_map(|literal| if let Literal::Tensor(tensor) = literal { Some(tensor) } else { None })
-        .collect();
-    let mut seen = HashSet::new();
-    let mut digests: Vec<_> = tensors
-        .iter()
-        .filter(|tensor| seen.insert(tensor.identity()))
-        .map(|&tensor| (tensor, [0; 32]))
-        .collect();
-    threads.for_chunks(&mut digests, 1, |_, one| one[0].1 = blake3::hash(one[0].0.bytes()).into());
-    let digests: std::collections::HashMap<_, _> =
-        digests.into_iter().map(|(tensor, digest)| (tensor.identity(), digest)).collect();
-
-    let mut hasher = blake3::Hasher::new();
-    write!(BufWriter::new(&mut hasher), "{functions:?}").expect("a hasher takes any bytes");
-    tensors.iter().for_each(|tensor| _ = hasher.update(&digests[&tensor.identity()]));
-    hasher.finalize().to_hex().to_string()
+        .collect()
 }
 
 impl Cache {
+    /// `machine` names the device, its chip and its OS build. A plan from a compiled folder needs no key.
+    pub(crate) fn plan_key(
+        &self,
+        job: &Job,
+        machine: &str,
+        options: &Options,
+        threads: &Threads,
+    ) -> Option<Key> {
+        let (functions, how) = match job {
+            Job::Planned(_) => return None,
+            Job::AsIs { program, .. } => {
+                (&program.functions, format!("{:?}", (program.dialect, &program.attributes)))
+            }
+            Job::Lowered { entries, purpose } => {
+                (entries, format!("{:?}", (purpose, options.placement, options.layers_per_program)))
+            }
+        };
+        let tensors = tensors(functions);
+        let mut seen = HashSet::new();
+        let distinct = tensors.iter().filter(|tensor| seen.insert(tensor.identity()));
+        self.learn_digests(&distinct.map(|tensor| tensor.bytes()).collect::<Vec<_>>(), threads, options);
+
+        let mut hasher = blake3::Hasher::new();
+        // The debug form holds everything but the elements of tensors after their first 16.
+        write!(BufWriter::new(&mut hasher), "{functions:?}").expect("a hasher takes any bytes");
+        for tensor in tensors {
+            hasher.update(tensor.bytes().digest().as_bytes());
+        }
+        Some(Key::new("plan", &[machine, &how, &hasher.finalize().to_hex()]))
+    }
+
     pub(crate) fn plan(&self, key: &Key) -> Option<Plan> {
         let (stored, parts): (Stored, _) = self.get(key)?;
         let text_of = |part: usize| str::from_utf8(parts.get(part)?).ok();
-        let program = |&[text, weights]: &[usize; 2]| {
-            Some(device::Source { text: text_of(text)?.into(), weights: parts.get(weights)?.clone() })
+        let program = |program: &StoredProgram| {
+            let weights = parts.get(program.weights)?.clone();
+            weights.assume_digest(program.weights_digest.clone());
+            Some(device::Source { text: text_of(program.text)?.into(), weights })
         };
         let programs = stored.programs.iter().map(program).collect::<Option<_>>()?;
         let mut host_functions = Vec::new();
@@ -91,12 +104,13 @@ impl Cache {
         let mut programs = Vec::new();
         for program in &plan.programs {
             // Prefill and decode share their weights.
-            programs.push([program.text.as_bytes(), &program.weights].map(|bytes| {
+            let [text, weights] = [program.text.as_bytes(), &program.weights].map(|bytes| {
                 parts.iter().position(|&known| std::ptr::eq(known, bytes)).unwrap_or_else(|| {
                     parts.push(bytes);
                     parts.len() - 1
                 })
-            }));
+            });
+            programs.push(StoredProgram { text, weights, weights_digest: program.weights.digest() });
         }
         let names: Vec<_> = plan.entries.iter().map(|entry| entry.name.as_str()).collect();
         let description = format!("{} for {}; programs: {}", names.join(" and "), plan.chip, programs.len());

@@ -11,7 +11,7 @@ use super::any::{AnyEngine, AnyProgram};
 use super::rejection::may_work_round;
 use super::residents::Residents;
 use super::{Runner, chosen_chip, own_chip};
-use crate::cache::{Cache, plan_key};
+use crate::cache::Cache;
 use crate::job::Job;
 use crate::{Event, Options};
 
@@ -93,10 +93,14 @@ impl<'a> Loader<'a> {
 
     /// A plan that the engine takes, with its programs left in `residents`.
     fn find_plan(&self, job: &Job, residents: &mut Residents, make_room: MakeRoom) -> Result<Plan> {
-        let cached = self
-            .cache
-            .as_ref()
-            .and_then(|cache| Some((cache, plan_key(job, &self.machine, self.options, &self.threads)?)));
+        // Verdicts go by a program's digest. A plan from the cache brings its own, and a compiled folder does not.
+        if let (Job::Planned(plan), AnyEngine::Ane(_), Some(cache)) = (job, &self.engine, &self.cache) {
+            let weights: Vec<_> = plan.programs.iter().map(|source| &source.weights).collect();
+            cache.learn_digests(&weights, &self.threads, self.options);
+        }
+        let cached = self.cache.as_ref().and_then(|cache| {
+            Some((cache, cache.plan_key(job, &self.machine, self.options, &self.threads)?))
+        });
         if let Some(plan) = cached.as_ref().and_then(|(cache, key)| cache.plan(key)) {
             match self.programs(&plan, residents, make_room) {
                 Ok(()) => return Ok(plan),

@@ -9,6 +9,7 @@ mod process;
 mod queue;
 #[path = "../api/samples.rs"]
 mod samples;
+mod warm_start;
 
 use anekit::engine::{Engine, Machine, PowerMeter};
 use anekit::{Device, Options, Runtime};
