@@ -10,6 +10,10 @@ use crate::runtime::any::Either;
 impl Request {
     /// A Metal buffer over a surface's own memory. The GPU's use of it is for the caller to order, by
     /// [`submit_between`](Self::submit_between) or by waiting for the command buffer.
+    ///
+    /// The GPU could write while the host looks. So while the buffer lives, [`read`](Self::read) and
+    /// [`write`](Self::write) work on a copy of the surface, which `write` puts back whole. For the same reason,
+    /// this fails if it is called while the surface is being read.
     pub fn metal_buffer(&self, surface: &str, device: &Device) -> Result<Buffer> {
         let (_, Either::Ane(surface)) = self.surface(surface)? else {
             bail!("the simulator has no Metal buffers; use the device ane")

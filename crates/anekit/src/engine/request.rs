@@ -142,13 +142,13 @@ impl Request {
         })
     }
 
-    /// Fills a surface in place. The port says where its rows are.
+    /// Fills a surface, in place unless a Metal buffer shares it. The port says where its rows are.
     pub fn write<R>(&mut self, surface: &str, access: impl FnOnce(&mut [u8], &Port) -> R) -> Result<R> {
         let (port, surface) = self.surface(surface)?;
         Ok(surface.write(|bytes| access(bytes, port))?)
     }
 
-    /// Reads a surface in place.
+    /// Reads a surface, in place unless a Metal buffer shares it.
     pub fn read<R>(&self, surface: &str, access: impl FnOnce(&[u8], &Port) -> R) -> Result<R> {
         let (port, surface) = self.surface(surface)?;
         Ok(surface.read(|bytes| access(bytes, port))?)

@@ -9,7 +9,6 @@ use objc2::rc::Retained;
 use objc2::runtime::ProtocolObject;
 use objc2_metal::{MTLBuffer, MTLDevice, MTLResourceOptions, MTLSharedEvent};
 
-use super::io_surface::Mode;
 use super::request::Request;
 use super::surface::Surface;
 
@@ -19,9 +18,12 @@ pub type SharedEvent = ProtocolObject<dyn MTLSharedEvent>;
 
 /// A buffer over the surface's own pages, which keeps the surface alive.
 pub fn buffer(surface: &Surface, device: &Device) -> Result<Buffer> {
-    let memory = surface.memory().locked(Mode::ReadOnly, |memory| memory)?;
-    let owner = surface.clone();
-    let deallocator = RcBlock::new(move |_: NonNull<c_void>, _: usize| _ = &owner);
+    let share = surface.share_with_gpu()?;
+    let memory = share.memory;
+    let deallocator = RcBlock::new(move |_: NonNull<c_void>, _: usize| {
+        // Naming all of it moves the share into the block, which Metal keeps as long as the buffer.
+        let _share = &share;
+    });
     // SAFETY: the memory is whole pages, and stays mapped as long as Metal holds the block.
     let buffer = unsafe {
         device.newBufferWithBytesNoCopy_length_options_deallocator(

@@ -4,6 +4,7 @@
 mod common;
 mod engine;
 mod faults;
+mod gpu;
 mod memory;
 mod process;
 mod queue;
