@@ -100,6 +100,10 @@ pub fn performance_cores() -> Option<usize> {
     None
 }
 
+pub fn wired_bytes() -> Option<u64> {
+    None
+}
+
 pub fn device_info() -> DeviceInfo {
     DeviceInfo::default()
 }

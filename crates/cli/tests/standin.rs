@@ -341,6 +341,56 @@ fn the_doctor_reports_a_crash_and_a_changed_selector() {
     );
 }
 
+/// The status and the detail of one experiment, as one line.
+fn finding(experiment: &str, variables: &[(&str, &str)]) -> String {
+    let report = Mac::new().run(anekit("doctor --only").arg(experiment), variables).json();
+    let check = report["checks"].as_array().unwrap().last().unwrap();
+    format!("{} {}", check["status"].as_str().unwrap(), check["detail"].as_str().unwrap())
+}
+
+#[test]
+fn the_doctor_tells_when_a_weights_scale_applies() {
+    for (variables, order) in
+        [(&[][..], "before the sum"), (&[(FAULT, "scale-after-sum")], "after the sum, which")]
+    {
+        let found = finding("weight-scale", variables);
+        assert!(found.contains(&format!("affine_dequantize: {order}")), "{found}");
+        assert!(found.contains(&format!("blockwise_shift_scale: {order}")), "{found}");
+        assert!(found.contains("lut_to_dense: before the sum"), "{found}");
+    }
+    let found = finding("weight-scale", &[("STANDIN_REJECT", "blockwise")]);
+    assert!(found.contains("shift_scale: no answer") && found.contains("dequantize: before"), "{found}");
+}
+
+#[test]
+fn the_doctor_tells_whether_an_output_that_is_read_is_right() {
+    let found = finding("read-output", &[]);
+    assert!(found.starts_with("passed") && found.contains("reads is right"), "{found}");
+    let found = finding("read-output", &[(FAULT, "read-outputs")]);
+    assert!(found.contains("reads is wrong") && found.ends_with("identity it is right"), "{found}");
+}
+
+#[test]
+fn the_doctor_tells_whether_functions_share_their_weights() {
+    for (variables, answer) in [
+        (&[][..], "one copy: with 32 MB of weights, one function wires 32 MB and 4 wire 32 MB"),
+        (&[(FAULT, "weights-per-function")], "several copies"),
+        (&[(FAULT, "no-wiring")], "do not show in wired memory"),
+    ] {
+        let found = finding("shared-weights", variables);
+        assert!(found.contains(answer), "{found}");
+    }
+}
+
+/// Each fault delays one of the two ways by many times the whole of the work.
+#[test]
+fn the_doctor_tells_whether_shared_surfaces_are_slower() {
+    for (fault, answer) in [("slow-sharing", "sharing is slower"), ("slow-locks", "sharing is no slower")] {
+        let found = finding("shared-surfaces", &[(FAULT, fault)]);
+        assert!(found.contains(answer), "{found}");
+    }
+}
+
 #[test]
 fn ane_trains_to_the_weights_of_sim() {
     let fixture = Fixture::named("llama");

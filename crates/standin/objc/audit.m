@@ -15,6 +15,8 @@ static const char *const FAULTS[] = {
     "skewed-rows", "glitch",
     // Calls that do not return.
     "hung-compile", "hung-load", "hung-evaluate", "hung-unload",
+    // The other answers to the doctor's questions.
+    "scale-after-sum", "read-outputs", "weights-per-function", "no-wiring", "slow-sharing", "slow-locks",
 };
 static const char *const COUNTED[CounterCount] = {"objects", "surfaces", "loaded programs"};
 enum { FailedAudit = 70 };
@@ -34,6 +36,10 @@ BOOL strikes(const char *name) {
     if (!fault(name)) return NO;
     long occasion = __atomic_fetch_add(&occasions, 1, __ATOMIC_SEQ_CST) - setting("STANDIN_SPARE", 0);
     return occasion >= 0 && occasion < setting("STANDIN_TIMES", LONG_MAX);
+}
+
+void dawdle_if(const char *name) {
+    if (fault(name)) usleep(100000);
 }
 
 static long hung_calls;

@@ -123,7 +123,7 @@ static void copy_rows(MLMultiArray *array, IOSurfaceRef surface, NSDictionary *p
         char *shared = memory + row * field(port, @"RowStride");
         memcpy(side == Inputs ? shared : own, side == Inputs ? own : shared, 2 * array->width);
     }
-    end_engine_access(surface);
+    end_engine_access(surface, NO);
 }
 
 @interface MLModel : StandinObject {

@@ -45,7 +45,7 @@ static Program *make_program(NSData *text, NSData *weights, NSError **error) {
     size_t row_alignment = setting("STANDIN_ROW_ALIGNMENT", 64);
     Program *program = fault("reject-compile")
                            ? NULL
-                           : standin_compile(chip(), row_alignment, fault("noisy"), [text bytes],
+                           : standin_compile(chip(), row_alignment, getenv("STANDIN_FAULT") ?: "", [text bytes],
                                              [text length], [weights bytes], [weights length], message);
     if (!program) compiler_error(error, [NSString stringWithFormat:@"InvalidMILProgram: %s", message]);
     return program;
@@ -110,6 +110,8 @@ static BOOL may_load(NSData *text, NSError **error) {
     // The first STANDIN_SPARE programs give right results whatever the fault.
     loaded->is_faulty = __atomic_fetch_add(&loads, 1, __ATOMIC_SEQ_CST) >= setting("STANDIN_SPARE", 0);
     count(LoadedPrograms, 1);
+    loaded->wired_bytes = [weights length] * (fault("weights-per-function") ? standin_function_count(made) : 1);
+    wire(loaded->wired_bytes);
     return loaded;
 }
 
@@ -148,6 +150,7 @@ static BOOL may_load(NSData *text, NSError **error) {
     hang_if("hung-unload");
     is_unloaded = YES;
     count(LoadedPrograms, -1);
+    wire(-wired_bytes);
 }
 
 @end

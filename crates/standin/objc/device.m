@@ -54,6 +54,23 @@ int sysctlbyname(const char *name, void *buffer, size_t *capacity, void *new_val
     return describe_cores(name, buffer, capacity);
 }
 
+enum { Host = 7, VmInfo64 = 4, VmInfo64Words = 38, WireCount = 3, Page = 16384 };
+static long wired_bytes = 1L << 30;
+
+void wire(long bytes) {
+    if (!fault("no-wiring")) __atomic_add_fetch(&wired_bytes, bytes, __ATOMIC_SEQ_CST);
+}
+
+unsigned int mach_host_self(void) { return Host; }
+
+int host_statistics64(unsigned int host, int flavor, unsigned int *words, unsigned int *count) {
+    if (host != Host || flavor != VmInfo64 || *count < VmInfo64Words) return -1;
+    *count = VmInfo64Words;
+    memset(words, 0, VmInfo64Words * sizeof *words);
+    words[WireCount] = __atomic_load_n(&wired_bytes, __ATOMIC_SEQ_CST) / Page;
+    return 0;
+}
+
 @interface _ANEDeviceInfo : StandinObject
 @end
 

@@ -167,6 +167,7 @@ static void swap_last_two(void **memory, size_t count) {
         for (size_t other = 0; other < output; other++)
             if (surfaces[other] == surfaces[output]) return driver_error(error, WrongSymbols);
 
+    if (holds_output(surfaces[0])) dawdle_if("slow-sharing");
     size_t begun = 0;
     while (begun < ports && (memory[begun] = begin_engine_access(surfaces[begun]))) begun++;
     char message[MessageSize];
@@ -175,7 +176,7 @@ static void swap_last_two(void **memory, size_t count) {
     BOOL has_glitched = strikes("glitch");
     for (size_t output = inputs; succeeded && isFaulty && output < ports; output++)
         spoil(memory[output], standin_port(function, Outputs, output - inputs), has_glitched);
-    for (size_t port = 0; port < begun; port++) end_engine_access(surfaces[port]);
+    for (size_t port = 0; port < begun; port++) end_engine_access(surfaces[port], port >= inputs);
 
     require(begun == ports, @"a program was evaluated while one of its surfaces was locked");
     return succeeded || engine_error(error, 8, [NSString stringWithUTF8String:message]);

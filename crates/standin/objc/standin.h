@@ -14,6 +14,8 @@ BOOL strikes(const char *name);
 void hang_if(const char *name);
 // The number in an environment variable.
 long setting(const char *name, long otherwise);
+// Takes far longer than any call does, if this is the fault.
+void dawdle_if(const char *name);
 // Records a misuse, which makes the process fail when it exits.
 void complain(NSString *format, ...);
 // Unless the condition holds, complains and raises an exception.
@@ -38,7 +40,9 @@ void retain_surface(IOSurfaceRef surface);
 void CFRelease(IOSurfaceRef surface);
 // The engine's access to a surface. It is NULL, and needs no end, if the host has the surface locked.
 void *begin_engine_access(IOSurfaceRef surface);
-void end_engine_access(IOSurfaceRef surface);
+void end_engine_access(IOSurfaceRef surface, BOOL has_written);
+// Whether the engine has ever written to it.
+BOOL holds_output(IOSurfaceRef surface);
 
 // The simulator, from src/lib.rs. A function's ports are in the order of their symbols.
 
@@ -51,7 +55,7 @@ typedef struct {
 } Port;
 enum { MessageSize = 1024 };
 
-Program *standin_compile(const char *chip, size_t row_alignment, bool is_noisy, const void *text,
+Program *standin_compile(const char *chip, size_t row_alignment, const char *fault, const void *text,
                          size_t text_length, const void *weights, size_t weights_length, char *message);
 void standin_free(Program *program);
 size_t standin_function_count(const Program *program);
@@ -66,6 +70,8 @@ bool standin_evaluate(const Function *function, void *const *inputs, void *const
 // device.m
 
 const char *chip(void);
+// Changes the Mac's count of wired memory.
+void wire(long bytes);
 // The major version of macOS, which decides the dialect of errors.
 long macos(void);
 
@@ -117,7 +123,7 @@ BOOL compile_program(NSString *key, NSData *text, NSData *weights, NSError **err
     BOOL is_unloaded, is_faulty, has_run;
   @public
     Program *program;
-    long evaluations, slots;
+    long evaluations, slots, wired_bytes;
 }
 + (LoadedProgram *)withText:(NSData *)text weights:(NSData *)weights error:(NSError **)error;
 - (BOOL)evaluate:(_ANERequest *)request error:(NSError **)error;

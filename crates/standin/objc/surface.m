@@ -10,6 +10,7 @@ struct __IOSurface {
     void *memory;
     size_t size;
     long references, write_locks, read_locks, evaluations;
+    BOOL holds_output;
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -66,6 +67,7 @@ static int32_t change_locks(IOSurfaceRef surface, uint32_t options, long change)
 }
 
 int32_t IOSurfaceLock(IOSurfaceRef surface, uint32_t options, uint32_t *seed) {
+    dawdle_if("slow-locks");
     return change_locks(surface, options, 1);
 }
 
@@ -81,8 +83,11 @@ void *begin_engine_access(IOSurfaceRef surface) {
     return locked ? NULL : surface->memory;
 }
 
-void end_engine_access(IOSurfaceRef surface) {
+BOOL holds_output(IOSurfaceRef surface) { return surface->holds_output; }
+
+void end_engine_access(IOSurfaceRef surface, BOOL has_written) {
     pthread_mutex_lock(&mutex);
+    surface->holds_output |= has_written;
     change_users(surface, &surface->evaluations, -1);
     pthread_mutex_unlock(&mutex);
 }

@@ -3,6 +3,7 @@
 //! `objc/standin.h` declares these functions, and `scripts/check-standin` builds both halves.
 
 mod core_ml;
+mod late_scale;
 mod program;
 
 use std::ffi::{CStr, c_char};
@@ -34,12 +35,12 @@ pub struct Port {
 ///
 /// # Safety
 ///
-/// `chip` must be a C string, and the text and weights must be null or have the given lengths.
+/// `chip` and `fault` must be C strings, and the text and weights must be null or have the given lengths.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn standin_compile(
     chip: *const c_char,
     row_alignment: usize,
-    is_noisy: bool,
+    fault: *const c_char,
     text: *const u8,
     text_length: usize,
     weights: *const u8,
@@ -53,9 +54,9 @@ pub unsafe extern "C" fn standin_compile(
     };
     let text = String::from_utf8_lossy(&copy(text, text_length)).into_owned();
     let source = Source { text, weights: Bytes::new(copy(weights, weights_length)) };
-    // SAFETY: the caller vouches for the string.
-    let chip = unsafe { CStr::from_ptr(chip) }.to_string_lossy();
-    report(Program::compile(&chip, row_alignment, is_noisy, &source), message).map(Box::new)
+    // SAFETY: the caller vouches for the strings.
+    let [chip, fault] = [chip, fault].map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy());
+    report(Program::compile(&chip, row_alignment, &fault, source), message).map(Box::new)
 }
 
 #[unsafe(no_mangle)]

@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use anekit_compiler::Chip;
 use anekit_cpu::Threads;
 use anekit_mil::device::{Engine, Layout, Port, Source, Surface};
-use anekit_mil::{DType, Result, ValueId, bail, ensure, invalid};
+use anekit_mil::{DType, Op, Result, ValueId, bail, ensure, invalid};
 use anekit_sim::Simulator;
 
-use crate::Side;
+use crate::{Side, late_scale};
 
 /// As fp16 this is a NaN, and as fp32 it is over 10^37, so padding that is read as data shows.
 const GARBAGE: u8 = 0x7e;
@@ -31,20 +31,26 @@ pub struct Symbol {
     pub dtype: &'static CStr,
     pub reported: Layout,
     simulated: Layout,
+    /// An output that is left as garbage.
+    is_lost: bool,
     surface: <Simulator as Engine>::Surface,
 }
 
 impl Program {
-    pub fn compile(chip: &str, row_alignment: usize, is_noisy: bool, source: &Source) -> Result<Self> {
+    pub fn compile(chip: &str, row_alignment: usize, fault: &str, source: Source) -> Result<Self> {
         let chip: Chip = chip.parse().map_err(|error| invalid!("STANDIN_CHIP: {error}"))?;
         ensure!(row_alignment > 0, "STANDIN_ROW_ALIGNMENT must be a number of bytes");
         let simulator = Simulator::new(chip, Threads::new(1));
-        let simulator = if is_noisy { simulator.with_noise(0x57a9d1) } else { simulator };
-        let (program, _) = simulator.load(source)?;
+        let simulator = if fault == "noisy" { simulator.with_noise(0x57a9d1) } else { simulator };
+        let source = if fault == "scale-after-sum" { late_scale::rewrite(&source)? } else { source };
+        let (program, _) = simulator.load(&source)?;
         let (mut functions, mut first_symbols) = (Vec::new(), [0, 0]);
         for declared in anekit_mil::text::parse(&source.text)?.functions.iter().rev() {
-            let function =
+            let mut function =
                 Function::new(simulator.clone(), &program, declared, row_alignment, first_symbols)?;
+            if fault == "read-outputs" {
+                function.lose_read_outputs(declared);
+            }
             first_symbols =
                 [first_symbols[0] + function.inputs.len(), first_symbols[1] + function.outputs.len()];
             functions.push(function);
@@ -86,6 +92,13 @@ impl Function {
         Ok(Self { name, first_symbols, machine: Mutex::new((simulator, request)), inputs, outputs })
     }
 
+    fn lose_read_outputs(&mut self, declared: &anekit_mil::Function) {
+        for symbol in &mut self.outputs {
+            let mut operands = declared.body.ops.iter().flat_map(Op::operands);
+            symbol.is_lost = operands.any(|value| declared[value].name.as_bytes() == symbol.name.as_bytes());
+        }
+    }
+
     pub fn symbols(&self, side: Side) -> &[Symbol] {
         match side {
             Side::Inputs => &self.inputs,
@@ -101,6 +114,9 @@ impl Function {
         simulator.evaluate(request)?;
         for (symbol, given) in self.outputs.iter().zip(outputs) {
             given.fill(GARBAGE);
+            if symbol.is_lost {
+                continue;
+            }
             symbol.surface.read(|own| copy_rows(own, &symbol.simulated, given, &symbol.reported))?;
         }
         Ok(())
@@ -123,7 +139,14 @@ impl Symbol {
         let row = simulated.dtype.bytes(width).next_multiple_of(row_alignment);
         let strides = [depth * channels * height, channels * height, height, 1].map(|rows| rows * row);
         let name = CString::new(port.name.as_str()).expect("MIL names hold no NUL");
-        Ok(Self { name, dtype, reported: Layout { strides, ..simulated }, simulated, surface })
+        Ok(Self {
+            name,
+            dtype,
+            reported: Layout { strides, ..simulated },
+            simulated,
+            is_lost: false,
+            surface,
+        })
     }
 }
 

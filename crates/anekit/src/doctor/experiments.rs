@@ -8,13 +8,13 @@ use anekit_compiler::rules::MIN_SURFACE_BYTES;
 use anekit_mil::device::{Engine, Listener, Surface};
 use anekit_mil::{Result, args, f16};
 
-use super::Status::{self, Failed, Noted, Passed, Skipped};
-use super::numerics;
+use super::Status::{self, Failed, Noted, Passed};
 use super::programs::{Sample, open};
+use super::{numerics, read_output, shared_surfaces, shared_weights, weight_scale};
+use crate::Options;
 use crate::engine::PowerMeter;
 use crate::runtime::any::{AnyEngine, AnyRequest};
 use crate::runtime::settings;
-use crate::{Device, Options};
 
 pub type Finding = Result<(Status, String)>;
 type Experiment = fn(&Options) -> Finding;
@@ -28,19 +28,23 @@ pub const ALL: &[(&str, Experiment)] = &[
     ("special-values", numerics::special_values),
     ("sums", numerics::sums),
     ("tables", numerics::tables),
+    ("weight-scale", weight_scale::run),
+    ("read-output", read_output::run),
     ("handler-in-memory", |options| handler(options, Route::InMemory)),
     ("handler-client", |options| handler(options, Route::Client)),
     ("hardware-time", hardware_time),
     ("surface-in-and-out", aliasing),
     ("client-cache", client_cache),
     ("power-channels", power),
+    ("shared-surfaces", shared_surfaces::run),
+    ("shared-weights", shared_weights::run),
     ("cycles-in-memory", |options| cycles(options, Route::InMemory)),
     ("cycles-client", |options| cycles(options, Route::Client)),
     ("loaded-at-once", loaded_at_once),
 ];
 
 /// fp16 and the fixed-point sums stay well below this share of the largest output.
-const TOLERANCE: f32 = 0.01;
+pub const TOLERANCE: f32 = 0.01;
 
 fn on(route: Route) -> Settings {
     Settings { route: Some(route), ..Settings::default() }
@@ -49,11 +53,13 @@ fn on(route: Route) -> Settings {
 /// Leaves an experiment that asks about Apple's runtime when there is only the simulator.
 macro_rules! needs_the_runtime {
     ($options:expr) => {
-        if $options.device == Device::Sim {
-            return Ok((Skipped, "this is a question about Apple's runtime, not the arithmetic".into()));
+        if $options.device == $crate::Device::Sim {
+            let reason = "this is a question about Apple's runtime, not the arithmetic";
+            return Ok(($crate::doctor::Status::Skipped, reason.into()));
         }
     };
 }
+pub(super) use needs_the_runtime;
 
 fn judge(error: f32, remark: &str) -> Finding {
     Ok((

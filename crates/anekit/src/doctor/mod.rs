@@ -3,6 +3,10 @@
 mod experiments;
 mod numerics;
 mod programs;
+mod read_output;
+mod shared_surfaces;
+mod shared_weights;
+mod weight_scale;
 
 use anekit_apple::NeuralEngine;
 use anekit_mil::{ensure, invalid};

@@ -3,7 +3,8 @@
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::{Engine, Ports, Source};
 use anekit_mil::{
-    Arg, Builder, DType, Function, Program, Result, Tensor, TensorType, ValueId, args, reference, text,
+    Arg, Builder, DType, Function, Literal, Program, Result, Tensor, TensorType, ValueId, args, reference,
+    text,
 };
 
 use super::first_run;
@@ -35,7 +36,13 @@ pub fn pointwise_weight(outputs: usize, inputs: usize, variant: usize) -> Tensor
 
 impl Sample {
     /// The functions share one weight file.
-    pub fn of(functions: Vec<Function>) -> Self {
+    pub fn of(mut functions: Vec<Function>) -> Self {
+        // Programs that Apple's compiler is known to take name every op.
+        for Function { values, body, .. } in &mut functions {
+            for op in &mut body.ops {
+                op.attributes.push(("name".into(), Literal::Text(values[op.results[0].0].name.clone())));
+            }
+        }
         let program = Program::new(functions);
         let mut stored = program.clone();
         let is_weight = |tensor: &Tensor| tensor.dtype() != DType::Int32 && tensor.ty().rank() > 0;

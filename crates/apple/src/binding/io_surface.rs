@@ -12,7 +12,8 @@ use super::pool;
 
 const IO_SURFACE: &str = "/System/Library/Frameworks/IOSurface.framework/IOSurface";
 const CORE_FOUNDATION: &str = "/System/Library/Frameworks/CoreFoundation.framework/CoreFoundation";
-const PAGE: usize = 16384;
+/// The size of a page on Apple silicon.
+pub const PAGE: usize = 16384;
 
 /// What an `IOSurfaceRef` points to.
 #[repr(C)]

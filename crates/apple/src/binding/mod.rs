@@ -14,6 +14,7 @@ mod io_report;
 mod io_surface;
 mod lent;
 mod library;
+mod memory;
 mod messaging;
 #[cfg(all(feature = "metal", target_os = "macos"))]
 pub mod metal;
@@ -40,6 +41,7 @@ pub use core_ml::{CoreMlModel, Prediction};
 pub use host::{mac, performance_cores};
 pub use io_report::Meter;
 use library::Library;
+pub use memory::wired_bytes;
 use model::Model;
 use ports::Procedure;
 use request::Request;

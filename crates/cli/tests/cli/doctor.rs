@@ -25,3 +25,15 @@ fn the_simulator_passes_the_published_probes_and_is_named_as_such() {
     }
     assert_eq!(time["status"], "skipped");
 }
+
+#[test]
+fn the_simulator_answers_the_questions_about_arithmetic_and_no_others() {
+    let report =
+        anekit("doctor --device sim --only weight-scale,read-output,shared-surfaces,shared-weights").json();
+    let checks = report["checks"].as_array().unwrap();
+    let [scale, output, surfaces, weights] = &checks[checks.len() - 4..] else { unreachable!() };
+    let [scale, output] = [scale, output].map(|check| check["detail"].as_str().unwrap());
+    assert!(scale.starts_with("simulated") && scale.matches("before the sum").count() == 3, "{scale}");
+    assert!(output.starts_with("simulated") && output.ends_with("identity it is right"), "{output}");
+    assert_eq!([&surfaces["status"], &weights["status"]], ["skipped"; 2]);
+}
