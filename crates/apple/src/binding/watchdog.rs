@@ -4,7 +4,7 @@
 //! leaves the helper with all that the call uses. That is freed if the call ever returns.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anekit_mil::{Error, Result};
@@ -63,9 +63,7 @@ impl Watchdog {
         let helper = idle.map_or_else(Helper::start, Ok)?;
         lock(&helper.state).call = Some(call);
         helper.called.notify_one();
-        let waited =
-            helper.returned.wait_timeout_while(lock(&helper.state), timeout, |state| state.outcome.is_none());
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let mut state = helper.wait(timeout);
         if let Some(outcome) = state.outcome.take() {
             drop(state);
             lock(&IDLE).push(helper);
@@ -106,6 +104,18 @@ impl Helper {
             Ok(_) => Ok(helper),
             Err(error) => Err(Error::system(format!("cannot start a thread for the Neural Engine: {error}"))),
         }
+    }
+
+    /// Waits in slices, so that a long pause of the whole process, as after Ctrl-Z, uses up only one of them.
+    fn wait(&self, timeout: Duration) -> MutexGuard<'_, State> {
+        const SLICES: u32 = 8;
+        let mut state = lock(&self.state);
+        for _ in 0..SLICES {
+            let waited =
+                self.returned.wait_timeout_while(state, timeout / SLICES, |state| state.outcome.is_none());
+            (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        }
+        state
     }
 
     fn serve(&self) {

@@ -56,3 +56,18 @@ fn an_unload_that_hangs_is_left_behind() {
         release_and_expect_nothing_left();
     });
 }
+
+#[test]
+fn time_that_the_process_spends_stopped_does_not_count() {
+    isolated(&[("STANDIN_FAULT", "hung-evaluate"), ("ANEKIT_TIMEOUT", "3")], || {
+        let mut bound = Bound::new();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let script = "sleep 0.3; kill -STOP $PPID; sleep 3; kill -CONT $PPID; sleep 0.1";
+                assert!(std::process::Command::new("sh").args(["-c", script]).status().unwrap().success());
+                symbol::<extern "C" fn()>(c"standin_release")();
+            });
+            bound.assert_right(0);
+        });
+    });
+}
