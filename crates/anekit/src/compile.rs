@@ -105,6 +105,7 @@ fn write_plan(
     let source = Source::open(model, options)?;
     ensure!(source.plan.is_none(), "{} is compiled already; give the original model", model.display());
     let chip = runtime::chosen_chip(options);
+    runtime::note_unknown_chip(chip, options);
     // Better to learn of a missing tokenizer now than on the machine that the folder is for.
     source.text_folder.as_deref().map(anekit_import::Tokenizer::load).transpose()?;
     let options = &samples.map_or(Ok(options.clone()), |samples| samples.with_shapes(&source, options))?;

@@ -3,11 +3,12 @@
 use anekit_compiler::{Chip, Plan, PlanOptions};
 use anekit_mil::{Function, Program, Result};
 
+use crate::folder::{Refusal, note_lowering_again};
 use crate::{Options, Placement};
 
 pub enum Job {
-    /// From a compiled folder.
-    Planned(Plan),
+    /// From a compiled folder, whose `graph` can be lowered again if its programs will not do.
+    Planned { plan: Plan, graph: Option<Box<Job>> },
     /// A program whose one function goes to the engine as written; `fixed` is it with its shapes inferred.
     AsIs { program: Program, fixed: Function },
     /// Functions of fixed shapes, each of which becomes an entry.
@@ -35,7 +36,7 @@ impl Job {
 
     pub fn plan_with(&self, options: &PlanOptions) -> Result<Plan> {
         match self {
-            Self::Planned(plan) => Ok(plan.clone()),
+            Self::Planned { plan, .. } => Ok(plan.clone()),
             Self::AsIs { program, fixed } => {
                 anekit_compiler::plan_as_is(program, &program.functions[0], fixed, options.chip)
             }
@@ -44,6 +45,12 @@ impl Job {
     }
 
     pub fn plan(&self, chip: Chip, options: &Options) -> Result<Plan> {
+        if let Self::Planned { plan, graph: Some(graph) } = self
+            && let Some(refusal) = Refusal::of(plan, plan.chip)
+        {
+            note_lowering_again(refusal, options);
+            return graph.plan(plan.chip, options);
+        }
         self.plan_with(&self.plan_options(chip, options))
     }
 }

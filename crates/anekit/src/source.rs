@@ -266,23 +266,27 @@ impl Source {
     }
 
     pub fn language_job(&self) -> Result<Job> {
-        if let Some(plan) = &self.plan {
-            return Ok(Job::Planned(plan.clone()));
-        }
         let entry = |&(name, tokens): &(&str, usize)| {
             Ok(Function { name: name.into(), ..self.language_function(SCORE, tokens)? })
         };
         let entries = LANGUAGE_ENTRIES.iter().map(entry).collect::<Result<_>>()?;
-        Ok(Job::Lowered { entries, purpose: Purpose::Language })
+        Ok(self.unless_compiled(Job::Lowered { entries, purpose: Purpose::Language }))
     }
 
     /// The job for `fixed`, which is the graph with its shapes fixed.
     pub fn graph_job(&self, fixed: &Function, options: &Options) -> Job {
         let fixed = Function { name: "main".into(), ..fixed.clone() };
+        if options.as_is && self.plan.is_none() {
+            return Job::AsIs { program: self.program.clone(), fixed };
+        }
+        self.unless_compiled(Job::Lowered { entries: vec![fixed], purpose: Purpose::Graph })
+    }
+
+    /// A compiled folder's plan comes before a job that lowers its graph.
+    fn unless_compiled(&self, job: Job) -> Job {
         match &self.plan {
-            Some(plan) => Job::Planned(plan.clone()),
-            None if options.as_is => Job::AsIs { program: self.program.clone(), fixed },
-            None => Job::Lowered { entries: vec![fixed], purpose: Purpose::Graph },
+            Some(plan) => Job::Planned { plan: plan.clone(), graph: Some(job.into()) },
+            None => job,
         }
     }
 

@@ -348,6 +348,58 @@ fn finding(experiment: &str, variables: &[(&str, &str)]) -> String {
     format!("{} {}", check["status"].as_str().unwrap(), check["detail"].as_str().unwrap())
 }
 
+const NO_BACKOFF: (&str, &str) = ("ANEKIT_COMPILE_BACKOFF", "0");
+
+#[test]
+fn the_doctor_tries_every_form_in_few_programs_and_names_those_that_fail() {
+    let forms = |status, variables: &[(&str, &str)]| {
+        let mac = Mac::new();
+        let report = mac.run(anekit("doctor --only forms"), variables).exits(status).stdout;
+        (report.lines().find(|line| line.contains("forms: ")).unwrap().to_string(), mac)
+    };
+    let (line, mac) = forms(0, &[]);
+    assert!(line.starts_with("passed") && mac.compiles("compiled").len() < 20, "{line}");
+    let (line, _) = forms(1, &[("STANDIN_REJECT", "= erf("), NO_BACKOFF]);
+    assert!(line.contains("; erf(x) fails") && line.matches(" fails").count() == 1, "{line}");
+    let (line, _) = forms(0, &[("STANDIN_REJECT", "[8, 4096, 3, 3]"), NO_BACKOFF]);
+    assert!(line.starts_with("noted") && line.contains("above 28800, which was in doubt, fails"), "{line}");
+    let (line, _) = forms(1, &[(FAULT, "wrong-result"), ("STANDIN_SPARE", "3")]);
+    assert!(line.contains("is off by"), "{line}");
+    let (line, mac) = forms(1, &[("ANEKIT_MAX_COMPILES", "3")]);
+    assert!(line.contains("ran out before settling") && mac.compiles("compiled").len() <= 4, "{line}");
+}
+
+#[test]
+fn a_compiled_folder_that_this_mac_rejects_is_lowered_again() {
+    let (fixture, mac) = (Fixture::named("mistral"), Mac::new());
+    let folder = fixture.folder.join("../../plans/v1-language");
+    // That release wrote every norm with `pow`.
+    let variables = [("STANDIN_REJECT", "= pow("), NO_BACKOFF];
+    let printed = mac.run(fixture.greedy().model(&folder).words("--device ane --json"), &variables).exits(0);
+    assert!(printed.stderr.contains("again from its graph"), "{}", printed.stderr);
+    assert_eq!(printed.json()["tokens"], fixture.expected["greedy"]);
+}
+
+#[test]
+fn the_newest_chips_generate_and_a_later_one_gets_the_newest_rules() {
+    for (chip, is_known) in [("m6", true), ("a18 Pro", true), ("m12 Max", false)] {
+        let notes = assert_runs_on("ane", Mac::new().generate(&[("STANDIN_CHIP", chip)]));
+        assert_eq!(notes.contains("gets the rules of the m6"), !is_known, "{notes}");
+    }
+}
+
+#[test]
+fn int8_weights_are_right_on_a_chip_that_scales_after_the_sum() {
+    let fixture = Fixture::named("llama");
+    let score = |device: &str| {
+        let command = anekit("perplexity /dev/stdin --weights int8 --placement engine --device").arg(device);
+        let command = command.model(&fixture.folder).stdin(fixture.string("text"));
+        Mac::new().run(command, &[(FAULT, "scale-after-sum")]).json()["perplexity"].as_f64().unwrap()
+    };
+    let (on_engine, on_cpu) = (score("ane"), score("cpu"));
+    assert!((on_engine / on_cpu - 1.0).abs() < 0.005, "{on_engine} for {on_cpu}");
+}
+
 #[test]
 fn the_doctor_tells_when_a_weights_scale_applies() {
     for (variables, order) in

@@ -42,8 +42,6 @@ impl Chip {
     pub const LATEST_GENERATION: u8 = 6;
     /// What to compile for away from a Mac.
     pub const DEFAULT: Self = Self::base(4);
-    /// A program that this chip takes obeys the limits of all the others.
-    pub const STRICTEST: Self = Self::base(1);
     pub const LATEST: Self = Self::base(Self::LATEST_GENERATION);
 
     pub const fn base(number: u8) -> Self {

@@ -17,9 +17,9 @@ mod validate;
 pub mod witness;
 
 pub use chip::{Chip, Tier};
-pub use lower::LANES;
+pub use lower::{LANES, finished};
 pub use plan::Plan;
-pub use planner::{PlanOptions, Veto, lower_alone, plan, plan_as_is};
+pub use planner::{PlanOptions, Veto, lower_alone, plan, plan_as_is, written};
 
 /// Differs between any two builds that could make different plans.
 pub const FINGERPRINT: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_FINGERPRINT"));

@@ -8,8 +8,8 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anekit_compiler::witness::{self, Samples};
-use anekit_compiler::{Chip, Plan, PlanOptions, passes, plan, rules};
-use anekit_mil::{Function, text};
+use anekit_compiler::{Chip, Plan, PlanOptions, passes, plan, rules, written};
+use anekit_mil::{Function, Program, text};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/lowering");
 /// The graphs that need a form without a witness.
@@ -106,7 +106,8 @@ fn each_sample_has_the_form_of_its_row_and_breaks_no_rule() {
     for row in witness::rows() {
         for chip in chips() {
             let samples = Samples::new(&[row], chip).unwrap_or_else(|error| panic!("{}: {error}", row.form));
-            let function = &text::parse(&samples.source.text).unwrap().functions[0];
+            let function =
+                &text::parse(&written(Program::new(vec![samples.function])).text).unwrap().functions[0];
             let forms: Vec<_> = witness::forms(function).into_iter().map(|(_, form)| form).collect();
             assert!(forms.contains(&row.form), "{}: {forms:?}", row.form);
             assert!(forms.iter().all(|form| form.row().is_some()), "{}: {forms:?}", row.form);

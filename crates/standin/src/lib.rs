@@ -3,7 +3,6 @@
 //! `objc/standin.h` declares these functions, and `scripts/check-standin` builds both halves.
 
 mod core_ml;
-mod late_scale;
 mod program;
 
 use std::ffi::{CStr, c_char};

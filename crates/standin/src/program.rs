@@ -9,7 +9,7 @@ use anekit_mil::device::{Engine, Layout, Port, Source, Surface};
 use anekit_mil::{DType, Op, Result, ValueId, bail, ensure, invalid};
 use anekit_sim::Simulator;
 
-use crate::{Side, late_scale};
+use crate::Side;
 
 /// As fp16 this is a NaN, and as fp32 it is over 10^37, so padding that is read as data shows.
 const GARBAGE: u8 = 0x7e;
@@ -38,11 +38,14 @@ pub struct Symbol {
 
 impl Program {
     pub fn compile(chip: &str, row_alignment: usize, fault: &str, source: Source) -> Result<Self> {
-        let chip: Chip = chip.parse().map_err(|error| invalid!("STANDIN_CHIP: {error}"))?;
+        let chip = Chip::named(chip).ok_or_else(|| invalid!("STANDIN_CHIP: there is no chip {chip:?}"))?;
         ensure!(row_alignment > 0, "STANDIN_ROW_ALIGNMENT must be a number of bytes");
         let simulator = Simulator::new(chip, Threads::new(1));
-        let simulator = if fault == "noisy" { simulator.with_noise(0x57a9d1) } else { simulator };
-        let source = if fault == "scale-after-sum" { late_scale::rewrite(&source)? } else { source };
+        let simulator = match fault {
+            "noisy" => simulator.with_noise(0x57a9d1),
+            "scale-after-sum" => simulator.with_late_scales(),
+            _ => simulator,
+        };
         let (program, _) = simulator.load(&source)?;
         let (mut functions, mut first_symbols) = (Vec::new(), [0, 0]);
         for declared in anekit_mil::text::parse(&source.text)?.functions.iter().rev() {

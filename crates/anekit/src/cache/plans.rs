@@ -51,7 +51,7 @@ impl Cache {
         threads: &Threads,
     ) -> Option<Key> {
         let (functions, how) = match job {
-            Job::Planned(_) => return None,
+            Job::Planned { .. } => return None,
             Job::AsIs { program, .. } => {
                 (&program.functions, format!("{:?}", (program.dialect, &program.attributes)))
             }

@@ -8,7 +8,7 @@ use anekit_compiler::{Plan, rules, witness};
 use anekit_mil::{Error, ErrorKind, Function, Op, Origin, Result, text};
 
 use crate::Chip;
-use crate::folder::program_folder;
+use crate::folder::{Refusal, program_folder};
 
 /// The `rule` of an op whose operands or declared type are wrong, and of one that stays on the host.
 const TYPE: &str = "TYPE";
@@ -127,6 +127,17 @@ impl Finding {
         };
         let origin = Origin { line: place.map(|(line, _)| line), ..Origin::default() };
         Some(finding.at(&origin, message.split('`').nth(1).unwrap_or("main"), op.map(|(op, _)| op)))
+    }
+
+    /// A compiled folder with a refused form runs all the same, so this is only a note.
+    pub(super) fn of_stored_refusal(refusal: &Refusal, chip: Chip) -> Self {
+        let gist = format!("{refusal}, so the folder is lowered again from its graph when it is loaded");
+        let finding = Self::new(refusal.rule.id, Severity::Note, chip, gist).with_advice(refusal.rule);
+        Self {
+            name: program_folder(refusal.program),
+            fix: "compile the original model again".into(),
+            ..finding
+        }
     }
 
     /// The forms in a lowered plan that nobody has seen `chip` accept.

@@ -13,6 +13,7 @@ pub use finding::{Finding, Severity};
 pub(crate) use present::printable;
 use text::Text;
 
+use crate::folder::Refusal;
 use crate::source::Source;
 use crate::{Chip, Estimate, Graph, Options, PlanSummary, Result, runtime};
 
@@ -86,13 +87,16 @@ impl Check {
         if chips.is_empty() {
             chips.push(Chip(runtime::chosen_chip(options)));
         }
+        chips.iter().for_each(|chip| runtime::note_unknown_chip(chip.0, options));
         Ok(Self { chips, findings: Vec::new(), plans: Vec::new(), model, text: None, estimate: None })
     }
 
     fn examine(&mut self, source: mil::Result<Source>, options: &Options) -> mil::Result<()> {
-        let Some(source) = self.unless_refused(source, &self.chips.clone())? else { return Ok(()) };
+        let Some(mut source) = self.unless_refused(source, &self.chips.clone())? else { return Ok(()) };
         if let Some(plan) = &source.plan {
-            return self.examine_stored(plan);
+            let Some(refusal) = Refusal::of(plan, plan.chip) else { return self.examine_stored(plan) };
+            self.findings.extend(self.chips.iter().map(|&chip| Finding::of_stored_refusal(&refusal, chip)));
+            source.plan = None;
         }
         let mut chips = self.chips.clone();
         if options.as_is {

@@ -10,7 +10,7 @@ use anekit_mil::{Result, args, f16};
 
 use super::Status::{self, Failed, Noted, Passed};
 use super::programs::{Sample, open};
-use super::{numerics, read_output, shared_surfaces, shared_weights, weight_scale};
+use super::{forms, numerics, read_output, shared_surfaces, shared_weights, weight_scale};
 use crate::Options;
 use crate::engine::PowerMeter;
 use crate::runtime::any::{AnyEngine, AnyRequest};
@@ -38,6 +38,7 @@ pub const ALL: &[(&str, Experiment)] = &[
     ("power-channels", power),
     ("shared-surfaces", shared_surfaces::run),
     ("shared-weights", shared_weights::run),
+    ("forms", forms::run),
     ("cycles-in-memory", |options| cycles(options, Route::InMemory)),
     ("cycles-client", |options| cycles(options, Route::Client)),
     ("loaded-at-once", loaded_at_once),

@@ -1,6 +1,7 @@
 //! What this machine has, and whether it works. Nothing that this module returns names the user or their files.
 
 mod experiments;
+mod forms;
 mod numerics;
 mod programs;
 mod read_output;

@@ -109,6 +109,7 @@ fn of_source(
     settings: EstimateOptions,
 ) -> mil::Result<Estimate> {
     let chip = runtime::chosen_chip(options);
+    runtime::note_unknown_chip(chip, options);
     match source.job(options)? {
         Job::AsIs { program, fixed } => {
             if let Err(refusal) = rules::enforce(&program.functions[0], chip) {

@@ -12,6 +12,7 @@ use super::rejection::may_work_round;
 use super::residents::Residents;
 use super::{Runner, chosen_chip, own_chip};
 use crate::cache::Cache;
+use crate::folder::{Refusal, note_lowering_again};
 use crate::job::Job;
 use crate::{Event, Options};
 
@@ -48,11 +49,12 @@ impl<'a> Loader<'a> {
         options: &'a Options,
     ) -> Result<Self> {
         let chip = chip.unwrap_or_else(|| chosen_chip(options));
+        super::note_unknown_chip(chip, options);
         let (engine, machine) = match ane {
             None => (AnyEngine::Sim(Simulator::new(chip, threads.clone())), format!("sim {chip}")),
             Some(engine) => {
                 // Newer chips accept forms that give wrong numbers on older ones.
-                let own = own_chip(&Options::new()).unwrap_or(chip);
+                let own = own_chip().unwrap_or(chip);
                 ensure!(
                     chip.generation() <= own.generation(),
                     "the plan is for an {chip}, but this Mac needs one for an {own}; compile with --chip {own}"
@@ -78,7 +80,25 @@ impl<'a> Loader<'a> {
         })
     }
 
+    /// A compiled folder whose programs will not do for this engine is lowered again from its graph.
     pub fn job(&self, job: &Job, cpu: &Cpu, make_room: MakeRoom) -> Result<(Plan, Runner<AnyEngine>)> {
+        let Job::Planned { plan, graph: Some(graph) } = job else { return self.load(job, cpu, make_room) };
+        let chip = match self.engine {
+            AnyEngine::Ane(_) => own_chip().unwrap_or(self.chip),
+            AnyEngine::Sim(_) => self.chip,
+        };
+        let reason = match Refusal::of(plan, chip) {
+            Some(refusal) => refusal.to_string(),
+            None => match self.load(job, cpu, make_room) {
+                Err(error) if is_the_programs_fault(&error) => error.to_string(),
+                loaded => return loaded,
+            },
+        };
+        note_lowering_again(reason, self.options);
+        self.load(graph, cpu, make_room)
+    }
+
+    fn load(&self, job: &Job, cpu: &Cpu, make_room: MakeRoom) -> Result<(Plan, Runner<AnyEngine>)> {
         let mut residents = Residents::default();
         let plan = self.find_plan(job, &mut residents, make_room).inspect_err(|error| {
             if is_lasting(error) {
@@ -94,7 +114,8 @@ impl<'a> Loader<'a> {
     /// A plan that the engine takes, with its programs left in `residents`.
     fn find_plan(&self, job: &Job, residents: &mut Residents, make_room: MakeRoom) -> Result<Plan> {
         // Verdicts go by a program's digest. A plan from the cache brings its own, and a compiled folder does not.
-        if let (Job::Planned(plan), AnyEngine::Ane(_), Some(cache)) = (job, &self.engine, &self.cache) {
+        if let (Job::Planned { plan, .. }, AnyEngine::Ane(_), Some(cache)) = (job, &self.engine, &self.cache)
+        {
             let weights: Vec<_> = plan.programs.iter().map(|source| &source.weights).collect();
             cache.learn_digests(&weights, &self.threads, self.options);
         }
@@ -194,8 +215,11 @@ impl<'a> Loader<'a> {
 
 /// Whether the next start would fail in the same way. If not, it should find what was compiled so far.
 fn is_lasting(error: &Error) -> bool {
-    error.kind() == ErrorKind::Input
-        || matches!(error.fault(), Some(Fault::Rejected | Fault::Unloadable | Fault::WrongResult))
+    error.kind() == ErrorKind::Input || is_the_programs_fault(error)
+}
+
+fn is_the_programs_fault(error: &Error) -> bool {
+    matches!(error.fault(), Some(Fault::Rejected | Fault::Unloadable | Fault::WrongResult))
 }
 
 fn input_bindings(plan: &Plan, index: usize) -> &[Binding] {

@@ -36,17 +36,24 @@ enum Kind {
     Ane(NeuralEngine),
 }
 
-/// This Mac's chip; for one that we do not know, the strictest.
-fn own_chip(options: &Options) -> Option<Chip> {
+/// This Mac's chip. One whose name we cannot even read is taken for the newest that we know.
+fn own_chip() -> Option<Chip> {
     let name = anekit_apple::mac().chip.filter(|name| name.starts_with("Apple"))?;
-    Some(name.parse().unwrap_or_else(|_| {
-        options.note(format!("{name} is a chip that anekit does not know, so it gets the strictest rules"));
-        Chip::STRICTEST
-    }))
+    Some(Chip::named(&name).unwrap_or(Chip::LATEST))
 }
 
 pub fn chosen_chip(options: &Options) -> Chip {
-    options.chip.map(|chip| chip.0).or_else(|| own_chip(options)).unwrap_or(Chip::DEFAULT)
+    options.chip.map(|chip| chip.0).or_else(own_chip).unwrap_or(Chip::DEFAULT)
+}
+
+/// Says so if a plan is to be made by rules that were not written for its chip.
+pub fn note_unknown_chip(chip: Chip, options: &Options) {
+    if !chip.is_known() {
+        options.note(format!(
+            "{chip} is later than any chip that anekit knows, so it gets the rules of the {}",
+            Chip::LATEST
+        ));
+    }
 }
 
 pub fn settings(options: &Options) -> Settings {
@@ -131,7 +138,7 @@ impl Target {
             return Ok(None);
         }
         let load = |job: Job| {
-            let chip = if let Job::Planned(plan) = &job { Some(plan.chip) } else { None };
+            let chip = if let Job::Planned { plan, .. } = &job { Some(plan.chip) } else { None };
             let loader = Loader::new(self.neural_engine(), chip, &self.threads, options)?;
             let (plan, runner) = loader.job(&job, &self.cpu, make_room)?;
             Ok((Box::new(runner) as Box<dyn Run>, PlanSummary::of(&plan)))

@@ -1,10 +1,10 @@
 //! Small programs that go to the engine just as they are built, with their exact answers to compare.
 
-use anekit_mil::blob::{self, WEIGHT_FILE};
-use anekit_mil::device::{Engine, Ports, Source};
+use std::collections::HashMap;
+
+use anekit_mil::device::{Engine, Port, Ports, Source};
 use anekit_mil::{
-    Arg, Builder, DType, Function, Literal, Program, Result, Tensor, TensorType, ValueId, args, reference,
-    text,
+    Arg, Builder, DType, Function, Program, Result, Tensor, TensorType, ValueId, args, reference,
 };
 
 use super::first_run;
@@ -36,18 +36,9 @@ pub fn pointwise_weight(outputs: usize, inputs: usize, variant: usize) -> Tensor
 
 impl Sample {
     /// The functions share one weight file.
-    pub fn of(mut functions: Vec<Function>) -> Self {
-        // Programs that Apple's compiler is known to take name every op.
-        for Function { values, body, .. } in &mut functions {
-            for op in &mut body.ops {
-                op.attributes.push(("name".into(), Literal::Text(values[op.results[0].0].name.clone())));
-            }
-        }
-        let program = Program::new(functions);
-        let mut stored = program.clone();
-        let is_weight = |tensor: &Tensor| tensor.dtype() != DType::Int32 && tensor.ty().rank() > 0;
-        let weights = blob::store(&mut stored, WEIGHT_FILE, is_weight);
-        Self { source: Source { text: text::print(&stored), weights }, program }
+    pub fn of(functions: Vec<Function>) -> Self {
+        let program = Program::new(functions.iter().map(anekit_compiler::finished).collect());
+        Self { source: anekit_compiler::written(program.clone()), program }
     }
 
     /// A program whose one output is `y`.
@@ -74,9 +65,19 @@ impl Sample {
         })
     }
 
-    /// The largest error in any output of the first function, as a share of that output's largest element.
+    /// The largest error in any output of the first function, for numbers from -1 to 1.
     pub fn error<E: Engine>(&self, engine: &E, loaded: &(E::Program, Ports)) -> Result<f32> {
-        let input = |port: &_| first_run::probe(port, &[]).cast(DType::Fp16);
+        let errors = self.errors(engine, loaded, |port| first_run::probe(port, &[]).cast(DType::Fp16))?;
+        Ok(errors.into_values().fold(0.0, f32::max))
+    }
+
+    /// The largest error in each output of the first function, as a share of that output's largest element.
+    pub fn errors<E: Engine>(
+        &self,
+        engine: &E,
+        loaded: &(E::Program, Ports),
+        input: impl Fn(&Port) -> Tensor,
+    ) -> Result<HashMap<String, f32>> {
         let function = &self.program.functions[0];
         let argument = |value: ValueId| {
             let port = loaded.1.inputs.iter().find(|port| port.name == function[value].name);
@@ -85,11 +86,13 @@ impl Sample {
         let arguments: Vec<_> = function.arguments().filter_map(argument).collect();
         let exact = reference::evaluate(function, &arguments, &mut Default::default())?;
         let actual = first_run::evaluate(engine, loaded, input)?;
-        let errors = function.body.outputs.iter().zip(exact).map(|(&output, exact)| {
-            let actual = actual.get(&function[output].name);
-            actual.map_or(f32::INFINITY, |actual| relative_error(actual, &exact.to_f32()))
-        });
-        Ok(errors.fold(0.0, f32::max))
+        let error = |(&output, exact): (&ValueId, Tensor)| {
+            let name = &function[output].name;
+            let error =
+                actual.get(name).map_or(f32::INFINITY, |actual| relative_error(actual, &exact.to_f32()));
+            (name.clone(), error)
+        };
+        Ok(function.body.outputs.iter().zip(exact).map(error).collect())
     }
 }
 

@@ -8,7 +8,6 @@ use anekit_sim::Simulator;
 use super::any::AnyEngine;
 use super::loader::{Loaded, Loader};
 use super::{first_run, own_chip};
-use crate::Options;
 use crate::cache::Key;
 
 /// What was wrong, if anything.
@@ -53,7 +52,7 @@ impl Loader<'_> {
         if let Some(outcome) = self.stored_outcome(&key) {
             return outcome;
         }
-        let simulator = Simulator::new(own_chip(&Options::new()).unwrap_or(self.chip), self.threads.clone());
+        let simulator = Simulator::new(own_chip().unwrap_or(self.chip), self.threads.clone());
         let run = || first_run::mismatch(&self.engine, loaded, &simulator, source, function, bindings);
         let verdict = run()?;
         // A failure is stored until macOS changes, so it must not rest on one run.

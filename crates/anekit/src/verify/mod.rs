@@ -18,6 +18,7 @@ use search::Search;
 use watch::Bench;
 use workload::Workload;
 
+use crate::folder::{Refusal, note_lowering_again};
 use crate::job::Job;
 use crate::runtime::{Target, chosen_chip};
 use crate::source::Source;
@@ -201,7 +202,11 @@ fn compare(
         }
     }
     // A stored plan does not say where its layers are, so those of a fresh one stand in for them.
-    let (workload, stored) = Workload::new(&mut source, options, settings)?;
+    let (workload, mut stored) = Workload::new(&mut source, options, settings)?;
+    if let Some(refusal) = stored.as_ref().and_then(|plan| Refusal::of(plan, chip)) {
+        note_lowering_again(refusal, options);
+        stored = None;
+    }
     let plan = workload.job.plan(chip, options)?;
     found.estimate = Estimate::of_plan(&found.model, &plan).ok();
     found.dispatches = plan.entries[0].dispatches();
@@ -210,7 +215,8 @@ fn compare(
     let actual = match device == Device::Ane || stored.is_some() {
         false => None,
         true => {
-            let job = || Ok(stored.clone().map_or_else(|| Job::Planned(bench.plan().clone()), Job::Planned));
+            let job =
+                || Ok(Job::Planned { plan: stored.as_ref().unwrap_or(bench.plan()).clone(), graph: None });
             let (mut runner, _) = target.load(&options.clone().device(device), job)?.expect("it is not cpu");
             Some(bench.outputs_of(&mut *runner)?)
         }

@@ -1,8 +1,9 @@
 //! Compiled folders, including those that earlier releases wrote.
 
 use std::fs;
+use std::sync::{Arc, Mutex};
 
-use anekit::{LanguageModel, Model, Prompt, Tensor, compile};
+use anekit::{Device, Event, LanguageModel, Model, Prompt, Tensor, VerifyOptions, compile};
 
 use crate::language::{expected, greedy};
 use crate::{cpu, fixture, message, sim};
@@ -20,6 +21,45 @@ fn version_1_plans_still_load() {
         let outputs = model.run(&[("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())]).unwrap();
         assert_eq!(outputs["y"].to_f32(), [11.0, 0.0, 3.0, 0.0]);
     }
+}
+
+/// The fixture's `log` has no epsilon, which Apple's compiler has since been seen to refuse.
+#[test]
+fn a_plan_with_a_refused_form_is_lowered_again_from_its_graph() -> anekit::Result<()> {
+    let folder = fixture("plans/v1-refused");
+    let notes = Arc::new(Mutex::new(Vec::new()));
+    let heard = notes.clone();
+    let options = cpu().device(Device::Sim).on_event(move |event| {
+        if let Event::Note(note) = event {
+            heard.lock().unwrap().push(note.to_string());
+        }
+    });
+    let mut model = Model::load(&folder, &options)?;
+    let plan = model.plan().unwrap();
+    assert_eq!((plan.chip, plan.entries[0].dispatches), ("m2".parse()?, 1));
+    let x = Tensor::from_f32(&[1, 1, 12], (1..=12).map(|number| number as f32).collect())?;
+    for (actual, largest) in
+        model.run(&[("x", x.clone())])?["y"].to_f32().into_iter().zip([10f32, 11.0, 12.0])
+    {
+        assert!((actual - largest.ln()).abs() < 0.005, "{actual} for the log of {largest}");
+    }
+    assert!(notes.lock().unwrap()[0].contains("R-EPSILON"), "{notes:?}");
+
+    let check = anekit::check(&folder, &[], &options)?;
+    assert!(check.ok() && check.to_string().contains("lowered again"), "{check}");
+    let found = anekit::verify(&folder, &options, &VerifyOptions::new().input("x", x))?;
+    assert!(found.ok() && found.dispatches == 1, "{found}");
+    Ok(())
+}
+
+#[test]
+fn check_notes_the_forms_that_an_earlier_release_emitted_without_a_witness() -> anekit::Result<()> {
+    let check = anekit::check(fixture("plans/v1-language"), &[], &sim("m1"))?;
+    let is_noted = |finding: &anekit::Finding| {
+        finding.rule == "UNWITNESSED" && finding.message.contains("real_div(x=scalar, y)")
+    };
+    assert!(check.ok() && check.findings.iter().any(is_noted), "{check}");
+    Ok(())
 }
 
 #[test]

@@ -14,8 +14,6 @@ use crate::console::{print, print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::Settings;
 
-/// The longest experiment stops itself after a minute.
-const PATIENCE: Duration = Duration::from_secs(120);
 /// Makes a child run one experiment, with the flags that its parent was given.
 const EXPERIMENT: &str = "ANEKIT_DOCTOR_EXPERIMENT";
 
@@ -71,6 +69,11 @@ pub fn run(arguments: Arguments, settings: &Settings, command_line: &[OsString])
     if survey.checks.iter().any(is_wrong) { Err(Failure::AnswerIsNo) } else { Ok(()) }
 }
 
+/// An experiment that can take long stops itself: `forms` after ten minutes, and the others after one.
+fn patience(experiment: &str) -> Duration {
+    Duration::from_secs(if experiment == "forms" { 900 } else { 120 })
+}
+
 fn in_child(name: &str, command_line: &[OsString]) -> std::io::Result<Check> {
     let (mut output, mut errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
     let mut child = std::process::Command::new(&command_line[0])
@@ -84,9 +87,9 @@ fn in_child(name: &str, command_line: &[OsString]) -> std::io::Result<Check> {
     let ending = loop {
         if let Some(status) = child.try_wait()? {
             break format!("it ended with {status}");
-        } else if started.elapsed() > PATIENCE {
+        } else if started.elapsed() > patience(name) {
             child.kill().and_then(|()| child.wait())?;
-            break format!("it was stopped after {PATIENCE:?}");
+            break format!("it was stopped after {:?}", patience(name));
         }
         std::thread::sleep(Duration::from_millis(5));
     };

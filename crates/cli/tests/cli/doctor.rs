@@ -37,3 +37,12 @@ fn the_simulator_answers_the_questions_about_arithmetic_and_no_others() {
     assert!(output.starts_with("simulated") && output.ends_with("identity it is right"), "{output}");
     assert_eq!([&surfaces["status"], &weights["status"]], ["skipped"; 2]);
 }
+
+#[test]
+fn the_simulator_gets_every_form_right() {
+    for chip in ["m1", "m3", "m6"] {
+        let report = anekit("doctor --device sim --only forms --chip").arg(chip).json();
+        let check = report["checks"].as_array().unwrap().last().unwrap();
+        assert_eq!(check["status"], "passed", "{check}");
+    }
+}

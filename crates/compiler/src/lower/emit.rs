@@ -4,6 +4,8 @@
 //! [`arithmetic`](super::arithmetic), [`slices`](super::slices), [`transposes`](super::transposes) and
 //! [`products`](super::products).
 
+use std::collections::HashSet;
+
 use anekit_mil::ops::{Call, has_operands_as_attributes};
 use anekit_mil::{
     Arg, DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, args, ensure, f16, shape,
@@ -40,10 +42,9 @@ pub fn finished(function: &Function) -> Function {
         }
     }
     function.body.ops = ops;
-    function.body.inputs.clear();
-    // Pruning brings back the inputs that are read, in the order of their first use.
     let mut function = crate::passes::prune(&function);
-    function.body.inputs.sort_by_key(|input| &function.values[input.0].name);
+    let read: HashSet<_> = function.body.ops.iter().flat_map(Op::operands).collect();
+    function.body.inputs.retain(|input| read.contains(input));
     for op in &mut function.body.ops {
         op.attributes = vec![("name".into(), Literal::Text(function.values[op.results[0].0].name.clone()))];
     }

@@ -40,7 +40,8 @@ use anekit_mil::ops::layout::{is_reshape, is_slice};
 use anekit_mil::ops::{Call, resize};
 use anekit_mil::{Builder, Function, Op, Result, ValueId, bail, ensure};
 
-pub(crate) use emit::{finished, to_fp16};
+pub use emit::finished;
+pub(crate) use emit::to_fp16;
 use forms::{Form, Forms};
 pub use knowledge::{Knowledge, Scores};
 use record::Record;

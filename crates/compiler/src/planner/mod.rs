@@ -106,15 +106,11 @@ pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) ->
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
     let lowered = lower::lower(&mut Knowledge::new(function, options), &ops, &outputs)
         .map_err(|refusals| invalid!("{}", refusals[0].reason))?;
-    Ok(source(lowered.function))
+    Ok(written(Program::new(vec![lowered.function])))
 }
 
-/// A function for the engine, as Apple's compiler gets it.
-pub(crate) fn source(function: Function) -> Source {
-    written(Program::new(vec![function]))
-}
-
-fn written(mut program: Program) -> Source {
+/// A program as Apple's compiler gets it: text, and one weight file.
+pub fn written(mut program: Program) -> Source {
     // Only attributes have been seen as tensors in the text.
     let weights = blob::store(&mut program, WEIGHT_FILE, |tensor| {
         tensor.count() >= 64

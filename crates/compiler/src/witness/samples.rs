@@ -4,13 +4,12 @@
 
 use std::collections::HashMap;
 
-use anekit_mil::device::Source;
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{Arg, Builder, DType, Function, Result, Tensor, TensorType, ValueId, args, f16, invalid};
 
 use super::Row;
+use crate::Chip;
 use crate::lower::{Spelling, finished};
-use crate::{Chip, planner};
 
 /// The attributes that a sample need not repeat.
 const DEFAULTS: &[(&str, &str)] = &[
@@ -29,7 +28,6 @@ const STEP: f32 = 1.0 / 32.0;
 /// One program, with inputs and outputs of its own for each row.
 pub struct Samples {
     pub function: Function,
-    pub source: Source,
     /// By the names of the ports.
     pub inputs: HashMap<String, Tensor>,
     /// The name of the output that shows each row.
@@ -42,7 +40,7 @@ impl Samples {
         let mut writer = Writer { builder: Builder::new("main"), inputs: HashMap::new(), drawn: 0, chip };
         let outputs = rows.iter().map(|row| writer.sample(row)).collect::<Result<_>>()?;
         let function = finished(writer.builder.function());
-        Ok(Self { source: planner::source(function.clone()), function, inputs: writer.inputs, outputs })
+        Ok(Self { function, inputs: writer.inputs, outputs })
     }
 }
 

@@ -8,6 +8,8 @@
 //! tokenizer.json, ...              for a language model
 //! ```
 
+mod refusal;
+
 use std::fs;
 use std::path::Path;
 
@@ -17,6 +19,8 @@ use anekit_import::{TEXT_FILES, files};
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::{Error, Function, Program, Result, device, ensure, invalid, text};
 use serde::{Deserialize, Serialize};
+
+pub use refusal::{Refusal, note_lowering_again};
 
 use crate::source::{Interface, Language, Source};
 
