@@ -177,7 +177,9 @@ def test_worst_error_is_that_of_an_m6(function, tmp_path, figure):
     assert float(f"{float(sample):.3g}") == float(row["device_output_there"])
 
 
-@pytest.mark.parametrize(("function", "first", "last"), [("sigmoid", -8, 8), ("gelu", -4, 4), ("silu", -8, 8)])
+@pytest.mark.parametrize(
+    ("function", "first", "last"), [("sigmoid", -8, 8), ("gelu", -4, 4), ("silu", -8, 8)]
+)
 def test_knots_are_apples(function, first, last, tmp_path):
     (row,) = [row for row in table("activation-tables.tsv") if row["function"] == function]
     knots = from_bits(row["first_43_fp16_words_hex_rest_are_zero"])[4:36]

@@ -1,4 +1,4 @@
-"""`check` against the verdicts that others have published of Apple's compiler, and our plans against the witnesses."""
+"""`check` against the published verdicts of Apple's compiler, and our plans against the witnesses."""
 
 import csv
 import subprocess

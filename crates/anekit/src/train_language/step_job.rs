@@ -35,3 +35,34 @@ pub fn step_job(run: &TrainingRun, options: &Options) -> Result<StepJob> {
         parameters: parameters.iter().map(|(.., tensor)| tensor.count()).sum(),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use anekit_compiler::{Chip, witness};
+    use anekit_mil::text;
+
+    use super::*;
+
+    #[test]
+    fn every_form_of_a_training_step_has_a_witness() -> Result<()> {
+        let options = Options::new().placement(crate::Placement::Engine);
+        for family in ["gpt2", "llama", "mistral", "qwen2", "qwen3"] {
+            let model = format!("{}/../../tests/fixtures/models/{family}", env!("CARGO_MANIFEST_DIR"));
+            let whole = TrainingRun::new(model).sequence(24).batch(2);
+            for run in [whole.clone().lora(4), whole] {
+                let job = step_job(&run, &options)?.job;
+                for chip in (1..=Chip::LATEST_GENERATION).map(Chip::base) {
+                    let plan = job.plan(chip, &options)?;
+                    assert_eq!(plan.entries[0].engine_mac_fraction(), 1.0);
+                    assert!(plan.entries[0].host_ops().all(|op| !op.reason.contains("witness")), "{family}");
+                    for program in &plan.programs {
+                        let doubts = witness::doubts(&text::parse(&program.text)?.functions[0], chip);
+                        let reasons: Vec<_> = doubts.into_iter().map(|doubt| doubt.reason).collect();
+                        assert!(reasons.is_empty(), "{family} on {chip}: {reasons:?}");
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

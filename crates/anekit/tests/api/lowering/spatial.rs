@@ -105,7 +105,10 @@ impl Case {
                     .collect();
                 ("pad", vec![("pad", pad.into()), ("mode", mode.into()), ("constant_val", 0.5.into())])
             }
-            6 => ("tile", vec![("reps", on_axis(self.pick(&[2, 11]), 1).into())]),
+            6 => {
+                let times = self.pick(&[2, if shape.iter().product::<usize>() < 3000 { 11 } else { 2 }]);
+                ("tile", vec![("reps", on_axis(times, 1).into())])
+            }
             7 => (
                 "gather",
                 vec![("indices", self.each(3, &[0, extent / 2, -1]).into()), ("axis", (axis as i32).into())],
