@@ -59,9 +59,7 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
         hub_models.export(name, arguments.folder)
-    print(
-        "| Model | Cosine on `cpu` | Cosine on `sim` | Multiply-adds on the engine | Dispatches | Unwitnessed |"
-    )
+    print("| Model | Cosine on `cpu` | Cosine on `sim` | Work on the engine | Dispatches | Unwitnessed |")
     print("|---|--:|--:|--:|--:|--:|")
     models = [
         arguments.folder / f"{name}.{ending}" for name in arguments.names for ending in hub_models.FORMATS
