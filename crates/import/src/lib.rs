@@ -11,5 +11,5 @@ mod json;
 mod text;
 
 pub use anekit_formats::files;
-pub use decoder::{Adapter, Decoder, Lora, Trainable};
+pub use decoder::{Adapter, Decoder, Lora, Trainable, number_layers};
 pub use text::{GenerationDefaults, TEXT_FILES, TextStream, Tokenizer, byte_tokenizer_files};

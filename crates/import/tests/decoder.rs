@@ -85,6 +85,22 @@ fn greedy_tokens_match_transformers() {
 }
 
 #[test]
+fn ops_read_back_from_text_get_their_layers_again() {
+    let layers = |function: &Function| -> Vec<_> {
+        let computed = function.body.ops.iter().filter(|op| op.kind != "const");
+        computed.map(|op| (op.kind.clone(), op.origin.layer)).collect()
+    };
+    for (folder, _) in fixtures() {
+        for function in Decoder::load(&folder, None).unwrap().program.functions {
+            let mut read_back = function.clone();
+            read_back.body.ops.iter_mut().for_each(|op| op.origin = Default::default());
+            anekit_import::number_layers(&mut read_back);
+            assert_eq!(layers(&read_back), layers(&function), "{folder:?}");
+        }
+    }
+}
+
+#[test]
 fn functions_share_their_tensors_and_ops_know_their_layer() {
     for (folder, _) in fixtures() {
         let program = Decoder::load(&folder, None).unwrap().program;

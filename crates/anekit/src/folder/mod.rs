@@ -180,6 +180,9 @@ pub fn load(folder: &Path) -> Result<Source> {
         host_functions.iter().map(|function| passes::fix_shapes(function, &[])).collect::<Result<_>>()?;
     let plan = Plan::new(manifest.chip, programs, host_functions, manifest.entries);
     plan.validate().map_err(|error| damaged(folder, error))?;
+    if manifest.language.is_some() {
+        program.functions.iter_mut().for_each(anekit_import::number_layers);
+    }
     let language = manifest.language.map(|Limits { context, max_context }| Language {
         folder: folder.into(),
         context,

@@ -7,6 +7,7 @@ mod export;
 mod families;
 mod forward;
 mod layers;
+mod numbering;
 mod parameters;
 mod random;
 mod rope;
@@ -24,6 +25,7 @@ pub use adapter::Adapter;
 use adapter::Saved;
 pub(crate) use config::{CONFIG_FILE, Config};
 use forward::{Rows, forward};
+pub use numbering::number_layers;
 use parameters::Parameters;
 pub use trainable::{Lora, Trainable};
 
