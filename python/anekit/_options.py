@@ -22,4 +22,5 @@ class Options(TypedDict, total=False):
     function: str
     shapes: Mapping[str, Sequence[int]]
     as_is: bool
+    parse_special_tokens: bool
     cache: bool

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import socket
 import subprocess
 from urllib.parse import urlsplit
 
@@ -16,6 +17,9 @@ class Server:
 
     def connect(self):
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=120)
+
+    def socket(self):
+        return socket.create_connection((urlsplit(self.url).hostname, urlsplit(self.url).port))
 
     def start(self, path, body=None, headers=None):
         """Sends a request, and gives its connection."""
@@ -37,8 +41,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags):
+def serve(*flags, descriptors=None):
     command = [BINARY, "serve", "--port", "0", "--device", "cpu", "--json", *map(str, flags)]
+    if descriptors:
+        command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$0" "$@"', *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process)

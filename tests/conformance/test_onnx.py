@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper, parser
 
-from command import anekit, run
+from command import anekit, attempt, run
 
 RANDOM = np.random.default_rng(0)
 
@@ -32,6 +32,7 @@ IMAGE = normal(1, 4, 7, 6)
 SEQUENCE = {"x": normal(5, 2, 3), "lengths": np.array([5, 3], np.int32)}
 RESIZE = 'y = Resize <mode="{}", coordinate_transformation_mode="{}"> (x, , s)'
 CASES = [
+    case(13, "y = LRN <size=21, alpha=0.5> (x)", IMAGE),
     case(11, "y = LogSoftmax (x)  y2 = Hardmax <axis=2> (x)  y3 = Softmax <axis=-3> (x)", IMAGE),
     case(9, "t = Slice <starts=[1], ends=[99], axes=[2]> (x)  y = Clip <min=0.1> (t)", IMAGE),
     case(9, 'y = Pad <pads=[0,0,1,-1,0,0,2,3], mode="reflect"> (x)', IMAGE),
@@ -172,3 +173,54 @@ def test_a_global_average_pool_of_14_by_14_stays_on_the_engine(tmp_path):
             "entries"
         ]
         assert (entry["main"]["dispatches"], entry["main"]["host_ops"]) == (1, [])
+
+
+def save_graph(path, text, **constants):
+    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
+    onnx.save(model, path)
+    return path
+
+
+def test_what_would_unroll_too_far_is_refused(tmp_path):
+    response = "g (float[1,8,64,64] x) => (float[1,8,64,64] y) { y = LRN <size=100000> (x) }"
+    recurrent = "g (float[16385,1,1] x) => (float[?,?,?,?] y) { y = LSTM <hidden_size=1> (x, w, w) }"
+    for text, limit in [(response, 1024), (recurrent, 16384)]:
+        finished = attempt(
+            "compile", save_graph(tmp_path / "m.onnx", text, w=normal(1, 4, 1)), "-o", tmp_path / "out"
+        )
+        assert finished.returncode == 2 and f"the limit is {limit}" in finished.stderr, finished.stderr
+
+
+def test_external_data_in_the_hubs_shared_blobs(tmp_path):
+    snapshot = tmp_path / "models--owner--name/snapshots/commit/onnx"
+    for folder in [snapshot, tmp_path / "models--owner--name/blobs", tmp_path / "blobs/ab"]:
+        folder.mkdir(parents=True)
+    x, w = normal(1, 64), normal(64, 8)
+    path = save_graph(snapshot / "m.onnx", "g (float[1,64] x) => (float[1,8] y) { y = MatMul (x, w) }", w=w)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="data")
+    shared = (snapshot / "data").rename(tmp_path / "blobs/ab/abcd")
+    (tmp_path / "models--owner--name/blobs/etag").symlink_to("../../blobs/ab/abcd")
+    (snapshot / "data").symlink_to("../../../blobs/etag")
+    np.testing.assert_allclose(run(path, {"x": x}, "--device", "cpu")["y"], x @ w, atol=1e-4)
+
+    finished = attempt("run", path, "--input", snapshot / "inputs.npz", "--device", "cpu", "-o", shared)
+    assert finished.returncode == 2 and shared.read_bytes() == w.tobytes()
+
+
+def test_names_cannot_steer_the_terminal(tmp_path):
+    name = "a\x1b]0;title\x07\x9b2J\u202e"
+    ports = [helper.make_tensor_value_info(port, onnx.TensorProto.FLOAT, [1, 8]) for port in ("x", name)]
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], [name], name)], name, ports[:1], ports[1:])
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]), path := tmp_path / "m.onnx"
+    )
+    np.savez(inputs := tmp_path / "x.npz", x=normal(1, 8))
+    running = ["run", "--input", inputs, "--device", "cpu", "--profile"]
+    others = [["inspect"], ["inspect", "--print"], ["check"], ["estimate"], ["verify"]]
+    for words in [running, [*running, "--json"], ["compile", "-o", tmp_path / "out"], *others]:
+        finished = attempt(*words, path)
+        printed = finished.stdout + finished.stderr
+        assert finished.returncode == 0 and not set(printed) & set("\x1b\x07\x9b\u202e"), (words, printed)
+    assert "a\\u001b]0;title" in attempt(*running, path).stdout
+    assert list(anekit(*running, path)["outputs"]) == [name]

@@ -185,3 +185,47 @@ def test_32_clients_get_their_own_answers_in_flat_memory(tiny, figure):
     figure(f"resident kB after each 500 requests: {sizes}")
     assert sizes[-1] < sizes[0] + 4096
     eventually(lambda: tiny.unfinished() == 0)
+
+
+def is_closed(connection):
+    connection.settimeout(60)
+    try:
+        return connection.recv(4096) == b""
+    except ConnectionResetError:
+        return True
+
+
+@pytest.mark.parametrize("limit", [200, 1000])
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/completions HTTP/1.1\r\ncontent-length: 9\r\n\r\n"])
+def test_idle_connections_never_keep_out_a_request(limit, sent):
+    # The timeout is too long to be what helps.
+    flags = ["--model", TINY, "--idle-timeout", 999, "--max-connections", limit]
+    with serve(*flags, descriptors=256) as server, contextlib.ExitStack() as stack:
+        idle = []
+        for _ in range(300):
+            idle.append(stack.enter_context(server.socket()))
+            idle[-1].sendall(sent)
+        assert server.ask("/health")[0] == 200
+        assert server.ask("/v1/completions", {"prompt": "Once", "max_tokens": 2})[0] == 200
+        assert is_closed(idle[0])
+
+
+def test_a_connection_is_closed_when_idle_and_never_while_it_is_answered():
+    with serve("--model", TINY, "--idle-timeout", 1, "--max-connections", 1) as server:
+        with server.socket() as idle:
+            assert is_closed(idle)
+        asked = {"prompt": "Once", "max_tokens": 200, "n": 16, "ignore_eos": True, "stream": True}
+        with contextlib.closing(server.start("/v1/completions", asked)) as busy:
+            response = busy.getresponse()
+            with server.socket():
+                assert (
+                    sum(event["choices"][0]["finish_reason"] == "length" for event in events(response)) == 16
+                )
+
+
+def test_a_large_prompt_takes_little_memory():
+    with serve("--model", TINY) as server:
+        before = server.resident_kb()
+        status, answer = server.ask("/v1/completions", {"prompt": "a few words " * 85000})
+        assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+        assert server.resident_kb() - before < 50000

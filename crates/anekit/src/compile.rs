@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use anekit_compiler::Plan;
+use anekit_formats::output::{Folder, Inputs};
+use anekit_import::Wanted;
 use anekit_mil::ensure;
 
 use crate::source::Source;
@@ -68,7 +70,8 @@ impl PlanSummary {
 /// Compiles any model that [`Model::load`](crate::Model::load) takes, or a language model, into `destination`.
 ///
 /// This needs no Mac. [`Model::load`](crate::Model::load) and [`LanguageModel::load`](crate::LanguageModel::load)
-/// open the result on any device. An earlier plan at `destination` is replaced; any other content is an error.
+/// open the result on any device. `destination` must be new, empty or an earlier result, of which only the files
+/// that anekit wrote are replaced.
 pub fn compile(
     model: impl AsRef<Path>,
     destination: impl AsRef<Path>,
@@ -101,8 +104,9 @@ fn write_plan(
         options.adapter.is_none(),
         "a compiled folder cannot hold an adapter; give the adapter when loading the original model"
     );
-    folder::check_destination(destination)?;
-    let source = Source::open(model, options)?;
+    let inputs = Inputs::watch([model]);
+    let mut output = Folder::claim(destination, &folder::COMPILED, &inputs)?;
+    let source = Source::open(model, Wanted::Any, options)?;
     ensure!(source.plan.is_none(), "{} is compiled already; give the original model", model.display());
     let chip = runtime::chosen_chip(options);
     runtime::note_unknown_chip(chip, options);
@@ -120,6 +124,8 @@ fn write_plan(
         Some(samples) => samples.plan(&source, job, planning, options)?,
         None => job.plan_with(&planning)?,
     };
-    folder::save(destination, portable, &source, &plan)?;
+    let draft = folder::draft(&mut output, portable, &source, &plan)?;
+    output.refuse_inputs(&inputs)?;
+    output.replace(draft)?;
     Ok(PlanSummary::of(&plan))
 }

@@ -155,6 +155,7 @@ pub struct Options {
     pub(crate) function: Option<String>,
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
     pub(crate) as_is: bool,
+    pub(crate) parse_special_tokens: bool,
     pub(crate) no_cache: bool,
     pub(crate) hardware_time: bool,
     pub(crate) profile: Option<Profile>,
@@ -228,6 +229,13 @@ impl Options {
     /// Gives a MIL program to the device as it is written, without lowering.
     pub fn as_is(self, as_is: bool) -> Self {
         Self { as_is, ..self }
+    }
+
+    /// Makes the special tokens that a user's or a tool's message spells, such as `<|im_end|>`, control tokens.
+    ///
+    /// By default they are text, so that no such message can end its turn and speak in another role.
+    pub fn parse_special_tokens(self, parse_special_tokens: bool) -> Self {
+        Self { parse_special_tokens, ..self }
     }
 
     /// Whether plans and first-run verdicts are kept in the [`Cache`](crate::Cache). By default they are.

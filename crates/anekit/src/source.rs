@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anekit_compiler::{LANES, Plan, passes};
 use anekit_formats::{coreml, onnx};
 use anekit_import::encoder::{self, Encoder};
-use anekit_import::{Adapter, Decoder, hub};
-use anekit_mil::{Function, Program, Result, bail, ensure, invalid};
+use anekit_import::{Adapter, Decoder, Wanted, hub};
+use anekit_mil::{Context, Function, Program, Result, bail, ensure, invalid};
 
 pub use interface::{Interface, Port};
 pub use shaping::Fixed;
@@ -59,21 +59,35 @@ pub struct Language {
     pub max_context: usize,
 }
 
+/// The folder of a Hugging Face model, downloaded if need be.
+pub fn locate(model: &Path, wanted: Wanted, options: &Options) -> Result<PathBuf> {
+    hub::resolve(model, wanted, &|event| match event {
+        hub::Event::Download { file, done, total } => options.emit(Event::Download { file, done, total }),
+        hub::Event::Note(note) => options.note(note),
+    })
+}
+
 impl Source {
-    pub fn open(model: &Path, options: &Options) -> Result<Self> {
-        Self::open_with(model, options, coreml::open)
+    /// `wanted` only decides the advice for a model of an unknown family.
+    pub fn open(model: &Path, wanted: Wanted, options: &Options) -> Result<Self> {
+        Self::open_with(model, wanted, options, coreml::open)
     }
 
     /// As [`open`](Self::open), but a MIL or Core ML model whose weight file is missing gets made-up weights.
     pub fn open_for_analysis(model: &Path, options: &Options) -> Result<Self> {
-        Self::open_with(model, options, coreml::open_for_analysis)
+        Self::open_with(model, Wanted::Any, options, coreml::open_for_analysis)
     }
 
-    fn open_with(model: &Path, options: &Options, read: fn(&Path) -> Result<coreml::CoreMl>) -> Result<Self> {
+    fn open_with(
+        model: &Path,
+        wanted: Wanted,
+        options: &Options,
+        read: fn(&Path) -> Result<coreml::CoreMl>,
+    ) -> Result<Self> {
         options.validate()?;
         let extension = model.extension().map(|extension| extension.to_ascii_lowercase());
         let source = if model.join(folder::MANIFEST).is_file() {
-            folder::load(model)?
+            folder::load(model, options)?
         } else if onnx::recognises(model) {
             let model = onnx::Model::open(model)?;
             Self::translated(Interface::of_onnx(&model), Format::Onnx(model.into()))
@@ -91,7 +105,7 @@ impl Source {
             }
             Self { format: Format::Mil { descriptions, default_function }, ..Self::of_graph(program) }
         } else {
-            Self::of_hub_model(model, options)?
+            Self::of_hub_model(model, wanted, options)?
         };
         source.with_options(options)
     }
@@ -132,18 +146,15 @@ impl Source {
         })
     }
 
-    fn of_hub_model(model: &Path, options: &Options) -> Result<Self> {
-        let report = |event: hub::Event| match event {
-            hub::Event::Download { file, done, total } => options.emit(Event::Download { file, done, total }),
-            hub::Event::Note(note) => options.note(note),
-        };
-        let folder =
-            if model.is_dir() { model.into() } else { hub::resolve(&model.to_string_lossy(), &report)? };
-        if encoder::recognises(&folder) {
+    fn of_hub_model(model: &Path, wanted: Wanted, options: &Options) -> Result<Self> {
+        let folder = locate(model, wanted, options)?;
+        let transformer = encoder::transformer_folder(&folder);
+        wanted.refuse_unknown_family(&transformer).at(|| folder.display())?;
+        if encoder::recognises(&transformer) {
             let encoder = Encoder::load(&folder)?;
             encoder.notes.iter().for_each(|note| options.note(note));
             let source = Self::translated(Interface::of_encoder(&encoder)?, Format::Encoder(encoder.into()));
-            return Ok(Self { text_folder: Some(folder), ..source });
+            return Ok(Self { text_folder: Some(transformer), ..source });
         }
         let Decoder { program, adapter, context, max_context, notes, .. } =
             Decoder::load_adapted(&folder, options.context, options.adapter.as_deref())?;

@@ -1,10 +1,10 @@
 //! numpy's `.npy` and `.npz` files.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use anekit::{DType, Tensor};
+use anekit_formats::{files, output};
 
 use crate::failure::{Failure, Outcome};
 
@@ -34,12 +34,13 @@ fn unreadable(path: &Path) -> impl Fn(io::Error) -> Failure {
 }
 
 pub fn read_npy(path: &Path) -> Outcome<Tensor> {
-    File::open(path).and_then(|file| read_array(BufReader::new(file))).map_err(unreadable(path))
+    read_array(BufReader::new(files::open(path)?)).map_err(unreadable(path))
 }
 
 pub fn read_npz(path: &Path) -> Outcome<Vec<(String, Tensor)>> {
+    let file = files::open(path)?;
     let read = || {
-        let mut archive = zip::ZipArchive::new(BufReader::new(File::open(path)?)).map_err(|error| {
+        let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(|error| {
             io::Error::other(format!(
                 "it is not a whole .npz file ({error}); for one array, write NAME=FILE.npy"
             ))
@@ -149,11 +150,10 @@ fn row_major(column_major: &[u8], shape: &[usize], size: usize) -> Vec<u8> {
     (0..column_major.len() / size).flat_map(element).copied().collect()
 }
 
-/// Writes beside the destination and then moves the file there, so that it is never seen half made.
-pub fn write_npz<'a>(path: &Path, arrays: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Outcome {
-    let write = || {
-        let staging = tempfile::tempdir_in(std::path::absolute(path)?.with_file_name(""))?;
-        let mut archive = zip::ZipWriter::new(File::create(staging.path().join("new"))?);
+pub fn write_npz<'a>(file: &output::File, arrays: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Outcome {
+    // In memory, an archive can only fail for its names.
+    let pack = || {
+        let mut archive = zip::ZipWriter::new(io::Cursor::new(Vec::new()));
         for (name, tensor) in arrays {
             let bytes = npy(tensor);
             let stored =
@@ -161,17 +161,11 @@ pub fn write_npz<'a>(path: &Path, arrays: impl Iterator<Item = (&'a str, &'a Ten
             archive.start_file(format!("{name}.npy"), stored.large_file(bytes.len() >= u32::MAX as usize))?;
             archive.write_all(&bytes)?;
         }
-        archive.finish()?.sync_all()?;
-        std::fs::rename(staging.path().join("new"), path)
+        io::Result::Ok(archive.finish()?.into_inner())
     };
-    write().map_err(|error: io::Error| {
-        let is_the_path = matches!(
-            error.kind(),
-            io::ErrorKind::NotFound | io::ErrorKind::IsADirectory | io::ErrorKind::NotADirectory
-        );
-        let message = format!("cannot write {}: {}", path.display(), error.kind());
-        if is_the_path { Failure::Input(message) } else { Failure::System(message) }
-    })
+    let packed =
+        pack().map_err(|error| Failure::Input(format!("cannot write {}: {error}", file.path().display())))?;
+    Ok(file.write(&packed)?)
 }
 
 fn npy(tensor: &Tensor) -> Vec<u8> {

@@ -1,26 +1,39 @@
 //! Results go to stdout; notes and progress go to stderr.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
 
 use anekit::Event;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::escapes::escape;
 use crate::failure::{Failure, Outcome};
 
+const LAYOUT: &[char] = &['\n', '\t'];
+
+/// Prints text in which names from files may stand, so any control characters are escaped.
 pub fn print(text: impl Display) -> Outcome {
-    let mut stdout = io::stdout().lock();
-    write!(stdout, "{text}").and_then(|()| stdout.flush()).map_err(Failure::of_output)
+    write_out(&escape(&text.to_string(), LAYOUT))
 }
 
 pub fn print_line(text: impl Display) -> Outcome {
     print(format_args!("{text}\n"))
 }
 
-/// Writes a line to stderr. If that fails there is nowhere left to say so.
+/// Prints a model's own text, which a file or a pipe must get as it is.
+pub fn print_verbatim(text: &str) -> Outcome {
+    if io::stdout().is_terminal() { write_out(&escape(text, &['\n', '\t', '\r'])) } else { write_out(text) }
+}
+
+fn write_out(text: &str) -> Outcome {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(Failure::of_output)
+}
+
+/// Writes a line to stderr, escaped as by [`print()`]. If that fails there is nowhere left to say so.
 pub fn say(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    let _ = writeln!(io::stderr(), "{}", escape(&text.to_string(), LAYOUT));
 }
 
 /// Shows the library's events, with a bar for whatever is in progress.
@@ -63,16 +76,4 @@ impl Reporter {
             }
         }
     }
-}
-
-/// Writes beside the destination and then moves the file there, so that it is never seen half made.
-pub fn write_file(path: &std::path::Path, content: &[u8]) -> Outcome {
-    let write = || {
-        let staging = tempfile::tempdir_in(std::path::absolute(path)?.with_file_name(""))?;
-        std::fs::write(staging.path().join("new"), content)?;
-        std::fs::rename(staging.path().join("new"), path)
-    };
-    write().map_err(|error: io::Error| {
-        Failure::Input(format!("cannot write {}: {}", path.display(), error.kind()))
-    })
 }

@@ -51,3 +51,9 @@ impl From<anekit::Error> for Failure {
         }
     }
 }
+
+impl From<anekit_mil::Error> for Failure {
+    fn from(error: anekit_mil::Error) -> Self {
+        anekit::Error::from(error).into()
+    }
+}

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use anekit::Tensor;
+use anekit::{Prompt, Tensor};
+use anekit_formats::files;
 
 use crate::failure::{Failure, Outcome};
 use crate::{arrays, pictures};
@@ -48,5 +49,6 @@ pub fn text(flags: &[String]) -> Outcome<Option<String>> {
         return Ok(None);
     }
     let is_prose = !path.exists() && input.contains(char::is_whitespace) && !lower.ends_with(".txt");
-    Ok(Some(if is_prose { input.clone() } else { anekit::read_text(path)? }))
+    // Only as much of the text is used as a context holds.
+    Ok(Some(if is_prose { input.clone() } else { files::read_start(path, Prompt::MAX_BYTES)? }))
 }

@@ -5,13 +5,16 @@
 mod arrays;
 mod commands;
 mod console;
+mod escapes;
 mod failure;
 mod inputs;
+mod output;
 mod pictures;
 mod profile;
 mod report;
 mod server;
 mod settings;
+mod signals;
 
 use std::ffi::OsString;
 
@@ -70,6 +73,11 @@ enum Command {
     Completions(commands::completions::Arguments),
 }
 
+/// The commands and their flags, for completion scripts and for tests that walk them.
+pub fn command() -> clap::Command {
+    <Cli as clap::CommandFactory>::command()
+}
+
 /// Runs a command line and gives its exit code. `launcher` is what starts this command in a child process.
 pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
     let Cli { command, settings } = match Cli::try_parse_from(["anekit".into()].iter().chain(&arguments)) {
@@ -79,6 +87,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
             return help_or_mistake.exit_code() as u8;
         }
     };
+    signals::survive_file_limits();
     let command_line = [launcher, arguments].concat();
     let outcome = match command {
         Command::Check(arguments) => check::run(arguments, &settings),

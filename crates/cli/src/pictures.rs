@@ -23,8 +23,9 @@ pub fn recognises(path: &Path) -> bool {
 }
 
 pub fn read(path: &Path) -> Outcome<Tensor> {
+    let file = anekit_formats::files::open(path)?;
     let decode = || {
-        let mut reader = BufReader::new(File::open(path)?);
+        let mut reader = BufReader::new(file);
         let decoded = match reader.fill_buf()? {
             [0x89, b'P', b'N', b'G', ..] => png(reader),
             [0xFF, 0xD8, ..] => jpeg(reader),

@@ -6,6 +6,7 @@ use anekit::{Device, OpTime, Options, Profile};
 use serde_json::json;
 
 use crate::console::say;
+use crate::escapes;
 
 const NAMES_SHOWN: usize = 10;
 
@@ -71,7 +72,11 @@ impl Timings {
     pub fn show(&self, device: Device) {
         let row = |time: Duration, calls: &dyn std::fmt::Display, label: &str| {
             let share = 100.0 * time.as_secs_f64() / self.total.as_secs_f64().max(1e-9);
-            say(format_args!("{:>11.3} {share:>5.1}% {calls:>8}  {label}", milliseconds(time)));
+            say(format_args!(
+                "{:>11.3} {share:>5.1}% {calls:>8}  {}",
+                milliseconds(time),
+                escapes::name(label)
+            ));
         };
         say(format_args!("{:>11} {:>6} {:>8}  op", "ms", "share", "calls"));
         self.by_op.iter().for_each(|entry| row(entry.time, &entry.calls, &entry.op));

@@ -1,9 +1,12 @@
 //! The `--report` flag.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::console::{say, write_file};
-use crate::failure::{Failure, Outcome};
+use anekit_formats::output::File;
+
+use crate::console::say;
+use crate::failure::Outcome;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct ReportFlag {
@@ -12,25 +15,21 @@ pub struct ReportFlag {
     report: Option<PathBuf>,
 }
 
+/// Where the page goes, if one was asked for.
+pub struct Report(Option<File>);
+
 impl ReportFlag {
     /// Refuses a path that cannot be a page, before any long work.
-    pub fn check(&self) -> Outcome {
-        let Some(path) = &self.report else { return Ok(()) };
-        let problem = match path {
-            _ if path.is_dir() => "it is a folder; name a file",
-            _ if path.exists() && !path.is_file() => "it is not an ordinary file",
-            _ if !std::path::absolute(path).is_ok_and(|path| path.with_file_name("").is_dir()) => {
-                "its folder does not exist"
-            }
-            _ => return Ok(()),
-        };
-        Err(Failure::Input(format!("cannot write the report to {}: {problem}", path.display())))
+    pub fn claim(&self, inputs: &[&Path]) -> Outcome<Report> {
+        output::claim(self.report.as_deref(), "--report", inputs).map(Report)
     }
+}
 
+impl Report {
     pub fn save(&self, html: impl FnOnce() -> String) -> Outcome {
-        let Some(path) = &self.report else { return Ok(()) };
-        write_file(path, html().as_bytes())?;
-        say(format_args!("wrote {}", path.display()));
+        let Some(file) = &self.0 else { return Ok(()) };
+        file.write(html().as_bytes())?;
+        say(format_args!("wrote {}", file.path().display()));
         Ok(())
     }
 }

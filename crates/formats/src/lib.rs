@@ -2,10 +2,12 @@
 //!
 //! Reads graph files that other tools wrote, and the files that Apple's compiler makes of them. Any of them
 //! may be damaged, so every reader checks sizes and depths before it allocates or recurses.
+//! [`output`] is how every other crate writes.
 
 pub mod coreml;
 pub mod e5;
 pub mod files;
 pub mod hwx;
 pub mod onnx;
+pub mod output;
 mod view;

@@ -9,7 +9,12 @@ pub mod encoder;
 pub mod hub;
 mod json;
 mod text;
+mod wanted;
 
 pub use anekit_formats::files;
 pub use decoder::{Adapter, Decoder, Lora, Trainable, number_layers};
-pub use text::{GenerationDefaults, TEXT_FILES, TextStream, Tokenizer, byte_tokenizer_files};
+pub use text::{
+    Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Tokenizer, Truncation,
+    byte_tokenizer_files,
+};
+pub use wanted::Wanted;

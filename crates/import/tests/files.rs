@@ -1,7 +1,9 @@
 mod common;
 
 use std::fs;
+use std::io::Write;
 
+use anekit_formats::output;
 use anekit_import::files;
 use anekit_mil::{Builder, DType, Program, Tensor, TensorType, args, blob, text};
 use common::assert_refused;
@@ -15,11 +17,20 @@ fn text_is_decoded_or_refused_with_its_line() {
         fs::write(&path, bytes).unwrap();
         files::read_text(&path)
     };
-    for bytes in [&b"\xEF\xBB\xBF\xC3\xA9\r\n"[..], b"\xFF\xFE\xE9\0\r\0\n\0", b"\xFE\xFF\0\xE9\0\n"] {
+    for bytes in
+        [&b"\xEF\xBB\xBF\xC3\xA9\r\n"[..], b"\xFF\xFE\xE9\0\r\0\n\0", b"\xFE\xFF\0\xE9\0\n", b"\xC3\xA9\r"]
+    {
         assert_eq!(read(bytes).unwrap(), "é\n");
     }
     assert_refused(read(b"a\nb\n\xFF"), "line 3 is not valid UTF-8");
     assert_refused(read(b"\xFF\xFE\n\0a"), "line 2 is not valid UTF-16");
+    assert_refused(read(b"a\0\n\0"), "line 1 holds a NUL");
+    // Each shift puts the end of a piece somewhere else in a character or a CRLF.
+    for shift in 0..5 {
+        let text = "x".repeat(shift) + &"語\r\n".repeat(30_000);
+        assert!(read(text.as_bytes()).unwrap() == text.replace("\r\n", "\n"));
+        assert_refused(read(&[text.as_bytes(), b"\0"].concat()), "line 30001 holds a NUL");
+    }
     assert_refused(files::read_text(folder.path()), "is a folder");
     fs::File::create(&path).unwrap().set_len((256 << 20) + 1).unwrap();
     assert_refused(files::read_text(&path), "over 256 MiB");
@@ -29,9 +40,9 @@ fn text_is_decoded_or_refused_with_its_line() {
 fn a_mapping_outlives_the_replacement_of_its_file() {
     let folder = TempDir::new().unwrap();
     let (path, plain) = (folder.path().join("atomic"), folder.path().join("plain"));
-    files::write_atomically(&path, b"old").unwrap();
+    output::replace(&path, |file| file.write_all(b"old")).unwrap();
     let old = files::map(&path).unwrap();
-    files::write_atomically(&path, b"").unwrap();
+    output::replace(&path, |_| Ok(())).unwrap();
     assert_eq!((&*old, &*files::map(&path).unwrap()), (&b"old"[..], &b""[..]));
 
     fs::write(&plain, "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n").unwrap();

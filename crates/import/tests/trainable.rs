@@ -167,6 +167,12 @@ fn the_byte_tokenizer_gives_each_byte_its_value() {
     assert!(ids.iter().copied().eq(text.bytes().map(u32::from)));
     assert_eq!(tokenizer.decode(&ids).unwrap(), text);
     let messages = [("user", "Hi"), ("assistant", "Ho")];
-    assert_eq!(tokenizer.render_chat(&messages[..1]).unwrap(), "user: Hi\nassistant: ");
-    assert_eq!(tokenizer.render_conversation(&messages).unwrap(), "user: Hi\nassistant: Ho<|endoftext|>");
+    let render = |messages, asks_for_reply| {
+        tokenizer
+            .render_chat(anekit_import::Chat { messages, asks_for_reply, parses_special_tokens: false })
+            .unwrap()
+            .text
+    };
+    assert_eq!(render(&messages[..1], true), "user: Hi\nassistant: ");
+    assert_eq!(render(&messages, false), "user: Hi\nassistant: Ho<|endoftext|>");
 }

@@ -57,6 +57,7 @@ pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
         function: String => options.function(function),
         shapes: BTreeMap<String, Vec<usize>> => shapes.iter().fold(options, |all, (name, shape)| all.shape(name, shape)),
         as_is: bool => options.as_is(as_is),
+        parse_special_tokens: bool => options.parse_special_tokens(parse_special_tokens),
         cache: bool => options.cache(cache),
     })
 }

@@ -129,7 +129,8 @@ impl Run {
         let score = model.score(CHECKED_TEXT, Some(model.context()))?;
         let count = score.logprobs.len();
         let function =
-            Source::open(folder, &Options::new().context(count))?.language_function(SCORE, count)?;
+            Source::open(folder, anekit_import::Wanted::LanguageModel, &Options::new().context(count))?
+                .language_function(SCORE, count)?;
         let tokens = score.tokens[..count].iter().map(|&token| token as i32).collect();
         let inputs =
             [tokens, Vec::from_iter(0..count as i32)].map(|numbers| mil::Tensor::new([1, count], numbers));

@@ -7,11 +7,12 @@ mod container;
 mod digests;
 mod plans;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use anekit_formats::output;
 use anekit_mil::{self as mil, Bytes, Error, invalid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,7 +23,6 @@ const DEFAULT_LIMIT: u64 = 8 << 30;
 /// Bounds the time that listing the folder takes, however small the entries.
 const MOST_ENTRIES: usize = 4096;
 const ENTRY: &str = "anekit-entry";
-const PARTIAL: &str = "anekit-partial";
 
 /// The cache on disk: `$ANEKIT_CACHE_DIR`, or else `anekit` in the user's cache folder.
 ///
@@ -88,14 +88,8 @@ impl Cache {
                 invalid!("ANEKIT_CACHE_LIMIT must be a size such as 500M or 20G, not {text:?}")
             })
         })?;
-        let cache = Self { folder, limit };
-        for (path, _) in cache.files(PARTIAL).unwrap_or_default() {
-            // A live writer holds a lock on its file.
-            if File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
-                let _ = fs::remove_file(path);
-            }
-        }
-        Ok(cache)
+        output::sweep(&folder);
+        Ok(Self { folder, limit })
     }
 
     /// The cache that loading uses, if any.
@@ -125,23 +119,22 @@ impl Cache {
             bytes: metadata.len(),
             path,
         };
-        Ok(self.files(ENTRY)?.into_iter().map(entry).collect())
+        Ok(self.files()?.into_iter().map(entry).collect())
     }
 
     /// Removes every entry, and no other file. Models that are loaded go on working.
     pub fn clear(&self) -> Result<()> {
         anekit_apple::sweep();
-        Ok(self.files(ENTRY)?.iter().try_for_each(|(path, _)| remove(path))?)
+        Ok(self.files()?.iter().try_for_each(|(path, _)| remove(path))?)
     }
 
-    fn files(&self, extension: &str) -> mil::Result<Vec<(PathBuf, fs::Metadata)>> {
+    fn files(&self) -> mil::Result<Vec<(PathBuf, fs::Metadata)>> {
         let listing = match fs::read_dir(&self.folder) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             listing => listing.map_err(|error| Error::file("read the cache in", &self.folder, error))?,
         };
-        let ours = listing
-            .flatten()
-            .filter(|entry| entry.path().extension().is_some_and(|found| found == extension));
+        let ours =
+            listing.flatten().filter(|entry| entry.path().extension().is_some_and(|found| found == ENTRY));
         let mut files: Vec<_> =
             ours.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?))).collect();
         files.sort_by_key(|(_, metadata)| std::cmp::Reverse((metadata.mtime(), metadata.mtime_nsec())));
@@ -173,15 +166,11 @@ impl Cache {
         }
         let write = || {
             fs::create_dir_all(&self.folder)?;
-            let partial =
-                tempfile::Builder::new().suffix(&format!(".{PARTIAL}")).tempfile_in(&self.folder)?;
-            partial.as_file().lock()?;
-            container::write(partial.as_file(), description, content, parts)?;
-            match partial.persist(self.folder.join(&key.0)) {
-                // Another process swept the file away in the instant before it was locked.
-                Err(failure) if failure.error.kind() != ErrorKind::NotFound => Err(failure.error),
-                _ => Ok(()),
-            }
+            output::replace(&self.folder.join(&key.0), |file| {
+                // An entry holds a model's weights, which may be private.
+                let _ = file.get_ref().set_permissions(fs::Permissions::from_mode(0o600));
+                container::write(file.get_ref(), description, content, parts)
+            })
         };
         let written = write().map_err(|error| Error::file("write to the cache in", &self.folder, error));
         if let Err(error) = written.and_then(|()| self.trim()) {
@@ -191,7 +180,7 @@ impl Cache {
 
     fn trim(&self) -> mil::Result<()> {
         let mut total = 0;
-        for (index, (path, metadata)) in self.files(ENTRY)?.into_iter().enumerate() {
+        for (index, (path, metadata)) in self.files()?.into_iter().enumerate() {
             total += metadata.len();
             if total > self.limit || index >= MOST_ENTRIES {
                 remove(&path)?;
@@ -211,6 +200,7 @@ fn remove(path: &Path) -> mil::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
     use std::time::SystemTime;
 
     use super::*;

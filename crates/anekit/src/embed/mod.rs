@@ -4,8 +4,8 @@ mod batches;
 
 use std::path::Path;
 
-use anekit_import::Tokenizer;
-use anekit_import::encoder::{self, EMBEDDING, MASK, TOKENS, TextSettings};
+use anekit_import::encoder::{EMBEDDING, MASK, TOKENS, TextSettings};
+use anekit_import::{Tokenizer, Wanted};
 use anekit_mil::{bail, ensure, invalid};
 
 use crate::runtime::Target;
@@ -55,11 +55,10 @@ impl Embedder {
             "--shape does not apply to embedding, which chooses shapes by the texts"
         );
         let target = Target::choose(options)?;
-        let mut source = Source::open(model.as_ref(), options)?;
+        let mut source = Source::open(model.as_ref(), Wanted::Encoder, options)?;
         let Some((folder, mut settings)) = source.text_folder.clone().zip(source.interface.text.clone())
         else {
-            let (name, types) = (model.as_ref().display(), encoder::model_types());
-            bail!("{name} is not a text encoder; name a Hugging Face model of one of the types {types}");
+            bail!("{} is not a text encoder; {}", model.as_ref().display(), Wanted::Encoder.advice());
         };
         let tokenizer = Tokenizer::load(&folder)?;
         let embedding = source.interface.outputs.iter().find(|port| port.name() == EMBEDDING);
@@ -102,7 +101,7 @@ impl Embedder {
             let text = format!("{}{text}", self.settings.prompt);
             self.tokenizer.encode_within(
                 &if self.settings.lowercase { text.to_lowercase() } else { text },
-                self.max_tokens(),
+                self.settings.truncation(),
             )
         };
         let (rows, cuts): (Vec<_>, Vec<_>) =

@@ -9,7 +9,8 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Instant;
 
-use anekit_import::{GenerationDefaults, Tokenizer};
+use anekit_import::files::TextFile;
+use anekit_import::{GenerationDefaults, Tokenizer, Wanted};
 use anekit_mil::{bail, ensure};
 
 use decoder::Decoder;
@@ -21,6 +22,9 @@ use sampler::{Sampler, log_probability};
 use crate::runtime::Target;
 use crate::source::{Language, Source};
 use crate::{Device, Options, PlanSummary, Result};
+
+/// A prompt that is too long is still counted up to here, so that the error can say by how much.
+const ALWAYS_COUNTED: usize = 1 << 16;
 
 /// A causal language model with its tokenizer and its key/value cache.
 ///
@@ -93,7 +97,8 @@ pub struct Score {
     pub perplexity: f64,
 }
 
-/// Reads a text file as people save them: UTF-8 with or without a BOM, or UTF-16 with one. CRLF becomes LF.
+/// Reads a text file as people save them: UTF-8 with or without a BOM, or UTF-16 with one. CRLF and CR
+/// become LF.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
     Ok(anekit_import::files::read_text(path.as_ref())?)
 }
@@ -105,7 +110,7 @@ impl LanguageModel {
     /// Loads a model by Hugging Face id, downloading it if need be, or from a Hugging Face or compiled folder.
     pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let target = Target::choose(options)?;
-        let source = Source::open(model.as_ref(), options)?;
+        let source = Source::open(model.as_ref(), Wanted::LanguageModel, options)?;
         let Some(language) = source.language.clone() else {
             let command = if source.interface.text.is_some() { "embed" } else { "run" };
             bail!("{} is not a language model; use it with {command}", model.as_ref().display());
@@ -145,7 +150,23 @@ impl LanguageModel {
 
     /// The ids that the model would be given for a prompt.
     pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        Ok(prompt.tokens(&self.tokenizer)?)
+        Ok(prompt.tokens(&self.tokenizer, &self.options, usize::MAX)?)
+    }
+
+    /// How many tokens a prompt has, or `None` if that is far more than the context holds.
+    ///
+    /// Unlike [`tokenize`](Self::tokenize), this takes little time however long the prompt is.
+    pub fn count_tokens(&self, prompt: &Prompt) -> Result<Option<usize>> {
+        Ok(self.tokenize_unless_huge(prompt)?.map(|tokens| tokens.len()))
+    }
+
+    fn tokenize_unless_huge(&self, prompt: &Prompt) -> Result<Option<Vec<u32>>> {
+        if prompt.bytes() > Prompt::MAX_BYTES {
+            return Ok(None);
+        }
+        let most = self.context().max(ALWAYS_COUNTED);
+        let tokens = prompt.tokens(&self.tokenizer, &self.options, most + 1)?;
+        Ok((tokens.len() <= most).then_some(tokens))
     }
 
     /// Continues a prompt.
@@ -161,13 +182,13 @@ impl LanguageModel {
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Generation> {
         let mut sampler = Sampler::new(options, &self.defaults)?;
-        let prompt_tokens = self.tokenize(prompt)?;
-        self.check_length(prompt_tokens.len())?;
+        let prompt_tokens = self.tokens_that_fit(prompt)?;
+        self.note_unsupported_settings();
         let (mut all, mut text, mut pieces) =
             (prompt_tokens.clone(), String::new(), self.tokenizer.stream(&prompt_tokens));
         let uncached = all.len() - self.decoder.reusable(&all);
         let (started, mut first_token) = (Instant::now(), None);
-        let mut stops = stop::Stops::new(&options.stop);
+        let mut stops = stop::Stops::new([&options.stop[..], &self.defaults.stop_strings].concat());
         let mut finish = loop {
             if all.len() - prompt_tokens.len() == options.max_tokens {
                 break Finish::MaxTokens;
@@ -183,7 +204,10 @@ impl LanguageModel {
             if !options.ignore_eos && self.defaults.end_tokens.contains(&token) {
                 break Finish::End;
             }
-            let (piece, has_stopped) = stops.push(&pieces.push(token)?);
+            let (piece, has_stopped) = match self.tokenizer.special_spelling(token) {
+                Some(spelling) => stops.push_special(&spelling),
+                None => stops.push(&pieces.push(token)?),
+            };
             text += &piece;
             if !piece.is_empty() && on_text(&piece).is_break() {
                 break Finish::Stopped;
@@ -215,26 +239,52 @@ impl LanguageModel {
         })
     }
 
-    fn check_length(&self, tokens: usize) -> Result<()> {
+    /// Says so once, at the first generation, since scoring has no use for them.
+    fn note_unsupported_settings(&mut self) {
+        let keys = std::mem::take(&mut self.defaults.unsupported).join(", ");
+        if !keys.is_empty() {
+            self.options
+                .note(format!("the model's generation settings use {keys}, which anekit does not apply"));
+        }
+    }
+
+    fn tokens_that_fit(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         let Language { context, max_context, .. } = self.language;
-        ensure!(tokens > 0, "the prompt is empty; give the model some text to continue");
-        let way_out = match tokens <= max_context {
+        let Some(tokens) = self.tokenize_unless_huge(prompt)? else {
+            bail!(
+                "the prompt has {} bytes, far more than the context of {context} tokens holds; shorten it, since \
+                 this model allows a --context of {max_context} at most",
+                prompt.bytes()
+            );
+        };
+        let count = tokens.len();
+        ensure!(count > 0, "the prompt is empty; give the model some text to continue");
+        let way_out = match count <= max_context {
             true => format!("raise --context (this model allows {max_context}) or shorten the prompt"),
             false => format!("shorten it, since this model allows a --context of {max_context} at most"),
         };
         ensure!(
-            tokens <= context,
-            "the prompt has {tokens} tokens, but the context holds {context}; {way_out}"
+            count <= context,
+            "the prompt has {count} tokens, but the context holds {context}; {way_out}"
         );
-        Ok(())
+        Ok(tokens)
     }
 
     /// Scores the first `max_tokens` tokens of a text, or all of it, tokenized as a [`Prompt::raw`] is.
     ///
     /// A text longer than the context is scored in windows that overlap by half.
     pub fn score(&mut self, text: &str, max_tokens: Option<usize>) -> Result<Score> {
-        let mut tokens = self.tokenize(&Prompt::raw(text))?;
-        tokens.truncate(max_tokens.unwrap_or(usize::MAX));
+        self.score_tokens(self.tokenizer.encode_start([Ok(text)], true, max_tokens.unwrap_or(usize::MAX))?)
+    }
+
+    /// As [`score`](Self::score), for a file that [`read_text`] takes. It may be of any size, and only as much is
+    /// read as `max_tokens` needs.
+    pub fn score_file(&mut self, path: impl AsRef<Path>, max_tokens: Option<usize>) -> Result<Score> {
+        let text = TextFile::open(path.as_ref())?;
+        self.score_tokens(self.tokenizer.encode_start(text, true, max_tokens.unwrap_or(usize::MAX))?)
+    }
+
+    fn score_tokens(&mut self, tokens: Vec<u32>) -> Result<Score> {
         ensure!(tokens.len() >= 2, "scoring needs at least 2 tokens, and there are {}", tokens.len());
         self.decoder.check_ids(&tokens)?;
         let (inputs, context) = (&tokens[..tokens.len() - 1], self.context());

@@ -1,7 +1,9 @@
 //! What a language model is asked.
 
-use anekit_import::Tokenizer;
+use anekit_import::{Chat, Tokenizer};
 use anekit_mil::{Result, ensure};
+
+use crate::Options;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,12 +33,17 @@ enum Content {
 }
 
 impl Prompt {
+    /// The most text that a prompt may have: 32 bytes for each token of the longest context that any model is given.
+    pub const MAX_BYTES: usize = 32 << 20;
+
     /// Text to continue as it is, with only the special tokens that the tokenizer itself adds.
     pub fn raw(text: impl Into<String>) -> Self {
         Self(Content::Raw(text.into()))
     }
 
     /// A conversation, put through the model's chat template.
+    ///
+    /// Special tokens in a user's or a tool's message are text, unless [`Options::parse_special_tokens`] is set.
     pub fn chat(messages: impl Into<Vec<Message>>) -> Self {
         Self(Content::Chat(messages.into()))
     }
@@ -46,16 +53,27 @@ impl Prompt {
         Self::chat([Message::new("user", text)])
     }
 
-    pub(super) fn tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    /// The size of its text.
+    pub(super) fn bytes(&self) -> usize {
         match &self.0 {
-            Content::Raw(text) => tokenizer.encode(text, true),
+            Content::Raw(text) => text.len(),
+            Content::Chat(messages) => messages.iter().map(|message| message.content.len()).sum(),
+        }
+    }
+
+    /// The first `count` ids.
+    pub(super) fn tokens(&self, tokenizer: &Tokenizer, options: &Options, count: usize) -> Result<Vec<u32>> {
+        match &self.0 {
+            Content::Raw(text) => tokenizer.encode_start([Ok(text)], true, count),
             Content::Chat(messages) => {
                 ensure!(!messages.is_empty(), "a conversation needs at least one message");
                 let turns: Vec<_> = messages
                     .iter()
                     .map(|message| (message.role.as_str(), message.content.as_str()))
                     .collect();
-                tokenizer.encode(&tokenizer.render_chat(&turns)?, false)
+                let parses_special_tokens = options.parse_special_tokens;
+                let chat = Chat { messages: &turns, asks_for_reply: true, parses_special_tokens };
+                tokenizer.encode_chat(&tokenizer.render_chat(chat)?, count)
             }
         }
     }

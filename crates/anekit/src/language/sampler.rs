@@ -76,7 +76,7 @@ impl GenerateOptions {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Ends the text just before `sequence`. Each call adds one.
+    /// Ends the text just before `sequence`, which may spell a special token. Each call adds one.
     pub fn stop(mut self, sequence: impl Into<String>) -> Self {
         self.stop.push(sequence.into());
         self
@@ -105,16 +105,14 @@ pub struct Sampler {
     repetition_penalty: f32,
     penalties: [f32; 2],
     picked: HashMap<u32, f32>,
+    suppressed: Vec<i64>,
+    /// Emptied by the first pick.
+    suppressed_first: Vec<i64>,
     random: ChaCha8Rng,
 }
 
 impl Sampler {
     pub fn new(options: &GenerateOptions, defaults: &GenerationDefaults) -> Result<Self> {
-        let unsupported = defaults.unsupported.join(", ");
-        ensure!(
-            unsupported.is_empty(),
-            "the model's generation settings use {unsupported}, which anekit lacks; remove that from generation_config.json"
-        );
         let (temperature, top_p) =
             (options.temperature.unwrap_or(defaults.temperature), options.top_p.unwrap_or(defaults.top_p));
         ensure!(
@@ -130,6 +128,8 @@ impl Sampler {
         Ok(Self {
             penalties: options.penalties,
             picked: HashMap::new(),
+            suppressed: defaults.suppress_tokens.clone(),
+            suppressed_first: defaults.begin_suppress_tokens.clone(),
             temperature,
             top_p,
             top_k: options.top_k.or(defaults.top_k).filter(|&count| count > 0).unwrap_or(usize::MAX),
@@ -142,6 +142,11 @@ impl Sampler {
     pub fn pick(&mut self, mut logits: Vec<f32>, earlier: &[u32]) -> u32 {
         let [presence, frequency] = self.penalties;
         self.picked.iter().for_each(|(&token, times)| logits[token as usize] -= presence + frequency * times);
+        for token in self.suppressed.iter().copied().chain(self.suppressed_first.drain(..)) {
+            if let Some(logit) = usize::try_from(token).ok().and_then(|token| logits.get_mut(token)) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
         let token = self.draw(logits, earlier);
         if self.penalties != [0.0; 2] {
             *self.picked.entry(token).or_default() += 1.0;
@@ -225,6 +230,8 @@ mod tests {
             repetition_penalty: 1.0,
             penalties: [0.0; 2],
             picked: HashMap::new(),
+            suppressed: Vec::new(),
+            suppressed_first: Vec::new(),
             random,
         };
         change(&mut sampler);
@@ -246,6 +253,7 @@ mod tests {
             (frequencies(|sampler| sampler.temperature = 0.0), [0.0, 1.0, 0.0, 0.0]),
             // Each pick lowers its own token, until all four are picked equally often.
             (frequencies(|sampler| sampler.penalties = [0.0, 0.1]), [0.25; 4]),
+            (frequencies(|sampler| sampler.suppressed = vec![1, -1, 9]), [1.0 / 6.0, 0.0, 2.0 / 6.0, 0.5]),
             (frequencies(|sampler| sampler.top_k = 2), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
             (frequencies(|sampler| sampler.top_p = 0.75), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
             (frequencies(|sampler| sampler.top_p = 0.0), [0.0, 1.0, 0.0, 0.0]),

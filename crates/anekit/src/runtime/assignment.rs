@@ -1,6 +1,6 @@
 //! Decides which ports share a surface, and how large each surface is.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anekit_compiler::plan::{Binding, Step, View};
 use anekit_compiler::{Plan, rules};
@@ -88,6 +88,35 @@ impl Assignment {
         }
         self.sides.push(side);
         Ok(())
+    }
+
+    /// The bytes that the host copies to and from surfaces in one call of the first entry, if that has no cache.
+    pub fn host_bytes(&self, plan: &Plan) -> u64 {
+        let Some(entry) = plan.entries.first() else { return 0 };
+        let mut consumed: HashSet<usize> = HashSet::new();
+        let mut produced: HashSet<usize> = HashSet::new();
+        let mut on_host: HashSet<_> = entry.outputs.iter().map(|output| &output.name).collect();
+        let mut sides = self.sides.iter();
+        for step in &entry.steps {
+            match step {
+                Step::Host { function, .. } => {
+                    let function = &plan.host_functions[*function];
+                    on_host.extend(function.arguments().map(|input| &function[input].name));
+                }
+                Step::Engine { .. } => {
+                    consumed.extend(sides.next().into_iter().flatten());
+                    produced.extend(sides.next().into_iter().flatten());
+                }
+            }
+        }
+        let binding = |slot: &usize| &self.slots[*slot].0;
+        let written = || consumed.difference(&produced).map(binding);
+        on_host.extend(written().map(|binding| &binding.value.name));
+        let read = produced
+            .iter()
+            .map(binding)
+            .filter(|binding| binding.view == View::Peak || on_host.contains(&binding.value.name));
+        written().chain(read).map(|binding| binding.port.ty.dtype.bytes(binding.port.ty.count()) as u64).sum()
     }
 
     /// Sizes that satisfy every report: one size for all inputs of a request, and one for all its outputs.

@@ -8,6 +8,7 @@ use anekit_mil::{Context, Error, ErrorKind, Fault, Result, ensure};
 use anekit_sim::Simulator;
 
 use super::any::{AnyEngine, AnyProgram};
+use super::assignment::Assignment;
 use super::rejection::may_work_round;
 use super::residents::Residents;
 use super::{Runner, chosen_chip, own_chip};
@@ -99,16 +100,30 @@ impl<'a> Loader<'a> {
     }
 
     fn load(&self, job: &Job, cpu: &Cpu, make_room: MakeRoom) -> Result<(Plan, Runner<AnyEngine>)> {
+        let (plan, residents) = self.compile(job, make_room)?;
+        // The runner has pins of its own before these go.
+        let (programs, _pins) = residents.into_parts();
+        let runner = Runner::new(self.engine.clone(), cpu, &plan, programs)?;
+        Ok((plan, runner))
+    }
+
+    /// Compiles a job without making its surfaces. Gives the plan, and its [`Assignment::host_bytes`].
+    pub fn rehearse(&self, job: &Job) -> Result<(Plan, u64)> {
+        let (plan, residents) = self.compile(job, &mut || false)?;
+        let (programs, _pins) = residents.into_parts();
+        let ports: Vec<_> = programs.iter().map(|(_, ports)| ports).collect();
+        let host_bytes = Assignment::new(&plan, &ports)?.host_bytes(&plan);
+        Ok((plan, host_bytes))
+    }
+
+    fn compile(&self, job: &Job, make_room: MakeRoom) -> Result<(Plan, Residents)> {
         let mut residents = Residents::default();
         let plan = self.find_plan(job, &mut residents, make_room).inspect_err(|error| {
             if is_lasting(error) {
                 residents.keep_only(&[]);
             }
         })?;
-        // The runner has pins of its own before these go.
-        let (programs, _pins) = residents.into_parts();
-        let runner = Runner::new(self.engine.clone(), cpu, &plan, programs)?;
-        Ok((plan, runner))
+        Ok((plan, residents))
     }
 
     /// A plan that the engine takes, with its programs left in `residents`.

@@ -134,16 +134,33 @@ impl Target {
         job: impl FnOnce() -> Result<Job>,
         make_room: MakeRoom,
     ) -> Result<Option<(Box<dyn Run>, PlanSummary)>> {
+        self.on_engine(options, |target| {
+            let job = job()?;
+            let chip = if let Job::Planned { plan, .. } = &job { Some(plan.chip) } else { None };
+            let loader = Loader::new(target.neural_engine(), chip, &target.threads, options)?;
+            let (plan, runner) = loader.job(&job, &target.cpu, make_room)?;
+            Ok((Box::new(runner) as Box<dyn Run>, PlanSummary::of(&plan)))
+        })
+    }
+
+    /// As [`load`](Self::load), but only as far as [`Loader::rehearse`] goes.
+    pub fn rehearse(&mut self, options: &Options, job: Job) -> Result<Option<(PlanSummary, u64)>> {
+        self.on_engine(options, |target| {
+            let loader = Loader::new(target.neural_engine(), None, &target.threads, options)?;
+            let (plan, host_bytes) = loader.rehearse(&job)?;
+            Ok((PlanSummary::of(&plan), host_bytes))
+        })
+    }
+
+    fn on_engine<T>(
+        &mut self,
+        options: &Options,
+        work: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<Option<T>> {
         if let Kind::Cpu = self.kind {
             return Ok(None);
         }
-        let load = |job: Job| {
-            let chip = if let Job::Planned { plan, .. } = &job { Some(plan.chip) } else { None };
-            let loader = Loader::new(self.neural_engine(), chip, &self.threads, options)?;
-            let (plan, runner) = loader.job(&job, &self.cpu, make_room)?;
-            Ok((Box::new(runner) as Box<dyn Run>, PlanSummary::of(&plan)))
-        };
-        match job().and_then(load) {
+        match work(self) {
             Err(reason) if options.device == Device::Auto => {
                 options.note(format!("using cpu instead: {reason}"));
                 self.kind = Kind::Cpu;

@@ -3,8 +3,6 @@
 //! Ports that hold the same view of a value share a surface, so a result that the next program reads
 //! as it was written never passes through the host.
 
-use std::collections::HashSet;
-
 use anekit_compiler::Plan;
 use anekit_compiler::plan::{Entry, Step, View};
 use anekit_cpu::{Cpu, Executable, States};
@@ -25,8 +23,8 @@ pub trait Run: Send {
     fn first_output(&mut self, entry: &str, inputs: &[Tensor]) -> Result<Tensor>;
     /// Whether a program that watches for overflow saw one in the last call.
     fn overflowed(&self) -> bool;
-    /// The bytes that the host copies to and from surfaces in one call of an entry that has no cache.
-    fn host_bytes(&self, entry: &str) -> u64;
+    /// See [`Assignment::host_bytes`].
+    fn host_bytes(&self) -> u64;
 }
 
 pub struct Runner<E: Engine> {
@@ -37,6 +35,7 @@ pub struct Runner<E: Engine> {
     host: Vec<Executable>,
     slots: Vec<Slot<E::Surface>>,
     overflowed: bool,
+    host_bytes: u64,
 }
 
 /// How much of an entry to run.
@@ -63,6 +62,7 @@ impl<E: Engine> Runner<E> {
     pub fn new(engine: E, cpu: &Cpu, plan: &Plan, programs: Vec<(E::Program, Ports)>) -> Result<Self> {
         let pins = programs.iter().map(|(program, _)| engine.pin(program)).collect::<Result<_>>()?;
         let assignment = Assignment::new(plan, &programs.iter().map(|(_, ports)| ports).collect::<Vec<_>>())?;
+        let host_bytes = assignment.host_bytes(plan);
         let sizes = assignment.sizes();
         let slot = |((binding, layout), size)| Slot::new(engine.surface(size)?, layout, binding);
         let slots = assignment.slots.into_iter().zip(sizes).map(slot).collect::<Result<Vec<_>>>()?;
@@ -90,7 +90,7 @@ impl<E: Engine> Runner<E> {
             .iter()
             .map(|function| cpu.prepare(function.clone()))
             .collect::<Result<_>>()?;
-        Ok(Self { engine, _pins: pins, entries, host, slots, overflowed: false })
+        Ok(Self { engine, _pins: pins, entries, host, slots, overflowed: false, host_bytes })
     }
 
     fn execute(&mut self, entry: &str, inputs: &[Tensor], extent: Extent) -> Result<Vec<Tensor>> {
@@ -167,32 +167,8 @@ impl<E: Engine> Run for Runner<E> {
         self.overflowed
     }
 
-    fn host_bytes(&self, entry: &str) -> u64 {
-        let Some((entry, stages)) = self.entries.iter().find(|(known, _)| known.name == entry) else {
-            return 0;
-        };
-        let (mut consumed, mut produced): (HashSet<usize>, HashSet<usize>) = Default::default();
-        let mut on_host: HashSet<_> = entry.outputs.iter().map(|output| &output.name).collect();
-        for stage in stages {
-            match stage {
-                Stage::Host(index) => {
-                    let function = self.host[*index].function();
-                    on_host.extend(function.arguments().map(|input| &function[input].name));
-                }
-                Stage::Engine { inputs, outputs, .. } => {
-                    consumed.extend(inputs);
-                    produced.extend(outputs);
-                }
-            }
-        }
-        let binding = |slot: &usize| &self.slots[*slot].binding;
-        let written = || consumed.difference(&produced).map(binding);
-        on_host.extend(written().map(|binding| &binding.value.name));
-        let read = produced
-            .iter()
-            .map(binding)
-            .filter(|binding| binding.view == View::Peak || on_host.contains(&binding.value.name));
-        written().chain(read).map(|binding| binding.port.ty.dtype.bytes(binding.port.ty.count()) as u64).sum()
+    fn host_bytes(&self) -> u64 {
+        self.host_bytes
     }
 }
 

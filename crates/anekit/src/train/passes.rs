@@ -4,9 +4,9 @@ use anekit_compiler::{autodiff, passes};
 use anekit_cpu::{Executable, States};
 use anekit_mil::{Function, Result, Tensor};
 
-use crate::Options;
 use crate::job::{Job, Purpose};
 use crate::runtime::{Run, Target};
+use crate::{Options, PlanSummary};
 
 const ENTRY: &str = "train";
 
@@ -24,6 +24,18 @@ pub struct Cost {
     pub host_bytes: u64,
 }
 
+impl Cost {
+    pub(crate) fn of(plan: &PlanSummary, host_bytes: u64) -> Self {
+        let entry = &plan.entries[0];
+        Self {
+            compiles: plan.programs.len(),
+            dispatches: entry.dispatches,
+            engine_mac_fraction: entry.engine_mac_fraction,
+            host_bytes,
+        }
+    }
+}
+
 pub enum Passes {
     Cpu { forward: Box<Executable>, both: Box<Executable> },
     Engine(Box<dyn Run>, Cost),
@@ -37,6 +49,7 @@ impl Passes {
         options: &Options,
     ) -> Result<Self> {
         let both = Function { name: ENTRY.into(), ..autodiff::differentiate(function, parameters)? };
+        passes::check_memory(&both)?;
         let job = || Ok(Job::Lowered { entries: vec![both.clone()], purpose: Purpose::Training });
         let Some((runner, plan)) = target.load(options, job)? else {
             let mut forward = both.clone();
@@ -46,13 +59,7 @@ impl Passes {
                 both: Box::new(target.cpu.prepare(both)?),
             });
         };
-        let entry = &plan.entries[0];
-        let cost = Cost {
-            compiles: plan.programs.len(),
-            dispatches: entry.dispatches,
-            engine_mac_fraction: entry.engine_mac_fraction,
-            host_bytes: runner.host_bytes(ENTRY),
-        };
+        let cost = Cost::of(&plan, runner.host_bytes());
         Ok(Self::Engine(runner, cost))
     }
 

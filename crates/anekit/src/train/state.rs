@@ -27,6 +27,11 @@ impl Trainer {
         state
     }
 
+    /// The skipped steps of a state, for a caller that has no trainer to restore.
+    pub(crate) fn skipped_steps_of(find: impl Fn(&str) -> Option<Tensor>) -> Option<usize> {
+        find(COUNTERS)?.to_f64().get(1).map(|&count| count as usize)
+    }
+
     /// Changes nothing unless `find` has every tensor of [`Self::state`], in its type.
     pub(crate) fn restore(&mut self, find: impl Fn(&str) -> Option<Tensor>) -> Result<()> {
         let get = |name: &str, ty: &TensorType| {

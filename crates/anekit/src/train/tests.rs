@@ -96,7 +96,9 @@ fn every_familys_gradients_on_sim_are_those_of_the_cpu() {
 #[test]
 #[ignore = "downloads a model, and needs ANEKIT_SHARED"]
 fn smollm2s_gradients_on_sim_are_those_of_the_cpu() {
-    let folder = hub::resolve(crate::LanguageModel::DEFAULT, &|_| {}).unwrap();
+    let folder =
+        hub::resolve(crate::LanguageModel::DEFAULT.as_ref(), anekit_import::Wanted::LanguageModel, &|_| {})
+            .unwrap();
     let data = Path::new(&std::env::var("ANEKIT_SHARED").expect("set ANEKIT_SHARED"))
         .join("data/tinyshakespeare.txt");
     let text = crate::read_text(data).unwrap();

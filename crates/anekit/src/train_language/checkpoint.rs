@@ -4,7 +4,7 @@
 //! `crc32`, over `run` and then the tensors' data.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anekit_import::files;
@@ -36,6 +36,9 @@ pub struct Position {
     pub recipe: Recipe,
     pub model_fingerprint: u32,
     pub data_fingerprint: u32,
+    /// Whether the data has the ids of one call of its tokenizer, set up as in transformers. Older runs lack it.
+    #[serde(default)]
+    pub exact_tokens: bool,
     pub device: String,
     pub first_loss: Option<f32>,
     pub last_loss: Option<f32>,
@@ -72,6 +75,15 @@ pub fn write(file: &mut dyn Write, position: &Position, mut state: Vec<(String, 
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
     state.iter().try_for_each(|(_, tensor)| file.write_all(tensor.bytes()))
+}
+
+/// Whether a file begins as a checkpoint of any version does.
+pub fn is_ours(mut file: impl Read) -> bool {
+    let mut length = [0; 8];
+    let header = file.read_exact(&mut length).ok().and_then(|()| {
+        serde_json::from_reader::<_, serde_json::Value>(file.take(u64::from_le_bytes(length))).ok()
+    });
+    header.is_some_and(|header| header["__metadata__"]["format"] == FORMAT)
 }
 
 pub fn read(path: &Path) -> Result<Checkpoint> {

@@ -5,12 +5,11 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anekit_import::Tokenizer;
 use anekit_mil::{self as mil, Error, Result, ensure};
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::documents;
+use super::documents::Encoder;
 use super::settings::Recipe;
 use crate::Tensor;
 
@@ -34,11 +33,11 @@ pub struct Batch {
 }
 
 impl Corpus {
-    pub fn read(data: &Path, tokenizer: &Tokenizer, recipe: &Recipe, scratch: &Path) -> Result<Self> {
+    pub fn read(data: &Path, encoder: Encoder, recipe: &Recipe, scratch: &Path) -> Result<Self> {
         let failed = |error| Error::file("keep the data's tokens in", scratch, error);
         let mut writer = BufWriter::new(tempfile::tempfile_in(scratch).map_err(failed)?);
         let (mut length, mut checksum) = (0, crc32fast::Hasher::new());
-        documents::tokenize(data, tokenizer, &mut |tokens| {
+        encoder.file(data, &mut |tokens| {
             let bytes: Vec<_> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
             length += tokens.len() as u64;
             checksum.update(&bytes);

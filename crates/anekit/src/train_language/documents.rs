@@ -1,113 +1,111 @@
 //! Turns a data file into tokens, a piece at a time.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, BufReader, Read};
+use std::iter;
+use std::ops::ControlFlow;
 use std::path::Path;
 
-use anekit_import::Tokenizer;
-use anekit_mil::{Context, Error, Result, bail, ensure, invalid};
+use anekit_import::files::{self, TextFile};
+use anekit_import::{Chat, Tokenizer};
+use anekit_mil::{Error, Result, bail};
 use serde_json::Value;
 
-/// The tokenizer takes some hundred times its input in memory, so it gets this much at a time.
-const PIECE: usize = 64 << 10;
-const MOST_LINE_BYTES: usize = 64 << 20;
-const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+use super::older_tokens;
+use super::rows::{self, Layout};
 
-type Sink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
+/// How much of a file is looked at to tell text from JSON.
+const HEAD_BYTES: usize = 32 << 10;
 
-/// Reads the file once from start to end, so it may be a pipe.
-pub fn tokenize(path: &Path, tokenizer: &Tokenizer, sink: Sink) -> Result<()> {
-    let failed = |error| Error::file("read", path, error);
-    let mut file = File::open(path).map_err(failed)?;
-    let mut head = Vec::new();
-    (&mut file).take(PIECE as u64).read_to_end(&mut head).map_err(failed)?;
-    let head = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&head);
-    let reader = BufReader::new(Cursor::new(head).chain(file));
-    let mut encoder = Encoder { tokenizer, sink };
-    let read = if is_json_lines(path, head) {
-        encoder.json_lines(reader)
-    } else {
-        encoder.text(reader, true).map(drop)
-    };
-    read.at(|| path.display())
-}
+pub type Sink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
 
-fn is_json_lines(path: &Path, head: &[u8]) -> bool {
-    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    let first = head.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-    match extension.as_str() {
-        "jsonl" | "ndjson" | "json" => true,
-        "txt" => false,
-        _ => serde_json::from_slice(first).is_ok_and(|line: Value| line.is_object()),
-    }
-}
-
-struct Encoder<'a> {
-    tokenizer: &'a Tokenizer,
-    sink: Sink<'a>,
+#[derive(Clone, Copy)]
+pub struct Encoder<'a> {
+    pub tokenizer: &'a Tokenizer,
+    pub parses_special_tokens: bool,
+    /// False to resume a run that needs [`older_tokens`].
+    pub is_exact: bool,
 }
 
 impl Encoder<'_> {
-    /// Encodes one text of any length, and gives its last token.
-    fn text(&mut self, mut reader: impl Read, mut add_special_tokens: bool) -> Result<Option<u32>> {
-        let (mut pending, mut line, mut last) = (Vec::new(), 1, None);
-        let lines_in = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
-        loop {
-            let room = (PIECE - pending.len()) as u64;
-            (&mut reader).take(room).read_to_end(&mut pending).map_err(unreadable)?;
-            if pending.is_empty() {
-                return Ok(last);
+    /// Reads the file once from start to end, so it may be a pipe.
+    pub fn file(&self, path: &Path, sink: Sink) -> Result<()> {
+        let mut file = files::open(path)?;
+        let mut head = Vec::new();
+        let failed = |error| Error::file("read", path, error);
+        (&mut file).take(HEAD_BYTES as u64).read_to_end(&mut head).map_err(failed)?;
+        let is_whole = head.len() < HEAD_BYTES;
+        // A fault in the text is reported when it is read in earnest.
+        let start: String = TextFile::of(path, &head[..]).map_while(Result::ok).collect();
+        let bytes = head.as_slice().chain(file);
+
+        match Layout::of(path, &start, is_whole) {
+            Layout::Lines => {
+                rows::read_lines(path, TextFile::of(path, bytes), &mut |row| self.row(&row, sink))
             }
-            let end = if pending.len() < PIECE { pending.len() } else { seam(&pending) };
-            let text = str::from_utf8(&pending[..end])
-                .map_err(|error| not_utf8(line + lines_in(&pending[..error.valid_up_to()])))?;
-            let tokens = self.tokenizer.encode(&text.replace("\r\n", "\n"), add_special_tokens)?;
-            (self.sink)(&tokens)?;
-            last = tokens.last().copied().or(last);
-            line += lines_in(&pending[..end]);
-            add_special_tokens = false;
-            pending.drain(..end);
+            Layout::Array if self.is_exact => {
+                rows::read_array(path, TextFile::of(path, bytes), &mut |row| self.row(&row, sink))
+            }
+            _ if self.is_exact => self.exact(TextFile::of(path, bytes), sink),
+            _ => {
+                const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+                let mut reader = BufReader::new(bytes);
+                if reader.fill_buf().map_err(failed)?.starts_with(BYTE_ORDER_MARK) {
+                    reader.consume(BYTE_ORDER_MARK.len());
+                }
+                older_tokens::encode(reader, self.tokenizer, true, sink)
+            }
         }
     }
 
-    fn json_lines(&mut self, mut reader: impl BufRead) -> Result<()> {
-        let mut bytes = Vec::new();
-        for number in 1.. {
-            bytes.clear();
-            let limit = MOST_LINE_BYTES as u64 + 1;
-            if (&mut reader).take(limit).read_until(b'\n', &mut bytes).map_err(unreadable)? == 0 {
-                break;
-            }
-            ensure!(
-                bytes.len() <= MOST_LINE_BYTES,
-                "line {number} is over {} MiB; write one document on each line",
-                MOST_LINE_BYTES >> 20
-            );
-            let line = str::from_utf8(&bytes).map_err(|_| not_utf8(number))?.trim_end();
-            if !line.is_empty() {
-                self.document(line).at(|| format!("line {number}"))?;
-            }
+    fn exact(&self, text: impl Iterator<Item = Result<String>>, sink: Sink) -> Result<()> {
+        // An empty text gets no first token either.
+        let mut text = text.skip_while(|part| part.as_ref().is_ok_and(String::is_empty)).peekable();
+        if text.peek().is_none() {
+            return Ok(());
         }
-        Ok(())
+        self.tokenizer
+            .encode_parts(text, true, &mut |tokens| sink(tokens).map(ControlFlow::Continue))
+            .map(drop)
     }
 
-    fn document(&mut self, line: &str) -> Result<()> {
-        let document: Value = serde_json::from_str(line).map_err(|error| {
-            invalid!("not valid JSON at column {}; write one whole object on each line", error.column())
-        })?;
-        let last = match (&document["text"], &document["messages"]) {
-            (Value::String(text), Value::Null) => self.text(text.as_bytes(), true)?,
+    fn row(&self, row: &Value, sink: Sink) -> Result<()> {
+        match (&row["text"], &row["messages"]) {
+            (Value::String(text), Value::Null) => self.document(text, sink),
             (Value::Null, Value::Array(messages)) if !messages.is_empty() => {
-                let turns = messages.iter().map(turn).collect::<Result<Vec<_>>>()?;
-                // The template writes the special tokens, and ends each turn itself.
-                return self.text(self.tokenizer.render_conversation(&turns)?.as_bytes(), false).map(drop);
+                self.conversation(messages, sink)
             }
             _ => bail!("write an object with either a string `text` or a non-empty list `messages`"),
+        }
+    }
+
+    fn document(&self, text: &str, sink: Sink) -> Result<()> {
+        let mut last = None;
+        let mut remembering = |tokens: &[u32]| {
+            last = tokens.last().copied().or(last);
+            sink(tokens)
         };
+        if self.is_exact {
+            self.exact(iter::once(Ok(text.replace("\r\n", "\n"))), &mut remembering)?;
+        } else {
+            older_tokens::encode(text.as_bytes(), self.tokenizer, true, &mut remembering)?;
+        }
         match self.tokenizer.end_token() {
-            Some(end) if last.is_some_and(|last| last != end) => (self.sink)(&[end]),
+            Some(end) if last.is_some_and(|last| last != end) => sink(&[end]),
             _ => Ok(()),
         }
+    }
+
+    /// The template writes the special tokens, and ends each turn itself.
+    fn conversation(&self, messages: &[Value], sink: Sink) -> Result<()> {
+        let messages = &messages.iter().map(turn).collect::<Result<Vec<_>>>()?;
+        let parses_special_tokens = self.parses_special_tokens || !self.is_exact;
+        let mut chat =
+            self.tokenizer.render_chat(Chat { messages, asks_for_reply: false, parses_special_tokens })?;
+        if !self.is_exact {
+            return older_tokens::encode(chat.text.as_bytes(), self.tokenizer, false, sink);
+        }
+        chat.text = chat.text.replace("\r\n", "\n");
+        sink(&self.tokenizer.encode_chat(&chat, usize::MAX)?)
     }
 }
 
@@ -122,29 +120,11 @@ fn turn(message: &Value) -> Result<(&str, &str)> {
     }
 }
 
-/// Where to end a full piece: if possible where tokenizers split anyway, and never inside a letter or a CRLF.
-fn seam(bytes: &[u8]) -> usize {
-    let last = |fits: &dyn Fn(usize) -> bool| (bytes.len() / 2..bytes.len()).rev().find(|&at| fits(at));
-    let is_visible = |at: usize| !bytes[at].is_ascii_whitespace();
-    last(&|at| {
-        bytes[at - 1] == b'\n' && is_visible(at) && is_visible(at - 2 - usize::from(bytes[at - 2] == b'\r'))
-    })
-    .or_else(|| last(&|at| bytes[at] == b' ' && is_visible(at - 1)))
-    .or_else(|| last(&|at| bytes[at] & 0xC0 != 0x80 && bytes[at - 1..=at] != *b"\r\n"))
-    .unwrap_or(bytes.len())
-}
-
-fn not_utf8(line: usize) -> Error {
-    invalid!("line {line} is not valid UTF-8; save the file as UTF-8 text")
-}
-
-fn unreadable(error: io::Error) -> Error {
-    Error::system(format!("cannot read on: {error}"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const PIECE: usize = 64 << 10;
 
     fn tokenizer() -> Tokenizer {
         Tokenizer::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models/llama"))
@@ -155,7 +135,8 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         std::fs::write(scratch.path().join(name), content).unwrap();
         let mut all = Vec::new();
-        tokenize(&scratch.path().join(name), &tokenizer(), &mut |tokens| {
+        let encoder = Encoder { tokenizer: &tokenizer(), parses_special_tokens: false, is_exact: true };
+        encoder.file(&scratch.path().join(name), &mut |tokens| {
             all.extend(tokens);
             Ok(())
         })?;
@@ -168,7 +149,7 @@ mod tests {
             let text = unit.repeat(2 * PIECE / unit.len() + 5);
             let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
             assert!(
-                tokens("a.txt", windows).unwrap() == tokenizer().encode(&text, true).unwrap(),
+                tokens("a.txt", windows).unwrap() == tokenizer().encode_whole(&text, true).unwrap(),
                 "{unit:?}"
             );
         }
@@ -184,8 +165,30 @@ mod tests {
     fn documents_are_ended_and_conversations_rendered() {
         let lines = "\u{feff}{\"text\": \"a\", \"id\": 7}\r\n\r\n{\"messages\": [{\"role\": \"a\", \"content\": \"b\"}]}";
         // In the fixture, `a` is 64 and a line feed is 198; 259 begins a turn and 258 ends it.
-        for name in ["a.jsonl", "piped"] {
-            assert_eq!(tokens(name, lines).unwrap(), [64, 258, 259, 64, 198, 65, 258, 198]);
+        let array = "\u{feff}[\r\n {\"text\": \"a\"},\r\n {\"messages\": [{\"role\": \"a\", \"content\": \"b\"}]}\r\n]";
+        let utf16: Vec<_> = lines.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for content in [lines.as_bytes(), lines.replace("\r\n", "\r").as_bytes(), array.as_bytes(), &utf16] {
+            for name in ["a.jsonl", "a.json", "piped"] {
+                assert_eq!(tokens(name, content).unwrap(), [64, 258, 259, 64, 198, 65, 258, 198]);
+            }
         }
+    }
+
+    #[test]
+    fn a_nameless_file_is_json_however_long_its_first_row_is() {
+        let text = "é".repeat(HEAD_BYTES);
+        let expected = [tokenizer().encode_whole(&text, true).unwrap(), vec![258]].concat();
+        for content in [format!("{{\"text\": \"{text}\"}}"), format!("[{{\"text\": \"{text}\"}}]")] {
+            assert!(tokens("piped", content).unwrap() == expected);
+        }
+        for prose in ["[1] A footnote", "{ a brace\n}", "{\"unclosed\": 1\nthen prose"] {
+            assert_eq!(tokens("piped", prose).unwrap(), tokenizer().encode_whole(prose, true).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_users_special_tokens_are_text() {
+        let row = r#"{"messages": [{"role": "user", "content": "<|end|>"}]}"#;
+        assert_eq!(tokens("a.jsonl", row).unwrap().iter().filter(|&&token| token == 258).count(), 1);
     }
 }

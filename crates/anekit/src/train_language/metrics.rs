@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anekit_mil::Result;
+use anekit_mil::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Progress;
-use super::output::write_failure;
 
 /// The part of a line that the summary and the curve need.
 #[derive(Deserialize)]
@@ -33,7 +32,17 @@ struct Line {
     validation_loss: Option<f32>,
 }
 
+/// Whether a file's first line has just the fields of a [`Line`].
+pub fn are_ours(file: impl BufRead) -> bool {
+    const FIELDS: [&str; 8] =
+        ["step", "loss", "ms", "tokens_per_s", "learning_rate", "gradient_norm", "loss_scale", "skipped"];
+    let first = file.lines().map_while(io::Result::ok).next().unwrap_or_default();
+    let fields: serde_json::Map<_, _> = serde_json::from_str(&first).unwrap_or_default();
+    fields.keys().filter(|field| *field != "validation_loss").eq(FIELDS)
+}
+
 pub struct Metrics {
+    /// Where the user will look for the file, which may be in a draft for now.
     path: PathBuf,
     file: File,
     pub records: Vec<Record>,
@@ -41,9 +50,9 @@ pub struct Metrics {
 
 impl Metrics {
     /// Keeps the lines up to `step`. Later ones, and a torn last one, are of steps that will be done again.
-    pub fn open(path: PathBuf, step: usize) -> Result<Self> {
+    pub fn open(place: &Path, path: PathBuf, step: usize) -> Result<Self> {
         let open = || {
-            let file = File::options().read(true).append(true).create(true).open(&path)?;
+            let file = File::options().read(true).append(true).open(place)?;
             let (mut reader, mut line, mut records, mut length) = (BufReader::new(&file), vec![], vec![], 0);
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 match serde_json::from_slice::<Record>(&line) {
@@ -89,4 +98,11 @@ impl Metrics {
         times.sort_by(f64::total_cmp);
         times.get(times.len() / 2).copied()
     }
+}
+
+fn write_failure(path: &Path, error: io::Error) -> Error {
+    Error::system(format!(
+        "cannot write {}: {error}; any earlier checkpoint is whole, so put that right and add --resume",
+        path.display()
+    ))
 }

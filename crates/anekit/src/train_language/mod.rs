@@ -6,7 +6,10 @@ mod curve;
 mod documents;
 mod metrics;
 mod model;
+mod older_tokens;
 mod output;
+mod ownership;
+mod rows;
 mod session;
 mod settings;
 mod step_job;
@@ -15,9 +18,11 @@ use std::ops::ControlFlow;
 
 use anekit_mil::{self as mil, ensure};
 
+use crate::runtime::Target;
 use crate::{Cost, Device, Options, Result, Step, Trainer};
 use checkpoint::{Checkpoint, Position};
 use corpus::Corpus;
+use documents::Encoder;
 use metrics::Metrics;
 use model::Start;
 use output::{CHECKPOINT, METRICS, Output};
@@ -96,28 +101,47 @@ pub fn train_language_model(
 ) -> Result<TrainingSummary> {
     run.validate(options)?;
     let out = run.out.as_ref().filter(|_| !run.dry_run);
-    let output = out.map(|folder| Output::claim(folder, run, options)).transpose()?;
+    let mut output = out.map(|folder| Output::claim(folder, run, options)).transpose()?;
     let saved = find_checkpoint(run, options)?;
+    // This comes after the checkpoint, which is the one file that a run both reads and replaces.
+    let inputs = run.inputs();
     let (mut start, mut position) = match &saved {
         Some(saved) => resume(run, &saved.position, options)?,
         None => begin(run, options)?,
     };
 
+    if output.is_some() {
+        refuse_too_large(start.model.parameter_count())?;
+    }
+
     // The system's temporary folder may be in memory, which the data need not fit.
     let scratch = output.as_ref().map_or_else(std::env::temp_dir, |output| output.folder().into());
-    let read = |data: &std::path::PathBuf| Corpus::read(data, &start.tokenizer, &position.recipe, &scratch);
-    let corpus = run.data.as_ref().map(read).transpose()?;
+    let encoder = Encoder {
+        tokenizer: &start.tokenizer,
+        parses_special_tokens: options.parse_special_tokens,
+        is_exact: position.exact_tokens,
+    };
+    let corpus =
+        run.data.as_ref().map(|data| Corpus::read(data, encoder, &position.recipe, &scratch)).transpose()?;
     if let Some(corpus) = &corpus {
         ensure!(
             saved.is_none() || corpus.fingerprint == position.data_fingerprint,
-            "the run was started with other data or another tokenizer; give the same --data and --tokenizer \
-             to resume it, or choose another --out"
+            "the run was started with other data or another tokenizer; give the same --data, --tokenizer \
+             and --parse-special-tokens to resume it, or choose another --out"
         );
         position.data_fingerprint = corpus.fingerprint;
     }
 
+    let Some((output, corpus)) = output.as_mut().zip(corpus.as_ref()) else {
+        let skipped_steps =
+            saved.and_then(|saved| Trainer::skipped_steps_of(|name| saved.tensors.get(name).cloned()));
+        return Ok(TrainingSummary {
+            skipped_steps: skipped_steps.unwrap_or(0),
+            ..dry_run(&mut start, &position, options)?
+        });
+    };
+
     let (function, parameters) = start.model.objective(position.recipe.batch, position.recipe.sequence)?;
-    let count = parameters.iter().map(|(.., tensor)| tensor.count()).sum();
     let mut trainer = Trainer::of_function(function, parameters, options, &position.recipe.optimizer())?;
     let device = trainer.device().to_string();
     if let Some(Checkpoint { tensors, .. }) = saved {
@@ -132,35 +156,71 @@ pub fn train_language_model(
     }
     position.device = device;
 
-    let mut step_ms = None;
-    if let Some((output, corpus)) = output.as_ref().zip(corpus.as_ref()) {
-        options.note(describe(&position, count, corpus));
-        output.clean(run.overwrite)?;
-        let mut metrics = Metrics::open(output.folder().join(METRICS), position.step)?;
-        let (saved, trainer, position) = (position.step, &mut trainer, &mut position);
-        Session { start: &start, corpus, output, options, trainer, position, metrics: &mut metrics, saved }
-            .run(on_step)?;
-        step_ms = metrics.median_ms();
-    }
-    let batches = position.recipe.accumulate;
+    let metrics_place = output.begin(run.overwrite, start.export_names(), inputs)?;
+    options.note(describe(&position, start.model.parameter_count(), corpus));
+    let mut metrics = Metrics::open(&metrics_place, output.folder().join(METRICS), position.step)?;
+    let mut session = Session {
+        start: &start,
+        corpus,
+        output,
+        options,
+        trainer: &mut trainer,
+        saved: position.step,
+        position: &mut position,
+        metrics: &mut metrics,
+    };
+    session.run(on_step)?;
     Ok(TrainingSummary {
-        steps: position.step,
         skipped_steps: trainer.skipped_steps(),
-        interrupted: !run.dry_run && position.step < position.recipe.steps,
+        interrupted: position.step < position.recipe.steps,
+        step_ms: metrics.median_ms(),
+        ..summary(&start, &position, trainer.cost(), trainer.device())
+    })
+}
+
+/// Compiles a step's programs, but makes neither weights nor the surfaces for them.
+fn dry_run(start: &mut Start, position: &Position, options: &Options) -> Result<TrainingSummary> {
+    crate::train::check_options(options)?;
+    let job = step_job::training_job(start, &position.recipe)?;
+    let mut target = Target::choose(options)?;
+    let cost = target.rehearse(options, job)?.map(|(plan, host_bytes)| Cost::of(&plan, host_bytes));
+    Ok(summary(start, position, cost, target.device()))
+}
+
+/// What is known of a run without taking a step. `cost` is that of one batch.
+fn summary(start: &Start, position: &Position, cost: Option<Cost>, device: Device) -> TrainingSummary {
+    let batches = position.recipe.accumulate;
+    TrainingSummary {
+        steps: position.step,
+        skipped_steps: 0,
+        interrupted: false,
         first_loss: position.first_loss,
         last_loss: position.last_loss,
         first_validation_loss: position.first_validation_loss,
         validation_loss: position.validation_loss,
-        step_ms,
+        step_ms: None,
         tokens_per_step: position.recipe.step_tokens(),
-        parameters: count,
-        cost: trainer.cost().map(|cost| Cost {
+        parameters: start.model.parameter_count(),
+        cost: cost.map(|cost| Cost {
             dispatches: cost.dispatches * batches,
             host_bytes: cost.host_bytes * batches as u64,
             ..cost
         }),
-        device: trainer.device(),
-    })
+        device,
+    }
+}
+
+/// Asked for a tensor at a time, the system would grant all of the memory and end the process later.
+fn refuse_too_large(parameters: usize) -> mil::Result<()> {
+    // A weight, its gradient and AdamW's two moments.
+    let bytes = parameters.saturating_mul(4 * size_of::<f32>());
+    ensure!(
+        mil::shape::check_memory(bytes).is_ok(),
+        "training {parameters} parameters takes at least {:.1} GB, which is more memory than this machine will \
+         give; use a smaller model, or --lora on a trained one",
+        bytes as f64 / 1e9
+    );
+    Ok(())
 }
 
 fn find_checkpoint(run: &TrainingRun, options: &Options) -> mil::Result<Option<Checkpoint>> {
@@ -177,6 +237,7 @@ fn begin(run: &TrainingRun, options: &Options) -> mil::Result<(Start, Position)>
     let position = Position {
         recipe: Recipe::new(run, &start)?,
         model_fingerprint: start.fingerprint,
+        exact_tokens: true,
         ..Position::default()
     };
     Ok((start, position))
@@ -189,7 +250,10 @@ fn resume(run: &TrainingRun, saved: &Position, options: &Options) -> mil::Result
         "the run has already done {} steps; give --steps {0} or more",
         saved.step
     );
-    let start = Start::open(run, recipe.lora, recipe.seed, options)?;
+    let mut start = Start::open(run, recipe.lora, recipe.seed, options)?;
+    if !saved.exact_tokens {
+        start.use_tokenizer_as_saved()?;
+    }
     ensure!(
         start.fingerprint == saved.model_fingerprint,
         "the run was started with another model than {}; give the same --model to resume it, or choose \

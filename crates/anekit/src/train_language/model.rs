@@ -3,13 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anekit_import::{Lora, TEXT_FILES, Tokenizer, Trainable, byte_tokenizer_files, files, hub};
+use anekit_formats::output::Names;
+use anekit_import::{Lora, TEXT_FILES, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files};
 use anekit_mil::{Context, Error, Result, ensure, invalid};
 use serde_json::Value;
 
 use super::TrainingRun;
 use super::output::CHECKPOINT;
-use crate::{Event, Options};
+use crate::Options;
 
 const CONFIG: &str = "config.json";
 const GENERATION: &str = "generation_config.json";
@@ -23,6 +24,8 @@ pub struct Start {
     /// A checksum of the config and of any pretrained weights.
     pub fingerprint: u32,
     text_files: Files,
+    /// Where the tokenizer is, unless it is the built-in one.
+    tokenizer_folder: Option<PathBuf>,
     /// How an adapter refers to the model.
     name: String,
 }
@@ -66,8 +69,9 @@ impl Start {
 
     fn random(run: &TrainingRun, mut config: Value, seed: u64, options: &Options) -> Result<Self> {
         let fingerprint = config_checksum(&config).finalize();
-        let (tokenizer, text_files) = match &run.tokenizer {
-            Some(name) => read_tokenizer(&locate(name, run, options)?, false)?,
+        let tokenizer_folder = run.tokenizer.as_ref().map(|name| locate(name, options)).transpose()?;
+        let (tokenizer, text_files) = match &tokenizer_folder {
+            Some(folder) => read_tokenizer(folder, false)?,
             None => {
                 let text_files = byte_tokenizer_files();
                 (Tokenizer::from_files(&text_files)?, text_files)
@@ -79,26 +83,40 @@ impl Start {
         }
         let name = run.model.display().to_string();
         let model = Trainable::random(config, seed).at(|| &name)?;
-        Ok(Self { model, is_pretrained: false, tokenizer, fingerprint, text_files, name })
+        Ok(Self { model, is_pretrained: false, tokenizer, fingerprint, text_files, tokenizer_folder, name })
     }
 
     fn pretrained(run: &TrainingRun, lora: Option<usize>, seed: u64, options: &Options) -> Result<Self> {
-        let folder = locate(&run.model, run, options)?;
+        let folder = locate(&run.model, options)?;
         let lora = lora.map(|rank| Lora { rank, alpha: 2.0 * rank as f32 });
         let model = Trainable::pretrained(&folder, lora, seed)?;
-        let (tokenizer, text_files) = match &run.tokenizer {
-            Some(name) => read_tokenizer(&locate(name, run, options)?, false)?,
-            None => read_tokenizer(&folder, true)?,
-        };
+        let tokenizer_folder =
+            run.tokenizer.as_ref().map_or(Ok(folder.clone()), |name| locate(name, options))?;
+        let (tokenizer, text_files) = read_tokenizer(&tokenizer_folder, run.tokenizer.is_none())?;
         let name = run.model.canonicalize().unwrap_or_else(|_| run.model.clone()).display().to_string();
         let fingerprint = folder_checksum(&folder)?;
-        Ok(Self { model, is_pretrained: true, tokenizer, fingerprint, text_files, name })
+        let tokenizer_folder = Some(tokenizer_folder);
+        Ok(Self { model, is_pretrained: true, tokenizer, fingerprint, text_files, tokenizer_folder, name })
+    }
+
+    /// Goes back to the tokenizer that a run without `exact_tokens` began with.
+    pub fn use_tokenizer_as_saved(&mut self) -> Result<()> {
+        if let Some(folder) = &self.tokenizer_folder {
+            self.tokenizer = Tokenizer::load_as_saved(folder)?;
+        }
+        Ok(())
     }
 
     pub fn width(&self) -> usize {
         let width = ["hidden_size", "n_embd"].iter().find_map(|&key| self.model.config[key].as_u64());
         // GPT-2's config may leave its width at this default.
         width.unwrap_or(768) as usize
+    }
+
+    /// The names of the files that [`export`](Self::export) gives.
+    pub fn export_names(&self) -> Names {
+        let text_files = self.text_files.iter().map(|(name, _)| name.clone());
+        text_files.chain(self.model.export_names().map(String::from)).collect()
     }
 
     /// The files of a Hugging Face folder, or of a PEFT adapter, with these parameters.
@@ -109,20 +127,8 @@ impl Start {
     }
 }
 
-fn locate(name: &Path, run: &TrainingRun, options: &Options) -> Result<PathBuf> {
-    let report = |event: hub::Event| match event {
-        hub::Event::Download { file, done, total } => options.emit(Event::Download { file, done, total }),
-        hub::Event::Note(note) => options.note(note),
-    };
-    let folder = if name.is_dir() { name.into() } else { hub::resolve(&name.to_string_lossy(), &report)? };
-    let out = run.out.as_ref().and_then(|out| out.canonicalize().ok());
-    ensure!(
-        out.is_none() || out != folder.canonicalize().ok(),
-        "the run would write over {}, which it starts from; choose another --out, or resume with the \
-         --model and --tokenizer that the run was started with",
-        name.display()
-    );
-    Ok(folder)
+fn locate(name: &Path, options: &Options) -> Result<PathBuf> {
+    crate::source::locate(name, Wanted::LanguageModel, options)
 }
 
 fn read_config(path: &Path) -> Result<Value> {

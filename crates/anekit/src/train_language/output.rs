@@ -1,131 +1,97 @@
 //! A run's folder, which is fit to resume whenever the process dies.
 //!
-//! The metrics are the first file to appear and the last to go, so they mark a folder as a run. The model
-//! is written only after a checkpoint, from which it can be written again.
+//! Each change to it is a draft that brings its own manifest. A run that is to replace another keeps even its
+//! metrics in a draft, so the earlier run is whole until the new one first saves.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anekit_import::TEXT_FILES;
-use anekit_mil::{Error, Result, bail, ensure};
+use anekit_formats::output::{Draft, Folder, Inputs, Names};
+use anekit_mil::{Error, ErrorKind, Result, ensure};
 
 use super::TrainingRun;
+use super::ownership::{self, ADAPTER_FILES, MANIFEST, MODEL_FILES, RUN};
 use crate::Options;
 
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 pub const METRICS: &str = "metrics.jsonl";
 pub const CURVE: &str = "loss.svg";
-const MODEL_FILES: [&str; 3] = ["model.safetensors", "adapter_model.safetensors", "adapter_config.json"];
-/// Each file has this name until it is whole. One name is enough, since the folder is locked.
-const PARTIAL: &str = ".anekit-partial";
 
 pub struct Output {
-    folder: PathBuf,
-    /// Holds the lock.
-    handle: File,
-    is_new: bool,
+    /// The start of a run that has yet to replace the one in the folder. It must be dropped before the folder.
+    successor: Option<Draft>,
+    folder: Folder,
 }
 
 impl Output {
     /// Locks the folder and checks that the run may have it. Nothing in it changes yet.
-    pub fn claim(folder: &Path, run: &TrainingRun, options: &Options) -> Result<Self> {
-        let is_new = !folder.exists();
-        ensure!(is_new || folder.is_dir(), "{} is a file; name a folder with --out", folder.display());
-        let failed = |error| Error::file("write into", folder, error);
-        let handle = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(failed)?;
-        match handle.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => {
-                bail!("another process is training in {}; stop it, or choose another --out", folder.display())
-            }
-            Err(TryLockError::Error(error)) => {
-                options.note(format!("cannot lock {} ({error}); start no second run there", folder.display()))
-            }
+    pub fn claim(path: &Path, run: &TrainingRun, options: &Options) -> Result<Self> {
+        let mut folder = Folder::claim(path, &RUN, &run.inputs())?;
+        folder.create()?;
+        let name = path.display();
+        if !folder.is_locked() {
+            options.note(format!("cannot lock {name}; start no second run there"));
         }
-        let output = Self { folder: folder.into(), handle, is_new };
-        let has = |name: &str| folder.join(name).exists();
-        let name = folder.display();
-        if !has(METRICS) && !has(CHECKPOINT) {
-            let is_litter = |entry: fs::DirEntry| {
-                let name = entry.file_name();
-                name == ".DS_Store" || name == "lost+found"
-            };
+        let has = |file: &str| folder.own_files().contains(file) && path.join(file).exists();
+        if run.resume {
             ensure!(
-                fs::read_dir(folder).map_err(failed)?.flatten().all(is_litter),
-                "{name} holds files that are not a training run; choose a new or empty folder"
-            );
-        } else if run.resume {
-            ensure!(
-                has(CHECKPOINT) || !MODEL_FILES.into_iter().any(has),
+                has(CHECKPOINT) || !(has(MODEL_FILES[0]) || has(ADAPTER_FILES[0])),
                 "{name} holds a model but no {CHECKPOINT} to resume; train it further with --model {name} and \
                  another --out"
             );
         } else {
             ensure!(
-                run.overwrite,
+                run.overwrite || folder.own_files().is_empty(),
                 "{name} already holds a run; continue it with --resume, replace it with --overwrite, or choose \
                  another --out"
             );
         }
-        Ok(output)
+        Ok(Self { successor: None, folder })
     }
 
     pub fn folder(&self) -> &Path {
-        &self.folder
+        self.folder.place()
     }
 
-    /// Removes what a killed process left half written and, if asked, the files of an earlier run.
-    pub fn clean(&self, earlier_run: bool) -> Result<()> {
-        let mut names = vec![PARTIAL];
-        if earlier_run {
-            names.extend(MODEL_FILES.iter().chain(TEXT_FILES).chain(&[CURVE, CHECKPOINT]));
+    /// Refuses now what would otherwise only fail at the end, and gives the file for the metrics.
+    pub fn begin(&mut self, overwrite: bool, mut model_files: Names, inputs: Inputs) -> Result<PathBuf> {
+        model_files.extend([MANIFEST, CHECKPOINT, METRICS, CURVE].map(String::from));
+        self.folder.refuse_inputs(&inputs)?;
+        self.folder.refuse_clashes(&model_files)?;
+        let path = self.folder().join(METRICS);
+        if overwrite && !self.folder.own_files().is_empty() {
+            let draft = self.successor.insert(self.folder.draft()?);
+            draft.write(METRICS, &[])?;
+            return Ok(draft.place(METRICS));
         }
-        for path in names.iter().map(|name| self.folder.join(name)) {
-            match fs::remove_file(&path) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    return Err(Error::file("remove", &path, error));
-                }
-                _ => {}
-            }
+        if !path.exists() {
+            self.save(|draft| draft.write(METRICS, &[]))?;
         }
-        Ok(())
+        Ok(path)
     }
 
-    /// Replaces a file with all of its new content, or leaves it as it was.
-    pub fn write(&self, name: &str, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let (partial, path) = (self.folder.join(PARTIAL), self.folder.join(name));
-        let write = || {
-            let mut file = BufWriter::new(File::create(&partial)?);
-            fill(&mut file)?;
-            file.into_inner()?.sync_all()?;
-            fs::rename(&partial, &path)?;
-            // Some network file systems cannot sync a folder; the file itself is safe by now.
-            self.handle.sync_all().or_else(|error| match error.kind() {
-                io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported => Ok(()),
-                _ => Err(error),
-            })
+    /// Whether the folder still holds the run that this one is to replace.
+    pub fn holds_earlier_run(&self) -> bool {
+        self.successor.is_some()
+    }
+
+    /// Puts all the files that `fill` writes into the folder, or none.
+    pub fn save(&mut self, fill: impl FnOnce(&mut Draft) -> Result<()>) -> Result<()> {
+        let Some(mut draft) = self.successor.take() else {
+            let write = || {
+                let mut draft = self.folder.draft()?;
+                fill(&mut draft)?;
+                draft.write(MANIFEST, &ownership::manifest(self.folder.own_files() | draft.names()))?;
+                self.folder.add(draft)
+            };
+            return write().map_err(with_way_on);
         };
-        write().map_err(|error| {
-            // Gives a full disk its room back. If this fails too, the next run removes it.
-            let _ = fs::remove_file(&partial);
-            write_failure(&path, error)
-        })
+        fill(&mut draft)?;
+        draft.write(MANIFEST, &ownership::manifest(draft.names().clone()))?;
+        self.folder.replace(draft)
     }
 }
 
-pub fn write_failure(path: &Path, error: io::Error) -> Error {
-    Error::system(format!(
-        "cannot write {}: {error}; any earlier checkpoint is whole, so put that right and add --resume",
-        path.display()
-    ))
-}
-
-impl Drop for Output {
-    fn drop(&mut self) {
-        if self.is_new {
-            // This only succeeds on an empty folder: that of a run which was refused before it began.
-            let _ = fs::remove_dir(&self.folder);
-        }
-    }
+fn with_way_on(error: Error) -> Error {
+    let message = format!("{error}. Any earlier checkpoint is whole, and --resume goes on from it");
+    if error.kind() == ErrorKind::Input { Error::input(message) } else { Error::system(message) }
 }

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::time::Instant;
 
+use anekit_formats::output::Draft;
 use anekit_mil as mil;
 
 use super::checkpoint::{self, Position};
@@ -16,7 +17,7 @@ use crate::{Error, ErrorKind, Options, Result, Trainer};
 pub struct Session<'a> {
     pub start: &'a Start,
     pub corpus: &'a Corpus,
-    pub output: &'a Output,
+    pub output: &'a mut Output,
     pub options: &'a Options,
     pub trainer: &'a mut Trainer,
     pub position: &'a mut Position,
@@ -111,6 +112,7 @@ impl Session<'_> {
             return error;
         }
         let kept = match self.saved {
+            0 if self.output.holds_earlier_run() => "The earlier run in its folder is as it was".into(),
             0 => "Nothing was saved, so --overwrite loses nothing".into(),
             step => {
                 format!("The checkpoint of step {step} is whole; --resume --steps {step} writes its model")
@@ -121,27 +123,35 @@ impl Session<'_> {
 
     fn save(&mut self) -> Result<()> {
         self.metrics.sync()?;
-        self.output.write(CHECKPOINT, |file| checkpoint::write(file, self.position, self.trainer.state()))?;
+        // An earlier run's model goes with this save, so its successor must come with it.
+        let with_model = self.output.holds_earlier_run();
+        let curve = self.curve();
+        self.output.save(|draft| {
+            draft.fill(CHECKPOINT, |file| checkpoint::write(file, self.position, self.trainer.state()))?;
+            if with_model {
+                write_model(self.start, self.trainer, draft)?;
+            }
+            draft.write(CURVE, curve.as_bytes())
+        })?;
         self.saved = self.position.step;
         if let Some(loss) = self.position.validation_loss.filter(|_| self.saved < self.position.recipe.steps)
         {
             self.options.note(format!("saved step {}, with a validation loss of {loss:.4}", self.saved));
         }
-        self.draw()
+        Ok(())
     }
 
-    fn draw(&self) -> Result<()> {
-        let picture = curve::draw(&self.metrics.records, self.position.first_validation_loss);
-        Ok(self.output.write(CURVE, |file| file.write_all(picture.as_bytes()))?)
+    fn curve(&self) -> String {
+        curve::draw(&self.metrics.records, self.position.first_validation_loss)
     }
 
-    fn export(&self) -> Result<()> {
-        let parameters: Vec<_> =
-            self.trainer.parameters().into_iter().map(|(name, tensor)| (name, tensor.0)).collect();
-        for (name, bytes) in self.start.export(&parameters)? {
-            self.output.write(&name, |file| file.write_all(&bytes))?;
-        }
-        // A run that was killed just after its last checkpoint has an older curve, or none.
-        self.draw()
+    fn export(&mut self) -> Result<()> {
+        Ok(self.output.save(|draft| write_model(self.start, self.trainer, draft))?)
     }
+}
+
+fn write_model(start: &Start, trainer: &Trainer, draft: &mut Draft) -> mil::Result<()> {
+    let parameters: Vec<_> =
+        trainer.parameters().into_iter().map(|(name, tensor)| (name, tensor.0)).collect();
+    start.export(&parameters)?.iter().try_for_each(|(name, bytes)| draft.write(name, bytes))
 }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use anekit_formats::output::Inputs;
+use anekit_import::Trainable;
 use anekit_mil::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +54,7 @@ impl TrainingRun {
     }
 
     setters! {
-        /// UTF-8 text, or JSON Lines with `text` or `messages`. Only a dry run can do without.
+        /// Text, or JSON rows with `text` or `messages`. Only a dry run can do without.
         data(file: impl Into<PathBuf>) = Some(file.into());
         /// The folder for the model, its checkpoint and its metrics. Only a dry run can do without.
         out(folder: impl Into<PathBuf>) = Some(folder.into());
@@ -64,9 +66,9 @@ impl TrainingRun {
         seed(seed: u64) = Some(seed);
         /// Continues the run in the output folder, or begins it if it has no checkpoint yet.
         resume(resume: bool) = resume;
-        /// Replaces the run in the output folder.
+        /// Replaces the run in the output folder, when this one first saves.
         overwrite(overwrite: bool) = overwrite;
-        /// Compiles and reports, without training or writing.
+        /// Compiles and reports, without making weights, training or writing.
         dry_run(dry_run: bool) = dry_run;
         /// The step at which the run ends. By default 1000.
         steps(steps: usize) = Some(steps);
@@ -90,6 +92,14 @@ impl TrainingRun {
         validation_batches(batches: usize) = Some(batches);
         /// Steps between checkpoints. By default 500.
         save_every(steps: usize) = Some(steps);
+    }
+
+    /// Starts to watch what the run reads.
+    pub(super) fn inputs(&self) -> Inputs {
+        // A preset wins over a folder of its name, which may well be the run's own.
+        let is_preset = self.model.to_str().and_then(Trainable::preset).is_some();
+        let model = if is_preset { None } else { Some(&self.model) };
+        Inputs::watch([model, self.data.as_ref(), self.tokenizer.as_ref()].into_iter().flatten())
     }
 
     /// Refuses what is wrong whatever the model, before anything is fetched or written.

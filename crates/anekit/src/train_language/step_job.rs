@@ -4,6 +4,8 @@ use anekit_compiler::{autodiff, passes};
 use anekit_mil::{Function, Result};
 
 use super::TrainingRun;
+use super::model::Start;
+use super::settings::Recipe;
 use crate::Options;
 use crate::job::{Job, Purpose};
 
@@ -21,19 +23,23 @@ pub fn step_job(run: &TrainingRun, options: &Options) -> Result<StepJob> {
     crate::train::check_options(options)?;
     let (mut start, position) = super::begin(run, options)?;
     let recipe = position.recipe;
-    let (function, parameters) = start.model.objective(recipe.batch, recipe.sequence)?;
-    let inputs: Vec<_> = parameters.iter().map(|(_, input, _)| input.as_str()).collect();
-    let both = autodiff::differentiate(&passes::fix_shapes(&function, &[])?, &inputs)?;
+    let job = training_job(&mut start, &recipe)?;
     Ok(StepJob {
         model: run.model.display().to_string(),
-        job: Job::Lowered {
-            entries: vec![Function { name: "train".into(), ..both }],
-            purpose: Purpose::Training,
-        },
+        job,
         batches: recipe.accumulate,
         tokens: recipe.step_tokens(),
-        parameters: parameters.iter().map(|(.., tensor)| tensor.count()).sum(),
+        parameters: start.model.parameter_count(),
     })
+}
+
+/// The forward and backward pass of one batch. It takes the parameters as inputs, so none is made.
+pub(super) fn training_job(start: &mut Start, recipe: &Recipe) -> Result<Job> {
+    let function = start.model.loss(recipe.batch, recipe.sequence)?;
+    let inputs = start.model.parameter_inputs();
+    let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
+    let both = autodiff::differentiate(&passes::fix_shapes_of_any_size(&function, &[])?, &inputs)?;
+    Ok(Job::Lowered { entries: vec![Function { name: "train".into(), ..both }], purpose: Purpose::Training })
 }
 
 #[cfg(test)]

@@ -143,7 +143,13 @@ pub struct Divergence {
 /// ```
 pub fn verify(model: impl AsRef<Path>, options: &Options, settings: &VerifyOptions) -> Result<Verification> {
     let (model, target) = (model.as_ref(), engine(options, settings)?);
-    Ok(compare(model.display().to_string(), Source::open(model, options)?, target, options, settings)?)
+    Ok(compare(
+        model.display().to_string(),
+        Source::open(model, anekit_import::Wanted::Any, options)?,
+        target,
+        options,
+        settings,
+    )?)
 }
 
 /// As [`verify`], for a graph built in Rust.

@@ -64,14 +64,14 @@ impl Workload {
 /// Reads a text as generation would: all but the last token in chunks, and the last as a step of decoding.
 fn reading(source: &Source, options: &Options, text: Option<&str>) -> Result<Vec<Invocation>> {
     let language = source.language.as_ref().expect("it is a language model");
-    let mut tokens = Tokenizer::load(&language.folder)?.encode(text.unwrap_or(PARAGRAPH), true)?;
+    let tokenizer = Tokenizer::load(&language.folder)?;
+    let mut tokens = tokenizer.encode_start([Ok(text.unwrap_or(PARAGRAPH))], true, language.context + 1)?;
     ensure!(
         !tokens.is_empty() && text != Some(""),
         "the text is empty; give a few sentences, or none for ours"
     );
     if text.is_some() && tokens.len() > language.context {
-        let (count, context) = (tokens.len(), language.context);
-        options.note(format!("the text has {count} tokens, and only the first {context} fit --context"));
+        options.note(format!("only the first {} tokens of the text fit --context", language.context));
     }
     tokens.truncate(language.context);
     let (prompt, last) = tokens.split_at(tokens.len() - 1);

@@ -17,9 +17,11 @@ fn version_1_plans_still_load() {
             model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap().tokens,
             expected.greedy
         );
-        let mut model = Model::load(fixture("plans/v1-graph"), &options).unwrap();
-        let outputs = model.run(&[("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())]).unwrap();
-        assert_eq!(outputs["y"].to_f32(), [11.0, 0.0, 3.0, 0.0]);
+        for name in ["plans/v1-graph", "plans/v1-checksums"] {
+            let mut model = Model::load(fixture(name), &options).unwrap();
+            let outputs = model.run(&[("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())]).unwrap();
+            assert_eq!(outputs["y"].to_f32(), [11.0, 0.0, 3.0, 0.0]);
+        }
     }
 }
 
@@ -69,6 +71,8 @@ fn compiling_replaces_only_an_earlier_plan() {
     compile(&source, folder.path(), &sim("m4")).unwrap();
     assert!(message(Model::load(folder.path(), &sim("m1"))).contains("compiled for m4"));
     fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    compile(&source, folder.path(), &sim("m4")).unwrap();
+    fs::write(folder.path().join("plan.json"), "{}").unwrap();
     assert!(message(compile(&source, folder.path(), &sim("m4"))).contains("choose a new or empty folder"));
     assert_eq!(fs::read(folder.path().join("notes.txt")).unwrap(), b"mine");
 }
@@ -80,7 +84,10 @@ fn no_change_to_a_number_in_the_manifest_causes_a_panic() {
     let path = folder.path().join("plan.json");
     let manifest = fs::read_to_string(&path).unwrap();
     let mut refusals = Vec::new();
-    for (at, _) in manifest.match_indices(|letter: char| letter.is_ascii_digit()) {
+    // A checksum is only ever compared, and has many digits.
+    let checksums = manifest.find("\"files\"").unwrap()..manifest.find("\"entries\"").unwrap();
+    let digits = manifest.match_indices(|letter: char| letter.is_ascii_digit());
+    for (at, _) in digits.filter(|(at, _)| !checksums.contains(at)) {
         for number in ["0", "7", "99999999999"] {
             fs::write(&path, [&manifest[..at], number, &manifest[at + 1..]].concat()).unwrap();
             let input = [("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())];

@@ -19,6 +19,22 @@ fn expected(family: &str) -> Expected {
     serde_json::from_slice(&fs::read(fixture(&format!("encoders/{family}/expected.json"))).unwrap()).unwrap()
 }
 
+/// The fixture without its settings, and with its encoder in the subfolder `transformer`.
+fn copy_of_bert(transformer: &str) -> tempfile::TempDir {
+    let (folder, original) = (tempfile::tempdir().unwrap(), fixture("encoders/bert"));
+    for name in ["config.json", "model.safetensors", "tokenizer.json", "1_Pooling/config.json"] {
+        let place = if name.contains('/') { "" } else { transformer };
+        let path = folder.path().join(place).join(name);
+        fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| fs::copy(original.join(name), path))
+            .unwrap();
+    }
+    let modules = fs::read_to_string(original.join("modules.json")).unwrap();
+    fs::write(folder.path().join("modules.json"), modules.replace("\"\"", &format!("{transformer:?}")))
+        .unwrap();
+    folder
+}
+
 /// Embeds the fixture's texts `copies` times in one call.
 #[track_caller]
 fn assert_matches(model: &Path, family: &str, options: &Options, copies: usize, tolerance: f32) {
@@ -67,6 +83,40 @@ fn an_encoder_is_also_a_graph_that_compiles_and_still_embeds() {
 }
 
 #[test]
+fn the_length_limit_is_found_wherever_sentence_transformers_looks() {
+    const USUAL: &str = "sentence_bert_config.json";
+    for (transformer, file, settings) in [
+        ("", "sentence_xlm-roberta_config.json", r#"{"max_seq_length": 40}"#),
+        ("0_Transformer", USUAL, r#"{"max_seq_length": 40}"#),
+        ("", USUAL, r#"{"max_seq_length": 9, "tokenizer_args": {"model_max_length": 40}}"#),
+        ("", USUAL, r#"{"max_seq_length": 9, "processing_kwargs": {"text": {"max_length": 40}}}"#),
+        ("", USUAL, r#"{"processing_kwargs": {"text": {"max_length": 9}, "common": {"max_length": 40}}}"#),
+    ] {
+        let folder = copy_of_bert(transformer);
+        fs::write(folder.path().join(transformer).join(file), settings).unwrap();
+        assert_matches(folder.path(), "bert", &cpu(), 1, 1e-4);
+    }
+}
+
+#[test]
+fn truncate_dim_keeps_the_first_numbers_as_they_are() {
+    let folder = copy_of_bert("");
+    fs::write(folder.path().join("config_sentence_transformers.json"), r#"{"truncate_dim": 5}"#).unwrap();
+    let compiled = tempfile::tempdir().unwrap();
+    anekit::compile(&folder, &compiled, &sim("m4").shape("input_ids", &[1, 40])).unwrap();
+    let expected = expected("bert");
+    for (model, options, tolerance) in [(&folder, cpu(), 1e-5), (&compiled, sim("m4"), 1e-2)] {
+        let mut embedder = Embedder::load(model, &options).unwrap();
+        let vector = embedder.embed(&expected.texts[..1]).unwrap().remove(0).vector;
+        assert_eq!((embedder.dimensions(), vector.len()), (5, 5));
+        assert!(
+            vector.iter().zip(&expected.embeddings[0]).all(|(x, y)| (x - y).abs() < tolerance),
+            "{vector:?}"
+        );
+    }
+}
+
+#[test]
 fn an_embedder_moves_between_threads_and_checks_tokens() {
     let mut embedder = Embedder::load(fixture("encoders/bert"), &cpu()).unwrap();
     let refusals = std::thread::spawn(move || {
@@ -93,13 +143,7 @@ fn what_would_change_the_result_is_refused_by_name() {
         ("1_Pooling/config.json", "mean_tokens", "median_tokens", "pooling_mode_median_tokens"),
     ];
     for (file, old, new, phrase) in faults {
-        let (folder, original) = (tempfile::tempdir().unwrap(), fixture("encoders/bert"));
-        fs::create_dir(folder.path().join("1_Pooling")).unwrap();
-        for name in
-            ["config.json", "modules.json", "1_Pooling/config.json", "model.safetensors", "tokenizer.json"]
-        {
-            fs::copy(original.join(name), folder.path().join(name)).unwrap();
-        }
+        let (folder, original) = (copy_of_bert(""), fixture("encoders/bert"));
         fs::write(
             folder.path().join(file),
             fs::read_to_string(original.join(file)).unwrap().replace(old, new),

@@ -28,13 +28,13 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    arguments.report.check()?;
+    let report = arguments.report.claim(&[])?;
     let wanted = BenchOptions::new().quick(arguments.quick).trace(arguments.trace);
     let wanted = given(wanted, arguments.package, BenchOptions::package);
     let benchmark =
         anekit::bench(&settings.options(), &arguments.suites.into_iter().fold(wanted, BenchOptions::suite))?;
     // Minutes of results must outlive a report that cannot be written, and a reader who leaves early.
-    let saved = arguments.report.save(|| benchmark.to_html());
+    let saved = report.save(|| benchmark.to_html());
     let printed = if settings.json { print_line(benchmark.to_json()) } else { print_line(&benchmark) };
     if let Some(first) = benchmark.failures().next() {
         return Err(Failure::System(format!(

@@ -1,11 +1,11 @@
 //! `anekit chat`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 
 use anekit::{LanguageModel, Message, Prompt};
 use serde_json::json;
 
-use super::generate::GenerationFlags;
+use super::generate::{GenerationFlags, refuse_oversized};
 use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::Settings;
@@ -17,7 +17,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { flags }: Arguments, settings: &Settings) -> Outcome {
-    let mut model = flags.model.load(settings)?;
+    let mut model = flags.load(settings.options())?;
     if !model.has_chat_template() {
         return Err(Failure::Input(
             "this model has no chat template; use an instruction-tuned model, or generate --raw".into(),
@@ -63,18 +63,24 @@ fn read_line(is_interactive: bool) -> Outcome<Option<String>> {
     if is_interactive {
         write!(io::stderr(), "> ").map_err(Failure::of_output)?;
     }
-    io::stdin()
-        .lines()
-        .next()
-        .transpose()
-        .map_err(|error| Failure::Input(format!("cannot read the message: {error}")))
+    let unreadable =
+        |cause: &dyn std::fmt::Display| Failure::Input(format!("cannot read the message: {cause}"));
+    let mut line = Vec::new();
+    let mut limited = io::stdin().lock().take(Prompt::MAX_BYTES as u64 + 1);
+    if limited.read_until(b'\n', &mut line).map_err(|error| unreadable(&error))? == 0 {
+        return Ok(None);
+    }
+    refuse_oversized(line.len())?;
+    String::from_utf8(line).map(Some).map_err(|_| unreadable(&"it is not valid UTF-8"))
 }
 
 /// Drops the oldest exchanges until a quarter of the context is free for the answer.
 fn forget_oldest(model: &LanguageModel, messages: &mut Vec<Message>, kept: usize) -> Outcome {
     let before = messages.len();
     while messages.len() > kept + 1
-        && model.tokenize(&Prompt::chat(messages.clone()))?.len() > model.context() * 3 / 4
+        && model
+            .count_tokens(&Prompt::chat(messages.clone()))?
+            .is_none_or(|count| count > model.context() * 3 / 4)
     {
         messages.drain(kept..kept + 2);
     }

@@ -19,9 +19,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    arguments.report.check()?;
+    let report = arguments.report.claim(&[&arguments.model])?;
     let check = anekit::check(&arguments.model, &settings.chip, &settings.options().as_is(arguments.as_is))?;
-    arguments.report.save(|| check.to_html())?;
+    report.save(|| check.to_html())?;
     Failure::unless_yes(
         check.ok(),
         print_line(if settings.json { check.to_json() } else { check.to_string() }),

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use anekit::{EntrySummary, Samples, Tensor};
+use anekit_formats::output::Inputs;
 use serde_json::{Map, json};
 
 use crate::console::print_line;
+use crate::escapes;
 use crate::failure::Outcome;
 use crate::settings::Settings;
 
@@ -26,6 +28,8 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let Arguments { model, output, calibrate, .. } = &arguments;
+    // The samples are read here, and are inputs of the library's call all the same.
+    let _inputs = Inputs::watch([model]);
     let options = settings.options().as_is(arguments.as_is);
     let plan = match calibrate.is_empty() {
         true => anekit::compile(model, output, &options)?,
@@ -51,7 +55,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
             entry.name, entry.dispatches
         ))?;
         for op in &entry.host_ops {
-            print_line(format_args!("  on the host: {} ({}): {}", op.name, op.op, op.reason))?;
+            print_line(escapes::name(&format!("  on the host: {} ({}): {}", op.name, op.op, op.reason)))?;
         }
     }
     Ok(())

@@ -1,7 +1,5 @@
 //! `anekit completions`.
 
-use clap::CommandFactory;
-
 use crate::console::print;
 use crate::failure::Outcome;
 
@@ -12,6 +10,6 @@ pub struct Arguments {
 
 pub fn run(Arguments { shell }: Arguments) -> Outcome {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut crate::Cli::command(), "anekit", &mut script);
+    clap_complete::generate(shell, &mut crate::command(), "anekit", &mut script);
     print(String::from_utf8_lossy(&script))
 }

@@ -34,6 +34,7 @@ pub fn run(arguments: Arguments, settings: &Settings, command_line: &[OsString])
     if let Ok(name) = std::env::var(EXPERIMENT) {
         return print_line(json!(doctor::experiment(&name, &settings.options())?));
     }
+    let output = crate::output::claim(arguments.output.as_deref(), "--output", &[])?;
     let mut survey = doctor::survey(&settings.options())?;
     let classes = if arguments.classes { doctor::classes().unwrap_or_default() } else { Vec::new() };
     if survey.can_experiment && !arguments.classes && settings.device != anekit::Device::Cpu {
@@ -48,8 +49,8 @@ pub fn run(arguments: Arguments, settings: &Settings, command_line: &[OsString])
     }
 
     let report = report(&survey, &classes);
-    if let Some(path) = &arguments.output {
-        crate::console::write_file(path, report.as_bytes())?;
+    if let Some(file) = &output {
+        file.write(report.as_bytes())?;
     }
     if settings.json {
         let mut object = json!(survey);

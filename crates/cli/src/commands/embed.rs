@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anekit::{Embedder, Tensor};
 use serde_json::json;
 
-use crate::arrays;
 use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::Settings;
+use crate::{arrays, output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,6 +27,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    let inputs: Vec<_> = arguments.file.iter().chain([&arguments.model]).map(PathBuf::as_path).collect();
+    let output = output::claim(arguments.output.as_deref(), "--output", &inputs)?;
     let mut texts = arguments.texts;
     if let Some(file) = &arguments.file {
         texts.extend(anekit::read_text(file)?.lines().map(String::from));
@@ -43,15 +45,15 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let tokens: Vec<_> = embeddings.iter().map(|embedding| embedding.tokens as i32).collect();
     let vectors: Vec<_> = embeddings.into_iter().map(|embedding| embedding.vector).collect();
     let mut summary = json!({"tokens": tokens, "dimensions": embedder.dimensions(), "device": embedder.device().to_string()});
-    match &arguments.output {
-        Some(path) => {
+    match &output {
+        Some(file) => {
             let matrix = Tensor::from_f32(&[texts.len(), embedder.dimensions()], vectors.concat())?;
             arrays::write_npz(
-                path,
+                file,
                 [("embeddings", &matrix), ("tokens", &Tensor::from_i32(&[texts.len()], tokens)?)].into_iter(),
             )?;
             if !settings.json {
-                return print_line(format_args!("wrote {:?} to {}", matrix.shape(), path.display()));
+                return print_line(format_args!("wrote {:?} to {}", matrix.shape(), file.path().display()));
             }
         }
         None if settings.json => summary["embeddings"] = json!(vectors),

@@ -3,11 +3,12 @@
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
 
-use anekit::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt};
+use anekit::{Finish, GenerateOptions, Generation, LanguageModel, Message, Options, Prompt};
+use anekit_formats::files;
 use serde_json::json;
 
-use super::ModelFlag;
-use crate::console::{print, print_line, say};
+use super::{ModelFlag, SpecialTokensFlag};
+use crate::console::{print_line, print_verbatim, say};
 use crate::failure::{Failure, Outcome};
 use crate::profile::ProfileFlag;
 use crate::settings::{Settings, given};
@@ -28,7 +29,9 @@ pub struct Arguments {
 #[derive(clap::Args)]
 pub struct GenerationFlags {
     #[command(flatten)]
-    pub model: ModelFlag,
+    model: ModelFlag,
+    #[command(flatten)]
+    special_tokens: SpecialTokensFlag,
     /// A system message to put first
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -55,7 +58,22 @@ pub struct GenerationFlags {
     ignore_eos: bool,
 }
 
+/// Refuses a prompt that was too large to be read to its end.
+pub fn refuse_oversized(bytes: usize) -> Outcome {
+    if bytes <= Prompt::MAX_BYTES {
+        return Ok(());
+    }
+    let limit = Prompt::MAX_BYTES >> 20;
+    Err(Failure::Input(format!(
+        "the prompt is over {limit} MiB, which is more than any context holds; shorten it"
+    )))
+}
+
 impl GenerationFlags {
+    pub fn load(&self, options: Options) -> Outcome<LanguageModel> {
+        self.model.load_with(self.special_tokens.options(options))
+    }
+
     /// The conversation before the user's first message.
     pub fn opening(&self) -> Vec<Message> {
         self.system.iter().map(|text| Message::new("system", text)).collect()
@@ -77,7 +95,7 @@ impl GenerationFlags {
         options = self.stop.iter().fold(options, GenerateOptions::stop);
         let mut shown = Ok(());
         let generation = model.stream(prompt, &options, |text| {
-            shown = if settings.json { Ok(()) } else { print(text) };
+            shown = if settings.json { Ok(()) } else { print_verbatim(text) };
             if shown.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
         shown?;
@@ -107,12 +125,13 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
                 "give a prompt, as in: anekit generate \"Why is the sky blue?\"".into(),
             ));
         }
-        None => anekit::read_text("/dev/stdin")?,
+        None => files::read_start("/dev/stdin".as_ref(), Prompt::MAX_BYTES)?,
     };
+    refuse_oversized(text.len())?;
     if text.is_empty() && !arguments.raw {
         return Err(Failure::Input("the prompt is empty; give the model something to answer".into()));
     }
-    let mut model = arguments.flags.model.load_with(arguments.profile.options(settings.options()))?;
+    let mut model = arguments.flags.load(arguments.profile.options(settings.options()))?;
     let mut messages = arguments.flags.opening();
     let prompt = if arguments.raw {
         Prompt::raw(text)

@@ -7,6 +7,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::console::{print, print_line};
+use crate::escapes;
 use crate::failure::Outcome;
 use crate::settings::Settings;
 
@@ -39,8 +40,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         Content::E5(e5) => describe_e5(e5, &mut lines),
         _ => {}
     }
-    // Names come from the file, and must not be able to steer the terminal.
-    lines.iter().try_for_each(|line| print_line(line.replace(char::is_control, "\u{FFFD}")))
+    // Names come from the file, and must not be able to start a line of their own.
+    lines.iter().try_for_each(|line| print_line(escapes::name(line)))
 }
 
 fn describe_model(model: &ModelInfo, lines: &mut Vec<String>) {

@@ -44,3 +44,16 @@ impl ModelFlag {
         Ok(LanguageModel::load(&self.model, &options)?)
     }
 }
+
+#[derive(clap::Args)]
+pub struct SpecialTokensFlag {
+    /// Take special tokens in a user's or a tool's message, such as <|im_end|>, as control tokens and not as text
+    #[arg(long)]
+    parse_special_tokens: bool,
+}
+
+impl SpecialTokensFlag {
+    fn options(&self, options: Options) -> Options {
+        options.parse_special_tokens(self.parse_special_tokens)
+    }
+}

@@ -21,9 +21,10 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    let text = anekit::read_text(&arguments.file)?;
+    // A mistyped name should show before the model has loaded.
+    anekit_formats::files::metadata(&arguments.file)?;
     let mut model = arguments.model.load(settings)?;
-    let score = model.score(&text, arguments.max_tokens)?;
+    let score = model.score_file(&arguments.file, arguments.max_tokens)?;
     if !settings.json {
         return print_line(format_args!(
             "perplexity {:.4} over {} tokens on {}",

@@ -11,7 +11,7 @@ use crate::console::print_line;
 use crate::failure::Outcome;
 use crate::profile::ProfileFlag;
 use crate::settings::Settings;
-use crate::{arrays, inputs};
+use crate::{arrays, escapes, inputs, output};
 
 const VALUES_SHOWN: usize = 8;
 
@@ -36,6 +36,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
+    let output = output::claim(arguments.output.as_deref(), "--output", &[&arguments.model])?;
     let inputs = inputs::read(&arguments.input)?;
     let inputs = inputs.named();
     let options = arguments.profile.options(settings.options().as_is(arguments.as_is));
@@ -57,8 +58,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     timings.iter().for_each(|timings| timings.show(model.device()));
     times.sort_by(f64::total_cmp);
     let median_ms = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
-    if let Some(path) = &arguments.output {
-        arrays::write_npz(path, outputs.iter())?;
+    if let Some(file) = &output {
+        arrays::write_npz(file, outputs.iter())?;
     }
     if settings.json {
         let outputs: Map<_, _> = outputs
@@ -78,7 +79,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         let shown: Vec<_> = values.iter().take(VALUES_SHOWN).map(f32::to_string).collect();
         let more = if values.len() > VALUES_SHOWN { ", ..." } else { "" };
         print_line(format_args!(
-            "{name}: {} {:?} = {}{more}",
+            "{}: {} {:?} = {}{more}",
+            escapes::name(name),
             tensor.dtype(),
             tensor.shape(),
             shown.join(", ")

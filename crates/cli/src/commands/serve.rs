@@ -3,13 +3,15 @@
 use std::net::{TcpListener, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anekit::{Embedder, LanguageModel, Options};
 use serde_json::json;
 
+use super::SpecialTokensFlag;
 use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
-use crate::server::{self, Server, Worker};
+use crate::server::{self, Limits, Server, Worker};
 use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
@@ -39,10 +41,23 @@ pub struct Arguments {
     /// How many requests may wait for each model
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     max_queue: u16,
+    /// How many connections may be open. For one more, the one that has been idle longest is closed
+    #[arg(long, value_name = "N", default_value = "200")]
+    max_connections: NonZeroUsize,
+    /// How long a connection may go without a request before it is closed
+    #[arg(long, value_name = "SECONDS", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..))]
+    idle_timeout: u32,
+    #[command(flatten)]
+    special_tokens: SpecialTokensFlag,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    let Arguments { model, adapter, embed, host, port, api_key, max_body, max_queue } = arguments;
+    let Arguments { model, adapter, embed, host, port, api_key, max_body, max_queue, special_tokens, .. } =
+        arguments;
+    let limits = Limits {
+        most_connections: arguments.max_connections.get(),
+        idle_timeout: Duration::from_secs(arguments.idle_timeout.into()),
+    };
     // A port that is taken should show before the models have loaded.
     let addresses = (host.as_str(), port)
         .to_socket_addrs()
@@ -59,7 +74,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         model.or_else(|| (embed.is_none() || adapter.is_some()).then(|| LanguageModel::DEFAULT.into()));
     let embed_options = if model.is_some() { settings.options_without_context() } else { settings.options() };
     let language = model.map(|model| {
-        let loaded = LanguageModel::load(&model, &given(settings.options(), adapter, Options::adapter))?;
+        let options = given(special_tokens.options(settings.options()), adapter, Options::adapter);
+        let loaded = LanguageModel::load(&model, &options)?;
         Worker::start(&model, loaded.device(), loaded, max_queue.into())
     });
     let embedder = embed.map(|model| {
@@ -75,7 +91,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         api_key,
         max_body: max_body.get(),
     };
-    server::serve(server, listener, || {
+    server::serve(server, listener, limits, || {
         say(format_args!("listening on http://{address}"));
         if settings.json { print_line(json!({"url": format!("http://{address}")})) } else { Ok(()) }
     })

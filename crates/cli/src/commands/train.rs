@@ -2,19 +2,17 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anekit::{Device, Event, Progress, TrainingRun, TrainingSummary};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde_json::json;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::flag;
 
+use super::SpecialTokensFlag;
 use crate::console::{Reporter, print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::{Settings, given};
+use crate::signals::Stop;
 
 /// What a shell reports for a command that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
@@ -25,7 +23,7 @@ pub struct Arguments {
     /// A Hugging Face id or folder; or, for random weights, tiny, stories110m or a config.json
     #[arg(long, short)]
     model: PathBuf,
-    /// UTF-8 text, or JSON Lines with `text` or `messages`
+    /// Text, or JSON rows with `text` or `messages`, as lines or as one array
     #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
     data: Option<PathBuf>,
     /// The folder for the model, its checkpoint and its metrics
@@ -76,12 +74,14 @@ pub struct Arguments {
     /// Continue the run in DIR, with its settings
     #[arg(long)]
     resume: bool,
-    /// Replace the run in DIR
+    /// Replace the run in DIR, when this one first saves
     #[arg(long)]
     overwrite: bool,
-    /// Compile and report, without training or writing
+    /// Compile and report, without making weights, training or writing
     #[arg(long)]
     dry_run: bool,
+    #[command(flatten)]
+    special_tokens: SpecialTokensFlag,
 }
 
 impl Arguments {
@@ -112,7 +112,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         Stop::listen().map_err(|error| Failure::System(format!("cannot listen for Ctrl-C: {error}")))?;
     let mut display = Display::new();
     let (bar, reporter) = (display.bar.clone(), Reporter::default());
-    let options = settings.options().on_event(move |event| match event {
+    let options = arguments.special_tokens.options(settings.options()).on_event(move |event| match event {
         Event::Note(_) => bar.suspend(|| reporter.show(event)),
         _ => reporter.show(event),
     });
@@ -137,32 +137,6 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         std::process::exit(INTERRUPTED);
     }
     Ok(())
-}
-
-/// Turns Ctrl-C into a request to stop, once there is a step to lose. A second one ends the process.
-struct Stop {
-    is_idle: Arc<AtomicBool>,
-    is_asked: Arc<AtomicBool>,
-}
-
-impl Stop {
-    fn listen() -> std::io::Result<Self> {
-        let stop = Self { is_idle: Arc::new(true.into()), is_asked: Arc::default() };
-        for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_default(signal, stop.is_idle.clone())?;
-            flag::register_conditional_default(signal, stop.is_asked.clone())?;
-            flag::register(signal, stop.is_asked.clone())?;
-        }
-        // With a handler, a limit on file sizes is a failed write and not a sudden death.
-        flag::register(SIGXFSZ, Arc::default())?;
-        Ok(stop)
-    }
-
-    /// To be called after each step.
-    fn is_asked(&self) -> bool {
-        self.is_idle.store(false, Ordering::SeqCst);
-        self.is_asked.load(Ordering::SeqCst)
-    }
 }
 
 /// A bar on a terminal; elsewhere, a line now and then.

@@ -33,7 +33,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    arguments.report.check()?;
+    let report = arguments.report.claim(&[&arguments.model])?;
     let mut asked = given(VerifyOptions::new(), arguments.text, VerifyOptions::text);
     asked = given(
         given(asked, arguments.seed, VerifyOptions::seed),
@@ -47,7 +47,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         asked = inputs.named().into_iter().fold(asked, |asked, (name, tensor)| asked.input(name, tensor));
     }
     let found = anekit::verify(&arguments.model, &settings.options().as_is(arguments.as_is), &asked)?;
-    arguments.report.save(|| found.to_html())?;
+    report.save(|| found.to_html())?;
     Failure::unless_yes(
         found.ok(),
         print_line(if settings.json { found.to_json() } else { found.to_string() }),

@@ -3,6 +3,7 @@
 //! One thread serves HTTP. Each model has a thread of its own, and takes requests from a bounded queue in turn.
 
 mod completions;
+mod connections;
 mod embeddings;
 mod fields;
 mod reply;
@@ -17,7 +18,7 @@ use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
+pub use connections::Limits;
 use reply::{Refusal, Reply, ok};
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
@@ -39,26 +40,26 @@ pub struct Server {
 type Shared = State<Arc<Server>>;
 
 /// Serves until SIGTERM or SIGINT, and then finishes what was accepted. A second signal ends it at once.
-pub fn serve(server: Server, listener: std::net::TcpListener, announce: impl FnOnce() -> Outcome) -> Outcome {
+pub fn serve(
+    server: Server,
+    listener: std::net::TcpListener,
+    limits: Limits,
+    announce: impl FnOnce() -> Outcome,
+) -> Outcome {
     let failed = |error: std::io::Error| Failure::System(format!("the server failed: {error}"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
     let server = Arc::new(server);
     runtime.block_on(async {
         listener.set_nonblocking(true).map_err(failed)?;
-        // Tokens are small writes, which must not wait for each other.
-        let listener = tokio::net::TcpListener::from_std(listener)
-            .map_err(failed)?
-            .tap_io(|stream| _ = stream.set_nodelay(true));
+        let listener = tokio::net::TcpListener::from_std(listener).map_err(failed)?;
         let (mut terminate, mut interrupt) = (
             signal(SignalKind::terminate()).map_err(failed)?,
             signal(SignalKind::interrupt()).map_err(failed)?,
         );
         let mut signalled =
             async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-        let serving =
-            axum::serve(listener, router(server.clone())).with_graceful_shutdown(async { _ = stopped.await });
-        let serving = tokio::spawn(serving.into_future());
+        let (stop, stopped) = tokio::sync::watch::channel(());
+        let serving = tokio::spawn(connections::serve(listener, router(server.clone()), limits, stopped));
         announce()?;
 
         signalled().await;

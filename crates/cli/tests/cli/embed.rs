@@ -27,3 +27,18 @@ fn texts_come_from_arguments_or_from_the_lines_of_a_file() {
     fs::write(folder.path().join("texts.txt"), "").unwrap();
     embed("--file texts.txt").fails(2, &["texts.txt is empty"]);
 }
+
+#[test]
+fn lines_may_end_in_any_way_but_may_not_hold_nuls() {
+    let embed = |text| {
+        anekit("embed --device cpu --file /dev/stdin")
+            .model(crate::support::fixture("encoders/bert"))
+            .stdin(text)
+    };
+    let expected = embed("the cat\na dog\n").json();
+    assert_eq!(expected["tokens"].as_array().unwrap().len(), 2);
+    for text in ["the cat\ra dog\r", "the cat\r\na dog"] {
+        assert_eq!(embed(text).json(), expected);
+    }
+    embed("t\0h\0e\0").fails(2, &["line 1 holds a NUL", "UTF-16"]);
+}

@@ -12,8 +12,10 @@ mod flags;
 mod generate;
 mod inspect;
 mod models;
+mod outputs;
 mod perplexity;
 mod run;
+mod sizes;
 #[path = "../support/mod.rs"]
 mod support;
 mod train;

@@ -73,3 +73,47 @@ fn an_unsupported_architecture_is_named_beside_the_supported_ones() {
     });
     generate().model(copy.path()).fails(2, &["\"mamba\" is not supported", "llama", "gpt2"]);
 }
+
+#[test]
+fn an_unknown_family_gets_the_advice_of_its_command() {
+    let copy = llama_with_changed("config.json", |_| br#"{"model_type": "vit"}"#.into());
+    let advice = |words| anekit(words).arg(copy.path()).words("--device cpu").exits(2).stderr;
+    for (words, expected) in [
+        ("generate Hello --model", [true, false, false]),
+        ("embed Hello --model", [false, true, false]),
+        ("run", [false, true, true]),
+        ("check", [true, true, true]),
+    ] {
+        let advice = advice(words);
+        assert_eq!(["`llama`", "`bert`", "ONNX"].map(|word| advice.contains(word)), expected, "{advice}");
+    }
+}
+
+#[test]
+fn special_tokens_in_a_prompt_are_text_unless_asked_otherwise() {
+    let ends = |words| {
+        let command = anekit("generate a<|end|>b --max-tokens 1 --device cpu").words(words);
+        let result = command.model(Fixture::named("llama").folder).json();
+        result["prompt_tokens"].as_array().unwrap().iter().filter(|&token| token == 258).count()
+    };
+    // The template ends the user's turn with one.
+    assert_eq!(["", "--parse-special-tokens", "--raw"].map(ends), [1, 2, 1]);
+}
+
+#[test]
+fn a_stop_string_may_be_a_special_token() {
+    // Only the token that begins a turn is left to pick.
+    let others: Vec<_> = (0..259).collect();
+    let settings = serde_json::json!({"suppress_tokens": others, "eos_token_id": 258, "num_beams": 4});
+    let copy = llama_with_changed("generation_config.json", |_| settings.to_string().into());
+    let generate = || generate().model(copy.path()).words("--max-tokens 3 --json");
+    let printed = generate().exits(0);
+    assert_eq!(printed.json()["tokens"], serde_json::json!([259, 259, 259]));
+    assert!(
+        printed.stderr.starts_with("note: ") && printed.stderr.contains("num_beams"),
+        "{}",
+        printed.stderr
+    );
+    let stopped = generate().words("--stop <|start|>").exits(0).json();
+    assert_eq!((&stopped["tokens"], &stopped["finish"]), (&serde_json::json!([259]), &"stop".into()));
+}

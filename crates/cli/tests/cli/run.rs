@@ -24,7 +24,7 @@ fn npy_with_header(header: &str, values: &[f32]) -> Vec<u8> {
     bytes
 }
 
-fn npy(code: &str, shape: &str, values: &[f32]) -> Vec<u8> {
+pub fn npy(code: &str, shape: &str, values: &[f32]) -> Vec<u8> {
     npy_with_header(&format!("{{'descr': {code}, 'fortran_order': False, 'shape': ({shape}), }}\n"), values)
 }
 

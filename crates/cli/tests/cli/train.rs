@@ -1,19 +1,19 @@
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::Duration;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Anekit, Fixture, anekit};
+use crate::support::{Anekit, Fixture, anekit, copy_folder};
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const WEIGHTS: &str = "model.safetensors";
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/checkpoints").join(name)
+    crate::support::fixture("checkpoints").join(name)
 }
 
 /// A run of a very small model, in a scratch folder.
@@ -68,7 +68,11 @@ impl Run {
 
     /// Starts the run, and returns when it has reached a step or ended.
     fn reach(&self, flags: &str, step: usize) -> Child {
-        let mut child = self.train(flags).spawn();
+        self.reach_with(self.train(flags), step)
+    }
+
+    fn reach_with(&self, command: Anekit, step: usize) -> Child {
+        let mut child = command.spawn();
         while self.metrics().len() < step && child.try_wait().unwrap().is_none() {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -86,6 +90,11 @@ impl Run {
 
 fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
+}
+
+fn signal(child: &Child, name: &str) {
+    let kill = Command::new("sh").arg("-c").arg(format!("kill -{name} {}", child.id())).status();
+    assert!(kill.unwrap().success());
 }
 
 fn finished(flags: &str) -> Run {
@@ -165,6 +174,14 @@ fn a_dry_run_needs_no_data_and_writes_nothing() {
         3.0 * number(&result["dispatches_per_step"])
     );
     assert!(!run.out().exists());
+
+    let flags = "--steps 1 --seq 32 --batch 1 --placement engine";
+    let [planned, done] = ["--dry-run", ""].map(|dry_run| run.on("sim", flags).words(dry_run).json());
+    for field in
+        ["compiles", "dispatches_per_step", "host_bytes_per_step", "engine_mac_fraction", "parameters"]
+    {
+        assert_eq!(planned[field], done[field], "{field}");
+    }
 }
 
 #[test]
@@ -188,15 +205,32 @@ fn ctrl_c_saves_and_a_second_process_is_kept_out() {
     let run = Run::new();
     let mut child = run.reach("--steps 1000000 --save-every 1000000", 2);
     let second = std::panic::catch_unwind(|| run.train("--overwrite").fails(2, &["another process"]));
-    assert!(
-        Command::new("sh").arg("-c").arg(format!("kill -INT {}", child.id())).status().unwrap().success()
-    );
+    signal(&child, "INT");
     assert_eq!(child.wait().unwrap().code(), Some(130));
     second.unwrap();
     let before = run.losses();
     let printed = run.train(&format!("--resume --steps {}", before.len() + 1)).exits(0);
     assert!(printed.stderr.contains(&format!("resuming after step {}", before.len())), "{}", printed.stderr);
     assert_eq!(run.losses()[..before.len()], before);
+}
+
+#[test]
+fn a_lost_terminal_saves_unless_the_run_is_under_nohup() {
+    let flags = "--steps 1000000 --save-every 1000000";
+    let run = Run::new();
+    let mut child = run.reach_with(run.train(flags).hearing_hangups(), 2);
+    signal(&child, "HUP");
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert!(run.files().contains_key(CHECKPOINT));
+
+    let run = Run::new();
+    let mut child = run.reach_with(run.train(flags).after("trap '' HUP"), 2);
+    signal(&child, "HUP");
+    let later = run.metrics().len() + 5;
+    while run.metrics().len() < later {
+        assert!(child.try_wait().unwrap().is_none());
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
 }
 
 #[test]
@@ -221,6 +255,84 @@ fn a_version_1_checkpoint_resumes() {
     assert_eq!(run.losses().iter().map(|line| line.0).collect::<Vec<_>>(), [21, 22, 23, 24, 25]);
     for ((_, loss), expected) in run.losses().into_iter().zip(expected) {
         assert!((loss - expected).abs() < 1e-3, "{loss}, not {expected}");
+    }
+}
+
+/// The fixture's data has CR for LF, which its run read as it was.
+#[test]
+fn a_run_that_tokenized_otherwise_resumes_on_its_own_tokens() {
+    let text = fs::read_to_string(fixture("data.txt")).unwrap();
+    let run = Run::new().with_data("data.txt", &text);
+    copy_folder(&fixture("v1-older-tokens"), &run.out());
+    run.train("--resume").fails(2, &["other data"]);
+    let run = run.with_data("data.txt", text.replace('\n', "\r"));
+    for steps in [4, 5] {
+        run.train(&format!("--resume --steps {steps}")).exits(0);
+        assert_eq!(run.metrics().len(), steps);
+    }
+}
+
+#[test]
+fn a_strangers_folder_is_never_taken_for_a_run() {
+    let theirs = ["{\"step\": 1, \"loss\": 2.0, \"ms\": 3.0}\n", ""];
+    for (marker, content) in
+        [("metrics.jsonl", theirs[0]), ("metrics.jsonl", theirs[1]), (CHECKPOINT, theirs[0])]
+    {
+        let run = Run::new();
+        fs::create_dir(run.out()).unwrap();
+        for (name, content) in [(marker, content), ("config.json", "{}"), (WEIGHTS, "theirs")] {
+            fs::write(run.out().join(name), content).unwrap();
+        }
+        let before = run.files();
+        for flag in ["--resume", "--overwrite", ""] {
+            run.train(flag).fails(2, &["not a training run"]);
+        }
+        assert!(run.files() == before);
+    }
+}
+
+#[test]
+fn a_run_is_known_by_a_version_1_manifest_or_without_any() {
+    for manifest in [Some(fs::read(fixture("v1/anekit-run.json")).unwrap()), None] {
+        let run = finished("--steps 3");
+        fs::remove_file(run.out().join("anekit-run.json")).unwrap();
+        manifest.inspect(|manifest| fs::write(run.out().join("anekit-run.json"), manifest).unwrap());
+        run.train("--steps 2").fails(2, &["already holds a run"]);
+        run.train("--steps 2 --overwrite").exits(0);
+        run.assert_equals(&finished("--steps 2"));
+    }
+}
+
+#[test]
+fn an_overwritten_run_stays_until_its_successor_has_saved() {
+    let run = finished("--steps 3");
+    let before = run.files();
+    let printed = run.train("--overwrite --steps 50 --warmup 1 --lr 1000").exits(2);
+    assert!(
+        printed.stderr.contains("diverged") && printed.stderr.contains("as it was"),
+        "{}",
+        printed.stderr
+    );
+    run.train("--overwrite --steps 2").with_file_limit(16).exits(3);
+    assert!(run.files() == before);
+
+    // An adapter has no use for the model's files, and a config of the user's is not in its way.
+    let run = Run { model: Fixture::named("llama").folder, ..run };
+    run.train("--overwrite --steps 1 --seq 8 --lora 2").exits(0);
+    assert!(!run.files().contains_key(WEIGHTS) && run.metrics().len() == 1);
+    fs::write(run.out().join("config.json"), "mine").unwrap();
+    run.train("--overwrite --steps 1 --seq 8 --lora 2").exits(0);
+    run.train("--overwrite --steps 1 --seq 8").fails(2, &["config.json", "did not write"]);
+    assert_eq!(run.files()["config.json"], b"mine");
+}
+
+#[test]
+fn a_folder_may_have_the_name_of_its_preset() {
+    let run = Run::new();
+    for _ in 0..2 {
+        let command =
+            anekit("train --model tiny --out tiny --resume --steps 1 --seq 8 --batch 1 --device cpu");
+        command.arg("--data").arg(&run.data).within(&run.scratch).exits(0);
     }
 }
 
@@ -281,12 +393,16 @@ fn a_diverging_run_saves_nothing_of_it() {
 
 #[test]
 fn bad_data_is_refused_before_anything_is_written() {
-    let cases: [(&str, &[u8], &str); 8] = [
+    let cases: [(&str, &[u8], &str); 12] = [
         ("a.txt", b"", "is empty"),
         ("a.jsonl", b"\xEF\xBB\xBF\r\n", "is empty"),
         ("a.txt", b"short", "shorter than a sequence"),
         ("a.txt", b"one\ncaf\xe9\n", "line 2 is not valid UTF-8"),
         ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"text\": \n", "line 3: not valid JSON"),
+        ("a.txt", b"one\nt\0w\0o\0", "line 2 holds a NUL"),
+        ("a.json", b"[{\"text\": \"a\"}, 7]", "row 2: write an object"),
+        ("a.json", b"[{\"text\": \"a\"},\n{", "line 2 column 1"),
+        ("a.json", b"[]", "is empty"),
         ("a.jsonl", b"{\"prompt\": \"a\"}", "line 1: write an object"),
         ("a.jsonl", b"{\"messages\": [{\"role\": \"user\"}]}", "`content`"),
         (

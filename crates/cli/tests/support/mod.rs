@@ -1,5 +1,6 @@
 //! Runs the `anekit` binary as a user would.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{Seek, Write};
@@ -7,6 +8,36 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
+
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(path)
+}
+
+/// The content of every file under a folder, and `None` for each folder and link, by relative path.
+pub fn snapshot(folder: &Path) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
+    let mut all = BTreeMap::new();
+    for entry in fs::read_dir(folder).unwrap().flatten() {
+        let name = PathBuf::from(entry.file_name());
+        let kind = entry.file_type().unwrap();
+        if kind.is_dir() {
+            all.extend(
+                snapshot(&entry.path()).into_iter().map(|(inner, content)| (name.join(inner), content)),
+            );
+        }
+        all.insert(name, kind.is_file().then(|| fs::read(entry.path()).unwrap()));
+    }
+    all
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for (name, content) in snapshot(from) {
+        match content {
+            Some(content) => fs::write(to.join(name), content).unwrap(),
+            None => fs::create_dir(to.join(name)).unwrap(),
+        }
+    }
+}
 
 /// A tiny checkpoint, with the answers that transformers gave for it.
 pub struct Fixture {
@@ -16,7 +47,7 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn named(name: &str) -> Self {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models").join(name);
+        let folder = fixture("models").join(name);
         let expected = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
         Self { folder, expected }
     }
@@ -78,6 +109,11 @@ impl Anekit {
         self
     }
 
+    pub fn stdin_from(mut self, path: &Path) -> Self {
+        self.0.stdin(fs::File::open(path).unwrap());
+        self
+    }
+
     pub fn stdout(mut self, sink: impl Into<Stdio>) -> Self {
         self.0.stdout(sink);
         self
@@ -90,8 +126,29 @@ impl Anekit {
 
     /// Has the system refuse to grow a file past this many blocks of 512 or 1024 bytes, as the shell counts.
     pub fn with_file_limit(self, blocks: usize) -> Self {
+        self.after(&format!("ulimit -f {blocks}"))
+    }
+
+    pub fn with_memory_limit(self, kilobytes: usize) -> Self {
+        self.after(&format!("ulimit -v {kilobytes}"))
+    }
+
+    /// Undoes any `nohup` that the tests themselves run under.
+    pub fn hearing_hangups(mut self) -> Self {
+        let reset = || {
+            // SAFETY: `signal` may be called between fork and exec.
+            unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
+            Ok(())
+        };
+        // SAFETY: that call is all that `reset` does.
+        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut self.0, reset) };
+        self
+    }
+
+    /// Runs in a shell that has run `setup`. Set the folder and the standard streams after this.
+    pub fn after(self, setup: &str) -> Self {
         let mut shell = Command::new("sh");
-        shell.arg("-c").arg(format!("ulimit -f {blocks} && exec \"$0\" \"$@\""));
+        shell.arg("-c").arg(format!("{setup} && exec \"$0\" \"$@\""));
         shell.arg(self.0.get_program()).args(self.0.get_args());
         shell.envs(self.0.get_envs().filter_map(|(name, value)| Some((name, value?))));
         Self(shell)

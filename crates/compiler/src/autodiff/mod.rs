@@ -55,7 +55,7 @@ pub fn differentiate(function: &Function, parameters: &[&str]) -> Result<Functio
         };
         tape.builder.output(&unused(&format!("gradient_{index}")), gradient)?;
     }
-    passes::fix_shapes(&tape.builder.finish(), &[])
+    passes::fix_shapes_of_any_size(&tape.builder.finish(), &[])
 }
 
 /// The float values that depend on a parameter.

@@ -23,13 +23,23 @@ pub use states::{LiftedState, lift_states};
 /// Gives the named inputs new shapes, infers every other type from them, and simplifies. After this every
 /// op is one that we know and is not a composite, and every value has a fixed shape.
 pub fn fix_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<Function> {
+    let fixed = fix_shapes_of_any_size(function, shapes)?;
+    check_memory(&fixed)?;
+    Ok(fixed)
+}
+
+/// As [`fix_shapes`], for a function that will only be planned, and so need not fit in this machine's memory.
+pub fn fix_shapes_of_any_size(function: &Function, shapes: &[(&str, &[usize])]) -> Result<Function> {
     let mut function = prune(function);
     fix_inputs(&mut function, shapes)?;
     let folded = prune(&fold::fold(&function)?);
     check_outputs(&folded)?;
-    let simple = prune(&peephole::simplify(folded));
-    shape::check_memory(peak_bytes(&simple))?;
-    Ok(simple)
+    Ok(prune(&peephole::simplify(folded)))
+}
+
+/// Refuses a function whose values this machine could not hold.
+pub fn check_memory(function: &Function) -> Result<()> {
+    shape::check_memory(peak_bytes(function))
 }
 
 /// The most memory that a function's inputs and computed values take at one time, as fp32 or wider.
@@ -61,7 +71,7 @@ pub fn infer_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<
         op.results.iter().zip(types).for_each(|(&result, ty)| fixed[result].ty = ty.into());
     }
     check_outputs(&fixed)?;
-    shape::check_memory(peak_bytes(&fixed))?;
+    check_memory(&fixed)?;
     Ok(fixed)
 }
 

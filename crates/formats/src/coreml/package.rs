@@ -1,16 +1,14 @@
 //! Writes a simple program as an `.mlpackage`: one function without blocks, on fp16, int32, bool and text.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use anekit_mil::blob::{self, WEIGHT_FILE};
-use anekit_mil::{
-    DType, Error, Function, Literal, Op, Program, Result, TensorType, ValueId, bail, ensure, invalid,
-};
+use anekit_mil::{DType, Function, Literal, Op, Program, Result, TensorType, ValueId, bail, ensure, invalid};
 use prost::Message;
 
 use super::schema;
+use crate::output::{Folder, Inputs, Kind};
 
 /// The specification and opset of iOS 18 and macOS 15.
 const SPECIFICATION: i32 = 9;
@@ -38,6 +36,9 @@ const MANIFEST: &str = r#"{
 }
 "#;
 
+/// Nothing in a package says that anekit wrote it, so none is ever replaced.
+const PACKAGE: Kind = Kind { name: "a Core ML package", flag: "--package", own_files: |_| None };
+
 /// Writes a package at a path that must be new. It appears whole or not at all.
 pub fn write_package(program: &Program, path: &Path) -> Result<()> {
     ensure!(path.symlink_metadata().is_err(), "{} exists already; name a new path", path.display());
@@ -51,16 +52,12 @@ pub fn write_package(program: &Program, path: &Path) -> Result<()> {
         blob::store(&mut program, WEIGHT_FILE, |tensor| tensor.dtype().is_float() && tensor.count() > 16);
     let [function] = &program.functions[..] else { bail!("a package is written for one function only") };
     let model = model(function)?.encode_to_vec();
-    let write = || {
-        let staging = tempfile::tempdir_in(std::path::absolute(path)?.with_file_name(""))?;
-        let package = staging.path().join("new");
-        fs::create_dir_all(package.join(DATA).join("weights"))?;
-        fs::write(package.join("Manifest.json"), MANIFEST)?;
-        fs::write(package.join(DATA).join("model.mlmodel"), model)?;
-        fs::write(package.join(DATA).join(WEIGHT_FILE), &*weights)?;
-        fs::rename(package, path)
-    };
-    write().map_err(|error| Error::file("write", path, error))
+    let mut folder = Folder::claim(path, &PACKAGE, &Inputs::watch(None::<&Path>))?;
+    let mut draft = folder.draft()?;
+    draft.write("Manifest.json", MANIFEST.as_bytes())?;
+    draft.write(&format!("{DATA}/model.mlmodel"), &model)?;
+    draft.write(&format!("{DATA}/{WEIGHT_FILE}"), &weights)?;
+    folder.add(draft)
 }
 
 fn model(function: &Function) -> Result<schema::Model> {

@@ -165,11 +165,16 @@ fn locate(folder: &Path, location: &str) -> Result<PathBuf> {
     }
     let path = folder.join(location);
     ensure!(path.exists(), "the data file {} is missing; keep it with the model", path.display());
-    // The Hugging Face cache links each file of a snapshot to its store of blobs.
     let resolve =
         |path: &Path| path.canonicalize().map_err(|error| anekit_mil::Error::file("read", path, error));
     let (target, home) = (resolve(&path)?, resolve(folder)?);
+    if target.starts_with(&home) || is_in_hub_cache(&target, &home) { Ok(path) } else { Err(outside()) }
+}
+
+/// The hub's cache links each file of a snapshot to a blob, which is its repository's own or shared by all of them.
+fn is_in_hub_cache(target: &Path, home: &Path) -> bool {
     let snapshots = home.ancestors().find(|ancestor| ancestor.ends_with("snapshots"));
-    let is_cached = snapshots.is_some_and(|snapshots| target.starts_with(snapshots.with_file_name("blobs")));
-    if target.starts_with(&home) || is_cached { Ok(path) } else { Err(outside()) }
+    let Some(repository) = snapshots.and_then(Path::parent) else { return false };
+    let stores = [repository.join("blobs"), repository.with_file_name("blobs")];
+    stores.iter().any(|store| target.starts_with(store))
 }

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use anekit_formats::output::note_input;
 use anekit_mil::{Context, Result, Tensor, bail, ensure};
 use serde_json::Value;
 
-use super::parameters::read;
+use super::parameters::{Parameters, read};
 use super::slot::Slot;
+use super::tables::{Replacements, Tables};
 use crate::checkpoint::Checkpoint;
 use crate::files;
 use crate::json::{Keys, MAX_SIZE, name_list};
@@ -50,6 +52,9 @@ pub fn layer_of(tensor: &str) -> Option<&str> {
 pub struct Adapter {
     slots: Vec<Slot>,
     values: Vec<Tensor>,
+    tables: Tables,
+    /// These are constants of the graph, so every later adapter must have the same.
+    replacements: Replacements,
 }
 
 impl Adapter {
@@ -60,7 +65,7 @@ impl Adapter {
 
     /// Takes the values of another adapter of the same shape. After an error, it keeps its own.
     pub fn replace(&mut self, folder: &Path) -> Result<()> {
-        let saved = Saved::open(folder)?;
+        let mut saved = Saved::open(folder)?;
         let ours: BTreeSet<_> = self.slots.iter().filter_map(|slot| layer_of(&slot.tensor)).collect();
         let rank = self.values.first().map_or(0, |narrow| narrow.shape()[0]);
         ensure!(
@@ -72,7 +77,14 @@ impl Adapter {
             saved.layers().len(),
             ours.len()
         );
-        *self = saved.fill(self.slots.clone()).at(|| folder.display())?;
+        saved.replacements = self.tables.replacements(&mut saved.tensors).at(|| folder.display())?;
+        ensure!(
+            saved.replacements == self.replacements,
+            "{} has another embedding or output head than the model was loaded with; load the model again with \
+             this adapter",
+            folder.display()
+        );
+        *self = saved.fill(self.slots.clone(), self.tables.clone()).at(|| folder.display())?;
         Ok(())
     }
 }
@@ -88,10 +100,12 @@ pub struct Saved {
     rank: usize,
     scale: f32,
     tensors: Checkpoint,
+    replacements: Replacements,
 }
 
 impl Saved {
     pub fn open(folder: &Path) -> Result<Self> {
+        note_input(folder);
         let (config, weights) = (folder.join(ADAPTER_CONFIG_FILE), folder.join(ADAPTER_FILE));
         ensure!(
             files::is_listed(&config),
@@ -105,18 +119,22 @@ impl Saved {
             "{} has no {ADAPTER_FILE}; save the adapter with PEFT's `safe_serialization=True`",
             folder.display()
         );
-        Ok(Self { rank, scale, tensors: Checkpoint::open_file(&weights)? })
+        Ok(Self { rank, scale, tensors: Checkpoint::open_file(&weights)?, replacements: Vec::new() })
     }
 
     fn layers(&self) -> BTreeSet<String> {
         self.tensors.unused().filter_map(layer_of).map(String::from).collect()
     }
 
-    pub fn low_rank(&self) -> LowRank {
-        LowRank::Saved { rank: self.rank, layers: self.layers() }
+    /// Has a graph that is built from `parameters` take this adapter.
+    pub fn apply(&mut self, parameters: &mut Parameters, tables: &Tables) -> Result<()> {
+        parameters.low_rank = Some(LowRank::Saved { rank: self.rank, layers: self.layers() });
+        self.replacements = tables.replacements(&mut self.tensors)?;
+        tables.install(&self.replacements, parameters);
+        Ok(())
     }
 
-    pub fn fill(mut self, slots: Vec<Slot>) -> Result<Adapter> {
+    pub fn fill(mut self, slots: Vec<Slot>, tables: Tables) -> Result<Adapter> {
         let values = slots.iter().map(|slot| self.value(slot)).collect::<Result<Vec<_>>>()?;
         let unused: Vec<_> = self.tensors.unused().collect();
         ensure!(
@@ -126,7 +144,7 @@ impl Saved {
             name_list(unused)
         );
         ensure!(!values.is_empty(), "the adapter has no tensors; save it again");
-        Ok(Adapter { slots, values })
+        Ok(Adapter { slots, values, tables, replacements: self.replacements })
     }
 
     fn value(&mut self, slot: &Slot) -> Result<Tensor> {

@@ -88,9 +88,13 @@ const FAMILIES: &[Family] = &[
     Family { model_type: "gpt2", architecture: "GPT2LMHeadModel", configure: gpt2 },
 ];
 
+pub fn model_types() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().map(|family| family.model_type)
+}
+
 /// Takes the keys that the model's family defines.
 pub fn configure(keys: &mut Keys) -> Result<Config> {
-    let supported = || name_list(FAMILIES.iter().map(|family| family.model_type));
+    let supported = || name_list(model_types());
     let Some(model_type) = keys.take::<String>("model_type")? else {
         bail!("`model_type` is missing; it must be one of {}", supported());
     };

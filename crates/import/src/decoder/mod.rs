@@ -12,6 +12,7 @@ mod parameters;
 mod random;
 mod rope;
 mod slot;
+mod tables;
 mod trainable;
 mod transpose;
 
@@ -24,9 +25,11 @@ use crate::files;
 pub use adapter::Adapter;
 use adapter::Saved;
 pub(crate) use config::{CONFIG_FILE, Config};
+pub(crate) use families::model_types;
 use forward::{Rows, forward};
 pub use numbering::number_layers;
 use parameters::Parameters;
+use tables::Tables;
 pub use trainable::{Lora, Trainable};
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -67,10 +70,15 @@ impl Decoder {
         let context = context.unwrap_or(DEFAULT_CONTEXT).min(max_context);
 
         let checkpoint = Checkpoint::open(folder)?;
-        let saved = adapter.map(Saved::open).transpose()?;
-        let build = || {
-            let mut parameters = Parameters::new(checkpoint, &config, &mut notes)?;
-            parameters.low_rank = saved.as_ref().map(Saved::low_rank);
+        let mut parameters = Parameters::new(checkpoint, &config, &mut notes).at(|| folder.display())?;
+        let mut saved = None;
+        if let Some(path) = adapter {
+            let mut opened = Saved::open(path)?;
+            let tables = Tables::of(&mut parameters, &config).at(|| folder.display())?;
+            opened.apply(&mut parameters, &tables).at(|| path.display())?;
+            saved = Some((path, opened, tables));
+        }
+        let mut build = || {
             let (score, slots) = forward("score", &config, &mut parameters, context, Rows::All)?;
             let (next, _) = forward("next", &config, &mut parameters, context, Rows::Last)?;
             parameters.refuse_unused()?;
@@ -78,7 +86,7 @@ impl Decoder {
         };
         let (program, slots) = build().at(|| folder.display())?;
         let adapter =
-            saved.zip(adapter).map(|(saved, path)| saved.fill(slots).at(|| path.display())).transpose()?;
+            saved.map(|(path, saved, tables)| saved.fill(slots, tables).at(|| path.display())).transpose()?;
         Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
     }
 }

@@ -120,10 +120,21 @@ impl Parameters {
         Ok(self.made[&key].clone())
     }
 
+    /// Has [`get`](Self::get) give `tensor` for the whole of `name`, and for any tensor that is tied to it.
+    pub fn substitute(&mut self, name: &str, form: Form, tensor: Tensor) {
+        self.made.insert((self.stored_name(name), form, Part::WHOLE), tensor);
+    }
+
     /// An input's value in the checkpoint. No copy is kept.
     pub fn read(&mut self, slot: &Slot) -> Result<Tensor> {
         let name = self.stored_name(&slot.tensor);
         read(&mut self.checkpoint, &name, slot.form, slot.part)
+    }
+
+    /// Checks that the checkpoint has an input's value, without reading it.
+    pub fn require(&mut self, slot: &Slot) -> Result<()> {
+        let name = self.stored_name(&slot.tensor);
+        self.checkpoint.get(&name, &slot.form.stored_shape(slot.part)).map(drop)
     }
 
     /// A table that follows from the config rather than from the checkpoint.

@@ -26,10 +26,15 @@ impl Rope {
         let (key, map) = if older.is_empty() { ("rope_parameters", newer) } else { ("rope_scaling", older) };
         let mut scaling = Keys(map);
         scaling.0.extend(original_length.map(|length| (ORIGINAL_LENGTH.into(), length.into())));
-        Self::scaled(scaling, theta, head_size, max_positions as f64).at(|| format!("`{key}`"))
+        let rope =
+            Self::scaled(&mut scaling, theta, head_size, max_positions as f64).at(|| format!("`{key}`"))?;
+        // transformers warns of keys that the type does not have, so they join the config's unknown ones.
+        let unknown = scaling.0.into_iter().filter(|(_, value)| !value.is_null());
+        keys.0.extend(unknown.map(|(name, value)| (format!("{key}.{name}"), value)));
+        Ok(rope)
     }
 
-    fn scaled(mut keys: Keys, theta: f64, head_size: usize, max_positions: f64) -> Result<Self> {
+    fn scaled(keys: &mut Keys, theta: f64, head_size: usize, max_positions: f64) -> Result<Self> {
         let theta = keys.positive("rope_theta")?.unwrap_or(theta);
         ensure!(theta > 1.0, "`rope_theta` must be above 1, not {theta}");
         let original_length = keys.positive(ORIGINAL_LENGTH)?.unwrap_or(max_positions);
@@ -39,10 +44,10 @@ impl Rope {
         match kind.as_deref().unwrap_or("default") {
             "default" => {}
             // It departs from the default only past `max_position_embeddings`, where the context ends.
-            "dynamic" => drop(required(&mut keys, "factor")?),
-            "linear" => rope.slow_down(required(&mut keys, "factor")?, |_, _| 1.0),
-            "llama3" => rope.llama3(&mut keys, original_length)?,
-            "yarn" => rope.yarn(&mut keys, theta, original_length, max_positions)?,
+            "dynamic" => drop(required(keys, "factor")?),
+            "linear" => rope.slow_down(required(keys, "factor")?, |_, _| 1.0),
+            "llama3" => rope.llama3(keys, original_length)?,
+            "yarn" => rope.yarn(keys, theta, original_length, max_positions)?,
             other => {
                 bail!("the type {other:?} is not supported; use default, linear, dynamic, llama3 or yarn")
             }
@@ -51,8 +56,10 @@ impl Rope {
             !keys.departs_from("partial_rotary_factor", 1),
             "`partial_rotary_factor` is not supported; use a model where it is 1"
         );
-        let unknown: Vec<_> = keys.0.keys().filter(|key| !keys.is_null(key)).collect();
-        ensure!(unknown.is_empty(), "{} cannot be used with this type of scaling", name_list(unknown));
+        // Settings for each channel or each type of layer belong to another kind of rope altogether.
+        let foreign = keys.0.iter().filter(|(_, value)| value.is_array() || value.is_object());
+        let foreign: Vec<_> = foreign.map(|(key, _)| key).collect();
+        ensure!(foreign.is_empty(), "{} cannot be used with this type of scaling", name_list(foreign));
         Ok(rope)
     }
 

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anekit_mil::{Context, DType, Function, Result, Tensor, bail, ensure};
 use serde_json::{Value, json};
 
-use super::adapter::{LowRank, NARROW};
+use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE, LowRank, NARROW};
 use super::attention::Batch;
 use super::config::{CONFIG_FILE, Config};
 use super::parameters::{Form, Parameters};
 use super::slot::Slot;
 use super::{config_path, export, forward, random};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, SINGLE_FILE};
 use crate::json::Keys;
 
 /// The most attention scores in one layer, so that an absurd batch is refused before its mask is made.
@@ -133,10 +133,29 @@ impl Trainable {
         Ok(Self { vocabulary, max_context, notes, config, shape, parameters, slots, start, seed })
     }
 
-    /// The mean cross entropy `loss`, from `tokens`, `targets` and then the listed parameters.
+    /// How many numbers are trained.
+    pub fn parameter_count(&self) -> usize {
+        self.slots.iter().map(|slot| slot.ty().count()).fold(0, usize::saturating_add)
+    }
+
+    /// The inputs of the [`loss`](Self::loss) that are parameters.
+    pub fn parameter_inputs(&self) -> Vec<String> {
+        self.slots.iter().map(Slot::input_name).collect()
+    }
+
+    /// The [`loss`](Self::loss), and the first values of its parameters.
+    pub fn objective(&mut self, batch: usize, sequence: usize) -> Result<(Function, Vec<Initial>)> {
+        let function = self.loss(batch, sequence)?;
+        let slots = self.slots.clone();
+        let entry = |slot: &Slot| Ok((slot.name(), slot.input_name(), self.initial(slot)?));
+        let list = slots.iter().map(entry).collect();
+        Ok((function, self.naming_folder(list)?))
+    }
+
+    /// The mean cross entropy `loss`, from `tokens`, `targets` and then the parameters. No weights are made.
     ///
     /// Both are `[1, batch * sequence]`. A negative target is left out of the mean.
-    pub fn objective(&mut self, batch: usize, sequence: usize) -> Result<(Function, Vec<Initial>)> {
+    pub fn loss(&mut self, batch: usize, sequence: usize) -> Result<Function> {
         ensure!(batch > 0, "--batch must be at least 1");
         ensure!(
             (1..=self.max_context).contains(&sequence),
@@ -148,16 +167,23 @@ impl Trainable {
             scores.is_some_and(|scores| scores <= MAX_SCORES),
             "attention over {batch} sequences of {sequence} tokens is too large; lower --batch or --seq"
         );
-        let (function, slots) =
-            forward::objective(&self.shape, &mut self.parameters, Batch { batch, sequence })?;
-        let mut list = || {
-            let entry = |slot: &Slot| Ok((slot.name(), slot.input_name(), self.initial(slot)?));
-            let list = slots.iter().map(entry).collect::<Result<_>>()?;
-            self.parameters.refuse_unused().map(|()| list)
-        };
-        match (list(), &self.start) {
-            (list, Start::Pretrained { folder, .. }) => Ok((function, list.at(|| folder.display())?)),
-            (list, Start::Random { .. }) => Ok((function, list?)),
+        let (function, _) = forward::objective(&self.shape, &mut self.parameters, Batch { batch, sequence })?;
+        let checked = self.check_checkpoint();
+        self.naming_folder(checked).map(|()| function)
+    }
+
+    /// Refuses a checkpoint that lacks a trained tensor, or that has one too many.
+    fn check_checkpoint(&mut self) -> Result<()> {
+        if let Start::Pretrained { lora: None, .. } = self.start {
+            self.slots.iter().try_for_each(|slot| self.parameters.require(slot))?;
+        }
+        self.parameters.refuse_unused()
+    }
+
+    fn naming_folder<T>(&self, result: Result<T>) -> Result<T> {
+        match &self.start {
+            Start::Pretrained { folder, .. } => result.at(|| folder.display()),
+            Start::Random { .. } => result,
         }
     }
 
@@ -173,6 +199,14 @@ impl Trainable {
             (&Start::Random { deviation }, Form::Matrix { .. }) => random::normal(slot, self.seed, deviation),
             (Start::Random { .. }, _) if slot.tensor.ends_with(".weight") => Ok(constant(1.0)),
             _ => Ok(constant(0.0)),
+        }
+    }
+
+    /// The names of the files that [`export`](Self::export) gives.
+    pub fn export_names(&self) -> [&'static str; 2] {
+        match self.start {
+            Start::Pretrained { lora: Some(_), .. } => [ADAPTER_CONFIG_FILE, ADAPTER_FILE],
+            _ => [CONFIG_FILE, SINGLE_FILE],
         }
     }
 

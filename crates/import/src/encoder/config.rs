@@ -3,7 +3,7 @@
 use anekit_mil::{Result, bail, ensure};
 use serde_json::Value;
 
-use crate::json::{Keys, MAX_SIZE};
+use crate::json::{Keys, MAX_SIZE, name_list};
 
 const MAX_BLOCKS: usize = 1024;
 const MAX_POSITIONS: usize = 1 << 15;
@@ -83,10 +83,10 @@ impl Family {
         let model_type = config.0.get("model_type")?;
         MODEL_TYPES.iter().find(|(name, _)| model_type == name).map(|(_, family)| *family)
     }
+}
 
-    pub fn model_types() -> String {
-        MODEL_TYPES.map(|(name, _)| name).join(", ")
-    }
+pub fn model_types() -> impl Iterator<Item = &'static str> {
+    MODEL_TYPES.into_iter().map(|(name, _)| name)
 }
 
 /// An activation, as MIL's op and its mode.
@@ -111,7 +111,7 @@ pub struct Config {
 impl Config {
     pub fn from_keys(mut keys: Keys) -> Result<Self> {
         let Some(family) = Family::of(&keys) else {
-            bail!("`model_type` must be one of {}", Family::model_types())
+            bail!("`model_type` must be one of {}", name_list(model_types()))
         };
         refuse_other_features(&mut keys)?;
         let (names, vocabulary, padding_token) = match family {

@@ -214,6 +214,9 @@ impl Forward<'_> {
                     let projected = self.linear(layer, x)?;
                     self.op(activation, args![x = projected])?
                 }
+                &Step::Truncate(kept) => {
+                    self.op("slice_by_size", args![x = x, begin = [0, 0], size = [self.batch, kept]])?
+                }
                 Step::Normalize => {
                     let width = self.builder.ty(x).width();
                     let gain = Tensor::new([width], vec![(width as f32).sqrt().recip(); width]);

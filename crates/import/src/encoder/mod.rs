@@ -3,14 +3,16 @@
 mod config;
 mod forward;
 mod modules;
+mod settings;
 mod weights;
 
 use std::path::Path;
 
 use anekit_mil::{Context, Function, Result, ensure};
 
-pub(crate) use config::{Config, Family};
-pub use modules::TextSettings;
+pub(crate) use config::{Config, Family, model_types};
+pub use modules::transformer_folder;
+pub use settings::TextSettings;
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::CONFIG_FILE;
@@ -44,17 +46,14 @@ pub(crate) fn optional_files(folder: &Path) -> Vec<String> {
     if recognises(folder) { modules::files(folder) } else { Vec::new() }
 }
 
-/// The values of `model_type` that are supported, for a message.
-pub fn model_types() -> String {
-    Family::model_types()
-}
-
 impl Encoder {
     pub fn load(folder: &Path) -> Result<Self> {
-        let (path, mut notes) = (folder.join(CONFIG_FILE), Vec::new());
+        let transformer = transformer_folder(folder);
+        let path = transformer.join(CONFIG_FILE);
+        let mut notes = Vec::new();
         let config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
-        let modules = Modules::read(folder, &config, &mut notes).at(|| folder.display())?;
-        let weights = Weights::read(Checkpoint::open(folder)?, &config).at(|| folder.display())?;
+        let modules = Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
+        let weights = Weights::read(Checkpoint::open(&transformer)?, &config).at(|| transformer.display())?;
         Ok(Self { config, weights, modules, notes })
     }
 

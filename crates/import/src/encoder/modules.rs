@@ -1,12 +1,13 @@
-//! What sentence-transformers does around an encoder: the settings for its text, pooling, and what follows.
+//! What sentence-transformers does around an encoder: its list of modules, pooling, and what follows.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anekit_mil::{Context, Result, bail, ensure, invalid};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::config::Config;
+use super::settings::{self, MODEL_FILE, TRANSFORMER_FILES, TextSettings};
 use super::weights::{Layer, Reader};
 use crate::checkpoint::{Checkpoint, SINGLE_FILE};
 use crate::decoder::CONFIG_FILE;
@@ -14,8 +15,6 @@ use crate::files;
 use crate::json::Keys;
 
 const MODULES_FILE: &str = "modules.json";
-const LENGTH_FILE: &str = "sentence_bert_config.json";
-const PROMPTS_FILE: &str = "config_sentence_transformers.json";
 
 #[derive(Clone, Copy)]
 pub enum Pooling {
@@ -44,19 +43,8 @@ pub enum Step {
     /// A linear layer, and MIL's op for its activation.
     Dense(Layer, &'static str),
     Normalize,
-}
-
-/// How text becomes an encoder's inputs. Compiled folders store this.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TextSettings {
-    /// Special tokens included.
-    pub max_tokens: usize,
-    pub lowercase: bool,
-    /// Goes before every text.
-    pub prompt: String,
-    pub padding_token: u32,
-    /// Whether embeddings have a length of 1.
-    pub is_normalized: bool,
+    /// Keeps this many of the first numbers.
+    Truncate(usize),
 }
 
 pub struct Modules {
@@ -98,9 +86,21 @@ fn listed(folder: &Path) -> Result<Option<Vec<Listed>>> {
     files::is_listed(&path).then(|| read().at(|| path.display())).transpose()
 }
 
+/// Where the encoder and its tokenizer are. Early releases of sentence-transformers saved them in a subfolder.
+pub fn transformer_folder(folder: &Path) -> PathBuf {
+    let modules = listed(folder).ok().flatten().unwrap_or_default();
+    match modules.first() {
+        Some(first) if first.kind() == "Transformer" && !first.path.is_empty() => folder.join(&first.path),
+        _ => folder.into(),
+    }
+}
+
 /// The files that modules may be kept in. Those that `modules.json` names are known once it is in `folder`.
 pub fn files(folder: &Path) -> Vec<String> {
-    let mut files: Vec<_> = [MODULES_FILE, LENGTH_FILE, PROMPTS_FILE].map(String::from).into();
+    let mut files: Vec<_> = [MODULES_FILE, TRANSFORMER_FILES[0], MODEL_FILE].map(String::from).into();
+    if folder.join(MODULES_FILE).exists() && !folder.join(TRANSFORMER_FILES[0]).exists() {
+        files.extend(TRANSFORMER_FILES[1..].iter().map(|name| name.to_string()));
+    }
     for module in listed(folder).into_iter().flatten().flatten() {
         let names: &[_] = match module.kind() {
             "Pooling" => &[CONFIG_FILE],
@@ -113,9 +113,9 @@ pub fn files(folder: &Path) -> Vec<String> {
 }
 
 impl Modules {
-    pub fn read(folder: &Path, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
-        let mut modules =
-            Self { text: text_settings(folder, config)?, poolings: vec![Pooling::Mean], steps: Vec::new() };
+    pub fn read(folder: &Path, transformer: &Path, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
+        let text = TextSettings::read(folder, transformer, config, notes)?;
+        let mut modules = Self { text, poolings: vec![Pooling::Mean], steps: Vec::new() };
         let Some(listed) = listed(folder)? else {
             notes.push(format!(
                 "the model has no {MODULES_FILE}, so an embedding is the mean of its tokens, not normalised"
@@ -127,7 +127,7 @@ impl Modules {
             let own = folder.join(&module.path);
             let settings = || Keys::read(&own.join(CONFIG_FILE));
             match (index, module.kind()) {
-                (0, "Transformer") if module.path.is_empty() => {}
+                (0, "Transformer") => {}
                 (1, "Pooling") => {
                     modules.poolings = poolings(settings()?, &modules.text).at(|| own.display())?;
                     width *= modules.poolings.len();
@@ -146,31 +146,13 @@ impl Modules {
             listed.len() >= 2,
             "{MODULES_FILE} has no Pooling module, so the model gives no sentence embedding"
         );
+        // The cut comes last, and what it leaves is not normalised again.
+        if let Some(kept) = settings::truncate_dim(folder)?.filter(|&kept| kept < width) {
+            modules.steps.push(Step::Truncate(kept));
+        }
         modules.text.is_normalized = matches!(modules.steps.last(), Some(Step::Normalize));
         Ok(modules)
     }
-}
-
-fn text_settings(folder: &Path, config: &Config) -> Result<TextSettings> {
-    let keys = |name| Ok(Keys::read_optional(&folder.join(name))?.unwrap_or_default());
-    let (mut length, mut prompts, mut tokenizer): (Keys, _, _) =
-        (keys(LENGTH_FILE)?, keys(PROMPTS_FILE)?, keys("tokenizer_config.json")?);
-    // A tokenizer without a limit has 1e30 for one.
-    let asked =
-        length.positive("max_seq_length").at(|| LENGTH_FILE)?.or(tokenizer.positive("model_max_length")?);
-    let prompt = match prompts.take::<String>("default_prompt_name").at(|| PROMPTS_FILE)? {
-        Some(name) => prompts.0.get("prompts").and_then(|prompts| prompts[&name].as_str()).map(String::from),
-        None => Some(String::new()),
-    };
-    Ok(TextSettings {
-        max_tokens: (asked.unwrap_or(f64::INFINITY) as usize)
-            .clamp(3, config.positions - config.first_position()),
-        lowercase: length.flag("do_lower_case", false).at(|| LENGTH_FILE)?,
-        prompt: prompt
-            .ok_or_else(|| invalid!("{PROMPTS_FILE} lacks the prompt that `default_prompt_name` names"))?,
-        padding_token: config.padding_token,
-        is_normalized: false,
-    })
 }
 
 fn poolings(mut keys: Keys, text: &TextSettings) -> Result<Vec<Pooling>> {

@@ -4,12 +4,13 @@
 //! and `.no_exist/<commit>/<file>` records that a commit lacks a file.
 
 use std::fs::{self, File, TryLockError};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use anekit_formats::output;
 use anekit_mil::{Error, Result};
 
 use super::id::is_commit;
-use crate::files;
 use crate::json::Keys;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +44,9 @@ impl Cache {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        files::write_atomically(&with_parent(self.folder.join("refs").join(revision))?, commit.as_bytes())
+        let path = with_parent(self.folder.join("refs").join(revision))?;
+        output::replace(&path, |file| file.write_all(commit.as_bytes()))
+            .map_err(|error| unwritable(&path, error))
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

@@ -9,13 +9,15 @@ use ureq::http::{HeaderValue, Response, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use super::Event;
 use super::id::{ModelId, is_commit, is_name};
+use super::retry::{Failure, RETRIES};
 use super::settings::Settings;
 use crate::files;
 
 const MAX_REDIRECTS: usize = 10;
-/// How many times in a row a request may fail for a reason that can pass.
-pub const ATTEMPTS: u32 = 4;
+/// The wait for a file's metadata doubles with each retry, up to this.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Bounds the wait for a connection whatever the other timeouts are, so that no network is told promptly.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -26,23 +28,32 @@ pub struct Metadata {
     pub size: u64,
 }
 
-pub enum Failure {
-    /// Another try may work.
-    Passing(Error),
-    Lasting(Error),
+pub enum Answer {
+    Found(Metadata),
+    /// The hub itself says that the commit lacks the file, which will never change.
+    Absent,
+    /// A plain 404, as a mirror or a proxy may give for a file that it has yet to fetch.
+    NotFound,
 }
 
 pub struct Client<'a> {
     agent: Agent,
     pub settings: &'a Settings,
-    id: &'a ModelId,
+    pub id: &'a ModelId,
+    pub on_event: &'a dyn Fn(Event),
+    pub retries: u32,
     /// The only scheme, host and port that is sent the token.
-    origin: String,
+    pub origin: String,
     authorization: Option<HeaderValue>,
+    /// The variable or the file that the token is from.
+    pub token_source: Option<String>,
 }
 
+/// A response, and the scheme, host and port that gave it.
+type Reply = (Response<Body>, String);
+
 impl<'a> Client<'a> {
-    pub fn new(id: &'a ModelId, settings: &'a Settings) -> Result<Self> {
+    pub fn new(id: &'a ModelId, settings: &'a Settings, on_event: &'a dyn Fn(Event)) -> Result<Self> {
         let origin = origin(&settings.endpoint).ok_or_else(|| {
             invalid!("HF_ENDPOINT must be an http:// or https:// address, not {:?}", settings.endpoint)
         })?;
@@ -56,38 +67,48 @@ impl<'a> Client<'a> {
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .build();
-        Ok(Self { agent: config.into(), settings, id, origin, authorization: authorization(settings)? })
+        let (authorization, token_source) = authorization(settings)?.unzip();
+        Ok(Self {
+            agent: config.into(),
+            settings,
+            id,
+            on_event,
+            retries: RETRIES,
+            origin,
+            authorization,
+            token_source,
+        })
     }
 
-    /// `None` if there is no such file.
-    pub fn metadata(&self, revision: &str, file: &str) -> Result<Option<Metadata>> {
+    pub fn metadata(&self, revision: &str, file: &str) -> Result<Answer> {
+        let mut timeout = self.settings.metadata_timeout;
         let mut failures = 0;
         loop {
-            match self.try_metadata(revision, file) {
-                Ok(metadata) => return Ok(metadata),
-                Err(Failure::Passing(_)) if failures + 1 < ATTEMPTS => self.pause(failures),
-                Err(Failure::Passing(error) | Failure::Lasting(error)) => return Err(error),
+            match self.try_metadata(revision, file, timeout) {
+                Ok(answer) => return Ok(answer),
+                Err(failure) => self.wait_after(failure, failures)?,
             }
             failures += 1;
+            timeout = timeout.max(RETRY_TIMEOUT.min(2 * timeout));
         }
     }
 
-    fn try_metadata(&self, revision: &str, file: &str) -> Result<Option<Metadata>, Failure> {
+    fn try_metadata(&self, revision: &str, file: &str, timeout: Duration) -> Result<Answer, Failure> {
         let (mut commit, mut etag, mut size) = (None, None, None);
         // A redirect to storage describes the file itself, and storage's own etag is not the hub's.
-        let response = self.request(revision, file, None, |response| {
+        let (response, host) = self.request(revision, file, None, timeout, |response| {
             let found = |name| header(response, name).map(String::from);
             commit = commit.take().or(found("x-repo-commit"));
             etag = etag.take().or(found("x-linked-etag"));
             size = size.take().or(found("x-linked-size"));
             commit.is_some() && etag.is_some() && size.is_some()
         })?;
-        match response.status().as_u16() {
-            200..400 => {}
-            404 if matches!(header(&response, "x-error-code"), None | Some("EntryNotFound")) => {
-                return Ok(None);
-            }
-            _ => return Err(self.refusal(&response, file)),
+        match (response.status().as_u16(), header(&response, "x-error-code")) {
+            (200..400, _) => {}
+            (404, Some("EntryNotFound")) => return Ok(Answer::Absent),
+            // Once the hub has named a commit that has the file, a 404 is the fault of its storage.
+            (404, None) if host == self.origin || commit.is_none() => return Ok(Answer::NotFound),
+            _ => return Err(self.refusal(&response, &host, file)),
         }
         let lacks = |what| {
             Failure::Lasting(Error::system(format!(
@@ -99,7 +120,7 @@ impl<'a> Client<'a> {
         let etag = etag.as_deref().or(header(&response, "etag")).unwrap_or_default();
         let etag = etag.trim_start_matches("W/").trim_matches('"');
         let size = size.as_deref().or(header(&response, "content-length"));
-        Ok(Some(Metadata {
+        Ok(Answer::Found(Metadata {
             commit: commit.filter(|commit| is_commit(commit)).ok_or_else(|| lacks("commit"))?,
             etag: is_name(etag).then(|| etag.into()).ok_or_else(|| lacks("etag"))?,
             size: size.and_then(|size| size.parse().ok()).ok_or_else(|| lacks("size"))?,
@@ -108,7 +129,8 @@ impl<'a> Client<'a> {
 
     /// Asks for a file from `offset` on. Also gives where the body starts, as a server may send it all.
     pub fn content(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, Body), Failure> {
-        let response = self.request(commit, file, Some(offset), |_| false)?;
+        let timeout = self.settings.download_timeout;
+        let (response, host) = self.request(commit, file, Some(offset), timeout, |_| false)?;
         let range = header(&response, "content-range");
         match response.status().as_u16() {
             200 => Ok((0, response.into_body())),
@@ -116,7 +138,7 @@ impl<'a> Client<'a> {
                 Ok((offset, response.into_body()))
             }
             206 | 416 if offset > 0 => self.content(commit, file, 0),
-            _ => Err(self.refusal(&response, file)),
+            _ => Err(self.refusal(&response, &host, file)),
         }
     }
 
@@ -126,15 +148,16 @@ impl<'a> Client<'a> {
         revision: &str,
         file: &str,
         offset: Option<u64>,
+        timeout: Duration,
         mut suffices: impl FnMut(&Response<Body>) -> bool,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Reply, Failure> {
         let (revision, path) = (escape(revision), file.split('/').map(escape).collect::<Vec<_>>().join("/"));
         let mut url = format!("{}/{}/resolve/{revision}/{path}", self.settings.endpoint, self.id.repository);
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.send(&url, offset)?;
+            let (response, host) = self.send(&url, offset, timeout)?;
             match (suffices(&response), header(&response, "location")) {
                 (false, Some(location)) if response.status().is_redirection() => url = join(&url, location),
-                _ => return Ok(response),
+                _ => return Ok((response, host)),
             }
         }
         let message =
@@ -142,14 +165,11 @@ impl<'a> Client<'a> {
         Err(Failure::Lasting(Error::system(message)))
     }
 
-    fn send(&self, url: &str, offset: Option<u64>) -> Result<Response<Body>, Failure> {
-        let (mut request, timeout) = match offset {
-            None => (self.agent.head(url), self.settings.metadata_timeout),
-            Some(0) => (self.agent.get(url), self.settings.download_timeout),
-            Some(offset) => (
-                self.agent.get(url).header("range", format!("bytes={offset}-")),
-                self.settings.download_timeout,
-            ),
+    fn send(&self, url: &str, offset: Option<u64>, timeout: Duration) -> Result<Reply, Failure> {
+        let mut request = match offset {
+            None => self.agent.head(url),
+            Some(0) => self.agent.get(url),
+            Some(offset) => self.agent.get(url).header("range", format!("bytes={offset}-")),
         };
         let host = origin(url).unwrap_or_else(|| "the address that the hub redirects to".into());
         if let Some(authorization) = self.authorization.as_ref().filter(|_| host == self.origin) {
@@ -157,7 +177,10 @@ impl<'a> Client<'a> {
         }
         let request =
             request.config().timeout_per_read(Some(timeout)).timeout_per_write(Some(timeout)).build();
-        request.call().map_err(|error| {
+        let response = request.call().map_err(|error| {
+            use ureq::Timeout::{Connect, Resolve};
+            let was_slow =
+                matches!(&error, ureq::Error::Timeout(stage) if !matches!(stage, Resolve | Connect));
             let was_cut = matches!(&error, ureq::Error::Io(error)
                 if matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof));
             let error = Error::system(format!(
@@ -166,58 +189,31 @@ impl<'a> Client<'a> {
                 self.id
             ));
             // Once a download is due, the network has worked, so it is worth waiting for.
-            if was_cut || offset.is_some() { Failure::Passing(error) } else { Failure::Lasting(error) }
-        })
-    }
-
-    fn refusal(&self, response: &Response<Body>, file: &str) -> Failure {
-        let (id, status) = (self.id, response.status().as_u16());
-        let failed =
-            |advice| Error::system(format!("the hub answered HTTP {status} for {file} of {id}; {advice}"));
-        Failure::Lasting(match (status, header(response, "x-error-code")) {
-            (401 | 403, Some("GatedRepo")) => invalid!(
-                "{id} is gated; accept its terms at {}/{}, and set HF_TOKEN to that account's token",
-                self.origin,
-                id.repository
-            ),
-            (404, Some("RevisionNotFound")) => {
-                invalid!("{} has no revision {:?}; check what follows `@`", id.repository, id.revision)
+            if was_slow || was_cut || offset.is_some() {
+                Failure::passing(error)
+            } else {
+                Failure::Lasting(error)
             }
-            (401 | 403 | 404, _) => self.unknown_model(),
-            (408 | 429 | 500.., _) => return Failure::Passing(failed("try again later")),
-            _ => failed("check HF_ENDPOINT and any proxy"),
-        })
-    }
-
-    pub fn unknown_model(&self) -> Error {
-        let token =
-            if self.authorization.is_some() { "check that HF_TOKEN may read it" } else { "set HF_TOKEN" };
-        invalid!(
-            "{} is neither a folder nor a model with a config.json on {}; check the name, or if the model is \
-             private or gated, {token}",
-            self.id,
-            self.origin
-        )
-    }
-
-    pub fn pause(&self, earlier_failures: u32) {
-        std::thread::sleep(self.settings.retry_pause * (1 << earlier_failures));
+        })?;
+        Ok((response, host))
     }
 }
 
-fn authorization(settings: &Settings) -> Result<Option<HeaderValue>> {
-    let token = match (&settings.token, &settings.token_file) {
-        (Some(token), _) => token.clone(),
-        (None, Some(path)) if path.exists() => files::read_text(path)?,
-        _ => String::new(),
+/// The header that carries the token, and where the token is from.
+fn authorization(settings: &Settings) -> Result<Option<(HeaderValue, String)>> {
+    let (token, source) = match (&settings.token, &settings.token_file) {
+        _ if !settings.sends_token => return Ok(None),
+        (Some(token), _) => (token.clone(), "HF_TOKEN".into()),
+        (None, Some(path)) if path.exists() => (files::read_text(path)?, path.display().to_string()),
+        _ => return Ok(None),
     };
     if token.trim().is_empty() {
         return Ok(None);
     }
     let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim()))
-        .map_err(|_| invalid!("the hub token has control characters; correct HF_TOKEN or the token file"))?;
+        .map_err(|_| invalid!("the hub token has control characters; correct {source}"))?;
     value.set_sensitive(true);
-    Ok(Some(value))
+    Ok(Some((value, source)))
 }
 
 fn tls(certificates: Option<&Path>) -> Result<TlsConfig> {
@@ -245,7 +241,7 @@ fn read_certificates(path: &Path) -> Result<RootCerts> {
     Ok(RootCerts::new_with_certs(&certificates))
 }
 
-fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
+pub fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
     response.headers().get(name)?.to_str().ok()
 }
 

@@ -8,8 +8,9 @@ use anekit_mil::{Error, Result};
 use sha2::{Digest, Sha256};
 
 use super::cache::unwritable;
-use super::client::{ATTEMPTS, Client, Failure, Metadata};
+use super::client::{Client, Metadata};
 use super::id::is_hex;
+use super::retry::Failure;
 
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -60,18 +61,11 @@ impl Download<'_> {
     fn complete(&mut self) -> Result<bool> {
         let (mut failures, mut furthest) = (0, self.done);
         while self.done < self.metadata.size {
-            let error = match self.transfer() {
-                Ok(()) => break,
-                Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(error)) => error,
-            };
+            let Err(failure) = self.transfer() else { break };
             if self.done > furthest {
                 (failures, furthest) = (0, self.done);
             }
-            if failures + 1 == ATTEMPTS {
-                return Err(error);
-            }
-            self.client.pause(failures);
+            self.client.wait_after(failure, failures)?;
             failures += 1;
         }
         Ok(self.done == self.metadata.size && self.hash_matches()?)
@@ -100,7 +94,7 @@ impl Download<'_> {
                 }
             }
         };
-        Err(Failure::Passing(Error::system(format!(
+        Err(Failure::passing(Error::system(format!(
             "the download of {} stopped at {} of {size} bytes ({reason}); run again to resume it",
             self.name, self.done
         ))))

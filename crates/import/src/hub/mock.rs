@@ -28,6 +28,14 @@ pub enum Fault {
     IgnoreRange,
     FlipByte,
     Unavailable,
+    Forbidden,
+}
+
+/// What the hub does, once, in place of its usual answer.
+pub enum Mishap {
+    /// A status and any headers.
+    Answer(&'static str),
+    Silence,
 }
 
 #[derive(Default)]
@@ -35,6 +43,8 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     pub requests: Vec<Request>,
     pub faults: VecDeque<Fault>,
+    /// Each is for the next request for its file.
+    pub mishaps: Vec<(&'static str, Mishap)>,
     pub gated: bool,
     /// Given in place of every file's own.
     pub etag: Option<String>,
@@ -88,7 +98,16 @@ fn serve(mut stream: TcpStream, to_storage: bool, state: &Mutex<State>) {
     let mut state = state.lock().unwrap();
     state.requests.push(request.clone());
     let fault = if to_storage { state.faults.pop_front() } else { None };
-    let (head, mut body) = if to_storage { state.stored(&request, fault) } else { state.answer(&request) };
+    let due = state.mishaps.iter().position(|(file, _)| request.path.ends_with(&format!("/{file}")));
+    let (head, mut body) = match due.map(|index| state.mishaps.remove(index).1) {
+        Some(Mishap::Answer(head)) => (head.into(), Vec::new()),
+        Some(Mishap::Silence) => {
+            drop(state);
+            return std::thread::sleep(Duration::from_secs(600));
+        }
+        None if to_storage => state.stored(&request, fault),
+        None => state.answer(&request),
+    };
     drop(state);
     let head = format!("HTTP/1.1 {head}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len());
     match fault {
@@ -139,6 +158,7 @@ impl State {
         let content = &self.files[&request.path[1..]];
         match (request.offset, fault) {
             (_, Some(Fault::Unavailable)) => ("503 Unavailable".into(), Vec::new()),
+            (_, Some(Fault::Forbidden)) => ("403 Forbidden".into(), Vec::new()),
             (None, _) | (_, Some(Fault::IgnoreRange)) => ("200 OK".into(), content.clone()),
             (Some(offset), _) => {
                 let range = format!("bytes {offset}-{}/{}", content.len() - 1, content.len());

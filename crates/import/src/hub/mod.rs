@@ -6,6 +6,8 @@ mod download;
 mod id;
 #[cfg(test)]
 mod mock;
+mod refusal;
+mod retry;
 mod settings;
 mod snapshot;
 #[cfg(test)]
@@ -13,8 +15,10 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
+use anekit_formats::output::note_input;
 use anekit_mil::{Result, ensure};
 
+use crate::Wanted;
 use id::ModelId;
 use settings::Settings;
 
@@ -30,12 +34,18 @@ pub enum Event<'a> {
 }
 
 /// The folder of a model named by a path, or by a hub id such as `owner/name` or `owner/name@revision`.
-pub fn resolve(model: &str, on_event: &dyn Fn(Event)) -> Result<PathBuf> {
-    let path = Path::new(model);
-    if path.is_dir() {
-        return Ok(path.into());
-    }
-    ensure!(!path.exists(), "{model} is a file; name the model's folder, which holds config.json");
-    let id = ModelId::parse(model)?;
-    snapshot::obtain(&id, &Settings::from_variables(|name| std::env::var_os(name))?, on_event)
+pub fn resolve(model: &Path, wanted: Wanted, on_event: &dyn Fn(Event)) -> Result<PathBuf> {
+    let folder = if model.is_dir() {
+        model.into()
+    } else {
+        ensure!(
+            !model.exists(),
+            "{} is a file; name the model's folder, which holds config.json",
+            model.display()
+        );
+        let id = ModelId::parse(&model.to_string_lossy())?;
+        snapshot::obtain(&id, wanted, &Settings::from_variables(|name| std::env::var_os(name))?, on_event)?
+    };
+    note_input(&folder);
+    Ok(folder)
 }

@@ -17,12 +17,13 @@ pub struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     pub token_file: Option<PathBuf>,
+    pub sends_token: bool,
     pub offline: bool,
     pub progress: bool,
     pub metadata_timeout: Duration,
     /// The longest silence during a download.
     pub download_timeout: Duration,
-    /// The pause before a first retry. It doubles with each one.
+    /// The pause before a first retry.
     pub retry_pause: Duration,
     pub certificates: Option<PathBuf>,
     pub proxy: Option<ureq::Proxy>,
@@ -63,11 +64,12 @@ impl Settings {
             endpoint: text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').into(),
             token: text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")),
             token_file: path("HF_TOKEN_PATH").or(in_home("token")),
+            sends_token: !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"),
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
             progress: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
             metadata_timeout: timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
-            retry_pause: Duration::from_millis(250),
+            retry_pause: Duration::from_secs(1),
             certificates: path("SSL_CERT_FILE"),
             proxy: ureq::Proxy::try_from_env(),
         })

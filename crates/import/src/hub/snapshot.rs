@@ -1,23 +1,29 @@
 //! Decides which of a model's files are needed, and fetches those that the cache lacks.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anekit_mil::{Context, Error, Result, ensure};
 
 use super::Event;
 use super::cache::{Cache, Knowledge};
-use super::client::{Client, Metadata};
+use super::client::{Answer, Client, Metadata};
 use super::download::download;
 use super::id::ModelId;
 use super::settings::Settings;
 use crate::checkpoint::{SHARD_INDEX, SINGLE_FILE, shard_names};
 use crate::decoder::{CONFIG_FILE, Config};
-use crate::encoder;
 use crate::json::{Keys, name_list};
 use crate::text::{TEXT_FILES, TOKENIZER_FILE};
+use crate::{Wanted, encoder};
 
 /// The folder of a snapshot that holds all that we read of a model.
-pub fn obtain(id: &ModelId, settings: &Settings, on_event: &dyn Fn(Event)) -> Result<PathBuf> {
+pub fn obtain(
+    id: &ModelId,
+    wanted: Wanted,
+    settings: &Settings,
+    on_event: &dyn Fn(Event),
+) -> Result<PathBuf> {
     let cache = &Cache::new(&settings.cache, &id.repository);
     let connect = || {
         if settings.offline {
@@ -26,15 +32,20 @@ pub fn obtain(id: &ModelId, settings: &Settings, on_event: &dyn Fn(Event)) -> Re
                 settings.cache.display()
             )));
         }
-        Ok(Fetcher { client: Client::new(id, settings)?, cache, on_event })
+        Ok(Fetcher { client: Client::new(id, settings, on_event)?, cache, on_event })
     };
     let Some(commit) = cache.commit(&id.revision).filter(|commit| has_essentials(cache, commit)) else {
-        return Ok(cache.snapshot(&connect()?.model(id)?));
+        return Ok(cache.snapshot(&connect()?.model(id, wanted)?));
     };
-    // Another tool filled the cache if it does not say whether the optional files exist.
+    // The cache may not say whether the optional files exist: another tool filled it, or a mirror did.
     let unknown = || unknown_small_files(cache, &commit);
+    let ask_once = |mut fetcher: Fetcher| {
+        // There is a model to go on with, which is not worth holding up.
+        fetcher.client.retries = 0;
+        fetcher.small_files(&commit)
+    };
     if !unknown().is_empty()
-        && let Err(error) = connect().and_then(|fetcher| fetcher.small_files(&commit))
+        && let Err(error) = connect().and_then(ask_once)
     {
         let reason = if settings.offline { "HF_HUB_OFFLINE is set".into() } else { error.to_string() };
         let files = name_list(unknown());
@@ -67,14 +78,16 @@ struct Fetcher<'a> {
 
 impl Fetcher<'_> {
     /// Fetches the small files first, so that a model we cannot run costs little. Returns the commit.
-    fn model(&self, id: &ModelId) -> Result<String> {
-        let config = self.client.metadata(&id.revision, CONFIG_FILE)?;
-        let config = config.ok_or_else(|| self.client.unknown_model())?;
+    fn model(&self, id: &ModelId, wanted: Wanted) -> Result<String> {
+        let Answer::Found(config) = self.client.metadata(&id.revision, CONFIG_FILE)? else {
+            return Err(self.client.unknown_model());
+        };
         // The other files come from the same commit, even if the branch moves meanwhile.
         let (commit, folder) = (&config.commit, self.cache.snapshot(&config.commit));
         self.store(commit, CONFIG_FILE, &config)?;
         self.cache.set_commit(&id.revision, commit)?;
         let keys = Keys::read(&folder.join(CONFIG_FILE))?;
+        wanted.refuse_unknown_family(&folder).at(|| id)?;
         if encoder::Family::of(&keys).is_some() {
             encoder::Config::from_keys(keys).at(|| id)?;
         } else {
@@ -102,11 +115,15 @@ impl Fetcher<'_> {
 
     /// In two rounds, since an encoder's list of modules names more files.
     fn small_files(&self, commit: &str) -> Result<()> {
-        (0..2).try_for_each(|_| {
-            unknown_small_files(self.cache, commit)
-                .iter()
-                .try_for_each(|file| self.file(commit, file).map(drop))
-        })
+        let mut asked = BTreeSet::new();
+        for _ in 0..2 {
+            for file in unknown_small_files(self.cache, commit) {
+                if asked.insert(file.clone()) {
+                    self.file(commit, &file)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Brings a file into the snapshot, and tells whether the commit has it.
@@ -115,8 +132,9 @@ impl Fetcher<'_> {
             Knowledge::Present => Ok(true),
             Knowledge::Absent => Ok(false),
             Knowledge::Unknown => match self.client.metadata(commit, file)? {
-                Some(metadata) => self.store(commit, file, &metadata).map(|()| true),
-                None => self.cache.mark_absent(commit, file).map(|()| false),
+                Answer::Found(metadata) => self.store(commit, file, &metadata).map(|()| true),
+                Answer::Absent => self.cache.mark_absent(commit, file).map(|()| false),
+                Answer::NotFound => Ok(false),
             },
         }
     }

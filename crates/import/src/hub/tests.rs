@@ -1,12 +1,12 @@
 use std::cell::RefCell;
 use std::fs;
 use std::net::TcpListener;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anekit_mil::ErrorKind::{self, Input, System};
 use tempfile::TempDir;
 
-use super::mock::{COMMIT, Fault, Hub, REPOSITORY, Request, etag};
+use super::mock::{COMMIT, Fault, Hub, Mishap, REPOSITORY, Request, etag};
 use super::*;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -30,7 +30,9 @@ impl Setup {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models").join(fixture);
         let read =
             |entry: fs::DirEntry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap());
-        let hub = Hub::start(folder.read_dir().unwrap().flatten().map(read).collect());
+        let hub = Hub::start(
+            folder.read_dir().unwrap().flatten().filter(|entry| entry.path().is_file()).map(read).collect(),
+        );
         let home = TempDir::new().unwrap();
         let variables = [
             ("HF_HOME", home.path().to_str().unwrap()),
@@ -42,7 +44,7 @@ impl Setup {
     }
 
     fn obtain(&self, id: &str) -> Result<PathBuf> {
-        snapshot::obtain(&ModelId::parse(id)?, &self.settings, &|event| match event {
+        snapshot::obtain(&ModelId::parse(id)?, Wanted::Any, &self.settings, &|event| match event {
             Event::Note(note) => self.notes.borrow_mut().push(note.into()),
             Event::Download { file, done, total } => {
                 self.progress.borrow_mut().push((file.into(), done, total))
@@ -149,7 +151,7 @@ fn resumes_after_cuts_stalls_and_outages() {
 #[test]
 fn gives_up_without_progress_and_resumes_in_the_next_run() {
     let setup = Setup::new("llama");
-    setup.hub.state().faults = [1000, 0, 0, 0].map(Fault::CutAfter).into();
+    setup.hub.state().faults = [1000, 0, 0, 0, 0, 0].map(Fault::CutAfter).into();
     assert_fails(setup.obtain(REPOSITORY), System, "stopped at 1000 of");
     setup.take_requests();
     setup.assert_weights_arrive();
@@ -182,7 +184,7 @@ fn simultaneous_users_download_once() {
     let (id, settings) = (ModelId::parse(REPOSITORY).unwrap(), &setup.settings);
     std::thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| snapshot::obtain(&id, settings, &|_| {}).unwrap());
+            scope.spawn(|| snapshot::obtain(&id, Wanted::Any, settings, &|_| {}).unwrap());
         }
     });
     setup.assert_weights_arrive();
@@ -200,6 +202,93 @@ fn sends_the_token_to_the_hub_alone() {
     let requests = setup.take_requests();
     assert!(requests.iter().any(|request| request.to_storage));
     assert!(requests.iter().all(|request| request.authorization.is_some() != request.to_storage));
+}
+
+#[test]
+fn keeps_the_token_back_when_told_to() {
+    let mut setup = Setup::new("llama");
+    let variables = [("HF_HOME", "/c"), ("HF_TOKEN", "secret"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")];
+    let Settings { token, sends_token, .. } = settings(&variables).unwrap();
+    setup.settings = Settings { token, sends_token, ..setup.settings };
+    setup.hub.state().gated = true;
+    assert_fails(setup.obtain(REPOSITORY), Input, "unset HF_HUB_DISABLE_IMPLICIT_TOKEN");
+    setup.hub.state().gated = false;
+    setup.assert_weights_arrive();
+    assert!(setup.take_requests().iter().all(|request| request.authorization.is_none()));
+}
+
+#[test]
+fn waits_for_as_long_as_the_hub_asks() {
+    for head in
+        ["429 Slow\r\nretry-after: 1", "429 Slow\r\nratelimit: \"resolvers\";r=0;t=1\r\nretry-after: 9999"]
+    {
+        let setup = Setup::new("llama");
+        setup.hub.state().mishaps.push(("config.json", Mishap::Answer(head)));
+        let started = Instant::now();
+        setup.assert_weights_arrive();
+        assert!(started.elapsed() >= Duration::from_secs(1));
+        assert!(
+            setup.notes.take()[0].ends_with("HTTP 429 for config.json of owner/tiny; trying again in 1 s")
+        );
+    }
+    let setup = Setup::new("llama");
+    setup.hub.state().mishaps.push(("config.json", Mishap::Answer("429 Slow\r\nretry-after: 86400")));
+    assert_fails(setup.obtain(REPOSITORY), System, "a wait of 86400 s");
+}
+
+#[test]
+fn asks_again_after_a_slow_answer() {
+    let mut setup = Setup::new("llama");
+    setup.settings.metadata_timeout = Duration::from_millis(500);
+    setup.hub.state().mishaps.push(("tokenizer.json", Mishap::Silence));
+    setup.assert_weights_arrive();
+    assert!(setup.notes.take().iter().any(|note| note.contains("timeout")));
+}
+
+#[test]
+fn takes_only_the_hubs_own_word_that_a_file_is_absent() {
+    const TEMPLATE: &str = "chat_template.jinja";
+    let setup = Setup::new("llama");
+    setup.hub.state().mishaps.push((TEMPLATE, Mishap::Answer("404 Not Found")));
+    let folder = setup.obtain(REPOSITORY).unwrap();
+    assert!(
+        !folder.join(TEMPLATE).exists() && !setup.cached(".no_exist").join(COMMIT).join(TEMPLATE).exists()
+    );
+    setup.obtain(REPOSITORY).unwrap();
+    assert!(folder.join(TEMPLATE).is_file());
+}
+
+#[test]
+fn gives_the_real_reason_for_a_refusal() {
+    let mut setup = Setup::new("llama");
+    setup.settings.token = Some("stale".into());
+    for (head, kind, reason) in [
+        (
+            "401 No\r\nx-error-message: Invalid credentials in Authorization header",
+            Input,
+            "rejects the token in HF_TOKEN",
+        ),
+        ("401 No\r\nx-error-message: The token has expired", Input, "(The token has expired)"),
+        ("403 No\r\nx-error-message: Access to this resource is disabled.", Input, "resource is disabled"),
+        ("429 No\r\nx-error-code: EgressLimitReached", System, "limit on downloads"),
+    ] {
+        setup.hub.state().mishaps.push(("config.json", Mishap::Answer(head)));
+        assert_fails(setup.obtain(REPOSITORY), kind, reason);
+    }
+    setup.hub.state().faults = [Fault::Forbidden].into();
+    assert_fails(
+        setup.obtain(REPOSITORY),
+        System,
+        "HTTP 403 for model.safetensors of owner/tiny; that is the storage host",
+    );
+}
+
+#[test]
+fn fetches_an_encoders_settings_under_an_older_name() {
+    let setup = Setup::new("../encoders/bert");
+    let settings = setup.hub.state().files.remove("sentence_bert_config.json").unwrap();
+    setup.hub.state().files.insert("sentence_roberta_config.json".into(), settings);
+    assert!(setup.obtain(REPOSITORY).unwrap().join("sentence_roberta_config.json").is_file());
 }
 
 #[test]
@@ -255,8 +344,8 @@ fn uses_a_cache_that_knows_nothing_of_optional_files() {
 #[test]
 fn tells_folders_from_ids() {
     let here = env!("CARGO_MANIFEST_DIR");
-    assert_eq!(resolve(here, &|_| {}).unwrap(), Path::new(here));
-    assert_fails(resolve(&format!("{here}/Cargo.toml"), &|_| {}), Input, "is a file");
+    assert_eq!(resolve(here.as_ref(), Wanted::Any, &|_| {}).unwrap(), Path::new(here));
+    assert_fails(resolve(&Path::new(here).join("Cargo.toml"), Wanted::Any, &|_| {}), Input, "is a file");
     for path in ["./model", "/no/such", "~/model", "a/b/c", "model/", "../model"] {
         assert_fails(ModelId::parse(path), Input, "there is no folder");
     }

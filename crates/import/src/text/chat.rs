@@ -1,16 +1,61 @@
 //! Renders chat templates in the Jinja environment that transformers gives them.
 
-use anekit_mil::{Result, invalid};
+use anekit_mil::{Result, bail, invalid};
 use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
+use super::literal::{self, Marked};
 use super::tokenizer_config::TokenizerConfig;
-use super::{one_line, python_json};
+use super::{CHAT_TEMPLATE_FILE, Tokenizer, one_line, python_json};
 
 /// Ends a template that loops without end. Real ones take some hundred steps for each message.
 const FUEL: u64 = 20_000_000;
 
-pub fn render(
+/// The roles whose text comes from the program or the model, and so may hold control tokens on purpose.
+const TRUSTED_ROLES: [&str; 3] = ["system", "developer", "assistant"];
+
+#[derive(Clone, Copy)]
+pub struct Chat<'a> {
+    /// Each with its role and its content.
+    pub messages: &'a [(&'a str, &'a str)],
+    /// False for a finished conversation, as a model is trained on it.
+    pub asks_for_reply: bool,
+    /// Whether the special tokens that any message spells are control tokens, as they are in transformers.
+    pub parses_special_tokens: bool,
+}
+
+impl Tokenizer {
+    pub fn has_chat_template(&self) -> bool {
+        self.config.chat_template.is_some()
+    }
+
+    pub fn render_chat(&self, chat: Chat) -> Result<Marked> {
+        let Some(template) = &self.config.chat_template else {
+            bail!("the model has no chat template; give it plain text, or add a {CHAT_TEMPLATE_FILE}");
+        };
+        let needs_marks = |&(role, content): &(&str, &str)| {
+            !chat.parses_special_tokens
+                && !TRUSTED_ROLES.contains(&role)
+                && self.special_tokens.is_match(content)
+        };
+        if !chat.messages.iter().any(needs_marks) {
+            let text = render(template, &self.config, chat.messages, chat.asks_for_reply)?;
+            return Ok(Marked { text, mark: None });
+        }
+        let mark = literal::free_mark(chat.messages.iter().map(|(_, content)| *content))?;
+        let content = |message: &(&str, &str)| match needs_marks(message) {
+            true => literal::mark(message.1, &self.special_tokens, mark),
+            false => message.1.into(),
+        };
+        let contents: Vec<_> = chat.messages.iter().map(content).collect();
+        let roles = chat.messages.iter().map(|(role, _)| *role);
+        let messages: Vec<_> = roles.zip(contents.iter().map(String::as_str)).collect();
+        Ok(literal::rendered(render(template, &self.config, &messages, chat.asks_for_reply)?, mark))
+    }
+}
+
+fn render(
     template: &str,
     config: &TokenizerConfig,
     messages: &[(&str, &str)],
@@ -42,6 +87,11 @@ fn environment() -> Result<Environment<'static>, Error> {
     jinja.set_fuel(Some(FUEL));
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_filter("tojson", python_json::tojson);
+    // Python cannot iterate over None, and its strings and dictionaries pass for sequences.
+    jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    jinja.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Undefined | ValueKind::Seq | ValueKind::String | ValueKind::Map)
+    });
     jinja.add_function("raise_exception", |message: String| {
         Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
     });

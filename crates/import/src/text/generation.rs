@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anekit_mil::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{GENERATION_FILE, TOKENIZER_FILE, Tokenizer};
@@ -10,24 +11,25 @@ use crate::decoder::CONFIG_FILE;
 use crate::files;
 use crate::json::Keys;
 
+const END_TOKENS: &str = "eos_token_id";
 /// What transformers samples from when a model asks for sampling and gives no `top_k`.
 const DEFAULT_TOP_K: usize = 50;
 
 /// Keys that we use, that only bound the length, or that matter only beside one in [`unimplemented_keys`].
 #[rustfmt::skip]
 const HARMLESS: &[&str] = &[
-    "diversity_penalty", "do_sample", "early_stopping", "length_penalty", "max_length", "max_new_tokens",
-    "min_p", "num_return_sequences", "output_scores", "remove_invalid_values", "repetition_penalty",
-    "return_dict_in_generate", "temperature", "top_k", "top_p",
+    "begin_suppress_tokens", "diversity_penalty", "do_sample", "early_stopping", "length_penalty", "max_length",
+    "max_new_tokens", "min_p", "num_return_sequences", "output_scores", "remove_invalid_values",
+    "repetition_penalty", "return_dict_in_generate", "stop_strings", "suppress_tokens", "temperature", "top_k",
+    "top_p",
 ];
 
 /// Keys that change the text, each with the value that turns it off.
 fn unimplemented_keys() -> impl Iterator<Item = (&'static str, Value)> {
     #[rustfmt::skip]
     let off_when_null = [
-        "bad_words_ids", "begin_suppress_tokens", "constraints", "dola_layers",
-        "exponential_decay_length_penalty", "force_words_ids", "forced_bos_token_id", "forced_decoder_ids",
-        "forced_eos_token_id", "sequence_bias", "stop_strings", "suppress_tokens", "top_h",
+        "bad_words_ids", "constraints", "dola_layers", "exponential_decay_length_penalty", "force_words_ids",
+        "forced_bos_token_id", "forced_decoder_ids", "forced_eos_token_id", "sequence_bias", "top_h",
         "watermarking_config",
     ];
     #[rustfmt::skip]
@@ -58,6 +60,11 @@ pub struct GenerationDefaults {
     pub top_k: Option<usize>,
     pub min_p: f32,
     pub repetition_penalty: f32,
+    pub stop_strings: Vec<String>,
+    /// Tokens that are never picked. As in transformers, an id that the model lacks does nothing.
+    pub suppress_tokens: Vec<i64>,
+    /// Tokens that are not picked first.
+    pub begin_suppress_tokens: Vec<i64>,
     /// Keys that the model sets and that would change the text, but that we do not implement.
     pub unsupported: Vec<String>,
 }
@@ -70,7 +77,8 @@ impl GenerationDefaults {
         let path = path.as_ref().unwrap_or(&config_path);
         let mut defaults = Self::from_keys(read(path)?).at(|| path.display())?;
         if defaults.end_tokens.is_empty() {
-            defaults.end_tokens = end_tokens(&mut read(&config_path)?).at(|| config_path.display())?;
+            defaults.end_tokens =
+                one_or_many(&mut read(&config_path)?, END_TOKENS).at(|| config_path.display())?;
         }
         if defaults.end_tokens.is_empty() && files::is_listed(&folder.join(TOKENIZER_FILE)) {
             defaults.end_tokens.extend(Tokenizer::load(folder)?.end_token());
@@ -91,8 +99,16 @@ impl GenerationDefaults {
         let default_top_k = (samples && !keys.is_null("top_k")).then_some(DEFAULT_TOP_K);
         // Publishers turn it off with 0 or, for other runtimes, with -1.
         let top_k = keys.take::<i64>("top_k")?.map(|count| usize::try_from(count).unwrap_or(0));
+        let stop_strings: Vec<String> = one_or_many(&mut keys, "stop_strings")?;
+        ensure!(
+            stop_strings.iter().all(|stop| !stop.is_empty()),
+            "`stop_strings` cannot hold an empty string"
+        );
         Ok(Self {
-            end_tokens: end_tokens(&mut keys)?,
+            end_tokens: one_or_many(&mut keys, END_TOKENS)?,
+            stop_strings,
+            suppress_tokens: one_or_many(&mut keys, "suppress_tokens")?,
+            begin_suppress_tokens: one_or_many(&mut keys, "begin_suppress_tokens")?,
             temperature: if samples { temperature } else { 0.0 },
             top_p,
             top_k: top_k.or(default_top_k).filter(|&count| count > 0),
@@ -105,10 +121,9 @@ impl GenerationDefaults {
     }
 }
 
-fn end_tokens(keys: &mut Keys) -> Result<Vec<u32>> {
-    const KEY: &str = "eos_token_id";
-    if keys.0.get(KEY).is_some_and(Value::is_array) {
-        return Ok(keys.take(KEY)?.unwrap_or_default());
+fn one_or_many<T: DeserializeOwned>(keys: &mut Keys, key: &str) -> Result<Vec<T>> {
+    if keys.0.get(key).is_some_and(Value::is_array) {
+        return Ok(keys.take(key)?.unwrap_or_default());
     }
-    Ok(keys.take(KEY)?.into_iter().collect())
+    Ok(keys.take(key)?.into_iter().collect())
 }

@@ -2,13 +2,19 @@
 
 mod byte_tokenizer;
 mod chat;
+mod encode;
 mod generation;
+mod literal;
+mod pieces;
 mod python_json;
+mod setup;
 mod stream;
 mod tokenizer;
 mod tokenizer_config;
 
 pub use byte_tokenizer::byte_tokenizer_files;
+pub use chat::Chat;
+pub use encode::Truncation;
 pub use generation::GenerationDefaults;
 pub(crate) use generation::is_generation_key;
 pub use stream::TextStream;
@@ -16,7 +22,7 @@ pub use tokenizer::Tokenizer;
 
 use crate::decoder::CONFIG_FILE;
 
-pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
+pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";

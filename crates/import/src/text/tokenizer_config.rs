@@ -9,6 +9,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE};
+use crate::decoder::CONFIG_FILE;
 use crate::files;
 use crate::json::Keys;
 
@@ -20,6 +21,11 @@ pub struct TokenizerConfig {
     pub extra_tokens: Vec<String>,
     pub added_tokens: BTreeMap<u32, AddedToken>,
     pub chat_template: Option<String>,
+    /// transformers' class for the tokenizer, and the model's family. Each is empty if no file says.
+    pub class: String,
+    pub model_type: String,
+    /// The keys that nothing above has taken.
+    rest: Keys,
 }
 
 #[derive(Deserialize)]
@@ -46,7 +52,16 @@ impl TokenizerConfig {
         } else {
             inline_template(&mut keys).at(|| path.display())?
         };
-        Ok(config)
+        // A tokenizer can do without the model's config, whose own reader reports any fault in it.
+        let model = Keys::read(&folder.join(CONFIG_FILE)).unwrap_or_default();
+        let text = |keys: &Keys, key: &str| keys.0.get(key)?.as_str().map(String::from);
+        config.class = text(&keys, "tokenizer_class").or(text(&model, "tokenizer_class")).unwrap_or_default();
+        config.model_type = text(&model, "model_type").unwrap_or_default();
+        Ok(Self { rest: keys, ..config })
+    }
+
+    pub fn flag(&self, key: &str) -> Option<bool> {
+        self.rest.0.get(key)?.as_bool()
     }
 
     fn read_tokens(&mut self, keys: &mut Keys) -> Result<()> {

@@ -32,6 +32,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 pub use call::Call;
+pub use recurrent::check_steps;
 pub use spelling::Spelt;
 use spelling::{Spell, Spelling};
 

@@ -40,6 +40,15 @@ pub(super) const OPS: &[OpDef] = &[
     ),
 ];
 
+/// Refuses a sequence that is too long to unroll.
+pub fn check_steps(steps: usize) -> Result<()> {
+    ensure!(
+        steps <= MAX_STEPS,
+        "the sequence has {steps} steps; the limit is {MAX_STEPS}, so run it in parts"
+    );
+    Ok(())
+}
+
 struct Layer {
     steps: usize,
     batch: usize,
@@ -54,10 +63,7 @@ impl Layer {
         let [steps @ (1..), batch, inputs] = x.shape[..] else {
             bail!("`x` must be [steps, batch, inputs] with at least one step, not {:?}", x.shape)
         };
-        ensure!(
-            steps <= MAX_STEPS,
-            "the sequence has {steps} steps; the limit is {MAX_STEPS}, so run it in parts"
-        );
+        check_steps(steps)?;
         let passes: &[_] = match call.text_or("direction", "forward")? {
             "forward" => &[("", false)],
             "reverse" => &[("", true)],

@@ -1,5 +1,6 @@
 //! What the host does to an engine while tokens are decoded, seen through a wrapper round the simulator.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -85,7 +86,9 @@ fn the_host_writes_no_more_for_a_late_token_or_a_large_context() -> Result<()> {
     let mut counts = Vec::new();
     for context in [64, 256] {
         let options = Options::new().context(context).layers_per_program(1);
-        let plan = Source::open(&folder, &options)?.language_job()?.plan(Chip::DEFAULT, &options)?;
+        let plan = Source::open(&folder, anekit_import::Wanted::Any, &options)?
+            .language_job()?
+            .plan(Chip::DEFAULT, &options)?;
         let engine = Watched { inner: Simulator::new(plan.chip, Threads::new(1)), changes: Arc::default() };
         let mut runner = Runner::load(engine.clone(), &Cpu::new(Threads::new(1)), &plan)?;
         for position in 0..context as i32 {

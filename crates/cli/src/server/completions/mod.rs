@@ -46,10 +46,12 @@ fn generate(
 ) -> Reply<()> {
     // Whatever can be refused is refused before a stream has begun.
     for (prompt, _) in &asked.prompts {
-        let (tokens, context) = (model.tokenize(prompt)?.len(), model.context());
-        if tokens > context {
+        let context = model.context();
+        let tokens = model.count_tokens(prompt)?;
+        if tokens.is_none_or(|tokens| tokens > context) {
+            let count = tokens.map_or("far too many".into(), |tokens| tokens.to_string());
             let problem = format!(
-                "has {tokens} tokens, but the context holds {context}; shorten it, or raise --context"
+                "has {count} tokens, but the context holds {context}; shorten it, or raise --context"
             );
             return Err(Refusal::field(if asked.is_chat { "messages" } else { "prompt" }, problem)
                 .code("context_length_exceeded"));

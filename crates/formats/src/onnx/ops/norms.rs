@@ -5,6 +5,8 @@ use anekit_mil::{DType, Result, args, ensure, shape};
 use super::{Definition, Node, Value, op, several};
 
 const EPSILON: f64 = 1e-5;
+/// Each channel of an LRN's window is one more addition. Real models have 3 to 9.
+const WIDEST_RESPONSE: usize = 1024;
 const LAST_AXES: &str = "axis epsilon stash_type";
 
 pub const OPS: &[Definition] = &[
@@ -39,7 +41,7 @@ pub const OPS: &[Definition] = &[
         )?;
         x.div(norm.only_where(norm.differs(0.0)?, 1.0)?)
     }),
-    op("LRN", 1, "alpha beta bias size", local_response).in_fp32(),
+    op("LRN", 1, "alpha beta bias size", local_response).in_fp32().limited("`size` up to 1,024"),
 ];
 
 fn moments<'a>(x: Value<'a>, axes: &[usize]) -> Result<(Value<'a>, Value<'a>)> {
@@ -127,8 +129,11 @@ fn grouped(node: Node, groups: usize) -> Result<Value> {
 fn local_response(node: Node) -> Result<Value> {
     let (x, size) = (node.input(0)?, node.count("size", None)?);
     let channels = x.shape_from_rank(2)?[1];
-    let squares = x.square()?.extend(1, [(size - 1) / 2, size / 2], 0.0)?;
-    let sum = (1..size).try_fold(squares.narrow(1, 0, channels)?, |sum, start| {
+    ensure!(size <= WIDEST_RESPONSE, "its `size` is {size}; the limit is {WIDEST_RESPONSE}");
+    // A window that reaches past every channel only adds more zeros.
+    let [before, after] = [(size - 1) / 2, size / 2].map(|reach| reach.min(channels.saturating_sub(1)));
+    let squares = x.square()?.extend(1, [before, after], 0.0)?;
+    let sum = (1..=before + after).try_fold(squares.narrow(1, 0, channels)?, |sum, start| {
         sum.add(squares.narrow(1, start, channels)?)
     })?;
     let divisor = sum.mul(node.float("alpha", 1e-4)? / size as f64)?.add(node.float("bias", 1.0)?)?;

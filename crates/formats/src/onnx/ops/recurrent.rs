@@ -178,6 +178,7 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
     let [x, weights, recurrences] = node.inputs()?;
     let x = x.move_axis(batch_axis, 1)?;
     let ([steps, batch, _], size) = (x.dims()?, node.count("hidden_size", Some(recurrences.ty().width()))?);
+    anekit_mil::ops::check_steps(steps)?;
     let expected = [directions, gates * size, size];
     ensure!(
         recurrences.shape() == expected,

@@ -1,0 +1,69 @@
+//! Which files of a folder a run wrote. Users keep these folders, so every version must go on being recognised.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::Path;
+
+use anekit_formats::output::{Kind, Names};
+use anekit_import::TEXT_FILES;
+use serde::{Deserialize, Serialize};
+
+use super::output::{CHECKPOINT, CURVE, METRICS};
+use super::{checkpoint, metrics};
+
+pub const RUN: Kind = Kind { name: "a training run", flag: "--out", own_files };
+pub const MANIFEST: &str = "anekit-run.json";
+pub const MODEL_FILES: [&str; 2] = ["model.safetensors", "config.json"];
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];
+
+const FORMAT: &str = "anekit-run";
+const VERSION: u64 = 1;
+/// Enough for a manifest, for a line of metrics, and for the header of a checkpoint of any model.
+const HEAD_BYTES: u64 = 16 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: String,
+    version: u64,
+    files: Names,
+}
+
+pub fn manifest(mut files: Names) -> Vec<u8> {
+    files.insert(MANIFEST.into());
+    format!("{:#}\n", serde_json::json!(Manifest { format: FORMAT.into(), version: VERSION, files })).into()
+}
+
+fn own_files(folder: &Path) -> Option<Names> {
+    let Some(file) = head(folder, MANIFEST) else { return without_manifest(folder) };
+    let Manifest { format, version, files } = serde_json::from_reader(file).ok()?;
+    // Whoever has removed both of these has made a finished model of the folder, to be kept.
+    let is_run = folder.join(CHECKPOINT).exists() || folder.join(METRICS).exists();
+    (format == FORMAT && version == VERSION && is_run).then_some(files)
+}
+
+/// An older run is known by the content of its checkpoint or its metrics. Other programs use the same names.
+fn without_manifest(folder: &Path) -> Option<Names> {
+    let has = |name: &str| folder.join(name).exists();
+    let has_our_checkpoint = head(folder, CHECKPOINT).is_some_and(checkpoint::is_ours);
+    let has_our_metrics = head(folder, METRICS).is_some_and(metrics::are_ours);
+    let has_empty_metrics = folder.join(METRICS).metadata().is_ok_and(|metadata| metadata.len() == 0);
+    let died_before_a_step = has_empty_metrics && folder.read_dir().ok()?.count() == 1;
+    if !has_our_checkpoint && !has_our_metrics && !died_before_a_step {
+        return None;
+    }
+    let mut names = vec![CHECKPOINT, CURVE];
+    if has_our_metrics || has_empty_metrics {
+        names.push(METRICS);
+    }
+    // A model was only ever written after a checkpoint and its curve.
+    if has(CHECKPOINT) || has(CURVE) {
+        names.extend(TEXT_FILES.iter().filter(|name| !MODEL_FILES.contains(name)));
+        names.extend(if has(ADAPTER_FILES[1]) { ADAPTER_FILES } else { MODEL_FILES });
+    }
+    Some(names.into_iter().filter(|name| has(name)).map(String::from).collect())
+}
+
+fn head(folder: &Path, name: &str) -> Option<BufReader<impl Read + use<>>> {
+    let path = Some(folder.join(name)).filter(|path| path.is_file())?;
+    Some(BufReader::new(File::open(path).ok()?.take(HEAD_BYTES)))
+}

@@ -1,0 +1,43 @@
+//! Which families of Hugging Face models a caller takes, so that an unknown one gets advice that applies.
+
+use std::path::Path;
+
+use anekit_mil::{Result, bail};
+
+use crate::decoder::{self, CONFIG_FILE};
+use crate::encoder;
+use crate::json::{Keys, name_list};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    LanguageModel,
+    Encoder,
+    /// An encoder, or anything that has been exported.
+    Graph,
+    Any,
+}
+
+impl Wanted {
+    /// Refuses a folder whose config is of no family that anekit knows. Its readers report any other fault.
+    pub fn refuse_unknown_family(self, folder: &Path) -> Result<()> {
+        let Ok(Keys(config)) = Keys::read(&folder.join(CONFIG_FILE)) else { return Ok(()) };
+        let mut known = decoder::model_types().chain(encoder::model_types());
+        match config.get("model_type").and_then(|name| name.as_str()) {
+            Some(name) if known.any(|known| known == name) => Ok(()),
+            Some(name) => bail!("the architecture {name:?} is not supported; {}", self.advice()),
+            None => bail!("{CONFIG_FILE} has no `model_type`; {}", self.advice()),
+        }
+    }
+
+    pub fn advice(self) -> String {
+        let decoders = format!("a language model of type {}", name_list(decoder::model_types()));
+        let encoders = format!("a text encoder of type {}", name_list(encoder::model_types()));
+        let export = "export the model to ONNX or Core ML and give that file";
+        match self {
+            Self::LanguageModel => format!("use {decoders}"),
+            Self::Encoder => format!("use {encoders}"),
+            Self::Graph => format!("{export}, or use {encoders}"),
+            Self::Any => format!("{export}, or use {decoders}, or {encoders}"),
+        }
+    }
+}
