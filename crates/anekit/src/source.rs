@@ -7,7 +7,7 @@ mod shaping;
 use std::path::{Path, PathBuf};
 
 use anekit_compiler::{LANES, Plan, passes};
-use anekit_formats::{coreml, onnx};
+use anekit_formats::{coreml, onnx, output};
 use anekit_import::encoder::{self, Encoder};
 use anekit_import::{Adapter, Decoder, Wanted, hub};
 use anekit_mil::{Context, Function, Program, Result, bail, ensure, invalid};
@@ -85,6 +85,7 @@ impl Source {
         read: fn(&Path) -> Result<coreml::CoreMl>,
     ) -> Result<Self> {
         options.validate()?;
+        output::finish_update(model)?;
         let extension = model.extension().map(|extension| extension.to_ascii_lowercase());
         let source = if model.join(folder::MANIFEST).is_file() {
             folder::load(model, options)?

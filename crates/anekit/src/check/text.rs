@@ -1,9 +1,9 @@
 //! A model's MIL text: the faults that would keep it from loading, and its lines for showing.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use anekit_formats::files;
+use anekit_formats::{files, output};
 use anekit_mil::{self as mil, Context, Function, Program, Result};
 
 use super::Finding;
@@ -18,6 +18,14 @@ pub struct Text {
     declarations: HashMap<String, usize>,
 }
 
+/// A program with a fault gets a report without its weights being read. They are inputs all the same, even if the
+/// text does not parse.
+fn note_weight_files(path: &Path, text: &str) {
+    let names: BTreeSet<_> =
+        text.split('"').filter_map(|string| mil::blob::relative_path(string).ok()).collect();
+    names.iter().for_each(|name| output::note_input(&path.with_file_name(name)));
+}
+
 impl Text {
     /// The text of a model that is MIL text, or a folder with one.
     pub fn of_model(model: &Path) -> Result<Option<Self>> {
@@ -27,6 +35,7 @@ impl Text {
             return Ok(None);
         }
         let text = files::read_text(&path)?;
+        note_weight_files(&path, &text);
         let (lines, program) = (text.lines().map(String::from).collect(), mil::text::parse(&text));
         let mut declarations = HashMap::new();
         let headers = (1..).zip(text.lines()).filter(|(_, line)| line.trim_start().starts_with("func "));

@@ -16,7 +16,6 @@ use std::path::Path;
 
 use anekit_compiler::plan::Entry;
 use anekit_compiler::{Chip, Plan, passes};
-use anekit_formats::output;
 use anekit_import::files;
 use anekit_mil::blob::WEIGHT_FILE;
 use anekit_mil::{Error, Result, device, ensure, invalid};
@@ -79,7 +78,6 @@ fn read_header(folder: &Path) -> Result<serde_json::Value> {
 }
 
 pub fn load(folder: &Path, options: &Options) -> Result<Source> {
-    output::finish_update(folder)?;
     let manifest = read_header(folder)?;
     let version = &manifest["version"];
     ensure!(

@@ -181,7 +181,8 @@ mod tests {
         for content in [format!("{{\"text\": \"{text}\"}}"), format!("[{{\"text\": \"{text}\"}}]")] {
             assert!(tokens("piped", content).unwrap() == expected);
         }
-        for prose in ["[1] A footnote", "{ a brace\n}", "{\"unclosed\": 1\nthen prose"] {
+        for prose in ["[1] A footnote", "{\"a\": 1} and more", "{ a brace\n}", "{\"unclosed\": 1\nthen prose"]
+        {
             assert_eq!(tokens("piped", prose).unwrap(), tokenizer().encode_whole(prose, true).unwrap());
         }
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anekit_import::files::TextReader;
 use anekit_mil::{Context, Error, Result, ensure, invalid};
-use serde::de::{self, Deserializer, IgnoredAny, SeqAccess, Visitor};
+use serde::de::{self, Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::Value;
 
 const MOST_ROW_BYTES: usize = 64 << 20;
@@ -36,13 +36,18 @@ impl Layout {
     }
 }
 
+/// Whether `head` begins with an array of objects, or with a line that is one object.
 fn begins_with_row(head: &str, is_whole: bool) -> bool {
-    let row =
-        head.strip_prefix('[').map_or_else(|| head.split('\n').next().unwrap_or_default(), str::trim_start);
+    let (row, parsed) = match head.strip_prefix('[').map(str::trim_start) {
+        Some(rows) => (rows, IgnoredAny::deserialize(&mut serde_json::Deserializer::from_str(rows))),
+        None => {
+            let line = head.split('\n').next().unwrap_or_default();
+            (line, serde_json::from_str(line))
+        }
+    };
+    // A long row may run past the end of `head`.
     let is_cut = !is_whole && head.ends_with(row);
-    let first = serde_json::Deserializer::from_str(row).into_iter::<IgnoredAny>().next();
-    row.starts_with('{')
-        && first.is_some_and(|first| first.map_or_else(|error| is_cut && error.is_eof(), |_| true))
+    row.starts_with('{') && parsed.map_or_else(|error| is_cut && error.is_eof(), |_| true)
 }
 
 pub fn read_lines(path: &Path, text: impl Iterator<Item = Result<String>>, on_row: OnRow) -> Result<()> {

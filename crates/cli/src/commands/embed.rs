@@ -35,6 +35,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         if texts.is_empty() {
             return Err(Failure::Input(format!("{} is empty; put one text on each line", file.display())));
         }
+        let blank = texts.iter().filter(|line| line.trim().is_empty()).count();
+        if blank > 0 {
+            say(format_args!("note: blank lines, which get a vector each so that rows match lines: {blank}"));
+        }
     }
     let mut embedder = Embedder::load(&arguments.model, &settings.options())?;
     let embeddings = embedder.embed(&texts)?;

@@ -40,5 +40,6 @@ fn lines_may_end_in_any_way_but_may_not_hold_nuls() {
     for text in ["the cat\ra dog\r", "the cat\r\na dog"] {
         assert_eq!(embed(text).json(), expected);
     }
+    assert!(embed("the cat\n \n\n").exits(0).stderr.contains("rows match lines: 2"));
     embed("t\0h\0e\0").fails(2, &["line 1 holds a NUL", "UTF-16"]);
 }

@@ -68,11 +68,7 @@ fn workspace() -> TempDir {
     let text = fs::read_to_string(at("w/host/graph.mil")).unwrap();
     fs::create_dir_all(at("weighty/weights")).unwrap();
     fs::rename(at("w/host/weights.bin"), at("weighty/weights/weight.bin")).unwrap();
-    fs::write(
-        at("weighty/model.mil"),
-        text.replace("weights.bin", "weights/weight.bin").replace("main_host", "other"),
-    )
-    .unwrap();
+    fs::write(at("weighty/model.mil"), text.replace("weights.bin", "weights/weight.bin")).unwrap();
     scratch
 }
 
@@ -137,13 +133,16 @@ fn no_destination_may_be_link_to_or_lie_inside_an_input() {
 }
 
 #[test]
-fn a_folder_of_ours_is_not_replaced_while_one_of_its_files_is_an_input() {
+fn an_input_is_safe_in_a_folder_of_ours_and_when_it_is_never_read() {
     let scratch = workspace();
+    let program = fs::read_to_string(scratch.path().join("weighty/model.mil")).unwrap();
+    fs::write(scratch.path().join("weighty/broken.mil"), program.replace("add(", "add[")).unwrap();
     anekit("compile llama -o compiled").within(&scratch).exits(0);
     anekit("train --model config.json --data text.txt --steps 1 --out run").within(&scratch).exits(0);
     let before = snapshot(scratch.path());
     for words in [
         "compile plan/host/graph.mil --function main -o plan",
+        "check weighty/broken.mil --report weighty/weights/weight.bin",
         "compile llama --calibrate compiled/config.json -o compiled",
         "train --model run/config.json --data text.txt --steps 1 --out run --overwrite",
         "train --model config.json --data run/loss.svg --steps 1 --out run --overwrite",

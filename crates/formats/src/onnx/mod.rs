@@ -85,7 +85,23 @@ impl File {
                 damaged(error.to_string().rsplit(": ").next().unwrap_or_default())
             })?;
         let graph = model.graph.take().ok_or_else(|| damaged("it has no graph"))?;
-        Ok(Self { model, graph, store: Store::new(folder) })
+        let file = Self { model, graph, store: Store::new(folder) };
+        file.note_external_data();
+        Ok(file)
+    }
+
+    /// A data file is only read once a tensor in it is needed, but it is an input even if none ever is.
+    fn note_external_data(&self) {
+        let mut locations = BTreeSet::new();
+        let mut add = |tensor: &schema::Tensor| locations.extend(tensors::location(tensor).map(String::from));
+        self.graph.initializer.iter().for_each(&mut add);
+        self.for_each_node(|node| {
+            for attribute in &node.attribute {
+                attribute.t.iter().for_each(|tensor| add(tensor));
+                attribute.g.iter().flat_map(|graph| &graph.initializer).for_each(&mut add);
+            }
+        });
+        locations.iter().for_each(|location| self.store.note_input(location));
     }
 
     pub fn describe(&self) -> Description {

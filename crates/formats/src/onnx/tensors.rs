@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anekit_mil::{Bytes, Context, DType, Result, Tensor, TensorType, bail, ensure, invalid, shape};
 
 use super::schema;
-use crate::files;
+use crate::{files, output};
 
 /// ONNX's element types by code, with ours where we have one.
 const TYPES: [(&str, Option<DType>); 27] = [
@@ -59,6 +59,11 @@ pub fn stored_type(stored: &schema::Tensor) -> Result<TensorType> {
     Ok(TensorType::new(element_type(stored.data_type.into())?, extents(&stored.dims)?))
 }
 
+/// The file that holds a tensor's data, unless the model itself does.
+pub fn location(stored: &schema::Tensor) -> Option<&str> {
+    stored.external_data.iter().find(|entry| entry.key == "location").map(|entry| entry.value.as_str())
+}
+
 /// Keeps what it decodes, so that the translations for different shapes share their weights.
 pub struct Store {
     /// Where external data is, unless the model came from memory.
@@ -78,6 +83,10 @@ struct Kept {
 impl Store {
     pub fn new(folder: Option<PathBuf>) -> Self {
         Self { folder, kept: Mutex::default() }
+    }
+
+    pub fn note_input(&self, location: &str) {
+        self.folder.iter().for_each(|folder| output::note_input(&folder.join(location)));
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
