@@ -136,7 +136,8 @@ fn no_destination_may_be_link_to_or_lie_inside_an_input() {
 fn an_input_is_safe_in_a_folder_of_ours_and_when_it_is_never_read() {
     let scratch = workspace();
     let program = fs::read_to_string(scratch.path().join("weighty/model.mil")).unwrap();
-    fs::write(scratch.path().join("weighty/broken.mil"), program.replace("add(", "add[")).unwrap();
+    fs::write(scratch.path().join("weighty/broken.mil"), program.replace("add(", "no_such_op(")).unwrap();
+    anekit("check weighty/broken.mil --report faults.html").within(&scratch).exits(1);
     anekit("compile llama -o compiled").within(&scratch).exits(0);
     anekit("train --model config.json --data text.txt --steps 1 --out run").within(&scratch).exits(0);
     let before = snapshot(scratch.path());
