@@ -56,6 +56,9 @@ def test_command_examples(words, folder):
     def smaller(word):
         if re.fullmatch(r"(HuggingFaceTB|openai-community)/\S+", word):
             return str(FIXTURES / "models/llama")
+        # An output keeps its name, or it would be the input too.
+        if word.startswith("output"):
+            return word
         word = re.sub(r"^[\w-]+\.(mil|onnx|txt|npz|jsonl)$", r"small.\1", word)
         return {"stories110m": "tiny", "input_ids=1x256": "x=1x8"}.get(word, word)
 
