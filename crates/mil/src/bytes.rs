@@ -62,6 +62,10 @@ impl Bytes {
         digest
     }
 
+    pub fn knows_digest(&self) -> bool {
+        self.digests().contains_key(&(self.range.start, self.range.end))
+    }
+
     /// Takes a digest that was stored for these bytes, so that they need not be read.
     pub fn assume_digest(&self, digest: String) {
         self.digests().insert((self.range.start, self.range.end), digest);

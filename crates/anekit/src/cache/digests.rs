@@ -16,8 +16,9 @@ impl Cache {
     /// Makes [`Bytes::digest`] of each of `weights` cost nothing from now on.
     pub(crate) fn learn_digests(&self, weights: &[&Bytes], threads: &Threads, options: &Options) {
         let hash_the_rest = || threads.for_each(weights.len(), |index| drop(weights[index].digest()));
+        let unknown = weights.iter().filter(|bytes| !bytes.knows_digest());
         let (in_files, stamps): (Vec<&Bytes>, Vec<String>) =
-            weights.iter().filter_map(|&bytes| Some((bytes, bytes.stamp()?))).unzip();
+            unknown.filter_map(|&bytes| Some((bytes, bytes.stamp()?))).unzip();
         let size: usize = in_files.iter().map(|bytes| bytes.len()).sum();
         if size < WORTH_AN_ENTRY {
             return hash_the_rest();

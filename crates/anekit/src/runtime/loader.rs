@@ -128,7 +128,7 @@ impl<'a> Loader<'a> {
 
     /// A plan that the engine takes, with its programs left in `residents`.
     fn find_plan(&self, job: &Job, residents: &mut Residents, make_room: MakeRoom) -> Result<Plan> {
-        // Verdicts go by a program's digest. A plan from the cache brings its own, and a compiled folder does not.
+        // Verdicts go by a program's digest. A compiled folder without checksums does not bring its own.
         if let (Job::Planned { plan, .. }, AnyEngine::Ane(_), Some(cache)) = (job, &self.engine, &self.cache)
         {
             let weights: Vec<_> = plan.programs.iter().map(|source| &source.weights).collect();
