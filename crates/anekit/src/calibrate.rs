@@ -141,7 +141,7 @@ impl<'a> Watcher<'a> {
     fn read(&mut self, source: &Source, text: &str) -> Result<()> {
         let language = source.language.as_ref().expect("text is only taken for a language model");
         let tokens =
-            anekit_import::Tokenizer::load(&language.folder)?.encode_start([Ok(text)], true, MOST_TOKENS)?;
+            anekit_models::Tokenizer::load(&language.folder)?.encode_start([Ok(text)], true, MOST_TOKENS)?;
         ensure!(!tokens.is_empty(), "the text to calibrate with is empty");
         let function = self.executable.function();
         let width = function.arguments().next().map_or(LANES, |tokens| function.ty(tokens).count());

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anekit_compiler::Plan;
 use anekit_formats::output::{Folder, Inputs};
-use anekit_import::Wanted;
 use anekit_mil::ensure;
+use anekit_models::Wanted;
 
 use crate::source::Source;
 use crate::{Chip, Options, Result, Samples, folder, runtime};
@@ -111,7 +111,7 @@ fn write_plan(
     let chip = runtime::chosen_chip(options);
     runtime::note_unknown_chip(chip, options);
     // Better to learn of a missing tokenizer now than on the machine that the folder is for.
-    source.text_folder.as_deref().map(anekit_import::Tokenizer::load).transpose()?;
+    source.text_folder.as_deref().map(anekit_models::Tokenizer::load).transpose()?;
     let options = &samples.map_or(Ok(options.clone()), |samples| samples.with_shapes(&source, options))?;
     let (job, portable) = if source.language.is_some() {
         (source.language_job()?, source.program.functions.clone())

@@ -77,7 +77,7 @@ impl Model {
             std::fs::metadata(path).map_err(|error| mil::Error::file("open", path, error))?;
         }
         let target = Target::choose(options)?;
-        let source = Source::open(path, anekit_import::Wanted::Graph, options)?;
+        let source = Source::open(path, anekit_models::Wanted::Graph, options)?;
         ensure!(
             source.language.is_none(),
             "{} is a language model; use it with generate, chat or perplexity",

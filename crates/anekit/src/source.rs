@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anekit_compiler::{LANES, Plan, passes};
 use anekit_formats::{coreml, onnx, output};
-use anekit_import::encoder::{self, Encoder};
-use anekit_import::{Adapter, Decoder, Wanted, hub};
 use anekit_mil::{Context, Function, Program, Result, bail, ensure, invalid};
+use anekit_models::encoder::{self, Encoder};
+use anekit_models::{Adapter, Decoder, Wanted, hub};
 
 pub use interface::{Interface, Port};
 pub use shaping::Fixed;

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anekit_compiler::passes;
 use anekit_cpu::States;
-use anekit_import::{Trainable, byte_tokenizer_files};
 use anekit_mil::{self as mil, Error, Function};
+use anekit_models::{Trainable, byte_tokenizer_files};
 use serde_json::Value;
 
 use super::networks::{self, Network};
@@ -129,7 +129,7 @@ impl Run {
         let score = model.score(CHECKED_TEXT, Some(model.context()))?;
         let count = score.logprobs.len();
         let function =
-            Source::open(folder, anekit_import::Wanted::LanguageModel, &Options::new().context(count))?
+            Source::open(folder, anekit_models::Wanted::LanguageModel, &Options::new().context(count))?
                 .language_function(SCORE, count)?;
         let tokens = score.tokens[..count].iter().map(|&token| token as i32).collect();
         let inputs =

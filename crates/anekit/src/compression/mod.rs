@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anekit_compiler::compress::{self, Form, InputStatistics, Settings, WeightKey};
 use anekit_cpu::{Cpu, States, Threads};
-use anekit_import::{Adapter, Tokenizer};
 use anekit_mil::{Function, Result, Tensor};
+use anekit_models::{Adapter, Tokenizer};
 
 use crate::source::{Language, NEXT, Source};
 use crate::{Options, Weights};

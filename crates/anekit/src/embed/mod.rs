@@ -4,9 +4,9 @@ mod batches;
 
 use std::path::Path;
 
-use anekit_import::encoder::{EMBEDDING, MASK, TOKENS, TextSettings};
-use anekit_import::{Tokenizer, Wanted};
 use anekit_mil::{bail, ensure, invalid};
+use anekit_models::encoder::{EMBEDDING, MASK, TOKENS, TextSettings};
+use anekit_models::{Tokenizer, Wanted};
 
 use crate::runtime::Target;
 use crate::source::Source;

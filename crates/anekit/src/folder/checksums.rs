@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anekit_cpu::Threads;
-use anekit_import::files;
 use anekit_mil::{Bytes, Result, ensure};
+use anekit_models::files;
 
 use super::MANIFEST;
 use crate::Options;

@@ -16,9 +16,9 @@ use std::path::Path;
 
 use anekit_compiler::plan::Entry;
 use anekit_compiler::{Chip, Plan, passes};
-use anekit_import::files;
 use anekit_mil::blob::WEIGHT_FILE;
 use anekit_mil::{Error, Result, device, ensure, invalid};
+use anekit_models::files;
 use serde::{Deserialize, Serialize};
 
 use checksums::Checksums;
@@ -104,7 +104,7 @@ pub fn load(folder: &Path, options: &Options) -> Result<Source> {
     let plan = Plan::new(manifest.chip, programs, host_functions, manifest.entries);
     plan.validate().map_err(|error| damaged(folder, error))?;
     if manifest.language.is_some() {
-        program.functions.iter_mut().for_each(anekit_import::number_layers);
+        program.functions.iter_mut().for_each(anekit_models::number_layers);
     }
     let language = manifest.language.map(|Limits { context, max_context }| Language {
         folder: folder.into(),

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use anekit_compiler::Plan;
 use anekit_formats::output::{Draft, Folder, Kind, Names};
-use anekit_import::{TEXT_FILES, TOKENIZER_FILE, files};
 use anekit_mil::{Bytes, Function, Program, Result, blob, invalid, text};
+use anekit_models::{TEXT_FILES, TOKENIZER_FILE, files};
 
 use super::checksums::Checksums;
 use super::{FORMAT, HOST_GRAPH, HOST_WEIGHTS, Limits, MANIFEST, Manifest, VERSION, program_files};

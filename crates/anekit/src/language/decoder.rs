@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use anekit_cpu::{Executable, States};
-use anekit_import::Adapter;
 use anekit_mil::{Error, Result, Tensor, bail};
+use anekit_models::Adapter;
 
 use crate::runtime::{Run, Target};
 use crate::source::{LANGUAGE_ENTRIES, NEXT, SCORE, Source};

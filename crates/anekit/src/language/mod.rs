@@ -9,9 +9,9 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Instant;
 
-use anekit_import::files::TextFile;
-use anekit_import::{GenerationDefaults, Tokenizer, Wanted};
 use anekit_mil::{bail, ensure};
+use anekit_models::files::TextFile;
+use anekit_models::{GenerationDefaults, Tokenizer, Wanted};
 
 use decoder::Decoder;
 pub(crate) use decoder::text_inputs;
@@ -100,7 +100,7 @@ pub struct Score {
 /// Reads a text file as people save them: UTF-8 with or without a BOM, or UTF-16 with one. CRLF and CR
 /// become LF.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
-    Ok(anekit_import::files::read_text(path.as_ref())?)
+    Ok(anekit_models::files::read_text(path.as_ref())?)
 }
 
 impl LanguageModel {

@@ -1,7 +1,7 @@
 //! What a language model is asked.
 
-use anekit_import::{Chat, Tokenizer};
 use anekit_mil::{Result, ensure};
+use anekit_models::{Chat, Tokenizer};
 
 use crate::Options;
 

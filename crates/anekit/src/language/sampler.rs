@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anekit_import::GenerationDefaults;
 use anekit_mil::{Result, ensure};
+use anekit_models::GenerationDefaults;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 

@@ -2,8 +2,8 @@
 
 use anekit_compiler::passes::LiftedState;
 use anekit_formats::{coreml, onnx};
-use anekit_import::encoder::{Encoder, TextSettings};
 use anekit_mil::{self as mil, Context, Function, Result, bail, ensure, invalid};
+use anekit_models::encoder::{Encoder, TextSettings};
 use serde::{Deserialize, Serialize};
 
 use super::picture::{self, Channels};

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anekit_import::{Lora, Tokenizer, Trainable, hub};
+use anekit_models::{Lora, Tokenizer, Trainable, hub};
 
 use super::*;
 
@@ -97,7 +97,7 @@ fn every_familys_gradients_on_sim_are_those_of_the_cpu() {
 #[ignore = "downloads a model, and needs ANEKIT_SHARED"]
 fn smollm2s_gradients_on_sim_are_those_of_the_cpu() {
     let folder =
-        hub::resolve(crate::LanguageModel::DEFAULT.as_ref(), anekit_import::Wanted::LanguageModel, &|_| {})
+        hub::resolve(crate::LanguageModel::DEFAULT.as_ref(), anekit_models::Wanted::LanguageModel, &|_| {})
             .unwrap();
     let data = Path::new(&std::env::var("ANEKIT_SHARED").expect("set ANEKIT_SHARED"))
         .join("data/tinyshakespeare.txt");

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use anekit_import::files;
 use anekit_mil::{Bytes, DType, Error, Result, Tensor, TensorType, ensure, invalid};
+use anekit_models::files;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use serde_json::json;

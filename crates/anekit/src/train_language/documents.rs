@@ -5,9 +5,9 @@ use std::iter;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anekit_import::files::{self, TextFile};
-use anekit_import::{Chat, Tokenizer};
 use anekit_mil::{Error, Result, bail};
+use anekit_models::files::{self, TextFile};
+use anekit_models::{Chat, Tokenizer};
 use serde_json::Value;
 
 use super::older_tokens;

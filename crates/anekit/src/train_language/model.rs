@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anekit_formats::output::Names;
-use anekit_import::{Lora, TEXT_FILES, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files};
 use anekit_mil::{Context, Error, Result, ensure, invalid};
+use anekit_models::{Lora, TEXT_FILES, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files};
 use serde_json::Value;
 
 use super::TrainingRun;

@@ -5,8 +5,8 @@
 
 use std::io::Read;
 
-use anekit_import::Tokenizer;
 use anekit_mil::{Error, Result, invalid};
+use anekit_models::Tokenizer;
 
 use super::documents::Sink;
 

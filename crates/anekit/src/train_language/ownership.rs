@@ -5,7 +5,7 @@ use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anekit_formats::output::{Kind, Names};
-use anekit_import::TEXT_FILES;
+use anekit_models::TEXT_FILES;
 use serde::{Deserialize, Serialize};
 
 use super::output::{CHECKPOINT, CURVE, METRICS};

@@ -5,8 +5,8 @@ use std::fmt;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use anekit_import::files::TextReader;
 use anekit_mil::{Context, Error, Result, ensure, invalid};
+use anekit_models::files::TextReader;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::Value;
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anekit_formats::output::Inputs;
-use anekit_import::Trainable;
 use anekit_mil::{Result, bail, ensure};
+use anekit_models::Trainable;
 use serde::{Deserialize, Serialize};
 
 use super::model::Start;

@@ -145,7 +145,7 @@ pub fn verify(model: impl AsRef<Path>, options: &Options, settings: &VerifyOptio
     let (model, target) = (model.as_ref(), engine(options, settings)?);
     Ok(compare(
         model.display().to_string(),
-        Source::open(model, anekit_import::Wanted::Any, options)?,
+        Source::open(model, anekit_models::Wanted::Any, options)?,
         target,
         options,
         settings,

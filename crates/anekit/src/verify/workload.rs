@@ -1,8 +1,8 @@
 //! The calls that a model is verified on.
 
 use anekit_compiler::Plan;
-use anekit_import::{Adapter, Tokenizer};
 use anekit_mil::{Function, Result, Tensor, TensorType, ensure};
+use anekit_models::{Adapter, Tokenizer};
 use rand::{Rng, SeedableRng};
 
 use super::VerifyOptions;

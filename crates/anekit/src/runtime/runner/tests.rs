@@ -86,7 +86,7 @@ fn the_host_writes_no_more_for_a_late_token_or_a_large_context() -> Result<()> {
     let mut counts = Vec::new();
     for context in [64, 256] {
         let options = Options::new().context(context).layers_per_program(1);
-        let plan = Source::open(&folder, anekit_import::Wanted::Any, &options)?
+        let plan = Source::open(&folder, anekit_models::Wanted::Any, &options)?
             .language_job()?
             .plan(Chip::DEFAULT, &options)?;
         let engine = Watched { inner: Simulator::new(plan.chip, Threads::new(1)), changes: Arc::default() };

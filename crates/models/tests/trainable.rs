@@ -5,9 +5,9 @@ mod common;
 use std::fs;
 use std::path::Path;
 
-use anekit_import::{Decoder, Lora, Tokenizer, Trainable, byte_tokenizer_files};
 use anekit_mil::reference::{States, evaluate};
 use anekit_mil::{Function, Tensor, verify};
+use anekit_models::{Decoder, Lora, Tokenizer, Trainable, byte_tokenizer_files};
 use common::{assert_refused, edited, fixture, fixtures};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -169,7 +169,7 @@ fn the_byte_tokenizer_gives_each_byte_its_value() {
     let messages = [("user", "Hi"), ("assistant", "Ho")];
     let render = |messages, asks_for_reply| {
         tokenizer
-            .render_chat(anekit_import::Chat { messages, asks_for_reply, parses_special_tokens: false })
+            .render_chat(anekit_models::Chat { messages, asks_for_reply, parses_special_tokens: false })
             .unwrap()
             .text
     };

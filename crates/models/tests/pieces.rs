@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use anekit_import::{Tokenizer, Truncation};
+use anekit_models::{Tokenizer, Truncation};
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;

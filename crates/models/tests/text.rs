@@ -4,8 +4,8 @@ mod common;
 
 use std::fs;
 
-use anekit_import::{Chat, GenerationDefaults, TEXT_FILES, Tokenizer};
 use anekit_mil::Result;
+use anekit_models::{Chat, GenerationDefaults, TEXT_FILES, Tokenizer};
 use common::{assert_refused, copy_of, edit, edited, fixture, fixtures};
 use serde_json::json;
 use tempfile::TempDir;

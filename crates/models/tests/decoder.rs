@@ -6,10 +6,10 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 
-use anekit_import::Decoder;
 use anekit_mil::ops::Call;
 use anekit_mil::reference::{States, evaluate};
 use anekit_mil::{DType, Function, Tensor, TensorType, verify};
+use anekit_models::Decoder;
 use common::{assert_refused, copy_of, edit, edited, fixture, fixtures};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -94,7 +94,7 @@ fn ops_read_back_from_text_get_their_layers_again() {
         for function in Decoder::load(&folder, None).unwrap().program.functions {
             let mut read_back = function.clone();
             read_back.body.ops.iter_mut().for_each(|op| op.origin = Default::default());
-            anekit_import::number_layers(&mut read_back);
+            anekit_models::number_layers(&mut read_back);
             assert_eq!(layers(&read_back), layers(&function), "{folder:?}");
         }
     }

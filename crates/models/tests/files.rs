@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 
 use anekit_formats::output;
-use anekit_import::files;
 use anekit_mil::{Builder, DType, Program, Tensor, TensorType, args, blob, text};
+use anekit_models::files;
 use common::assert_refused;
 use tempfile::TempDir;
 
