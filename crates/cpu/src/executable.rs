@@ -1,6 +1,5 @@
 //! Prepares functions and runs them step by step.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,7 @@ use anekit_mil::{Context, Function, Op, Result, Tensor, ValueId, reference};
 use crate::gemm::Machine;
 use crate::task::Task;
 use crate::weights::Weights;
-use crate::{Isa, Threads, fusion, layout};
+use crate::{Isa, States, Threads, fusion, layout};
 
 type Watcher = Arc<dyn Fn(&Observation) + Send + Sync>;
 
@@ -21,10 +20,6 @@ pub struct Cpu {
     weights: Arc<Mutex<Weights>>,
     watcher: Option<Watcher>,
 }
-
-/// The contents of states, by name, in the layout that their kernel wants. They start as zeros.
-#[derive(Default)]
-pub struct States(pub(crate) HashMap<String, Vec<f32>>);
 
 pub struct Executable {
     machine: Machine,

@@ -10,11 +10,13 @@ mod gemm;
 mod kernels;
 mod layout;
 mod optimizer;
+mod states;
 mod task;
 mod threads;
 mod weights;
 
-pub use executable::{Cpu, Executable, Observation, States};
+pub use executable::{Cpu, Executable, Observation};
 pub use gemm::Isa;
 pub use optimizer::{AdamW, sum_of_squares};
+pub use states::States;
 pub use threads::Threads;

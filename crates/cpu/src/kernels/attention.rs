@@ -11,6 +11,7 @@ use crate::States;
 use crate::buffers::Buffer;
 use crate::fusion::SpeltAttention;
 use crate::gemm::{Machine, PANEL, packed_length};
+use crate::states::AlignedFloats;
 use crate::threads::Disjoint;
 
 /// When decoding there are too few queries to share out, so the cache is cut into segments of this many slots.
@@ -43,12 +44,12 @@ pub fn cached(machine: &Machine, call: &Call, states: &mut States) -> Result<Buf
     let (key_name, value_name) =
         (&call.function[call.id("key_cache")?].name, &call.function[call.id("value_cache")?].name);
     for (name, length) in [(key_name, key_length), (value_name, value_length)] {
-        if states.0.get(name).is_none_or(|cache| cache.len() != shape.key_heads * length + PANEL) {
-            states.0.insert(name.clone(), vec![0.0; shape.key_heads * length + PANEL]);
+        if states.0.get(name).is_none_or(|cache| cache.len() != shape.key_heads * length) {
+            states.0.insert(name.clone(), AlignedFloats::zeros(shape.key_heads * length));
         }
     }
     let [keys, values] =
-        states.0.get_disjoint_mut([key_name, value_name]).map(|cache| aligned(cache.expect("just made")));
+        states.0.get_disjoint_mut([key_name, value_name]).map(|cache| &mut cache.expect("just made")[..]);
 
     let (key, value) = (call.tensor("key")?.to_f32(), call.tensor("value")?.to_f32());
     for (row, slot) in slots.iter().enumerate().filter_map(|(row, slot)| Some((row, (*slot)?))) {
@@ -157,10 +158,4 @@ pub fn spelt(machine: &Machine, call: &Call, rest: &SpeltAttention) -> Result<Bu
         });
     });
     Ok(result)
-}
-
-/// The part of a cache that starts on a cache line.
-fn aligned(cache: &mut [f32]) -> &mut [f32] {
-    let start = cache.as_ptr().align_offset(64);
-    &mut cache[start..]
 }
