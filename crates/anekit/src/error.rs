@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+pub use anekit_mil::Setting;
+
 /// What went wrong. The message names the cause and, where there is one, the way out.
 #[derive(Clone, Debug)]
 pub struct Error(anekit_mil::Error);
@@ -26,6 +28,16 @@ impl Error {
             anekit_mil::ErrorKind::Input => ErrorKind::Input,
             anekit_mil::ErrorKind::System => ErrorKind::System,
         }
+    }
+
+    /// The settings that the message names.
+    pub fn settings(&self) -> impl Iterator<Item = &Setting> {
+        self.0.message().settings()
+    }
+
+    /// The message, with each setting in your own program's words, such as the flag that sets it.
+    pub fn spelt(&self, spell: impl Fn(&Setting) -> String) -> String {
+        self.0.message().spelt(spell)
     }
 }
 

@@ -65,7 +65,7 @@ pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, 
 
 pub use bench::{BenchOptions, BenchResult, Benchmark, Suite, bench};
 pub use embed::{Embedder, Embedding};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, Setting};
 pub use graph::{Graph, Operand, Value};
 pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};
 pub use model::{Model, Outputs};

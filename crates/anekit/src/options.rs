@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anekit_mil::{ensure, invalid};
+use anekit_mil::{Message, ensure, invalid};
 
-use crate::{Error, Profile, Result};
+use crate::{Error, Profile, Result, Setting};
 
 /// Declares an enum that parses from, and displays as, the words of the command line.
 macro_rules! choice {
@@ -160,6 +160,7 @@ pub struct Options {
     pub(crate) hardware_time: bool,
     pub(crate) profile: Option<Profile>,
     listener: Option<Listener>,
+    spelling: Option<fn(&Setting) -> String>,
 }
 
 impl Options {
@@ -258,6 +259,15 @@ impl Options {
         Self { listener: Some(Arc::new(listener)), ..self }
     }
 
+    /// How notes and reports name a [`Setting`]. By default they use Rust's name for it.
+    pub fn spell_settings(self, spell: fn(&Setting) -> String) -> Self {
+        Self { spelling: Some(spell), ..self }
+    }
+
+    pub(crate) fn spelt(&self, text: impl fmt::Display) -> String {
+        Message::of(text).spelt(self.spelling.unwrap_or(Setting::to_string))
+    }
+
     pub(crate) fn thread_count(&self) -> usize {
         // A job ends when its last task does, and an efficiency core takes several times as long over one.
         let chosen = self.threads.or_else(anekit_apple::performance_cores);
@@ -268,8 +278,8 @@ impl Options {
         self.listener.iter().for_each(|listener| listener(event));
     }
 
-    pub(crate) fn note(&self, note: impl AsRef<str>) {
-        self.emit(Event::Note(note.as_ref()));
+    pub(crate) fn note(&self, note: impl fmt::Display) {
+        self.emit(Event::Note(&self.spelt(note)));
     }
 
     pub(crate) fn validate(&self) -> anekit_mil::Result<()> {

@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::console;
+use crate::flags::as_flag;
 
 pub enum Failure {
     /// The command worked, has said what it found, and the answer is no.
@@ -46,8 +47,8 @@ impl Failure {
 impl From<anekit::Error> for Failure {
     fn from(error: anekit::Error) -> Self {
         match error.kind() {
-            anekit::ErrorKind::Input => Self::Input(error.to_string()),
-            _ => Self::System(error.to_string()),
+            anekit::ErrorKind::Input => Self::Input(error.spelt(as_flag)),
+            _ => Self::System(error.spelt(as_flag)),
         }
     }
 }

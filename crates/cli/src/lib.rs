@@ -7,6 +7,7 @@ mod commands;
 mod console;
 mod escapes;
 mod failure;
+mod flags;
 mod inputs;
 mod output;
 mod pictures;

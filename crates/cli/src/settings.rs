@@ -3,6 +3,7 @@
 use anekit::{Chip, Device, Options, Placement, Runtime, Weights};
 
 use crate::console::Reporter;
+use crate::flags::as_flag;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Settings")]
@@ -71,7 +72,7 @@ impl Settings {
         options = given(options, self.function.as_ref(), Options::function);
         options = given(options, self.threads, Options::threads);
         options = self.shape.iter().fold(options, |options, (name, shape)| options.shape(name, shape));
-        options.on_event(move |event| reporter.show(event))
+        options.spell_settings(as_flag).on_event(move |event| reporter.show(event))
     }
 }
 

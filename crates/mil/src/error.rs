@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::{Message, message};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The caller's arguments or files are at fault.
@@ -31,17 +33,17 @@ pub enum Fault {
 pub struct Error {
     kind: ErrorKind,
     fault: Option<Fault>,
-    message: String,
+    message: Message,
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    pub fn input(message: impl Into<String>) -> Self {
+    pub fn input(message: impl Into<Message>) -> Self {
         Self { kind: ErrorKind::Input, fault: None, message: message.into() }
     }
 
-    pub fn system(message: impl Into<String>) -> Self {
+    pub fn system(message: impl Into<Message>) -> Self {
         Self { kind: ErrorKind::System, fault: None, message: message.into() }
     }
 
@@ -63,6 +65,10 @@ impl Error {
         self.fault
     }
 
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
@@ -70,7 +76,7 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        self.message.fmt(f)
     }
 }
 
@@ -83,14 +89,14 @@ pub trait Context<T> {
 
 impl<T> Context<T> for Result<T> {
     fn at<P: fmt::Display>(self, place: impl FnOnce() -> P) -> Result<T> {
-        self.map_err(|error| Error { message: format!("{}: {}", place(), error.message), ..error })
+        self.map_err(|error| Error { message: message!("{}: {}", place(), error.message), ..error })
     }
 }
 
 /// An input error with a formatted message.
 #[macro_export]
 macro_rules! invalid {
-    ($($message:tt)+) => { $crate::Error::input(format!($($message)+)) };
+    ($($message:tt)+) => { $crate::Error::input($crate::message!($($message)+)) };
 }
 
 /// Returns an input error.

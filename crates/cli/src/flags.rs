@@ -1,0 +1,18 @@
+//! The library's settings, in the words of the command line.
+
+use anekit::Setting;
+
+pub fn as_flag(setting: &Setting) -> String {
+    let flag = match setting.name() {
+        "destination" => "output".into(),
+        "inputs" => "input".into(),
+        "learning_rate" => "lr".into(),
+        "samples" => "calibrate".into(),
+        "sequence" => "seq".into(),
+        name => name.replace('_', "-"),
+    };
+    match setting.value() {
+        Some(value) => format!("--{flag} {value}"),
+        None => format!("--{flag}"),
+    }
+}
