@@ -182,6 +182,6 @@ impl Named {
 impl Served {
     pub fn of(function: &Function, op: &anekit_mil::Op) -> Self {
         let value = op.results.first().map(|&result| function[result].name.clone()).unwrap_or_default();
-        Self { value, op: op.kind.clone(), origin: op.origin.clone() }
+        Self { value, op: op.kind.to_string(), origin: op.origin.clone() }
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use crate::ops::Call;
 use crate::{
-    Block, Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, Type, ValueId, ensure,
-    f16, invalid, shape,
+    Block, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType, Type, ValueId,
+    ensure, f16, invalid, shape,
 };
 
 /// An operand: values already in the function, or a literal that becomes a named `const`.
@@ -140,20 +140,25 @@ impl Builder {
     }
 
     /// Appends an op that has one result.
-    pub fn op(&mut self, kind: &str, args: Vec<(&str, Arg)>) -> Result<ValueId> {
+    pub fn op(&mut self, kind: impl Into<OpKind>, args: Vec<(&str, Arg)>) -> Result<ValueId> {
+        let kind = kind.into();
         let results = self.op_with_results(kind, args)?;
         ensure!(results.len() == 1, "{kind} has {} results where one was expected", results.len());
         Ok(results[0])
     }
 
-    pub fn op_with_results(&mut self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Vec<ValueId>> {
+    pub fn op_with_results(
+        &mut self,
+        kind: impl Into<OpKind>,
+        args: Vec<(&str, Arg)>,
+    ) -> Result<Vec<ValueId>> {
         self.control(kind, args, Vec::new())
     }
 
     /// Appends a `cond` with its two branches, or a `while_loop` with its condition and its body.
     pub fn control(
         &mut self,
-        kind: &str,
+        kind: impl Into<OpKind>,
         mut args: Vec<(&str, Arg)>,
         blocks: Vec<Block>,
     ) -> Result<Vec<ValueId>> {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use crate::{DType, Result, Tensor, TensorType, Type, bail, ensure, ops};
+use crate::{DType, OpKind, Result, Tensor, TensorType, Type, bail, ensure, ops};
 
 /// How scalars are spelt: `tensor<int32, []>` in `program(1.0)`, `int32` in `program(1.3)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,7 +163,7 @@ impl IndexMut<ValueId> for Function {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Op {
-    pub kind: String,
+    pub kind: OpKind,
     /// Named operands. Only a variadic parameter has more than one value.
     pub args: Vec<(String, Vec<ValueId>)>,
     pub results: Vec<ValueId>,
@@ -173,7 +173,12 @@ pub struct Op {
 }
 
 impl Op {
-    pub fn new(kind: &str, args: Vec<(String, Vec<ValueId>)>, results: Vec<ValueId>, origin: Origin) -> Self {
+    pub fn new(
+        kind: impl Into<OpKind>,
+        args: Vec<(String, Vec<ValueId>)>,
+        results: Vec<ValueId>,
+        origin: Origin,
+    ) -> Self {
         Self { kind: kind.into(), args, results, attributes: Vec::new(), blocks: Vec::new(), origin }
     }
 

@@ -28,6 +28,7 @@ pub use error::{Context, Error, ErrorKind, Fault, Result};
 pub use half::{bf16, f16};
 pub use ir::{BlobRef, Block, Dialect, Function, Literal, Op, Origin, Payload, Program, Value, ValueId};
 pub use message::{Message, Setting};
+pub use ops::OpKind;
 pub use tensor::Tensor;
 pub use types::{TensorType, Type};
 pub use verify::{check_types, verify};

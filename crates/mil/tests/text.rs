@@ -123,11 +123,12 @@ fn damaged_text_is_refused_or_still_round_trips() {
 #[test]
 fn the_manual_has_the_op_table() {
     let mut tables = String::new();
-    for (heading, parts) in anekit_mil::ops::FAMILIES {
+    for (heading, kinds) in anekit_mil::ops::FAMILIES {
         tables += &format!("### {heading}\n\n| Op | Operands | Constants |\n|---|---|---|\n");
-        let mut ops: Vec<_> = parts.iter().copied().flatten().collect();
-        ops.sort_by_key(|op| op.name);
-        for op in ops {
+        let mut kinds = kinds.to_vec();
+        kinds.sort_by_key(|kind| kind.name());
+        for kind in kinds {
+            let op = kind.definition().unwrap();
             let listed = |constants: bool| {
                 let params = op
                     .params
@@ -138,7 +139,7 @@ fn the_manual_has_the_op_table() {
                     .collect::<Vec<_>>()
                     .join(", ")
             };
-            tables += &format!("| `{}` | {} | {} |\n", op.name, listed(false), listed(true));
+            tables += &format!("| `{kind}` | {} | {} |\n", listed(false), listed(true));
         }
         tables += "\n";
     }

@@ -101,7 +101,7 @@ impl Finding {
     }
 
     pub(super) fn of_type_fault(function: &Function, op: &Op, fault: &Error, chip: Chip) -> Self {
-        let name = op.results.first().map_or(&op.kind, |&result| &function[result].name);
+        let name = op.results.first().map_or(op.kind.name(), |&result| &function[result].name);
         Self::ill_formed(fault.to_string(), chip).about_op(&op.origin, name, &op.kind)
     }
 

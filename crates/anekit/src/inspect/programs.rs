@@ -65,7 +65,7 @@ fn load_present_weights(model: &mut CoreMl) -> Result<(usize, Vec<String>)> {
 fn describe((function, description): (&Function, &Description)) -> FunctionInfo {
     fn count(block: &Block, counts: &mut BTreeMap<String, usize>) {
         for op in &block.ops {
-            *counts.entry(op.kind.clone()).or_default() += 1;
+            *counts.entry(op.kind.to_string()).or_default() += 1;
             op.blocks.iter().for_each(|inner| count(inner, counts));
         }
     }

@@ -238,7 +238,7 @@ impl Plan {
         self.host_functions.push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
         let describe = |(op, reason): (&&Op, String)| {
             let name = op.origin.scope.as_deref().unwrap_or(&function[op.results[0]].name).to_string();
-            HostOp { name, op: op.kind.clone(), reason }
+            HostOp { name, op: op.kind.to_string(), reason }
         };
         Step::Host {
             function: self.host_functions.len() - 1,

@@ -188,7 +188,7 @@ fn findings(function: &Function, chip: Chip, rules: impl Iterator<Item = &'stati
     let mut findings = Vec::new();
     for (rule, severity) in rules.filter_map(|rule| Some((rule, rule.severity(chip)?))) {
         let mut report = |value: Option<ValueId>, op: Option<&Op>| {
-            let (origin, kind) = (op.map(|op| op.origin.clone()), op.map(|op| op.kind.clone()));
+            let (origin, kind) = (op.map(|op| op.origin.clone()), op.map(|op| op.kind.to_string()));
             let subject = match (value.map(|value| &function[value]), kind.as_deref()) {
                 (Some(value), kind) => {
                     format!("{} `{}` is {}", kind.unwrap_or("input"), value.name, value.ty)

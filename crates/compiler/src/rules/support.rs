@@ -57,7 +57,7 @@ pub const RULES: &[Rule] = &[
         Test::Op(|site| {
             let has_own_rule =
                 [SAMPLING, WAVES, STATE, DOUBTED, DISPUTED, RANKINGS].iter().any(|kinds| site.is(kinds));
-            Some(!has_own_rule && !EVERY_CHIP.split(' ').any(|kind| kind == site.op.kind))
+            Some(!has_own_rule && !EVERY_CHIP.split(' ').any(|kind| kind == site.op.kind.name()))
         }),
     )
     .error_on(ALL),

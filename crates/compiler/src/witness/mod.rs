@@ -90,7 +90,7 @@ pub fn forms(function: &Function) -> Vec<(ValueId, Form)> {
     for op in &function.body.ops {
         let Some(&result) = op.results.first() else { continue };
         let features = classes::features(graph.site(op));
-        forms.extend(features.into_iter().map(|feature| (result, Form { op: op.kind.clone(), feature })));
+        forms.extend(features.into_iter().map(|feature| (result, Form { op: op.kind.to_string(), feature })));
     }
     forms
 }

@@ -115,7 +115,7 @@ fn operation(function: &Function, op: &Op) -> Result<schema::Op> {
     let attributes = op.attributes.iter().map(|(name, literal)| (name.as_str(), literal));
     let attributes = attributes.chain(content.map(|literal| ("val", literal)));
     Ok(schema::Op {
-        kind: op.kind.clone(),
+        kind: op.kind.to_string(),
         args,
         results: declarations(function, &op.results)?,
         blocks: Vec::new(),

@@ -10,8 +10,8 @@ const ALPHA_BETA: &[Param] = &[tensor("x"), attribute("alpha"), attribute("beta"
 
 /// An activation spelt from `x` and the numbers `alpha` and `beta`.
 macro_rules! spelt {
-    ($name:literal, $params:expr, $spell:expr) => {
-        OpDef::composite($name, $params, |s| {
+    ($params:expr, $spell:expr) => {
+        OpDef::composite($params, |s| {
             let spell: fn(&mut Speller, ValueId, f64, f64) -> Result<ValueId> = $spell;
             s.call.float("x")?;
             let (x, alpha, beta) =
@@ -21,70 +21,77 @@ macro_rules! spelt {
     };
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new(
-        "clip",
-        ALPHA_BETA,
-        |call| bounds(call).and(like_x(call)),
-        |call| {
-            let (low, high) = bounds(call)?;
-            if call.result_type().dtype.is_float() {
-                return map(call, |x| if x.is_nan() { x } else { x.max(low).min(high) });
-            }
-            let exact = |name, bound: f64| match call.tensor(name) {
-                Ok(tensor) if tensor.dtype().is_integer() => tensor.integer(0),
-                _ => bound as i128,
-            };
-            let (low, high) = (exact("alpha", low), exact("beta", high));
-            call.exact_result(call.tensor("x")?.integers().map(|x| x.max(low).min(high)))
-        },
-    ),
-    OpDef::new(
-        "leaky_relu",
-        &[tensor("x"), option("alpha")],
-        |call| leak(call).and(like_float_x(call)),
-        |call| leak(call).and_then(|alpha| map(call, |x| if x < 0.0 { alpha * x } else { x })),
-    ),
-    spelt!("relu6", &[tensor("x")], |s, x, _, _| s.clip(x, 0.0, 6.0)),
-    spelt!("linear_activation", &[tensor("x"), attribute("alpha"), option("beta")], affine),
-    spelt!("sigmoid_hard", ALPHA_BETA, hard_sigmoid),
-    spelt!("clamped_relu", ALPHA_BETA, |s, x, alpha, beta| {
-        let leaky = s.op("leaky_relu", args![x = x, alpha = alpha as f32])?;
-        s.with("minimum", leaky, beta)
-    }),
-    spelt!("scaled_tanh", ALPHA_BETA, |s, x, alpha, beta| {
-        let scaled = s.with("mul", x, beta)?;
-        let tanh = s.unary("tanh", scaled)?;
-        s.with("mul", tanh, alpha)
-    }),
-    spelt!("elu", ALPHA, |s, x, alpha, _| {
-        let negative = s.with("minimum", x, 0.0)?;
-        let decay = s.unary("exp", negative)?;
-        let (tail, positive) = (affine(s, decay, alpha, -alpha)?, s.unary("relu", x)?);
-        s.binary("add", positive, tail)
-    }),
-    spelt!("thresholded_relu", ALPHA, |s, x, alpha, _| {
-        let (is_below, zero) = (s.with("less", x, alpha)?, s.scalar(s.dtype(x), 0.0));
-        s.op("select", args![cond = is_below, a = zero, b = x])
-    }),
-    OpDef::composite("threshold", ALPHA, |s| {
-        let x = s.get("x")?;
-        Ok(vec![s.with("maximum", x, s.call.number_or("alpha", 0.0)?)?])
-    }),
-    OpDef::composite("prelu", &[tensor("x"), tensor("alpha")], |s| {
-        let (x, slope) = (s.get("x")?, s.per_channel("alpha", s.call.float("x")?.dtype)?);
-        let negative = s.with("minimum", x, 0.0)?;
-        let (tail, positive) = (s.binary("mul", negative, slope)?, s.unary("relu", x)?);
-        Ok(vec![s.binary("add", positive, tail)?])
-    }),
-    OpDef::composite("softplus_parametric", &[tensor("x"), tensor("alpha"), tensor("beta")], |s| {
+pub(super) const CLIP: OpDef = OpDef::new(
+    ALPHA_BETA,
+    |call| bounds(call).and(like_x(call)),
+    |call| {
+        let (low, high) = bounds(call)?;
+        if call.result_type().dtype.is_float() {
+            return map(call, |x| if x.is_nan() { x } else { x.max(low).min(high) });
+        }
+        let exact = |name, bound: f64| match call.tensor(name) {
+            Ok(tensor) if tensor.dtype().is_integer() => tensor.integer(0),
+            _ => bound as i128,
+        };
+        let (low, high) = (exact("alpha", low), exact("beta", high));
+        call.exact_result(call.tensor("x")?.integers().map(|x| x.max(low).min(high)))
+    },
+);
+
+pub(super) const LEAKY_RELU: OpDef = OpDef::new(
+    &[tensor("x"), option("alpha")],
+    |call| leak(call).and(like_float_x(call)),
+    |call| leak(call).and_then(|alpha| map(call, |x| if x < 0.0 { alpha * x } else { x })),
+);
+
+pub(super) const RELU6: OpDef = spelt!(&[tensor("x")], |s, x, _, _| s.clip(x, 0.0, 6.0));
+pub(super) const LINEAR_ACTIVATION: OpDef =
+    spelt!(&[tensor("x"), attribute("alpha"), option("beta")], affine);
+pub(super) const SIGMOID_HARD: OpDef = spelt!(ALPHA_BETA, hard_sigmoid);
+
+pub(super) const CLAMPED_RELU: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
+    let leaky = s.op("leaky_relu", args![x = x, alpha = alpha as f32])?;
+    s.with("minimum", leaky, beta)
+});
+
+pub(super) const SCALED_TANH: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
+    let scaled = s.with("mul", x, beta)?;
+    let tanh = s.unary("tanh", scaled)?;
+    s.with("mul", tanh, alpha)
+});
+
+pub(super) const ELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
+    let negative = s.with("minimum", x, 0.0)?;
+    let decay = s.unary("exp", negative)?;
+    let (tail, positive) = (affine(s, decay, alpha, -alpha)?, s.unary("relu", x)?);
+    s.binary("add", positive, tail)
+});
+
+pub(super) const THRESHOLDED_RELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
+    let (is_below, zero) = (s.with("less", x, alpha)?, s.scalar(s.dtype(x), 0.0));
+    s.op("select", args![cond = is_below, a = zero, b = x])
+});
+
+pub(super) const THRESHOLD: OpDef = OpDef::composite(ALPHA, |s| {
+    let x = s.get("x")?;
+    Ok(vec![s.with("maximum", x, s.call.number_or("alpha", 0.0)?)?])
+});
+
+pub(super) const PRELU: OpDef = OpDef::composite(&[tensor("x"), tensor("alpha")], |s| {
+    let (x, slope) = (s.get("x")?, s.per_channel("alpha", s.call.float("x")?.dtype)?);
+    let negative = s.with("minimum", x, 0.0)?;
+    let (tail, positive) = (s.binary("mul", negative, slope)?, s.unary("relu", x)?);
+    Ok(vec![s.binary("add", positive, tail)?])
+});
+
+pub(super) const SOFTPLUS_PARAMETRIC: OpDef =
+    OpDef::composite(&[tensor("x"), tensor("alpha"), tensor("beta")], |s| {
         let dtype = s.call.float("x")?.dtype;
         let (x, alpha, beta) = (s.get("x")?, s.per_channel("alpha", dtype)?, s.per_channel("beta", dtype)?);
         let scaled = s.binary("mul", x, beta)?;
         let softplus = s.unary("softplus", scaled)?;
         Ok(vec![s.binary("mul", softplus, alpha)?])
-    }),
-];
+    });
 
 /// A `leaky_relu`'s slope below zero.
 pub fn leak(call: &Call) -> Result<f64> {

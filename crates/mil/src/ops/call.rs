@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{OpDef, Role, layout, lookup, spelling};
+use super::{OpDef, OpKind, Role, layout, spelling};
 use crate::{
     DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, bail, ensure, invalid, shape,
 };
@@ -38,7 +38,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn definition(&self) -> Result<&'static OpDef> {
-        lookup(&self.op.kind).ok_or_else(|| {
+        self.op.kind.definition().ok_or_else(|| {
             invalid!("the op `{}` is not supported; docs/ops.md lists those that are", self.op.kind)
         })
     }
@@ -74,7 +74,7 @@ impl<'a> Call<'a> {
     pub fn infer(&self) -> Result<Vec<TensorType>> {
         let definition = self.definition()?;
         ensure!(
-            self.op.blocks.is_empty() || matches!(definition.name, "cond" | "while_loop"),
+            self.op.blocks.is_empty() || matches!(self.op.kind, OpKind::Cond | OpKind::WhileLoop),
             "takes no blocks"
         );
         self.check_arguments(definition)?;
@@ -133,7 +133,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn written_states(&self) -> Vec<ValueId> {
-        let params = lookup(&self.op.kind).map_or(&[][..], |definition| definition.params);
+        let params = self.op.kind.definition().map_or(&[][..], |definition| definition.params);
         params
             .iter()
             .filter(|param| param.role == Role::WrittenState)

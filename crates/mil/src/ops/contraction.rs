@@ -9,15 +9,14 @@ use crate::{DType, Result, ValueId, args, bail, ensure, shape};
 
 const MAX_OPERANDS: usize = 64;
 
-pub(super) const OPS: &[OpDef] = &[
-    // MIL allows two equations. This takes any that numpy does.
-    OpDef::composite("einsum", &[param("values", Role::Variadic), attribute("equation")], einsum),
-    OpDef::composite(
-        "scaled_dot_product_attention",
-        &[tensor("query"), tensor("key"), tensor("value"), tensor("attn_mask").optional()],
-        attention,
-    ),
-];
+/// MIL allows two equations. This takes any that numpy does.
+pub(super) const EINSUM: OpDef =
+    OpDef::composite(&[param("values", Role::Variadic), attribute("equation")], einsum);
+
+pub(super) const SCALED_DOT_PRODUCT_ATTENTION: OpDef = OpDef::composite(
+    &[tensor("query"), tensor("key"), tensor("value"), tensor("attn_mask").optional()],
+    attention,
+);
 
 fn attention(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (query, key, value, ty) = (s.get("query")?, s.get("key")?, s.get("value")?, s.call.float("query")?);

@@ -8,29 +8,27 @@ use crate::{Block, Context, DType, Function, Result, Tensor, TensorType, ValueId
 /// How often the loops within one op may go round, together. A loop that never ends is stopped here.
 pub const MAX_ITERATIONS: usize = 100_000;
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new("cond", &[tensor("pred")], cond_type, evaluate),
-    OpDef::new("while_loop", &[param("loop_vars", Role::Variadic)], loop_type, evaluate),
-    OpDef::new(
-        "read_state",
-        &[tensor("input")],
-        |call| {
-            ensure!(call.function[call.id("input")?].ty.is_state(), "`input` must be a state");
-            Ok(vec![call.ty("input")?.clone()])
-        },
-        |call| Ok(vec![call.tensor("input")?.clone()]),
-    ),
-    OpDef::new(
-        "write_state",
-        &[param("input", Role::WrittenState), tensor("data")],
-        |call| {
-            let (state, data) = (call.ty("input")?, call.ty("data")?);
-            ensure!(state == data, "the state is {state}, but `data` is {data}");
-            Ok(Vec::new())
-        },
-        |call| Ok(vec![call.tensor("data")?.cast(call.ty("input")?.dtype)]),
-    ),
-];
+pub(super) const COND: OpDef = OpDef::new(&[tensor("pred")], cond_type, evaluate);
+pub(super) const WHILE_LOOP: OpDef = OpDef::new(&[param("loop_vars", Role::Variadic)], loop_type, evaluate);
+
+pub(super) const READ_STATE: OpDef = OpDef::new(
+    &[tensor("input")],
+    |call| {
+        ensure!(call.function[call.id("input")?].ty.is_state(), "`input` must be a state");
+        Ok(vec![call.ty("input")?.clone()])
+    },
+    |call| Ok(vec![call.tensor("input")?.clone()]),
+);
+
+pub(super) const WRITE_STATE: OpDef = OpDef::new(
+    &[param("input", Role::WrittenState), tensor("data")],
+    |call| {
+        let (state, data) = (call.ty("input")?, call.ty("data")?);
+        ensure!(state == data, "the state is {state}, but `data` is {data}");
+        Ok(Vec::new())
+    },
+    |call| Ok(vec![call.tensor("data")?.cast(call.ty("input")?.dtype)]),
+);
 
 /// A `cond`'s two branches, or a `while_loop`'s condition and body.
 pub fn blocks(op: &crate::Op) -> Result<[&Block; 2]> {

@@ -14,14 +14,14 @@ macro_rules! conv_params {
     }};
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new("conv", conv_params![], conv_type, conv)
-        .with_macs(|call| Ok(call.result_type().count() * shape_after_first(call, "weight")?))
-        .spelt_when(volume::is_volume, volume::conv),
-    OpDef::new("conv_transpose", conv_params![option("output_shape")], transposed_type, transposed)
+pub(super) const CONV: OpDef = OpDef::new(conv_params![], conv_type, conv)
+    .with_macs(|call| Ok(call.result_type().count() * shape_after_first(call, "weight")?))
+    .spelt_when(volume::is_volume, volume::conv);
+
+pub(super) const CONV_TRANSPOSE: OpDef =
+    OpDef::new(conv_params![option("output_shape")], transposed_type, transposed)
         .with_macs(|call| Ok(call.ty("x")?.count() * shape_after_first(call, "weight")?))
-        .spelt_when(volume::is_volume, volume::conv),
-];
+        .spelt_when(volume::is_volume, volume::conv);
 
 fn shape_after_first(call: &Call, name: &str) -> Result<usize> {
     Ok(call.ty(name)?.shape.iter().skip(1).product())

@@ -4,51 +4,51 @@ use super::indexing::indices_shape;
 use super::{Call, OpDef, attribute, option, packed, tensor};
 use crate::{DType, Result, Tensor, TensorType, args, bail, ensure, shape};
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new(
-        "shape",
-        &[packed("x")],
-        |call| Ok(vec![TensorType::new(DType::Int32, [call.ty("x")?.rank()])]),
-        |call| call.exact_result(call.ty("x")?.shape.iter().map(|&extent| extent as i128)),
-    ),
-    OpDef::new("fill", &[attribute("shape"), tensor("value").optional()], fill_type, |call| {
+pub(super) const SHAPE: OpDef = OpDef::new(
+    &[packed("x")],
+    |call| Ok(vec![TensorType::new(DType::Int32, [call.ty("x")?.rank()])]),
+    |call| call.exact_result(call.ty("x")?.shape.iter().map(|&extent| extent as i128)),
+);
+
+pub(super) const FILL: OpDef =
+    OpDef::new(&[attribute("shape"), tensor("value").optional()], fill_type, |call| {
         Ok(vec![scalar_or(call, "value", Tensor::scalar(0f32))?.broadcast_to(&call.result_type().shape)])
-    }),
-    OpDef::composite("fill_like", &[tensor("ref_tensor"), tensor("value").optional()], |s| {
+    });
+
+pub(super) const FILL_LIKE: OpDef =
+    OpDef::composite(&[tensor("ref_tensor"), tensor("value").optional()], |s| {
         let (shape, value) = (&s.call.ty("ref_tensor")?.shape, s.optional("value")?);
         Ok(vec![s.op("fill", args![shape = &shape[..], value = value])?])
-    }),
-    OpDef::new("range_1d", &[attribute("start"), attribute("end"), attribute("step")], range_type, range),
-    OpDef::new(
-        "one_hot",
-        &[
-            tensor("indices"),
-            attribute("one_hot_vector_size"),
-            option("axis"),
-            option("on_value"),
-            option("off_value"),
-        ],
-        one_hot_type,
-        one_hot,
-    ),
-    // The result's shape depends on the values, so they must be known when shapes are fixed.
-    OpDef::new(
-        "non_zero",
-        &[attribute("x")],
-        |call| Ok(vec![TensorType::new(DType::Int32, [non_zero(call)?.len(), call.ty("x")?.rank()])]),
-        |call| {
-            let shape = &call.ty("x")?.shape;
-            let strides = shape::strides(shape);
-            let coordinates = |at: usize| {
-                shape
-                    .iter()
-                    .zip(&strides)
-                    .map(move |(extent, &stride)| (at / stride as usize % extent) as i128)
-            };
-            call.exact_result(non_zero(call)?.into_iter().flat_map(coordinates))
-        },
-    ),
-];
+    });
+
+pub(super) const RANGE_1D: OpDef =
+    OpDef::new(&[attribute("start"), attribute("end"), attribute("step")], range_type, range);
+
+pub(super) const ONE_HOT: OpDef = OpDef::new(
+    &[
+        tensor("indices"),
+        attribute("one_hot_vector_size"),
+        option("axis"),
+        option("on_value"),
+        option("off_value"),
+    ],
+    one_hot_type,
+    one_hot,
+);
+
+/// The result's shape depends on the values, so they must be known when shapes are fixed.
+pub(super) const NON_ZERO: OpDef = OpDef::new(
+    &[attribute("x")],
+    |call| Ok(vec![TensorType::new(DType::Int32, [non_zero(call)?.len(), call.ty("x")?.rank()])]),
+    |call| {
+        let shape = &call.ty("x")?.shape;
+        let strides = shape::strides(shape);
+        let coordinates = |at: usize| {
+            shape.iter().zip(&strides).map(move |(extent, &stride)| (at / stride as usize % extent) as i128)
+        };
+        call.exact_result(non_zero(call)?.into_iter().flat_map(coordinates))
+    },
+);
 
 fn scalar_or(call: &Call, name: &str, default: Tensor) -> Result<Tensor> {
     let value = if call.has(name) { call.tensor(name)? } else { &default };

@@ -4,15 +4,15 @@ use super::{Call, OpDef, attribute, like_float_x, option, tensor};
 use crate::{DType, Result, Tensor, TensorType, bail, ensure, invalid, shape};
 
 macro_rules! unary {
-    ($name:literal, $function:expr) => {
-        OpDef::new($name, &[tensor("x")], like_float_x, |call| map(call, $function))
+    ($function:expr) => {
+        OpDef::new(&[tensor("x")], like_float_x, |call| map(call, $function))
     };
 }
 
 /// A unary op whose operand first has a small `epsilon` added.
 macro_rules! guarded {
-    ($name:literal, $default:expr, $function:expr) => {
-        OpDef::new($name, &[tensor("x"), option("epsilon")], like_float_x, |call| {
+    ($default:expr, $function:expr) => {
+        OpDef::new(&[tensor("x"), option("epsilon")], like_float_x, |call| {
             let epsilon = call.number_or("epsilon", $default)?;
             map(call, |x| $function(x + epsilon))
         })
@@ -21,8 +21,8 @@ macro_rules! guarded {
 
 /// A unary op that is also defined, and exact, on integers.
 macro_rules! numeric {
-    ($name:literal, $floats:expr, $integers:expr) => {
-        OpDef::new($name, &[tensor("x")], like_x, |call| match call.tensor("x")? {
+    ($floats:expr, $integers:expr) => {
+        OpDef::new(&[tensor("x")], like_x, |call| match call.tensor("x")? {
             x if x.dtype().is_float() => map(call, $floats),
             x => call.exact_result(x.integers().map($integers)),
         })
@@ -30,63 +30,65 @@ macro_rules! numeric {
 }
 
 macro_rules! binary {
-    ($name:literal, $floats:expr, $integers:expr) => {
-        OpDef::new($name, &[tensor("x"), tensor("y")], broadcast_type, |call| zip(call, $floats, $integers))
+    ($floats:expr, $integers:expr) => {
+        OpDef::new(&[tensor("x"), tensor("y")], broadcast_type, |call| zip(call, $floats, $integers))
     };
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new("identity", &[tensor("x")], like_x, |call| Ok(vec![call.tensor("x")?.clone()])),
-    OpDef::new("cast", &[tensor("x"), attribute("dtype")], cast_type, |call| {
-        match (call.tensor("x")?, call.result_type().dtype) {
-            (x, dtype) if x.dtype().is_integer() && dtype.is_integer() => call.exact_result(x.integers()),
-            (x, dtype) => Ok(vec![x.cast(dtype)]),
-        }
-    }),
-    numeric!("abs", f64::abs, i128::abs),
-    numeric!("square", |x| x * x, |x| x.wrapping_mul(x)),
-    numeric!("sign", |x| if x == 0.0 { 0.0 } else { x.signum() }, i128::signum),
-    numeric!("ceil", f64::ceil, |x| x),
-    numeric!("floor", f64::floor, |x| x),
-    numeric!("round", f64::round_ties_even, |x| x),
-    unary!("sqrt", f64::sqrt),
-    unary!("exp2", f64::exp2),
-    unary!("tan", f64::tan),
-    unary!("asin", f64::asin),
-    unary!("acos", f64::acos),
-    unary!("atan", f64::atan),
-    unary!("sinh", f64::sinh),
-    unary!("cosh", f64::cosh),
-    unary!("atanh", f64::atanh),
-    unary!("exp", f64::exp),
-    unary!("sin", f64::sin),
-    unary!("cos", f64::cos),
-    unary!("tanh", f64::tanh),
-    unary!("erf", erf),
-    unary!("relu", |x| if x < 0.0 { 0.0 } else { x }),
-    unary!("sigmoid", sigmoid),
-    unary!("silu", |x| x * sigmoid(x)),
-    unary!("softplus", softplus),
-    unary!("softsign", |x| x / (1.0 + x.abs())),
-    guarded!("rsqrt", 1e-12, |x: f64| x.sqrt().recip()),
-    guarded!("inverse", 1e-4, f64::recip),
-    guarded!("log", 1e-45, f64::ln),
-    OpDef::new(
-        "gelu",
-        &[tensor("x"), option("mode")],
-        |call| Gelu::of(call).and(like_float_x(call)),
-        |call| Gelu::of(call).and_then(|mode| map(call, |x| mode.apply(x))),
-    ),
-    binary!("add", |x, y| x + y, |x, y| Ok(x + y)),
-    binary!("sub", |x, y| x - y, |x, y| Ok(x - y)),
-    binary!("mul", |x, y| x * y, |x, y| Ok(x.wrapping_mul(y))),
-    binary!("real_div", |x, y| x / y, quotient),
-    binary!("floor_div", |x, y| (x / y).floor(), floor_quotient),
-    binary!("mod", modulo, |x, y| Ok(x - floor_quotient(x, y)? * y)),
-    binary!("pow", f64::powf, power),
-    binary!("maximum", maximum, |x, y| Ok(x.max(y))),
-    binary!("minimum", minimum, |x, y| Ok(x.min(y))),
-];
+pub(super) const IDENTITY: OpDef =
+    OpDef::new(&[tensor("x")], like_x, |call| Ok(vec![call.tensor("x")?.clone()]));
+
+pub(super) const CAST: OpDef = OpDef::new(&[tensor("x"), attribute("dtype")], cast_type, |call| {
+    match (call.tensor("x")?, call.result_type().dtype) {
+        (x, dtype) if x.dtype().is_integer() && dtype.is_integer() => call.exact_result(x.integers()),
+        (x, dtype) => Ok(vec![x.cast(dtype)]),
+    }
+});
+
+pub(super) const ABS: OpDef = numeric!(f64::abs, i128::abs);
+pub(super) const SQUARE: OpDef = numeric!(|x| x * x, |x| x.wrapping_mul(x));
+pub(super) const SIGN: OpDef = numeric!(|x| if x == 0.0 { 0.0 } else { x.signum() }, i128::signum);
+pub(super) const CEIL: OpDef = numeric!(f64::ceil, |x| x);
+pub(super) const FLOOR: OpDef = numeric!(f64::floor, |x| x);
+pub(super) const ROUND: OpDef = numeric!(f64::round_ties_even, |x| x);
+pub(super) const SQRT: OpDef = unary!(f64::sqrt);
+pub(super) const EXP2: OpDef = unary!(f64::exp2);
+pub(super) const TAN: OpDef = unary!(f64::tan);
+pub(super) const ASIN: OpDef = unary!(f64::asin);
+pub(super) const ACOS: OpDef = unary!(f64::acos);
+pub(super) const ATAN: OpDef = unary!(f64::atan);
+pub(super) const SINH: OpDef = unary!(f64::sinh);
+pub(super) const COSH: OpDef = unary!(f64::cosh);
+pub(super) const ATANH: OpDef = unary!(f64::atanh);
+pub(super) const EXP: OpDef = unary!(f64::exp);
+pub(super) const SIN: OpDef = unary!(f64::sin);
+pub(super) const COS: OpDef = unary!(f64::cos);
+pub(super) const TANH: OpDef = unary!(f64::tanh);
+pub(super) const ERF: OpDef = unary!(erf);
+pub(super) const RELU: OpDef = unary!(|x| if x < 0.0 { 0.0 } else { x });
+pub(super) const SIGMOID: OpDef = unary!(sigmoid);
+pub(super) const SILU: OpDef = unary!(|x| x * sigmoid(x));
+pub(super) const SOFTPLUS: OpDef = unary!(softplus);
+pub(super) const SOFTSIGN: OpDef = unary!(|x| x / (1.0 + x.abs()));
+pub(super) const RSQRT: OpDef = guarded!(1e-12, |x: f64| x.sqrt().recip());
+pub(super) const INVERSE: OpDef = guarded!(1e-4, f64::recip);
+pub(super) const LOG: OpDef = guarded!(1e-45, f64::ln);
+
+pub(super) const GELU: OpDef = OpDef::new(
+    &[tensor("x"), option("mode")],
+    |call| Gelu::of(call).and(like_float_x(call)),
+    |call| Gelu::of(call).and_then(|mode| map(call, |x| mode.apply(x))),
+);
+
+pub(super) const ADD: OpDef = binary!(|x, y| x + y, |x, y| Ok(x + y));
+pub(super) const SUB: OpDef = binary!(|x, y| x - y, |x, y| Ok(x - y));
+pub(super) const MUL: OpDef = binary!(|x, y| x * y, |x, y| Ok(x.wrapping_mul(y)));
+pub(super) const REAL_DIV: OpDef = binary!(|x, y| x / y, quotient);
+pub(super) const FLOOR_DIV: OpDef = binary!(|x, y| (x / y).floor(), floor_quotient);
+pub(super) const MOD: OpDef = binary!(modulo, |x, y| Ok(x - floor_quotient(x, y)? * y));
+pub(super) const POW: OpDef = binary!(f64::powf, power);
+pub(super) const MAXIMUM: OpDef = binary!(maximum, |x, y| Ok(x.max(y)));
+pub(super) const MINIMUM: OpDef = binary!(minimum, |x, y| Ok(x.min(y)));
 
 pub(super) fn maximum(x: f64, y: f64) -> f64 {
     if x > y || x.is_nan() { x } else { y }

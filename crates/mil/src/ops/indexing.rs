@@ -4,7 +4,7 @@ use super::spelling::Speller;
 use super::{Call, OpDef, Param, option, tensor, training};
 use crate::{DType, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
 
-const SCATTER: &[Param] = &[
+const SCATTER_PARAMS: &[Param] = &[
     tensor("data"),
     tensor("indices"),
     tensor("updates"),
@@ -13,45 +13,44 @@ const SCATTER: &[Param] = &[
     option("validate_indices"),
 ];
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new(
-        "gather",
-        &[tensor("x"), tensor("indices"), option("axis"), option("batch_dims"), option("validate_indices")],
-        gather_type,
-        gather,
-    )
-    .spelt_when(|call| call.integer_or("batch_dims", 0).is_ok_and(|dims| dims != 0), batched_gather),
-    OpDef::new(
-        "gather_along_axis",
-        &[tensor("x"), tensor("indices"), option("axis"), option("validate_indices")],
-        |call| along_axis_type(call, "x").map(|ty| vec![ty]),
-        |call| Ok(vec![call.tensor("x")?.take(&call.result_type().shape, along_axis(call, "x")?)]),
-    ),
-    OpDef::new(
-        "gather_nd",
-        &[tensor("x"), tensor("indices"), option("batch_dims"), option("validate_indices")],
-        |call| by_coordinates_type(call, "x").map(|ty| vec![ty]),
-        |call| Ok(vec![call.tensor("x")?.take(&call.result_type().shape, by_coordinates(call, "x")?)]),
-    ),
-    // Adding floats is the gradient of `gather`, which devices have kernels for.
-    OpDef::new("scatter", SCATTER, |call| scatter_type(call, rows_type(call)?), training::scatter_add)
+pub(super) const GATHER: OpDef = OpDef::new(
+    &[tensor("x"), tensor("indices"), option("axis"), option("batch_dims"), option("validate_indices")],
+    gather_type,
+    gather,
+)
+.spelt_when(|call| call.integer_or("batch_dims", 0).is_ok_and(|dims| dims != 0), batched_gather);
+
+pub(super) const GATHER_ALONG_AXIS: OpDef = OpDef::new(
+    &[tensor("x"), tensor("indices"), option("axis"), option("validate_indices")],
+    |call| along_axis_type(call, "x").map(|ty| vec![ty]),
+    |call| Ok(vec![call.tensor("x")?.take(&call.result_type().shape, along_axis(call, "x")?)]),
+);
+
+pub(super) const GATHER_ND: OpDef = OpDef::new(
+    &[tensor("x"), tensor("indices"), option("batch_dims"), option("validate_indices")],
+    |call| by_coordinates_type(call, "x").map(|ty| vec![ty]),
+    |call| Ok(vec![call.tensor("x")?.take(&call.result_type().shape, by_coordinates(call, "x")?)]),
+);
+
+/// Adding floats is the gradient of `gather`, which devices have kernels for.
+pub(super) const SCATTER: OpDef =
+    OpDef::new(SCATTER_PARAMS, |call| scatter_type(call, rows_type(call)?), training::scatter_add)
         .spelt_when(
             |call| !(Mode::of(call).is_ok_and(|mode| mode == Mode::Add) && call.float("data").is_ok()),
             scatter_by_element,
-        ),
-    OpDef::new(
-        "scatter_along_axis",
-        SCATTER,
-        |call| scatter_type(call, along_axis_type(call, "data")?),
-        |call| scatter(call, along_axis(call, "data")?),
-    ),
-    OpDef::new(
-        "scatter_nd",
-        &[tensor("data"), tensor("indices"), tensor("updates"), option("mode"), option("validate_indices")],
-        |call| scatter_type(call, by_coordinates_type(call, "data")?),
-        |call| scatter(call, by_coordinates(call, "data")?),
-    ),
-];
+        );
+
+pub(super) const SCATTER_ALONG_AXIS: OpDef = OpDef::new(
+    SCATTER_PARAMS,
+    |call| scatter_type(call, along_axis_type(call, "data")?),
+    |call| scatter(call, along_axis(call, "data")?),
+);
+
+pub(super) const SCATTER_ND: OpDef = OpDef::new(
+    &[tensor("data"), tensor("indices"), tensor("updates"), option("mode"), option("validate_indices")],
+    |call| scatter_type(call, by_coordinates_type(call, "data")?),
+    |call| scatter(call, by_coordinates(call, "data")?),
+);
 
 pub(super) fn indices_shape<'a>(call: &Call<'a>) -> Result<&'a [usize]> {
     let indices = call.ty("indices")?;

@@ -3,42 +3,43 @@
 use super::{Call, OpDef, Role, attribute, option, param, rearranging, spelling, tensor};
 use crate::{DType, Result, Tensor, TensorType, ensure, shape};
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new("reshape", &[tensor("x"), attribute("shape")], reshape_type, reshape),
-    OpDef::new("expand_dims", &[tensor("x"), attribute("axes")], expand_type, reshape),
-    OpDef::new("squeeze", &[tensor("x"), option("axes")], squeeze_type, reshape),
-    OpDef::new("transpose", &[tensor("x"), attribute("perm")], transpose_type, |call| {
-        Ok(vec![call.tensor("x")?.permute(&permutation(call)?)])
-    }),
-    OpDef::new(
-        "slice_by_size",
-        &[tensor("x"), tensor("begin"), attribute("size")],
-        |call| if is_moving(call) { spelling::types(call) } else { slice_type(call) },
-        slice,
-    )
-    .spelt_when(is_moving, rearranging::moving_slice),
-    OpDef::new(
-        "slice_by_index",
-        &[
-            tensor("x"),
-            attribute("begin"),
-            attribute("end"),
-            option("stride"),
-            option("begin_mask"),
-            option("end_mask"),
-            option("squeeze_mask"),
-        ],
-        slice_type,
-        slice,
-    ),
-    OpDef::new("crop", &[tensor("x"), attribute("crop_height"), attribute("crop_width")], slice_type, slice),
-    OpDef::new(
-        "concat",
-        &[param("values", Role::Variadic), attribute("axis"), option("interleave")],
-        concat_type,
-        concat,
-    ),
-];
+pub(super) const RESHAPE: OpDef = OpDef::new(&[tensor("x"), attribute("shape")], reshape_type, reshape);
+pub(super) const EXPAND_DIMS: OpDef = OpDef::new(&[tensor("x"), attribute("axes")], expand_type, reshape);
+pub(super) const SQUEEZE: OpDef = OpDef::new(&[tensor("x"), option("axes")], squeeze_type, reshape);
+
+pub(super) const TRANSPOSE: OpDef = OpDef::new(&[tensor("x"), attribute("perm")], transpose_type, |call| {
+    Ok(vec![call.tensor("x")?.permute(&permutation(call)?)])
+});
+
+pub(super) const SLICE_BY_SIZE: OpDef = OpDef::new(
+    &[tensor("x"), tensor("begin"), attribute("size")],
+    |call| if is_moving(call) { spelling::types(call) } else { slice_type(call) },
+    slice,
+)
+.spelt_when(is_moving, rearranging::moving_slice);
+
+pub(super) const SLICE_BY_INDEX: OpDef = OpDef::new(
+    &[
+        tensor("x"),
+        attribute("begin"),
+        attribute("end"),
+        option("stride"),
+        option("begin_mask"),
+        option("end_mask"),
+        option("squeeze_mask"),
+    ],
+    slice_type,
+    slice,
+);
+
+pub(super) const CROP: OpDef =
+    OpDef::new(&[tensor("x"), attribute("crop_height"), attribute("crop_width")], slice_type, slice);
+
+pub(super) const CONCAT: OpDef = OpDef::new(
+    &[param("values", Role::Variadic), attribute("axis"), option("interleave")],
+    concat_type,
+    concat,
+);
 
 /// Whether an op only gives its operand's elements a new shape.
 pub fn is_reshape(kind: &str) -> bool {

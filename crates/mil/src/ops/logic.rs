@@ -7,18 +7,16 @@ use super::{Call, OpDef, tensor};
 use crate::{DType, Result, Tensor, TensorType, ensure, shape};
 
 macro_rules! comparison {
-    ($name:literal, $holds:pat) => {
-        OpDef::new($name, &[tensor("x"), tensor("y")], comparison_type, |call| {
+    ($holds:pat) => {
+        OpDef::new(&[tensor("x"), tensor("y")], comparison_type, |call| {
             compare(call, |order| matches!(order, $holds))
         })
     };
 }
 
 macro_rules! logical {
-    ($name:literal, $operator:tt) => {
-        OpDef::new(
-            $name,
-            &[tensor("x"), tensor("y")],
+    ($operator:tt) => {
+        OpDef::new(&[tensor("x"), tensor("y")],
             |call| bools(call, "x").and(broadcast_type(call)),
             |call| {
                 let (x, y) = (broadcast_operand(call, "x")?, broadcast_operand(call, "y")?);
@@ -28,24 +26,23 @@ macro_rules! logical {
     };
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    comparison!("equal", Some(Equal)),
-    comparison!("not_equal", None | Some(Less | Greater)),
-    comparison!("less", Some(Less)),
-    comparison!("less_equal", Some(Less | Equal)),
-    comparison!("greater", Some(Greater)),
-    comparison!("greater_equal", Some(Greater | Equal)),
-    logical!("logical_and", &),
-    logical!("logical_or", |),
-    logical!("logical_xor", ^),
-    OpDef::new(
-        "logical_not",
-        &[tensor("x")],
-        |call| Ok(vec![bools(call, "x")?.clone()]),
-        |call| call.exact_result(call.tensor("x")?.integers().map(|x| (x == 0).into())),
-    ),
-    OpDef::new("select", &[tensor("cond"), tensor("a"), tensor("b")], select_type, select),
-];
+pub(super) const EQUAL: OpDef = comparison!(Some(Equal));
+pub(super) const NOT_EQUAL: OpDef = comparison!(None | Some(Less | Greater));
+pub(super) const LESS: OpDef = comparison!(Some(Less));
+pub(super) const LESS_EQUAL: OpDef = comparison!(Some(Less | Equal));
+pub(super) const GREATER: OpDef = comparison!(Some(Greater));
+pub(super) const GREATER_EQUAL: OpDef = comparison!(Some(Greater | Equal));
+pub(super) const LOGICAL_AND: OpDef = logical!(&);
+pub(super) const LOGICAL_OR: OpDef = logical!(|);
+pub(super) const LOGICAL_XOR: OpDef = logical!(^);
+
+pub(super) const LOGICAL_NOT: OpDef = OpDef::new(
+    &[tensor("x")],
+    |call| Ok(vec![bools(call, "x")?.clone()]),
+    |call| call.exact_result(call.tensor("x")?.integers().map(|x| (x == 0).into())),
+);
+
+pub(super) const SELECT: OpDef = OpDef::new(&[tensor("cond"), tensor("a"), tensor("b")], select_type, select);
 
 fn bools<'a>(call: &Call<'a>, name: &str) -> Result<&'a TensorType> {
     let ty = call.ty(name)?;

@@ -3,19 +3,18 @@
 use super::{Call, OpDef, option, tensor};
 use crate::{Result, Tensor, TensorType, ensure, shape};
 
-pub(super) const OPS: &[OpDef] = &[
-    // Unlike MIL's, this `linear` takes weights of any float type, so that they stay as they were stored.
-    OpDef::new("linear", &[tensor("x"), tensor("weight"), tensor("bias").optional()], linear_type, linear)
-        .with_macs(|call| Ok(call.ty("x")?.rows() * call.ty("weight")?.count())),
-    OpDef::new(
-        "matmul",
-        &[tensor("x"), tensor("y"), option("transpose_x"), option("transpose_y")],
-        matmul_type,
-        matmul,
-    )
-    .with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth))
-    .spelt_when(|call| call.ty("x").is_ok_and(|x| x.dtype.is_integer()), super::contraction::integer_matmul),
-];
+/// Unlike MIL's, this `linear` takes weights of any float type, so that they stay as they were stored.
+pub(super) const LINEAR: OpDef =
+    OpDef::new(&[tensor("x"), tensor("weight"), tensor("bias").optional()], linear_type, linear)
+        .with_macs(|call| Ok(call.ty("x")?.rows() * call.ty("weight")?.count()));
+
+pub(super) const MATMUL: OpDef = OpDef::new(
+    &[tensor("x"), tensor("y"), option("transpose_x"), option("transpose_y")],
+    matmul_type,
+    matmul,
+)
+.with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth))
+.spelt_when(|call| call.ty("x").is_ok_and(|x| x.dtype.is_integer()), super::contraction::integer_matmul);
 
 pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
     left.iter().zip(right).map(|(left, right)| left * right).sum()

@@ -1,4 +1,5 @@
-//! The op table. Each op is declared once, with its parameters, type rule, plain evaluation and work.
+//! The ops. Each has a row in the [`table`], and a definition in its family's file: its parameters, type rule,
+//! plain evaluation and work.
 //!
 //! Names and meanings are MIL's (see coremltools' op reference), except for the composites in
 //! [`transformer`] and [`training`], which exist only in portable graphs.
@@ -12,6 +13,7 @@ pub mod convolution;
 mod creation;
 pub mod elementwise;
 mod indexing;
+mod kind;
 pub mod layout;
 mod logic;
 pub mod matrix;
@@ -23,23 +25,22 @@ mod recurrent;
 pub mod reduction;
 pub mod resize;
 mod spelling;
+mod table;
 pub mod training;
 pub mod transformer;
 mod volume;
 pub mod windows;
 
-use std::collections::HashMap;
-use std::sync::LazyLock;
-
 pub use call::Call;
+pub use kind::{Class, Magnitude, UnknownName};
 pub use recurrent::check_steps;
 pub use spelling::Spelt;
 use spelling::{Spell, Spelling};
+pub use table::{FAMILIES, OpKind};
 
 use crate::{Result, Tensor, TensorType};
 
 pub struct OpDef {
-    pub name: &'static str,
     pub params: &'static [Param],
     /// Checks the operands and gives the results' types.
     infer: fn(&Call) -> Result<Vec<TensorType>>,
@@ -49,23 +50,23 @@ pub struct OpDef {
     macs: fn(&Call) -> Result<usize>,
     /// The op in simpler ones. Where it applies, it takes the place of `evaluate`.
     spelling: Option<Spelling>,
+    /// Whether the spelling always applies.
+    is_composite: bool,
 }
 
 impl OpDef {
     const fn new(
-        name: &'static str,
         params: &'static [Param],
         infer: fn(&Call) -> Result<Vec<TensorType>>,
         evaluate: fn(&Call) -> Result<Vec<Tensor>>,
     ) -> Self {
-        Self { name, params, infer, evaluate, macs: |_| Ok(0), spelling: None }
+        Self { params, infer, evaluate, macs: |_| Ok(0), spelling: None, is_composite: false }
     }
 
     /// An op that its spelling defines.
-    const fn composite(name: &'static str, params: &'static [Param], spell: Spell) -> Self {
-        Self::new(name, params, spelling::types, spelling::evaluate)
-            .with_macs(spelling::macs)
-            .spelt_when(|_| true, spell)
+    const fn composite(params: &'static [Param], spell: Spell) -> Self {
+        let definition = Self::new(params, spelling::types, spelling::evaluate).with_macs(spelling::macs);
+        Self { is_composite: true, ..definition.spelt_when(|_| true, spell) }
     }
 
     const fn spelt_when(self, applies: fn(&Call) -> bool, spell: Spell) -> Self {
@@ -129,28 +130,6 @@ impl Param {
     }
 }
 
-/// The table's parts, each with its heading in the manual.
-pub const FAMILIES: &[(&str, &[&[OpDef]])] = &[
-    ("Elementwise", &[elementwise::OPS, activation::OPS]),
-    ("Comparison and logic", &[logic::OPS]),
-    ("Products", &[matrix::OPS, contraction::OPS]),
-    ("Convolution and pooling", &[convolution::OPS, windows::OPS]),
-    ("Resizing", &[resize::OPS]),
-    ("Reductions and norms", &[reduction::OPS, normalization::OPS, ordering::OPS]),
-    ("Layout", &[layout::OPS, rearranging::OPS, movement::OPS]),
-    ("Gather and scatter", &[indexing::OPS]),
-    ("Making tensors", &[creation::OPS]),
-    ("Recurrent layers", &[recurrent::OPS]),
-    ("Control flow and states", &[control::OPS]),
-    ("Compression", &[compressed::OPS]),
-    ("Language models and training", &[transformer::OPS, training::OPS]),
-];
-
-/// Every op that we know, by family.
-pub fn all() -> impl Iterator<Item = &'static OpDef> {
-    FAMILIES.iter().flat_map(|(_, parts)| parts.iter().copied().flatten())
-}
-
 /// Whether MIL text and protobufs hold this op's operands as attributes, as the weight forms of ios16 do.
 pub fn has_operands_as_attributes<'a>(kind: &str, mut names: impl Iterator<Item = &'a str>) -> bool {
     match kind {
@@ -161,8 +140,7 @@ pub fn has_operands_as_attributes<'a>(kind: &str, mut names: impl Iterator<Item 
 }
 
 pub fn lookup(kind: &str) -> Option<&'static OpDef> {
-    static TABLE: LazyLock<HashMap<&str, &OpDef>> = LazyLock::new(|| all().map(|op| (op.name, op)).collect());
-    TABLE.get(kind).copied()
+    OpKind::from_name(kind).definition()
 }
 
 pub(crate) fn is_variadic(kind: &str, name: &str) -> bool {

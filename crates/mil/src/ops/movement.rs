@@ -4,46 +4,43 @@ use super::layout::{self, Span};
 use super::{Call, OpDef, attribute, option, tensor};
 use crate::{Result, Tensor, TensorType, bail, ensure, shape};
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new(
-        "pad",
-        &[tensor("x"), attribute("pad"), option("mode"), option("constant_val")],
-        pad_type,
-        pad,
-    ),
-    OpDef::new("tile", &[tensor("x"), attribute("reps")], tile_type, tile),
-    OpDef::new(
-        "sliding_windows",
-        &[tensor("x"), attribute("axis"), attribute("size"), option("stride")],
-        |call| Ok(vec![call.ty("x")?.with_shape(windows(call)?.0)]),
-        |call| {
-            let (shape, strides) = windows(call)?;
-            Ok(vec![call.tensor("x")?.strided(&shape, 0, &strides)])
-        },
-    ),
-    OpDef::new("band_part", &[tensor("x"), option("lower"), option("upper")], band_type, band),
-    OpDef::new(
-        "reverse_sequence",
-        &[tensor("x"), tensor("lengths"), option("seq_axis"), option("batch_axis")],
-        |call| sequence_axes(call).and(Ok(vec![call.ty("x")?.clone()])),
-        reverse_sequence,
-    ),
-    OpDef::new(
-        "slice_update",
-        &[
-            tensor("x"),
-            tensor("update"),
-            attribute("begin"),
-            attribute("end"),
-            option("stride"),
-            option("begin_mask"),
-            option("end_mask"),
-            option("squeeze_mask"),
-        ],
-        update_type,
-        update,
-    ),
-];
+pub(super) const PAD: OpDef =
+    OpDef::new(&[tensor("x"), attribute("pad"), option("mode"), option("constant_val")], pad_type, pad);
+
+pub(super) const TILE: OpDef = OpDef::new(&[tensor("x"), attribute("reps")], tile_type, tile);
+
+pub(super) const SLIDING_WINDOWS: OpDef = OpDef::new(
+    &[tensor("x"), attribute("axis"), attribute("size"), option("stride")],
+    |call| Ok(vec![call.ty("x")?.with_shape(windows(call)?.0)]),
+    |call| {
+        let (shape, strides) = windows(call)?;
+        Ok(vec![call.tensor("x")?.strided(&shape, 0, &strides)])
+    },
+);
+
+pub(super) const BAND_PART: OpDef =
+    OpDef::new(&[tensor("x"), option("lower"), option("upper")], band_type, band);
+
+pub(super) const REVERSE_SEQUENCE: OpDef = OpDef::new(
+    &[tensor("x"), tensor("lengths"), option("seq_axis"), option("batch_axis")],
+    |call| sequence_axes(call).and(Ok(vec![call.ty("x")?.clone()])),
+    reverse_sequence,
+);
+
+pub(super) const SLICE_UPDATE: OpDef = OpDef::new(
+    &[
+        tensor("x"),
+        tensor("update"),
+        attribute("begin"),
+        attribute("end"),
+        option("stride"),
+        option("begin_mask"),
+        option("end_mask"),
+        option("squeeze_mask"),
+    ],
+    update_type,
+    update,
+);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PadMode {

@@ -6,37 +6,37 @@ use crate::{DType, Result, ValueId, args, ensure};
 
 const REDUCTION: &[Param] = &[tensor("x"), option("axes"), option("keep_dims")];
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::composite(
-        "batch_norm",
-        &[
-            tensor("x"),
-            tensor("mean"),
-            tensor("variance"),
-            tensor("gamma").optional(),
-            tensor("beta").optional(),
-            option("epsilon"),
-        ],
-        batch_norm,
-    ),
-    OpDef::composite(
-        "instance_norm",
-        &[tensor("x"), tensor("gamma").optional(), tensor("beta").optional(), option("epsilon")],
-        instance_norm,
-    ),
-    OpDef::composite("l2_norm", &[tensor("x"), option("epsilon")], l2_norm),
-    OpDef::composite(
-        "local_response_norm",
-        &[tensor("x"), attribute("size"), option("alpha"), option("beta"), option("k")],
-        local_response_norm,
-    ),
-    OpDef::composite("reduce_l1_norm", REDUCTION, |s| Ok(vec![sum_of(s, "abs")?])),
-    OpDef::composite("reduce_sum_square", REDUCTION, |s| Ok(vec![sum_of(s, "square")?])),
-    OpDef::composite("reduce_log_sum", REDUCTION, |s| {
-        let sum = sum_of(s, "identity")?;
-        Ok(vec![s.op("log", args![x = sum, epsilon = 0f32])?])
-    }),
-];
+pub(super) const BATCH_NORM: OpDef = OpDef::composite(
+    &[
+        tensor("x"),
+        tensor("mean"),
+        tensor("variance"),
+        tensor("gamma").optional(),
+        tensor("beta").optional(),
+        option("epsilon"),
+    ],
+    batch_norm,
+);
+
+pub(super) const INSTANCE_NORM: OpDef = OpDef::composite(
+    &[tensor("x"), tensor("gamma").optional(), tensor("beta").optional(), option("epsilon")],
+    instance_norm,
+);
+
+pub(super) const L2_NORM: OpDef = OpDef::composite(&[tensor("x"), option("epsilon")], l2_norm);
+
+pub(super) const LOCAL_RESPONSE_NORM: OpDef = OpDef::composite(
+    &[tensor("x"), attribute("size"), option("alpha"), option("beta"), option("k")],
+    local_response_norm,
+);
+
+pub(super) const REDUCE_L1_NORM: OpDef = OpDef::composite(REDUCTION, |s| Ok(vec![sum_of(s, "abs")?]));
+pub(super) const REDUCE_SUM_SQUARE: OpDef = OpDef::composite(REDUCTION, |s| Ok(vec![sum_of(s, "square")?]));
+
+pub(super) const REDUCE_LOG_SUM: OpDef = OpDef::composite(REDUCTION, |s| {
+    let sum = sum_of(s, "identity")?;
+    Ok(vec![s.op("log", args![x = sum, epsilon = 0f32])?])
+});
 
 fn sum_of(s: &mut Speller, kind: &str) -> Result<ValueId> {
     let (x, axes, keep_dims) = (s.get("x")?, s.optional("axes")?, s.optional("keep_dims")?);

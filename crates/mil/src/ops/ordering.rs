@@ -8,49 +8,46 @@ use crate::{DType, Result, Tensor, TensorType, ensure, invalid, shape};
 
 const EXTREME: &[Param] = &[tensor("x"), option("axis"), option("keep_dims"), option("output_dtype")];
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new(
-        "cumsum",
-        &[tensor("x"), option("axis"), option("exclusive"), option("reverse")],
-        |call| call.axis_or("axis", 0, "x").and(Ok(vec![call.ty("x")?.clone()])),
-        |call| match call.tensor("x")? {
-            x if x.dtype().is_float() => call.result(cumulate(call, x.to_f64())?),
-            x => call.exact_result(cumulate(call, x.integers().collect())?),
-        },
-    ),
-    OpDef::new("reduce_argmax", EXTREME, extreme_type, |call| extreme(call, false)),
-    OpDef::new("reduce_argmin", EXTREME, extreme_type, |call| extreme(call, true)),
-    OpDef::new(
-        "argsort",
-        &[tensor("x"), option("axis"), option("ascending")],
-        |call| {
-            call.axis_or("axis", -1, "x")
-                .and(Ok(vec![TensorType::new(DType::Int32, call.ty("x")?.shape.clone())]))
-        },
-        |call| Ok(vec![ranked(call, call.result_type())?.1]),
-    ),
-    // Results are always sorted, which `sort = false` allows. Equal elements keep their order.
-    OpDef::new(
-        "topk",
-        &[
-            tensor("x"),
-            option("k"),
-            option("axis"),
-            option("ascending"),
-            option("sort"),
-            option("return_indices"),
-            option("output_indices_dtype"),
-        ],
-        top_type,
-        |call| {
-            let types = top_type(call)?;
-            let index_type =
-                TensorType::new(index_dtype(call, "output_indices_dtype")?, types[0].shape.clone());
-            let (values, indices) = ranked(call, &index_type)?;
-            Ok([values, indices].into_iter().take(types.len()).collect())
-        },
-    ),
-];
+pub(super) const CUMSUM: OpDef = OpDef::new(
+    &[tensor("x"), option("axis"), option("exclusive"), option("reverse")],
+    |call| call.axis_or("axis", 0, "x").and(Ok(vec![call.ty("x")?.clone()])),
+    |call| match call.tensor("x")? {
+        x if x.dtype().is_float() => call.result(cumulate(call, x.to_f64())?),
+        x => call.exact_result(cumulate(call, x.integers().collect())?),
+    },
+);
+
+pub(super) const REDUCE_ARGMAX: OpDef = OpDef::new(EXTREME, extreme_type, |call| extreme(call, false));
+pub(super) const REDUCE_ARGMIN: OpDef = OpDef::new(EXTREME, extreme_type, |call| extreme(call, true));
+
+pub(super) const ARGSORT: OpDef = OpDef::new(
+    &[tensor("x"), option("axis"), option("ascending")],
+    |call| {
+        call.axis_or("axis", -1, "x")
+            .and(Ok(vec![TensorType::new(DType::Int32, call.ty("x")?.shape.clone())]))
+    },
+    |call| Ok(vec![ranked(call, call.result_type())?.1]),
+);
+
+/// Results are always sorted, which `sort = false` allows. Equal elements keep their order.
+pub(super) const TOPK: OpDef = OpDef::new(
+    &[
+        tensor("x"),
+        option("k"),
+        option("axis"),
+        option("ascending"),
+        option("sort"),
+        option("return_indices"),
+        option("output_indices_dtype"),
+    ],
+    top_type,
+    |call| {
+        let types = top_type(call)?;
+        let index_type = TensorType::new(index_dtype(call, "output_indices_dtype")?, types[0].shape.clone());
+        let (values, indices) = ranked(call, &index_type)?;
+        Ok([values, indices].into_iter().take(types.len()).collect())
+    },
+);
 
 fn cumulate<T: Copy + Default + std::ops::Add<Output = T>>(call: &Call, mut x: Vec<T>) -> Result<Vec<T>> {
     let (exclusive, reverse) = (call.flag("exclusive")?, call.flag("reverse")?);

@@ -7,54 +7,51 @@ use crate::{Result, ValueId, args, bail, ensure, shape};
 /// The most results that a `split` may have.
 const MAX_PARTS: usize = 1 << 16;
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::composite(
-        "split",
-        &[tensor("x"), option("num_splits"), option("split_sizes"), attribute("axis")],
-        split,
-    ),
-    OpDef::composite("stack", &[param("values", Role::Variadic), attribute("axis")], stack),
-    OpDef::composite("reverse", &[tensor("x"), option("axes")], reverse),
-    OpDef::composite("flatten2d", &[tensor("x"), option("axis")], |s| {
-        let (x, axis) = (s.get("x")?, s.call.integer_or("axis", 1)?);
-        let dims = s.shape(x);
-        let axis = if axis == dims.len() as i64 { dims.len() } else { shape::axis(axis, dims.len())? };
-        Ok(vec![s.reshape(x, &[dims[..axis].iter().product(), dims[axis..].iter().product()])?])
-    }),
-    OpDef::composite(
-        "reshape_like",
-        &[
-            tensor("x"),
-            param("ref_tensors", Role::Variadic),
-            param("begins", Role::Variadic),
-            param("ends", Role::Variadic),
-            param("end_masks", Role::Variadic),
-        ],
-        reshape_like,
-    ),
-    OpDef::composite("pixel_shuffle", &[tensor("x"), attribute("upscale_factor")], |s| {
-        spread(s, "upscale_factor", false)
-    }),
-    OpDef::composite("depth_to_space", &[tensor("x"), attribute("block_size")], |s| {
-        spread(s, "block_size", true)
-    }),
-    OpDef::composite("pixel_unshuffle", &[tensor("x"), attribute("downscale_factor")], |s| {
+pub(super) const SPLIT: OpDef =
+    OpDef::composite(&[tensor("x"), option("num_splits"), option("split_sizes"), attribute("axis")], split);
+
+pub(super) const STACK: OpDef =
+    OpDef::composite(&[param("values", Role::Variadic), attribute("axis")], stack);
+
+pub(super) const REVERSE: OpDef = OpDef::composite(&[tensor("x"), option("axes")], reverse);
+
+pub(super) const FLATTEN2D: OpDef = OpDef::composite(&[tensor("x"), option("axis")], |s| {
+    let (x, axis) = (s.get("x")?, s.call.integer_or("axis", 1)?);
+    let dims = s.shape(x);
+    let axis = if axis == dims.len() as i64 { dims.len() } else { shape::axis(axis, dims.len())? };
+    Ok(vec![s.reshape(x, &[dims[..axis].iter().product(), dims[axis..].iter().product()])?])
+});
+
+pub(super) const RESHAPE_LIKE: OpDef = OpDef::composite(
+    &[
+        tensor("x"),
+        param("ref_tensors", Role::Variadic),
+        param("begins", Role::Variadic),
+        param("ends", Role::Variadic),
+        param("end_masks", Role::Variadic),
+    ],
+    reshape_like,
+);
+
+pub(super) const PIXEL_SHUFFLE: OpDef =
+    OpDef::composite(&[tensor("x"), attribute("upscale_factor")], |s| spread(s, "upscale_factor", false));
+
+pub(super) const DEPTH_TO_SPACE: OpDef =
+    OpDef::composite(&[tensor("x"), attribute("block_size")], |s| spread(s, "block_size", true));
+
+pub(super) const PIXEL_UNSHUFFLE: OpDef =
+    OpDef::composite(&[tensor("x"), attribute("downscale_factor")], |s| {
         gather_blocks(s, "downscale_factor", false)
-    }),
-    OpDef::composite("space_to_depth", &[tensor("x"), attribute("block_size")], |s| {
-        gather_blocks(s, "block_size", true)
-    }),
-    OpDef::composite(
-        "space_to_batch",
-        &[tensor("x"), attribute("block_shape"), attribute("paddings")],
-        space_to_batch,
-    ),
-    OpDef::composite(
-        "batch_to_space",
-        &[tensor("x"), attribute("block_shape"), attribute("crops")],
-        batch_to_space,
-    ),
-];
+    });
+
+pub(super) const SPACE_TO_DEPTH: OpDef =
+    OpDef::composite(&[tensor("x"), attribute("block_size")], |s| gather_blocks(s, "block_size", true));
+
+pub(super) const SPACE_TO_BATCH: OpDef =
+    OpDef::composite(&[tensor("x"), attribute("block_shape"), attribute("paddings")], space_to_batch);
+
+pub(super) const BATCH_TO_SPACE: OpDef =
+    OpDef::composite(&[tensor("x"), attribute("block_shape"), attribute("crops")], batch_to_space);
 
 fn split(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (call, x, axis) = (s.call, s.get("x")?, s.call.axis_or("axis", 0, "x")?);

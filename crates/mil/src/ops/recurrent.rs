@@ -11,34 +11,34 @@ use crate::{Result, TensorType, ValueId, args, bail, ensure};
 pub const MAX_STEPS: usize = 16_384;
 
 macro_rules! layer {
-    ($name:literal, $($param:expr),*) => {{
+    ($($param:expr),*) => {{
         const PARAMS: &[Param] = &[
             tensor("x"), tensor("initial_h"), tensor("weight_ih"), tensor("weight_hh"), tensor("bias").optional(),
             option("direction"), option("output_sequence"), option("activation"), $($param),*
         ];
-        OpDef::composite($name, PARAMS, unroll).with_types(layer_type).with_macs(|call| {
+        OpDef::composite(PARAMS, unroll).with_types(layer_type).with_macs(|call| {
             let (layer, rows) = (Layer::of(call)?, call.ty("x")?.rows());
             Ok(layer.passes.len() * rows * (call.ty("weight_ih")?.count() + call.ty("weight_hh")?.count()))
         })
     }};
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    layer!("rnn",),
-    layer!("gru", option("recurrent_activation"), option("reset_after"), tensor("input_bias").optional()),
-    layer!(
-        "lstm",
-        tensor("initial_c"),
-        tensor("peephole").optional(),
-        tensor("weight_ih_back").optional(),
-        tensor("weight_hh_back").optional(),
-        tensor("bias_back").optional(),
-        tensor("peephole_back").optional(),
-        option("recurrent_activation"),
-        option("cell_activation"),
-        option("clip")
-    ),
-];
+pub(super) const RNN: OpDef = layer!();
+
+pub(super) const GRU: OpDef =
+    layer!(option("recurrent_activation"), option("reset_after"), tensor("input_bias").optional());
+
+pub(super) const LSTM: OpDef = layer!(
+    tensor("initial_c"),
+    tensor("peephole").optional(),
+    tensor("weight_ih_back").optional(),
+    tensor("weight_hh_back").optional(),
+    tensor("bias_back").optional(),
+    tensor("peephole_back").optional(),
+    option("recurrent_activation"),
+    option("cell_activation"),
+    option("clip")
+);
 
 /// Refuses a sequence that is too long to unroll.
 pub fn check_steps(steps: usize) -> Result<()> {

@@ -6,8 +6,8 @@ use crate::{Result, Tensor, TensorType, ensure, shape};
 
 /// A reduction of floats, and its exact form if it has one for integers.
 macro_rules! reduction {
-    ($name:literal, $floats:expr, $integers:expr) => {
-        OpDef::new($name, &[tensor("x"), option("axes"), option("keep_dims")], reduced_type, |call| {
+    ($floats:expr, $integers:expr) => {
+        OpDef::new(&[tensor("x"), option("axes"), option("keep_dims")], reduced_type, |call| {
             reduce(call, $floats, $integers)
         })
     };
@@ -15,52 +15,46 @@ macro_rules! reduction {
 
 type Exact = fn(&[i128]) -> Option<i128>;
 
-pub(super) const OPS: &[OpDef] = &[
-    reduction!("reduce_sum", |group| group.iter().sum(), Some(|group| Some(group.iter().sum()))),
-    reduction!(
-        "reduce_mean",
-        mean,
-        Some(|group| group.iter().sum::<i128>().checked_div(group.len() as i128))
-    ),
-    reduction!(
-        "reduce_prod",
-        |group| group.iter().product(),
-        Some(|group| Some(group.iter().fold(1, |product, &x| product.wrapping_mul(x))))
-    ),
-    reduction!("reduce_max", largest, Some(|group| group.iter().copied().max())),
-    reduction!(
-        "reduce_min",
-        |group| group.iter().copied().fold(f64::INFINITY, minimum),
-        Some(|group| group.iter().copied().min())
-    ),
-    reduction!("reduce_l2_norm", |group| group.iter().map(|x| x * x).sum::<f64>().sqrt(), None),
-    reduction!("reduce_log_sum_exp", log_sum_exp, None),
-    OpDef::new(
-        "softmax",
-        &[tensor("x"), option("axis")],
-        |call| softmax_axis(call).and(like_float_x(call)),
-        |call| map_groups(call, &[softmax_axis(call)?], softmax),
-    ),
-    OpDef::new(
-        "layer_norm",
-        &[
-            tensor("x"),
-            option("axes"),
-            tensor("gamma").optional(),
-            tensor("beta").optional(),
-            option("epsilon"),
-        ],
-        norm_type,
-        norm,
-    ),
-    // Not MIL's: `x / sqrt(mean(x^2) + epsilon) * gamma`, kept whole so that lowering can pick a safe form.
-    OpDef::new(
-        "rms_norm",
-        &[tensor("x"), option("axes"), tensor("gamma").optional(), option("epsilon")],
-        norm_type,
-        norm,
-    ),
-];
+pub(super) const REDUCE_SUM: OpDef =
+    reduction!(|group| group.iter().sum(), Some(|group| Some(group.iter().sum())));
+
+pub(super) const REDUCE_MEAN: OpDef =
+    reduction!(mean, Some(|group| group.iter().sum::<i128>().checked_div(group.len() as i128)));
+
+pub(super) const REDUCE_PROD: OpDef = reduction!(
+    |group| group.iter().product(),
+    Some(|group| Some(group.iter().fold(1, |product, &x| product.wrapping_mul(x))))
+);
+
+pub(super) const REDUCE_MAX: OpDef = reduction!(largest, Some(|group| group.iter().copied().max()));
+
+pub(super) const REDUCE_MIN: OpDef = reduction!(
+    |group| group.iter().copied().fold(f64::INFINITY, minimum),
+    Some(|group| group.iter().copied().min())
+);
+
+pub(super) const REDUCE_L2_NORM: OpDef =
+    reduction!(|group| group.iter().map(|x| x * x).sum::<f64>().sqrt(), None);
+pub(super) const REDUCE_LOG_SUM_EXP: OpDef = reduction!(log_sum_exp, None);
+
+pub(super) const SOFTMAX: OpDef = OpDef::new(
+    &[tensor("x"), option("axis")],
+    |call| softmax_axis(call).and(like_float_x(call)),
+    |call| map_groups(call, &[softmax_axis(call)?], softmax),
+);
+
+pub(super) const LAYER_NORM: OpDef = OpDef::new(
+    &[tensor("x"), option("axes"), tensor("gamma").optional(), tensor("beta").optional(), option("epsilon")],
+    norm_type,
+    norm,
+);
+
+/// Not MIL's: `x / sqrt(mean(x^2) + epsilon) * gamma`, kept whole so that lowering can pick a safe form.
+pub(super) const RMS_NORM: OpDef = OpDef::new(
+    &[tensor("x"), option("axes"), tensor("gamma").optional(), option("epsilon")],
+    norm_type,
+    norm,
+);
 
 /// The op's `axes` in ascending order; all of them by default.
 pub fn axes(call: &Call) -> Result<Vec<usize>> {

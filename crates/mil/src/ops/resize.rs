@@ -6,7 +6,7 @@ use super::{Call, OpDef, Param, attribute, option, tensor};
 use crate::{DType, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
 
 macro_rules! resize {
-    ($name:literal, $($param:expr),+) => { OpDef::new($name, &[tensor("x"), $($param),+], resize_type, resize) };
+    ($($param:expr),+) => { OpDef::new(&[tensor("x"), $($param),+], resize_type, resize) };
 }
 
 macro_rules! sampling_params {
@@ -19,36 +19,36 @@ macro_rules! sampling_params {
     }};
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    resize!("upsample_nearest_neighbor", option("scale_factor_height"), option("scale_factor_width")),
-    resize!(
-        "upsample_bilinear",
-        option("scale_factor_height"),
-        option("scale_factor_width"),
-        option("align_corners"),
-        option("half_pixel_centers")
-    ),
-    resize!("resize_nearest_neighbor", attribute("target_size_height"), attribute("target_size_width")),
-    resize!(
-        "resize_bilinear",
-        option("target_size_height"),
-        option("target_size_width"),
-        option("sampling_mode")
-    ),
-    resize!(
-        "resize",
-        attribute("shape"),
-        attribute("resized_dims"),
-        option("interpolation_mode"),
-        option("sampling_mode")
-    ),
-    OpDef::new("resample", sampling_params![tensor("coordinates")], resample_type, resample),
-    OpDef::composite(
-        "affine",
-        sampling_params![tensor("transform_matrix"), attribute("output_height"), attribute("output_width")],
-        affine,
-    ),
-];
+pub(super) const UPSAMPLE_NEAREST_NEIGHBOR: OpDef =
+    resize!(option("scale_factor_height"), option("scale_factor_width"));
+
+pub(super) const UPSAMPLE_BILINEAR: OpDef = resize!(
+    option("scale_factor_height"),
+    option("scale_factor_width"),
+    option("align_corners"),
+    option("half_pixel_centers")
+);
+
+pub(super) const RESIZE_NEAREST_NEIGHBOR: OpDef =
+    resize!(attribute("target_size_height"), attribute("target_size_width"));
+
+pub(super) const RESIZE_BILINEAR: OpDef =
+    resize!(option("target_size_height"), option("target_size_width"), option("sampling_mode"));
+
+pub(super) const RESIZE: OpDef = resize!(
+    attribute("shape"),
+    attribute("resized_dims"),
+    option("interpolation_mode"),
+    option("sampling_mode")
+);
+
+pub(super) const RESAMPLE: OpDef =
+    OpDef::new(sampling_params![tensor("coordinates")], resample_type, resample);
+
+pub(super) const AFFINE: OpDef = OpDef::composite(
+    sampling_params![tensor("transform_matrix"), attribute("output_height"), attribute("output_width")],
+    affine,
+);
 
 pub fn is_resize(kind: &str) -> bool {
     kind.starts_with("upsample_") || kind.starts_with("resize")

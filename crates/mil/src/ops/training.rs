@@ -5,43 +5,40 @@ use super::reduction::{Norm, softmax};
 use super::{Call, OpDef, attribute, option, tensor};
 use crate::{DType, Result, Tensor, TensorType, bail, ensure, shape};
 
-pub(super) const OPS: &[OpDef] = &[
-    // The mean over rows of `-log(softmax(logits)[target])`. A row whose target is negative is left out.
-    OpDef::new(
-        "cross_entropy",
-        &[tensor("logits"), tensor("targets")],
-        |call| Ok(vec![logits_type(call)?.with_shape([])]),
-        cross_entropy,
-    ),
-    OpDef::new(
-        "cross_entropy_grad",
-        &[tensor("logits"), tensor("targets"), tensor("gradient")],
-        |call| call.check_optional("gradient", &[]).and(Ok(vec![logits_type(call)?.clone()])),
-        cross_entropy_grad,
-    ),
-    // `gradient` times the derivative at `x` of the activation that `of` names.
-    OpDef::new(
-        "activation_grad",
-        &[tensor("x"), tensor("gradient"), attribute("of"), option("mode")],
-        |call| Activation::of(call).and(like_gradient(call)),
-        |call| {
-            let activation = Activation::of(call)?;
-            call.result(
-                call.numbers("x")?
-                    .into_iter()
-                    .zip(call.numbers("gradient")?)
-                    .map(|(x, gradient)| gradient * activation.slope(x)),
-            )
-        },
-    ),
-    // The gradient at `x` of the norm that `of` names, without its gain.
-    OpDef::new(
-        "norm_grad",
-        &[tensor("x"), tensor("gradient"), attribute("of"), option("axes"), option("epsilon")],
-        |call| Norm::of(call).and(like_gradient(call)),
-        norm_grad,
-    ),
-];
+/// The mean over rows of `-log(softmax(logits)[target])`. A row whose target is negative is left out.
+pub(super) const CROSS_ENTROPY: OpDef = OpDef::new(
+    &[tensor("logits"), tensor("targets")],
+    |call| Ok(vec![logits_type(call)?.with_shape([])]),
+    cross_entropy,
+);
+
+pub(super) const CROSS_ENTROPY_GRAD: OpDef = OpDef::new(
+    &[tensor("logits"), tensor("targets"), tensor("gradient")],
+    |call| call.check_optional("gradient", &[]).and(Ok(vec![logits_type(call)?.clone()])),
+    cross_entropy_grad,
+);
+
+/// `gradient` times the derivative at `x` of the activation that `of` names.
+pub(super) const ACTIVATION_GRAD: OpDef = OpDef::new(
+    &[tensor("x"), tensor("gradient"), attribute("of"), option("mode")],
+    |call| Activation::of(call).and(like_gradient(call)),
+    |call| {
+        let activation = Activation::of(call)?;
+        call.result(
+            call.numbers("x")?
+                .into_iter()
+                .zip(call.numbers("gradient")?)
+                .map(|(x, gradient)| gradient * activation.slope(x)),
+        )
+    },
+);
+
+/// The gradient at `x` of the norm that `of` names, without its gain.
+pub(super) const NORM_GRAD: OpDef = OpDef::new(
+    &[tensor("x"), tensor("gradient"), attribute("of"), option("axes"), option("epsilon")],
+    |call| Norm::of(call).and(like_gradient(call)),
+    norm_grad,
+);
 
 /// A function whose derivative has a form of its own.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,30 +9,28 @@ use super::reduction::softmax;
 use super::{Call, OpDef, Role, attribute, option, param, tensor};
 use crate::{Result, Tensor, TensorType, ensure};
 
-pub(super) const OPS: &[OpDef] = &[
-    // Rotates the pairs (i, i + half) of each head. `cos` and `sin` are `[1, sequence, head size]`.
-    OpDef::new("rope", &[tensor("x"), tensor("cos"), tensor("sin")], rope_type, rope),
-    // Causal attention with grouped queries. Row `s` stores its key and value in slot `positions[s]` of
-    // the caches, `[1, slots, key heads * head size]`, and attends to that slot and the `window - 1`
-    // before it. A negative position marks a padding row: it stores nothing, and its result means nothing.
-    OpDef::new(
-        "attention",
-        &[
-            tensor("query"),
-            tensor("key"),
-            tensor("value"),
-            tensor("positions"),
-            param("key_cache", Role::WrittenState),
-            param("value_cache", Role::WrittenState),
-            attribute("heads"),
-            option("scale"),
-            option("window"),
-        ],
-        |call| Attention::of(call).and(Ok(vec![call.ty("query")?.clone()])),
-        attention,
-    )
-    .with_macs(|call| Ok(2 * call.ty("query")?.count() * Attention::of(call)?.slots)),
-];
+/// Rotates the pairs (i, i + half) of each head. `cos` and `sin` are `[1, sequence, head size]`.
+pub(super) const ROPE: OpDef = OpDef::new(&[tensor("x"), tensor("cos"), tensor("sin")], rope_type, rope);
+
+/// Causal attention with grouped queries. Row `s` stores its key and value in slot `positions[s]` of
+/// the caches, `[1, slots, key heads * head size]`, and attends to that slot and the `window - 1`
+/// before it. A negative position marks a padding row: it stores nothing, and its result means nothing.
+pub(super) const ATTENTION: OpDef = OpDef::new(
+    &[
+        tensor("query"),
+        tensor("key"),
+        tensor("value"),
+        tensor("positions"),
+        param("key_cache", Role::WrittenState),
+        param("value_cache", Role::WrittenState),
+        attribute("heads"),
+        option("scale"),
+        option("window"),
+    ],
+    |call| Attention::of(call).and(Ok(vec![call.ty("query")?.clone()])),
+    attention,
+)
+.with_macs(|call| Ok(2 * call.ty("query")?.count() * Attention::of(call)?.slots));
 
 fn rope_type(call: &Call) -> Result<Vec<TensorType>> {
     let (x, cos) = (call.float("x")?, call.float("cos")?);

@@ -15,38 +15,36 @@ macro_rules! window_params {
     }};
 }
 
-pub(super) const OPS: &[OpDef] = &[
-    OpDef::new("max_pool", window_params![option("ceil_mode")], pool_type, pool)
-        .spelt_when(volume::is_volume, volume::pool),
-    OpDef::new(
-        "avg_pool",
-        window_params![option("ceil_mode"), option("exclude_padding_from_average")],
-        pool_type,
-        pool,
-    )
-    .spelt_when(volume::is_volume, volume::pool),
-    OpDef::composite("l2_pool", window_params![option("ceil_mode")], l2_pool),
-    // Not MIL's: the gradient at `x` of the pooling op that `of` names.
-    OpDef::new(
-        "pool_grad",
-        window_params![
-            option("ceil_mode"),
-            option("exclude_padding_from_average"),
-            tensor("gradient"),
-            attribute("of")
-        ],
-        |call| call.check_optional("gradient", &pool_type(call)?[0].shape).and(super::like_float_x(call)),
-        pool_grad,
-    ),
-    // Not MIL's: what each output position of a convolution sees, as `[groups, batch * positions, patch]`.
-    OpDef::new("unfold", window_params![option("dilations"), option("groups")], unfold_type, unfold),
-    OpDef::new(
-        "unfold_grad",
-        window_params![option("dilations"), option("groups"), tensor("gradient")],
-        |call| call.check_optional("gradient", &unfold_type(call)?[0].shape).and(super::like_float_x(call)),
-        unfold_grad,
-    ),
-];
+pub(super) const MAX_POOL: OpDef = OpDef::new(window_params![option("ceil_mode")], pool_type, pool)
+    .spelt_when(volume::is_volume, volume::pool);
+
+pub(super) const AVG_POOL: OpDef =
+    OpDef::new(window_params![option("ceil_mode"), option("exclude_padding_from_average")], pool_type, pool)
+        .spelt_when(volume::is_volume, volume::pool);
+
+pub(super) const L2_POOL: OpDef = OpDef::composite(window_params![option("ceil_mode")], l2_pool);
+
+/// Not MIL's: the gradient at `x` of the pooling op that `of` names.
+pub(super) const POOL_GRAD: OpDef = OpDef::new(
+    window_params![
+        option("ceil_mode"),
+        option("exclude_padding_from_average"),
+        tensor("gradient"),
+        attribute("of")
+    ],
+    |call| call.check_optional("gradient", &pool_type(call)?[0].shape).and(super::like_float_x(call)),
+    pool_grad,
+);
+
+/// Not MIL's: what each output position of a convolution sees, as `[groups, batch * positions, patch]`.
+pub(super) const UNFOLD: OpDef =
+    OpDef::new(window_params![option("dilations"), option("groups")], unfold_type, unfold);
+
+pub(super) const UNFOLD_GRAD: OpDef = OpDef::new(
+    window_params![option("dilations"), option("groups"), tensor("gradient")],
+    |call| call.check_optional("gradient", &unfold_type(call)?[0].shape).and(super::like_float_x(call)),
+    unfold_grad,
+);
 
 pub(super) fn kernel_sizes(call: &Call) -> Result<Vec<usize>> {
     let sizes = call.integers_or("kernel_sizes", vec![0; call.ty("x")?.rank().saturating_sub(2)])?;

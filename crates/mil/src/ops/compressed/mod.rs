@@ -14,68 +14,64 @@ pub use streamed::{Coding, Compressed};
 use super::{Call, OpDef, attribute, option, packed, tensor};
 use crate::{DType, Result, Tensor, TensorType, ensure};
 
-pub const OPS: &[OpDef] = &[
-    OpDef::new(
-        "quantize",
-        &[
-            tensor("input"),
-            tensor("scale"),
-            tensor("zero_point").optional(),
-            option("axis"),
-            attribute("output_dtype"),
-        ],
-        affine::quantize_type,
-        affine::quantize,
-    ),
-    OpDef::new(
-        "dequantize",
-        &[packed("input"), tensor("scale"), packed("zero_point").optional(), option("axis")],
-        |call| affine::dequantize_type(call, "input"),
-        |call| affine::dequantize(call, "input"),
-    ),
-    OpDef::new(
-        "constexpr_affine_dequantize",
-        &[packed("quantized_data"), tensor("scale"), packed("zero_point"), attribute("axis")],
-        |call| affine::dequantize_type(call, "quantized_data"),
-        |call| affine::dequantize(call, "quantized_data"),
-    ),
-    OpDef::new(
-        "constexpr_blockwise_shift_scale",
-        &[packed("data"), tensor("scale"), packed("offset").optional()],
-        |call| Ok(vec![affine::blockwise_type(call, &call.ty("data")?.shape)?]),
-        |call| {
-            let data = call.tensor("data")?;
-            single(call, affine::blockwise(call, data.shape(), codes::numbers(data))?)
-        },
-    ),
-    OpDef::new("constexpr_cast", &[tensor("source_val"), attribute("output_dtype")], cast_type, |call| {
+pub(super) const QUANTIZE: OpDef = OpDef::new(
+    &[
+        tensor("input"),
+        tensor("scale"),
+        tensor("zero_point").optional(),
+        option("axis"),
+        attribute("output_dtype"),
+    ],
+    affine::quantize_type,
+    affine::quantize,
+);
+
+pub(super) const DEQUANTIZE: OpDef = OpDef::new(
+    &[packed("input"), tensor("scale"), packed("zero_point").optional(), option("axis")],
+    |call| affine::dequantize_type(call, "input"),
+    |call| affine::dequantize(call, "input"),
+);
+
+pub(super) const CONSTEXPR_AFFINE_DEQUANTIZE: OpDef = OpDef::new(
+    &[packed("quantized_data"), tensor("scale"), packed("zero_point"), attribute("axis")],
+    |call| affine::dequantize_type(call, "quantized_data"),
+    |call| affine::dequantize(call, "quantized_data"),
+);
+
+pub(super) const CONSTEXPR_BLOCKWISE_SHIFT_SCALE: OpDef = OpDef::new(
+    &[packed("data"), tensor("scale"), packed("offset").optional()],
+    |call| Ok(vec![affine::blockwise_type(call, &call.ty("data")?.shape)?]),
+    |call| {
+        let data = call.tensor("data")?;
+        single(call, affine::blockwise(call, data.shape(), codes::numbers(data))?)
+    },
+);
+
+pub(super) const CONSTEXPR_CAST: OpDef =
+    OpDef::new(&[tensor("source_val"), attribute("output_dtype")], cast_type, |call| {
         Ok(vec![call.tensor("source_val")?.cast(DType::Fp32)])
-    }),
-    OpDef::new(
-        "constexpr_lut_to_dense",
-        &[packed("indices"), tensor("lut"), option("shape"), option("vector_axis")],
-        table::dense_type,
-        table::dense,
-    ),
-    OpDef::new(
-        "constexpr_sparse_to_dense",
-        &[packed("nonzero_data"), packed("mask"), option("shape")],
-        sparse::dense_type,
-        sparse::dense,
-    ),
-    OpDef::new(
-        "constexpr_lut_to_sparse",
-        &[packed("indices_mask"), packed("indices_nonzero_data"), tensor("lut"), option("vector_axis")],
-        sparse::looked_up_type,
-        sparse::looked_up,
-    ),
-    OpDef::new(
-        "constexpr_sparse_blockwise_shift_scale",
-        &[packed("data_mask"), packed("nonzero_data"), tensor("scale"), packed("offset").optional()],
-        sparse::scaled_type,
-        sparse::scaled,
-    ),
-];
+    });
+
+pub(super) const CONSTEXPR_LUT_TO_DENSE: OpDef = OpDef::new(
+    &[packed("indices"), tensor("lut"), option("shape"), option("vector_axis")],
+    table::dense_type,
+    table::dense,
+);
+
+pub(super) const CONSTEXPR_SPARSE_TO_DENSE: OpDef =
+    OpDef::new(&[packed("nonzero_data"), packed("mask"), option("shape")], sparse::dense_type, sparse::dense);
+
+pub(super) const CONSTEXPR_LUT_TO_SPARSE: OpDef = OpDef::new(
+    &[packed("indices_mask"), packed("indices_nonzero_data"), tensor("lut"), option("vector_axis")],
+    sparse::looked_up_type,
+    sparse::looked_up,
+);
+
+pub(super) const CONSTEXPR_SPARSE_BLOCKWISE_SHIFT_SCALE: OpDef = OpDef::new(
+    &[packed("data_mask"), packed("nonzero_data"), tensor("scale"), packed("offset").optional()],
+    sparse::scaled_type,
+    sparse::scaled,
+);
 
 fn cast_type(call: &Call) -> Result<Vec<TensorType>> {
     let (source, target) = (call.float("source_val")?, call.text_or("output_dtype", "")?);
