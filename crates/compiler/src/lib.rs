@@ -8,18 +8,24 @@ pub mod calibration;
 mod chip;
 pub mod compress;
 pub mod estimate;
+mod features;
+mod fp16;
 mod lower;
+mod options;
 pub mod passes;
 pub mod plan;
 mod planner;
 pub mod rules;
+mod scores;
 mod validate;
 pub mod witness;
 
 pub use chip::{Chip, Tier};
-pub use lower::{LANES, finished};
+pub use lower::LANES;
+pub use options::{PlanOptions, Veto};
+pub use passes::finished;
 pub use plan::Plan;
-pub use planner::{PlanOptions, Veto, lower_alone, plan, plan_as_is, written};
+pub use planner::{lower_alone, plan, plan_as_is, written};
 
 /// Differs between any two builds that could make different plans.
 pub const FINGERPRINT: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("SOURCE_FINGERPRINT"));

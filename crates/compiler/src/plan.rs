@@ -67,13 +67,13 @@ pub enum Step {
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     /// One for each of the program's computations, in order.
-    pub ops: Vec<Served>,
+    pub ops: Vec<SourceOp>,
     pub taps: Vec<Tap>,
 }
 
 /// The portable op that one of the engine's was made for.
 #[derive(Clone, Debug)]
-pub struct Served {
+pub struct SourceOp {
     /// The name of its first result.
     pub value: String,
     pub op: String,
@@ -179,7 +179,7 @@ impl Named {
     }
 }
 
-impl Served {
+impl SourceOp {
     pub fn of(function: &Function, op: &anekit_mil::Op) -> Self {
         let value = op.results.first().map(|&result| function[result].name.clone()).unwrap_or_default();
         Self { value, op: op.kind.to_string(), origin: op.origin.clone() }

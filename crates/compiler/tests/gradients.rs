@@ -1,7 +1,7 @@
 //! Every gradient rule against finite differences of the plain evaluation.
 
 use anekit_compiler::autodiff::differentiate;
-use anekit_mil::{Arg, Builder, DType, Function, Tensor, TensorType, args, reference};
+use anekit_mil::{Arg, Builder, DType, Function, OpKind, Tensor, TensorType, args, reference};
 
 /// Distinct numbers from 0.2 to 1.2 in magnitude, so that no step crosses a kink or a tie.
 fn numbers(shape: &[usize], salt: usize, signed: bool) -> Tensor {
@@ -13,14 +13,18 @@ fn numbers(shape: &[usize], salt: usize, signed: bool) -> Tensor {
 }
 
 /// The loss is a weighted sum of one op's result; each of `inputs` is a parameter.
-fn objective<'a>(kind: &str, inputs: &[(&'a str, &[usize])], mut operands: Vec<(&'a str, Arg)>) -> Function {
+fn objective<'a>(
+    kind: OpKind,
+    inputs: &[(&'a str, &[usize])],
+    mut operands: Vec<(&'a str, Arg)>,
+) -> Function {
     let mut builder = Builder::new("main");
     let ids: Vec<_> = inputs
         .iter()
         .map(|(name, shape)| builder.input(name, TensorType::new(DType::Fp32, *shape)).unwrap())
         .collect();
     match kind {
-        "concat" => operands.extend(args![values = ids]),
+        OpKind::Concat => operands.extend(args![values = ids]),
         _ => operands.extend(inputs.iter().zip(ids).map(|((name, _), id)| (*name, id.into()))),
     }
     let y = builder.op(kind, operands).unwrap();
@@ -31,10 +35,10 @@ fn objective<'a>(kind: &str, inputs: &[(&'a str, &[usize])], mut operands: Vec<(
     builder.finish()
 }
 
-fn check(kind: &str, inputs: &[(&str, &[usize])], operands: Vec<(&str, Arg)>) {
+fn check(kind: OpKind, inputs: &[(&str, &[usize])], operands: Vec<(&str, Arg)>) {
     const STEP: f32 = 4e-3;
     let function = objective(kind, inputs, operands);
-    let signed = !["log", "sqrt", "rsqrt", "pow"].contains(&kind);
+    let signed = ![OpKind::Log, OpKind::Sqrt, OpKind::Rsqrt, OpKind::Pow].contains(&kind);
     let values: Vec<_> =
         inputs.iter().enumerate().map(|(index, (_, shape))| numbers(shape, 7 * index, signed)).collect();
     let backward =
@@ -68,66 +72,84 @@ fn check(kind: &str, inputs: &[(&str, &[usize])], operands: Vec<(&str, Arg)>) {
 
 #[test]
 fn elementwise() {
-    for kind in
-        ["relu", "silu", "gelu", "tanh", "sigmoid", "softplus", "exp", "log", "sqrt", "square", "identity"]
-    {
+    for kind in [
+        OpKind::Relu,
+        OpKind::Silu,
+        OpKind::Gelu,
+        OpKind::Tanh,
+        OpKind::Sigmoid,
+        OpKind::Softplus,
+        OpKind::Exp,
+        OpKind::Log,
+        OpKind::Sqrt,
+        OpKind::Square,
+        OpKind::Identity,
+    ] {
         check(kind, &[("x", &[2, 5])], vec![]);
     }
-    for kind in ["abs", "sin", "cos", "erf", "rsqrt", "inverse"] {
+    for kind in [OpKind::Abs, OpKind::Sin, OpKind::Cos, OpKind::Erf, OpKind::Rsqrt, OpKind::Inverse] {
         check(kind, &[("x", &[2, 5])], vec![]);
     }
     for mode in ["TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"] {
-        check("gelu", &[("x", &[9])], args![mode = mode]);
+        check(OpKind::Gelu, &[("x", &[9])], args![mode = mode]);
     }
-    [2f32, -0.5, 3.0].into_iter().for_each(|exponent| check("pow", &[("x", &[5])], args![y = exponent]));
-    check("cast", &[("x", &[5])], args![dtype = "fp32"]);
-    for kind in ["add", "sub", "mul", "real_div", "maximum", "minimum"] {
+    [2f32, -0.5, 3.0]
+        .into_iter()
+        .for_each(|exponent| check(OpKind::Pow, &[("x", &[5])], args![y = exponent]));
+    check(OpKind::Cast, &[("x", &[5])], args![dtype = "fp32"]);
+    for kind in [OpKind::Add, OpKind::Sub, OpKind::Mul, OpKind::RealDiv, OpKind::Maximum, OpKind::Minimum] {
         check(kind, &[("x", &[2, 1, 3]), ("y", &[4, 1])], vec![]);
     }
 }
 
 #[test]
 fn pieces_and_choices() {
-    check("clip", &[("x", &[2, 5])], args![alpha = -0.1f32, beta = 2f32]);
-    [0.25f32, 3.0].into_iter().for_each(|alpha| check("leaky_relu", &[("x", &[9])], args![alpha = alpha]));
-    check("pad", &[("x", &[2, 3])], args![pad = [1, 0, 0, 2]]);
-    check("reduce_log_sum_exp", &[("x", &[2, 3])], args![axes = [0]]);
+    check(OpKind::Clip, &[("x", &[2, 5])], args![alpha = -0.1f32, beta = 2f32]);
+    [0.25f32, 3.0]
+        .into_iter()
+        .for_each(|alpha| check(OpKind::LeakyRelu, &[("x", &[9])], args![alpha = alpha]));
+    check(OpKind::Pad, &[("x", &[2, 3])], args![pad = [1, 0, 0, 2]]);
+    check(OpKind::ReduceLogSumExp, &[("x", &[2, 3])], args![axes = [0]]);
     let cond = Tensor::new([3], vec![1, 0, 1]).cast(DType::Bool);
-    check("select", &[("a", &[2, 3]), ("b", &[1])], args![cond = cond]);
+    check(OpKind::Select, &[("a", &[2, 3]), ("b", &[1])], args![cond = cond]);
 }
 
 #[test]
 fn products() {
-    check("linear", &[("x", &[2, 3, 4]), ("weight", &[5, 4]), ("bias", &[5])], vec![]);
-    check("linear", &[("x", &[4])], args![weight = numbers(&[5, 4], 3, true).cast(DType::Bf16)]);
+    check(OpKind::Linear, &[("x", &[2, 3, 4]), ("weight", &[5, 4]), ("bias", &[5])], vec![]);
+    check(OpKind::Linear, &[("x", &[4])], args![weight = numbers(&[5, 4], 3, true).cast(DType::Bf16)]);
     for (transpose_x, transpose_y) in [(false, false), (false, true), (true, false), (true, true)] {
         let (x, y) = (
             if transpose_x { [2, 1, 4, 3] } else { [2, 1, 3, 4] },
             if transpose_y { [2, 5, 4] } else { [2, 4, 5] },
         );
-        check("matmul", &[("x", &x), ("y", &y)], args![transpose_x = transpose_x, transpose_y = transpose_y]);
+        check(
+            OpKind::Matmul,
+            &[("x", &x), ("y", &y)],
+            args![transpose_x = transpose_x, transpose_y = transpose_y],
+        );
     }
-    check("matmul", &[("x", &[4]), ("y", &[4, 2])], vec![]);
-    check("matmul", &[("x", &[3, 4]), ("y", &[4])], vec![]);
+    check(OpKind::Matmul, &[("x", &[4]), ("y", &[4, 2])], vec![]);
+    check(OpKind::Matmul, &[("x", &[3, 4]), ("y", &[4])], vec![]);
 }
 
 #[test]
 fn convolution_and_pooling() {
     check(
-        "conv",
+        OpKind::Conv,
         &[("x", &[2, 2, 4, 4]), ("weight", &[3, 2, 3, 2]), ("bias", &[3])],
         args![pad_type = "same"],
     );
     check(
-        "conv",
+        OpKind::Conv,
         &[("x", &[2, 4, 7]), ("weight", &[6, 2, 2]), ("bias", &[6])],
         args![groups = 2, strides = [2], dilations = [2]],
     );
     let window = || args![kernel_sizes = [2, 3], strides = [1, 2], pad_type = "same"];
-    check("max_pool", &[("x", &[2, 2, 4, 5])], window());
-    check("avg_pool", &[("x", &[2, 2, 4, 5])], window());
+    check(OpKind::MaxPool, &[("x", &[2, 2, 4, 5])], window());
+    check(OpKind::AvgPool, &[("x", &[2, 2, 4, 5])], window());
     check(
-        "avg_pool",
+        OpKind::AvgPool,
         &[("x", &[1, 2, 4, 5])],
         [window(), args![exclude_padding_from_average = true]].concat(),
     );
@@ -135,28 +157,40 @@ fn convolution_and_pooling() {
 
 #[test]
 fn reductions_norms_and_the_loss() {
-    check("reduce_sum", &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
-    check("reduce_mean", &[("x", &[2, 3, 4])], args![axes = [1], keep_dims = true]);
-    check("reduce_max", &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
-    check("reduce_min", &[("x", &[2, 3, 4])], args![axes = [1]]);
-    check("softmax", &[("x", &[2, 3, 4])], args![axis = 1]);
-    check("rms_norm", &[("x", &[3, 6]), ("gamma", &[6])], args![axes = [1], epsilon = 0.1f32]);
-    check("layer_norm", &[("x", &[2, 3, 4]), ("gamma", &[2, 4]), ("beta", &[2, 4])], args![axes = [0, 2]]);
-    check("cross_entropy", &[("logits", &[3, 5])], args![targets = Tensor::new([3], vec![4, -1, 0])]);
+    check(OpKind::ReduceSum, &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
+    check(OpKind::ReduceMean, &[("x", &[2, 3, 4])], args![axes = [1], keep_dims = true]);
+    check(OpKind::ReduceMax, &[("x", &[2, 3, 4])], args![axes = [0, 2]]);
+    check(OpKind::ReduceMin, &[("x", &[2, 3, 4])], args![axes = [1]]);
+    check(OpKind::Softmax, &[("x", &[2, 3, 4])], args![axis = 1]);
+    check(OpKind::RmsNorm, &[("x", &[3, 6]), ("gamma", &[6])], args![axes = [1], epsilon = 0.1f32]);
+    check(
+        OpKind::LayerNorm,
+        &[("x", &[2, 3, 4]), ("gamma", &[2, 4]), ("beta", &[2, 4])],
+        args![axes = [0, 2]],
+    );
+    check(OpKind::CrossEntropy, &[("logits", &[3, 5])], args![targets = Tensor::new([3], vec![4, -1, 0])]);
 }
 
 #[test]
 fn movement() {
-    check("reshape", &[("x", &[2, 6])], args![shape = [3, 4]]);
-    check("expand_dims", &[("x", &[2, 3])], args![axes = [1]]);
-    check("squeeze", &[("x", &[2, 1])], vec![]);
-    check("transpose", &[("x", &[2, 3, 4])], args![perm = [1, 2, 0]]);
-    check("slice_by_size", &[("x", &[4, 5])], args![begin = [1, 0], size = [2, 3]]);
-    check("slice_by_index", &[("x", &[4, 5])], args![begin = [3, 1], end = [4, 5], squeeze_mask = [1, 0]]);
-    check("concat", &[("a", &[2, 1]), ("b", &[2, 3])], args![axis = 1]);
-    check("gather", &[("x", &[2, 4, 3])], args![indices = Tensor::new([1, 3], vec![2, -1, 2]), axis = 1]);
+    check(OpKind::Reshape, &[("x", &[2, 6])], args![shape = [3, 4]]);
+    check(OpKind::ExpandDims, &[("x", &[2, 3])], args![axes = [1]]);
+    check(OpKind::Squeeze, &[("x", &[2, 1])], vec![]);
+    check(OpKind::Transpose, &[("x", &[2, 3, 4])], args![perm = [1, 2, 0]]);
+    check(OpKind::SliceBySize, &[("x", &[4, 5])], args![begin = [1, 0], size = [2, 3]]);
     check(
-        "rope",
+        OpKind::SliceByIndex,
+        &[("x", &[4, 5])],
+        args![begin = [3, 1], end = [4, 5], squeeze_mask = [1, 0]],
+    );
+    check(OpKind::Concat, &[("a", &[2, 1]), ("b", &[2, 3])], args![axis = 1]);
+    check(
+        OpKind::Gather,
+        &[("x", &[2, 4, 3])],
+        args![indices = Tensor::new([1, 3], vec![2, -1, 2]), axis = 1],
+    );
+    check(
+        OpKind::Rope,
         &[("x", &[1, 3, 8])],
         args![cos = numbers(&[1, 3, 4], 1, true), sin = numbers(&[1, 3, 4], 2, true)],
     );
@@ -165,6 +199,6 @@ fn movement() {
 #[test]
 fn an_op_without_a_gradient_is_named() {
     let message =
-        differentiate(&objective("softsign", &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
+        differentiate(&objective(OpKind::Softsign, &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
     assert!(message.contains("`softsign` has no gradient"), "{message}");
 }

@@ -131,7 +131,7 @@ impl Builder {
     /// A named `const` that no other use shares.
     pub fn distinct_constant(&mut self, literal: Literal) -> ValueId {
         let value = self.named_value("const", literal.ty(), Some(literal));
-        self.function.body.ops.push(Op::new("const", Vec::new(), vec![value], self.origin.clone()));
+        self.function.body.ops.push(Op::new(OpKind::Const, Vec::new(), vec![value], self.origin.clone()));
         value
     }
 
@@ -176,7 +176,7 @@ impl Builder {
 
     /// Appends an op whose results are known to have these types.
     pub fn append(&mut self, mut op: Op, types: Vec<TensorType>) -> Vec<ValueId> {
-        op.results = types.into_iter().map(|ty| self.named_value(&op.kind, ty.into(), None)).collect();
+        op.results = types.into_iter().map(|ty| self.named_value(op.kind.name(), ty.into(), None)).collect();
         let results = op.results.clone();
         self.function.body.ops.push(op);
         results
@@ -193,7 +193,7 @@ impl Builder {
         let inputs: Vec<_> =
             inputs.iter().map(|ty| self.named_value("variable", ty.clone().into(), None)).collect();
         let outputs = fill(self, &inputs)?;
-        let ops = self.function.body.ops.extract_if(first.., |op| op.kind != "const").collect();
+        let ops = self.function.body.ops.extract_if(first.., |op| op.kind != OpKind::Const).collect();
         Ok(Block { inputs, ops, outputs })
     }
 
@@ -201,7 +201,7 @@ impl Builder {
     pub fn output(&mut self, name: &str, mut value: ValueId) -> Result<()> {
         self.vacate(name)?;
         if self.is_port(value) || self.function[value].constant.is_some() {
-            value = self.op("identity", args![x = value])?;
+            value = self.op(OpKind::Identity, args![x = value])?;
             self.vacate(name)?;
         }
         self.rename(value, name.into());

@@ -85,7 +85,7 @@ impl Function {
     /// Moves the data that files hold in attributes to where the IR has it: a `const`'s value to its result,
     /// and the operands of a compressed weight from before ios18 to its arguments.
     pub fn adopt_attributes(&mut self, op: &mut Op) -> Result<()> {
-        if op.kind == "const" {
+        if op.kind == OpKind::Const {
             let position = op.attributes.iter().position(|(name, _)| name == "val");
             let (Some(position), &[result], [], []) =
                 (position, &op.results[..], &op.args[..], &op.blocks[..])
@@ -97,7 +97,7 @@ impl Function {
             ensure!(*declared == actual, "this const is declared as {declared}, but its value is {actual}");
             self[result].constant = Some(literal);
         } else if ops::has_operands_as_attributes(
-            &op.kind,
+            op.kind,
             op.attributes.iter().map(|(name, _)| name.as_str()),
         ) {
             for (name, literal) in op.attributes.extract_if(.., |(name, _)| name != "name") {
@@ -133,7 +133,7 @@ impl Function {
 
     /// The ops that do work: all but `const`.
     pub fn computations(&self) -> impl Iterator<Item = &Op> {
-        self.body.ops.iter().filter(|op| op.kind != "const")
+        self.body.ops.iter().filter(|op| op.kind != OpKind::Const)
     }
 
     /// Names an op for a message: where it came from, its kind and its result.

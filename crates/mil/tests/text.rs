@@ -1,7 +1,7 @@
 //! MIL text: round trips, and the messages that bad text gets.
 
 use anekit_mil::text::{parse, print};
-use anekit_mil::{Builder, DType, Literal, Program, Result, TensorType, args, verify};
+use anekit_mil::{Builder, DType, Literal, OpKind, Program, Result, TensorType, args, verify};
 use rand::{Rng, SeedableRng};
 
 const SAMPLE: &str = r#"program(1.3)
@@ -90,9 +90,9 @@ fn faults_name_their_line_and_cause() {
 fn the_builder_checks_types_at_the_call() {
     let mut builder = Builder::new("main");
     let x = builder.input("x", TensorType::new(DType::Fp32, [2, 3])).unwrap();
-    let message = builder.op("matmul", args![x = x, y = x]).unwrap_err().to_string();
+    let message = builder.op(OpKind::Matmul, args![x = x, y = x]).unwrap_err().to_string();
     assert!(message.contains("cannot multiply [2, 3] by [2, 3]"), "{message}");
-    let product = builder.op("matmul", args![x = x, y = x, transpose_y = true]).unwrap();
+    let product = builder.op(OpKind::Matmul, args![x = x, y = x, transpose_y = true]).unwrap();
     assert_eq!(builder.ty(product).shape, [2, 2]);
 }
 

@@ -3,11 +3,12 @@
 use anekit_cpu::Threads;
 use anekit_mil::halves::{narrow, widen};
 use anekit_mil::ops::Call;
+use anekit_mil::ops::elementwise::Gelu;
 use anekit_mil::shape::BroadcastRows;
 use anekit_mil::{Result, Tensor, f16};
 use half::slice::HalfFloatSliceExt;
 
-use crate::functions::{self, Lookup};
+use crate::functions::{self, Lookup, Unary};
 use crate::interpreter::{halves, operand};
 use crate::machine::Machine;
 
@@ -26,19 +27,11 @@ pub fn store(floats: &mut [f32], target: &mut [f16]) {
     }
 }
 
-pub fn is_binary(kind: &str) -> bool {
-    matches!(kind, "add" | "sub" | "mul" | "maximum" | "minimum")
-}
-
-pub fn binary(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
-    let (x, y, shape) = (&operand(call, "x")?, &operand(call, "y")?, &call.result_type().shape);
-    Ok(match call.op.kind.as_str() {
-        "add" => zip(threads, x, y, shape, |x, y| x + y),
-        "sub" => zip(threads, x, y, shape, |x, y| x - y),
-        "mul" => zip(threads, x, y, shape, |x, y| x * y),
-        "maximum" => zip(threads, x, y, shape, f32::max),
-        _ => zip(threads, x, y, shape, f32::min),
-    })
+/// Generic over the operation, so that each gets a loop of its own that can be vectorised.
+pub fn binary(machine: &Machine, call: &Call, operation: impl Fn(f32, f32) -> f32 + Sync) -> Result<Tensor> {
+    let x = operand(call, "x")?;
+    let y = operand(call, "y")?;
+    Ok(zip(&machine.threads, &x, &y, &call.result_type().shape, operation))
 }
 
 /// A product with the reciprocal, which the compiler works out for a constant and the table gives otherwise.
@@ -47,7 +40,7 @@ pub fn divide(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
     let reciprocal = if call.function.constant(call.id("y")?).is_some() {
         Tensor::new(divisor.shape(), halves(&divisor).iter().map(|&y| f16::ONE / y).collect())
     } else {
-        look_up(threads, Lookup::of("inverse"), &divisor)
+        look_up(threads, Lookup::of(Unary::Inverse), &divisor)
     };
     Ok(zip(threads, &operand(call, "x")?, &reciprocal, &call.result_type().shape, |x, y| x * y))
 }
@@ -58,9 +51,9 @@ pub fn power(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
     if call.function.constant(call.id("y")?).is_some() {
         return Ok(zip(threads, x, y, shape, |x, y| f64::from(x).powf(y.into()) as f32));
     }
-    let logarithms = look_up(threads, Lookup::of("log2"), x);
+    let logarithms = look_up(threads, Lookup::of(Unary::Log2), x);
     let exponents = zip(threads, &logarithms, y, shape, |x, y| x * y);
-    Ok(look_up(threads, Lookup::of("exp2"), &exponents))
+    Ok(look_up(threads, Lookup::of(Unary::Exp2), &exponents))
 }
 
 /// fp32 has more than twice the bits of fp16, so for the basic operations rounding twice is rounding once.
@@ -94,16 +87,22 @@ pub fn zip(
     Tensor::new(shape, result)
 }
 
-pub fn unary(Machine { threads, noise, .. }: &Machine, call: &Call) -> Result<Tensor> {
+pub fn gelu(machine: &Machine, call: &Call) -> Result<Tensor> {
+    match Gelu::of(call)? {
+        Gelu::Exact | Gelu::Tanh => unary(machine, call, Unary::Gelu),
+        Gelu::Sigmoid => unary(machine, call, Unary::SigmoidGelu),
+    }
+}
+
+pub fn unary(Machine { threads, noise, .. }: &Machine, call: &Call, function: Unary) -> Result<Tensor> {
     let mut x = operand(call, "x")?;
     // An inverse without an epsilon gets none, as measured.
     if call.has("epsilon") {
         x = zip(threads, &x, &operand(call, "epsilon")?.reshape([]), x.shape(), |x, epsilon| x + epsilon);
     }
-    let name = functions::name(call)?;
-    let lookup = Lookup::of(name);
+    let lookup = Lookup::of(function);
     let Some(noise) = *noise else { return Ok(look_up(threads, lookup, &x)) };
-    let disturb = |&x: &f16| functions::disturbed(name, x, noise).unwrap_or(lookup.at(x));
+    let disturb = |&x: &f16| functions::disturbed(function, x, noise).unwrap_or(lookup.at(x));
     Ok(Tensor::new(x.shape(), halves(&x).iter().map(disturb).collect()))
 }
 

@@ -4,11 +4,11 @@
 //! a number is rounded on the way, is our own fit to the errors that were measured on an M6. Any function whose
 //! table has not been published is the exact one, rounded.
 
-use std::sync::OnceLock;
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
 
-use anekit_mil::ops::Call;
 use anekit_mil::ops::elementwise::{Gelu, erf, sigmoid, softplus};
-use anekit_mil::{Result, f16};
+use anekit_mil::{OpKind, f16};
 
 use crate::mac::round_ties_away;
 use crate::noise::Noise;
@@ -22,33 +22,64 @@ const LN_2: f64 = 0.693359375;
 /// What infinity is worth to the multipliers.
 const INFINITE_FACTOR: f64 = 65536.0;
 
-struct Unary(&'static str, fn(f64) -> f64);
+/// A function that the engine has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    Abs,
+    Relu,
+    Square,
+    Round,
+    Sigmoid,
+    Tanh,
+    /// The exact GELU and its tanh form, which share a table.
+    Gelu,
+    Silu,
+    Exp2,
+    Exp,
+    Log2,
+    Log,
+    Sqrt,
+    Rsqrt,
+    Inverse,
+    SigmoidGelu,
+    Atan,
+    Sin,
+    Cos,
+    Erf,
+    Softplus,
+    Softsign,
+}
 
-const FUNCTIONS: [Unary; 23] = [
-    Unary("abs", f64::abs),
-    Unary("relu", |x| x.max(0.0)),
-    Unary("square", |x| x * x),
-    Unary("round", |x| rounded(x.abs() + 0.5).floor().copysign(x)),
-    Unary("sigmoid", |x| activation(&SIGMOID, x, [-8.0, 8.0])),
-    Unary("tanh", |x| activation(&TANH, x.abs(), [0.0, 4.0]).copysign(x)),
-    Unary("gelu", |x| activation(&GELU, x, [-4.0, 4.0])),
-    Unary("TANH_APPROXIMATION", |x| activation(&GELU, x, [-4.0, 4.0])),
-    Unary("silu", |x| activation(&SILU, x, [-8.0, 8.0])),
-    Unary("exp2", exp2),
-    Unary("exp", |x| exp2(rounded(x * LOG2_E))),
-    Unary("log2", log2),
-    Unary("log", |x| rounded(log2(x)).max(-INFINITE_FACTOR) * LN_2),
-    Unary("sqrt", |x| root(&SQRT, x, 1)),
-    Unary("rsqrt", |x| root(&RSQRT, x, -1)),
-    Unary("inverse", |x| inverse(x.abs()).copysign(x)),
-    Unary("SIGMOID_APPROXIMATION", |x| Gelu::Sigmoid.apply(x)),
-    Unary("atan", f64::atan),
-    Unary("sin", f64::sin),
-    Unary("cos", f64::cos),
-    Unary("erf", erf),
-    Unary("softplus", |x| if x >= SOFTPLUS_LIMIT { 0.0 } else { softplus(x) }),
-    Unary("softsign", |x| x / (1.0 + x.abs())),
-];
+impl Unary {
+    /// The engine's result, before its last rounding.
+    fn apply(self, x: f64) -> f64 {
+        match self {
+            Self::Abs => x.abs(),
+            Self::Relu => x.max(0.0),
+            Self::Square => x * x,
+            Self::Round => rounded(x.abs() + 0.5).floor().copysign(x),
+            Self::Sigmoid => activation(&SIGMOID, x, [-8.0, 8.0]),
+            Self::Tanh => activation(&TANH, x.abs(), [0.0, 4.0]).copysign(x),
+            Self::Gelu => activation(&GELU, x, [-4.0, 4.0]),
+            Self::Silu => activation(&SILU, x, [-8.0, 8.0]),
+            Self::Exp2 => exp2(x),
+            Self::Exp => exp2(rounded(x * LOG2_E)),
+            Self::Log2 => log2(x),
+            Self::Log => rounded(log2(x)).max(-INFINITE_FACTOR) * LN_2,
+            Self::Sqrt => root(&SQRT, x, 1),
+            Self::Rsqrt => root(&RSQRT, x, -1),
+            Self::Inverse => inverse(x.abs()).copysign(x),
+            Self::SigmoidGelu => Gelu::Sigmoid.apply(x),
+            Self::Atan => x.atan(),
+            Self::Sin => x.sin(),
+            Self::Cos => x.cos(),
+            Self::Erf => erf(x),
+            Self::Softplus if x >= SOFTPLUS_LIMIT => 0.0,
+            Self::Softplus => softplus(x),
+            Self::Softsign => x / (1.0 + x.abs()),
+        }
+    }
+}
 
 fn rounded(x: f64) -> f64 {
     round_ties_away(x).to_f64()
@@ -102,45 +133,40 @@ fn inverse(x: f64) -> f64 {
 }
 
 /// What another healthy chip might give, if the function's worst error is published and `x` is inside its table.
-pub fn disturbed(kind: &str, x: f16, noise: Noise) -> Option<f16> {
-    let (exact, worst, reach): (fn(f64) -> f64, _, _) = match kind {
-        "sigmoid" => (sigmoid, 0.0034, 8.0),
-        "tanh" => (f64::tanh, 0.0017, 4.0),
-        "gelu" | "TANH_APPROXIMATION" => (|x| Gelu::Exact.apply(x), 0.0062, 4.0),
-        "SIGMOID_APPROXIMATION" => (|x| Gelu::Sigmoid.apply(x), 0.0062, 4.0),
-        "silu" => (|x| x * sigmoid(x), 0.015, 8.0),
-        "erf" => (erf, 0.0009, 2.0),
-        "atan" => (f64::atan, 0.04, f64::INFINITY),
-        "sin" => (f64::sin, 0.12, f64::INFINITY),
-        "cos" => (f64::cos, 0.12, f64::INFINITY),
+pub fn disturbed(function: Unary, x: f16, noise: Noise) -> Option<f16> {
+    let (exact, worst, reach): (fn(f64) -> f64, _, _) = match function {
+        Unary::Sigmoid => (sigmoid, 0.0034, 8.0),
+        Unary::Tanh => (f64::tanh, 0.0017, 4.0),
+        Unary::Gelu => (|x| Gelu::Exact.apply(x), 0.0062, 4.0),
+        Unary::SigmoidGelu => (|x| Gelu::Sigmoid.apply(x), 0.0062, 4.0),
+        Unary::Silu => (|x| x * sigmoid(x), 0.015, 8.0),
+        Unary::Erf => (erf, 0.0009, 2.0),
+        Unary::Atan => (f64::atan, 0.04, f64::INFINITY),
+        Unary::Sin => (f64::sin, 0.12, f64::INFINITY),
+        Unary::Cos => (f64::cos, 0.12, f64::INFINITY),
         _ => return None,
     };
     let x = x.to_f64();
     let y = exact(x) + worst * noise.curve(x);
-    let bounded = match kind {
-        "sigmoid" => y.clamp(0.0, 1.0),
-        "tanh" | "erf" | "sin" | "cos" => y.clamp(-1.0, 1.0),
+    let bounded = match function {
+        Unary::Sigmoid => y.clamp(0.0, 1.0),
+        Unary::Tanh | Unary::Erf | Unary::Sin | Unary::Cos => y.clamp(-1.0, 1.0),
         _ => y,
     };
     (x.abs() < reach).then(|| round_ties_away(bounded))
 }
 
 /// Whether the op reads one of the tables, so that its results are not the exact ones, rounded.
-pub fn is_approximate(kind: &str) -> bool {
-    let is_function = matches!(kind, "exp" | "exp2" | "log" | "sqrt" | "rsqrt" | "inverse");
-    is_function || matches!(kind, "sigmoid" | "tanh" | "gelu" | "silu" | "real_div" | "pow")
-}
-
-/// The name of an op's function: its kind, or the mode of an approximate GELU.
-pub fn name<'a>(call: &Call<'a>) -> Result<&'a str> {
-    Ok(match call.text_or("mode", "EXACT")? {
-        "EXACT" => &call.op.kind,
-        mode => mode,
-    })
-}
-
-pub fn is_unary(kind: &str) -> bool {
-    FUNCTIONS.iter().any(|function| function.0 == kind)
+pub fn is_approximate(kind: OpKind) -> bool {
+    let is_function = matches!(
+        kind,
+        OpKind::Exp | OpKind::Exp2 | OpKind::Log | OpKind::Sqrt | OpKind::Rsqrt | OpKind::Inverse
+    );
+    is_function
+        || matches!(
+            kind,
+            OpKind::Sigmoid | OpKind::Tanh | OpKind::Gelu | OpKind::Silu | OpKind::RealDiv | OpKind::Pow
+        )
 }
 
 /// A function's result for each fp16 bit pattern.
@@ -148,15 +174,15 @@ pub fn is_unary(kind: &str) -> bool {
 pub struct Lookup(&'static [f16]);
 
 impl Lookup {
-    pub fn of(name: &str) -> Self {
-        static RESULTS: [OnceLock<Vec<f16>>; FUNCTIONS.len()] = [const { OnceLock::new() }; FUNCTIONS.len()];
-        let index =
-            FUNCTIONS.iter().position(|function| function.0 == name).expect("only unary ops are looked up");
+    pub fn of(function: Unary) -> Self {
+        static TABLES: LazyLock<Mutex<HashMap<Unary, &[f16]>>> = LazyLock::new(Mutex::default);
         let result = |bits| match f16::from_bits(bits) {
             x if x.is_nan() => f16::ZERO,
-            x => round_ties_away(FUNCTIONS[index].1(x.into())),
+            x => round_ties_away(function.apply(x.into())),
         };
-        Self(RESULTS[index].get_or_init(|| (0..=u16::MAX).map(result).collect()))
+        let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
+        // A table lasts as long as the process.
+        Self(tables.entry(function).or_insert_with(|| Vec::from_iter((0..=u16::MAX).map(result)).leak()))
     }
 
     #[inline]
@@ -175,7 +201,8 @@ mod tests {
 
     #[test]
     fn noise_reaches_the_published_error_and_no_further() {
-        let error = |x: f16| Some((disturbed("sigmoid", x, Noise(3))?.to_f64() - sigmoid(x.into())).abs());
+        let error =
+            |x: f16| Some((disturbed(Unary::Sigmoid, x, Noise(3))?.to_f64() - sigmoid(x.into())).abs());
         let worst = (0..=u16::MAX).map(f16::from_bits).filter_map(error).fold(0.0, f64::max);
         assert!((0.003..0.0034 + 0.00025).contains(&worst), "{worst}");
     }
@@ -184,19 +211,19 @@ mod tests {
     #[test]
     fn worst_errors_are_those_measured_on_an_m6() {
         let cases = [
-            ("sigmoid", sigmoid as fn(f64) -> f64, [-12.0, 12.0], 3.355e-3),
-            ("tanh", f64::tanh, [-6.0, 6.0], 1.613e-3),
-            ("gelu", |x| Gelu::Exact.apply(x), [-8.0, 8.0], 6.159e-3),
-            ("silu", |x| x * sigmoid(x), [-12.0, 12.0], 1.491e-2),
-            ("exp", f64::exp, [-12.0, 10.0], 100.8),
-            ("log", f64::ln, [1.0 / 1024.0, 1000.0], 6.638e-3),
-            ("sqrt", f64::sqrt, [1.0 / 1024.0, 1000.0], 1.810e-2),
-            ("rsqrt", |x| x.sqrt().recip(), [1.0 / 64.0, 1000.0], 8.139e-3),
+            (Unary::Sigmoid, sigmoid as fn(f64) -> f64, [-12.0, 12.0], 3.355e-3),
+            (Unary::Tanh, f64::tanh, [-6.0, 6.0], 1.613e-3),
+            (Unary::Gelu, |x| Gelu::Exact.apply(x), [-8.0, 8.0], 6.159e-3),
+            (Unary::Silu, |x| x * sigmoid(x), [-12.0, 12.0], 1.491e-2),
+            (Unary::Exp, f64::exp, [-12.0, 10.0], 100.8),
+            (Unary::Log, f64::ln, [1.0 / 1024.0, 1000.0], 6.638e-3),
+            (Unary::Sqrt, f64::sqrt, [1.0 / 1024.0, 1000.0], 1.810e-2),
+            (Unary::Rsqrt, |x| x.sqrt().recip(), [1.0 / 64.0, 1000.0], 8.139e-3),
         ];
-        for (kind, exact, [low, high], measured) in cases {
-            let error = |x: f16| (Lookup::of(kind).at(x).to_f64() - exact(x.into())).abs();
+        for (function, exact, [low, high], measured) in cases {
+            let error = |x: f16| (Lookup::of(function).at(x).to_f64() - exact(x.into())).abs();
             let worst = between(low, high).map(error).fold(0.0, f64::max);
-            assert!((worst / measured - 1.0).abs() < 0.02, "{kind}: {worst}");
+            assert!((worst / measured - 1.0).abs() < 0.02, "{function:?}: {worst}");
         }
     }
 
@@ -204,7 +231,7 @@ mod tests {
     fn round_adds_a_half_in_fp16() {
         // ANEForge saw the last two on an M5.
         for (x, expected) in [(0.5, 1.0), (-2.5, -3.0), (0.25, 0.0), (1024.0, 1025.0), (-2047.0, -2048.0)] {
-            assert_eq!(Lookup::of("round").at(f16::from_f32(x)).to_f32(), expected);
+            assert_eq!(Lookup::of(Unary::Round).at(f16::from_f32(x)).to_f32(), expected);
         }
     }
 }

@@ -3,12 +3,17 @@
 use std::collections::HashMap;
 
 use anekit_compiler::rules;
-use anekit_mil::ops::Call;
-use anekit_mil::{Context, DType, Function, Literal, Op, Result, Tensor, ValueId, ensure, f16, reference};
+use anekit_mil::ops::{Call, Class};
+use anekit_mil::{
+    Context, DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, ensure, f16, not_primitive,
+    reference,
+};
 
 use crate::elementwise::{self, store};
+use crate::elementwise::{binary, unary};
+use crate::functions::Unary;
 use crate::machine::Machine;
-use crate::{functions, late_scales, products, reductions};
+use crate::{late_scales, products, reductions};
 
 /// The largest magnitude that survives a format with four more fraction bits (N-SLICE, R-INT8-RANGE).
 pub const SATURATION: f32 = 4094.0;
@@ -95,7 +100,7 @@ impl Interpreter {
         ports: &HashMap<ValueId, Tensor>,
     ) -> Result<Vec<Tensor>> {
         let op = &self.function.body.ops[step.op];
-        let is_product = rules::PRODUCTS.contains(&op.kind.as_str());
+        let is_product = rules::PRODUCTS.contains(&op.kind);
         let as_it_enters = |operand: ValueId| {
             if step.saturates {
                 values[operand.0].as_ref().map(saturate)
@@ -127,7 +132,7 @@ impl Interpreter {
 fn bake_constants(function: &mut Function) -> Result<()> {
     for index in 0..function.body.ops.len() {
         let op = function.body.ops[index].clone();
-        if op.kind.starts_with("constexpr_") {
+        if op.kind.is(Class::Weight) {
             let call = Call::new(function, &op);
             let tensors = call.infer().and_then(|_| call.evaluate()).at(|| function.describe(&op))?;
             for (&result, tensor) in op.results.iter().zip(tensors) {
@@ -197,27 +202,140 @@ pub fn operand(call: &Call, name: &str) -> Result<Tensor> {
     Ok(if tensor.dtype() == DType::Fp16 { tensor.clone() } else { admit(&tensor.cast(DType::Fp16)) })
 }
 
+/// The chip's own arithmetic for an op. An op without any is given the exact result, rounded.
 fn kernel(call: &Call) -> Option<Kernel> {
     if !call.result_type().dtype.is_float() {
         return None;
     }
-    Some(match call.op.kind.as_str() {
-        "conv" => products::conv,
-        "conv_transpose" => products::conv_transpose,
-        "matmul" => products::matmul,
-        "linear" => products::linear,
-        "einsum" => products::einsum,
-        "scaled_dot_product_attention" => products::attention,
-        "softmax" => reductions::softmax,
-        "layer_norm" => reductions::layer_norm,
-        "reduce_sum" | "reduce_mean" | "reduce_max" | "reduce_min" => reductions::reduce,
-        "reduce_log_sum" | "reduce_log_sum_exp" => reductions::log_sum,
+    Some(match call.op.kind {
+        OpKind::Conv => products::conv,
+        OpKind::ConvTranspose => products::conv_transpose,
+        OpKind::Matmul => products::matmul,
+        OpKind::Linear => products::linear,
+        OpKind::Einsum => products::einsum,
+        OpKind::ScaledDotProductAttention => products::attention,
+        OpKind::Softmax => reductions::softmax,
+        OpKind::LayerNorm => reductions::layer_norm,
+        OpKind::ReduceSum | OpKind::ReduceMean | OpKind::ReduceMax | OpKind::ReduceMin => reductions::reduce,
+        OpKind::ReduceLogSum | OpKind::ReduceLogSumExp => reductions::log_sum,
         // An fp32 port is converted as it is read or written.
-        "cast" => |_, call| operand(call, "x"),
-        "real_div" => elementwise::divide,
-        "pow" => elementwise::power,
-        kind if elementwise::is_binary(kind) => elementwise::binary,
-        kind if functions::is_unary(kind) => elementwise::unary,
-        _ => return None,
+        OpKind::Cast => |_, call| operand(call, "x"),
+        OpKind::RealDiv => elementwise::divide,
+        OpKind::Pow => elementwise::power,
+        OpKind::Add => |machine, call| binary(machine, call, |x, y| x + y),
+        OpKind::Sub => |machine, call| binary(machine, call, |x, y| x - y),
+        OpKind::Mul => |machine, call| binary(machine, call, |x, y| x * y),
+        OpKind::Maximum => |machine, call| binary(machine, call, f32::max),
+        OpKind::Minimum => |machine, call| binary(machine, call, f32::min),
+        OpKind::Abs => |machine, call| unary(machine, call, Unary::Abs),
+        OpKind::Relu => |machine, call| unary(machine, call, Unary::Relu),
+        OpKind::Square => |machine, call| unary(machine, call, Unary::Square),
+        OpKind::Round => |machine, call| unary(machine, call, Unary::Round),
+        OpKind::Sigmoid => |machine, call| unary(machine, call, Unary::Sigmoid),
+        OpKind::Tanh => |machine, call| unary(machine, call, Unary::Tanh),
+        OpKind::Silu => |machine, call| unary(machine, call, Unary::Silu),
+        OpKind::Exp2 => |machine, call| unary(machine, call, Unary::Exp2),
+        OpKind::Exp => |machine, call| unary(machine, call, Unary::Exp),
+        OpKind::Log => |machine, call| unary(machine, call, Unary::Log),
+        OpKind::Sqrt => |machine, call| unary(machine, call, Unary::Sqrt),
+        OpKind::Rsqrt => |machine, call| unary(machine, call, Unary::Rsqrt),
+        OpKind::Inverse => |machine, call| unary(machine, call, Unary::Inverse),
+        OpKind::Atan => |machine, call| unary(machine, call, Unary::Atan),
+        OpKind::Sin => |machine, call| unary(machine, call, Unary::Sin),
+        OpKind::Cos => |machine, call| unary(machine, call, Unary::Cos),
+        OpKind::Erf => |machine, call| unary(machine, call, Unary::Erf),
+        OpKind::Softplus => |machine, call| unary(machine, call, Unary::Softplus),
+        OpKind::Softsign => |machine, call| unary(machine, call, Unary::Softsign),
+        OpKind::Gelu => elementwise::gelu,
+        // These only move or compare elements, or nobody has published how the chip rounds them, or no chip has them.
+        OpKind::Identity
+        | OpKind::Sign
+        | OpKind::Ceil
+        | OpKind::Floor
+        | OpKind::Tan
+        | OpKind::Asin
+        | OpKind::Acos
+        | OpKind::Sinh
+        | OpKind::Cosh
+        | OpKind::Atanh
+        | OpKind::FloorDiv
+        | OpKind::Mod
+        | OpKind::Clip
+        | OpKind::LeakyRelu
+        | OpKind::Equal
+        | OpKind::NotEqual
+        | OpKind::Less
+        | OpKind::LessEqual
+        | OpKind::Greater
+        | OpKind::GreaterEqual
+        | OpKind::LogicalAnd
+        | OpKind::LogicalOr
+        | OpKind::LogicalXor
+        | OpKind::LogicalNot
+        | OpKind::Select
+        | OpKind::MaxPool
+        | OpKind::AvgPool
+        | OpKind::PoolGrad
+        | OpKind::Unfold
+        | OpKind::UnfoldGrad
+        | OpKind::UpsampleNearestNeighbor
+        | OpKind::UpsampleBilinear
+        | OpKind::ResizeNearestNeighbor
+        | OpKind::ResizeBilinear
+        | OpKind::Resize
+        | OpKind::Resample
+        | OpKind::ReduceProd
+        | OpKind::ReduceL2Norm
+        | OpKind::RmsNorm
+        | OpKind::Cumsum
+        | OpKind::ReduceArgmax
+        | OpKind::ReduceArgmin
+        | OpKind::Argsort
+        | OpKind::Topk
+        | OpKind::Reshape
+        | OpKind::ExpandDims
+        | OpKind::Squeeze
+        | OpKind::Transpose
+        | OpKind::SliceBySize
+        | OpKind::SliceByIndex
+        | OpKind::Crop
+        | OpKind::Concat
+        | OpKind::Pad
+        | OpKind::Tile
+        | OpKind::SlidingWindows
+        | OpKind::BandPart
+        | OpKind::ReverseSequence
+        | OpKind::SliceUpdate
+        | OpKind::Gather
+        | OpKind::GatherAlongAxis
+        | OpKind::GatherNd
+        | OpKind::Scatter
+        | OpKind::ScatterAlongAxis
+        | OpKind::ScatterNd
+        | OpKind::Shape
+        | OpKind::Fill
+        | OpKind::Range1d
+        | OpKind::OneHot
+        | OpKind::NonZero
+        | OpKind::Cond
+        | OpKind::WhileLoop
+        | OpKind::ReadState
+        | OpKind::WriteState
+        | OpKind::Quantize
+        | OpKind::Dequantize
+        | OpKind::ConstexprAffineDequantize
+        | OpKind::ConstexprBlockwiseShiftScale
+        | OpKind::ConstexprCast
+        | OpKind::ConstexprLutToDense
+        | OpKind::ConstexprSparseToDense
+        | OpKind::ConstexprLutToSparse
+        | OpKind::ConstexprSparseBlockwiseShiftScale
+        | OpKind::Rope
+        | OpKind::Attention
+        | OpKind::CrossEntropy
+        | OpKind::CrossEntropyGrad
+        | OpKind::ActivationGrad
+        | OpKind::NormGrad
+        | not_primitive!() => return None,
     })
 }

@@ -4,14 +4,14 @@
 //! too, so it may be a path of its own, and the simulator takes it only when asked.
 
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{DType, Function, Literal, Op, Tensor, ValueId};
+use anekit_mil::{DType, Function, Literal, Op, OpKind, Tensor, ValueId};
 
 /// Turns each convolution by scaled codes into one by the codes, a product with the scales and a sum with its bias.
 pub fn rewrite(function: &mut Function) {
     let weights = Compressed::all(function);
     for mut op in std::mem::take(&mut function.body.ops) {
         let weight = op.arg("weight").and_then(|weight| weights.get(&weight));
-        let ("conv", Some(Compressed { codes, coding: Coding::Scales(scales) })) = (op.kind.as_str(), weight)
+        let (OpKind::Conv, Some(Compressed { codes, coding: Coding::Scales(scales) })) = (op.kind, weight)
         else {
             function.body.ops.push(op);
             continue;

@@ -3,10 +3,10 @@
 use anekit_cpu::Threads;
 use anekit_mil::halves::widen;
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{Result, Tensor, f16};
+use anekit_mil::{OpKind, Result, Tensor, f16};
 
 use crate::elementwise::store;
-use crate::functions::Lookup;
+use crate::functions::{Lookup, Unary};
 use crate::interpreter::{halves, operand, rounded};
 use crate::mac::round_ties_away;
 use crate::machine::Machine;
@@ -29,10 +29,10 @@ pub fn reduce(_: &Machine, call: &Call) -> Result<Tensor> {
     let result = call.result_type();
     let (x, _) = axes_last(&operand(call, "x")?, &reduction::axes(call)?);
     let sum = |group: &[f32]| group.iter().map(|&x| f64::from(x)).sum::<f64>();
-    let reduced = |group: &[f32]| match call.op.kind.as_str() {
-        "reduce_max" => group.iter().copied().fold(f32::NEG_INFINITY, f32::max).into(),
-        "reduce_min" => group.iter().copied().fold(f32::INFINITY, f32::min).into(),
-        "reduce_mean" => sum(group) / group.len() as f64,
+    let reduced = |group: &[f32]| match call.op.kind {
+        OpKind::ReduceMax => group.iter().copied().fold(f32::NEG_INFINITY, f32::max).into(),
+        OpKind::ReduceMin => group.iter().copied().fold(f32::INFINITY, f32::min).into(),
+        OpKind::ReduceMean => sum(group) / group.len() as f64,
         _ => sum(group),
     };
     let floats = x.to_f32();
@@ -44,10 +44,11 @@ pub fn reduce(_: &Machine, call: &Call) -> Result<Tensor> {
 pub fn log_sum(_: &Machine, call: &Call) -> Result<Tensor> {
     let result = call.result_type();
     let (x, _) = axes_last(&operand(call, "x")?, &reduction::axes(call)?);
-    let apply = |name, x: f16| Lookup::of(name).at(x);
-    let term = |&x: &f16| if call.op.kind == "reduce_log_sum" { x } else { apply("exp", x) }.to_f64();
+    let exp = Lookup::of(Unary::Exp);
+    let log = Lookup::of(Unary::Log);
+    let term = |&x: &f16| if call.op.kind == OpKind::ReduceLogSum { x } else { exp.at(x) }.to_f64();
     let groups = halves(&x).chunks_exact(x.count() / result.count());
-    let logarithms = groups.map(|group| apply("log", round_ties_away(group.iter().map(term).sum())));
+    let logarithms = groups.map(|group| log.at(round_ties_away(group.iter().map(term).sum())));
     Ok(Tensor::new(result.shape.clone(), logarithms.collect()))
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use anekit_compiler::plan::{HostOp, Repair, Served, Step};
+use anekit_compiler::plan::{HostOp, Repair, SourceOp, Step};
 use anekit_compiler::{Plan, rules, witness};
 use anekit_mil::{Error, ErrorKind, Function, Op, Origin, Result, text};
 
@@ -160,7 +160,7 @@ impl Finding {
                     };
                     // A compiled folder does not record which layer an op serves.
                     findings.push(match value.and_then(|value| served.get(&value)) {
-                        Some(Served { value, origin, op }) => finding.about_op(origin, value, op),
+                        Some(SourceOp { value, origin, op }) => finding.about_op(origin, value, op),
                         None => {
                             Self { name: program_folder(*index), ..finding }.about(program_folder(*index))
                         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anekit_compiler::compress::{self, Form, InputStatistics, Settings, WeightKey};
+use anekit_compiler::compress::{self, InputStatistics, Settings, WeightFormat, WeightKey};
 use anekit_cpu::{Cpu, States, Threads};
 use anekit_mil::{Function, Result, Tensor};
 use anekit_models::{Adapter, Tokenizer};
@@ -14,14 +14,14 @@ use crate::{Options, Weights};
 const SAMPLE: &str = include_str!("sample.txt");
 
 fn settings(options: &Options) -> Option<Settings> {
-    let form = match options.weights {
+    let format = match options.weights {
         Weights::Stored => return None,
-        Weights::Fp16 => Form::Fp16,
-        Weights::Int8 => Form::Int8,
-        Weights::Int4 => Form::Int4,
+        Weights::Fp16 => WeightFormat::Fp16,
+        Weights::Int8 => WeightFormat::Int8,
+        Weights::Int4 => WeightFormat::Int4,
     };
     Some(Settings {
-        form,
+        format,
         threads: options.thread_count(),
         spares_outputs: false,
         statistics: HashMap::new(),
@@ -37,7 +37,7 @@ pub fn compress_language_model(source: &mut Source, options: &Options) -> Result
     let Some((mut settings, language)) = settings(options).zip(source.language.as_ref()) else {
         return Ok(());
     };
-    if settings.form == Form::Int4 {
+    if settings.format == WeightFormat::Int4 {
         settings.spares_outputs = true;
         match Tokenizer::load(&language.folder).and_then(|tokenizer| tokenizer.encode(SAMPLE, true)) {
             Ok(tokens) => settings.statistics = input_statistics(source, language, tokens, settings.threads)?,

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_compiler::estimate::{self as physics, Machine, Time};
-use anekit_compiler::plan::{Binding, Entry, HostOp, Served, Step, View};
+use anekit_compiler::plan::{Binding, Entry, HostOp, SourceOp, Step, View};
 use anekit_compiler::{Chip, Plan};
 use anekit_mil::ops::Call;
 use anekit_mil::{self as mil, Function, Op, Result, ensure};
@@ -71,7 +71,7 @@ impl Costing {
         Ok(())
     }
 
-    fn program(&mut self, index: usize, function: &Function, served: &[Served], copied_bytes: usize) {
+    fn program(&mut self, index: usize, function: &Function, served: &[SourceOp], copied_bytes: usize) {
         let dispatch_ms = self.machine.dispatch_ms(self.route.inner());
         let mut breakdown = Breakdown::of(Bound::Dispatch, dispatch_ms);
         breakdown += Breakdown::of(Bound::Host, self.machine.copy_ms(copied_bytes as f64));
@@ -216,10 +216,10 @@ fn parse(source: &mil::device::Source) -> Result<Function> {
 }
 
 /// A compiled folder does not say whom its ops serve, so they go by their own names.
-fn layer_name<'a>(function: &'a Function, op: &'a Op, served: Option<&'a Served>) -> &'a str {
+fn layer_name<'a>(function: &'a Function, op: &'a Op, served: Option<&'a SourceOp>) -> &'a str {
     let result = op.results.first().map(|&result| function[result].name.as_str());
     match served {
-        Some(Served { value, origin, .. }) => origin.scope.as_deref().unwrap_or(value),
+        Some(SourceOp { value, origin, .. }) => origin.scope.as_deref().unwrap_or(value),
         None => op.origin.scope.as_deref().or(result).unwrap_or(&op.kind),
     }
 }

@@ -5,7 +5,7 @@ mod programs;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anekit_formats::coreml::{self, Form};
+use anekit_formats::coreml::{self, Container};
 use anekit_formats::{e5, files, hwx, onnx};
 use anekit_mil::{self as mil, Bytes, Context, bail, blob, text};
 use serde::Serialize;
@@ -138,11 +138,11 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Inspection> {
     let (format, content) = match kind {
         Kind::CoreMl => {
             let model = coreml::read(&path)?;
-            let format = match model.form {
-                Form::Text => "mil",
-                Form::Compiled => "mlmodelc",
-                Form::Package => "mlpackage",
-                Form::Protobuf => "mlmodel",
+            let format = match model.container {
+                Container::Text => "mil",
+                Container::Compiled => "mlmodelc",
+                Container::Package => "mlpackage",
+                Container::Protobuf => "mlmodel",
             };
             (format, Content::Model(programs::of_core_ml(model).at(here)?))
         }

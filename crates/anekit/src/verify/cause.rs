@@ -111,7 +111,7 @@ pub struct Fault {
 }
 
 pub fn is_product(kind: &str) -> bool {
-    rules::PRODUCTS.contains(&kind)
+    rules::PRODUCTS.contains(&kind.into())
 }
 
 /// The operands that are not constants.
@@ -211,7 +211,7 @@ impl Fault {
                     significant(peak)
                 ),
             ),
-            _ if anekit_sim::is_approximate(kind) => {
+            _ if anekit_sim::is_approximate(kind.into()) => {
                 partial(Cause::TableError, format!("{kind} is read from a table of 33 knots"))
             }
             _ => partial(

@@ -6,7 +6,9 @@ mod rules;
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Arg, Builder, Context, Function, Result, Tensor, TensorType, ValueId, args, bail, ensure};
+use anekit_mil::{
+    Arg, Builder, Context, Function, OpKind, Result, Tensor, TensorType, ValueId, args, bail, ensure,
+};
 
 use crate::passes;
 
@@ -88,10 +90,10 @@ impl Tape {
         let (term, ty) = (term(self)?, self.builder.ty(operand).clone());
         let mut term = self.reshape(term, &ty.shape)?;
         if self.builder.ty(term).dtype != ty.dtype {
-            term = self.builder.op("cast", args![x = term, dtype = ty.dtype.name()])?;
+            term = self.builder.op(OpKind::Cast, args![x = term, dtype = ty.dtype.name()])?;
         }
         if let Some(&earlier) = self.gradients.get(&operand) {
-            term = self.binary("add", earlier, term)?;
+            term = self.binary(OpKind::Add, earlier, term)?;
         }
         self.gradients.insert(operand, term);
         Ok(())
@@ -101,7 +103,11 @@ impl Tape {
         self.builder.ty(value).shape.clone()
     }
 
-    fn binary(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+    fn unary(&mut self, kind: OpKind, x: ValueId) -> Result<ValueId> {
+        self.builder.op(kind, args![x = x])
+    }
+
+    fn binary(&mut self, kind: OpKind, x: ValueId, y: ValueId) -> Result<ValueId> {
         self.builder.op(kind, args![x = x, y = y])
     }
 
@@ -116,19 +122,23 @@ impl Tape {
         })
     }
 
-    fn with_number(&mut self, kind: &str, x: ValueId, number: f64) -> Result<ValueId> {
+    fn with_number(&mut self, kind: OpKind, x: ValueId, number: f64) -> Result<ValueId> {
         let y = self.filled(x, &[], number);
         self.binary(kind, x, y)
     }
 
     fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
-        if self.shape(x) == shape { Ok(x) } else { self.builder.op("reshape", args![x = x, shape = shape]) }
+        if self.shape(x) == shape {
+            Ok(x)
+        } else {
+            self.builder.op(OpKind::Reshape, args![x = x, shape = shape])
+        }
     }
 
     fn narrow(&mut self, x: ValueId, axis: usize, start: usize, length: usize) -> Result<ValueId> {
         let (mut begin, mut size) = (vec![0; self.shape(x).len()], self.shape(x));
         (begin[axis], size[axis]) = (start, length);
-        self.builder.op("slice_by_size", args![x = x, begin = &begin[..], size = &size[..]])
+        self.builder.op(OpKind::SliceBySize, args![x = x, begin = &begin[..], size = &size[..]])
     }
 
     /// Undoes a broadcast from `shape`.
@@ -139,15 +149,21 @@ impl Tape {
         if axes.is_empty() {
             Ok(x)
         } else {
-            self.builder.op("reduce_sum", args![x = x, axes = &axes[..], keep_dims = true])
+            self.builder.op(OpKind::ReduceSum, args![x = x, axes = &axes[..], keep_dims = true])
         }
     }
 
     /// A composite that takes the forward op's operands, the gradient, and perhaps the forward op's kind.
-    fn composite(&mut self, kind: &str, call: &Call, gradient: ValueId, of: Option<&str>) -> Result<ValueId> {
+    fn composite(
+        &mut self,
+        kind: OpKind,
+        call: &Call,
+        gradient: ValueId,
+        of: Option<OpKind>,
+    ) -> Result<ValueId> {
         let mut operands: Vec<_> =
             call.op.args.iter().map(|(name, values)| (name.as_str(), Arg::Values(values.clone()))).collect();
-        operands.extend(args![gradient = gradient, of = of]);
+        operands.extend(args![gradient = gradient, of = of.map(OpKind::name)]);
         self.builder.op(kind, operands)
     }
 }

@@ -3,7 +3,7 @@
 use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::movement::{Pad, PadMode};
 use anekit_mil::ops::{Call, layout, reduction};
-use anekit_mil::{Result, ValueId, args, bail, ensure};
+use anekit_mil::{Error, OpKind, Result, ValueId, args, ensure, invalid, not_primitive};
 
 use super::Tape;
 
@@ -13,159 +13,261 @@ fn kept_shape(call: &Call) -> Result<Vec<usize>> {
     Ok((0..ty.rank()).map(|axis| if axes.contains(&axis) { 1 } else { ty.shape[axis] }).collect())
 }
 
+fn has_constant_exponent(call: &Call) -> bool {
+    let exponent = call.op.arg("y").and_then(|y| call.function.constant(y));
+    exponent.is_some_and(|exponent| exponent.count() == 1)
+}
+
+fn no_gradient(kind: OpKind) -> Error {
+    invalid!("the op `{kind}` has no gradient; keep it out of the path from the parameters to the loss")
+}
+
 impl Tape {
     /// Hands `gradient`, that of the op's result, on to its operands.
     pub(super) fn propagate(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (kind, x, result) = (call.op.kind.as_str(), call.op.arg("x"), call.op.results[0]);
+        let (kind, x, result) = (call.op.kind, call.op.arg("x"), call.op.results[0]);
         match kind {
-            "add" | "sub" | "mul" | "real_div" => self.arithmetic(call, gradient),
-            "maximum" | "minimum" => self.choice(call, gradient),
-            "reduce_max" | "reduce_min" => self.give(x, |tape| tape.extreme(call, gradient)),
-            "linear" => self.linear(call, gradient),
-            "matmul" => self.matmul(call, gradient),
-            "concat" => self.concat(call, gradient),
-            "gather" => self.gather(call, gradient),
-            "rope" => self.rope(call, gradient),
-            "relu" | "silu" | "gelu" => {
-                self.give(x, |tape| tape.composite("activation_grad", call, gradient, Some(kind)))
+            OpKind::Add | OpKind::Sub | OpKind::Mul | OpKind::RealDiv => self.arithmetic(call, gradient),
+            OpKind::Maximum | OpKind::Minimum => self.choice(call, gradient),
+            OpKind::ReduceMax | OpKind::ReduceMin => self.give(x, |tape| tape.extreme(call, gradient)),
+            OpKind::Linear => self.linear(call, gradient),
+            OpKind::Matmul => self.matmul(call, gradient),
+            OpKind::Concat => self.concat(call, gradient),
+            OpKind::Gather => self.gather(call, gradient),
+            OpKind::Rope => self.rope(call, gradient),
+            OpKind::Relu | OpKind::Silu | OpKind::Gelu => {
+                self.give(x, |tape| tape.composite(OpKind::ActivationGrad, call, gradient, Some(kind)))
             }
-            "rms_norm" | "layer_norm" => {
-                self.give(x, |tape| tape.composite("norm_grad", call, gradient, Some(kind)))
+            OpKind::RmsNorm | OpKind::LayerNorm => {
+                self.give(x, |tape| tape.composite(OpKind::NormGrad, call, gradient, Some(kind)))
             }
-            "max_pool" | "avg_pool" => {
-                self.give(x, |tape| tape.composite("pool_grad", call, gradient, Some(kind)))
+            OpKind::MaxPool | OpKind::AvgPool => {
+                self.give(x, |tape| tape.composite(OpKind::PoolGrad, call, gradient, Some(kind)))
             }
-            "unfold" => self.give(x, |tape| tape.composite("unfold_grad", call, gradient, None)),
-            "cross_entropy" => self.give(call.op.arg("logits"), |tape| {
-                tape.composite("cross_entropy_grad", call, gradient, None)
+            OpKind::Unfold => self.give(x, |tape| tape.composite(OpKind::UnfoldGrad, call, gradient, None)),
+            OpKind::CrossEntropy => self.give(call.op.arg("logits"), |tape| {
+                tape.composite(OpKind::CrossEntropyGrad, call, gradient, None)
             }),
-            "softmax" => self.give(x, |tape| {
-                let weighted = tape.binary("mul", gradient, result)?;
+            OpKind::Softmax => self.give(x, |tape| {
+                let weighted = tape.binary(OpKind::Mul, gradient, result)?;
                 let mean = tape.builder.op(
-                    "reduce_sum",
+                    OpKind::ReduceSum,
                     args![x = weighted, axes = [reduction::softmax_axis(call)?], keep_dims = true],
                 )?;
-                let centred = tape.binary("sub", gradient, mean)?;
-                tape.binary("mul", centred, result)
+                let centred = tape.binary(OpKind::Sub, gradient, mean)?;
+                tape.binary(OpKind::Mul, centred, result)
             }),
-            "reduce_sum" | "reduce_mean" => self.give(x, |tape| {
+            OpKind::ReduceSum | OpKind::ReduceMean => self.give(x, |tape| {
                 let (ty, kept) = (call.ty("x")?, kept_shape(call)?);
-                let share = if kind == "reduce_sum" {
+                let share = if kind == OpKind::ReduceSum {
                     1.0
                 } else {
                     call.result_type().count() as f64 / ty.count() as f64
                 };
                 let (gradient, shares) =
                     (tape.reshape(gradient, &kept)?, tape.filled(gradient, &ty.shape, share));
-                tape.binary("mul", shares, gradient)
+                tape.binary(OpKind::Mul, shares, gradient)
             }),
-            "reduce_log_sum_exp" => self.give(x, |tape| {
+            OpKind::ReduceLogSumExp => self.give(x, |tape| {
                 let kept = kept_shape(call)?;
                 let (total, gradient) =
                     (tape.reshape(call.op.results[0], &kept)?, tape.reshape(gradient, &kept)?);
-                let exponent = tape.binary("sub", call.id("x")?, total)?;
-                let share = tape.builder.op("exp", args![x = exponent])?;
-                tape.binary("mul", share, gradient)
+                let exponent = tape.binary(OpKind::Sub, call.id("x")?, total)?;
+                let share = tape.builder.op(OpKind::Exp, args![x = exponent])?;
+                tape.binary(OpKind::Mul, share, gradient)
             }),
-            "pad" if Pad::of(call)?.mode == PadMode::Constant => self.give(x, |tape| {
+            OpKind::Pad if Pad::of(call)?.mode == PadMode::Constant => self.give(x, |tape| {
                 let begin: Vec<_> = Pad::of(call)?.margins.iter().map(|[before, _]| *before).collect();
                 tape.builder.op(
-                    "slice_by_size",
+                    OpKind::SliceBySize,
                     args![x = gradient, begin = &begin[..], size = &call.ty("x")?.shape[..]],
                 )
             }),
-            "select" => ["a", "b"].into_iter().try_for_each(|side| {
+            OpKind::Select => ["a", "b"].into_iter().try_for_each(|side| {
                 self.give(call.op.arg(side), |tape| {
                     let zero = tape.filled(gradient, &[], 0.0);
                     let (a, b) = if side == "a" { (gradient, zero) } else { (zero, gradient) };
-                    let chosen = tape.builder.op("select", args![cond = call.id("cond")?, a = a, b = b])?;
+                    let chosen =
+                        tape.builder.op(OpKind::Select, args![cond = call.id("cond")?, a = a, b = b])?;
                     tape.sum_to(chosen, &call.ty(side)?.shape)
                 })
             }),
-            "transpose" => self.give(x, |tape| {
+            OpKind::Transpose => self.give(x, |tape| {
                 let order = layout::permutation(call)?;
                 let mut back = vec![0; order.len()];
                 order.iter().enumerate().for_each(|(position, &axis)| back[axis] = position);
-                tape.builder.op("transpose", args![x = gradient, perm = &back[..]])
+                tape.builder.op(OpKind::Transpose, args![x = gradient, perm = &back[..]])
             }),
-            _ if layout::is_reshape(kind) || kind == "cast" => self.give(x, |_| Ok(gradient)),
-            _ if layout::is_slice(kind) => self.give(x, |tape| tape.unslice(call, gradient)),
-            _ => {
-                let slope = self.slope(call)?;
-                self.give(x, |tape| tape.binary("mul", gradient, slope))
+            OpKind::Identity | OpKind::Reshape | OpKind::ExpandDims | OpKind::Squeeze | OpKind::Cast => {
+                self.give(x, |_| Ok(gradient))
             }
+            OpKind::SliceBySize | OpKind::SliceByIndex | OpKind::Crop => {
+                self.give(x, |tape| tape.unslice(call, gradient))
+            }
+            OpKind::Exp => self.chain(call, gradient, |_, _, y| Ok(y)),
+            OpKind::Square => self.chain(call, gradient, |tape, x, _| tape.with_number(OpKind::Mul, x, 2.0)),
+            OpKind::Softplus => self.chain(call, gradient, |tape, x, _| tape.unary(OpKind::Sigmoid, x)),
+            OpKind::Log => self.chain(call, gradient, |tape, x, _| {
+                // The default epsilon of `log` is below what fp32 holds, but that of `inverse` is not.
+                let epsilon = call.number_or("epsilon", 0.0)? as f32;
+                tape.builder.op(OpKind::Inverse, args![x = x, epsilon = epsilon])
+            }),
+            OpKind::Sin => self.chain(call, gradient, |tape, x, _| tape.unary(OpKind::Cos, x)),
+            OpKind::Cos => self.chain(call, gradient, |tape, x, _| {
+                let sine = tape.unary(OpKind::Sin, x)?;
+                tape.with_number(OpKind::Mul, sine, -1.0)
+            }),
+            OpKind::Inverse => self.chain(call, gradient, |tape, _, y| {
+                let square = tape.binary(OpKind::Mul, y, y)?;
+                tape.with_number(OpKind::Mul, square, -1.0)
+            }),
+            OpKind::Rsqrt => self.chain(call, gradient, |tape, _, y| {
+                let square = tape.binary(OpKind::Mul, y, y)?;
+                let half = tape.with_number(OpKind::Mul, y, -0.5)?;
+                tape.binary(OpKind::Mul, square, half)
+            }),
+            OpKind::Erf => self.chain(call, gradient, |tape, x, _| {
+                let square = tape.binary(OpKind::Mul, x, x)?;
+                let exponent = tape.with_number(OpKind::Mul, square, -1.0)?;
+                let bell = tape.unary(OpKind::Exp, exponent)?;
+                tape.with_number(OpKind::Mul, bell, std::f64::consts::FRAC_2_SQRT_PI)
+            }),
+            OpKind::Abs => self.chain(call, gradient, |tape, x, _| {
+                let ones = tape.filled(x, &tape.shape(x), 1.0);
+                let negated = tape.with_number(OpKind::Mul, x, -1.0)?;
+                let above = tape.where_positive(x, ones)?;
+                let below = tape.where_positive(negated, ones)?;
+                tape.binary(OpKind::Sub, above, below)
+            }),
+            OpKind::Sqrt => self.chain(call, gradient, |tape, _, y| {
+                let half = tape.filled(y, &[], 0.5);
+                tape.binary(OpKind::RealDiv, half, y)
+            }),
+            OpKind::Tanh => self.chain(call, gradient, |tape, _, y| {
+                let square = tape.binary(OpKind::Mul, y, y)?;
+                let one = tape.filled(y, &[], 1.0);
+                tape.binary(OpKind::Sub, one, square)
+            }),
+            OpKind::Sigmoid => self.chain(call, gradient, |tape, _, y| {
+                let square = tape.binary(OpKind::Mul, y, y)?;
+                tape.binary(OpKind::Sub, y, square)
+            }),
+            OpKind::Pow if has_constant_exponent(call) => self.chain(call, gradient, |tape, x, _| {
+                let exponent = call.number("y")?;
+                let lower =
+                    if exponent == 2.0 { x } else { tape.with_number(OpKind::Pow, x, exponent - 1.0)? };
+                tape.with_number(OpKind::Mul, lower, exponent)
+            }),
+            // `expand` has rewritten these in ops that have a rule.
+            OpKind::Conv | OpKind::Clip | OpKind::LeakyRelu => Err(no_gradient(kind)),
+            OpKind::Sign
+            | OpKind::Ceil
+            | OpKind::Floor
+            | OpKind::Round
+            | OpKind::Exp2
+            | OpKind::Tan
+            | OpKind::Asin
+            | OpKind::Acos
+            | OpKind::Atan
+            | OpKind::Sinh
+            | OpKind::Cosh
+            | OpKind::Atanh
+            | OpKind::Softsign
+            | OpKind::FloorDiv
+            | OpKind::Mod
+            | OpKind::Pow
+            | OpKind::Equal
+            | OpKind::NotEqual
+            | OpKind::Less
+            | OpKind::LessEqual
+            | OpKind::Greater
+            | OpKind::GreaterEqual
+            | OpKind::LogicalAnd
+            | OpKind::LogicalOr
+            | OpKind::LogicalXor
+            | OpKind::LogicalNot
+            | OpKind::ConvTranspose
+            | OpKind::PoolGrad
+            | OpKind::UnfoldGrad
+            | OpKind::UpsampleNearestNeighbor
+            | OpKind::UpsampleBilinear
+            | OpKind::ResizeNearestNeighbor
+            | OpKind::ResizeBilinear
+            | OpKind::Resize
+            | OpKind::Resample
+            | OpKind::ReduceProd
+            | OpKind::ReduceL2Norm
+            | OpKind::Cumsum
+            | OpKind::ReduceArgmax
+            | OpKind::ReduceArgmin
+            | OpKind::Argsort
+            | OpKind::Topk
+            | OpKind::Pad
+            | OpKind::Tile
+            | OpKind::SlidingWindows
+            | OpKind::BandPart
+            | OpKind::ReverseSequence
+            | OpKind::SliceUpdate
+            | OpKind::GatherAlongAxis
+            | OpKind::GatherNd
+            | OpKind::Scatter
+            | OpKind::ScatterAlongAxis
+            | OpKind::ScatterNd
+            | OpKind::Shape
+            | OpKind::Fill
+            | OpKind::Range1d
+            | OpKind::OneHot
+            | OpKind::NonZero
+            | OpKind::Cond
+            | OpKind::WhileLoop
+            | OpKind::ReadState
+            | OpKind::WriteState
+            | OpKind::Quantize
+            | OpKind::Dequantize
+            | OpKind::ConstexprAffineDequantize
+            | OpKind::ConstexprBlockwiseShiftScale
+            | OpKind::ConstexprCast
+            | OpKind::ConstexprLutToDense
+            | OpKind::ConstexprSparseToDense
+            | OpKind::ConstexprLutToSparse
+            | OpKind::ConstexprSparseBlockwiseShiftScale
+            | OpKind::Attention
+            | OpKind::CrossEntropyGrad
+            | OpKind::ActivationGrad
+            | OpKind::NormGrad
+            | not_primitive!() => Err(no_gradient(kind)),
         }
     }
 
-    /// The derivative of a function of one value.
-    fn slope(&mut self, call: &Call) -> Result<ValueId> {
-        let y = call.op.results[0];
-        match (call.op.kind.as_str(), call.op.arg("x")) {
-            ("exp", _) => Ok(y),
-            ("square", Some(x)) => self.with_number("mul", x, 2.0),
-            ("softplus", Some(x)) => self.builder.op("sigmoid", args![x = x]),
-            ("log", Some(x)) => {
-                self.builder.op("inverse", args![x = x, epsilon = call.number_or("epsilon", 0.0)? as f32])
-            }
-            ("sin", Some(x)) => self.builder.op("cos", args![x = x]),
-            ("cos", Some(x)) => {
-                self.builder.op("sin", args![x = x]).and_then(|sin| self.with_number("mul", sin, -1.0))
-            }
-            ("inverse", _) => {
-                self.binary("mul", y, y).and_then(|square| self.with_number("mul", square, -1.0))
-            }
-            ("rsqrt", _) => {
-                let (square, half) = (self.binary("mul", y, y)?, self.with_number("mul", y, -0.5)?);
-                self.binary("mul", square, half)
-            }
-            ("erf", Some(x)) => {
-                let exponent =
-                    self.binary("mul", x, x).and_then(|square| self.with_number("mul", square, -1.0))?;
-                let bell = self.builder.op("exp", args![x = exponent])?;
-                self.with_number("mul", bell, std::f64::consts::FRAC_2_SQRT_PI)
-            }
-            ("abs", Some(x)) => {
-                let (ones, negated) =
-                    (self.filled(x, &self.shape(x), 1.0), self.with_number("mul", x, -1.0)?);
-                let (above, below) = (self.where_positive(x, ones)?, self.where_positive(negated, ones)?);
-                self.binary("sub", above, below)
-            }
-            ("sqrt", _) => {
-                let half = self.filled(y, &[], 0.5);
-                self.binary("real_div", half, y)
-            }
-            (kind @ ("tanh" | "sigmoid"), _) => {
-                let (square, first) =
-                    (self.binary("mul", y, y)?, if kind == "tanh" { self.filled(y, &[], 1.0) } else { y });
-                self.binary("sub", first, square)
-            }
-            ("pow", Some(x))
-                if call.function.constant(call.id("y")?).is_some_and(|exponent| exponent.count() == 1) =>
-            {
-                let exponent = call.number_or("y", 1.0)?;
-                let lower = if exponent == 2.0 { x } else { self.with_number("pow", x, exponent - 1.0)? };
-                self.with_number("mul", lower, exponent)
-            }
-            (kind, _) => bail!(
-                "the op `{kind}` has no gradient; keep it out of the path from the parameters to the loss"
-            ),
-        }
+    /// The chain rule for a function of one value. `slope` gets the operand and the result, and gives the derivative.
+    fn chain(
+        &mut self,
+        call: &Call,
+        gradient: ValueId,
+        slope: impl FnOnce(&mut Self, ValueId, ValueId) -> Result<ValueId>,
+    ) -> Result<()> {
+        let x = call.id("x")?;
+        let slope = slope(self, x, call.op.results[0])?;
+        self.give(Some(x), |tape| tape.binary(OpKind::Mul, gradient, slope))
     }
 
     /// `value` where `x` is positive, and 0 elsewhere.
     fn where_positive(&mut self, x: ValueId, value: ValueId) -> Result<ValueId> {
-        self.builder.op("activation_grad", args![x = x, gradient = value, of = "relu"])
+        self.builder.op(OpKind::ActivationGrad, args![x = x, gradient = value, of = "relu"])
     }
 
     /// The gradient goes to the operand that was chosen; in a tie, to `y`.
     fn choice(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         let (x, y) = (call.id("x")?, call.id("y")?);
-        let lead =
-            if call.op.kind == "maximum" { self.binary("sub", x, y) } else { self.binary("sub", y, x) }?;
+        let lead = if call.op.kind == OpKind::Maximum {
+            self.binary(OpKind::Sub, x, y)
+        } else {
+            self.binary(OpKind::Sub, y, x)
+        }?;
         let to_x = self.where_positive(lead, gradient)?;
         self.give(Some(x), |tape| tape.sum_to(to_x, &tape.shape(x)))?;
         self.give(Some(y), |tape| {
-            tape.binary("sub", gradient, to_x).and_then(|rest| tape.sum_to(rest, &tape.shape(y)))
+            tape.binary(OpKind::Sub, gradient, to_x).and_then(|rest| tape.sum_to(rest, &tape.shape(y)))
         })
     }
 
@@ -173,39 +275,49 @@ impl Tape {
     fn extreme(&mut self, call: &Call, gradient: ValueId) -> Result<ValueId> {
         let (x, kept) = (call.id("x")?, kept_shape(call)?);
         let (extreme, gradient) = (self.reshape(call.op.results[0], &kept)?, self.reshape(gradient, &kept)?);
-        let distance = if call.op.kind == "reduce_max" {
-            self.binary("sub", extreme, x)
+        let distance = if call.op.kind == OpKind::ReduceMax {
+            self.binary(OpKind::Sub, extreme, x)
         } else {
-            self.binary("sub", x, extreme)
+            self.binary(OpKind::Sub, x, extreme)
         }?;
         let ones = self.filled(x, &self.shape(x), 1.0);
         let winners =
-            self.where_positive(distance, ones).and_then(|losers| self.binary("sub", ones, losers))?;
-        let share = self.sum_to(winners, &kept).and_then(|count| self.binary("real_div", gradient, count))?;
-        self.binary("mul", winners, share)
+            self.where_positive(distance, ones).and_then(|losers| self.binary(OpKind::Sub, ones, losers))?;
+        let share =
+            self.sum_to(winners, &kept).and_then(|count| self.binary(OpKind::RealDiv, gradient, count))?;
+        self.binary(OpKind::Mul, winners, share)
     }
 
     fn arithmetic(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (kind, x, y) = (call.op.kind.as_str(), call.id("x")?, call.id("y")?);
+        let (kind, x, y) = (call.op.kind, call.id("x")?, call.id("y")?);
         self.give(Some(x), |tape| {
-            let term = if matches!(kind, "add" | "sub") { gradient } else { tape.binary(kind, gradient, y)? };
+            let term = if matches!(kind, OpKind::Add | OpKind::Sub) {
+                gradient
+            } else {
+                tape.binary(kind, gradient, y)?
+            };
             tape.sum_to(term, &tape.shape(x))
         })?;
         self.give(Some(y), |tape| {
             let term = match kind {
-                "mul" => tape.binary("mul", gradient, x)?,
-                "real_div" => tape
-                    .binary("mul", gradient, call.op.results[0])
-                    .and_then(|scaled| tape.binary("real_div", scaled, y))?,
+                OpKind::Mul => tape.binary(OpKind::Mul, gradient, x)?,
+                OpKind::RealDiv => tape
+                    .binary(OpKind::Mul, gradient, call.op.results[0])
+                    .and_then(|scaled| tape.binary(OpKind::RealDiv, scaled, y))?,
                 _ => gradient,
             };
             let term = tape.sum_to(term, &tape.shape(y))?;
-            if matches!(kind, "sub" | "real_div") { tape.with_number("mul", term, -1.0) } else { Ok(term) }
+            if matches!(kind, OpKind::Sub | OpKind::RealDiv) {
+                tape.with_number(OpKind::Mul, term, -1.0)
+            } else {
+                Ok(term)
+            }
         })
     }
 
     fn product(&mut self, x: ValueId, y: ValueId, [transpose_x, transpose_y]: [bool; 2]) -> Result<ValueId> {
-        self.builder.op("matmul", args![x = x, y = y, transpose_x = transpose_x, transpose_y = transpose_y])
+        self.builder
+            .op(OpKind::Matmul, args![x = x, y = y, transpose_x = transpose_x, transpose_y = transpose_y])
     }
 
     fn linear(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
@@ -213,7 +325,7 @@ impl Tape {
             (call.id("x")?, call.id("weight")?, call.ty("x")?, call.result_type().width());
         self.give(Some(x), |tape| match call.function.constant(weight) {
             // A frozen weight stays a constant, in its stored type.
-            Some(frozen) => tape.builder.op("linear", args![x = gradient, weight = frozen.transpose()]),
+            Some(frozen) => tape.builder.op(OpKind::Linear, args![x = gradient, weight = frozen.transpose()]),
             None => tape.product(gradient, weight, [false, false]),
         })?;
         self.give(Some(weight), |tape| {
@@ -256,9 +368,9 @@ impl Tape {
         );
         self.give(call.op.arg("x"), |tape| {
             let halves = vec![tape.narrow(sin, 2, half, half)?, tape.narrow(sin, 2, 0, half)?];
-            let exchanged = tape.builder.op("concat", args![values = halves, axis = 2])?;
-            let sin = tape.with_number("mul", exchanged, -1.0)?;
-            tape.builder.op("rope", args![x = gradient, cos = cos, sin = sin])
+            let exchanged = tape.builder.op(OpKind::Concat, args![values = halves, axis = 2])?;
+            let sin = tape.with_number(OpKind::Mul, exchanged, -1.0)?;
+            tape.builder.op(OpKind::Rope, args![x = gradient, cos = cos, sin = sin])
         })
     }
 
@@ -274,7 +386,7 @@ impl Tape {
             axis = call.op.arg("axis"),
             mode = "add"
         ];
-        self.give(Some(table), |tape| tape.builder.op("scatter", operands))
+        self.give(Some(table), |tape| tape.builder.op(OpKind::Scatter, operands))
     }
 
     fn concat(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
@@ -308,7 +420,7 @@ impl Tape {
                 .into_iter()
                 .flatten()
                 .collect();
-            padded = self.builder.op("concat", args![values = parts, axis = axis])?;
+            padded = self.builder.op(OpKind::Concat, args![values = parts, axis = axis])?;
         }
         Ok(padded)
     }

@@ -6,12 +6,12 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::ops::{Call, layout, resize};
-use anekit_mil::{DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, ValueId, f16};
+use anekit_mil::ops::{Call, Magnitude};
+use anekit_mil::{DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType, ValueId, f16};
 
 use super::{Calibration, HEADROOM, Observed};
-use crate::lower::Scores;
 use crate::passes;
+use crate::scores::Scores;
 
 /// Peaks within this range need no scale.
 const COMFORTABLE: std::ops::RangeInclusive<f64> = 1.0 / 1024.0..=32768.0;
@@ -66,16 +66,11 @@ fn scale_for(peak: f64) -> f64 {
 }
 
 /// The operands with whose common scale an op's result scales.
-fn proportional(kind: &str) -> &'static [&'static str] {
-    match kind {
-        "add" | "sub" | "maximum" | "minimum" => &["x", "y"],
-        "select" => &["a", "b"],
-        "concat" => &["values"],
-        "abs" | "relu" | "leaky_relu" | "transpose" | "tile" | "gather" | "cast" | "cumsum" | "max_pool"
-        | "avg_pool" => &["x"],
-        "reduce_sum" | "reduce_mean" | "reduce_max" | "reduce_min" | "reduce_l2_norm" => &["x"],
-        _ if layout::is_reshape(kind) || layout::is_slice(kind) || resize::is_resize(kind) => &["x"],
-        _ => &[],
+fn proportional(kind: OpKind) -> &'static [&'static str] {
+    match kind.magnitude() {
+        Magnitude::Proportional(operands) => operands,
+        Magnitude::Bounded => &["x"],
+        Magnitude::Other => &[],
     }
 }
 
@@ -104,24 +99,24 @@ impl Scaler<'_> {
         };
         let wanted = scale_for(self.peak(result));
         let operand_scale = |name| op.arg(name).map_or(1.0, |value| self.scale(value));
-        let (x, y, terms) = (operand_scale("x"), operand_scale("y"), proportional(&op.kind));
-        let (scales, scale): (Vec<(&str, f64)>, f64) = match op.kind.as_str() {
+        let (x, y, terms) = (operand_scale("x"), operand_scale("y"), proportional(op.kind));
+        let (scales, scale): (Vec<(&str, f64)>, f64) = match op.kind {
             _ if !is_float(result) || op.arg("x").is_some_and(|x| !is_float(x)) => (Vec::new(), 1.0),
             _ if self.masks.contains(&result) => (Vec::new(), 1.0),
-            "linear" | "conv" | "conv_transpose" => {
+            OpKind::Linear | OpKind::Conv | OpKind::ConvTranspose => {
                 (vec![("x", x), ("weight", wanted / x), ("bias", wanted)], wanted)
             }
-            "mul" | "matmul" if is_constant("y") => (vec![("x", x), ("y", wanted / x)], wanted),
-            "mul" | "matmul" => (vec![("x", wanted / y), ("y", y)], wanted),
-            "real_div" => (vec![("x", wanted * y), ("y", y)], wanted),
-            "square" => (vec![("x", wanted.sqrt())], wanted),
-            "sqrt" => (vec![("x", x)], x.sqrt()),
-            "rsqrt" => {
-                self.set_epsilon(&mut new, call.number_or("epsilon", 1e-12)?, x);
+            OpKind::Mul | OpKind::Matmul if is_constant("y") => (vec![("x", x), ("y", wanted / x)], wanted),
+            OpKind::Mul | OpKind::Matmul => (vec![("x", wanted / y), ("y", y)], wanted),
+            OpKind::RealDiv => (vec![("x", wanted * y), ("y", y)], wanted),
+            OpKind::Square => (vec![("x", wanted.sqrt())], wanted),
+            OpKind::Sqrt => (vec![("x", x)], x.sqrt()),
+            OpKind::Rsqrt => {
+                self.set_epsilon(&mut new, call.number("epsilon")?, x);
                 (vec![("x", x)], x.sqrt().recip())
             }
-            "layer_norm" | "rms_norm" => {
-                self.set_epsilon(&mut new, call.number_or("epsilon", 1e-5)?, x * x);
+            OpKind::LayerNorm | OpKind::RmsNorm => {
+                self.set_epsilon(&mut new, call.number("epsilon")?, x * x);
                 (vec![("x", x)], 1.0)
             }
             _ if terms.is_empty() => (Vec::new(), 1.0),
@@ -150,7 +145,7 @@ impl Scaler<'_> {
         for operand in op.operands().filter(|_| !op.blocks.is_empty()).collect::<Vec<_>>() {
             self.at(operand, 1.0, &op.origin);
         }
-        let is_sum = proportional(&op.kind).len() > 1 || op.kind == "concat";
+        let is_sum = proportional(op.kind).len() > 1 || op.kind == OpKind::Concat;
         for (name, operands) in &mut op.args {
             let scale = scales.iter().find(|(scaled, _)| scaled == name).map_or(1.0, |&(_, scale)| scale);
             for operand in operands {
@@ -198,7 +193,7 @@ impl Scaler<'_> {
             let factor = self.constant(times(&Tensor::scalar(1f32), factor, dtype));
             let args =
                 vec![("x".into(), vec![std::mem::replace(&mut held, result)]), ("y".into(), vec![factor])];
-            self.function.body.ops.push(Op::new("mul", args, vec![result], origin.clone()));
+            self.function.body.ops.push(Op::new(OpKind::Mul, args, vec![result], origin.clone()));
         }
         self.versions.entry(value).or_insert(versions).push((scale, held));
         held

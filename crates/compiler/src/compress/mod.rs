@@ -1,5 +1,6 @@
 //! Stores a graph's weights in fewer bits, in the forms that the chip streams.
 
+mod expansion;
 mod int4;
 mod int8;
 mod rewrite;
@@ -8,14 +9,16 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{Context, DType, Function, Op, Result, Tensor, TensorType, ValueId, ensure, f16};
+use anekit_mil::{Context, DType, Function, Op, OpKind, Result, Tensor, TensorType, ValueId, ensure, f16};
 
 pub use int4::InputStatistics;
 
-use crate::lower::to_fp16;
+pub(crate) use expansion::Int8Op;
+
+use crate::fp16::to_fp16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum WeightFormat {
     Fp16,
     Int8,
     Int4,
@@ -25,7 +28,7 @@ pub enum Form {
 pub type WeightKey = (usize, TensorType);
 
 pub struct Settings {
-    pub form: Form,
+    pub format: WeightFormat,
     pub threads: usize,
     /// The weights that give a function's outputs get at least 8 bits, as a language model's head needs.
     pub spares_outputs: bool,
@@ -60,11 +63,11 @@ impl Stored {
         data
     }
 
-    fn is_in(&self, form: Form) -> bool {
+    fn is_in(&self, format: WeightFormat) -> bool {
         match self {
-            Self::Dense(tensor) => form == Form::Fp16 && tensor.dtype() == DType::Fp16,
-            Self::Compressed(Compressed { coding: Coding::Scales(_), .. }) => form == Form::Int8,
-            Self::Compressed(_) => form == Form::Int4,
+            Self::Dense(tensor) => format == WeightFormat::Fp16 && tensor.dtype() == DType::Fp16,
+            Self::Compressed(Compressed { coding: Coding::Scales(_), .. }) => format == WeightFormat::Int8,
+            Self::Compressed(_) => format == WeightFormat::Int4,
         }
     }
 }
@@ -75,8 +78,10 @@ fn wanted(
     op: &Op,
     compressed: &HashMap<ValueId, Compressed>,
     settings: &Settings,
-) -> Option<(Stored, Form)> {
-    let id = op.arg("weight").filter(|_| matches!(op.kind.as_str(), "linear" | "conv" | "conv_transpose"))?;
+) -> Option<(Stored, WeightFormat)> {
+    let id = op
+        .arg("weight")
+        .filter(|_| matches!(op.kind, OpKind::Linear | OpKind::Conv | OpKind::ConvTranspose))?;
     let weight = compressed.get(&id).cloned().map(Stored::Compressed);
     let weight = weight.or_else(|| function.constant(id).cloned().map(Stored::Dense))?;
     let shape = weight.data().shape();
@@ -86,14 +91,16 @@ fn wanted(
     }
     // A depthwise kernel is hardly larger than its scale would be, and far more sensitive.
     let is_depthwise =
-        op.kind == "conv" && shape[1] == 1 && function[op.arg("x")?].ty.dims()?.1[1] != Some(1);
-    let form = match settings.form {
-        Form::Fp16 => Form::Fp16,
-        _ if is_depthwise || op.kind == "conv_transpose" => return None,
-        Form::Int4 if settings.spares_outputs && function.body.outputs.contains(&op.results[0]) => Form::Int8,
-        form => form,
+        op.kind == OpKind::Conv && shape[1] == 1 && function[op.arg("x")?].ty.dims()?.1[1] != Some(1);
+    let format = match settings.format {
+        WeightFormat::Fp16 => WeightFormat::Fp16,
+        _ if is_depthwise || op.kind == OpKind::ConvTranspose => return None,
+        WeightFormat::Int4 if settings.spares_outputs && function.body.outputs.contains(&op.results[0]) => {
+            WeightFormat::Int8
+        }
+        format => format,
     };
-    (!weight.is_in(form)).then_some((weight, form))
+    (!weight.is_in(format)).then_some((weight, format))
 }
 
 /// Changes the constant weights of `linear` and `conv` ops. Functions that shared a weight still do.
@@ -102,15 +109,15 @@ pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
     for function in &*functions {
         let (compressed, mut keys) = (Compressed::all(function), HashMap::new());
         for (index, op) in function.body.ops.iter().enumerate() {
-            let Some((weight, form)) = wanted(function, op, &compressed, settings) else { continue };
+            let Some((weight, format)) = wanted(function, op, &compressed, settings) else { continue };
             // Equal codes may stand for different weights.
             let numbers = match &weight {
                 Stored::Compressed(compressed) => compressed.coding.numbers().bytes().to_vec(),
                 Stored::Dense(_) => Vec::new(),
             };
-            let key = (weight.data().identity(), numbers, form as u8);
+            let key = (weight.data().identity(), numbers, format as u8);
             if seen.insert(key.clone()) {
-                jobs.push((key.clone(), weight, form, function.describe(op)));
+                jobs.push((key.clone(), weight, format, function.describe(op)));
             }
             keys.insert(index, key);
         }
@@ -118,8 +125,8 @@ pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
     }
     // The largest go first, so that the threads finish together.
     jobs.sort_by_key(|(_, weight, ..)| weight.data().count());
-    let done = in_parallel(jobs, settings.threads, |(key, weight, form, place)| {
-        let replacement = convert(&weight, form, settings.statistics.get(&key.0)).at(|| place)?;
+    let done = in_parallel(jobs, settings.threads, |(key, weight, format, place)| {
+        let replacement = convert(&weight, format, settings.statistics.get(&key.0)).at(|| place)?;
         Ok((key, replacement))
     });
     let replacements = done.into_iter().collect::<Result<HashMap<_, _>>>()?;
@@ -129,15 +136,19 @@ pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn convert(weight: &Stored, form: Form, statistics: Option<&InputStatistics>) -> Result<Replacement> {
+fn convert(
+    weight: &Stored,
+    format: WeightFormat,
+    statistics: Option<&InputStatistics>,
+) -> Result<Replacement> {
     let dense = match weight {
         Stored::Dense(tensor) => tensor.clone(),
         Stored::Compressed(compressed) => compressed.dense(),
     };
-    match form {
-        Form::Fp16 => Ok(Stored::Dense(to_fp16(&dense)?).into()),
-        Form::Int8 => Ok(Stored::Compressed(int8::quantise(&dense)?).into()),
-        Form::Int4 => int4::quantise(&dense, statistics),
+    match format {
+        WeightFormat::Fp16 => Ok(Stored::Dense(to_fp16(&dense)?).into()),
+        WeightFormat::Int8 => Ok(Stored::Compressed(int8::quantise(&dense)?).into()),
+        WeightFormat::Int4 => int4::quantise(&dense, statistics),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anekit_mil::{Arg, Function, Literal, Op, Origin, Tensor, Type, ValueId, args};
+use anekit_mil::{Arg, Function, Literal, Op, OpKind, Origin, Tensor, Type, ValueId, args};
 
 use super::{Replacement, Stored};
 use crate::passes;
@@ -42,17 +42,17 @@ impl Writer {
         set(&mut op, "weight", Some(weight));
         // Channels are the last axis of a `linear`, and the second of a `conv`.
         let (dtype, dims) = ty.dims().expect("a product gives a tensor");
-        let trailing = vec![1; if op.kind == "linear" { 0 } else { dims.len() - 2 }];
+        let trailing = vec![1; if op.kind == OpKind::Linear { 0 } else { dims.len() - 2 }];
         let per_channel = |numbers: &[f32]| {
             Tensor::new([&[numbers.len()], &trailing[..]].concat(), numbers.to_vec()).cast(dtype)
         };
         if let Some((factors, x)) = replacement.input_factors.as_ref().zip(op.arg("x")) {
             let scaled = self.value(&stem, "input", self.function[x].ty.clone());
-            set(&mut op, "x", Some(self.push("mul", args![x = x, y = per_channel(factors)], scaled)));
+            set(&mut op, "x", Some(self.push(OpKind::Mul, args![x = x, y = per_channel(factors)], scaled)));
         }
         let Some(factors) = &replacement.output_factors else { return self.function.body.ops.push(op) };
 
-        let mut later = vec![("mul", Arg::from(per_channel(factors)))];
+        let mut later = vec![(OpKind::Mul, Arg::from(per_channel(factors)))];
         let mut constant = replacement.correction.clone();
         if let Some(bias) = op.arg("bias") {
             if let Some(bias) = self.function.constant(bias) {
@@ -61,15 +61,15 @@ impl Writer {
             } else {
                 let like = per_channel(factors).ty().clone();
                 let cast = self.value(&stem, "bias", like.with_shape([factors.len()]).into());
-                self.push("cast", args![x = bias, dtype = dtype.name()], cast);
+                self.push(OpKind::Cast, args![x = bias, dtype = dtype.name()], cast);
                 let shaped = self.value(&stem, "bias", like.clone().into());
                 later.push((
-                    "add",
-                    self.push("reshape", args![x = cast, shape = &like.shape[..]], shaped).into(),
+                    OpKind::Add,
+                    self.push(OpKind::Reshape, args![x = cast, shape = &like.shape[..]], shaped).into(),
                 ));
             }
         }
-        later.extend(constant.map(|numbers| ("add", per_channel(&numbers).into())));
+        later.extend(constant.map(|numbers| (OpKind::Add, per_channel(&numbers).into())));
         set(&mut op, "bias", None);
         let (mut x, count) = (self.value(&stem, "unscaled", ty.clone()), later.len());
         self.function.body.ops.push(Op { results: vec![x], ..op });
@@ -91,7 +91,7 @@ impl Writer {
         self.function.add_value(String::new(), literal.ty(), Some(literal))
     }
 
-    fn push(&mut self, kind: &str, operands: Vec<(&str, Arg)>, result: ValueId) -> ValueId {
+    fn push(&mut self, kind: OpKind, operands: Vec<(&str, Arg)>, result: ValueId) -> ValueId {
         let operands = operands.into_iter().filter_map(|(name, operand)| match operand {
             Arg::Values(values) => Some((name.into(), values)),
             Arg::Literal(literal) => Some((name.into(), vec![self.literal(literal)])),

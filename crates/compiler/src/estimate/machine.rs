@@ -2,6 +2,7 @@
 
 use super::Work;
 use super::constants::{Constants, GENERATIONS, PerChip, Shared};
+use crate::features::{FAST_3X3, INT8_ACTIVATIONS, STREAMING_NOTCH};
 use crate::{Chip, Tier};
 
 /// How a program is called.
@@ -14,6 +15,7 @@ pub enum Route {
 #[derive(Clone, Copy)]
 pub struct Machine<'a> {
     constants: &'a Constants,
+    chip: Chip,
     generation: u8,
     is_base: bool,
     floor_ms: f64,
@@ -54,6 +56,7 @@ impl<'a> Machine<'a> {
         };
         Self {
             constants,
+            chip,
             generation,
             is_base,
             floor_ms: own(PerChip::DispatchMs),
@@ -86,8 +89,11 @@ impl<'a> Machine<'a> {
     pub fn time(&self, work: &Work) -> Time {
         let shared = |constant| self.constants.shared(constant);
         let rate = self.macs_per_ms
-            * self.factor_if(work.has_int8_activations && self.generation >= 4, Shared::Int8Gain)
-            * self.factor_if(work.is_dense_3x3 && self.generation >= 5, Shared::Conv3x3Gain);
+            * self.factor_if(
+                work.has_int8_activations && INT8_ACTIVATIONS.applies_to(self.chip),
+                Shared::Int8Gain,
+            )
+            * self.factor_if(work.is_dense_3x3 && FAST_3X3.applies_to(self.chip), Shared::Conv3x3Gain);
         let arithmetic_ms = work.macs * (1.0 + shared(Shared::WeightLoadPositions) / work.positions.max(1.0))
             / rate
             + work.elements * shared(Shared::ElementMacs) / self.macs_per_ms
@@ -99,8 +105,7 @@ impl<'a> Machine<'a> {
             true => (work.input_bytes / tile_bytes).max(1.0),
             false => f64::from(!work.repeats_weights),
         };
-        // The notch was not seen on the base M2, nor on the M5.
-        let has_notch = self.generation < 5 && (self.generation, self.is_base) != (2, true);
+        let has_notch = STREAMING_NOTCH.applies_to(self.chip);
         let slowdown =
             self.factor_if(work.is_in_notch && has_notch && work.weight_bits == 16.0, Shared::Notch);
         let bits = work.weight_bits.max(shared(Shared::FewestBits).min(16.0));

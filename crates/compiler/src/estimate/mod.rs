@@ -10,7 +10,7 @@ mod machine;
 mod published;
 mod work;
 
-use anekit_mil::ops::Call;
+use anekit_mil::ops::{Call, Class};
 use anekit_mil::{Function, Op};
 
 use crate::Chip;
@@ -43,13 +43,13 @@ pub fn copy_ms(bytes: usize, chip: Chip) -> f64 {
 pub fn host_ms(function: &Function, ops: &[&Op]) -> f64 {
     let op_ms = |op: &&Op| {
         // A lookup reads only the rows that it returns.
-        let read = op.operands().filter(|_| !op.kind.starts_with("gather"));
+        let read = op.operands().filter(|_| !op.kind.is(Class::Gather));
         let types = read.chain(op.results.iter().copied()).filter_map(|value| function[value].ty.tensor());
         let bytes: usize = types.map(|ty| ty.dtype.bytes(ty.count())).sum();
         HOST_OP_MS
             + host_stream_ms(bytes as f64).max(Call::new(function, op).macs() as f64 / HOST_MACS_PER_MS)
     };
-    ops.iter().filter(|op| !work::is_free(&op.kind)).map(op_ms).sum()
+    ops.iter().filter(|op| !work::is_free(op.kind)).map(op_ms).sum()
 }
 
 /// The time that the host takes to pass once over this many bytes.

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::device::Layout;
-use anekit_mil::ops::{Call, layout};
-use anekit_mil::{DType, Function, Literal, Op, TensorType, ValueId};
+use anekit_mil::ops::{Call, Class};
+use anekit_mil::{DType, Function, Literal, Op, OpKind, TensorType, ValueId};
 
 /// The on-chip memory that Apple's compiler plans with, on every Mac.
 const WORKING_SET_BYTES: f64 = 2.0 * 1024.0 * 1024.0;
@@ -43,8 +43,18 @@ impl Work {
     }
 }
 
-pub(super) fn is_free(kind: &str) -> bool {
-    layout::is_reshape(kind) || kind.starts_with("constexpr_") || matches!(kind, "const" | "identity")
+pub(super) fn is_free(kind: OpKind) -> bool {
+    kind.is(Class::Reshape) || kind.is(Class::Weight) || kind == OpKind::Const
+}
+
+fn is_table_or_sparse(kind: OpKind) -> bool {
+    matches!(
+        kind,
+        OpKind::ConstexprLutToDense
+            | OpKind::ConstexprLutToSparse
+            | OpKind::ConstexprSparseToDense
+            | OpKind::ConstexprSparseBlockwiseShiftScale
+    )
 }
 
 /// The work of each of `ops`, run as one program that returns `outputs`.
@@ -99,10 +109,12 @@ impl<'a> Counter<'a> {
         }
         let first = self.made.get(&variables[0]).copied();
         let macs = Call::new(self.function, op).macs() as f64;
-        let (mut work, made) = match (op.kind.as_str(), first) {
+        let (mut work, made) = match (op.kind, first) {
             _ if macs > 0.0 => self.product(op, macs, &constants, &variables),
-            ("dequantize", _) => (Work::default(), Made::FromInt8),
-            (kind, _) if is_free(kind) || matches!(kind, "cast" | "quantize") || self.is_view(op) => {
+            (OpKind::Dequantize, _) => (Work::default(), Made::FromInt8),
+            (kind, _)
+                if is_free(kind) || matches!(kind, OpKind::Cast | OpKind::Quantize) || self.is_view(op) =>
+            {
                 (Work::default(), first.unwrap_or(Made::Otherwise))
             }
             (_, Some(Made::Product(fused))) if fused < MOST_FUSED && self.can_fuse(op, &variables) => {
@@ -148,7 +160,7 @@ impl<'a> Counter<'a> {
         };
         let (shape, weights) = (&self.function.ty(weight).shape, self.count(weight));
         let is_matrix_on_right =
-            op.kind == "matmul" && !Call::new(self.function, op).flag("transpose_y").unwrap_or(false);
+            op.kind == OpKind::Matmul && !Call::new(self.function, op).flag("transpose_y").unwrap_or(false);
         let outputs = if is_matrix_on_right { shape.last() } else { shape.first() }.copied().unwrap_or(1);
 
         let is_unstrided = || {
@@ -161,7 +173,7 @@ impl<'a> Counter<'a> {
             macs,
             positions: macs / weights.max(1.0),
             has_int8_activations: matches!(self.made.get(&variables[0]), Some(Made::FromInt8)),
-            is_dense_3x3: op.kind == "conv"
+            is_dense_3x3: op.kind == OpKind::Conv
                 && matches!(shape[..], [_, inputs, 3, 3] if inputs > 1)
                 && is_unstrided(),
             weights,
@@ -176,14 +188,12 @@ impl<'a> Counter<'a> {
     }
 
     fn planar(&self, op: &Op, constants: &[ValueId], variables: &[ValueId]) -> Work {
-        let passes = match op.kind.as_str() {
-            "l2_norm" => 3.0,
-            "softmax" | "rms_norm" => 4.0,
-            "layer_norm" | "instance_norm" => 6.0,
+        let passes = match op.kind.class() {
+            Some(Class::Normalization { passes }) => f64::from(passes),
             _ => 1.0,
         };
         let sizes = variables.iter().chain(&op.results).map(|&value| self.padded_count(value));
-        let elements = match layout::is_slice(&op.kind) {
+        let elements = match op.kind.is(Class::Slice) {
             true => self.padded_count(op.results[0]),
             false => sizes.fold(0.0, f64::max),
         };
@@ -195,14 +205,22 @@ impl<'a> Counter<'a> {
     fn is_view(&self, op: &Op) -> bool {
         let width = |value| self.function[value].ty.tensor().map(TensorType::width);
         let source = op.arg("x").or(op.arg("values"));
-        (layout::is_slice(&op.kind) || matches!(op.kind.as_str(), "concat" | "split"))
+        (op.kind.is(Class::Slice) || matches!(op.kind, OpKind::Concat | OpKind::Split))
             && source.is_some_and(|source| width(source) == width(op.results[0]))
     }
 
     fn can_fuse(&self, op: &Op, variables: &[ValueId]) -> bool {
-        let mixes_elements = ["transpose", "reverse", "softmax", "cumsum"].contains(&op.kind.as_str())
-            || (op.kind.ends_with("_norm") && op.kind != "batch_norm")
-            || op.kind.ends_with("_pool");
+        let mixes_elements = match op.kind.class() {
+            Some(Class::Normalization { .. } | Class::Pooling) => true,
+            _ => matches!(
+                op.kind,
+                OpKind::Transpose
+                    | OpKind::Reverse
+                    | OpKind::Cumsum
+                    | OpKind::ReduceL1Norm
+                    | OpKind::ReduceL2Norm
+            ),
+        };
         matches!(*variables, [x] if self.readers[&x] == 1 && self.count(x) == self.count(op.results[0]))
             && !mixes_elements
     }
@@ -214,7 +232,7 @@ impl<'a> Counter<'a> {
     /// The bits of a weight in memory. Reports agree on a gain only for tables and sparse weights.
     fn streamed_bits(&self, weight: ValueId) -> f64 {
         match self.made.get(&weight) {
-            Some(Made::Weights(op)) if op.kind.contains("lut") || op.kind.contains("sparse") => {
+            Some(Made::Weights(op)) if is_table_or_sparse(op.kind) => {
                 let types = op.operands().filter_map(|operand| self.function[operand].ty.tensor());
                 let bits: usize = types.map(|ty| ty.count() * ty.dtype.bits()).sum();
                 (bits as f64 / self.count(weight)).min(16.0)

@@ -3,47 +3,54 @@
 //! `add` and `mul` take constants and broadcast freely. The others are given computed tensors of one shape, or are
 //! spelt with those two.
 
-use anekit_mil::{Result, Tensor, ValueId, args, ensure, f16, shape};
+use anekit_mil::{OpKind, Result, Tensor, ValueId, args, ensure, f16, shape};
 
-use super::{Lowerer, to_fp16};
+use super::Lowerer;
+use crate::fp16::to_fp16;
 use crate::rules::ROUNDINGS;
 
 impl Lowerer<'_, '_> {
-    pub(super) fn binary(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+    pub(super) fn binary(&mut self, kind: OpKind, x: ValueId, y: ValueId) -> Result<ValueId> {
         if self.is_constant(x) && self.is_constant(y) {
             return self.emit(kind, args![x = x, y = y]);
         }
         let [x, y] = match kind {
-            "add" => self.larger_first(x, y)?,
-            "mul" => self.larger_first(x, y).and_then(|[x, y]| Ok([x, self.factor_for(x, y)?]))?,
-            "sub" if self.can_subtract(x, y)? => [x, y],
-            "sub" => return self.scale(y, -1.0).and_then(|negated| self.binary("add", x, negated)),
-            "real_div" if self.are_alike(&[x, y]) => [x, y],
-            "real_div" => return self.divide(x, y),
-            "maximum" | "minimum" if self.as_scalar(x).is_some() => [y, x],
-            "maximum" | "minimum" | "pow" | "greater" if self.as_scalar(y).is_some() => [x, y],
+            OpKind::Add => self.larger_first(x, y)?,
+            OpKind::Mul => self.larger_first(x, y).and_then(|[x, y]| Ok([x, self.factor_for(x, y)?]))?,
+            OpKind::Sub if self.can_subtract(x, y)? => [x, y],
+            OpKind::Sub => {
+                return self.scale(y, -1.0).and_then(|negated| self.binary(OpKind::Add, x, negated));
+            }
+            OpKind::RealDiv if self.are_alike(&[x, y]) => [x, y],
+            OpKind::RealDiv => return self.divide(x, y),
+            OpKind::Maximum | OpKind::Minimum if self.as_scalar(x).is_some() => [y, x],
+            OpKind::Maximum | OpKind::Minimum | OpKind::Pow | OpKind::Greater
+                if self.as_scalar(y).is_some() =>
+            {
+                [x, y]
+            }
             _ => [self.widened(x, y)?, self.widened(y, x)?],
         };
         self.emit(kind, args![x = x, y = y])
     }
 
-    pub(super) fn with_scalar(&mut self, kind: &str, x: ValueId, y: f64) -> Result<ValueId> {
+    pub(super) fn with_scalar(&mut self, kind: OpKind, x: ValueId, y: f64) -> Result<ValueId> {
         let y = self.scalar(y);
         self.binary(kind, x, y)
     }
 
     pub(super) fn scale(&mut self, x: ValueId, factor: f64) -> Result<ValueId> {
-        if factor == 1.0 { Ok(x) } else { self.with_scalar("mul", x, factor) }
+        if factor == 1.0 { Ok(x) } else { self.with_scalar(OpKind::Mul, x, factor) }
     }
 
     /// The same numbers, as the result of another op.
     pub(super) fn copy(&mut self, x: ValueId) -> Result<ValueId> {
-        self.with_scalar("mul", x, 1.0)
+        self.with_scalar(OpKind::Mul, x, 1.0)
     }
 
     /// Zeros of the same shape, even where `x` is infinite (N-INVALID).
     pub(super) fn zeros_like(&mut self, x: ValueId) -> Result<ValueId> {
-        self.binary("sub", x, x)
+        self.binary(OpKind::Sub, x, x)
     }
 
     /// Multiplies by a constant, in two steps if fp16 would keep too few of its bits.
@@ -65,12 +72,12 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn sum(&mut self, terms: &[ValueId]) -> Result<ValueId> {
-        terms[1..].iter().try_fold(terms[0], |sum, &term| self.binary("add", sum, term))
+        terms[1..].iter().try_fold(terms[0], |sum, &term| self.binary(OpKind::Add, sum, term))
     }
 
     pub(super) fn reciprocal(&mut self, x: ValueId) -> Result<ValueId> {
         let Some(constant) = self.builder.function().constant(x) else {
-            return self.with_epsilon("inverse", x, 0.0);
+            return self.with_epsilon(OpKind::Inverse, x, 0.0);
         };
         let reciprocals = constant.to_f32().iter().map(|number| number.recip()).collect();
         let reciprocals = to_fp16(&Tensor::new(self.shape(x), reciprocals))?;
@@ -89,39 +96,39 @@ impl Lowerer<'_, '_> {
         let reciprocal = self.reciprocal(y)?;
         match self.as_scalar(x) {
             Some(factor) => self.scale(reciprocal, factor),
-            None => self.binary("mul", x, reciprocal),
+            None => self.binary(OpKind::Mul, x, reciprocal),
         }
     }
 
     /// 1 where a comparison holds, and 0 elsewhere.
-    pub(super) fn compare(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+    pub(super) fn compare(&mut self, kind: OpKind, x: ValueId, y: ValueId) -> Result<ValueId> {
         let condition = self.binary(kind, x, y)?;
-        self.emit("cast", args![x = condition, dtype = "fp16"])
+        self.emit(OpKind::Cast, args![x = condition, dtype = "fp16"])
     }
 
     pub(super) fn is_positive(&mut self, x: ValueId) -> Result<ValueId> {
         let zero = self.scalar(0.0);
-        self.compare("greater", x, zero)
+        self.compare(OpKind::Greater, x, zero)
     }
 
     /// `a` where `truth` is 1, and `b` where it is 0.
     pub(super) fn choose(&mut self, truth: ValueId, a: ValueId, b: ValueId) -> Result<ValueId> {
         if self.are_alike(&[truth, a, b]) {
-            let condition = match self.maker(truth, &["cast"]).and_then(|cast| cast.arg("x")) {
+            let condition = match self.producer(truth, &[OpKind::Cast]).and_then(|cast| cast.arg("x")) {
                 Some(condition) => condition,
-                None => self.with_scalar("greater", truth, 0.5)?,
+                None => self.with_scalar(OpKind::Greater, truth, 0.5)?,
             };
-            return self.emit("select", args![cond = condition, a = a, b = b]);
+            return self.emit(OpKind::Select, args![cond = condition, a = a, b = b]);
         }
         // One of the two terms is 0, even beside an infinity (N-INVALID), so their sum is exact.
         let one = self.scalar(1.0);
-        let untruth = self.binary("sub", one, truth)?;
+        let untruth = self.binary(OpKind::Sub, one, truth)?;
         let mut terms = Vec::new();
         for (share, value) in [(truth, a), (untruth, b)] {
             match self.as_scalar(value) {
                 Some(0.0) => {}
                 Some(number) => terms.push(self.scale(share, number)?),
-                None => terms.push(self.binary("mul", value, share)?),
+                None => terms.push(self.binary(OpKind::Mul, value, share)?),
             }
         }
         if terms.is_empty() { self.zeros_like(truth) } else { self.sum(&terms) }
@@ -154,7 +161,7 @@ impl Lowerer<'_, '_> {
     /// `factor` in a form that is not dropped if `x` has just been rounded (R-ROUND-SCALE).
     fn factor_for(&mut self, x: ValueId, factor: ValueId) -> Result<ValueId> {
         let number = self.builder.function().constant(factor).filter(|constant| constant.count() == 1);
-        let (Some(number), Some(_)) = (number, self.maker(self.before_reshape(x), ROUNDINGS)) else {
+        let (Some(number), Some(_)) = (number, self.producer(self.before_reshape(x), ROUNDINGS)) else {
             return Ok(factor);
         };
         let number = number.to_f64()[0];
@@ -176,6 +183,6 @@ impl Lowerer<'_, '_> {
             return Ok(x);
         }
         let zeros = self.zeros_like(other)?;
-        self.binary("add", zeros, x)
+        self.binary(OpKind::Add, zeros, x)
     }
 }

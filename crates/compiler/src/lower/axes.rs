@@ -3,9 +3,9 @@
 use anekit_mil::{Result, Tensor, ValueId, ensure};
 
 use super::Lowerer;
-use super::forms::Form;
 use super::layout::{Folded, Layout, permuted};
 use super::slices::{MOST_SLICES, progressions};
+use super::storage::Storage;
 use crate::rules::MAX_EXTENT;
 
 /// A tensor that holds a value of `shape`, whose axes are stored in `order`.
@@ -44,8 +44,8 @@ impl Lowerer<'_, '_> {
         })
     }
 
-    pub(super) fn form_of(&mut self, x: Placed) -> Result<Form> {
-        self.form(x.tensor, x.layout())
+    pub(super) fn storage_of(&mut self, x: Placed) -> Result<Storage> {
+        self.storage(x.tensor, x.layout())
     }
 
     /// The tensor in a shape that has the value's `axis` as an axis of its own, and which one that is.

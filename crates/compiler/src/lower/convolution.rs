@@ -2,13 +2,13 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::convolution::{Conv, Window};
-use anekit_mil::{Result, Tensor, ValueId, args};
+use anekit_mil::{OpKind, Result, Tensor, ValueId, args};
 
 use super::Lowerer;
-use super::forms::Form;
 use super::kernel::Kernel;
 use super::layout::Layout;
 use super::linear::{Bounded, point};
+use super::storage::Storage;
 use crate::estimate::is_in_notch;
 use crate::witness::{
     LARGEST_DILATED_KERNEL, LARGEST_GROUPED_KERNEL, LARGEST_KERNEL, MOST_DILATION, MOST_PADDING, MOST_STRIDE,
@@ -19,7 +19,7 @@ use crate::witness::{
 const CHANNEL_STEP: usize = 64;
 
 impl Lowerer<'_, '_> {
-    pub(super) fn conv(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn conv(&mut self, call: &Call) -> Result<Storage> {
         let conv @ Conv { batch, groups, height, width, .. } = Conv::of(call)?;
         let shape = [groups * conv.group_outputs, conv.group_inputs, height.size, width.size];
         let kernel = self.kernel(call.id("weight")?, shape)?;
@@ -30,11 +30,11 @@ impl Lowerer<'_, '_> {
         let input = self.bounded(call, x, &kernel, shared_axes([height, width]))?;
         let kernel = input.with_own_bias(call, kernel);
         let y = self.scaled_conv(&input, &kernel, [height, width], groups)?;
-        Ok(Form::Plain(if kernel.has_bias() { y } else { self.add_bias(call, y, 1, 0)? }))
+        Ok(Storage::Plain(if kernel.has_bias() { y } else { self.add_bias(call, y, 1, 0)? }))
     }
 
     /// Each phase of a stride is a plain convolution by some of the taps, so all are made at once and interleaved.
-    pub(super) fn conv_transpose(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn conv_transpose(&mut self, call: &Call) -> Result<Storage> {
         // In the adjoint, a window's input is this op's output.
         let adjoint @ Conv { batch, groups, height, width, .. } = Conv::of_transposed(call)?;
         let (inputs, outputs) = (adjoint.group_outputs, adjoint.group_inputs);
@@ -73,7 +73,7 @@ impl Lowerer<'_, '_> {
             [batch, groups * outputs, down.output * height.stride, across.output * width.stride],
         )?;
         let y = self.cut(y, 2, top, height.input).and_then(|y| self.cut(y, 3, left, width.input))?;
-        Ok(Form::Plain(self.add_bias(call, y, 1, 0)?))
+        Ok(Storage::Plain(self.add_bias(call, y, 1, 0)?))
     }
 
     fn scaled_conv(
@@ -240,7 +240,7 @@ impl Lowerer<'_, '_> {
             weight = self.bake(kernel, scale)?,
             bias = self.bake_bias(kernel, scale)?
         ];
-        self.emit("conv", arguments)
+        self.emit(OpKind::Conv, arguments)
     }
 }
 
@@ -304,8 +304,10 @@ mod tests {
     fn a_weight_in_the_notch_is_split_on_the_chips_that_have_one() -> Result<()> {
         let mut builder = Builder::new("main");
         let x = builder.input("x", TensorType::new(DType::Fp16, [1, 2048]))?;
-        let y = builder
-            .op("linear", args![x = x, weight = Tensor::zeros(TensorType::new(DType::Fp16, [4096, 2048]))])?;
+        let y = builder.op(
+            OpKind::Linear,
+            args![x = x, weight = Tensor::zeros(TensorType::new(DType::Fp16, [4096, 2048]))],
+        )?;
         builder.output("y", y)?;
         let functions = [builder.finish()];
         for (chip, parts) in [("m4", 2), ("m5", 1)] {

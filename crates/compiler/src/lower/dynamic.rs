@@ -9,10 +9,10 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{Result, ValueId, f16};
+use anekit_mil::{OpKind, Result, ValueId, f16};
 
-use super::forms::Form;
 use super::range::scale_for;
+use super::storage::Storage;
 use super::{LANES, Lowerer};
 use crate::plan::View;
 use crate::rules::MAX_EXTENT;
@@ -30,7 +30,7 @@ impl Lowerer<'_, '_> {
     /// Divides by the largest magnitude along some axes, which is returned too.
     pub(super) fn normalise(&mut self, x: ValueId, axes: &[usize]) -> Result<(ValueId, ValueId)> {
         let divisor = self.magnitude(x, axes, 0.0)?;
-        Ok((self.binary("real_div", x, divisor)?, divisor))
+        Ok((self.binary(OpKind::RealDiv, x, divisor)?, divisor))
     }
 
     /// Scales each column so that its magnitudes add up to [`COLUMN_TOTAL`], and returns the divisors.
@@ -39,38 +39,39 @@ impl Lowerer<'_, '_> {
     /// Scaled by the largest alone, their products would fall below the accumulator's step.
     pub(super) fn spread(&mut self, x: ValueId) -> Result<(ValueId, Vec<ValueId>)> {
         let (bounded, largest) = self.normalise(x, &[1])?;
-        let total =
-            self.unary("abs", bounded).and_then(|magnitudes| self.reduce("reduce_sum", magnitudes, 1))?;
+        let total = self
+            .unary(OpKind::Abs, bounded)
+            .and_then(|magnitudes| self.reduce(OpKind::ReduceSum, magnitudes, 1))?;
         let share = self
-            .with_scalar("add", total, 0.125)
+            .with_scalar(OpKind::Add, total, 0.125)
             .and_then(|total| self.scale(total, COLUMN_TOTAL.recip()))?;
-        Ok((self.binary("real_div", bounded, share)?, vec![share, largest]))
+        Ok((self.binary(OpKind::RealDiv, bounded, share)?, vec![share, largest]))
     }
 
     /// Undoes a scale and some divisors. It shrinks before them and grows after, so that only a result beyond
     /// fp16 can overflow.
     pub(super) fn restore(&mut self, y: ValueId, scale: f64, divisors: &[ValueId]) -> Result<ValueId> {
         let y = self.scale(y, scale.recip().min(1.0))?;
-        let y = divisors.iter().try_fold(y, |y, &divisor| self.binary("mul", y, divisor))?;
+        let y = divisors.iter().try_fold(y, |y, &divisor| self.binary(OpKind::Mul, y, divisor))?;
         let y = self.scale(y, scale.recip().max(1.0))?;
         self.watch(y)
     }
 
     /// The largest magnitude along some axes, plus `floor` so that it can be divided by.
     pub(super) fn magnitude(&mut self, x: ValueId, axes: &[usize], floor: f64) -> Result<ValueId> {
-        let mut largest = if self.unsigned.contains(&x) { x } else { self.unary("abs", x)? };
+        let mut largest = if self.unsigned.contains(&x) { x } else { self.unary(OpKind::Abs, x)? };
         for &axis in axes {
-            largest = self.reduce("reduce_max", largest, axis)?;
+            largest = self.reduce(OpKind::ReduceMax, largest, axis)?;
         }
         if !self.is_constant(largest) {
             self.magnitudes.push(largest);
         }
-        self.with_scalar("add", largest, floor.max(f16::MIN_POSITIVE.into()))
+        self.with_scalar(OpKind::Add, largest, floor.max(f16::MIN_POSITIVE.into()))
     }
 
     /// Counts a product's result toward the program's peak.
     pub(super) fn watch(&mut self, y: ValueId) -> Result<ValueId> {
-        if self.knowledge.options.training {
+        if self.analysis.options.training {
             self.magnitude(y, &[3], 0.0)?;
         }
         Ok(y)
@@ -80,8 +81,9 @@ impl Lowerer<'_, '_> {
     pub(super) fn export_peak(&mut self, beside: ValueId) -> Result<()> {
         let mut peak = self.scalar(0.0);
         for magnitudes in std::mem::take(&mut self.magnitudes) {
-            let largest = (0..4).rev().try_fold(magnitudes, |x, axis| self.reduce("reduce_max", x, axis))?;
-            peak = self.binary("maximum", peak, largest)?;
+            let largest =
+                (0..4).rev().try_fold(magnitudes, |x, axis| self.reduce(OpKind::ReduceMax, x, axis))?;
+            peak = self.binary(OpKind::Maximum, peak, largest)?;
         }
         let peak = self.repeat(peak, 3, LANES)?;
         self.output(beside, View::Peak, peak)
@@ -93,13 +95,13 @@ impl Lowerer<'_, '_> {
         x: ValueId,
         weight: ValueId,
         depth_last: bool,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let (ty, matrix) = (self.source().ty(x), self.source().ty(weight));
         let (rows, lanes, width) = (ty.rows(), self.lanes(ty.rows()), matrix.width());
         let x = self.channels(x, rows)?;
         let (x, mut divisors) = self.spread(x)?;
         let mut weight = self.plain_as(weight, [1, matrix.rows(), 1, width])?;
-        if !self.knowledge.options.training {
+        if !self.analysis.options.training {
             let (bounded, largest) = self.normalise(weight, &[3, 1])?;
             weight = bounded;
             divisors.insert(1, largest);
@@ -117,7 +119,7 @@ impl Lowerer<'_, '_> {
         if !depth_last {
             parts = vec![self.sum(&parts)?];
         }
-        Ok(Form::Channels { rows, tiles: parts })
+        Ok(Storage::Channels { rows, tiles: parts })
     }
 
     /// The transpose of one `[rows, channels]` matrix times another: a weight's gradient. Both are channel-first
@@ -126,7 +128,7 @@ impl Lowerer<'_, '_> {
         &mut self,
         call: &Call,
         Matmul { rows: outputs, depth, columns, .. }: Matmul,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let mut operand = |name| {
             let padded = self.channels(call.id(name)?, depth)?;
             self.narrow(padded, 3, 0, depth)
@@ -140,7 +142,7 @@ impl Lowerer<'_, '_> {
             let part = self.normalised_product(tile, y, [false, true])?;
             parts.push(self.reshape(part, [1, length, 1, columns])?);
         }
-        Ok(Form::Plain(self.join(&parts, 1)?))
+        Ok(Storage::Plain(self.join(&parts, 1)?))
     }
 
     /// A product whose sums cannot overflow, since both operands are normalised.
@@ -161,9 +163,10 @@ impl Lowerer<'_, '_> {
         let mut divisors =
             [self.reshape(x_divisor, [x0, x1, rows, 1])?, self.reshape(y_divisor, [y0, y1, 1, columns])?];
         // With the smaller first, only a result beyond fp16 overflows. Training watches for that instead.
-        if !self.knowledge.options.training {
+        if !self.analysis.options.training {
             let [left, right] = divisors;
-            divisors = [self.binary("minimum", left, right)?, self.binary("maximum", left, right)?];
+            divisors =
+                [self.binary(OpKind::Minimum, left, right)?, self.binary(OpKind::Maximum, left, right)?];
         }
         self.restore(product, scale, &divisors)
     }

@@ -1,35 +1,46 @@
-//! Elementwise ops of several operands, which work in whichever form the largest has.
+//! Elementwise ops of several operands, which work in whichever storage the largest has.
 
 use anekit_mil::ops::Call;
-use anekit_mil::{DType, Result, ValueId, ensure, invalid, shape};
+use anekit_mil::{DType, OpKind, Result, ValueId, ensure, invalid, shape};
 
 use super::Lowerer;
-use super::forms::Form;
 use super::layout::{Folded, Layout, engine_shape, runs};
+use super::storage::Storage;
 
-const ARITHMETIC: &[&str] = &["add", "sub", "mul", "real_div", "floor_div", "maximum", "minimum", "pow"];
-const COMPARISONS: &[&str] = &["equal", "not_equal", "greater", "greater_equal", "less", "less_equal"];
-const OTHERS: &[&str] = &["logical_and", "logical_or", "logical_xor", "select", "activation_grad"];
-
-pub fn handles(kind: &str) -> bool {
-    [ARITHMETIC, COMPARISONS, OTHERS].iter().any(|kinds| kinds.contains(&kind))
-}
+const ARITHMETIC: &[OpKind] = &[
+    OpKind::Add,
+    OpKind::Sub,
+    OpKind::Mul,
+    OpKind::RealDiv,
+    OpKind::FloorDiv,
+    OpKind::Maximum,
+    OpKind::Minimum,
+    OpKind::Pow,
+];
+const COMPARISONS: &[OpKind] = &[
+    OpKind::Equal,
+    OpKind::NotEqual,
+    OpKind::Greater,
+    OpKind::GreaterEqual,
+    OpKind::Less,
+    OpKind::LessEqual,
+];
 
 /// A value, and the shape in which it broadcasts.
 pub type Operand = (ValueId, Vec<usize>);
 
 impl Lowerer<'_, '_> {
-    pub(super) fn elementwise(&mut self, call: &Call) -> Result<Form> {
-        let kind = call.op.kind.as_str();
+    pub(super) fn elementwise(&mut self, call: &Call) -> Result<Storage> {
+        let kind = call.op.kind;
         let operand = |name| Ok((call.id(name)?, call.ty(name)?.shape.clone()));
         let number = |name| {
             let tensor = call.function.constant(call.op.arg(name)?)?;
             (tensor.count() == 1).then(|| tensor.to_f64()[0])
         };
         let by_number = match (kind, number("x"), number("y")) {
-            ("mul", _, Some(factor)) => Some(("x", factor)),
-            ("mul", Some(factor), _) => Some(("y", factor)),
-            ("real_div", _, Some(divisor)) if divisor != 0.0 => Some(("x", divisor.recip())),
+            (OpKind::Mul, _, Some(factor)) => Some(("x", factor)),
+            (OpKind::Mul, Some(factor), _) => Some(("y", factor)),
+            (OpKind::RealDiv, _, Some(divisor)) if divisor != 0.0 => Some(("x", divisor.recip())),
             _ => None,
         };
         if ARITHMETIC.contains(&kind) {
@@ -37,14 +48,16 @@ impl Lowerer<'_, '_> {
             ensure!(dtype.is_float(), "the engine has no {dtype} arithmetic (R-DTYPE)");
         }
         match (kind, by_number, number("y")) {
-            (_, Some((name, factor)), _) => self.any_form(call.id(name)?)?.map(|x| self.times(x, factor)),
-            ("pow", _, Some(exponent)) => self.any_form(call.id("x")?)?.map(|x| self.power(x, exponent)),
-            ("activation_grad", ..) => {
+            (_, Some((name, factor)), _) => self.any_storage(call.id(name)?)?.map(|x| self.times(x, factor)),
+            (OpKind::Pow, _, Some(exponent)) => {
+                self.any_storage(call.id("x")?)?.map(|x| self.power(x, exponent))
+            }
+            (OpKind::ActivationGrad, ..) => {
                 self.broadcast(call, [operand("x")?, operand("gradient")?], |this, [x, gradient]| {
-                    this.slope(call, x).and_then(|slope| this.binary("mul", gradient, slope))
+                    this.slope(call, x).and_then(|slope| this.binary(OpKind::Mul, gradient, slope))
                 })
             }
-            ("select", ..) => self.broadcast(
+            (OpKind::Select, ..) => self.broadcast(
                 call,
                 [operand("cond")?, operand("a")?, operand("b")?],
                 |this, [truth, a, b]| this.choose(truth, a, b),
@@ -55,16 +68,18 @@ impl Lowerer<'_, '_> {
         }
     }
 
-    fn combine(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
-        if kind.starts_with("logical_") {
+    fn combine(&mut self, kind: OpKind, x: ValueId, y: ValueId) -> Result<ValueId> {
+        if matches!(kind, OpKind::LogicalAnd | OpKind::LogicalOr | OpKind::LogicalXor) {
             self.repaired("R-OP", "it is done on the numbers 0 and 1");
         }
         match kind {
-            "logical_and" => self.binary("minimum", x, y),
-            "logical_or" => self.binary("maximum", x, y),
-            "logical_xor" => self.binary("sub", x, y).and_then(|difference| self.unary("abs", difference)),
-            "floor_div" => self.floor_quotient(x, y),
-            "pow" => self.raise(x, y),
+            OpKind::LogicalAnd => self.binary(OpKind::Minimum, x, y),
+            OpKind::LogicalOr => self.binary(OpKind::Maximum, x, y),
+            OpKind::LogicalXor => {
+                self.binary(OpKind::Sub, x, y).and_then(|difference| self.unary(OpKind::Abs, difference))
+            }
+            OpKind::FloorDiv => self.floor_quotient(x, y),
+            OpKind::Pow => self.raise(x, y),
             _ if COMPARISONS.contains(&kind) => self.compare(kind, x, y),
             _ => self.binary(kind, x, y),
         }
@@ -72,45 +87,48 @@ impl Lowerer<'_, '_> {
 
     /// The engine's quotient is inexact, so 6 / 3 could floor to 1. The nearest whole number is put to the test.
     fn floor_quotient(&mut self, x: ValueId, y: ValueId) -> Result<ValueId> {
-        let nearest = self.binary("real_div", x, y).and_then(|quotient| self.unary("round", quotient))?;
-        let excess = self.binary("mul", nearest, y).and_then(|product| self.binary("sub", product, x))?;
-        let excess = self.unary("sign", y).and_then(|sign| self.binary("mul", excess, sign))?;
+        let nearest =
+            self.binary(OpKind::RealDiv, x, y).and_then(|quotient| self.unary(OpKind::Round, quotient))?;
+        let excess =
+            self.binary(OpKind::Mul, nearest, y).and_then(|product| self.binary(OpKind::Sub, product, x))?;
+        let excess = self.unary(OpKind::Sign, y).and_then(|sign| self.binary(OpKind::Mul, excess, sign))?;
         let is_too_large = self.is_positive(excess)?;
-        self.binary("sub", nearest, is_too_large)
+        self.binary(OpKind::Sub, nearest, is_too_large)
     }
 
     /// A power whose exponent is a tensor. The engine takes a logarithm, so a negative base needs its sign put back.
     fn raise(&mut self, base: ValueId, exponent: ValueId) -> Result<ValueId> {
         if let Some(base) = self.as_scalar(base).filter(|&base| base > 0.0) {
-            return self.times(exponent, base.log2()).and_then(|power| self.unary("exp2", power));
+            return self.times(exponent, base.log2()).and_then(|power| self.unary(OpKind::Exp2, power));
         }
         if self.is_constant(exponent) {
             self.repaired("R-CONST-EXPONENT", "its exponent is computed");
         }
-        let size = self.unary("abs", base).and_then(|size| self.binary("pow", size, exponent))?;
+        let size = self.unary(OpKind::Abs, base).and_then(|size| self.binary(OpKind::Pow, size, exponent))?;
         let half = self.scale(exponent, 0.5)?;
         // This is 0.5 for an odd exponent, and 0 for an even one.
-        let oddness = self.unary("floor", half).and_then(|whole| self.binary("sub", half, whole))?;
+        let oddness =
+            self.unary(OpKind::Floor, half).and_then(|whole| self.binary(OpKind::Sub, half, whole))?;
         let is_negative = self.scale(base, -1.0).and_then(|negated| self.is_positive(negated))?;
-        let flip = self.binary("mul", is_negative, oddness).and_then(|flip| self.scale(flip, -4.0))?;
-        let sign = self.with_scalar("add", flip, 1.0)?;
-        self.binary("mul", size, sign)
+        let flip = self.binary(OpKind::Mul, is_negative, oddness).and_then(|flip| self.scale(flip, -4.0))?;
+        let sign = self.with_scalar(OpKind::Add, flip, 1.0)?;
+        self.binary(OpKind::Mul, size, sign)
     }
 
-    /// Calls `apply` with tensors that broadcast as the operands do, and gives the form of what it returns.
+    /// Calls `apply` with tensors that broadcast as the operands do, and gives the storage of what it returns.
     pub(super) fn broadcast<const N: usize>(
         &mut self,
         call: &Call,
         operands: [Operand; N],
         apply: impl FnOnce(&mut Self, [ValueId; N]) -> Result<ValueId>,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let result = call.result_type();
         let operands = operands.map(|(value, shape)| (value, shape::with_rank(&shape, result.rank())));
         let count = |value| call.function.ty(value).count();
         let mut whole: Vec<_> = operands.iter().map(|operand| operand.0).collect();
-        whole.retain(|&value| count(value) == result.count() && !self.knowledge.is_baked(value));
+        whole.retain(|&value| count(value) == result.count() && !self.analysis.is_baked(value));
         // An operand that is on the engine already decides, for the host can lay out the others.
-        whole.sort_by_key(|value| !self.forms.contains_key(value));
+        whole.sort_by_key(|value| !self.copies.contains_key(value));
         let rows = whole.first().map(|&lead| self.natural_rows(lead)).transpose()?.flatten();
         // Channel-first, an operand can be whole, one number, one for each channel, or one for each row.
         let fits = |(value, shape): &Operand, rows| {
@@ -134,7 +152,7 @@ impl Lowerer<'_, '_> {
                 None => self.channels(*value, rows)?,
             };
         }
-        Ok(Form::channels(rows, apply(self, tensors)?))
+        Ok(Storage::channels(rows, apply(self, tensors)?))
     }
 
     /// Broadcasts in the order in which `lead` is stored.
@@ -144,7 +162,7 @@ impl Lowerer<'_, '_> {
         lead: Option<ValueId>,
         mut operands: [Operand; N],
         apply: impl FnOnce(&mut Self, [ValueId; N]) -> Result<ValueId>,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let (mut shape, count) = (call.result_type().shape.clone(), call.result_type().count());
         let layout = lead.map_or(Ok(Layout::plain(count)), |lead| self.layout(lead))?;
         // Without broadcasting, any shape will do, and this one suits the layout.
@@ -164,7 +182,7 @@ impl Lowerer<'_, '_> {
             order.sort_by_key(|&axis| varying(axis));
         }
         let (extents, varies) = runs_in(&order);
-        let present = match lead.filter(|lead| self.forms.contains_key(lead)) {
+        let present = match lead.filter(|lead| self.copies.contains_key(lead)) {
             Some(lead) => self.stored(lead).map(|stored| self.shape(stored))?,
             None => engine_shape(&call.result_type().shape),
         };
@@ -181,7 +199,7 @@ impl Lowerer<'_, '_> {
             };
         }
         let y = apply(self, tensors)?;
-        self.form(y, Layout::ordered(&shape, &order))
+        self.storage(y, Layout::ordered(&shape, &order))
     }
 
     /// An operand as a scalar, if it is one constant number.
@@ -189,9 +207,11 @@ impl Lowerer<'_, '_> {
         let Some(tensor) = call.function.constant(value).filter(|tensor| tensor.count() == 1) else {
             return Ok(None);
         };
-        let number = match call.op.kind.as_str() {
-            "real_div" | "floor_div" => super::to_fp16(&tensor.cast(DType::Fp32))?.to_f64()[0],
-            _ => self.knowledge.operand_number(call, tensor.to_f64()[0])?,
+        let number = match call.op.kind {
+            OpKind::RealDiv | OpKind::FloorDiv => {
+                crate::fp16::to_fp16(&tensor.cast(DType::Fp32))?.to_f64()[0]
+            }
+            _ => self.analysis.operand_number(call, tensor.to_f64()[0])?,
         };
         Ok(Some(self.scalar(number)))
     }

@@ -4,52 +4,11 @@
 //! [`arithmetic`](super::arithmetic), [`slices`](super::slices), [`transposes`](super::transposes) and
 //! [`products`](super::products).
 
-use std::collections::HashSet;
-
-use anekit_mil::ops::{Call, has_operands_as_attributes};
-use anekit_mil::{
-    Arg, DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, args, ensure, f16, shape,
-};
+use anekit_mil::ops::Call;
+use anekit_mil::{Arg, DType, Op, OpKind, Result, Tensor, TensorType, ValueId, args, f16, shape};
 
 use super::Lowerer;
-
-/// Below this, fp16 keeps fewer than five bits of a number.
-const SMALLEST_USABLE: f32 = 1.0 / (1 << 20) as f32;
-
-/// Converts a constant to fp16, unless its values would not survive.
-pub fn to_fp16(tensor: &Tensor) -> Result<Tensor> {
-    let largest =
-        tensor.to_f32().iter().filter(|x| x.is_finite()).fold(0f32, |largest, x| largest.max(x.abs()));
-    ensure!(
-        largest <= f16::MAX.to_f32() && (largest == 0.0 || largest >= SMALLEST_USABLE),
-        "a constant of magnitude {largest:e} is outside the range of fp16"
-    );
-    Ok(tensor.cast(DType::Fp16))
-}
-
-/// A function as all the programs known to run are written: nothing in it goes unread, and each op repeats its
-/// result's name as an attribute.
-pub fn finished(function: &Function) -> Function {
-    let mut function = function.clone();
-    let mut ops = std::mem::take(&mut function.body.ops);
-    for op in &mut ops {
-        // Such an op spells its operands out, which would leave their named constants unread.
-        if has_operands_as_attributes(&op.kind, op.args.iter().map(|(name, _)| name.as_str())) {
-            for operand in op.args.iter_mut().flat_map(|(_, operands)| operands) {
-                let named = function[*operand].clone();
-                *operand = function.add_value(String::new(), named.ty, named.constant);
-            }
-        }
-    }
-    function.body.ops = ops;
-    let mut function = crate::passes::prune(&function);
-    let read: HashSet<_> = function.body.ops.iter().flat_map(Op::operands).collect();
-    function.body.inputs.retain(|input| read.contains(input));
-    for op in &mut function.body.ops {
-        op.attributes = vec![("name".into(), Literal::Text(function.values[op.results[0].0].name.clone()))];
-    }
-    function
-}
+use crate::fp16::to_fp16;
 
 impl Lowerer<'_, '_> {
     /// A scalar counts as having four axes of one element.
@@ -68,13 +27,13 @@ impl Lowerer<'_, '_> {
     }
 
     /// The op that made `x`, if it is of one of these kinds.
-    pub(super) fn maker(&self, x: ValueId, kinds: &[&str]) -> Option<&Op> {
-        let op = &self.builder.function().body.ops[*self.makers.get(&x)?];
-        kinds.contains(&op.kind.as_str()).then_some(op)
+    pub(super) fn producer(&self, x: ValueId, kinds: &[OpKind]) -> Option<&Op> {
+        let op = &self.builder.function().body.ops[*self.producers.get(&x)?];
+        kinds.contains(&op.kind).then_some(op)
     }
 
     /// Appends an op, or finds the same one made earlier. An op on constants alone gives a constant.
-    pub(super) fn emit(&mut self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<ValueId> {
+    pub(super) fn emit(&mut self, kind: OpKind, mut args: Vec<(&str, Arg)>) -> Result<ValueId> {
         let mut operands = Vec::new();
         for (_, arg) in &mut args {
             if let Arg::Literal(literal) = arg {
@@ -84,12 +43,12 @@ impl Lowerer<'_, '_> {
                 operands.extend_from_slice(values);
             }
         }
-        self.once(kind.into(), &operands, |this| {
+        self.once(kind.to_string(), &operands, |this| {
             let result = this.builder.op(kind, args)?;
             let function = this.builder.function();
             let index = function.body.ops.len() - 1;
             if operands.iter().any(|&operand| function[operand].constant.is_none()) {
-                this.makers.insert(result, index);
+                this.producers.insert(result, index);
                 return Ok(result);
             }
             let folded = Call::new(function, &function.body.ops[index]).evaluate()?.swap_remove(0);
@@ -139,20 +98,23 @@ impl Lowerer<'_, '_> {
         })
     }
 
-    pub(super) fn unary(&mut self, kind: &str, x: ValueId) -> Result<ValueId> {
+    pub(super) fn unary(&mut self, kind: OpKind, x: ValueId) -> Result<ValueId> {
         let y = self.emit(kind, args![x = x])?;
-        self.unsigned.extend(matches!(kind, "abs" | "relu" | "exp" | "exp2" | "sqrt").then_some(y));
+        self.unsigned.extend(
+            matches!(kind, OpKind::Abs | OpKind::Relu | OpKind::Exp | OpKind::Exp2 | OpKind::Sqrt)
+                .then_some(y),
+        );
         Ok(y)
     }
 
     /// `log`, `rsqrt` or `inverse` of `x + epsilon`. They do not compile without the argument (R-EPSILON).
-    pub(super) fn with_epsilon(&mut self, kind: &str, x: ValueId, epsilon: f64) -> Result<ValueId> {
+    pub(super) fn with_epsilon(&mut self, kind: OpKind, x: ValueId, epsilon: f64) -> Result<ValueId> {
         self.emit(kind, args![x = x, epsilon = f16::from_f64(epsilon)])
     }
 
     /// What `x` is a reshape of, or else itself.
     pub(super) fn before_reshape(&self, x: ValueId) -> ValueId {
-        self.maker(x, &["reshape"]).and_then(|reshape| reshape.arg("x")).unwrap_or(x)
+        self.producer(x, &[OpKind::Reshape]).and_then(|reshape| reshape.arg("x")).unwrap_or(x)
     }
 
     pub(super) fn reshape(&mut self, x: ValueId, shape: [usize; 4]) -> Result<ValueId> {
@@ -161,6 +123,6 @@ impl Lowerer<'_, '_> {
         if let Some(ready) = [x, source].into_iter().find(|&tensor| self.builder.ty(tensor).shape == shape) {
             return Ok(ready);
         }
-        self.emit("reshape", args![x = source, shape = shape])
+        self.emit(OpKind::Reshape, args![x = source, shape = shape])
     }
 }

@@ -3,151 +3,130 @@
 use std::f64::consts::{FRAC_PI_2, LOG2_E, PI, TAU};
 
 use anekit_mil::ops::Call;
-use anekit_mil::ops::activation::leak;
 use anekit_mil::ops::elementwise::bounds;
 use anekit_mil::ops::training::Activation;
-use anekit_mil::{DType, Result, ValueId, args, bail, ensure, f16};
+use anekit_mil::{DType, OpKind, Result, ValueId, args, bail, ensure, f16};
 
 use super::Lowerer;
-use super::forms::Form;
+use super::storage::Storage;
 use crate::rules::{SQUARE, TRIGONOMETRY};
 
-const NATIVE: &[&str] = &["abs", "relu", "exp", "exp2", "sqrt", "erf", "tanh", "sign", "floor", "ceil"];
-const SPELT_OUT: &[&str] = &[
-    "atan",
-    "cast",
-    "clip",
-    "cos",
-    "gelu",
-    "inverse",
-    "leaky_relu",
-    "log",
-    "logical_not",
-    "round",
-    "rsqrt",
-    "sigmoid",
-    "silu",
-    "sin",
-    "softplus",
-    "softsign",
-    "square",
-];
-
-pub fn handles(kind: &str) -> bool {
-    NATIVE.contains(&kind) || SPELT_OUT.contains(&kind)
-}
-
 impl Lowerer<'_, '_> {
-    pub(super) fn function(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn function(&mut self, call: &Call) -> Result<Storage> {
         let (x, dtype) = (call.id("x")?, call.result_type().dtype);
         ensure!(dtype.is_float() || dtype == DType::Bool, "the engine has no {dtype} arithmetic (R-DTYPE)");
-        self.any_form(x)?.map(|x| self.apply(call, x))
+        self.any_storage(x)?.map(|x| self.apply(call, x))
     }
 
     fn apply(&mut self, call: &Call, x: ValueId) -> Result<ValueId> {
-        match call.op.kind.as_str() {
-            "cast" if call.result_type().dtype == DType::Bool && call.ty("x")?.dtype != DType::Bool => {
+        match call.op.kind {
+            OpKind::Cast if call.result_type().dtype == DType::Bool && call.ty("x")?.dtype != DType::Bool => {
                 let zero = self.scalar(0.0);
-                self.compare("not_equal", x, zero)
+                self.compare(OpKind::NotEqual, x, zero)
             }
-            "cast" => Ok(x),
-            "logical_not" => self.scale(x, -1.0).and_then(|negated| self.with_scalar("add", negated, 1.0)),
-            "square" => {
+            OpKind::Cast => Ok(x),
+            OpKind::LogicalNot => {
+                self.scale(x, -1.0).and_then(|negated| self.with_scalar(OpKind::Add, negated, 1.0))
+            }
+            OpKind::Square => {
                 if SQUARE.applies_to(self.chip()) {
                     self.repaired("R-SQUARE", "it is a product of the operand with itself");
                 }
                 self.power(x, 2.0)
             }
-            "rsqrt" => self.guarded(call, x, 1e-12),
-            "inverse" => self.guarded(call, x, 1e-4),
+            OpKind::Rsqrt | OpKind::Inverse => self.guarded(call, x),
             // The engine's logarithm of 0 is -45440, whatever epsilon was lost in fp16.
-            "log" => {
-                let epsilon = call.number_or("epsilon", 1e-45)?;
+            OpKind::Log => {
+                let epsilon = call.number("epsilon")?;
                 let is_lost = f16::from_f64(epsilon) == f16::ZERO;
                 let log =
-                    if is_lost { self.with_epsilon("log", x, 0.0)? } else { self.guarded(call, x, epsilon)? };
-                if epsilon > 0.0 { self.with_scalar("maximum", log, epsilon.ln()) } else { Ok(log) }
+                    if is_lost { self.with_epsilon(OpKind::Log, x, 0.0)? } else { self.guarded(call, x)? };
+                if epsilon > 0.0 { self.with_scalar(OpKind::Maximum, log, epsilon.ln()) } else { Ok(log) }
             }
-            "round" => {
+            OpKind::Round => {
                 self.repaired(
                     "N-ROUND",
                     "it is made of floor and ceil, since the engine's own takes ties away from zero",
                 );
                 // From 1024 on, every fp16 number is whole.
                 let small = self.clamp(call, x, -1024.0, 1024.0)?;
-                let rest = self.binary("sub", x, small)?;
-                self.round_to_even(small).and_then(|whole| self.binary("add", whole, rest))
+                let rest = self.binary(OpKind::Sub, x, small)?;
+                self.round_to_even(small).and_then(|whole| self.binary(OpKind::Add, whole, rest))
             }
-            "clip" => bounds(call).and_then(|(low, high)| self.clamp(call, x, low, high)),
-            "leaky_relu" => {
-                let alpha = self.scalar(self.knowledge.operand_number(call, leak(call)?)?);
-                self.emit("leaky_relu", args![x = x, alpha = alpha])
+            OpKind::Clip => bounds(call).and_then(|(low, high)| self.clamp(call, x, low, high)),
+            OpKind::LeakyRelu => {
+                let alpha = self.scalar(self.analysis.operand_number(call, call.number("alpha")?)?);
+                self.emit(OpKind::LeakyRelu, args![x = x, alpha = alpha])
             }
-            "softplus" => {
+            OpKind::Softplus => {
                 self.repaired(
                     "N-LUT",
                     "it is relu(x) + softplus(-|x|), since the engine's own gives 0 above 10.4",
                 );
-                let below = self.unary("abs", x).and_then(|size| self.scale(size, -1.0))?;
-                let (line, bend) = (self.unary("relu", x)?, self.unary("softplus", below)?);
-                self.binary("add", line, bend)
+                let below = self.unary(OpKind::Abs, x).and_then(|size| self.scale(size, -1.0))?;
+                let (line, bend) = (self.unary(OpKind::Relu, x)?, self.unary(OpKind::Softplus, below)?);
+                self.binary(OpKind::Add, line, bend)
             }
             // The table's error is absolute, and so several percent of a small probability.
-            "sigmoid" => {
+            OpKind::Sigmoid => {
                 self.repaired(
                     "N-LUT",
                     "it is 1 / (1 + exp(-x)), since the engine's table is off by up to 0.0034",
                 );
                 self.scale(x, -LOG2_E).and_then(|power| self.logistic(power))
             }
-            "softsign" => {
-                let divisor = self.unary("abs", x).and_then(|size| self.with_scalar("add", size, 1.0))?;
-                self.binary("real_div", x, divisor)
+            OpKind::Softsign => {
+                let divisor =
+                    self.unary(OpKind::Abs, x).and_then(|size| self.with_scalar(OpKind::Add, size, 1.0))?;
+                self.binary(OpKind::RealDiv, x, divisor)
             }
             // GELU's tanh form is within 5e-4 of the exact one, a tenth of the error of the engine's own table.
-            "silu" | "gelu" => {
+            OpKind::Silu | OpKind::Gelu => {
                 self.repaired("N-LUT", "it is spelt out, since the engine's table is off by up to 0.015");
                 let gate = self.gate(x, Activation::of(call)?.gate().expect("both are gated"))?;
-                self.binary("mul", x, gate)
+                self.binary(OpKind::Mul, x, gate)
             }
-            "sin" | "cos" => self.wave(x, call.op.kind == "cos"),
-            "atan" => self.arctangent(x),
+            OpKind::Sin | OpKind::Cos => self.wave(x, call.op.kind == OpKind::Cos),
+            OpKind::Atan => self.arctangent(x),
+            // The engine's own op. The table of witnesses refuses one that nobody has run.
             kind => self.unary(kind, x),
         }
     }
 
     /// The op itself, with an epsilon that still guards in fp16.
-    fn guarded(&mut self, call: &Call, x: ValueId, default: f64) -> Result<ValueId> {
-        let epsilon = self.knowledge.operand_number(call, call.number_or("epsilon", default)?)?;
-        self.with_epsilon(&call.op.kind, x, epsilon)
+    fn guarded(&mut self, call: &Call, x: ValueId) -> Result<ValueId> {
+        let epsilon = self.analysis.operand_number(call, call.number("epsilon")?)?;
+        self.with_epsilon(call.op.kind, x, epsilon)
     }
 
     /// The nearest whole number, or the even one of two, for magnitudes up to 1024.
     pub(super) fn round_to_even(&mut self, x: ValueId) -> Result<ValueId> {
         let half = self.scale(x, 0.5)?;
-        let low = self.with_scalar("add", half, 0.25).and_then(|above| self.unary("floor", above))?;
-        let high = self.with_scalar("sub", half, 0.25).and_then(|below| self.unary("ceil", below))?;
-        self.binary("add", low, high)
+        let low =
+            self.with_scalar(OpKind::Add, half, 0.25).and_then(|above| self.unary(OpKind::Floor, above))?;
+        let high =
+            self.with_scalar(OpKind::Sub, half, 0.25).and_then(|below| self.unary(OpKind::Ceil, below))?;
+        self.binary(OpKind::Add, low, high)
     }
 
     /// A bound beyond the range of fp16 is no bound.
     pub(super) fn clamp(&mut self, call: &Call, mut x: ValueId, low: f64, high: f64) -> Result<ValueId> {
         if low == 0.0 {
-            x = self.unary("relu", x)?;
+            x = self.unary(OpKind::Relu, x)?;
         } else if low >= f16::MIN.into() {
-            x = self.with_scalar("maximum", x, self.knowledge.operand_number(call, low)?)?;
+            x = self.with_scalar(OpKind::Maximum, x, self.analysis.operand_number(call, low)?)?;
         }
         if high <= f16::MAX.into() {
-            x = self.with_scalar("minimum", x, self.knowledge.operand_number(call, high)?)?;
+            x = self.with_scalar(OpKind::Minimum, x, self.analysis.operand_number(call, high)?)?;
         }
         Ok(x)
     }
 
     pub(super) fn power(&mut self, x: ValueId, exponent: f64) -> Result<ValueId> {
         match exponent {
-            0.5 => self.unary("sqrt", x),
-            -0.5 => self.with_epsilon("rsqrt", x, 0.0),
-            0.0 => self.zeros_like(x).and_then(|zero| self.with_scalar("add", zero, 1.0)),
+            0.5 => self.unary(OpKind::Sqrt, x),
+            -0.5 => self.with_epsilon(OpKind::Rsqrt, x, 0.0),
+            0.0 => self.zeros_like(x).and_then(|zero| self.with_scalar(OpKind::Add, zero, 1.0)),
             1.0 => Ok(x),
             // Nobody has reported what the engine's `pow` makes of a negative base.
             -64.0..0.0 if exponent.fract() == 0.0 => {
@@ -155,25 +134,25 @@ impl Lowerer<'_, '_> {
             }
             0.0..=64.0 if exponent.fract() == 0.0 => {
                 let root = self.power(x, (exponent / 2.0).floor())?;
-                let even = self.binary("mul", root, root)?;
-                if exponent % 2.0 == 0.0 { Ok(even) } else { self.binary("mul", even, x) }
+                let even = self.binary(OpKind::Mul, root, root)?;
+                if exponent % 2.0 == 0.0 { Ok(even) } else { self.binary(OpKind::Mul, even, x) }
             }
-            -64.0..=64.0 => self.with_scalar("pow", x, exponent),
+            -64.0..=64.0 => self.with_scalar(OpKind::Pow, x, exponent),
             _ => bail!("a power of {exponent} magnifies the rounding of fp16 too much"),
         }
     }
 
     /// `x` times a polynomial in its square, whose coefficients are given from the constant term up.
     fn odd_polynomial(&mut self, x: ValueId, coefficients: &[f64]) -> Result<ValueId> {
-        let square = self.binary("mul", x, x)?;
+        let square = self.binary(OpKind::Mul, x, x)?;
         let (&last, rest) = coefficients.split_last().expect("there are coefficients");
         let mut sum = self.scalar(last);
         for &coefficient in rest.iter().rev() {
             sum = self
-                .binary("mul", square, sum)
-                .and_then(|term| self.with_scalar("add", term, coefficient))?;
+                .binary(OpKind::Mul, square, sum)
+                .and_then(|term| self.with_scalar(OpKind::Add, term, coefficient))?;
         }
-        self.binary("mul", x, sum)
+        self.binary(OpKind::Mul, x, sum)
     }
 
     /// Two chips have no sine. That of the M6 is good up to 8, but on the M5 it has been seen off by up to 0.12.
@@ -183,24 +162,28 @@ impl Lowerer<'_, '_> {
         let mut angle = x;
         // The first pass leaves a few turns of a large angle. Each is taken off in parts whose multiples are exact.
         for _ in 0..2 {
-            let turns = self.scale(angle, TAU.recip()).and_then(|turns| self.unary("round", turns))?;
+            let starts =
+                self.scale(angle, TAU.recip()).and_then(|starts| self.unary(OpKind::Round, starts))?;
             // Only the first factor after a rounding needs a whole tensor (R-ROUND-SCALE).
-            let quarters = self.scale(turns, 4.0)?;
+            let quarters = self.scale(starts, 4.0)?;
             for part in [4.0, 2.0, 0.25, 0.03125, TAU - 6.28125] {
-                angle =
-                    self.scale(quarters, part / 4.0).and_then(|whole| self.binary("sub", angle, whole))?;
+                angle = self
+                    .scale(quarters, part / 4.0)
+                    .and_then(|whole| self.binary(OpKind::Sub, angle, whole))?;
             }
         }
         let subtract_from = |this: &mut Self, number: f64, x| {
             let rounded = f16::from_f64(number).to_f64();
             let first = this.scalar(rounded);
-            this.binary("sub", first, x).and_then(|rest| this.with_scalar("add", rest, number - rounded))
+            this.binary(OpKind::Sub, first, x)
+                .and_then(|rest| this.with_scalar(OpKind::Add, rest, number - rounded))
         };
         let folded = if is_cosine {
-            self.unary("abs", angle).and_then(|size| subtract_from(self, FRAC_PI_2, size))?
+            self.unary(OpKind::Abs, angle).and_then(|size| subtract_from(self, FRAC_PI_2, size))?
         } else {
             let (above, below) = (subtract_from(self, PI, angle)?, subtract_from(self, -PI, angle)?);
-            self.binary("minimum", angle, above).and_then(|folded| self.binary("maximum", folded, below))?
+            self.binary(OpKind::Minimum, angle, above)
+                .and_then(|folded| self.binary(OpKind::Maximum, folded, below))?
         };
         self.odd_polynomial(folded, &[1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5220.0])
     }
@@ -208,19 +191,21 @@ impl Lowerer<'_, '_> {
     /// The series of Abramowitz and Stegun (4.4.49) within 1, and the complement of that of the inverse beyond.
     fn arctangent(&mut self, x: ValueId) -> Result<ValueId> {
         self.repaired("N-LUT", "it is a polynomial");
-        let (size, one, right_angle) = (self.unary("abs", x)?, self.scalar(1.0), self.scalar(FRAC_PI_2));
-        let within = self.power(size, -1.0).and_then(|inverse| self.binary("minimum", size, inverse))?;
+        let (size, one, right_angle) =
+            (self.unary(OpKind::Abs, x)?, self.scalar(1.0), self.scalar(FRAC_PI_2));
+        let within =
+            self.power(size, -1.0).and_then(|inverse| self.binary(OpKind::Minimum, size, inverse))?;
         let near = self.odd_polynomial(within, &[0.999866, -0.3302995, 0.180141, -0.085133, 0.0208351])?;
-        let far = self.binary("sub", right_angle, near)?;
-        let is_far = self.compare("greater", size, one)?;
+        let far = self.binary(OpKind::Sub, right_angle, near)?;
+        let is_far = self.compare(OpKind::Greater, size, one)?;
         let angle = self.choose(is_far, far, near)?;
-        self.unary("sign", x).and_then(|sign| self.binary("mul", angle, sign))
+        self.unary(OpKind::Sign, x).and_then(|sign| self.binary(OpKind::Mul, angle, sign))
     }
 
     /// `1 / (1 + 2^power)`. If the power overflows, the result is 0, as it should be.
     fn logistic(&mut self, power: ValueId) -> Result<ValueId> {
-        let odds = self.unary("exp2", power)?;
-        self.with_scalar("add", odds, 1.0).and_then(|divisor| self.reciprocal(divisor))
+        let odds = self.unary(OpKind::Exp2, power)?;
+        self.with_scalar(OpKind::Add, odds, 1.0).and_then(|divisor| self.reciprocal(divisor))
     }
 
     /// `sigmoid(linear * x + cubic * x^3)`.
@@ -229,31 +214,32 @@ impl Lowerer<'_, '_> {
             return self.scale(x, -LOG2_E * linear).and_then(|power| self.logistic(power));
         }
         // A square that overflows is harmless: the gate is wholly open or shut long before.
-        let square = self.binary("mul", x, x)?;
+        let square = self.binary(OpKind::Mul, x, x)?;
         let slope = self.scale(square, -LOG2_E * cubic)?;
-        let slope = self.with_scalar("add", slope, -LOG2_E * linear)?;
-        self.binary("mul", x, slope).and_then(|power| self.logistic(power))
+        let slope = self.with_scalar(OpKind::Add, slope, -LOG2_E * linear)?;
+        self.binary(OpKind::Mul, x, slope).and_then(|power| self.logistic(power))
     }
 
     /// The derivative of the activation that an `activation_grad` names.
     pub(super) fn slope(&mut self, call: &Call, x: ValueId) -> Result<ValueId> {
         let Some(gate @ [linear, cubic]) = Activation::of(call)?.gate() else {
             // Even the least positive fp16 number is 1 after these two steps.
-            let positive = self.unary("relu", x)?;
+            let positive = self.unary(OpKind::Relu, x)?;
             let large = self.scale(positive, 4096.0).and_then(|x| self.scale(x, 4096.0))?;
-            return self.with_scalar("minimum", large, 1.0);
+            return self.with_scalar(OpKind::Minimum, large, 1.0);
         };
         // With g the gate and z its sigmoid's argument, the slope is g + g * (1 - g) * x * z'.
         let open = self.gate(x, gate)?;
         let one = self.scalar(1.0);
-        let shut = self.binary("sub", one, open)?;
-        let bell = self.binary("mul", open, shut).and_then(|bell| self.binary("mul", bell, x))?;
+        let shut = self.binary(OpKind::Sub, one, open)?;
+        let bell = self.binary(OpKind::Mul, open, shut).and_then(|bell| self.binary(OpKind::Mul, bell, x))?;
         let bump = if cubic == 0.0 {
             self.scale(bell, linear)?
         } else {
-            let term = self.binary("mul", x, x).and_then(|square| self.scale(square, 3.0 * cubic))?;
-            self.with_scalar("add", term, linear).and_then(|steepness| self.binary("mul", bell, steepness))?
+            let term = self.binary(OpKind::Mul, x, x).and_then(|square| self.scale(square, 3.0 * cubic))?;
+            self.with_scalar(OpKind::Add, term, linear)
+                .and_then(|steepness| self.binary(OpKind::Mul, bell, steepness))?
         };
-        self.binary("add", open, bump)
+        self.binary(OpKind::Add, open, bump)
     }
 }

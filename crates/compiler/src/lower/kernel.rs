@@ -3,8 +3,9 @@
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, ensure, f16, invalid};
 
+use super::Lowerer;
 use super::range::{LARGEST_SCALE, Range, scale_for};
-use super::{Lowerer, Spelling};
+use crate::compress::Int8Op;
 
 /// With int8 weights, a larger activation becomes infinite (R-INT8-RANGE).
 const LARGEST_BESIDE_INT8: f64 = 4094.0;
@@ -231,8 +232,7 @@ impl Kernel {
 impl Lowerer<'_, '_> {
     /// A baked value as a kernel of the given shape, whose first axis it shares.
     pub(super) fn kernel(&mut self, value: ValueId, shape: [usize; 4]) -> Result<Kernel> {
-        let (weights, address) = match (self.source().constant(value), self.knowledge.compressed.get(&value))
-        {
+        let (weights, address) = match (self.source().constant(value), self.analysis.compressed.get(&value)) {
             (Some(tensor), _) => (Weights::Dense(tensor.reshape(shape)), tensor.identity().0),
             (_, Some(compressed)) => (Weights::Compressed(compressed.reshape(&shape)), value.0),
             _ => return Err(invalid!("its weights are not constants")),
@@ -252,7 +252,7 @@ impl Lowerer<'_, '_> {
     pub(super) fn bake(&mut self, kernel: &Kernel, scale: f64) -> Result<ValueId> {
         self.once(format!("{} times {scale}", kernel.name), &[], |this| match &kernel.weights {
             Weights::Compressed(compressed) => {
-                Spelling::of(this.chip()).emit(&compressed.scaled(scale, DType::Fp16), &mut this.builder)
+                Int8Op::of(this.chip()).emit(&compressed.scaled(scale, DType::Fp16), &mut this.builder)
             }
             _ if this.is_trial => {
                 Ok(this.builder.tensor(Tensor::zeros(TensorType::new(DType::Fp16, kernel.shape))))

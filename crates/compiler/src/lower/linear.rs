@@ -2,14 +2,14 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::convolution::Window;
-use anekit_mil::{Result, ValueId};
+use anekit_mil::{OpKind, Result, ValueId};
 
 use super::Lowerer;
 use super::dynamic::COLUMN_TOTAL;
-use super::forms::Form;
 use super::kernel::{Kernel, Scaling};
 use super::layout::{Layout, factors};
 use super::range::{Range, step_noise};
+use super::storage::Storage;
 use crate::calibration::HEADROOM;
 use crate::rules::MAX_EXTENT;
 
@@ -43,20 +43,22 @@ impl Bounded {
 }
 
 impl Lowerer<'_, '_> {
-    pub(super) fn linear(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn linear(&mut self, call: &Call) -> Result<Storage> {
         let (weight, ty) = (call.id("weight")?, call.ty("weight")?);
-        if self.knowledge.is_baked(weight) {
+        if self.analysis.is_baked(weight) {
             let kernel = self.kernel(weight, [ty.rows(), ty.width(), 1, 1])?;
             return self.dense(call, kernel);
         }
         let product = self.by_runtime_weight(call.id("x")?, weight, true)?;
-        let (true, Form::Channels { rows, tiles }) = (call.has("bias"), &product) else { return Ok(product) };
+        let (true, Storage::Channels { rows, tiles }) = (call.has("bias"), &product) else {
+            return Ok(product);
+        };
         let joined = self.join(tiles, 1)?;
-        Ok(Form::channels(*rows, self.add_bias(call, joined, 1, 0)?))
+        Ok(Storage::channels(*rows, self.add_bias(call, joined, 1, 0)?))
     }
 
     /// `x` times a constant matrix, as 1x1 convolutions over tiles of its outputs.
-    pub(super) fn dense(&mut self, call: &Call, kernel: Kernel) -> Result<Form> {
+    pub(super) fn dense(&mut self, call: &Call, kernel: Kernel) -> Result<Storage> {
         let (source, result, rows) = (call.id("x")?, call.op.results[0], call.ty("x")?.rows());
         let [outputs, inputs, ..] = kernel.shape;
         let plane = factors(rows).filter(|_| !self.has_room_for(rows));
@@ -70,14 +72,14 @@ impl Lowerer<'_, '_> {
         };
         let bias = call.op.arg("bias").map(|bias| call.function.constant(bias));
         let are_logits =
-            self.knowledge.options.outputs_are_logits && self.source().body.outputs.contains(&result);
+            self.analysis.options.outputs_are_logits && self.source().body.outputs.contains(&result);
         let kernel =
             if are_logits && !self.is_trial && bias != Some(None) { kernel.centred() } else { kernel };
         let input = self.bounded(call, x, &kernel, &[if is_vector { 3 } else { 1 }])?;
         if input.divisors.is_empty() && bias != Some(None) {
             let largest_bias =
                 bias.flatten().iter().flat_map(|bias| bias.to_f64()).map(f64::abs).fold(0.0, f64::max);
-            self.knowledge.ranges.insert(result, Range::AtMost(input.scaling.worst_sum + largest_bias));
+            self.analysis.ranges.insert(result, Range::AtMost(input.scaling.worst_sum + largest_bias));
         }
         let kernel = input.with_own_bias(call, kernel);
         let x = if is_vector { self.reshape(input.x, [1, inputs, 1, 1])? } else { input.x };
@@ -92,9 +94,9 @@ impl Lowerer<'_, '_> {
             tiles.push(if kernel.has_bias() { y } else { self.add_bias(call, y, axis, first)? });
         }
         match plane {
-            Some(_) => self.join(&tiles, 1).and_then(|y| self.form(y, Layout::channels(rows, outputs))),
-            None if is_vector => Ok(Form::Plain(tiles[0])),
-            None => Ok(Form::Channels { rows, tiles }),
+            Some(_) => self.join(&tiles, 1).and_then(|y| self.storage(y, Layout::channels(rows, outputs))),
+            None if is_vector => Ok(Storage::Plain(tiles[0])),
+            None => Ok(Storage::Channels { rows, tiles }),
         }
     }
 
@@ -114,13 +116,13 @@ impl Lowerer<'_, '_> {
                 "its input is kept below 4094, and so that the codes alone cannot overflow a sum",
             );
         }
-        let is_by_row = !call.op.kind.starts_with("conv");
-        let known = self.knowledge.ranges.get(&call.id("x")?);
+        let is_by_row = !matches!(call.op.kind, OpKind::Conv | OpKind::ConvTranspose);
+        let known = self.analysis.ranges.get(&call.id("x")?);
         let known = known.filter(|range| matches!(range, Range::Near(_)) || (is_by_row && range.is_by_row()));
         let fixed = known.and_then(|range| self.scaling(kernel, range).ok());
         let calibrated = || {
             let [input, result] =
-                [call.id("x").ok()?, call.op.results[0]].map(|value| self.knowledge.observed(value));
+                [call.id("x").ok()?, call.op.results[0]].map(|value| self.analysis.observed(value));
             let range = Range::Near(HEADROOM * input?.peak);
             let scaling = self.scaling(kernel, &range).ok()?;
             (step_noise(kernel.depth(), scaling.total()) <= ROUNDING * result?.typical).then_some(scaling)
@@ -128,7 +130,7 @@ impl Lowerer<'_, '_> {
         if let Some(scaling) = fixed.or_else(calibrated) {
             return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
         }
-        let ((x, divisors), range) = match self.knowledge.options.training && is_by_row {
+        let ((x, divisors), range) = match self.analysis.options.training && is_by_row {
             true => (self.spread(x)?, Range::TotalAtMost(COLUMN_TOTAL)),
             false => (self.normalise(x, axes).map(|(x, divisor)| (x, vec![divisor]))?, Range::AtMost(1.0)),
         };
@@ -146,14 +148,15 @@ impl Lowerer<'_, '_> {
                 // A bias too small for fp16 changes nothing, so it is no reason to refuse the op.
                 let part = tensor.narrow(0, first, channels);
                 let is_small = part.to_f32().iter().all(|number| number.abs() < 1.0);
-                let part = if is_small { part.cast(anekit_mil::DType::Fp16) } else { super::to_fp16(&part)? };
+                let part =
+                    if is_small { part.cast(anekit_mil::DType::Fp16) } else { crate::fp16::to_fp16(&part)? };
                 Ok(this.builder.tensor(part.reshape(along(channels))))
             })?,
             None => {
                 self.plain_as(bias, along(count)).and_then(|all| self.narrow(all, axis, first, channels))?
             }
         };
-        self.binary("add", y, bias)
+        self.binary(OpKind::Add, y, bias)
     }
 }
 

@@ -6,9 +6,9 @@ use anekit_mil::{Result, ValueId, shape};
 
 use super::Lowerer;
 use super::axes::Placed;
-use super::forms::Form;
 use super::layout::{Layout, engine_shape};
 use super::range::{Range, scale_for};
+use super::storage::Storage;
 
 /// A batch of matrices on the engine, and whether the product must transpose them.
 #[derive(Clone, Copy)]
@@ -18,10 +18,10 @@ pub struct Factor {
 }
 
 impl Lowerer<'_, '_> {
-    pub(super) fn matmul(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn matmul(&mut self, call: &Call) -> Result<Storage> {
         let (product, source, weight) = (Matmul::of(call)?, call.id("x")?, call.id("y")?);
         if let (&[rows, columns], false) = (&product.y_shape[..], product.transpose_x) {
-            if self.knowledge.is_baked(weight) {
+            if self.analysis.is_baked(weight) {
                 let kernel = self.kernel(weight, [rows, columns, 1, 1])?;
                 let transposed = || {
                     kernel
@@ -29,23 +29,23 @@ impl Lowerer<'_, '_> {
                         .within_outputs("transposed", false, |weights| weights.permute(&[1, 0, 2, 3]))
                 };
                 return self.dense(call, if product.transpose_y { kernel.clone() } else { transposed() });
-            } else if self.knowledge.options.training && call.ty("y")?.rank() == 2 {
+            } else if self.analysis.options.training && call.ty("y")?.rank() == 2 {
                 return self.by_runtime_weight(source, weight, product.transpose_y);
             }
         }
         let are_matrices = product.x_shape.len() == 2 && call.ty("y")?.rank() == 2;
-        if self.knowledge.options.training && are_matrices && !product.transpose_y {
+        if self.analysis.options.training && are_matrices && !product.transpose_y {
             return self.over_rows(call, product);
         }
         self.repaired("R-MAC-RANGE", "its operands are scaled so that no sum overflows");
         let (x, y) = (self.factor(call, "x")?, self.factor(call, "y")?);
-        if self.knowledge.scores.all.contains(&call.op.results[0]) && !self.knowledge.options.training {
-            return Ok(Form::Plain(self.scores(x, y)?));
+        if self.analysis.scores.all.contains(&call.op.results[0]) && !self.analysis.options.training {
+            return Ok(Storage::Plain(self.scores(x, y)?));
         }
         // Values that came channel-first are mixed into a result that is channel-first again.
         let is_flipped = !self.layout(weight)?.is_plain();
-        let result = match self.knowledge.ranges.get(&source) {
-            Some(Range::TotalAtMost(1.0)) if !product.transpose_x && !self.knowledge.options.training => {
+        let result = match self.analysis.ranges.get(&source) {
+            Some(Range::TotalAtMost(1.0)) if !product.transpose_x && !self.analysis.options.training => {
                 let (values, restore) = self.mixable(weight, y)?;
                 let sums = self.oriented(x, values, is_flipped)?;
                 restore.apply(self, sums, is_flipped)?
@@ -55,17 +55,17 @@ impl Lowerer<'_, '_> {
             }
             _ => self.normalised_product(x.tensor, y.tensor, [x.is_transposed, y.is_transposed])?,
         };
-        self.product_form(&product, result, is_flipped)
+        self.product_storage(&product, result, is_flipped)
     }
 
-    pub(super) fn product_form(
+    pub(super) fn product_storage(
         &mut self,
         product: &Matmul,
         result: ValueId,
         is_flipped: bool,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let shape = [product.batch.iter().product(), product.rows, product.columns];
-        self.form(result, Layout::ordered(&shape, if is_flipped { &[0, 2, 1] } else { &[0, 1, 2] }))
+        self.storage(result, Layout::ordered(&shape, if is_flipped { &[0, 2, 1] } else { &[0, 1, 2] }))
     }
 
     /// One operand of a `matmul`, with its batch on the first two axes: the product's whole batch, or none.
@@ -118,7 +118,7 @@ impl Lowerer<'_, '_> {
     /// unscaled, their products with small weights would vanish.
     pub(super) fn mixable(&mut self, value: ValueId, y: Factor) -> Result<(Factor, Unscaling)> {
         let (tensor, unscaling) =
-            match self.knowledge.ranges.get(&value).map(|range| scale_for(range.largest())) {
+            match self.analysis.ranges.get(&value).map(|range| scale_for(range.largest())) {
                 // Under a looser bound than this, the values may be far smaller than it says.
                 Some(scale @ 16.0..) => (y.tensor, Unscaling { scale, divisor: None }),
                 _ => {

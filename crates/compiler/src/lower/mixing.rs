@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{Op, Result, ValueId};
+use anekit_mil::{Op, OpKind, Result, ValueId};
 
-use super::forms::Form;
 use super::layout::engine_shape;
 use super::matmul::Factor;
-use super::{Knowledge, Lowerer};
+use super::storage::Storage;
+use super::{Analysis, Lowerer};
 
 /// Scores of fewer elements than this fit the chip's working set.
 const WORKING_SET_ELEMENTS: usize = 1 << 20;
@@ -27,7 +27,7 @@ pub struct Mixing<'a> {
 
 /// The mixings within `ops`, by the result of their last product.
 pub fn find<'a>(
-    knowledge: &Knowledge<'a>,
+    analysis: &Analysis<'a>,
     ops: &[&'a Op],
     outputs: &[ValueId],
 ) -> HashMap<ValueId, Mixing<'a>> {
@@ -38,14 +38,14 @@ pub fn find<'a>(
         .for_each(|value| *readers.entry(value).or_default() += 1);
     let private: HashSet<_> =
         ops.iter().flat_map(|op| &op.results).filter(|value| readers.get(value) == Some(&1)).collect();
-    let maker = |value: ValueId| knowledge.maker(value).filter(|_| private.contains(&value));
-    let products = ops.iter().filter(|op| op.kind == "matmul" && !knowledge.options.training);
+    let producer = |value: ValueId| analysis.producer(value).filter(|_| private.contains(&value));
+    let products = ops.iter().filter(|op| op.kind == OpKind::Matmul && !analysis.options.training);
     products
-        .filter_map(|op| Some((op.results[0], trace_back(&Call::new(knowledge.source, op), maker)?)))
+        .filter_map(|op| Some((op.results[0], trace_back(&Call::new(analysis.source, op), producer)?)))
         .collect()
 }
 
-fn trace_back<'a>(mix: &Call, maker: impl Fn(ValueId) -> Option<&'a Op>) -> Option<Mixing<'a>> {
+fn trace_back<'a>(mix: &Call, producer: impl Fn(ValueId) -> Option<&'a Op>) -> Option<Mixing<'a>> {
     let function = mix.function;
     let (mut value, product) = (mix.id("x").ok()?, Matmul::of(mix).ok()?);
     let shape = &function.ty(value).shape;
@@ -58,7 +58,7 @@ fn trace_back<'a>(mix: &Call, maker: impl Fn(ValueId) -> Option<&'a Op>) -> Opti
     }
     let (mut scale, mut mask, mut absorbed, mut is_weight) = (1.0, None, Vec::new(), true);
     loop {
-        let op = maker(value)
+        let op = producer(value)
             .filter(|_| function.ty(value).shape == *shape && function.ty(value).dtype.is_float())?;
         let call = Call::new(function, op);
         let number = |name| {
@@ -69,21 +69,23 @@ fn trace_back<'a>(mix: &Call, maker: impl Fn(ValueId) -> Option<&'a Op>) -> Opti
         };
         absorbed.push(op);
         let mut next = "x";
-        match (op.kind.as_str(), is_weight) {
-            ("cast" | "identity", _) => {}
-            ("softmax", true) if reduction::softmax_axis(&call).ok()? + 1 == shape.len() => is_weight = false,
-            ("add", false) if mask.is_none() && scale == 1.0 => {
+        match (op.kind, is_weight) {
+            (OpKind::Cast | OpKind::Identity, _) => {}
+            (OpKind::Softmax, true) if reduction::softmax_axis(&call).ok()? + 1 == shape.len() => {
+                is_weight = false
+            }
+            (OpKind::Add, false) if mask.is_none() && scale == 1.0 => {
                 let is_scores = |name| {
-                    op.arg(name).and_then(&maker).is_some()
+                    op.arg(name).and_then(&producer).is_some()
                         && call.ty(name).is_ok_and(|ty| ty.shape == *shape)
                 };
                 next = if is_scores("x") { "x" } else { "y" };
                 mask = op.arg(if next == "x" { "y" } else { "x" });
             }
-            ("mul", false) if number("x").is_some() => (next, scale) = ("y", scale * number("x")?),
-            ("mul", false) => scale *= number("y")?,
-            ("real_div", false) => scale /= number("y")?,
-            ("matmul", false) if call.ty("x").ok()?.rank() > 1 && call.ty("y").ok()?.rank() > 1 => {
+            (OpKind::Mul, false) if number("x").is_some() => (next, scale) = ("y", scale * number("x")?),
+            (OpKind::Mul, false) => scale *= number("y")?,
+            (OpKind::RealDiv, false) => scale /= number("y")?,
+            (OpKind::Matmul, false) if call.ty("x").ok()?.rank() > 1 && call.ty("y").ok()?.rank() > 1 => {
                 return (1.0 / 64.0..=1.0).contains(&scale).then_some(Mixing {
                     scores: op,
                     scale,
@@ -119,7 +121,7 @@ fn tiles([items, heads, queries, keys]: [usize; 4]) -> Vec<Tile> {
 }
 
 impl Lowerer<'_, '_> {
-    pub(super) fn mixing(&mut self, call: &Call, mixing: &Mixing) -> Result<Form> {
+    pub(super) fn mixing(&mut self, call: &Call, mixing: &Mixing) -> Result<Storage> {
         self.repaired("R-MAC-RANGE", "its values are scaled so that small attention weights count");
         let (scores, source) = (Call::new(call.function, mixing.scores), call.id("y")?);
         let (query, key, value) =
@@ -154,7 +156,7 @@ impl Lowerer<'_, '_> {
                     let mut scores = this.oriented(Factor { tensor, ..query }, key, false)?;
                     if mask.is_some() {
                         scores = part(this, masks, 2, first, tile.queries)
-                            .and_then(|mask| this.binary("add", scores, mask))?;
+                            .and_then(|mask| this.binary(OpKind::Add, scores, mask))?;
                     }
                     let tensor = this.softmax_along(scores, 3)?;
                     by_query.push(this.oriented(
@@ -170,6 +172,6 @@ impl Lowerer<'_, '_> {
         let sums =
             self.cheapest(&tiles(shape), [scaled, key.tensor, value.tensor, mask.unwrap_or(scaled)], lower)?;
         let mixed = unscaling.apply(self, sums, is_flipped)?;
-        self.product_form(&Matmul::of(call)?, mixed, is_flipped)
+        self.product_storage(&Matmul::of(call)?, mixed, is_flipped)
     }
 }

@@ -4,6 +4,7 @@
 //! [rules](crate::rules). So a limit is stated only there, and a refusal here is just an error whose
 //! message becomes the reason for a host step. So is a form that the table of [witnesses](crate::witness) lacks.
 
+mod analysis;
 mod arithmetic;
 mod attention;
 mod axes;
@@ -11,10 +12,8 @@ mod convolution;
 mod dynamic;
 mod elementwise;
 mod emit;
-mod forms;
 mod functions;
 mod kernel;
-mod knowledge;
 mod layout;
 mod linear;
 mod matmul;
@@ -30,23 +29,20 @@ mod record;
 mod reductions;
 mod resampling;
 mod slices;
-mod spelling;
+mod storage;
 mod transposes;
 mod vectors;
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::ops::layout::{is_reshape, is_slice};
-use anekit_mil::ops::{Call, resize};
-use anekit_mil::{Builder, Function, Op, Result, ValueId, bail, ensure};
+use anekit_mil::ops::Call;
+use anekit_mil::{Builder, Function, Op, OpKind, Result, ValueId, bail, ensure, not_primitive};
 
-pub use emit::finished;
-pub(crate) use emit::to_fp16;
-use forms::{Form, Forms};
-pub use knowledge::{Knowledge, Scores};
+pub use analysis::Analysis;
 use record::Record;
-pub(crate) use spelling::Spelling;
+use storage::{Copies, Storage};
 
+use crate::passes::finished;
 use crate::plan::{Binding, Repair, Trace};
 use crate::{Chip, estimate, rules, witness};
 
@@ -69,13 +65,13 @@ pub struct Refusal {
 }
 
 struct Lowerer<'a, 'k> {
-    knowledge: &'k mut Knowledge<'a>,
+    analysis: &'k mut Analysis<'a>,
     builder: Builder,
-    forms: HashMap<ValueId, Forms>,
+    copies: HashMap<ValueId, Copies>,
     /// Ops already made, by kind and operands, so that asking twice costs nothing.
     made: HashMap<(String, Vec<ValueId>), ValueId>,
     /// Where in the builder's function each computed tensor is made.
-    makers: HashMap<ValueId, usize>,
+    producers: HashMap<ValueId, usize>,
     inputs: Vec<Binding>,
     outputs: Vec<Binding>,
     /// For each output, the tensor that it returns and the op that asked for it.
@@ -90,28 +86,28 @@ struct Lowerer<'a, 'k> {
 }
 
 /// Why an op cannot run on the engine, if it cannot.
-pub fn obstacle<'a>(knowledge: &mut Knowledge<'a>, op: &'a Op) -> Option<String> {
-    let refusals = Lowerer::new(knowledge, true).program(&[op], &op.results).err()?;
+pub fn obstacle<'a>(analysis: &mut Analysis<'a>, op: &'a Op) -> Option<String> {
+    let refusals = Lowerer::new(analysis, true).program(&[op], &op.results).err()?;
     refusals.into_iter().next().map(|refusal| refusal.reason)
 }
 
 /// Makes one program that breaks no rule.
 pub fn lower<'a>(
-    knowledge: &mut Knowledge<'a>,
+    analysis: &mut Analysis<'a>,
     ops: &[&'a Op],
     outputs: &[ValueId],
 ) -> Result<Lowered, Vec<Refusal>> {
-    Lowerer::new(knowledge, false).program(ops, outputs)
+    Lowerer::new(analysis, false).program(ops, outputs)
 }
 
 impl<'a, 'k> Lowerer<'a, 'k> {
-    fn new(knowledge: &'k mut Knowledge<'a>, is_trial: bool) -> Self {
+    fn new(analysis: &'k mut Analysis<'a>, is_trial: bool) -> Self {
         Self {
-            knowledge,
+            analysis,
             builder: Builder::new("main"),
-            forms: HashMap::new(),
+            copies: HashMap::new(),
             made: HashMap::new(),
-            makers: HashMap::new(),
+            producers: HashMap::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
             returned: Vec::new(),
@@ -123,11 +119,11 @@ impl<'a, 'k> Lowerer<'a, 'k> {
     }
 
     fn chip(&self) -> Chip {
-        self.knowledge.options.chip
+        self.analysis.options.chip
     }
 
     fn source(&self) -> &'a Function {
-        self.knowledge.source
+        self.analysis.source
     }
 
     /// Goes on past an op that fails, as if the host had run it, so that one attempt finds them all.
@@ -138,23 +134,23 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             reason: error.to_string(),
         };
         let mut refusals = Vec::new();
-        let mixings = mixing::find(self.knowledge, ops, outputs);
+        let mixings = mixing::find(self.analysis, ops, outputs);
         let absorbed: HashSet<_> =
             mixings.values().flat_map(|mixing| &mixing.absorbed).map(|op| op.results[0]).collect();
         for &op in ops.iter().filter(|op| !op.results.iter().any(|result| absorbed.contains(result))) {
-            self.serve(op);
+            self.attribute_to(op);
             refusals.extend(self.op(op, &mixings).err().map(|error| refusal(op.results.first(), error)));
         }
         for output in outputs.iter().filter(|_| refusals.is_empty()) {
-            self.serve(self.knowledge.maker(*output).expect("an output is an op's result"));
+            self.attribute_to(self.analysis.producer(*output).expect("an output is an op's result"));
             let bindings = self.export(*output).map_err(|error| vec![refusal(Some(output), error)])?;
             if !self.is_trial {
-                self.knowledge.exported.insert(*output, bindings);
+                self.analysis.exported.insert(*output, bindings);
             }
         }
         if !refusals.is_empty() {
             return Err(refusals);
-        } else if self.knowledge.options.training && !self.magnitudes.is_empty() {
+        } else if self.analysis.options.training && !self.magnitudes.is_empty() {
             self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
         }
         self.return_outputs().map_err(|error| vec![refusal(None, error)])?;
@@ -164,61 +160,152 @@ impl<'a, 'k> Lowerer<'a, 'k> {
     fn op(&mut self, op: &'a Op, mixings: &HashMap<ValueId, mixing::Mixing>) -> Result<()> {
         let call = &Call::new(self.source(), op);
         let is_empty = |value| call.function.ty(value).count() == 0;
-        let kind = op.kind.as_str();
+        let kind = op.kind;
         ensure!(op.results.len() == 1 && op.blocks.is_empty(), "the engine has no {kind} (R-OP)");
         ensure!(
-            !is_empty(op.results[0]) && (kind == "concat" || !op.operands().any(is_empty)),
+            !is_empty(op.results[0]) && (kind == OpKind::Concat || !op.operands().any(is_empty)),
             "no dimension may be 0 (R-ZERO-DIM)"
         );
-        ensure!(!op.operands().all(|operand| self.knowledge.is_baked(operand)), "it depends on no input");
+        ensure!(!op.operands().all(|operand| self.analysis.is_baked(operand)), "it depends on no input");
         self.lay_down(op)?;
-        let form: Form = match kind {
-            "linear" => self.linear(call)?,
-            "matmul" => match mixings.get(&op.results[0]) {
+        let storage: Storage = match kind {
+            OpKind::Linear => self.linear(call)?,
+            OpKind::Matmul => match mixings.get(&op.results[0]) {
                 Some(mixing) => self.mixing(call, mixing)?,
                 None => self.matmul(call)?,
             },
-            "conv" => self.conv(call)?,
-            "conv_transpose" => self.conv_transpose(call)?,
-            "max_pool" | "avg_pool" => self.pool(call)?,
-            "rope" => self.rope(call)?,
-            "attention" => self.attention(call)?,
-            "rms_norm" | "layer_norm" => self.norm(call)?,
-            "norm_grad" => self.norm_grad(call)?,
-            "softmax" => self.softmax(call)?,
-            "cumsum" => self.cumsum(call)?,
-            "transpose" => self.transpose(call)?,
-            "concat" => self.concat(call)?,
-            "gather" => self.gather(call)?,
-            "pad" => self.pad(call)?,
-            "tile" => self.tile(call)?,
-            "slice_update" => self.slice_update(call)?,
-            "quantize" => self.quantize(call)?,
-            "dequantize" => self.dequantize(call)?,
-            _ if is_slice(kind) => self.slice(call)?,
-            // A form does not depend on the value's shape.
-            _ if is_reshape(kind) => self.any_form(call.id("x")?)?,
-            _ if resize::is_resize(kind) => self.resize(call)?,
-            _ if reductions::handles(kind) => self.reduction(call)?,
-            _ if functions::handles(kind) => self.function(call)?,
-            _ if elementwise::handles(kind) => self.elementwise(call)?,
-            "cross_entropy" | "cross_entropy_grad" => {
+            OpKind::Conv => self.conv(call)?,
+            OpKind::ConvTranspose => self.conv_transpose(call)?,
+            OpKind::MaxPool | OpKind::AvgPool => self.pool(call)?,
+            OpKind::Rope => self.rope(call)?,
+            OpKind::Attention => self.attention(call)?,
+            OpKind::RmsNorm | OpKind::LayerNorm => self.norm(call)?,
+            OpKind::NormGrad => self.norm_grad(call)?,
+            OpKind::Softmax => self.softmax(call)?,
+            OpKind::Cumsum => self.cumsum(call)?,
+            OpKind::Transpose => self.transpose(call)?,
+            OpKind::Concat => self.concat(call)?,
+            OpKind::Gather => self.gather(call)?,
+            OpKind::Pad => self.pad(call)?,
+            OpKind::Tile => self.tile(call)?,
+            OpKind::SliceUpdate => self.slice_update(call)?,
+            OpKind::Quantize => self.quantize(call)?,
+            OpKind::Dequantize => self.dequantize(call)?,
+            OpKind::SliceBySize | OpKind::SliceByIndex | OpKind::Crop => self.slice(call)?,
+            // How a value is stored does not depend on its shape.
+            OpKind::Identity | OpKind::Reshape | OpKind::ExpandDims | OpKind::Squeeze => {
+                self.any_storage(call.id("x")?)?
+            }
+            OpKind::UpsampleNearestNeighbor
+            | OpKind::UpsampleBilinear
+            | OpKind::ResizeNearestNeighbor
+            | OpKind::ResizeBilinear
+            | OpKind::Resize => self.resize(call)?,
+            OpKind::ReduceSum
+            | OpKind::ReduceMean
+            | OpKind::ReduceMax
+            | OpKind::ReduceMin
+            | OpKind::ReduceL2Norm
+            | OpKind::ReduceLogSumExp => self.reduction(call)?,
+            OpKind::Abs
+            | OpKind::Atan
+            | OpKind::Cast
+            | OpKind::Ceil
+            | OpKind::Clip
+            | OpKind::Cos
+            | OpKind::Erf
+            | OpKind::Exp
+            | OpKind::Exp2
+            | OpKind::Floor
+            | OpKind::Gelu
+            | OpKind::Inverse
+            | OpKind::LeakyRelu
+            | OpKind::Log
+            | OpKind::LogicalNot
+            | OpKind::Relu
+            | OpKind::Round
+            | OpKind::Rsqrt
+            | OpKind::Sigmoid
+            | OpKind::Sign
+            | OpKind::Silu
+            | OpKind::Sin
+            | OpKind::Softplus
+            | OpKind::Softsign
+            | OpKind::Sqrt
+            | OpKind::Square
+            | OpKind::Tanh => self.function(call)?,
+            OpKind::Add
+            | OpKind::Sub
+            | OpKind::Mul
+            | OpKind::RealDiv
+            | OpKind::FloorDiv
+            | OpKind::Maximum
+            | OpKind::Minimum
+            | OpKind::Pow
+            | OpKind::Equal
+            | OpKind::NotEqual
+            | OpKind::Greater
+            | OpKind::GreaterEqual
+            | OpKind::Less
+            | OpKind::LessEqual
+            | OpKind::LogicalAnd
+            | OpKind::LogicalOr
+            | OpKind::LogicalXor
+            | OpKind::Select
+            | OpKind::ActivationGrad => self.elementwise(call)?,
+            OpKind::CrossEntropy | OpKind::CrossEntropyGrad => {
                 bail!("the loss is taken in fp32, from integer targets")
             }
-            "resample" | "unfold" | "unfold_grad" | "pool_grad" => {
+            OpKind::Resample | OpKind::Unfold | OpKind::UnfoldGrad | OpKind::PoolGrad => {
                 bail!("no form of {kind} is known to be right on the engine")
             }
-            _ => bail!("the engine has no {kind} (R-OP)"),
+            OpKind::Tan
+            | OpKind::Asin
+            | OpKind::Acos
+            | OpKind::Sinh
+            | OpKind::Cosh
+            | OpKind::Atanh
+            | OpKind::Mod
+            | OpKind::ReduceProd
+            | OpKind::ReduceArgmax
+            | OpKind::ReduceArgmin
+            | OpKind::Argsort
+            | OpKind::Topk
+            | OpKind::SlidingWindows
+            | OpKind::BandPart
+            | OpKind::ReverseSequence
+            | OpKind::GatherAlongAxis
+            | OpKind::GatherNd
+            | OpKind::Scatter
+            | OpKind::ScatterAlongAxis
+            | OpKind::ScatterNd
+            | OpKind::Shape
+            | OpKind::Fill
+            | OpKind::Range1d
+            | OpKind::OneHot
+            | OpKind::NonZero
+            | OpKind::Cond
+            | OpKind::WhileLoop
+            | OpKind::ReadState
+            | OpKind::WriteState
+            | OpKind::ConstexprAffineDequantize
+            | OpKind::ConstexprBlockwiseShiftScale
+            | OpKind::ConstexprCast
+            | OpKind::ConstexprLutToDense
+            | OpKind::ConstexprSparseToDense
+            | OpKind::ConstexprLutToSparse
+            | OpKind::ConstexprSparseBlockwiseShiftScale
+            | not_primitive!() => bail!("the engine has no {kind} (R-OP)"),
         };
-        if let Form::Plain(tensor) | Form::Permuted(tensor, _) = form {
+        if let Storage::Plain(tensor) | Storage::Permuted(tensor, _) = storage {
             ensure!(!self.is_constant(tensor), "it depends on no input");
         }
         ports::check_type(call.result_type().dtype)?;
         if call.result_type().rank() > 5 {
             self.repaired("R-RANK", "its axes are folded into four");
         }
-        self.knowledge.pass_on_range(call);
-        self.forms.insert(op.results[0], vec![form]);
+        self.analysis.pass_on_range(call);
+        self.copies.insert(op.results[0], vec![storage]);
         Ok(())
     }
 
@@ -232,8 +319,8 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         let mut best = (f64::INFINITY, choices[0]);
         for &choice in choices.iter().filter(|_| choices.len() > 1 && !self.is_trial) {
             let (chip, types) =
-                (self.knowledge.options.chip, operands.map(|operand| self.builder.ty(operand).clone()));
-            let mut trial = Lowerer::new(self.knowledge, true);
+                (self.analysis.options.chip, operands.map(|operand| self.builder.ty(operand).clone()));
+            let mut trial = Lowerer::new(self.analysis, true);
             let mut inputs = operands;
             for (index, ty) in types.into_iter().enumerate() {
                 inputs[index] = trial.builder.input(&format!("in_{index}"), ty)?;

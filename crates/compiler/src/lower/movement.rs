@@ -6,12 +6,12 @@ use anekit_mil::{Result, ValueId, ensure, shape};
 
 use super::Lowerer;
 use super::axes::Placed;
-use super::forms::Form;
 use super::layout::{Layout, engine_shape, permuted};
+use super::storage::Storage;
 
 impl Lowerer<'_, '_> {
     /// Only notes the new order. The elements move when an op needs them to, which often none does.
-    pub(super) fn transpose(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn transpose(&mut self, call: &Call) -> Result<Storage> {
         let (source, shape, permutation) = (call.id("x")?, &call.ty("x")?.shape, layout::permutation(call)?);
         let (mut x, present) = (self.stored(source)?, self.layout(source)?);
         let transposed = match present.transposed(shape, &permutation) {
@@ -22,27 +22,27 @@ impl Lowerer<'_, '_> {
                 plain.transposed(shape, &permutation).expect("a plain value has every shape")
             }
         };
-        self.form(x, transposed)
+        self.storage(x, transposed)
     }
 
     /// The elements of `value` at the given indices, for the axes that have any.
-    fn select_indices(&mut self, value: ValueId, choices: Vec<(usize, Vec<usize>)>) -> Result<Form> {
+    fn select_indices(&mut self, value: ValueId, choices: Vec<(usize, Vec<usize>)>) -> Result<Storage> {
         let ty = self.source().ty(value);
         if let [(axis, indices)] = &choices[..]
             && axis + 1 == ty.rank()
             && self.natural_rows(value)? == Some(ty.rows())
         {
             let x = self.channels(value, ty.rows())?;
-            return Ok(Form::channels(ty.rows(), self.pick(x, 1, indices)?));
+            return Ok(Storage::channels(ty.rows(), self.pick(x, 1, indices)?));
         }
         let mut x = self.placed(value, &ty.shape)?;
         for (axis, indices) in choices {
             x = self.take(x, axis, &indices)?;
         }
-        self.form_of(x)
+        self.storage_of(x)
     }
 
-    pub(super) fn slice(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn slice(&mut self, call: &Call) -> Result<Storage> {
         let (shape, spans) = (&call.ty("x")?.shape, layout::spans(call)?);
         let indices = |span: &layout::Span| {
             (0..span.length).map(|place| span.start.wrapping_add_signed(span.step * place as isize)).collect()
@@ -52,7 +52,7 @@ impl Lowerer<'_, '_> {
         self.select_indices(call.id("x")?, changed.map(|(axis, span)| (axis, indices(span))).collect())
     }
 
-    pub(super) fn gather(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn gather(&mut self, call: &Call) -> Result<Storage> {
         let is_fixed = call.function.constant(call.id("indices")?).is_some();
         ensure!(is_fixed && call.integer_or("batch_dims", 0)? == 0, "the engine has no gather");
         let axis = shape::axis(call.integer_or("axis", 0)?, call.ty("x")?.rank())?;
@@ -63,14 +63,14 @@ impl Lowerer<'_, '_> {
         self.select_indices(call.id("x")?, vec![(axis, indices)])
     }
 
-    pub(super) fn tile(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn tile(&mut self, call: &Call) -> Result<Storage> {
         self.repaired("R-TILE", "it is a concat of copies");
         let shape = &call.result_type().shape;
         let x = self.placed(call.id("x")?, &shape::with_rank(&call.ty("x")?.shape, shape.len()))?;
-        self.tiled(x, shape).and_then(|tiled| self.form_of(tiled))
+        self.tiled(x, shape).and_then(|tiled| self.storage_of(tiled))
     }
 
-    pub(super) fn concat(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn concat(&mut self, call: &Call) -> Result<Storage> {
         let (parts, result) = (call.op.list("values"), call.result_type());
         let (mut axis, mut shape) = (layout::concat_axis(call)?, result.shape.clone());
         // Interleaving joins the parts on a new axis after the given one.
@@ -84,12 +84,12 @@ impl Lowerer<'_, '_> {
         let lead = *parts
             .iter()
             .rev()
-            .max_by_key(|&&part| (!self.knowledge.is_baked(part), count(part)))
+            .max_by_key(|&&part| (!self.analysis.is_baked(part), count(part)))
             .expect("it is not empty");
         if !interleaves && axis + 1 == shape.len() && self.natural_rows(lead)? == Some(result.rows()) {
             let parts =
                 parts.iter().map(|&part| self.channels(part, result.rows())).collect::<Result<Vec<_>>>()?;
-            return Ok(Form::channels(result.rows(), self.join(&parts, 1)?));
+            return Ok(Storage::channels(result.rows(), self.join(&parts, 1)?));
         }
         let shape_of = |part| {
             let mut own = shape.clone();
@@ -105,10 +105,10 @@ impl Lowerer<'_, '_> {
             tensors.push(self.arranged(part, &Layout::ordered(&own, &placed.order), stored)?);
         }
         let joined = self.join(&tensors, along)?;
-        self.form_of(placed.with(joined, axis, shape[axis]))
+        self.storage_of(placed.with(joined, axis, shape[axis]))
     }
 
-    pub(super) fn pad(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn pad(&mut self, call: &Call) -> Result<Storage> {
         let (shape, pad) = (&call.ty("x")?.shape, Pad::of(call)?);
         self.repaired("R-PAD", "its margins are joined on");
         let mut x = self.placed(call.id("x")?, shape)?;
@@ -117,21 +117,17 @@ impl Lowerer<'_, '_> {
                 Some(indices) => self.take(x, axis, &indices)?,
                 None => {
                     let (tensor, along) = self.expose(&x, axis)?;
-                    let padded = self.margins(
-                        tensor,
-                        along,
-                        margins,
-                        self.knowledge.operand_number(call, pad.value)?,
-                    )?;
+                    let padded =
+                        self.margins(tensor, along, margins, self.analysis.operand_number(call, pad.value)?)?;
                     x.with(padded, axis, call.result_type().shape[axis])
                 }
             };
         }
-        self.form_of(x)
+        self.storage_of(x)
     }
 
     /// Joins the update with what lies round it, one axis at a time.
-    pub(super) fn slice_update(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn slice_update(&mut self, call: &Call) -> Result<Storage> {
         let (shape, spans) = (&call.ty("x")?.shape, layout::spans(call)?);
         ensure!(
             spans.iter().all(|span| span.step == 1 || span.length == 1),
@@ -162,6 +158,6 @@ impl Lowerer<'_, '_> {
             }
             updated = Placed { tensor: self.join(&parts, along)?, ..frame };
         }
-        self.form_of(updated)
+        self.storage_of(updated)
     }
 }

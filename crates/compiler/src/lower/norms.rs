@@ -2,13 +2,13 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::reduction::Norm;
-use anekit_mil::{Result, Tensor, ValueId, ensure};
+use anekit_mil::{OpKind, Result, Tensor, ValueId, ensure};
 
 use super::Lowerer;
 use super::axes::Placed;
-use super::forms::Form;
 use super::layout::Layout;
 use super::range::Range;
+use super::storage::Storage;
 use crate::rules::MAX_EXTENT;
 
 /// `unit` is `x / magnitude * inverse_length`.
@@ -32,7 +32,7 @@ fn shrinkage(length: usize) -> f64 {
 }
 
 impl Lowerer<'_, '_> {
-    pub(super) fn norm(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn norm(&mut self, call: &Call) -> Result<Storage> {
         self.repaired("N-RANGE", "it divides by the largest magnitude before squaring");
         let (source, (norm, length, is_run)) = (call.id("x")?, settings(call)?);
         // The normalised row has length 1 rather than a mean square of 1, so the gain makes up the rest.
@@ -51,17 +51,17 @@ impl Lowerer<'_, '_> {
                 (None, _) => this.scale(unit, root)?,
                 (Some(_), Some(gain)) if layout.is_plain() => {
                     let gain = this.constant(&Tensor::new([length], gain.clone()), shape)?;
-                    this.binary("mul", unit, gain)?
+                    this.binary(OpKind::Mul, unit, gain)?
                 }
                 (Some(gamma), _) => {
                     let (standard, gamma) = (this.scale(unit, root)?, this.arranged(gamma, layout, shape)?);
-                    this.binary("mul", standard, gamma)?
+                    this.binary(OpKind::Mul, standard, gamma)?
                 }
             };
             let Some(beta) = call.op.arg("beta") else { return Ok(y) };
-            this.arranged(beta, layout, shape).and_then(|beta| this.binary("add", y, beta))
+            this.arranged(beta, layout, shape).and_then(|beta| this.binary(OpKind::Add, y, beta))
         };
-        let form = if is_run && self.lane_rows(source, length)?.is_some() {
+        let storage = if is_run && self.lane_rows(source, length)?.is_some() {
             self.along_last([source], length, |this, [x], axis| {
                 apply(this, x, &[axis], &Layout::plain(length))
             })?
@@ -74,19 +74,19 @@ impl Lowerer<'_, '_> {
                 .map(|(axis, &extent)| if norm.axes.contains(&axis) { extent } else { 1 });
             let tensor =
                 apply(self, x.tensor, &axes, &Layout::ordered(&extents.collect::<Vec<_>>(), &x.order))?;
-            self.form_of(Placed { tensor, ..x })?
+            self.storage_of(Placed { tensor, ..x })?
         };
         if is_run
             && length == call.ty("x")?.width()
             && let Some((gain, offset)) = gain.zip(parameter("beta", 0.0))
         {
-            self.knowledge.ranges.insert(call.op.results[0], Range::Normalised { gain, offset });
+            self.analysis.ranges.insert(call.op.results[0], Range::Normalised { gain, offset });
         }
-        Ok(form)
+        Ok(storage)
     }
 
     /// The part of the gradient that is across the normalised row, divided by the row's root mean square.
-    pub(super) fn norm_grad(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn norm_grad(&mut self, call: &Call) -> Result<Storage> {
         let (norm, length, is_run) = settings(call)?;
         ensure!(is_run, "it does not normalise the last axes, or more than {MAX_EXTENT} elements");
         self.along_last([call.id("x")?, call.id("gradient")?], length, |this, [x, mut gradient], axis| {
@@ -95,21 +95,22 @@ impl Lowerer<'_, '_> {
             this.magnitude(gradient, &[axis], 0.0)?;
             if norm.centred {
                 let mean = this.mean(gradient, axis)?;
-                gradient = this.binary("sub", gradient, mean)?;
+                gradient = this.binary(OpKind::Sub, gradient, mean)?;
             }
             let along = this
-                .binary("mul", gradient, unit)
-                .and_then(|terms| this.reduce("reduce_sum", terms, axis))?;
-            let across =
-                this.binary("mul", unit, along).and_then(|along| this.binary("sub", gradient, along))?;
+                .binary(OpKind::Mul, gradient, unit)
+                .and_then(|terms| this.reduce(OpKind::ReduceSum, terms, axis))?;
+            let across = this
+                .binary(OpKind::Mul, unit, along)
+                .and_then(|along| this.binary(OpKind::Sub, gradient, along))?;
             let factor =
                 this.scale(inverse_length, (length as f64).sqrt() * if norm.centred { 0.5 } else { 1.0 })?;
-            let factor = this.binary("real_div", factor, magnitude)?;
-            this.binary("mul", across, factor)
+            let factor = this.binary(OpKind::RealDiv, factor, magnitude)?;
+            this.binary(OpKind::Mul, across, factor)
         })
     }
 
-    /// The rows of a value's channel-first form, if each holds whole runs of `length` elements.
+    /// The rows of a value's channel-first storage, if each holds whole runs of `length` elements.
     fn lane_rows(&mut self, value: ValueId, length: usize) -> Result<Option<usize>> {
         let count = self.source().ty(value).count();
         Ok(self.natural_rows(value)?.filter(|rows| count.is_multiple_of(rows * length)))
@@ -121,7 +122,7 @@ impl Lowerer<'_, '_> {
         mut operands: [ValueId; N],
         length: usize,
         apply: impl Fn(&mut Self, [ValueId; N], usize) -> Result<ValueId>,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let (count, rows) = (self.source().ty(operands[0]).count(), self.lane_rows(operands[0], length)?);
         let (heads, lanes) = rows.map_or((1, 1), |rows| (count / (rows * length), self.lanes(rows)));
         for operand in &mut operands {
@@ -135,12 +136,12 @@ impl Lowerer<'_, '_> {
             };
         }
         Ok(match rows {
-            None => Form::Plain(apply(self, operands, 3)?),
-            Some(rows) if heads == 1 => Form::channels(rows, apply(self, operands, 1)?),
+            None => Storage::Plain(apply(self, operands, 3)?),
+            Some(rows) if heads == 1 => Storage::channels(rows, apply(self, operands, 1)?),
             Some(rows) => {
                 let y = apply(self, operands, 3)?;
                 let y = self.swap(y, self.shape(y))?;
-                Form::channels(rows, self.reshape(y, [1, heads * length, 1, lanes])?)
+                Storage::channels(rows, self.reshape(y, [1, heads * length, 1, lanes])?)
             }
         })
     }
@@ -154,24 +155,24 @@ impl Lowerer<'_, '_> {
             // Halved, so that the distance from the mean fits too.
             (x, root_epsilon) = (self.scale(x, 0.5)?, root_epsilon / 2.0);
             let mean = axes.iter().try_fold(x, |x, &axis| self.mean(x, axis))?;
-            x = self.binary("sub", x, mean)?;
+            x = self.binary(OpKind::Sub, x, mean)?;
         }
         let magnitude = self.magnitude(x, axes, root_epsilon)?;
-        let bounded = self.binary("real_div", x, magnitude)?;
-        let mut sum = self.binary("mul", bounded, bounded)?;
+        let bounded = self.binary(OpKind::RealDiv, x, magnitude)?;
+        let mut sum = self.binary(OpKind::Mul, bounded, bounded)?;
         let mut summed = 1;
         for &axis in axes {
             let before = shrinkage(summed);
             summed *= self.shape(sum)[axis];
             sum = self
                 .scale(sum, before / shrinkage(summed))
-                .and_then(|terms| self.reduce("reduce_sum", terms, axis))?;
+                .and_then(|terms| self.reduce(OpKind::ReduceSum, terms, axis))?;
         }
         let guard = self.scalar(root_epsilon * (length as f64 / shrinkage(length)).sqrt());
-        let guard = self.binary("real_div", guard, magnitude)?;
-        let guard = self.binary("mul", guard, guard)?;
-        let sum = self.binary("add", sum, guard)?;
+        let guard = self.binary(OpKind::RealDiv, guard, magnitude)?;
+        let guard = self.binary(OpKind::Mul, guard, guard)?;
+        let sum = self.binary(OpKind::Add, sum, guard)?;
         let inverse_length = self.power(sum, -0.5)?;
-        Ok(Normalised { unit: self.binary("mul", bounded, inverse_length)?, magnitude, inverse_length })
+        Ok(Normalised { unit: self.binary(OpKind::Mul, bounded, inverse_length)?, magnitude, inverse_length })
     }
 }

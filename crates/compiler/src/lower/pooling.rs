@@ -2,12 +2,12 @@
 
 use anekit_mil::ops::convolution::{Conv, Window};
 use anekit_mil::ops::{Call, windows};
-use anekit_mil::{Result, Tensor, ValueId, args, f16};
+use anekit_mil::{OpKind, Result, Tensor, ValueId, args, f16};
 
 use super::Lowerer;
 use super::axes::Placed;
-use super::forms::Form;
 use super::linear::point;
+use super::storage::Storage;
 use crate::rules::MAX_POOL_WIDTH;
 use crate::witness::LARGEST_AVERAGE;
 
@@ -21,9 +21,9 @@ fn is_global(window: Window) -> bool {
 }
 
 impl Lowerer<'_, '_> {
-    pub(super) fn pool(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn pool(&mut self, call: &Call) -> Result<Storage> {
         let geometry @ Conv { height, width, .. } = windows::geometry(call)?;
-        let takes_largest = call.op.kind == "max_pool";
+        let takes_largest = call.op.kind == OpKind::MaxPool;
         let skips_padding = !takes_largest && call.flag("exclude_padding_from_average")?;
         let shape = [geometry.batch, geometry.group_inputs, height.input, width.input];
         let mut x = self.plain_as(call.id("x")?, shape)?;
@@ -31,8 +31,8 @@ impl Lowerer<'_, '_> {
         if height.size.max(width.size) > largest {
             self.repaired("R-POOL", "it is done one axis at a time, without a large window");
         } else if !is_global(height) || !is_global(width) {
-            let y = self.small_pool(&call.op.kind, x, [height, width])?;
-            return Ok(Form::Plain(if takes_largest {
+            let y = self.small_pool(call.op.kind, x, [height, width])?;
+            return Ok(Storage::Plain(if takes_largest {
                 y
             } else {
                 self.recount(y, &geometry, skips_padding)?
@@ -40,7 +40,7 @@ impl Lowerer<'_, '_> {
         }
         for (axis, window) in [(2, height), (3, width)] {
             x = match (is_global(window), takes_largest) {
-                (true, true) => self.reduce("reduce_max", x, axis)?,
+                (true, true) => self.reduce(OpKind::ReduceMax, x, axis)?,
                 (true, false) => self.exact_mean(x, axis)?,
                 (false, true) => self.long_maximum(x, axis, window)?,
                 (false, false) => {
@@ -49,13 +49,13 @@ impl Lowerer<'_, '_> {
                 }
             };
         }
-        Ok(Form::Plain(x))
+        Ok(Storage::Plain(x))
     }
 
     /// The engine's own op, with even padding and a stride of 1 or 2, between whatever else the windows need.
     /// An average counts its padding.
-    fn small_pool(&mut self, kind: &str, mut x: ValueId, windows: [Window; 2]) -> Result<ValueId> {
-        let is_average = kind == "avg_pool";
+    fn small_pool(&mut self, kind: OpKind, mut x: ValueId, windows: [Window; 2]) -> Result<ValueId> {
+        let is_average = kind == OpKind::AvgPool;
         let mut pad = [0; 4];
         let mut strides = [1; 2];
         for (axis, window) in windows.into_iter().enumerate() {
@@ -98,7 +98,7 @@ impl Lowerer<'_, '_> {
         }
         let shape = [1, 1, geometry.height.output, geometry.width.output];
         let factors = self.constant(&Tensor::new(shape, factors), shape)?;
-        self.binary("mul", averages, factors)
+        self.binary(OpKind::Mul, averages, factors)
     }
 
     /// The largest of the largest: each small window lengthens the reach of the next.
@@ -110,10 +110,10 @@ impl Lowerer<'_, '_> {
             let along = &mut windows[axis - 2];
             if left <= MAX_POOL_WIDTH {
                 *along = Window { size: left, stride: window.stride, output: window.output, ..*along };
-                return self.small_pool("max_pool", x, windows);
+                return self.small_pool(OpKind::MaxPool, x, windows);
             }
             *along = Window { size: MAX_POOL_WIDTH, output: along.input + 1 - MAX_POOL_WIDTH, ..*along };
-            x = self.small_pool("max_pool", x, windows)?;
+            x = self.small_pool(OpKind::MaxPool, x, windows)?;
             left -= MAX_POOL_WIDTH - 1;
         }
     }

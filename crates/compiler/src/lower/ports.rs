@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use anekit_mil::{DType, Result, TensorType, ValueId, args, ensure};
+use anekit_mil::{DType, OpKind, Result, TensorType, ValueId, args, ensure};
 
 use super::Lowerer;
-use super::forms::{Form, Forms};
 use super::layout::{Layout, engine_shape, fits};
+use super::storage::{Copies, Storage};
 use crate::plan::{Binding, Named, View};
 
 /// Whether fp16 can stand for a type. A model that asks for fp64 means it.
@@ -18,22 +18,22 @@ pub fn check_type(dtype: DType) -> Result<()> {
 }
 
 impl Lowerer<'_, '_> {
-    /// The forms that a value has without any new copy by the host.
-    pub(super) fn known_forms(&mut self, value: ValueId) -> Result<Forms> {
-        if !self.forms.contains_key(&value)
-            && let Some(bindings) = self.knowledge.exported.get(&value).cloned()
+    /// The ways in which a value is stored, without any new copy by the host.
+    pub(super) fn known_forms(&mut self, value: ValueId) -> Result<Copies> {
+        if !self.copies.contains_key(&value)
+            && let Some(bindings) = self.analysis.exported.get(&value).cloned()
         {
             let port = |Binding { port, view, .. }: &Binding| {
                 self.input(value, view.clone(), port.ty.shape[..].try_into().expect("ports have rank 4"))
             };
             let tiles = bindings.iter().map(port).collect::<Result<Vec<_>>>()?;
-            let form = match bindings[0].view {
-                View::Channels { rows, .. } => Form::Channels { rows, tiles },
-                _ => Form::Plain(tiles[0]),
+            let storage = match bindings[0].view {
+                View::Channels { rows, .. } => Storage::Channels { rows, tiles },
+                _ => Storage::Plain(tiles[0]),
             };
-            self.forms.insert(value, vec![form]);
+            self.copies.insert(value, vec![storage]);
         }
-        Ok(self.forms.get(&value).cloned().unwrap_or_default())
+        Ok(self.copies.get(&value).cloned().unwrap_or_default())
     }
 
     /// An input port that holds a view of a value. Ports are numbered, so their sorted and declared orders agree.
@@ -62,7 +62,7 @@ impl Lowerer<'_, '_> {
         }
         let port =
             Named { name: format!("out_{:03}", self.outputs.len()), ty: self.builder.ty(result).clone() };
-        self.returned.push((result, self.served().expect("an output is asked for by an op")));
+        self.returned.push((result, self.source_op().expect("an output is asked for by an op")));
         self.outputs.push(Binding { port, value: Named::of(self.source(), value), view });
         Ok(())
     }
@@ -79,23 +79,26 @@ impl Lowerer<'_, '_> {
             }
         }
         for (index, (mut result, op)) in returned.into_iter().enumerate() {
-            self.serve(op);
+            self.attribute_to(op);
             if !taken.insert(result) {
-                result = self.builder.op("identity", args![x = result])?;
+                result = self.builder.op(OpKind::Identity, args![x = result])?;
             }
             self.builder.output(&self.outputs[index].port.name, result)?;
         }
         Ok(())
     }
 
-    /// Returns a value in the form that it was made in, if the host can read that.
+    /// Returns a value as it was first stored, if the host can read that.
     pub(super) fn export(&mut self, value: ValueId) -> Result<Vec<Binding>> {
         let first = self.outputs.len();
         let is_stood_up = self.lanes(1) > 1 && self.is_vector(self.source().ty(value));
-        let form =
-            if is_stood_up { Form::channels(1, self.channels(value, 1)?) } else { self.any_form(value)? };
-        match form {
-            Form::Channels { rows, tiles } if self.shape(tiles[0])[3] > 1 || tiles.len() > 1 => {
+        let storage = if is_stood_up {
+            Storage::channels(1, self.channels(value, 1)?)
+        } else {
+            self.any_storage(value)?
+        };
+        match storage {
+            Storage::Channels { rows, tiles } if self.shape(tiles[0])[3] > 1 || tiles.len() > 1 => {
                 let mut first_channel = 0;
                 for tile in tiles {
                     self.output(value, View::Channels { rows, first_channel }, tile)?;

@@ -1,6 +1,6 @@
 //! A `matmul` of the engine's tensors, in the forms that have a witness.
 
-use anekit_mil::{Result, ValueId, args};
+use anekit_mil::{OpKind, Result, ValueId, args};
 
 use super::Lowerer;
 use crate::rules::{MAX_CHANNELS, MAX_DEPTH};
@@ -45,7 +45,7 @@ impl Lowerer<'_, '_> {
         let column = self.reshape(x, [items, planes, height * width, 1])?;
         let [items, planes, height, width] = self.shape(y);
         let row = self.reshape(y, [items, planes, 1, height * width])?;
-        self.binary("mul", column, row)
+        self.binary(OpKind::Mul, column, row)
     }
 
     /// Puts the batch on the channels, where it has been seen, and gives all of it to `x`.
@@ -82,13 +82,13 @@ impl Lowerer<'_, '_> {
                 }
             }
             if let [1, 1, depth, columns] = self.shape(y) {
-                y = self.emit("reshape", args![x = y, shape = [depth, columns]])?;
+                y = self.emit(OpKind::Reshape, args![x = y, shape = [depth, columns]])?;
             }
         } else if x == y {
             // R-MATMUL-SAME.
             y = self.copy(y)?;
         }
         let [transpose_x, transpose_y] = transposes;
-        self.emit("matmul", args![x = x, y = y, transpose_x = transpose_x, transpose_y = transpose_y])
+        self.emit(OpKind::Matmul, args![x = x, y = y, transpose_x = transpose_x, transpose_y = transpose_y])
     }
 }

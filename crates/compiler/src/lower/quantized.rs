@@ -3,55 +3,55 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::Affine;
-use anekit_mil::{DType, Result, Tensor, ValueId, args, f16};
+use anekit_mil::{DType, OpKind, Result, Tensor, ValueId, args, f16};
 
 use super::Lowerer;
-use super::forms::Form;
 use super::ports::check_type;
 use super::range::Range;
-
-const FIRST_GENERATION_TO_GAIN: u8 = 4;
+use super::storage::Storage;
+use crate::features::INT8_ACTIVATIONS;
 
 impl Lowerer<'_, '_> {
-    pub(super) fn quantize(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn quantize(&mut self, call: &Call) -> Result<Storage> {
         let (low, high) = call.result_type().dtype.integer_range().into_inner();
         self.with_affine(call, |this, x, scale, zero| {
             let steps = match scale {
                 Scale::One(scale) => this.times(x, scale.recip())?,
-                Scale::Many(scales) => this.binary("real_div", x, scales)?,
+                Scale::Many(scales) => this.binary(OpKind::RealDiv, x, scales)?,
             };
             let whole = this.round_to_even(steps)?;
-            let shifted = zero.map_or(Ok(whole), |zero| this.binary("add", whole, zero))?;
+            let shifted = zero.map_or(Ok(whole), |zero| this.binary(OpKind::Add, whole, zero))?;
             let codes = this.clamp(call, shifted, low as f64, high as f64)?;
             this.made.insert(("quantized from".into(), vec![codes]), x);
             Ok(codes)
         })
     }
 
-    pub(super) fn dequantize(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn dequantize(&mut self, call: &Call) -> Result<Storage> {
         let (source, dtype, affine) =
             (call.id("input")?, call.ty("input")?.dtype, Affine::of(call, "input")?);
         check_type(dtype)?;
         let (low, high) = dtype.integer_range().into_inner();
         let reach = |(scale, zero): (&f32, &f32)| scale.abs() * (high as f32 - zero).max(zero - low as f32);
         let largest = affine.scales.iter().zip(&affine.zeros).map(reach).fold(0.0, f32::max);
-        self.knowledge.ranges.insert(call.op.results[0], Range::Near(largest.into()));
-        let maker = self.knowledge.maker(source).filter(|maker| maker.kind == "quantize");
-        let pair =
-            maker.and_then(|maker| native_scale(&Call::new(call.function, maker)).zip(native_scale(call)));
-        let is_native = dtype == DType::Int8 && self.chip().generation() >= FIRST_GENERATION_TO_GAIN;
+        self.analysis.ranges.insert(call.op.results[0], Range::Near(largest.into()));
+        let producer = self.analysis.producer(source).filter(|producer| producer.kind == OpKind::Quantize);
+        let pair = producer
+            .and_then(|producer| native_scale(&Call::new(call.function, producer)).zip(native_scale(call)));
+        let is_native = dtype == DType::Int8 && INT8_ACTIVATIONS.applies_to(self.chip());
         self.with_affine(call, |this, codes, scale, zero| {
             if is_native
                 && let Some((before, after)) = pair
                 && let Some(&x) = this.made.get(&("quantized from".into(), vec![codes]))
             {
-                let codes = this.emit("quantize", args![input = x, output_dtype = "int8", scale = before])?;
-                return this.emit("dequantize", args![input = codes, scale = after]);
+                let codes =
+                    this.emit(OpKind::Quantize, args![input = x, output_dtype = "int8", scale = before])?;
+                return this.emit(OpKind::Dequantize, args![input = codes, scale = after]);
             }
-            let centred = zero.map_or(Ok(codes), |zero| this.binary("sub", codes, zero))?;
+            let centred = zero.map_or(Ok(codes), |zero| this.binary(OpKind::Sub, codes, zero))?;
             match scale {
                 Scale::One(scale) => this.times(centred, scale),
-                Scale::Many(scales) => this.binary("mul", centred, scales),
+                Scale::Many(scales) => this.binary(OpKind::Mul, centred, scales),
             }
         })
     }
@@ -61,12 +61,12 @@ impl Lowerer<'_, '_> {
         &mut self,
         call: &Call,
         apply: impl Fn(&mut Self, ValueId, Scale, Option<ValueId>) -> Result<ValueId>,
-    ) -> Result<Form> {
+    ) -> Result<Storage> {
         let (source, Affine { axis, scales, zeros, .. }) = (call.id("input")?, Affine::of(call, "input")?);
         let has_zero = zeros.iter().any(|&zero| zero != 0.0);
         let Some(axis) = axis else {
             let zero = has_zero.then(|| self.scalar(zeros[0].into()));
-            return self.any_form(source)?.map(|x| apply(self, x, Scale::One(scales[0].into()), zero));
+            return self.any_storage(source)?.map(|x| apply(self, x, Scale::One(scales[0].into()), zero));
         };
         let mut x = self.placed(source, &call.ty("input")?.shape)?;
         let (tensor, along) = self.expose(&x, axis)?;
@@ -75,7 +75,7 @@ impl Lowerer<'_, '_> {
         let mut vector = |numbers: Vec<f32>| self.constant(&Tensor::new([numbers.len()], numbers), shape);
         let (scales, zeros) = (vector(scales)?, has_zero.then(|| vector(zeros)).transpose()?);
         x.tensor = apply(self, tensor, Scale::Many(scales), zeros)?;
-        self.form_of(x)
+        self.storage_of(x)
     }
 }
 

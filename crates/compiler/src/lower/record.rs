@@ -5,32 +5,32 @@ use std::collections::{HashMap, HashSet};
 use anekit_mil::{Function, Op, ValueId};
 
 use super::Lowerer;
-use super::forms::Form;
-use crate::plan::{Named, Repair, Served, Tap, Trace};
+use super::storage::Storage;
+use crate::plan::{Named, Repair, SourceOp, Tap, Trace};
 
 /// The ops that have been lowered, each with the number of engine values that there were before it.
 #[derive(Default)]
 pub struct Record<'a> {
-    turns: Vec<(usize, &'a Op)>,
+    starts: Vec<(usize, &'a Op)>,
     pub repairs: Vec<Repair>,
 }
 
 impl<'a> Lowerer<'a, '_> {
     /// Charges what is emitted from now on to `op`.
-    pub(super) fn serve(&mut self, op: &'a Op) {
+    pub(super) fn attribute_to(&mut self, op: &'a Op) {
         self.builder.origin = op.origin.clone();
-        self.record.turns.push((self.builder.function().values.len(), op));
+        self.record.starts.push((self.builder.function().values.len(), op));
     }
 
     /// The op that is being lowered.
-    pub(super) fn served(&self) -> Option<&'a Op> {
-        self.record.turns.last().map(|&(_, op)| op)
+    pub(super) fn source_op(&self) -> Option<&'a Op> {
+        self.record.starts.last().map(|&(_, op)| op)
     }
 
     /// Notes that the op being lowered would have fallen foul of `rule` as it was written.
     pub(super) fn repaired(&mut self, rule: &'static str, action: &'static str) {
-        let Some(op) = self.served() else { return };
-        let Served { value, op, origin } = Served::of(self.source(), op);
+        let Some(op) = self.source_op() else { return };
+        let SourceOp { value, op, origin } = SourceOp::of(self.source(), op);
         let mut its_own = self.record.repairs.iter().rev().take_while(|repair| repair.value == value);
         if !its_own.any(|repair| repair.rule == rule) {
             self.record.repairs.push(Repair { value, op, origin, rule, action });
@@ -48,26 +48,26 @@ impl<'a> Lowerer<'a, '_> {
             .collect();
         let served = |op: &Op| {
             let position = positions[finished[op.results[0]].name.as_str()];
-            let turn = self.record.turns.partition_point(|&(first, _)| first <= position);
-            Served::of(source, self.record.turns[turn - 1].1)
+            let turn = self.record.starts.partition_point(|&(first, _)| first <= position);
+            SourceOp::of(source, self.record.starts[turn - 1].1)
         };
         let computed: HashSet<_> = finished.computations().map(|op| &finished[op.results[0]].name).collect();
         let tap = |&value: &ValueId| {
-            self.forms.get(&value)?.iter().find_map(|form| {
-                let (tiles, rows) = match form {
-                    Form::Plain(tensor) => (vec![*tensor], None),
-                    Form::Channels { rows, tiles } => (tiles.clone(), Some(*rows)),
-                    Form::Permuted(..) => return None,
+            self.copies.get(&value)?.iter().find_map(|storage| {
+                let (tiles, rows) = match storage {
+                    Storage::Plain(tensor) => (vec![*tensor], None),
+                    Storage::Channels { rows, tiles } => (tiles.clone(), Some(*rows)),
+                    Storage::Permuted(..) => return None,
                 };
                 let tiles: Vec<_> = tiles.iter().map(|&tile| built[tile].name.clone()).collect();
-                let saturates = self.knowledge.scores.all.contains(&value);
+                let saturates = self.analysis.scores.all.contains(&value);
                 let is_kept = tiles.iter().all(|tile| computed.contains(tile));
                 is_kept.then(|| Tap { value: Named::of(source, value), tiles, rows, saturates })
             })
         };
         let mut seen = HashSet::new();
         let results =
-            self.record.turns.iter().flat_map(|(_, op)| &op.results).filter(|&&value| seen.insert(value));
+            self.record.starts.iter().flat_map(|(_, op)| &op.results).filter(|&&value| seen.insert(value));
         Trace { ops: finished.computations().map(served).collect(), taps: results.filter_map(tap).collect() }
     }
 }

@@ -1,33 +1,28 @@
 //! Softmax and reductions, in forms that cannot overflow on the way to a result that fits.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{Result, ValueId, args, ensure};
+use anekit_mil::{OpKind, Result, ValueId, args, ensure};
 
 use super::Lowerer;
 use super::axes::Placed;
-use super::forms::Form;
 use super::layout::{Folded, Layout, runs};
 use super::range::Range;
+use super::storage::Storage;
 use crate::rules::SOFTMAX_LENGTH;
 
 /// Dividing by a longer count before summing would push ordinary numbers among the subnormals.
 const LONGEST_SHRUNK_MEAN: usize = 256;
 
-pub fn handles(kind: &str) -> bool {
-    kind.strip_prefix("reduce_")
-        .is_some_and(|what| matches!(what, "sum" | "mean" | "max" | "min" | "l2_norm" | "log_sum_exp"))
-}
-
 impl Lowerer<'_, '_> {
-    pub(super) fn softmax(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn softmax(&mut self, call: &Call) -> Result<Storage> {
         let (shape, axis) = (&call.ty("x")?.shape, reduction::softmax_axis(call)?);
         let x = self.placed(call.id("x")?, shape)?;
         let (tensor, along) = self.expose(&x, axis)?;
         let tensor = self.softmax_along(tensor, along)?;
         if axis + 1 == shape.len() {
-            self.knowledge.ranges.insert(call.op.results[0], Range::TotalAtMost(1.0));
+            self.analysis.ranges.insert(call.op.results[0], Range::TotalAtMost(1.0));
         }
-        self.form_of(Placed { tensor, ..x })
+        self.storage_of(Placed { tensor, ..x })
     }
 
     pub(super) fn softmax_along(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
@@ -39,12 +34,12 @@ impl Lowerer<'_, '_> {
         }
         let shares = self.off_batch(padded, axis, |this, x, axis| {
             // The last axis has been seen as -1, and the others counted from the front.
-            this.emit("softmax", args![x = x, axis = if axis == 3 { -1 } else { axis as i32 }])
+            this.emit(OpKind::Softmax, args![x = x, axis = if axis == 3 { -1 } else { axis as i32 }])
         })?;
         self.narrow(shares, axis, 0, length)
     }
 
-    pub(super) fn reduce(&mut self, kind: &str, x: ValueId, axis: usize) -> Result<ValueId> {
+    pub(super) fn reduce(&mut self, kind: OpKind, x: ValueId, axis: usize) -> Result<ValueId> {
         if self.shape(x)[axis] == 1 {
             return Ok(x);
         }
@@ -70,26 +65,26 @@ impl Lowerer<'_, '_> {
         Ok((Placed { tensor: self.reshape(x.tensor, shape)?, ..x }, inside))
     }
 
-    pub(super) fn reduction(&mut self, call: &Call) -> Result<Form> {
-        let (kind, dtype, axes) = (call.op.kind.as_str(), call.result_type().dtype, reduction::axes(call)?);
+    pub(super) fn reduction(&mut self, call: &Call) -> Result<Storage> {
+        let (kind, dtype, axes) = (call.op.kind, call.result_type().dtype, reduction::axes(call)?);
         ensure!(dtype.is_float(), "the engine has no {dtype} arithmetic (R-DTYPE)");
         let (mut x, along) = self.grouped(call.id("x")?, &axes)?;
         x.tensor = along.into_iter().try_fold(x.tensor, |x, axis| self.reduce_safely(kind, x, axis))?;
         axes.iter().for_each(|&axis| x.shape[axis] = 1);
-        if kind == "reduce_l2_norm" && call.result_type().count() == call.ty("x")?.count() {
-            x.tensor = self.unary("abs", x.tensor)?;
+        if kind == OpKind::ReduceL2Norm && call.result_type().count() == call.ty("x")?.count() {
+            x.tensor = self.unary(OpKind::Abs, x.tensor)?;
         }
-        self.form_of(x)
+        self.storage_of(x)
     }
 
-    fn reduce_safely(&mut self, kind: &str, x: ValueId, axis: usize) -> Result<ValueId> {
+    fn reduce_safely(&mut self, kind: OpKind, x: ValueId, axis: usize) -> Result<ValueId> {
         match kind {
-            "reduce_mean" => {
+            OpKind::ReduceMean => {
                 self.repaired("R-MEAN", "it is a sum, scaled so that it cannot overflow");
                 self.exact_mean(x, axis)
             }
-            "reduce_l2_norm" => self.length(x, axis),
-            "reduce_log_sum_exp" => self.log_sum_exp(x, axis),
+            OpKind::ReduceL2Norm => self.length(x, axis),
+            OpKind::ReduceLogSumExp => self.log_sum_exp(x, axis),
             _ => self.reduce(kind, x, axis),
         }
     }
@@ -99,7 +94,7 @@ impl Lowerer<'_, '_> {
         let length = self.shape(x)[axis];
         let divisor = length.next_power_of_two() as f64;
         let small = self.scale(x, divisor.recip())?;
-        let sum = self.reduce("reduce_sum", small, axis)?;
+        let sum = self.reduce(OpKind::ReduceSum, small, axis)?;
         self.scale(sum, divisor / length as f64)
     }
 
@@ -110,25 +105,26 @@ impl Lowerer<'_, '_> {
             return self.mean(x, axis);
         }
         let (bounded, divisor) = self.normalise(x, &[axis])?;
-        let sum = self.reduce("reduce_sum", bounded, axis)?;
-        self.times(sum, (length as f64).recip()).and_then(|mean| self.binary("mul", mean, divisor))
+        let sum = self.reduce(OpKind::ReduceSum, bounded, axis)?;
+        self.times(sum, (length as f64).recip()).and_then(|mean| self.binary(OpKind::Mul, mean, divisor))
     }
 
     fn length(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
         self.repaired("N-RANGE", "it divides by the largest magnitude before squaring");
         let (bounded, divisor) = self.normalise(x, &[axis])?;
         let sum = self
-            .binary("mul", bounded, bounded)
-            .and_then(|squares| self.reduce("reduce_sum", squares, axis))?;
-        self.unary("sqrt", sum).and_then(|length| self.binary("mul", length, divisor))
+            .binary(OpKind::Mul, bounded, bounded)
+            .and_then(|squares| self.reduce(OpKind::ReduceSum, squares, axis))?;
+        self.unary(OpKind::Sqrt, sum).and_then(|length| self.binary(OpKind::Mul, length, divisor))
     }
 
     fn log_sum_exp(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
         self.repaired("N-RANGE", "it subtracts the maximum before exp");
-        let largest = self.reduce("reduce_max", x, axis)?;
-        let terms = self.binary("sub", x, largest).and_then(|below| self.unary("exp", below))?;
-        let log =
-            self.reduce("reduce_sum", terms, axis).and_then(|sum| self.with_epsilon("log", sum, 0.0))?;
-        self.binary("add", log, largest)
+        let largest = self.reduce(OpKind::ReduceMax, x, axis)?;
+        let terms = self.binary(OpKind::Sub, x, largest).and_then(|below| self.unary(OpKind::Exp, below))?;
+        let log = self
+            .reduce(OpKind::ReduceSum, terms, axis)
+            .and_then(|sum| self.with_epsilon(OpKind::Log, sum, 0.0))?;
+        self.binary(OpKind::Add, log, largest)
     }
 }

@@ -2,11 +2,11 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::resize::{self, Tap};
-use anekit_mil::{Result, args, ensure};
+use anekit_mil::{OpKind, Result, args, ensure};
 
 use super::Lowerer;
-use super::forms::Form;
 use super::layout::engine_shape;
+use super::storage::Storage;
 
 /// A running sum is a triangular matrix, whose size grows with the square of this.
 const LONGEST_RUNNING_SUM: usize = 2048;
@@ -32,7 +32,7 @@ fn twos_and_threes(mut factor: usize) -> Option<Vec<usize>> {
 impl Lowerer<'_, '_> {
     /// The engine's own op has been seen to double and to triple both axes, by the nearest neighbour. Other whole
     /// factors are copies, and the rest are matrices of weights.
-    pub(super) fn resize(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn resize(&mut self, call: &Call) -> Result<Storage> {
         let (source, shape, taps) = (call.id("x")?, &call.ty("x")?.shape, resize::taps(call)?);
         let factors: Vec<_> = taps.iter().map(|(axis, taps)| repeats(taps, shape[*axis])).collect();
         if let [Some(down), Some(across)] = factors[..]
@@ -43,9 +43,9 @@ impl Lowerer<'_, '_> {
             let mut x = self.plain_as(source, engine_shape(shape))?;
             for step in steps {
                 let arguments = args![x = x, scale_factor_height = step, scale_factor_width = step];
-                x = self.emit("upsample_nearest_neighbor", arguments)?;
+                x = self.emit(OpKind::UpsampleNearestNeighbor, arguments)?;
             }
-            return Ok(Form::Plain(x));
+            return Ok(Storage::Plain(x));
         }
         let mut x = self.placed(source, shape)?;
         let terms = |&Tap { low, high, share }: &Tap| match share {
@@ -61,10 +61,10 @@ impl Lowerer<'_, '_> {
                 _ => self.blend(x, axis, &taps.iter().map(terms).collect::<Vec<_>>())?,
             };
         }
-        self.form_of(x)
+        self.storage_of(x)
     }
 
-    pub(super) fn cumsum(&mut self, call: &Call) -> Result<Form> {
+    pub(super) fn cumsum(&mut self, call: &Call) -> Result<Storage> {
         let (shape, axis) = (&call.float("x")?.shape, call.axis_or("axis", 0, "x")?);
         let (length, skip, is_reversed) =
             (shape[axis], usize::from(call.flag("exclusive")?), call.flag("reverse")?);
@@ -77,6 +77,6 @@ impl Lowerer<'_, '_> {
         let weights: Vec<_> =
             (0..length).map(|place| terms(place).map(|term| (term, 1.0)).collect()).collect();
         let x = self.placed(call.id("x")?, shape)?;
-        self.blend(x, axis, &weights).and_then(|sums| self.form_of(sums))
+        self.blend(x, axis, &weights).and_then(|sums| self.storage_of(sums))
     }
 }

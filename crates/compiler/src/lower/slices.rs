@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anekit_mil::{Result, ValueId, args, ensure, f16, shape};
+use anekit_mil::{OpKind, Result, ValueId, args, ensure, f16, shape};
 
 use super::Lowerer;
 use super::layout::Folded;
@@ -37,7 +37,7 @@ impl Lowerer<'_, '_> {
             let (mut begin, mut size) = ([0; 4], this.shape(x));
             begin[axis] = start;
             size[axis] = length;
-            this.emit("slice_by_size", args![x = x, begin = begin, size = size])
+            this.emit(OpKind::SliceBySize, args![x = x, begin = begin, size = size])
         })
     }
 
@@ -78,7 +78,9 @@ impl Lowerer<'_, '_> {
             ..0 => {
                 let forward = self.strided(x, axis, first - stride * (length - 1), stride, length)?;
                 // Only the width has been seen reversed.
-                self.exchanged(forward, [axis, 3], |this, x| this.emit("reverse", args![x = x, axes = [3]]))
+                self.exchanged(forward, [axis, 3], |this, x| {
+                    this.emit(OpKind::Reverse, args![x = x, axes = [3]])
+                })
             }
         }
     }
@@ -103,7 +105,7 @@ impl Lowerer<'_, '_> {
             let mut strides = [1; 4];
             strides[axis] = stride;
             let arguments = args![x = x, begin = [0; 4], end = self.shape(x), stride = strides];
-            return self.emit("slice_by_index", arguments);
+            return self.emit(OpKind::SliceByIndex, arguments);
         }
         let whole = self.margins(x, axis, [0, stride * length - span], 0.0)?;
         self.by_periods(whole, axis, stride, |this, x, axis| this.narrow(x, axis, 0, 1))
@@ -154,7 +156,7 @@ impl Lowerer<'_, '_> {
             return groups.collect::<Result<Vec<_>>>().and_then(|groups| self.join(&groups, axis));
         }
         let parts = self.told_apart(parts)?;
-        self.emit("concat", args![values = parts, axis = axis, interleave = false])
+        self.emit(OpKind::Concat, args![values = parts, axis = axis, interleave = false])
     }
 
     /// Copies each slice that starts where an earlier one does (R-CONCAT-SLICES).
@@ -162,7 +164,7 @@ impl Lowerer<'_, '_> {
         let mut starts = HashSet::new();
         let mut distinct = Vec::new();
         for &part in parts {
-            let slice = self.maker(part, &["slice_by_size", "slice_by_index"]);
+            let slice = self.producer(part, &[OpKind::SliceBySize, OpKind::SliceByIndex]);
             let is_repeated = slice.is_some_and(|slice| !starts.insert([slice.arg("x"), slice.arg("begin")]));
             distinct.push(if is_repeated { self.copy(part)? } else { part });
         }
@@ -215,6 +217,6 @@ impl Lowerer<'_, '_> {
         }
         let mut pad = [0; 8];
         pad[2 * axis..][..2].copy_from_slice(&margins);
-        self.emit("pad", args![x = x, pad = pad, mode = "constant", constant_val = f16::ZERO])
+        self.emit(OpKind::Pad, args![x = x, pad = pad, mode = "constant", constant_val = f16::ZERO])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use anekit_mil::{Result, ValueId, args};
+use anekit_mil::{OpKind, Result, ValueId, args};
 
 use super::Lowerer;
 use super::layout::{fits, permuted};
@@ -35,14 +35,15 @@ impl Lowerer<'_, '_> {
         let swaps = route(self.shape(x), perm, fits).or_else(|| route(self.shape(x), perm, |_| true));
         for swap in swaps.expect("the swaps give every order") {
             // A swap undoes itself.
-            let earlier = self.maker(x, &["transpose"]).and_then(|op| op.arg("x").zip(op.arg("perm")));
+            let earlier =
+                self.producer(x, &[OpKind::Transpose]).and_then(|op| op.arg("x").zip(op.arg("perm")));
             let is_same = |perm| {
                 let perm = self.builder.function().constant(perm);
                 perm.is_some_and(|perm| perm.integers().eq(swap.map(|axis| axis as i128)))
             };
             x = match earlier {
                 Some((source, perm)) if is_same(perm) => source,
-                _ => self.emit("transpose", args![x = x, perm = swap])?,
+                _ => self.emit(OpKind::Transpose, args![x = x, perm = swap])?,
             };
         }
         Ok(x)

@@ -3,10 +3,10 @@
 //! Channel-first, each of their elements would take a whole padded row in every elementwise op. So they lie along
 //! the width, and are stood up only for a convolution. Ports keep the proven 64 lanes.
 
-use anekit_mil::{Op, Result, TensorType, ValueId};
+use anekit_mil::{Op, OpKind, Result, TensorType, ValueId};
 
 use super::Lowerer;
-use super::forms::Form;
+use super::storage::Storage;
 use crate::plan::View;
 use crate::rules::MAX_EXTENT;
 
@@ -14,8 +14,8 @@ impl Lowerer<'_, '_> {
     /// Whether the op being lowered takes a value of this type as a vector. What follows a language model's layers
     /// does not, so that prefill and decode share its program.
     pub(super) fn is_vector(&self, ty: &TensorType) -> bool {
-        let is_allowed = self.knowledge.lane_multiple == 1 || self.builder.origin.layer.is_some();
-        is_allowed && !self.knowledge.options.training && ty.rows() == 1 && ty.width() <= MAX_EXTENT
+        let is_allowed = self.analysis.lane_multiple == 1 || self.builder.origin.layer.is_some();
+        is_allowed && !self.analysis.options.training && ty.rows() == 1 && ty.width() <= MAX_EXTENT
     }
 
     /// Lays each operand that is a vector along the width.
@@ -28,7 +28,7 @@ impl Lowerer<'_, '_> {
                     true => self.plain_as(operand, shape)?,
                     false => self.stored(operand).and_then(|upright| self.reshape(upright, shape))?,
                 };
-                self.forms.entry(operand).or_default().insert(0, Form::Plain(flat));
+                self.copies.entry(operand).or_default().insert(0, Storage::Plain(flat));
             }
         }
         Ok(())
@@ -49,6 +49,6 @@ impl Lowerer<'_, '_> {
         let port = self.builder.function().body.inputs[index];
         let enough = self.repeat(port, 1, channels.div_ceil(rows))?;
         let zeros = self.narrow(enough, 1, 0, channels).and_then(|rows| self.zeros_like(rows))?;
-        self.binary("add", zeros, upright)
+        self.binary(OpKind::Add, zeros, upright)
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::FRAC_1_SQRT_2;
 
 use anekit_mil::ops::elementwise::Gelu;
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{DType, ValueId, args};
+use anekit_mil::{DType, OpKind, ValueId, args};
 
 use super::peephole::{Graph, Rewrite, arrangements, is_near};
 
@@ -14,7 +14,7 @@ type Cubic = [f64; 4];
 /// GELU and SiLU: `x` times a gate, times a number.
 pub(super) fn gated(graph: &Graph, call: &Call) -> Option<Rewrite> {
     let dtype = call.result_type().dtype;
-    if !matches!(call.op.kind.as_str(), "mul" | "real_div") || !dtype.is_float() {
+    if !matches!(call.op.kind, OpKind::Mul | OpKind::RealDiv) || !dtype.is_float() {
         return None;
     }
     factorings(graph, call).into_iter().find_map(|(factor, x, gate)| {
@@ -23,21 +23,21 @@ pub(super) fn gated(graph: &Graph, call: &Call) -> Option<Rewrite> {
                 found.iter().zip(wanted).all(|(&found, wanted)| is_near(found, wanted, dtype))
             })
         };
-        let gelu = |mode: &str| Some(Rewrite::Op("gelu", args![x = x, mode = mode]));
+        let gelu = |mode: &str| Some(Rewrite::Op(OpKind::Gelu, args![x = x, mode = mode]));
         if graph.ty(x) != call.result_type() {
             return None;
         }
-        if let Some(argument) = graph.under(gate, "sigmoid").filter(|_| factor == 1.0) {
+        if let Some(argument) = graph.under(gate, OpKind::Sigmoid).filter(|_| factor == 1.0) {
             return match argument == x {
-                true => Some(Rewrite::Op("silu", args![x = x])),
+                true => Some(Rewrite::Op(OpKind::Silu, args![x = x])),
                 false => gelu("SIGMOID_APPROXIMATION").filter(|_| is(argument, [0.0, Gelu::SLOPE, 0.0, 0.0])),
             };
         }
         let (odd, _) =
-            graph.with_number(gate, "add").filter(|&(_, offset)| offset == 1.0 && factor == 0.5)?;
-        match graph.under(odd, "erf") {
+            graph.with_number(gate, OpKind::Add).filter(|&(_, offset)| offset == 1.0 && factor == 0.5)?;
+        match graph.under(odd, OpKind::Erf) {
             Some(argument) => gelu("EXACT").filter(|_| is(argument, [0.0, FRAC_1_SQRT_2, 0.0, 0.0])),
-            None if is(graph.under(odd, "tanh")?, [0.0, Gelu::LINEAR, 0.0, Gelu::CUBIC]) => {
+            None if is(graph.under(odd, OpKind::Tanh)?, [0.0, Gelu::LINEAR, 0.0, Gelu::CUBIC]) => {
                 gelu("TANH_APPROXIMATION")
             }
             None => None,
@@ -47,17 +47,17 @@ pub(super) fn gated(graph: &Graph, call: &Call) -> Option<Rewrite> {
 
 /// The ways to see a product as a number times two values.
 fn factorings(graph: &Graph, call: &Call) -> Vec<(f64, ValueId, ValueId)> {
-    let is_division = call.op.kind == "real_div";
+    let is_division = call.op.kind == OpKind::RealDiv;
     let mut found = Vec::new();
     for (left, right) in arrangements(call) {
-        if let Some((number, inner)) = graph.number(right).zip(graph.made_by(left, "mul")) {
+        if let Some((number, inner)) = graph.number(right).zip(graph.made_by(left, OpKind::Mul)) {
             found.extend(
                 arrangements(&inner).map(|(x, y)| (if is_division { number.recip() } else { number }, x, y)),
             );
         } else if !is_division {
             found.push((1.0, left, right));
-            let divided = || graph.with_number(left, "real_div").map(|(x, number)| (x, number.recip()));
-            if let Some((inner, number)) = graph.with_number(left, "mul").or_else(divided) {
+            let divided = || graph.with_number(left, OpKind::RealDiv).map(|(x, number)| (x, number.recip()));
+            if let Some((inner, number)) = graph.with_number(left, OpKind::Mul).or_else(divided) {
                 found.extend([(number, inner, right), (number, right, inner)]);
             }
         }
@@ -73,17 +73,17 @@ fn cubic(graph: &Graph, value: ValueId, x: ValueId, depth: usize) -> Option<Cubi
     if let Some(number) = graph.number(value) {
         return Some([number, 0.0, 0.0, 0.0]);
     }
-    let call = graph.maker(value)?;
+    let call = graph.producer(value)?;
     let operand = |name| cubic(graph, call.op.arg(name)?, x, depth.checked_sub(1)?);
     let number = || graph.number(call.op.arg("y")?);
-    match call.op.kind.as_str() {
-        "add" => {
+    match call.op.kind {
+        OpKind::Add => {
             operand("x").zip(operand("y")).map(|(x, y)| std::array::from_fn(|power| x[power] + y[power]))
         }
-        "mul" => product(operand("x")?, operand("y")?),
-        "real_div" => product(operand("x")?, [number()?.recip(), 0.0, 0.0, 0.0]),
-        "square" => operand("x").and_then(|base| product(base, base)),
-        "pow" if number()? == 3.0 => operand("x").and_then(|base| product(product(base, base)?, base)),
+        OpKind::Mul => product(operand("x")?, operand("y")?),
+        OpKind::RealDiv => product(operand("x")?, [number()?.recip(), 0.0, 0.0, 0.0]),
+        OpKind::Square => operand("x").and_then(|base| product(base, base)),
+        OpKind::Pow if number()? == 3.0 => operand("x").and_then(|base| product(product(base, base)?, base)),
         _ => None,
     }
 }
@@ -96,26 +96,26 @@ fn product(left: Cubic, right: Cubic) -> Option<Cubic> {
 
 /// Log-softmax, log-sum-exp and softplus, whose inner values leave fp16's range long before they do.
 pub(super) fn logarithm(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let inner = call.op.arg("x").filter(|_| call.op.kind == "log")?;
+    let inner = call.op.arg("x").filter(|_| call.op.kind == OpKind::Log)?;
     // Converters give `log` the smallest number that its type has, just to keep it from 0.
     let smallest = if call.result_type().dtype == DType::Fp16 { 2f64.powi(-24) } else { 1e-37 };
     if !(0.0..=smallest).contains(&call.number_or("epsilon", 0.0).ok()?) {
         return None;
     }
-    if let Some(softmax) = graph.made_by(inner, "softmax") {
+    if let Some(softmax) = graph.made_by(inner, OpKind::Softmax) {
         let (x, axis) = (softmax.op.arg("x")?, reduction::softmax_axis(&softmax).ok()?);
         return Some(Rewrite::Difference(
             x,
-            "reduce_log_sum_exp",
+            OpKind::ReduceLogSumExp,
             args![x = x, axes = [axis], keep_dims = true],
         ));
     }
-    if let Some(sum) = graph.made_by(inner, "reduce_sum") {
+    if let Some(sum) = graph.made_by(inner, OpKind::ReduceSum) {
         let (x, axes, keep_dims) =
-            (graph.under(sum.op.arg("x")?, "exp")?, sum.op.arg("axes"), sum.op.arg("keep_dims"));
-        return Some(Rewrite::Op("reduce_log_sum_exp", args![x = x, axes = axes, keep_dims = keep_dims]));
+            (graph.under(sum.op.arg("x")?, OpKind::Exp)?, sum.op.arg("axes"), sum.op.arg("keep_dims"));
+        return Some(Rewrite::Op(OpKind::ReduceLogSumExp, args![x = x, axes = axes, keep_dims = keep_dims]));
     }
-    let (power, _) = graph.with_number(inner, "add").filter(|&(_, offset)| offset == 1.0)?;
-    let x = graph.under(power, "exp").filter(|&x| graph.ty(x) == call.result_type())?;
-    Some(Rewrite::Op("softplus", args![x = x]))
+    let (power, _) = graph.with_number(inner, OpKind::Add).filter(|&(_, offset)| offset == 1.0)?;
+    let x = graph.under(power, OpKind::Exp).filter(|&x| graph.ty(x) == call.result_type())?;
+    Some(Rewrite::Op(OpKind::Softplus, args![x = x]))
 }

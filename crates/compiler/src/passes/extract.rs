@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anekit_mil::{Block, Function, Op, ValueId};
+use anekit_mil::{Block, Function, Op, OpKind, ValueId};
 
 /// Drops the ops that affect neither an output nor a state.
 pub fn prune(function: &Function) -> Function {
@@ -19,7 +19,7 @@ pub fn prune(function: &Function) -> Function {
 fn live_ops<'a>(function: &Function, block: &'a Block, live: &mut [bool]) -> Vec<std::borrow::Cow<'a, Op>> {
     block.outputs.iter().for_each(|output| live[output.0] = true);
     let mut kept = Vec::new();
-    for op in block.ops.iter().rev().filter(|op| op.kind != "const") {
+    for op in block.ops.iter().rev().filter(|op| op.kind != OpKind::Const) {
         let touches_state = op.operands().any(|operand| function[operand].ty.is_state());
         if touches_state || op.results.iter().any(|result| live[result.0]) {
             let mut op = std::borrow::Cow::Borrowed(op);
@@ -66,7 +66,7 @@ impl Copier<'_> {
             let (is_inline, is_constant) = (value.name.is_empty(), value.constant.is_some());
             let copy = part.add_value(value.name, value.ty, value.constant);
             if is_constant && !is_inline {
-                part.body.ops.push(Op::new("const", Vec::new(), vec![copy], Default::default()));
+                part.body.ops.push(Op::new(OpKind::Const, Vec::new(), vec![copy], Default::default()));
             } else if !is_constant && !are_defined_here {
                 part.body.inputs.push(copy);
             }
@@ -78,12 +78,12 @@ impl Copier<'_> {
     fn op(&mut self, op: &Op) -> Op {
         let args = op.args.iter().map(|(name, values)| (name.clone(), self.values(values, false))).collect();
         let blocks = op.blocks.iter().map(|block| self.block(block)).collect();
-        Op { blocks, ..Op::new(&op.kind, args, self.values(&op.results, true), op.origin.clone()) }
+        Op { blocks, ..Op::new(op.kind, args, self.values(&op.results, true), op.origin.clone()) }
     }
 
     fn block(&mut self, block: &Block) -> Block {
         let inputs = self.values(&block.inputs, true);
-        let ops = block.ops.iter().filter(|op| op.kind != "const").map(|op| self.op(op)).collect();
+        let ops = block.ops.iter().filter(|op| op.kind != OpKind::Const).map(|op| self.op(op)).collect();
         Block { inputs, ops, outputs: self.values(&block.outputs, false) }
     }
 }

@@ -4,10 +4,10 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::ops::{Call, Role, Spelt, control};
+use anekit_mil::ops::{Call, Class, Role, Spelt, control};
 use anekit_mil::{
-    Arg, Block, Builder, Context, Function, Literal, Op, Origin, Result, TensorType, ValueId, args, ensure,
-    invalid,
+    Arg, Block, Builder, Context, Function, Literal, Op, OpKind, Origin, Result, TensorType, ValueId, args,
+    ensure, invalid,
 };
 
 /// Plain evaluation is slow, so a heavier product is left for a device.
@@ -106,7 +106,7 @@ impl Folder<'_> {
             if let Some(literal) = self.builder.function()[copy].constant.clone() {
                 copy = self.builder.distinct_constant(literal);
             } else if !taken.insert(copy) {
-                copy = self.builder.op("identity", args![x = copy])?;
+                copy = self.builder.op(OpKind::Identity, args![x = copy])?;
             }
             self.builder.claim_name(copy, &function[output].name)?;
             source.copies[output.0] = Some(copy);
@@ -116,7 +116,7 @@ impl Folder<'_> {
 
     fn ops(&mut self, source: &mut Source, block: &Block) -> Result<()> {
         let function = source.function;
-        for op in block.ops.iter().filter(|op| op.kind != "const") {
+        for op in block.ops.iter().filter(|op| op.kind != OpKind::Const) {
             if source.is_users {
                 self.builder.origin = op.origin.clone();
             }
@@ -160,14 +160,14 @@ impl Folder<'_> {
             self.builder.function().body.ops.len() <= self.state.most_ops,
             "unrolling adds more than {MOST_ADDED_OPS} ops, which is the limit; use shorter sequences"
         );
-        match op.kind.as_str() {
-            "cond" => return self.cond(source, op),
-            "while_loop" => return self.while_loop(source, op),
+        match op.kind {
+            OpKind::Cond => return self.cond(source, op),
+            OpKind::WhileLoop => return self.while_loop(source, op),
             _ => ensure!(op.blocks.is_empty(), "takes no blocks"),
         }
         let args = op.args.iter().map(|(name, values)| Ok((name.clone(), self.values(source, values)?)));
         let args = args.collect::<Result<_>>()?;
-        let mut copy = Op::new(&op.kind, args, Vec::new(), self.builder.origin.clone());
+        let mut copy = Op::new(op.kind, args, Vec::new(), self.builder.origin.clone());
         self.expand_weights(&mut copy)?;
         let call = Call::new(self.builder.function(), &copy);
         let types = call.infer()?;
@@ -183,7 +183,7 @@ impl Folder<'_> {
     fn expand_weights(&mut self, op: &mut Op) -> Result<()> {
         let call = Call::new(self.builder.function(), op);
         let (params, is_composite) = (call.definition()?.params, call.is_composite());
-        let streams = matches!(op.kind.as_str(), "linear" | "conv") && !self.is_in_block;
+        let streams = matches!(op.kind, OpKind::Linear | OpKind::Conv) && !self.is_in_block;
         for (name, values) in &mut op.args {
             let is_attribute = params.iter().any(|param| param.name == name && param.role == Role::Attribute);
             if is_attribute || !(is_composite || streams && name == "weight") {
@@ -212,7 +212,7 @@ impl Folder<'_> {
         }
         let call = Call::new(function, op);
         let is_known =
-            op.kind == "shape" || op.operands().all(|operand| function[operand].constant.is_some());
+            op.kind == OpKind::Shape || op.operands().all(|operand| function[operand].constant.is_some());
         if !is_known || call.macs() >= MOST_FOLDED_MACS {
             return Ok(None);
         }
@@ -221,7 +221,7 @@ impl Folder<'_> {
         };
         let added = elements(&mut op.results.iter().copied()).saturating_sub(elements(&mut op.operands()));
         // Weights must be expanded whatever their size, and shape arithmetic must never be starved.
-        if !op.kind.starts_with("constexpr_") && added > 1024 {
+        if !op.kind.is(Class::Weight) && added > 1024 {
             let Some(spare) = self.state.spare_elements.checked_sub(added) else { return Ok(None) };
             self.state.spare_elements = spare;
         }
@@ -251,7 +251,7 @@ impl Folder<'_> {
 
     fn control(
         &mut self,
-        kind: &str,
+        kind: OpKind,
         arg: (&str, Vec<ValueId>),
         blocks: Vec<Block>,
         origin: Origin,
@@ -267,7 +267,7 @@ impl Folder<'_> {
             return self.inline(source, if holds { first } else { second }, &[]);
         }
         let blocks = vec![self.nest(source, first, &[])?, self.nest(source, second, &[])?];
-        self.control("cond", ("pred", predicate), blocks, op.origin.clone())
+        self.control(OpKind::Cond, ("pred", predicate), blocks, op.origin.clone())
     }
 
     fn while_loop(&mut self, source: &mut Source, op: &Op) -> Result<Vec<ValueId>> {
@@ -286,6 +286,6 @@ impl Folder<'_> {
         }
         let types = self.types(&variables)?;
         let blocks = vec![self.nest(source, condition, &types)?, self.nest(source, body, &types)?];
-        self.control("while_loop", ("loop_vars", variables), blocks, op.origin.clone())
+        self.control(OpKind::WhileLoop, ("loop_vars", variables), blocks, op.origin.clone())
     }
 }

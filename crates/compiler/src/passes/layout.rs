@@ -1,47 +1,49 @@
 //! Drops moves and casts that change nothing, and merges those that follow one another.
 
-use anekit_mil::ops::{Call, layout};
-use anekit_mil::{DType, args};
+use anekit_mil::ops::{Call, Class, layout};
+use anekit_mil::{DType, OpKind, args};
 
 use super::peephole::{Graph, Rewrite};
 
 pub(super) fn idle(graph: &Graph, call: &Call) -> Option<Rewrite> {
     let x = call.op.arg("x").filter(|&x| graph.ty(x) == call.result_type())?;
-    let is_idle = match call.op.kind.as_str() {
-        "transpose" => layout::permutation(call).ok()?.is_sorted(),
+    let is_idle = match call.op.kind {
+        OpKind::Transpose => layout::permutation(call).ok()?.is_sorted(),
         // A float may be held more exactly than it is declared, and then even this cast rounds.
-        "cast" => graph.ty(x).dtype.bits() >= 32 || !graph.ty(x).dtype.is_float(),
-        "tile" | "pad" => true,
-        kind if layout::is_slice(kind) => layout::spans(call).ok()?.iter().all(|span| span.step == 1),
-        kind => layout::is_reshape(kind),
+        OpKind::Cast => graph.ty(x).dtype.bits() >= 32 || !graph.ty(x).dtype.is_float(),
+        OpKind::Tile | OpKind::Pad => true,
+        kind if kind.is(Class::Slice) => layout::spans(call).ok()?.iter().all(|span| span.step == 1),
+        kind => kind.is(Class::Reshape),
     };
     is_idle.then_some(Rewrite::Same(x))
 }
 
 pub(super) fn merged(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let (before, result) = (graph.maker(call.op.arg("x")?)?, call.result_type());
+    let (before, result) = (graph.producer(call.op.arg("x")?)?, call.result_type());
     let x = before.op.arg("x")?;
     let is_undone = graph.ty(x) == result;
-    match (before.op.kind.as_str(), call.op.kind.as_str()) {
-        ("transpose", "transpose") => {
+    match (before.op.kind, call.op.kind) {
+        (OpKind::Transpose, OpKind::Transpose) => {
             let first = layout::permutation(&before).ok()?;
             let order: Vec<_> = layout::permutation(call).ok()?.into_iter().map(|axis| first[axis]).collect();
             Some(if order.is_sorted() {
                 Rewrite::Same(x)
             } else {
-                Rewrite::Op("transpose", args![x = x, perm = &order[..]])
+                Rewrite::Op(OpKind::Transpose, args![x = x, perm = &order[..]])
             })
         }
-        ("cast", "cast") if holds_all(before.result_type().dtype, graph.ty(x).dtype) => Some(if is_undone {
-            Rewrite::Same(x)
-        } else {
-            Rewrite::Op("cast", args![x = x, dtype = result.dtype.name()])
-        }),
-        (first, second) if layout::is_reshape(first) && layout::is_reshape(second) && result.count() > 0 => {
+        (OpKind::Cast, OpKind::Cast) if holds_all(before.result_type().dtype, graph.ty(x).dtype) => {
             Some(if is_undone {
                 Rewrite::Same(x)
             } else {
-                Rewrite::Op("reshape", args![x = x, shape = &result.shape[..]])
+                Rewrite::Op(OpKind::Cast, args![x = x, dtype = result.dtype.name()])
+            })
+        }
+        (first, second) if first.is(Class::Reshape) && second.is(Class::Reshape) && result.count() > 0 => {
+            Some(if is_undone {
+                Rewrite::Same(x)
+            } else {
+                Rewrite::Op(OpKind::Reshape, args![x = x, shape = &result.shape[..]])
             })
         }
         _ => None,

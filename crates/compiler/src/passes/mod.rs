@@ -3,6 +3,7 @@
 
 mod activations;
 mod extract;
+mod finish;
 mod fold;
 mod layout;
 mod norms;
@@ -14,9 +15,10 @@ mod states;
 mod tests;
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, DType, Function, Result, TensorType, Type, ValueId, bail, ensure, shape};
+use anekit_mil::{Context, DType, Function, OpKind, Result, TensorType, Type, ValueId, bail, ensure, shape};
 
 pub use extract::{extract, prune};
+pub use finish::finished;
 pub use specialize::{shape_inputs, specialize};
 pub use states::{LiftedState, lift_states};
 
@@ -52,7 +54,7 @@ fn peak_bytes(function: &Function) -> usize {
     };
     let mut live: usize = function.body.outputs.iter().map(|&output| revive(output)).sum();
     let mut peak = live;
-    for op in function.body.ops.iter().rev().filter(|op| op.kind != "const") {
+    for op in function.body.ops.iter().rev().filter(|op| op.kind != OpKind::Const) {
         live += op.operands().chain(op.results.iter().copied()).map(&mut revive).sum::<usize>();
         peak = peak.max(live);
         live -= op.results.iter().map(|&result| bytes(result)).sum::<usize>();

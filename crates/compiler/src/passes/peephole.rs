@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Arg, DType, Function, Op, Tensor, TensorType, ValueId, args};
+use anekit_mil::{Arg, DType, Function, Op, OpKind, Tensor, TensorType, ValueId, args};
 
 use super::{activations, layout, norms, products};
 
@@ -12,13 +12,13 @@ pub(super) type Args = Vec<(&'static str, Arg)>;
 pub(super) enum Rewrite {
     /// The result is a value that exists already.
     Same(ValueId),
-    Op(&'static str, Args),
+    Op(OpKind, Args),
     /// The op with some of its arguments changed.
     Amended(Op, Args),
     /// A `linear` of `x` whose weight is the transpose of a constant.
     Linear(ValueId, ValueId),
     /// `x` minus another op's result.
-    Difference(ValueId, &'static str, Args),
+    Difference(ValueId, OpKind, Args),
 }
 
 type Rule = fn(&Graph, &Call) -> Option<Rewrite>;
@@ -37,7 +37,7 @@ const RULES: &[Rule] = &[
 /// The function as rewritten so far.
 pub(super) struct Graph {
     pub function: Function,
-    makers: HashMap<ValueId, usize>,
+    producers: HashMap<ValueId, usize>,
     uses: HashMap<ValueId, usize>,
 }
 
@@ -50,15 +50,15 @@ pub(super) fn simplify(mut function: Function) -> Function {
         .chain(outputs.iter().copied())
         .for_each(|value| *uses.entry(value).or_default() += 1);
     let mut names: HashSet<_> = function.values.iter().map(|value| value.name.clone()).collect();
-    let mut graph = Graph { function, makers: HashMap::new(), uses };
+    let mut graph = Graph { function, producers: HashMap::new(), uses };
     let (mut aliases, mut transposes) = (HashMap::new(), HashMap::new());
-    for mut op in ops.into_iter().filter(|op| op.kind != "const") {
+    for mut op in ops.into_iter().filter(|op| op.kind != OpKind::Const) {
         op.replace_operands(&|value| aliases.get(&value).copied().unwrap_or(value));
         let call = Call::new(&graph.function, &op);
         match RULES.iter().filter(|_| op.results.len() == 1).find_map(|rule| rule(&graph, &call)) {
             None => graph.push(op),
             Some(Rewrite::Same(value)) if outputs.contains(&op.results[0]) => {
-                graph.replace(op, "identity", args![x = value])
+                graph.replace(op, OpKind::Identity, args![x = value])
             }
             Some(Rewrite::Same(value)) => {
                 *graph.uses.entry(value).or_default() += graph.uses[&op.results[0]] - 1;
@@ -67,10 +67,10 @@ pub(super) fn simplify(mut function: Function) -> Function {
             Some(Rewrite::Op(kind, args)) => graph.replace(op, kind, args),
             Some(Rewrite::Linear(x, matrix)) => {
                 let weight = *transposes.entry(matrix).or_insert_with(|| graph.transposed(matrix));
-                graph.replace(op, "linear", args![x = x, weight = weight]);
+                graph.replace(op, OpKind::Linear, args![x = x, weight = weight]);
             }
-            Some(Rewrite::Amended(maker, args)) => {
-                let amended = Op { results: op.results, ..maker };
+            Some(Rewrite::Amended(producer, args)) => {
+                let amended = Op { results: op.results, ..producer };
                 graph.amend(amended, args);
             }
             Some(Rewrite::Difference(x, kind, args)) => {
@@ -80,7 +80,7 @@ pub(super) fn simplify(mut function: Function) -> Function {
                 }
                 graph.amend(Op::new(kind, Vec::new(), Vec::new(), op.origin.clone()), args);
                 let y = graph.add_result_to_last(name);
-                graph.replace(op, "sub", args![x = x, y = y]);
+                graph.replace(op, OpKind::Sub, args![x = x, y = y]);
             }
         }
     }
@@ -89,11 +89,11 @@ pub(super) fn simplify(mut function: Function) -> Function {
 
 impl Graph {
     fn push(&mut self, op: Op) {
-        self.makers.extend(op.results.iter().map(|&result| (result, self.function.body.ops.len())));
+        self.producers.extend(op.results.iter().map(|&result| (result, self.function.body.ops.len())));
         self.function.body.ops.push(op);
     }
 
-    fn replace(&mut self, op: Op, kind: &str, args: Args) {
+    fn replace(&mut self, op: Op, kind: OpKind, args: Args) {
         self.amend(Op::new(kind, Vec::new(), op.results, op.origin), args);
     }
 
@@ -140,16 +140,16 @@ impl Graph {
         self.function.ty(value)
     }
 
-    pub fn maker(&self, value: ValueId) -> Option<Call<'_>> {
-        Some(Call::new(&self.function, &self.function.body.ops[*self.makers.get(&value)?]))
+    pub fn producer(&self, value: ValueId) -> Option<Call<'_>> {
+        Some(Call::new(&self.function, &self.function.body.ops[*self.producers.get(&value)?]))
     }
 
-    pub fn made_by(&self, value: ValueId, kind: &str) -> Option<Call<'_>> {
-        self.maker(value).filter(|call| call.op.kind == kind)
+    pub fn made_by(&self, value: ValueId, kind: OpKind) -> Option<Call<'_>> {
+        self.producer(value).filter(|call| call.op.kind == kind)
     }
 
     /// The `x` of the op of this kind that makes `value`.
-    pub fn under(&self, value: ValueId, kind: &str) -> Option<ValueId> {
+    pub fn under(&self, value: ValueId, kind: OpKind) -> Option<ValueId> {
         self.made_by(value, kind)?.op.arg("x")
     }
 
@@ -162,7 +162,7 @@ impl Graph {
     }
 
     /// The other operand and the number, if an op of this kind makes `value` from them.
-    pub fn with_number(&self, value: ValueId, kind: &str) -> Option<(ValueId, f64)> {
+    pub fn with_number(&self, value: ValueId, kind: OpKind) -> Option<(ValueId, f64)> {
         let call = self.made_by(value, kind)?;
         arrangements(&call).find_map(|(x, y)| Some((x, self.number(y)?)))
     }
@@ -171,7 +171,7 @@ impl Graph {
 /// A binary op's operands, and again swapped if their order does not matter.
 pub(super) fn arrangements(call: &Call) -> impl Iterator<Item = (ValueId, ValueId)> + use<> {
     let pair = call.op.arg("x").zip(call.op.arg("y"));
-    let commutes = matches!(call.op.kind.as_str(), "add" | "mul");
+    let commutes = matches!(call.op.kind, OpKind::Add | OpKind::Mul);
     pair.into_iter().chain(pair.filter(|_| commutes).map(|(x, y)| (y, x)))
 }
 

@@ -2,7 +2,7 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{DType, Tensor, args};
+use anekit_mil::{DType, OpKind, Tensor, args};
 
 use super::peephole::{Graph, Rewrite, along, arrangements};
 
@@ -10,35 +10,35 @@ use super::peephole::{Graph, Rewrite, along, arrangements};
 const SMALL_WEIGHT: usize = 1024;
 
 pub(super) fn constant_matmul(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let (x, y) = arrangements(call).next().filter(|_| call.op.kind == "matmul")?;
+    let (x, y) = arrangements(call).next().filter(|_| call.op.kind == OpKind::Matmul)?;
     let (matrix, product) = (graph.function.constant(y)?, Matmul::of(call).ok()?);
     if matrix.ty().rank() != 2 || product.transpose_x {
         return None;
     }
     let weight = if product.transpose_y { y } else { return Some(Rewrite::Linear(x, y)) };
-    Some(Rewrite::Op("linear", args![x = x, weight = weight]))
+    Some(Rewrite::Op(OpKind::Linear, args![x = x, weight = weight]))
 }
 
 pub(super) fn scale_and_bias(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let (kind, result) = (call.op.kind.as_str(), call.result_type());
-    if !matches!(kind, "add" | "sub" | "mul" | "real_div") || result.count() == 0 {
+    let (kind, result) = (call.op.kind, call.result_type());
+    if !matches!(kind, OpKind::Add | OpKind::Sub | OpKind::Mul | OpKind::RealDiv) || result.count() == 0 {
         return None;
     }
     arrangements(call).find_map(|(x, y)| {
-        let product = graph.maker(x).filter(|_| graph.is_read_once(x))?;
-        let axis = match product.op.kind.as_str() {
-            "linear" => graph.ty(x).rank() - 1,
-            "conv" | "conv_transpose" => 1,
+        let product = graph.producer(x).filter(|_| graph.is_read_once(x))?;
+        let axis = match product.op.kind {
+            OpKind::Linear => graph.ty(x).rank() - 1,
+            OpKind::Conv | OpKind::ConvTranspose => 1,
             _ => return None,
         };
         let mut numbers = along(graph.function.constant(y)?, &graph.ty(x).shape, &[axis])?.to_f64();
         let mut bias = product.numbers_or("bias", 0.0, numbers.len()).ok()?;
         match kind {
-            "sub" => numbers.iter_mut().for_each(|term| *term = -*term),
-            "real_div" => numbers.iter_mut().for_each(|factor| *factor = factor.recip()),
+            OpKind::Sub => numbers.iter_mut().for_each(|term| *term = -*term),
+            OpKind::RealDiv => numbers.iter_mut().for_each(|factor| *factor = factor.recip()),
             _ => {}
         }
-        let is_factor = matches!(kind, "mul" | "real_div");
+        let is_factor = matches!(kind, OpKind::Mul | OpKind::RealDiv);
         bias.iter_mut()
             .zip(&numbers)
             .for_each(|(bias, number)| *bias = if is_factor { *bias * number } else { *bias + number });
@@ -59,7 +59,7 @@ fn scaled_weight(graph: &Graph, product: &Call, factors: &[f64]) -> Option<Tenso
         return None;
     }
     let (shape, groups) = (weight.shape(), product.positive_or("groups", 1).ok()?);
-    let is_transposed = product.op.kind == "conv_transpose";
+    let is_transposed = product.op.kind == OpKind::ConvTranspose;
     let run: usize = shape[1 + usize::from(is_transposed)..].iter().product();
     let mut scaled = weight.to_f32().into_owned();
     for (index, numbers) in scaled.chunks_exact_mut(run).enumerate() {

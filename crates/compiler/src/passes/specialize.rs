@@ -1,7 +1,7 @@
 //! Makes constants of the inputs whose values decide shapes, such as the target of a reshape.
 
-use anekit_mil::ops::{self, Role};
-use anekit_mil::{Block, Function, Literal, Result, Tensor, ensure, invalid};
+use anekit_mil::ops::Role;
+use anekit_mil::{Block, Function, Literal, OpKind, Result, Tensor, ensure, invalid};
 
 /// The most elements in an input that is made a constant. Each new value means compiling again.
 const MOST_ELEMENTS: usize = 1024;
@@ -20,11 +20,11 @@ fn mark(block: &Block, decides: &mut [bool]) {
         op.blocks.iter().for_each(|inner| mark(inner, decides));
         let mut defined = op.results.iter().chain(op.blocks.iter().flat_map(|inner| &inner.inputs));
         // These read only their operand's shape.
-        let reads_values = !matches!(op.kind.as_str(), "shape" | "fill_like");
+        let reads_values = !matches!(op.kind, OpKind::Shape | OpKind::FillLike);
         if reads_values && defined.any(|value| decides[value.0]) {
             op.operands().for_each(|operand| decides[operand.0] = true);
         }
-        let params = ops::lookup(&op.kind).map_or(&[][..], |definition| definition.params);
+        let params = op.kind.definition().map_or(&[][..], |definition| definition.params);
         for param in params.iter().filter(|param| param.role == Role::Attribute) {
             op.list(param.name).iter().for_each(|value| decides[value.0] = true);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::{Block, Function, Op, Result, Type, ValueId, ensure, invalid};
+use anekit_mil::{Block, Function, Op, OpKind, Result, Type, ValueId, ensure, invalid};
 
 /// A state that the caller keeps: it starts as zeros, and each call's `output` is the next call's `input`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub struct LiftedState {
 /// of `attention` stay states.
 pub fn lift_states(function: &Function) -> Result<(Function, Vec<LiftedState>)> {
     let caches: HashSet<_> =
-        function.computations().filter(|op| op.kind == "attention").flat_map(Op::operands).collect();
+        function.computations().filter(|op| op.kind == OpKind::Attention).flat_map(Op::operands).collect();
     let states: Vec<_> = function.states().filter(|state| !caches.contains(state)).collect();
     let mut lifted = function.clone();
     let mut contents: HashMap<_, _> = states.iter().map(|&state| (state, state)).collect();
@@ -31,7 +31,7 @@ pub fn lift_states(function: &Function) -> Result<(Function, Vec<LiftedState>)> 
         lifted[state].ty = (*content).clone();
         let next = lifted.add_value(output.clone(), *content, None);
         lifted.body.ops.push(Op::new(
-            "identity",
+            OpKind::Identity,
             vec![("x".into(), vec![contents[&state]])],
             vec![next],
             Default::default(),
@@ -51,7 +51,7 @@ fn follow(
 ) -> Result<()> {
     for op in &mut block.ops {
         op.blocks.iter_mut().try_for_each(|inner| follow(function, inner, contents, false))?;
-        if !matches!(op.kind.as_str(), "read_state" | "write_state") {
+        if !matches!(op.kind, OpKind::ReadState | OpKind::WriteState) {
             continue;
         }
         let fault = |what: &str| invalid!("{}: {what}", function.describe(op));
@@ -59,18 +59,18 @@ fn follow(
             .arg("input")
             .and_then(|state| contents.get_mut(&state))
             .ok_or_else(|| fault("`input` must be a state"))?;
-        if op.kind == "write_state" {
+        if op.kind == OpKind::WriteState {
             ensure!(may_write, "{}", fault("a state cannot be written in a branch or a loop"));
             *content = op.arg("data").ok_or_else(|| fault("the argument `data` is missing"))?;
         } else {
             *op = Op::new(
-                "identity",
+                OpKind::Identity,
                 vec![("x".into(), vec![*content])],
                 op.results.clone(),
                 op.origin.clone(),
             );
         }
     }
-    block.ops.retain(|op| op.kind != "write_state");
+    block.ops.retain(|op| op.kind != OpKind::WriteState);
     Ok(())
 }

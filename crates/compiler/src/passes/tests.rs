@@ -2,7 +2,7 @@
 
 use anekit_mil::reference::{States, evaluate};
 use anekit_mil::text::{parse, print};
-use anekit_mil::{Builder, Program, Tensor, args, verify};
+use anekit_mil::{Builder, OpKind, Program, Tensor, args, verify};
 use rand::{Rng, SeedableRng};
 
 use super::*;
@@ -13,7 +13,7 @@ fn random(shape: &[usize], seed: u64) -> Tensor {
 }
 
 fn kinds(function: &Function) -> String {
-    function.computations().map(|op| op.kind.as_str()).collect::<Vec<_>>().join(" ")
+    function.computations().map(|op| op.kind.name()).collect::<Vec<_>>().join(" ")
 }
 
 fn assert_simplifies(function: &Function, arguments: &[Tensor], expected: &str) {
@@ -45,23 +45,24 @@ fn formula(words: &str) -> Result<Function> {
             "matrix" => builder.tensor(random(&[6, 6], seed)),
             "again" => *stack.last().unwrap(),
             "add" | "sub" | "mul" | "real_div" | "pow" | "matmul" => {
-                builder.op(word, args![y = pop(), x = pop()])?
+                builder.op(OpKind::from_name(word), args![y = pop(), x = pop()])?
             }
             "reduce_mean" | "reduce_sum" => {
-                builder.op(word, args![x = pop(), axes = [3], keep_dims = true])?
+                builder.op(OpKind::from_name(word), args![x = pop(), axes = [3], keep_dims = true])?
             }
-            "conv" | "conv_transpose" => {
-                builder.op(word, args![x = pop(), weight = random(&[4, 2, 1, 1], seed), groups = 2])?
-            }
+            "conv" | "conv_transpose" => builder.op(
+                OpKind::from_name(word),
+                args![x = pop(), weight = random(&[4, 2, 1, 1], seed), groups = 2],
+            )?,
             "batch_norm" => builder.op(
-                word,
+                OpKind::from_name(word),
                 args![x = pop(), mean = random(&[4], 1), variance = random(&[4], 2), gamma = random(&[4], 3)],
             )?,
-            "transpose" => builder.op(word, args![x = pop(), perm = [1, 2, 0, 3]])?,
-            "fp16" | "fp32" | "fp64" => builder.op("cast", args![x = pop(), dtype = word])?,
+            "transpose" => builder.op(OpKind::from_name(word), args![x = pop(), perm = [1, 2, 0, 3]])?,
+            "fp16" | "fp32" | "fp64" => builder.op(OpKind::Cast, args![x = pop(), dtype = word])?,
             _ => match word.parse::<f32>() {
                 Ok(number) => builder.tensor(Tensor::scalar(number)),
-                Err(_) => builder.op(word, args![x = pop()])?,
+                Err(_) => builder.op(OpKind::from_name(word), args![x = pop()])?,
             },
         };
         stack.push(value);

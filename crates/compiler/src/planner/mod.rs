@@ -4,7 +4,6 @@ mod partition;
 mod placement;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::Source;
@@ -13,65 +12,27 @@ use anekit_mil::{Context, DType, Function, Op, Program, Result, ValueId, ensure,
 
 use self::partition::Part;
 use self::placement::Placement;
-use crate::calibration::Calibration;
-use crate::lower::{self, Knowledge, Refusal};
-use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, Served, Step, Trace, View};
-use crate::{Chip, passes, rules};
-
-/// Says why an op must stay on the host although it can be lowered, if it must.
-pub type Veto = Arc<dyn Fn(&Function, &Op) -> Option<String> + Send + Sync>;
-
-#[derive(Clone)]
-pub struct PlanOptions {
-    pub chip: Chip,
-    /// By default, as few as keep a model's layers within five programs, and at least three.
-    pub layers_per_program: Option<usize>,
-    /// The most portable ops in one program.
-    pub ops_per_program: Option<usize>,
-    /// Use the engine even for work too small to repay a dispatch.
-    pub force_engine: bool,
-    /// The outputs only feed a softmax, so each row may be shifted to where fp16 is most exact.
-    pub outputs_are_logits: bool,
-    /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
-    pub training: bool,
-    pub vetoes: Vec<Veto>,
-    /// What sample data showed, for fixed scales in place of those taken at run time.
-    pub calibration: Option<Arc<Calibration>>,
-}
-
-impl PlanOptions {
-    pub fn new(chip: Chip) -> Self {
-        let (force_engine, outputs_are_logits, training, vetoes, calibration) = Default::default();
-        Self {
-            chip,
-            layers_per_program: None,
-            ops_per_program: None,
-            force_engine,
-            outputs_are_logits,
-            training,
-            vetoes,
-            calibration,
-        }
-    }
-}
+use crate::lower::{self, Analysis, Refusal};
+use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, SourceOp, Step, Trace, View};
+use crate::{Chip, PlanOptions, passes, rules};
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).
 pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
     let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
     for function in functions {
-        let mut knowledge = Knowledge::new(function, options);
-        let mut placement = Placement::new(function, &mut knowledge, options)?;
+        let mut analysis = Analysis::new(function, options);
+        let mut placement = Placement::new(function, &mut analysis, options)?;
         let mut cuts = HashSet::new();
         // An op can fail beside others though it passed alone, for its weights or the layout that it is given.
         // Each round moves at least one op to the host or halves a program, so the rounds end.
         loop {
             if !options.force_engine {
-                placement.drop_islands(&knowledge);
+                placement.drop_islands(&analysis);
             }
-            knowledge.restart();
+            analysis.restart();
             let mut attempt = plan.clone();
-            let parts = partition::partition(&placement, &knowledge, &cuts);
-            let refused = attempt.add_entry(function, &mut knowledge, parts);
+            let parts = partition::partition(&placement, &analysis, &cuts);
+            let refused = attempt.add_entry(function, &mut analysis, parts);
             if refused.is_empty() {
                 plan = attempt;
                 break;
@@ -104,7 +65,7 @@ pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) ->
     let used: HashSet<_> = ops.iter().flat_map(|op| op.operands()).collect();
     let outputs: Vec<_> =
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
-    let lowered = lower::lower(&mut Knowledge::new(function, options), &ops, &outputs)
+    let lowered = lower::lower(&mut Analysis::new(function, options), &ops, &outputs)
         .map_err(|refusals| invalid!("{}", refusals[0].reason))?;
     Ok(written(Program::new(vec![lowered.function])))
 }
@@ -153,8 +114,10 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
             .collect()
     };
     let mut entry = Entry { engine_macs: macs(function, function.computations()), ..entry(fixed) };
-    let trace =
-        Trace { ops: function.computations().map(|op| Served::of(function, op)).collect(), taps: Vec::new() };
+    let trace = Trace {
+        ops: function.computations().map(|op| SourceOp::of(function, op)).collect(),
+        taps: Vec::new(),
+    };
     entry.steps.push(Step::Engine {
         program,
         inputs: bind(&entry.inputs),
@@ -186,7 +149,7 @@ impl Plan {
     fn add_entry<'a>(
         &mut self,
         function: &'a Function,
-        knowledge: &mut Knowledge<'a>,
+        analysis: &mut Analysis<'a>,
         parts: Vec<Part<'a>>,
     ) -> Vec<(Vec<&'a Op>, Vec<Refusal>)> {
         let (mut entry, mut refused) = (entry(function), Vec::new());
@@ -201,10 +164,10 @@ impl Plan {
             let macs = macs(function, ops.iter().copied());
             if let Some(reasons) = host_reasons {
                 entry.host_macs += macs;
-                entry.steps.push(self.add_host_step(function, knowledge, &ops, &outputs, reasons));
+                entry.steps.push(self.add_host_step(function, analysis, &ops, &outputs, reasons));
                 continue;
             }
-            match lower::lower(knowledge, &ops, &outputs) {
+            match lower::lower(analysis, &ops, &outputs) {
                 Ok(lower::Lowered { function, inputs, outputs, trace, repairs }) => {
                     let program = self.add_program(Program::new(vec![function]));
                     self.sources.resize(self.programs.len(), Vec::new());
@@ -222,7 +185,7 @@ impl Plan {
     fn add_host_step(
         &mut self,
         function: &Function,
-        knowledge: &Knowledge,
+        analysis: &Analysis,
         ops: &[&Op],
         outputs: &[ValueId],
         reasons: Vec<String>,
@@ -232,9 +195,9 @@ impl Plan {
         let baked = ops
             .iter()
             .flat_map(|op| op.operands())
-            .filter(|&value| knowledge.is_baked(value) && seen.insert(value));
+            .filter(|&value| analysis.is_baked(value) && seen.insert(value));
         let with_weights: Vec<_> =
-            baked.filter_map(|value| knowledge.maker(value)).chain(ops.iter().copied()).collect();
+            baked.filter_map(|value| analysis.producer(value)).chain(ops.iter().copied()).collect();
         self.host_functions.push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
         let describe = |(op, reason): (&&Op, String)| {
             let name = op.origin.scope.as_deref().unwrap_or(&function[op.results[0]].name).to_string();

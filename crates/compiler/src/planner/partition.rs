@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anekit_mil::{Function, Op, ValueId};
 
 use super::placement::Placement;
-use crate::lower::Knowledge;
+use crate::lower::Analysis;
 use crate::rules::MAX_PROGRAM_BYTES;
 
 /// With the output head, five programs of layers make six dispatches a token.
@@ -30,14 +30,14 @@ pub struct Part<'a> {
 /// A program also starts at each op whose first result is in `cuts`.
 pub fn partition<'a>(
     placement: &Placement<'a>,
-    knowledge: &Knowledge,
+    analysis: &Analysis,
     cuts: &HashSet<ValueId>,
 ) -> Vec<Part<'a>> {
     let Placement { function, options, ops, reasons } = placement;
     let layers = ops.iter().filter_map(|op| op.origin.layer).collect::<HashSet<_>>().len();
     // Layers whose weights are all inputs have the same text, so one program can serve them all.
     let has_baked_weights =
-        ops.iter().any(|op| op.arg("weight").is_some_and(|weight| knowledge.is_baked(weight)));
+        ops.iter().any(|op| op.arg("weight").is_some_and(|weight| analysis.is_baked(weight)));
     let usual = if has_baked_weights { layers.div_ceil(LAYER_PROGRAMS).max(FEWEST_LAYERS) } else { 1 };
     let layers_per_program = options.layers_per_program.unwrap_or(usual).min(MOST_LAYERS);
     let most_ops = options.ops_per_program.unwrap_or(MOST_OPS).max(1);
@@ -49,7 +49,7 @@ pub fn partition<'a>(
             parts.push(Part { ops: members, outputs: Vec::new(), host_reasons });
             continue;
         }
-        for program in programs(knowledge, &members, layers_per_program, options.training) {
+        for program in programs(analysis, &members, layers_per_program, options.training) {
             let pieces = program
                 .chunks(most_ops)
                 .flat_map(|ops| ops.chunk_by(|_, next| !cuts.contains(&next.results[0])));
@@ -67,7 +67,7 @@ pub fn partition<'a>(
 /// Cuts an engine stage between layers. What follows the last layer gets a program of its own, which
 /// prefill and decode can share and which a prompt's early chunks can skip.
 fn programs<'a>(
-    knowledge: &Knowledge,
+    analysis: &Analysis,
     ops: &[&'a Op],
     layers_per_program: usize,
     is_training: bool,
@@ -78,7 +78,7 @@ fn programs<'a>(
         let is_layer = group[0].origin.layer.is_some();
         let add = |baked: &mut HashSet<_>| -> usize {
             let new = group.iter().flat_map(|op| op.operands()).filter(|&operand| baked.insert(operand));
-            new.map(|operand| knowledge.baked_bytes(operand)).sum()
+            new.map(|operand| analysis.baked_bytes(operand)).sum()
         };
         let training_ops = group.len() * usize::from(is_training);
         let is_full = match is_layer {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Function, Op, Result, ValueId, bail};
+use anekit_mil::{Function, Op, OpKind, Result, ValueId, bail};
 
 use super::PlanOptions;
 use crate::estimate;
-use crate::lower::{self, Knowledge};
+use crate::lower::{self, Analysis};
 
 pub struct Placement<'a> {
     pub function: &'a Function,
@@ -21,17 +21,17 @@ pub struct Placement<'a> {
 impl<'a> Placement<'a> {
     pub fn new(
         function: &'a Function,
-        knowledge: &mut Knowledge<'a>,
+        analysis: &mut Analysis<'a>,
         options: &'a PlanOptions,
     ) -> Result<Self> {
-        let is_weight = |op: &Op| op.results.first().is_some_and(|&result| knowledge.is_baked(result));
+        let is_weight = |op: &Op| op.results.first().is_some_and(|&result| analysis.is_baked(result));
         let ops: Vec<_> = function.computations().filter(|op| !is_weight(op)).collect();
         let mut placement = Self { function, options, reasons: vec![None; ops.len()], ops };
         let mut counts = HashSet::new();
         for (index, op) in placement.ops.clone().into_iter().enumerate() {
             let vetoed = options.vetoes.iter().find_map(|veto| veto(function, op));
-            let mut reason = vetoed.or_else(|| lower::obstacle(knowledge, op));
-            if !options.force_engine && is_on_counts(&Call::new(function, op), knowledge, &counts) {
+            let mut reason = vetoed.or_else(|| lower::obstacle(analysis, op));
+            if !options.force_engine && is_on_counts(&Call::new(function, op), analysis, &counts) {
                 counts.extend(&op.results);
                 reason.get_or_insert_with(|| {
                     "it works on integers, which fp16 holds exactly only up to 2048".into()
@@ -87,7 +87,7 @@ impl<'a> Placement<'a> {
 
     /// Moves to the host each stage of the engine's that costs more to dispatch than it saves. A model's main work
     /// stays however small it is, unless the host has work on both sides of it.
-    pub fn drop_islands(&mut self, knowledge: &Knowledge) {
+    pub fn drop_islands(&mut self, analysis: &Analysis) {
         let (stages, function) = (self.stages(), self.function);
         let all_macs = super::macs(function, self.ops.iter().copied());
         let mut last_readers: HashMap<_, _> = HashMap::new();
@@ -109,7 +109,7 @@ impl<'a> Placement<'a> {
             let read = ops
                 .iter()
                 .flat_map(|op| op.operands())
-                .filter(|value| !made.contains(value) && !knowledge.is_baked(*value));
+                .filter(|value| !made.contains(value) && !analysis.is_baked(*value));
             let returned = made
                 .iter()
                 .copied()
@@ -130,17 +130,17 @@ impl<'a> Placement<'a> {
 }
 
 /// Whether an op makes floats from integers, or does light work on nothing but such floats: positions, lengths, masks.
-fn is_on_counts(call: &Call, knowledge: &Knowledge, counts: &HashSet<ValueId>) -> bool {
+fn is_on_counts(call: &Call, analysis: &Analysis, counts: &HashSet<ValueId>) -> bool {
     let is_wide_integer = |value| {
         call.function[value].ty.tensor().is_some_and(|ty| ty.dtype.is_integer() && ty.dtype.bits() > 8)
     };
     let mut varying =
         call.op.operands().filter(|&operand| call.function[operand].constant.is_none()).peekable();
-    match call.op.kind.as_str() {
-        "cast" => varying.all(|value| is_wide_integer(value) || counts.contains(&value)),
+    match call.op.kind {
+        OpKind::Cast => varying.all(|value| is_wide_integer(value) || counts.contains(&value)),
         _ => {
             varying.peek().is_some()
-                && varying.all(|value| counts.contains(&value) || knowledge.is_baked(value))
+                && varying.all(|value| counts.contains(&value) || analysis.is_baked(value))
                 && call
                     .op
                     .results

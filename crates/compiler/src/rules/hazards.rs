@@ -1,7 +1,7 @@
 //! Forms that compile, and then give wrong numbers without a word.
 
-use anekit_mil::ops::layout;
-use anekit_mil::{DType, f16};
+use anekit_mil::ops::{Class, layout};
+use anekit_mil::{DType, OpKind, f16};
 
 use super::site::Site;
 use super::{Rule, Test};
@@ -9,8 +9,9 @@ use super::{Rule, Test};
 /// A conv or matmul sum that reaches this becomes infinite.
 pub const SUM_CEILING: f64 = 32768.0;
 /// The ops that have such sums.
-pub const PRODUCTS: &[&str] = &["conv", "conv_transpose", "linear", "matmul", "einsum"];
-const ATTENTION: &[&str] = &["scaled_dot_product_attention"];
+pub const PRODUCTS: &[OpKind] =
+    &[OpKind::Conv, OpKind::ConvTranspose, OpKind::Linear, OpKind::Matmul, OpKind::Einsum];
+const ATTENTION: &[OpKind] = &[OpKind::ScaledDotProductAttention];
 const SPELL_OUT: &str = "write matmul, add the mask, softmax, matmul";
 
 /// Lowering steers round this rule, and the simulator reproduces it.
@@ -33,7 +34,7 @@ pub const SLICE_CONCAT: Rule = Rule::new(
         "ANEForge on M1 and M2; assumed for M3",
     ],
     Test::Op(|site| {
-        let parts = site.of(&["concat"])?.op.operands().filter_map(|part| site.graph.maker(part));
+        let parts = site.of(&[OpKind::Concat])?.op.operands().filter_map(|part| site.graph.producer(part));
         Some(parts.filter(|part| slices_width(site.graph.site(part))).count() > 1)
     }),
 )
@@ -92,13 +93,13 @@ pub const RULES: &[Rule] = &[
             "concat a constant instead",
             "AppleNeuralEngine.jl",
         ],
-        Test::Op(|site| Some(site.of(&["pad"])?.text("mode").is_none_or(|mode| mode == "constant"))),
+        Test::Op(|site| Some(site.of(&[OpKind::Pad])?.text("mode").is_none_or(|mode| mode == "constant"))),
     ),
 ];
 
 fn slices_width(site: Site) -> bool {
     let start = || Some(layout::spans(&site.call()?).ok()?.last()?.start);
-    layout::is_slice(&site.op.kind) && start() > Some(0)
+    site.op.kind.is(Class::Slice) && start() > Some(0)
 }
 
 fn is_int8_weight(site: Site) -> bool {
@@ -110,21 +111,34 @@ fn is_int8_weight(site: Site) -> bool {
 fn largest_sum(site: Site) -> Option<f64> {
     let weight = site.graph.function.constant(site.op.arg("weight").or(site.op.arg("y"))?)?;
     let is_transposed = site.number("transpose_y") == Some(1.0);
-    let rows = match (site.op.kind.as_str(), weight.ty().rank()) {
-        ("conv" | "linear", 2..) => weight.reshape([weight.shape()[0], weight.shape()[1..].iter().product()]),
-        ("matmul", 2..) if is_transposed => weight.clone(),
-        ("matmul", 2..) => weight.transpose(),
+    let rows = match (site.op.kind, weight.ty().rank()) {
+        (OpKind::Conv | OpKind::Linear, 2..) => {
+            weight.reshape([weight.shape()[0], weight.shape()[1..].iter().product()])
+        }
+        (OpKind::Matmul, 2..) if is_transposed => weight.clone(),
+        (OpKind::Matmul, 2..) => weight.transpose(),
         _ => return None,
     };
     let depth = rows.ty().width();
     // One product is no sum.
-    if depth == 1 && site.is(&["conv"]) {
+    if depth == 1 && site.is(&[OpKind::Conv]) {
         return Some(0.0);
     }
     let input = match site.source("x") {
-        Some(source) if source.is(&["sigmoid", "sigmoid_hard", "tanh", "softmax", "softsign", "erf"]) => 1.0,
-        Some(source) if source.is(&["relu6"]) => 6.0,
-        Some(source) if source.is(&["clip"]) => {
+        Some(source)
+            if source.is(&[
+                OpKind::Sigmoid,
+                OpKind::SigmoidHard,
+                OpKind::Tanh,
+                OpKind::Softmax,
+                OpKind::Softsign,
+                OpKind::Erf,
+            ]) =>
+        {
+            1.0
+        }
+        Some(source) if source.is(&[OpKind::Relu6]) => 6.0,
+        Some(source) if source.is(&[OpKind::Clip]) => {
             source.number("alpha")?.abs().max(source.number("beta")?.abs())
         }
         _ => f16::MAX.into(),

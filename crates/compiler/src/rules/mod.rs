@@ -205,7 +205,7 @@ fn findings(function: &Function, chip: Chip, rules: impl Iterator<Item = &'stati
                 subject,
             });
         };
-        let mut report_value = |&value: &ValueId| report(Some(value), graph.maker(value));
+        let mut report_value = |&value: &ValueId| report(Some(value), graph.producer(value));
         match rule.test {
             Test::Tensor(breaks) => {
                 let computed =

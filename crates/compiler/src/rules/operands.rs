@@ -1,11 +1,12 @@
 //! Operands and readers that an op does not take, although it takes others.
 
-use anekit_mil::ops::layout;
+use anekit_mil::OpKind;
+use anekit_mil::ops::{Class, layout};
 
 use super::site::Site;
 use super::{ALL, Rule, Test};
 
-pub const ROUNDINGS: &[&str] = &["floor", "ceil", "round"];
+pub const ROUNDINGS: &[OpKind] = &[OpKind::Floor, OpKind::Ceil, OpKind::Round];
 
 pub const RULES: &[Rule] = &[
     Rule::new(
@@ -15,7 +16,7 @@ pub const RULES: &[Rule] = &[
             "multiply by its reciprocal",
             "mil-hwx-compiler on M1 to M5, with a weight file that may be at fault",
         ],
-        Test::Op(|site| has_constant_tensor(site.of(&["real_div"])?)),
+        Test::Op(|site| has_constant_tensor(site.of(&[OpKind::RealDiv])?)),
     )
     .error_on(ALL),
     Rule::new(
@@ -25,7 +26,7 @@ pub const RULES: &[Rule] = &[
             "use a scalar, or an exponent that is computed",
             "qwen-ane on M5 Max",
         ],
-        Test::Op(|site| has_constant_tensor(site.of(&["pow"])?)),
+        Test::Op(|site| has_constant_tensor(site.of(&[OpKind::Pow])?)),
     )
     .error_on(&[5]),
     Rule::new(
@@ -40,7 +41,7 @@ pub const RULES: &[Rule] = &[
                 let is_number = site.is_baked(factor) && site.ty(factor).is_some_and(|ty| ty.count() == 1);
                 is_number && site.source(rounded).is_some_and(|source| source.is(ROUNDINGS))
             };
-            Some(site.is(&["mul"]) && [["x", "y"], ["y", "x"]].into_iter().any(scales_rounding))
+            Some(site.is(&[OpKind::Mul]) && [["x", "y"], ["y", "x"]].into_iter().any(scales_rounding))
         }),
     )
     .error_on(&[5]),
@@ -53,7 +54,7 @@ pub const RULES: &[Rule] = &[
     Rule::new(
         "R-MATMUL-SAME",
         ["a matmul of a tensor with itself may not compile", "multiply one side by 1", "qwen-ane on M5 Max"],
-        Test::Op(|site| Some(site.of(&["matmul"])?.op.arg("x") == site.op.arg("y"))),
+        Test::Op(|site| Some(site.of(&[OpKind::Matmul])?.op.arg("x") == site.op.arg("y"))),
     ),
     Rule::new(
         "R-CONCAT-CONST",
@@ -63,7 +64,7 @@ pub const RULES: &[Rule] = &[
             "ANEForge, once a second axis is padded so",
         ],
         Test::Op(|site| {
-            let parts = site.of(&["concat"])?.op.list("values");
+            let parts = site.of(&[OpKind::Concat])?.op.list("values");
             Some(parts.iter().filter(|&&part| site.graph.is_baked(part)).count() > 1)
         }),
     ),
@@ -76,15 +77,15 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| {
             let start = |&part| {
-                let slice = site.graph.site(site.graph.maker(part)?);
-                if !layout::is_slice(&slice.op.kind) {
+                let slice = site.graph.site(site.graph.producer(part)?);
+                if !slice.op.kind.is(Class::Slice) {
                     return None;
                 }
                 let spans = layout::spans(&slice.call()?).ok()?;
                 Some((slice.op.arg("x")?, spans.iter().map(|span| span.start).collect::<Vec<_>>()))
             };
             let mut starts: Vec<_> =
-                site.of(&["concat"])?.op.list("values").iter().filter_map(start).collect();
+                site.of(&[OpKind::Concat])?.op.list("values").iter().filter_map(start).collect();
             starts.sort();
             Some(starts.windows(2).any(|pair| pair[0] == pair[1]))
         }),
@@ -96,7 +97,7 @@ pub const RULES: &[Rule] = &[
             "return it through identity",
             "qwen-ane on M5 Max; Espresso runs such programs on M3 Max",
         ],
-        Test::Port(|graph, port| graph.maker(port).is_some() && !graph.readers(port).is_empty()),
+        Test::Port(|graph, port| graph.producer(port).is_some() && !graph.readers(port).is_empty()),
     )
     .warning_on(&[5]),
 ];

@@ -1,37 +1,38 @@
 //! Forms of ops, and combinations of them, that fail to compile or compile slowly.
 
-use anekit_mil::DType;
+use anekit_mil::ops::Class;
+use anekit_mil::{DType, OpKind};
 
 use super::site::Site;
 use super::{ALL, Rule, Test};
 
-const NONLINEAR: &[&str] = &[
-    "relu",
-    "relu6",
-    "leaky_relu",
-    "prelu",
-    "clamped_relu",
-    "thresholded_relu",
-    "elu",
-    "sigmoid",
-    "sigmoid_hard",
-    "tanh",
-    "scaled_tanh",
-    "gelu",
-    "silu",
-    "erf",
-    "softplus",
-    "softplus_parametric",
-    "softsign",
-    "exp",
-    "exp2",
-    "log",
-    "sqrt",
-    "rsqrt",
-    "inverse",
-    "sin",
-    "cos",
-    "atan",
+const NONLINEAR: &[OpKind] = &[
+    OpKind::Relu,
+    OpKind::Relu6,
+    OpKind::LeakyRelu,
+    OpKind::Prelu,
+    OpKind::ClampedRelu,
+    OpKind::ThresholdedRelu,
+    OpKind::Elu,
+    OpKind::Sigmoid,
+    OpKind::SigmoidHard,
+    OpKind::Tanh,
+    OpKind::ScaledTanh,
+    OpKind::Gelu,
+    OpKind::Silu,
+    OpKind::Erf,
+    OpKind::Softplus,
+    OpKind::SoftplusParametric,
+    OpKind::Softsign,
+    OpKind::Exp,
+    OpKind::Exp2,
+    OpKind::Log,
+    OpKind::Sqrt,
+    OpKind::Rsqrt,
+    OpKind::Inverse,
+    OpKind::Sin,
+    OpKind::Cos,
+    OpKind::Atan,
 ];
 
 pub const SQUARE: Rule = Rule::new(
@@ -43,7 +44,7 @@ pub const SQUARE: Rule = Rule::new(
     ],
     Test::Op(|site| {
         Some(
-            site.of(&["square"])?.result()?.width() % 128 > 64
+            site.of(&[OpKind::Square])?.result()?.width() % 128 > 64
                 && site.readers().any(|next| next.is(NONLINEAR)),
         )
     }),
@@ -58,8 +59,8 @@ pub const SLICE_INPUT: Rule = Rule::new(
         "Espresso on M3 Max with macOS 15; three other projects run the op on other chips",
     ],
     Test::Op(|site| {
-        let x = site.of(&["slice_by_index"])?.op.arg("x")?;
-        Some(site.graph.has_conv && site.graph.maker(x).is_none() && !site.graph.is_baked(x))
+        let x = site.of(&[OpKind::SliceByIndex])?.op.arg("x")?;
+        Some(site.graph.has_conv && site.graph.producer(x).is_none() && !site.graph.is_baked(x))
     }),
 )
 .warning_on(&[3]);
@@ -72,19 +73,19 @@ pub const RULES: &[Rule] = &[
             "give one; fp16(0) will do",
             "mil-hwx-compiler for log, on M1 to M5; AppleNeuralEngine.jl for rsqrt, on M1, M2 and M4",
         ],
-        Test::Op(|site| Some(!site.of(&["log", "rsqrt"])?.has("epsilon"))),
+        Test::Op(|site| Some(!site.of(&[OpKind::Log, OpKind::Rsqrt])?.has("epsilon"))),
     )
     .error_on(ALL),
     Rule::new(
         "R-EPSILON",
         ["inverse may need an `epsilon`", "give one", "inferred from log and rsqrt"],
-        Test::Op(|site| Some(!site.of(&["inverse"])?.has("epsilon"))),
+        Test::Op(|site| Some(!site.of(&[OpKind::Inverse])?.has("epsilon"))),
     ),
     Rule::new(
         "R-PAD-VALUE",
         ["constant padding needs a `constant_val`", "give one", "mil-hwx-compiler on M1"],
         Test::Op(|site| {
-            let is_constant = site.of(&["pad"])?.text("mode").is_none_or(|mode| mode == "constant");
+            let is_constant = site.of(&[OpKind::Pad])?.text("mode").is_none_or(|mode| mode == "constant");
             Some(is_constant && !site.has("constant_val"))
         }),
     )
@@ -109,7 +110,7 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| {
             let is_zero = |name| site.numbers(name).is_some_and(|numbers| numbers.iter().all(|&x| x == 0.0));
-            Some(site.of(&["mul"])?.sources().any(is_reduction) && (is_zero("x") || is_zero("y")))
+            Some(site.of(&[OpKind::Mul])?.sources().any(is_reduction) && (is_zero("x") || is_zero("y")))
         }),
     )
     .error_on(&[5]),
@@ -123,7 +124,7 @@ pub const RULES: &[Rule] = &[
         Test::Op(|site| {
             let is_named =
                 |name| site.op.arg(name).is_some_and(|value| !site.graph.function[value].name.is_empty());
-            Some(site.is(&["concat"]) && !(is_named("axis") && is_named("interleave")))
+            Some(site.is(&[OpKind::Concat]) && !(is_named("axis") && is_named("interleave")))
         }),
     ),
     Rule::new(
@@ -133,7 +134,7 @@ pub const RULES: &[Rule] = &[
             "give one",
             "Orion on M4 Max; three other projects compile it with one, for M1 to M5",
         ],
-        Test::Op(|site| Some(!site.of(&["gelu"])?.has("mode"))),
+        Test::Op(|site| Some(!site.of(&[OpKind::Gelu])?.has("mode"))),
     ),
     Rule::new(
         "R-MEAN",
@@ -142,7 +143,7 @@ pub const RULES: &[Rule] = &[
             "write reduce_sum, then mul",
             "Espresso on M3 Max with macOS 15; four other projects run it on other chips",
         ],
-        Test::Op(|site| Some(site.is(&["reduce_mean"]))),
+        Test::Op(|site| Some(site.is(&[OpKind::ReduceMean]))),
     )
     .warning_on(&[3]),
     SLICE_INPUT,
@@ -150,7 +151,7 @@ pub const RULES: &[Rule] = &[
         "R-QUANT",
         ["a cast of uint8 may be rejected", "use dequantize", "Espresso on M3 Max with macOS 15"],
         Test::Op(|site| {
-            Some([site.of(&["cast"])?.ty("x")?.dtype, site.result()?.dtype].contains(&DType::UInt8))
+            Some([site.of(&[OpKind::Cast])?.ty("x")?.dtype, site.result()?.dtype].contains(&DType::UInt8))
         }),
     ),
     Rule::new(
@@ -160,7 +161,7 @@ pub const RULES: &[Rule] = &[
             "concat copies instead",
             "qwen-ane on M5 Max and skyfallsin on M3 Max; AppleNeuralEngine.jl runs it on M1, M2 and M4",
         ],
-        Test::Op(|site| Some(site.is(&["tile"]))),
+        Test::Op(|site| Some(site.is(&[OpKind::Tile]))),
     )
     .warning_on(&[3, 5]),
     Rule::new(
@@ -187,10 +188,10 @@ pub const RULES: &[Rule] = &[
 ];
 
 fn runtime_conv_batch(site: &Site) -> Option<usize> {
-    let weight = site.of(&["conv"])?.op.arg("weight")?;
+    let weight = site.of(&[OpKind::Conv])?.op.arg("weight")?;
     site.shape("x")?.first().copied().filter(|_| !site.graph.is_baked(weight))
 }
 
 fn is_reduction(site: Site) -> bool {
-    site.op.kind.starts_with("reduce_")
+    site.op.kind.is(Class::Reduction)
 }

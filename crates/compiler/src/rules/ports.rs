@@ -1,7 +1,7 @@
 //! Rules on a program's ports, its text and its weight files.
 
 use anekit_mil::device::Layout;
-use anekit_mil::{DType, Function, TensorType, Type, ValueId};
+use anekit_mil::{DType, Function, OpKind, TensorType, Type, ValueId};
 
 use super::site::Graph;
 use super::support::RANKINGS;
@@ -201,13 +201,14 @@ fn has_wrong_type(graph: &Graph, port: ValueId) -> bool {
     let ty = &graph.function[port].ty;
     match ty.dims() {
         Some((DType::Fp16 | DType::Fp32, _)) => false,
-        Some((DType::Bool, _)) => graph.maker(port).is_some(),
-        Some((DType::UInt16, _)) => match graph.maker(port) {
-            Some(maker) => !graph.site(maker).is(RANKINGS),
-            None => graph.readers(port).iter().any(|op| op.kind != "gather"),
+        Some((DType::Bool, _)) => graph.producer(port).is_some(),
+        Some((DType::UInt16, _)) => match graph.producer(port) {
+            Some(producer) => !graph.site(producer).is(RANKINGS),
+            None => graph.readers(port).iter().any(|op| op.kind != OpKind::Gather),
         },
         Some((DType::UInt8, _)) => {
-            graph.maker(port).is_some() || graph.readers(port).iter().any(|op| op.kind != "dequantize")
+            graph.producer(port).is_some()
+                || graph.readers(port).iter().any(|op| op.kind != OpKind::Dequantize)
         }
         // A state has a rule of its own.
         _ => !ty.is_state(),

@@ -2,10 +2,11 @@
 
 use super::site::Site;
 use super::{ALL, MAX_CHANNELS, MAX_DEPTH, MAX_EXTENT, MAX_POOL_WIDTH, Rule, Test};
+use anekit_mil::OpKind;
 
 const TILE: &str = "split the tensor into tiles";
 const TURN: &str = "put the long side on the height";
-const CONVS: &[&str] = &["conv", "conv_transpose"];
+const CONVS: &[OpKind] = &[OpKind::Conv, OpKind::ConvTranspose];
 const SPLIT_SUM: &str = "split the summed axis, and add the parts";
 
 pub const SOFTMAX_LENGTH: Rule = Rule::new(
@@ -15,7 +16,7 @@ pub const SOFTMAX_LENGTH: Rule = Rule::new(
         "pad the axis, and mask the padding",
         "Espresso on M3 Max with macOS 15; maderix/ANE and ANEForge run other lengths on other chips",
     ],
-    Test::Op(|site| Some(!axis_length(site.of(&["softmax"])?)?.is_power_of_two())),
+    Test::Op(|site| Some(!axis_length(site.of(&[OpKind::Softmax])?)?.is_power_of_two())),
 )
 .warning_on(&[3]);
 
@@ -33,7 +34,7 @@ pub const RULES: &[Rule] = &[
             "reshape the operands",
             "ane-guide and ANEForge on M1 and M5",
         ],
-        Test::Op(|site| Some(site.of(&["matmul", "linear"])?.result()?.rank() > 4)),
+        Test::Op(|site| Some(site.of(&[OpKind::Matmul, OpKind::Linear])?.result()?.rank() > 4)),
     )
     .error_on(ALL),
     Rule::new(
@@ -80,7 +81,7 @@ pub const RULES: &[Rule] = &[
             "ane-guide on M1",
         ],
         Test::Op(|site| {
-            let input = if site.is(&["conv"]) { *site.shape("x")?.get(2)? } else { usize::MAX };
+            let input = if site.is(&[OpKind::Conv]) { *site.shape("x")?.get(2)? } else { usize::MAX };
             let is_planar = site.shape("x")?.len() == 4;
             Some(is_planar && kernel(site)?[0] > input.min(29))
         }),
@@ -107,7 +108,7 @@ pub const RULES: &[Rule] = &[
             "inferred from matmul; the M6 study runs deeper ones in int8 alone",
         ],
         Test::Op(|site| {
-            let weight = site.of(&["conv", "linear"])?.shape("weight")?;
+            let weight = site.of(&[OpKind::Conv, OpKind::Linear])?.shape("weight")?;
             Some(weight.iter().skip(1).product::<usize>() > MAX_DEPTH)
         }),
     ),
@@ -152,7 +153,7 @@ pub const RULES: &[Rule] = &[
             "the M6 study on M4 and M6; ane-guide reports wider ones on M1",
         ],
         Test::Op(|site| {
-            let width = *site.of(&["max_pool"])?.numbers("kernel_sizes")?.last()? as usize;
+            let width = *site.of(&[OpKind::MaxPool])?.numbers("kernel_sizes")?.last()? as usize;
             Some(width > MAX_POOL_WIDTH && width != site.ty("x")?.width())
         }),
     )
@@ -165,7 +166,8 @@ pub const RULES: &[Rule] = &[
             "hollance/neural-engine gives 13, and the M6 study compiles 14; ane-guide gives both 29 and 128 for M1",
         ],
         Test::Op(|site| {
-            let sizes = site.of(&["avg_pool", "max_pool", "l2_pool"])?.numbers("kernel_sizes")?;
+            let sizes =
+                site.of(&[OpKind::AvgPool, OpKind::MaxPool, OpKind::L2Pool])?.numbers("kernel_sizes")?;
             Some(sizes.iter().any(|&size| size > 14.0))
         }),
     ),
@@ -176,7 +178,9 @@ pub const RULES: &[Rule] = &[
             "concat a constant instead",
             "ane-guide, from the M1's tables; channels pass on M4 and M5",
         ],
-        Test::Op(|site| Some(site.of(&["pad"])?.numbers("pad")?.iter().rev().skip(4).any(|&pad| pad != 0.0))),
+        Test::Op(|site| {
+            Some(site.of(&[OpKind::Pad])?.numbers("pad")?.iter().rev().skip(4).any(|&pad| pad != 0.0))
+        }),
     )
     .error_on(&[1])
     .warning_on(&[2, 3]),
@@ -187,13 +191,13 @@ pub const RULES: &[Rule] = &[
             "concat slices, or pad with a constant",
             "ane-guide on M1; AppleNeuralEngine.jl runs reflection there, and did not compare its values",
         ],
-        Test::Op(|site| Some(matches!(site.of(&["pad"])?.text("mode")?, "reflect" | "symmetric"))),
+        Test::Op(|site| Some(matches!(site.of(&[OpKind::Pad])?.text("mode")?, "reflect" | "symmetric"))),
     )
     .warning_on(&[1]),
     Rule::new(
         "R-ARG",
         ["argmin and argmax reduce at most 2048 elements", "do it on the host", "ane-guide on M1"],
-        Test::Op(|site| Some(axis_length(site.of(&["reduce_argmax", "reduce_argmin"])?)? > 2048)),
+        Test::Op(|site| Some(axis_length(site.of(&[OpKind::ReduceArgmax, OpKind::ReduceArgmin])?)? > 2048)),
     )
     .error_on(&[1]),
     SOFTMAX_LENGTH,

@@ -1,12 +1,12 @@
 //! An op and its neighbours, as the rules see them. Nothing here fails on a flexible or ill-typed program.
 
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::ops::{Call, layout};
-use anekit_mil::{Function, Literal, Op, TensorType, ValueId};
+use anekit_mil::ops::{Call, Class};
+use anekit_mil::{Function, Literal, Op, OpKind, TensorType, ValueId};
 
 pub struct Graph<'a> {
     pub function: &'a Function,
-    makers: Vec<Option<&'a Op>>,
+    producers: Vec<Option<&'a Op>>,
     readers: Vec<Vec<&'a Op>>,
     pub has_conv: bool,
 }
@@ -14,16 +14,21 @@ pub struct Graph<'a> {
 impl<'a> Graph<'a> {
     pub fn new(function: &'a Function) -> Self {
         let count = function.values.len();
-        let (mut makers, mut readers) = (vec![None; count], vec![Vec::new(); count]);
+        let (mut producers, mut readers) = (vec![None; count], vec![Vec::new(); count]);
         for op in &function.body.ops {
-            op.results.iter().for_each(|result| makers[result.0] = Some(op));
+            op.results.iter().for_each(|result| producers[result.0] = Some(op));
             op.operands().for_each(|operand| readers[operand.0].push(op));
         }
-        Self { function, makers, readers, has_conv: function.computations().any(|op| op.kind == "conv") }
+        Self {
+            function,
+            producers,
+            readers,
+            has_conv: function.computations().any(|op| op.kind == OpKind::Conv),
+        }
     }
 
-    pub fn maker(&self, value: ValueId) -> Option<&'a Op> {
-        self.makers[value.0]
+    pub fn producer(&self, value: ValueId) -> Option<&'a Op> {
+        self.producers[value.0]
     }
 
     pub fn readers(&self, value: ValueId) -> &[&'a Op] {
@@ -41,7 +46,7 @@ impl<'a> Graph<'a> {
     /// Whether the value is fixed when the program is compiled.
     pub fn is_baked(&self, value: ValueId) -> bool {
         self.function[value].constant.is_some()
-            || self.maker(value).is_some_and(|op| self.site(op).is_weight())
+            || self.producer(value).is_some_and(|op| self.site(op).is_weight())
     }
 }
 
@@ -52,18 +57,18 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    pub fn is(self, kinds: &[&str]) -> bool {
-        kinds.contains(&self.op.kind.as_str())
+    pub fn is(self, kinds: &[OpKind]) -> bool {
+        kinds.contains(&self.op.kind)
     }
 
     /// This op, if it is of one of these kinds.
-    pub fn of(self, kinds: &[&str]) -> Option<Self> {
+    pub fn of(self, kinds: &[OpKind]) -> Option<Self> {
         self.is(kinds).then_some(self)
     }
 
     /// Whether the op expands a compressed weight.
     pub fn is_weight(self) -> bool {
-        self.op.kind.starts_with("constexpr_")
+        self.op.kind.is(Class::Weight)
     }
 
     /// Whether an operand is there, and is fixed when the program is compiled.
@@ -107,11 +112,11 @@ impl<'a> Site<'a> {
     pub fn behind(self, mut value: ValueId) -> Option<Self> {
         // The bound keeps a check linear in a program that is one long chain of reshapes.
         for _ in 0..8 {
-            let maker = self.graph.maker(value)?;
-            if !layout::is_reshape(&maker.kind) {
-                return Some(self.graph.site(maker));
+            let producer = self.graph.producer(value)?;
+            if !producer.kind.is(Class::Reshape) {
+                return Some(self.graph.site(producer));
             }
-            value = maker.arg("x")?;
+            value = producer.arg("x")?;
         }
         None
     }
@@ -131,7 +136,7 @@ impl<'a> Site<'a> {
 
     /// The rows, the summed terms and the columns of a matmul.
     pub fn matrices(self) -> Option<[usize; 3]> {
-        let product = Matmul::of(&self.of(&["matmul"])?.call()?).ok()?;
+        let product = Matmul::of(&self.of(&[OpKind::Matmul])?.call()?).ok()?;
         Some([product.rows, product.depth, product.columns])
     }
 

@@ -1,36 +1,38 @@
 //! Which ops and element types each chip has.
 
-use anekit_mil::DType;
+use anekit_mil::{DType, OpKind};
 
 use super::site::Site;
 use super::{ALL, Rule, Test};
 
 /// The ops that ran in ANEForge's sweep of an M5 and that ane-guide lists for every chip, with `cast` and
 /// `identity`, which others run.
-const EVERY_CHIP: &str = "\
-    conv conv_transpose linear matmul einsum scaled_dot_product_attention \
-    add sub mul real_div floor_div pow maximum minimum abs square sqrt rsqrt inverse exp exp2 log sign ceil \
-    floor round clip threshold atan \
-    relu relu6 leaky_relu prelu clamped_relu thresholded_relu elu sigmoid sigmoid_hard tanh scaled_tanh gelu \
-    silu erf softplus softplus_parametric softsign linear_activation softmax \
-    equal not_equal greater greater_equal less less_equal logical_not select \
-    reduce_sum reduce_mean reduce_max reduce_min reduce_sum_square reduce_l1_norm reduce_l2_norm \
-    reduce_log_sum reduce_log_sum_exp \
-    layer_norm instance_norm batch_norm l2_norm local_response_norm avg_pool max_pool l2_pool \
-    reshape expand_dims squeeze flatten2d transpose concat split stack pad crop slice_by_size slice_by_index \
-    reverse tile fill fill_like \
-    depth_to_space space_to_depth pixel_shuffle pixel_unshuffle space_to_batch batch_to_space \
-    quantize dequantize constexpr_affine_dequantize constexpr_lut_to_dense constexpr_sparse_to_dense \
-    constexpr_blockwise_shift_scale constexpr_lut_to_sparse constexpr_sparse_blockwise_shift_scale \
-    resize resize_bilinear resize_nearest_neighbor upsample_bilinear upsample_nearest_neighbor \
-    cast identity";
-const SAMPLING: &[&str] = &["affine", "resample"];
-const WAVES: &[&str] = &["sin", "cos"];
+#[rustfmt::skip]
+const EVERY_CHIP: &[OpKind] = {
+    use OpKind::*;
+    &[
+        Conv, ConvTranspose, Linear, Matmul, Einsum, ScaledDotProductAttention, Add, Sub, Mul, RealDiv,
+        FloorDiv, Pow, Maximum, Minimum, Abs, Square, Sqrt, Rsqrt, Inverse, Exp, Exp2, Log, Sign, Ceil,
+        Floor, Round, Clip, Threshold, Atan, Relu, Relu6, LeakyRelu, Prelu, ClampedRelu, ThresholdedRelu,
+        Elu, Sigmoid, SigmoidHard, Tanh, ScaledTanh, Gelu, Silu, Erf, Softplus, SoftplusParametric,
+        Softsign, LinearActivation, Softmax, Equal, NotEqual, Greater, GreaterEqual, Less, LessEqual,
+        LogicalNot, Select, ReduceSum, ReduceMean, ReduceMax, ReduceMin, ReduceSumSquare, ReduceL1Norm,
+        ReduceL2Norm, ReduceLogSum, ReduceLogSumExp, LayerNorm, InstanceNorm, BatchNorm, L2Norm,
+        LocalResponseNorm, AvgPool, MaxPool, L2Pool, Reshape, ExpandDims, Squeeze, Flatten2d, Transpose,
+        Concat, Split, Stack, Pad, Crop, SliceBySize, SliceByIndex, Reverse, Tile, Fill, FillLike,
+        DepthToSpace, SpaceToDepth, PixelShuffle, PixelUnshuffle, SpaceToBatch, BatchToSpace, Quantize,
+        Dequantize, ConstexprAffineDequantize, ConstexprLutToDense, ConstexprSparseToDense,
+        ConstexprBlockwiseShiftScale, ConstexprLutToSparse, ConstexprSparseBlockwiseShiftScale, Resize,
+        ResizeBilinear, ResizeNearestNeighbor, UpsampleBilinear, UpsampleNearestNeighbor, Cast, Identity,
+    ]
+};
+const SAMPLING: &[OpKind] = &[OpKind::Affine, OpKind::Resample];
+const WAVES: &[OpKind] = &[OpKind::Sin, OpKind::Cos];
 /// The ops that give indices, which the engine has as uint16.
-pub const RANKINGS: &[&str] = &["topk", "reduce_argmax", "reduce_argmin"];
-const DISPUTED: &[&str] = &["logical_and", "gather", "reduce_argmax", "reduce_argmin"];
-const STATE: &[&str] = &["read_state", "write_state", "coreml_update_state"];
-const DOUBTED: &[&str] = &["constexpr_cast", "range_1d", "non_maximum_suppression"];
+pub const RANKINGS: &[OpKind] = &[OpKind::Topk, OpKind::ReduceArgmax, OpKind::ReduceArgmin];
+const DISPUTED: &[OpKind] = &[OpKind::LogicalAnd, OpKind::Gather, OpKind::ReduceArgmax, OpKind::ReduceArgmin];
+const STATE: &[OpKind] = &[OpKind::ReadState, OpKind::WriteState, OpKind::CoremlUpdateState];
+const DOUBTED: &[OpKind] = &[OpKind::ConstexprCast, OpKind::Range1d, OpKind::NonMaximumSuppression];
 const ON_HOST: &str = "drop --as-is, to have it rewritten or kept on the host";
 
 pub const TRIGONOMETRY: Rule = Rule::new(
@@ -57,14 +59,14 @@ pub const RULES: &[Rule] = &[
         Test::Op(|site| {
             let has_own_rule =
                 [SAMPLING, WAVES, STATE, DOUBTED, DISPUTED, RANKINGS].iter().any(|kinds| site.is(kinds));
-            Some(!has_own_rule && !EVERY_CHIP.split(' ').any(|kind| kind == site.op.kind.name()))
+            Some(!has_own_rule && !site.is(EVERY_CHIP))
         }),
     )
     .error_on(ALL),
     Rule::new(
         "R-OP",
         ["affine, resample and range_1d need an M2 or later", ON_HOST, "ane-guide on M1"],
-        Test::Op(|site| Some(site.is(SAMPLING) || site.is(&["range_1d"]))),
+        Test::Op(|site| Some(site.is(SAMPLING) || site.is(&[OpKind::Range1d]))),
     )
     .only_on(&[1]),
     Rule::new(
@@ -90,7 +92,7 @@ pub const RULES: &[Rule] = &[
         "R-OP",
         ["a gather among more than 2048 rows may not be right", ON_HOST, "AppleNeuralEngine.jl on M2 Max"],
         Test::Op(|site| {
-            let shape = site.of(&["gather"])?.shape("x")?;
+            let shape = site.of(&[OpKind::Gather])?.shape("x")?;
             let axis =
                 anekit_mil::shape::axis(site.number("axis").unwrap_or(0.0) as i64, shape.len()).ok()?;
             Some(shape[axis] > 2048)
@@ -104,7 +106,7 @@ pub const RULES: &[Rule] = &[
             "AppleNeuralEngine.jl on M1, M2 and M4",
         ],
         Test::Op(|site| {
-            let is_widened = site.of(&["cast"])?.result()?.dtype == DType::Fp32;
+            let is_widened = site.of(&[OpKind::Cast])?.result()?.dtype == DType::Fp32;
             Some(is_widened && site.readers().next().is_some())
         }),
     )
@@ -129,8 +131,11 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| {
             let is_computed = |name| site.op.arg(name).is_some_and(|value| !site.graph.is_baked(value));
-            let is_slice = site.is(&["slice_by_size", "slice_by_index"]);
-            Some(site.is(&["topk", "argsort"]) || (is_slice && (is_computed("begin") || is_computed("end"))))
+            let is_slice = site.is(&[OpKind::SliceBySize, OpKind::SliceByIndex]);
+            Some(
+                site.is(&[OpKind::Topk, OpKind::Argsort])
+                    || (is_slice && (is_computed("begin") || is_computed("end"))),
+            )
         }),
     )
     .only_on(&[1]),
@@ -141,7 +146,7 @@ pub const RULES: &[Rule] = &[
             "ask for 5, and slice",
             "ANEForge on M5; the M6 study on M4, and not on M6",
         ],
-        Test::Op(|site| Some([3.0, 4.0].contains(&site.of(&["topk"])?.number("k")?))),
+        Test::Op(|site| Some([3.0, 4.0].contains(&site.of(&[OpKind::Topk])?.number("k")?))),
     )
     .only_on(&[1, 2, 3, 4, 5]),
 ];
@@ -154,8 +159,8 @@ fn has_wide_arithmetic(site: &Site) -> Option<bool> {
     Some(match result {
         _ if site.is_weight() => false,
         DType::UInt16 => !site.is(RANKINGS),
-        DType::Fp32 => !site.is(&["cast"]),
-        DType::Bool if !site.is(&["cast"]) => is_wide(dtype(site.op.arg("x")?)?),
+        DType::Fp32 => !site.is(&[OpKind::Cast]),
+        DType::Bool if !site.is(&[OpKind::Cast]) => is_wide(dtype(site.op.arg("x")?)?),
         _ => is_wide(result),
     })
 }

@@ -1,12 +1,12 @@
 //! Forms of compressed weight that a product does not take.
 
-use anekit_mil::DType;
+use anekit_mil::{DType, OpKind};
 
 use super::hazards::PRODUCTS;
 use super::site::Site;
 use super::{ALL, Rule, Test};
 
-const BLOCKWISE: &[&str] = &["constexpr_blockwise_shift_scale"];
+const BLOCKWISE: &[OpKind] = &[OpKind::ConstexprBlockwiseShiftScale];
 
 pub const AFFINE_WEIGHTS: Rule = Rule::new(
     "R-QUANT",
@@ -15,7 +15,7 @@ pub const AFFINE_WEIGHTS: Rule = Rule::new(
         "use constexpr_blockwise_shift_scale, with a scale for each output channel",
         "Espresso on M3 Max with macOS 15, and qwen-ane on M5 Max; AppleNeuralEngine.jl runs it on M1, M2 and M4",
     ],
-    Test::Op(|site| Some(site.is(&["constexpr_affine_dequantize"]))),
+    Test::Op(|site| Some(site.is(&[OpKind::ConstexprAffineDequantize]))),
 )
 .warning_on(&[3, 5, 6]);
 
@@ -56,7 +56,7 @@ pub const RULES: &[Rule] = &[
             "the M6 study and anemll-forge on M6",
         ],
         Test::Op(|site| {
-            let mut weights = weights(site.of(&["conv", "linear"])?)?;
+            let mut weights = weights(site.of(&[OpKind::Conv, OpKind::Linear])?)?;
             Some(weights.any(|weight| has_tables_along_inputs(weight) == Some(true)))
         }),
     )
@@ -77,7 +77,7 @@ fn has_blocks(weight: Site) -> Option<bool> {
 }
 
 fn has_tables_along_inputs(weight: Site) -> Option<bool> {
-    let [_, inner @ .., _, vector] = weight.of(&["constexpr_lut_to_dense"])?.shape("lut")? else {
+    let [_, inner @ .., _, vector] = weight.of(&[OpKind::ConstexprLutToDense])?.shape("lut")? else {
         return None;
     };
     let rank = weight.result()?.rank();

@@ -2,7 +2,7 @@
 
 use anekit_mil::ops::convolution::Conv;
 use anekit_mil::ops::{layout, windows};
-use anekit_mil::{DType, Literal, ValueId};
+use anekit_mil::{DType, Literal, OpKind, ValueId};
 
 use super::Feature;
 use crate::rules::{MAX_DEPTH, MAX_POOL_WIDTH, Site};
@@ -25,25 +25,25 @@ pub const MOST_BRANCHES: usize = 8;
 pub const SWAPS: [[usize; 4]; 4] = [[0, 1, 3, 2], [0, 2, 1, 3], [0, 3, 2, 1], [1, 0, 2, 3]];
 
 const AXES: [&str; 4] = ["batch", "channels", "height", "width"];
-const BROADCASTING: &[&str] = &[
-    "add",
-    "sub",
-    "mul",
-    "real_div",
-    "pow",
-    "maximum",
-    "minimum",
-    "equal",
-    "not_equal",
-    "greater",
-    "greater_equal",
-    "less",
-    "less_equal",
-    "select",
+const BROADCASTING: &[OpKind] = &[
+    OpKind::Add,
+    OpKind::Sub,
+    OpKind::Mul,
+    OpKind::RealDiv,
+    OpKind::Pow,
+    OpKind::Maximum,
+    OpKind::Minimum,
+    OpKind::Equal,
+    OpKind::NotEqual,
+    OpKind::Greater,
+    OpKind::GreaterEqual,
+    OpKind::Less,
+    OpKind::LessEqual,
+    OpKind::Select,
 ];
 
 pub fn features(site: Site) -> Vec<Feature> {
-    if site.is(&["const"]) {
+    if site.is(&[OpKind::Const]) {
         let is_unread = site.readers().next().is_none();
         return Vec::from_iter(is_unread.then(|| Feature::Class("no reader".into())));
     }
@@ -88,26 +88,26 @@ fn kind(site: Site, value: ValueId) -> Option<&'static str> {
 
 fn classes(site: Site) -> Option<Vec<String>> {
     let integers = |name| Some(site.numbers(name)?.iter().map(|&number| number as i64).collect::<Vec<_>>());
-    let class = match site.op.kind.as_str() {
-        "conv" => return convolution(site),
-        "max_pool" | "avg_pool" => return pool(site),
-        "matmul" => return matmul(site),
-        "concat" => return concat(site),
-        "cast" => format!("{} to {}", site.ty("x")?.dtype, site.result()?.dtype),
-        "quantize" => site.result()?.dtype.to_string(),
-        "transpose" => format!("perm {:?}", integers("perm")?),
-        "softmax" => format!("axis {}", site.number("axis")?),
-        "reverse" => format!("axes {:?}", integers("axes")?),
-        "reduce_sum" | "reduce_max" | "reduce_min" => format!("axes {:?}", integers("axes")?),
-        "upsample_nearest_neighbor" => {
+    let class = match site.op.kind {
+        OpKind::Conv => return convolution(site),
+        OpKind::MaxPool | OpKind::AvgPool => return pool(site),
+        OpKind::Matmul => return matmul(site),
+        OpKind::Concat => return concat(site),
+        OpKind::Cast => format!("{} to {}", site.ty("x")?.dtype, site.result()?.dtype),
+        OpKind::Quantize => site.result()?.dtype.to_string(),
+        OpKind::Transpose => format!("perm {:?}", integers("perm")?),
+        OpKind::Softmax => format!("axis {}", site.number("axis")?),
+        OpKind::Reverse => format!("axes {:?}", integers("axes")?),
+        OpKind::ReduceSum | OpKind::ReduceMax | OpKind::ReduceMin => format!("axes {:?}", integers("axes")?),
+        OpKind::UpsampleNearestNeighbor => {
             format!(
                 "factors {} and {}",
                 site.number("scale_factor_height")?,
                 site.number("scale_factor_width")?
             )
         }
-        "slice_by_size" | "slice_by_index" => slice(site)?,
-        "pad" => {
+        OpKind::SliceBySize | OpKind::SliceByIndex => slice(site)?,
+        OpKind::Pad => {
             let is_planar = site.numbers("pad")?.iter().rev().skip(4).all(|&margin| margin == 0.0);
             let is_zero = site.text("mode")? == "constant" && site.number("constant_val")? == 0.0;
             if is_planar && is_zero { "zeros round the height and width" } else { "other margins" }.into()
@@ -163,7 +163,7 @@ fn convolution(site: Site) -> Option<Vec<String>> {
 
 fn pool(site: Site) -> Option<Vec<String>> {
     let Conv { height, width, .. } = windows::geometry(&site.call()?).ok()?;
-    let largest = if site.is(&["max_pool"]) { MAX_POOL_WIDTH } else { LARGEST_AVERAGE };
+    let largest = if site.is(&[OpKind::MaxPool]) { MAX_POOL_WIDTH } else { LARGEST_AVERAGE };
     let mut classes = vec![bounded("a window", height.size.max(width.size), largest)];
     for window in [height, width] {
         if window.stride > window.size {

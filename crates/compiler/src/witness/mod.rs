@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::LazyLock;
 
-use anekit_mil::{Function, ValueId};
+use anekit_mil::{Function, OpKind, ValueId};
 
 pub use classes::{
     LARGEST_AVERAGE, LARGEST_DILATED_KERNEL, LARGEST_GROUPED_KERNEL, LARGEST_KERNEL, MOST_BRANCHES,
@@ -27,7 +27,7 @@ const TABLE: &str = include_str!("../../data/forms.tsv");
 /// An op, with one thing about it on which Apple's compiler may decide.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Form {
-    pub op: String,
+    pub op: OpKind,
     pub feature: Feature,
 }
 
@@ -69,7 +69,7 @@ fn parse(line: &'static str) -> impl Iterator<Item = Row> {
     let feature =
         if class.is_empty() { Feature::Arguments(arguments.into()) } else { Feature::Class(class.into()) };
     ops.split(' ').map(move |op| Row {
-        form: Form { op: op.into(), feature: feature.clone() },
+        form: Form { op: OpKind::from_name(op), feature: feature.clone() },
         witnesses,
         sample,
     })
@@ -90,7 +90,7 @@ pub fn forms(function: &Function) -> Vec<(ValueId, Form)> {
     for op in &function.body.ops {
         let Some(&result) = op.results.first() else { continue };
         let features = classes::features(graph.site(op));
-        forms.extend(features.into_iter().map(|feature| (result, Form { op: op.kind.to_string(), feature })));
+        forms.extend(features.into_iter().map(|feature| (result, Form { op: op.kind, feature })));
     }
     forms
 }

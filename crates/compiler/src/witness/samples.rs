@@ -5,22 +5,25 @@
 use std::collections::HashMap;
 
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{Arg, Builder, DType, Function, Result, Tensor, TensorType, ValueId, args, f16, invalid};
+use anekit_mil::{
+    Arg, Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args, f16, invalid,
+};
 
 use super::Row;
 use crate::Chip;
-use crate::lower::{Spelling, finished};
+use crate::compress::Int8Op;
+use crate::passes::finished;
 
 /// The attributes that a sample need not repeat.
-const DEFAULTS: &[(&str, &str)] = &[
-    ("conv", "strides=[1,1] pad_type=valid pad=[0,0,0,0] dilations=[1,1] groups=1"),
-    ("max_pool", "strides=[1,1] pad_type=valid pad=[0,0,0,0] ceil_mode=false"),
+const DEFAULTS: &[(OpKind, &str)] = &[
+    (OpKind::Conv, "strides=[1,1] pad_type=valid pad=[0,0,0,0] dilations=[1,1] groups=1"),
+    (OpKind::MaxPool, "strides=[1,1] pad_type=valid pad=[0,0,0,0] ceil_mode=false"),
     (
-        "avg_pool",
+        OpKind::AvgPool,
         "strides=[1,1] pad_type=valid pad=[0,0,0,0] ceil_mode=false exclude_padding_from_average=false",
     ),
-    ("matmul", "transpose_x=false transpose_y=false"),
-    ("concat", "interleave=false"),
+    (OpKind::Matmul, "transpose_x=false transpose_y=false"),
+    (OpKind::Concat, "interleave=false"),
 ];
 /// The step of the int8 activations, which covers every input.
 const STEP: f32 = 1.0 / 32.0;
@@ -55,7 +58,10 @@ struct Writer {
 impl Writer {
     fn sample(&mut self, row: &Row) -> Result<String> {
         // A weight is tried in the op that its sample names.
-        let (kind, text) = row.sample.split_once(": ").unwrap_or((&row.form.op, row.sample));
+        let (kind, text) = match row.sample.split_once(": ") {
+            Some((name, text)) => (OpKind::from_name(name), text),
+            None => (row.form.op, row.sample),
+        };
         let defaults = DEFAULTS.iter().find(|(op, _)| *op == kind).map_or("", |(_, defaults)| defaults);
         let mut arguments: Vec<(&str, Arg)> = Vec::new();
         for argument in text.split(' ').chain(defaults.split_whitespace()) {
@@ -65,16 +71,16 @@ impl Writer {
                 arguments.push((name, self.argument(value)?));
             }
         }
-        if kind == "identity" {
+        if kind == OpKind::Identity {
             // Lowering only returns a value so when another output is made from it.
-            let beside = self.builder.op("tanh", arguments.clone())?;
+            let beside = self.builder.op(OpKind::Tanh, arguments.clone())?;
             self.output(beside)?;
         }
         let result = self.builder.op(kind, arguments)?;
         let readable = match self.builder.ty(result).dtype {
-            DType::Bool => self.builder.op("cast", args![x = result, dtype = "fp16"])?,
+            DType::Bool => self.builder.op(OpKind::Cast, args![x = result, dtype = "fp16"])?,
             DType::Int8 => {
-                self.builder.op("dequantize", args![input = result, scale = f16::from_f32(STEP)])?
+                self.builder.op(OpKind::Dequantize, args![input = result, scale = f16::from_f32(STEP)])?
             }
             _ => result,
         };
@@ -118,34 +124,36 @@ impl Writer {
                 let numbers = self.numbers(&shape, |x| x / 16.0);
                 Ok(self.builder.tensor(numbers))
             }
-            "computed" => self.input(&shape, |x| x).and_then(|x| self.builder.op("abs", args![x = x])),
+            "computed" => self.input(&shape, |x| x).and_then(|x| self.builder.op(OpKind::Abs, args![x = x])),
             "truth" => {
                 let x = self.input(&shape, |x| x)?;
-                self.builder.op("greater", args![x = x, y = f16::ZERO])
+                self.builder.op(OpKind::Greater, args![x = x, y = f16::ZERO])
             }
             "codes" => {
                 let x = self.input(&shape, |x| x)?;
-                self.builder
-                    .op("quantize", args![input = x, scale = f16::from_f32(STEP), output_dtype = "int8"])
+                self.builder.op(
+                    OpKind::Quantize,
+                    args![input = x, scale = f16::from_f32(STEP), output_dtype = "int8"],
+                )
             }
-            "int8" => self.int8(&shape, Spelling::of(self.chip)),
-            "affine" => self.int8(&shape, Spelling::Affine),
-            "blockwise" => self.int8(&shape, Spelling::Blockwise),
+            "int8" => self.int8(&shape, Int8Op::of(self.chip)),
+            "affine" => self.int8(&shape, Int8Op::Affine),
+            "blockwise" => self.int8(&shape, Int8Op::Blockwise),
             "table" => {
                 let codes = self.numbers(&shape, |x| (x + 2.0) * 3.75).to_f32().into_owned();
                 let codes = codes.into_iter().map(|code| code as i128);
                 let codes = Tensor::from_integers(TensorType::new(DType::UInt4, shape), codes);
                 let coding = Coding::Table(self.numbers(&[16], |x| x / 16.0));
-                Spelling::of(self.chip).emit(&Compressed { codes, coding }, &mut self.builder)
+                Int8Op::of(self.chip).emit(&Compressed { codes, coding }, &mut self.builder)
             }
             _ => Err(invalid!("there is no tensor `{kind}`")),
         }
     }
 
-    fn int8(&mut self, shape: &[usize], spelling: Spelling) -> Result<ValueId> {
+    fn int8(&mut self, shape: &[usize], op: Int8Op) -> Result<ValueId> {
         let codes = self.numbers(shape, |x| (x * 16.0).round()).cast(DType::Int8);
         let coding = Coding::Scales(self.numbers(&shape[..1], |x| x.abs() / 256.0));
-        spelling.emit(&Compressed { codes, coding }, &mut self.builder)
+        op.emit(&Compressed { codes, coding }, &mut self.builder)
     }
 
     fn input(&mut self, shape: &[usize], map: fn(f32) -> f32) -> Result<ValueId> {

@@ -1,7 +1,6 @@
 //! Activations and broadcasting arithmetic.
 
 use anekit_mil::ops::Call;
-use anekit_mil::ops::activation::leak;
 use anekit_mil::ops::elementwise::{Gelu, bounds};
 use anekit_mil::{Result, Tensor, shape};
 use rten_simd::SimdUnaryOp;
@@ -35,7 +34,7 @@ impl Activation {
         let function: fn(&mut [f32]) = match call.op.kind.as_str() {
             "relu" => return Some(Self::Relu),
             "clip" => return bounds(call).ok().map(|(low, high)| Self::Clip(low as f32, high as f32)),
-            "leaky_relu" => return leak(call).ok().map(|slope| Self::Leak(slope as f32)),
+            "leaky_relu" => return call.number("alpha").ok().map(|slope| Self::Leak(slope as f32)),
             "rsqrt" => return guarded(|floats| map(floats, |x| x.sqrt().recip()), 1e-12),
             "inverse" => return guarded(|floats| map(floats, f32::recip), 1e-4),
             "log" => return guarded(|floats| map(floats, f32::ln), 1e-45),

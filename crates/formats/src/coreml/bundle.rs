@@ -7,7 +7,7 @@ use anekit_mil::blob::{self, MODEL_PATH};
 use anekit_mil::{Context, Error, Literal, Result, bail, ensure, invalid, text};
 
 use super::schema::{self, ModelDescription};
-use super::{Form, Stage, pipeline, protobuf};
+use super::{Container, Stage, pipeline, protobuf};
 use crate::files;
 
 const TEXT: &str = "model.mil";
@@ -17,25 +17,25 @@ const OLD_NETWORK: &str = "model.espresso.net";
 /// How deeply compiled pipelines may nest.
 const MAX_DEPTH: usize = 8;
 
-pub(super) fn form(path: &Path) -> Option<Form> {
+pub(super) fn container(path: &Path) -> Option<Container> {
     let extension = path.extension().map(|extension| extension.to_ascii_lowercase());
     let holds = |name: &str| path.join(name).is_file();
     match extension.as_ref().and_then(|extension| extension.to_str()) {
-        Some("mlmodel") => Some(Form::Protobuf),
-        Some("mlpackage") => Some(Form::Package),
-        Some("mlmodelc") => Some(Form::Compiled),
+        Some("mlmodel") => Some(Container::Protobuf),
+        Some("mlpackage") => Some(Container::Package),
+        Some("mlmodelc") => Some(Container::Compiled),
         _ if holds(TEXT) || holds(OLD_NETWORK) || holds(INTERFACE) && path.join("model0").is_dir() => {
-            Some(Form::Compiled)
+            Some(Container::Compiled)
         }
-        _ if holds(MANIFEST) && path.join("Data").is_dir() => Some(Form::Package),
-        Some("mil") => Some(Form::Text),
+        _ if holds(MANIFEST) && path.join("Data").is_dir() => Some(Container::Package),
+        Some("mil") => Some(Container::Text),
         _ => None,
     }
 }
 
 /// The model, and the folder that its weights are relative to.
-pub(super) fn read(path: &Path, form: Form) -> Result<(Stage, PathBuf)> {
-    if matches!(form, Form::Package | Form::Compiled) {
+pub(super) fn read(path: &Path, container: Container) -> Result<(Stage, PathBuf)> {
+    if matches!(container, Container::Package | Container::Compiled) {
         let metadata = std::fs::metadata(path).map_err(|error| Error::file("open", path, error))?;
         ensure!(
             metadata.is_dir(),
@@ -43,11 +43,11 @@ pub(super) fn read(path: &Path, form: Form) -> Result<(Stage, PathBuf)> {
             path.display()
         );
     }
-    let (stage, file) = match form {
-        Form::Compiled => return Ok((compiled(path, &[])?, path.into())),
-        Form::Text => (read_text(path)?, path.into()),
-        Form::Protobuf => (read_protobuf(path)?, path.into()),
-        Form::Package => {
+    let (stage, file) = match container {
+        Container::Compiled => return Ok((compiled(path, &[])?, path.into())),
+        Container::Text => (read_text(path)?, path.into()),
+        Container::Protobuf => (read_protobuf(path)?, path.into()),
+        Container::Package => {
             let file = root_model(path)?;
             (read_protobuf(&file)?, file)
         }

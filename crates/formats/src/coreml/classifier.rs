@@ -1,6 +1,6 @@
 //! A classifier's last op gives a label and a dictionary. We give tensors instead.
 
-use anekit_mil::{DType, Function, Literal, Op, Payload, Result, Tensor, TensorType, ValueId, bail};
+use anekit_mil::{DType, Function, Literal, Op, OpKind, Payload, Result, Tensor, TensorType, ValueId, bail};
 
 fn classes(function: &Function, op: &Op) -> Vec<String> {
     fn collect(payload: &Payload, labels: &mut Vec<String>) {
@@ -22,13 +22,18 @@ fn classes(function: &Function, op: &Op) -> Vec<String> {
 }
 
 pub(super) fn labels(function: &Function) -> Vec<String> {
-    function.computations().find(|op| op.kind == "classify").map_or(Vec::new(), |op| classes(function, op))
+    function
+        .computations()
+        .find(|op| op.kind == OpKind::Classify)
+        .map_or(Vec::new(), |op| classes(function, op))
 }
 
 /// The label becomes its position among the classes, or the class itself if classes are integers. The
 /// dictionary becomes a vector of probabilities.
 pub(super) fn replace(function: &mut Function) -> Result<()> {
-    let Some(position) = function.body.ops.iter().position(|op| op.kind == "classify") else { return Ok(()) };
+    let Some(position) = function.body.ops.iter().position(|op| op.kind == OpKind::Classify) else {
+        return Ok(());
+    };
     let op = function.body.ops[position].clone();
     let (labels, scores) = (classes(function, &op), op.arg("probabilities"));
     let (Some((scores, (dtype, _))), &[label, table], 1..) = (
@@ -41,7 +46,7 @@ pub(super) fn replace(function: &mut Function) -> Result<()> {
     let inline = |function: &mut Function, tensor: Tensor| {
         function.add_value(String::new(), tensor.ty().clone().into(), Some(Literal::Tensor(tensor)))
     };
-    let step = |kind: &str, args: &[(&str, ValueId)], result| {
+    let step = |kind: OpKind, args: &[(&str, ValueId)], result| {
         Op::new(
             kind,
             args.iter().map(|&(name, value)| (name.into(), vec![value])).collect(),
@@ -58,18 +63,18 @@ pub(super) fn replace(function: &mut Function) -> Result<()> {
     let (shape, index_type) =
         (inline(function, Tensor::new([1], vec![labels.len() as i32])), TensorType::new(DType::Int32, []));
     function[table].ty = TensorType::new(dtype, [labels.len()]).into();
-    let mut steps = vec![step("reshape", &[("shape", shape), ("x", scores)], table)];
+    let mut steps = vec![step(OpKind::Reshape, &[("shape", shape), ("x", scores)], table)];
     if let Some(numbers) = numbers {
         let index = function.add_value(format!("{}_position", function[label].name), index_type.into(), None);
         let numbers = inline(function, Tensor::new([numbers.len()], numbers));
         function[label].ty = TensorType::new(DType::Int64, []).into();
         steps.extend([
-            step("reduce_argmax", &[("x", table)], index),
-            step("gather", &[("indices", index), ("x", numbers)], label),
+            step(OpKind::ReduceArgmax, &[("x", table)], index),
+            step(OpKind::Gather, &[("indices", index), ("x", numbers)], label),
         ]);
     } else {
         function[label].ty = index_type.into();
-        steps.push(step("reduce_argmax", &[("x", table)], label));
+        steps.push(step(OpKind::ReduceArgmax, &[("x", table)], label));
     }
     function.body.ops.splice(position..=position, steps);
     Ok(())

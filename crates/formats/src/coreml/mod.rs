@@ -21,7 +21,7 @@ use crate::files;
 
 /// The kind of file or folder that a model came in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum Container {
     Text,
     Compiled,
     Package,
@@ -37,7 +37,7 @@ pub struct CoreMl {
     pub descriptions: Vec<Description>,
     /// Some weights were missing and have been made up, so only the model's form means anything.
     pub seeded_weights: bool,
-    pub form: Form,
+    pub container: Container,
     /// How many programs the model is a pipeline of; 1 for any other.
     pub stages: usize,
     /// The folder that `@model_path` stands for.
@@ -52,20 +52,20 @@ impl CoreMl {
 
 /// Whether a path is meant as a Core ML model or as MIL text, by its name or by what a folder holds.
 pub fn recognises(path: &Path) -> bool {
-    bundle::form(path).is_some()
+    bundle::container(path).is_some()
 }
 
 /// Reads a model as it is written: its weights stay in their files, and nothing is verified.
 /// A file of any other name is taken for MIL text.
 pub fn read(path: &Path) -> Result<CoreMl> {
-    let form = bundle::form(path).unwrap_or(Form::Text);
-    let (stage, folder) = bundle::read(path, form)?;
-    assemble(stage, form, folder).at(|| path.display())
+    let container = bundle::container(path).unwrap_or(Container::Text);
+    let (stage, folder) = bundle::read(path, container)?;
+    assemble(stage, container, folder).at(|| path.display())
 }
 
 /// Reads the content of an `.mlmodel` file, as [`read`] does.
 pub fn read_protobuf(bytes: &[u8]) -> Result<CoreMl> {
-    assemble(protobuf::read(bytes)?, Form::Protobuf, PathBuf::new())
+    assemble(protobuf::read(bytes)?, Container::Protobuf, PathBuf::new())
 }
 
 /// Reads a model with its weights, and verifies it.
@@ -97,7 +97,11 @@ struct Stage {
     count: usize,
 }
 
-fn assemble(Stage { program, interface, count }: Stage, form: Form, folder: PathBuf) -> Result<CoreMl> {
+fn assemble(
+    Stage { program, interface, count }: Stage,
+    container: Container,
+    folder: PathBuf,
+) -> Result<CoreMl> {
     let inputs = interface.inputs_by_function();
     let describe = |function| description::describe(function, &inputs);
     let descriptions = program.functions.iter().map(describe).collect::<Result<_>>()?;
@@ -106,5 +110,13 @@ fn assemble(Stage { program, interface, count }: Stage, form: Form, folder: Path
         _ if interface.default_function.is_empty() => "main".into(),
         _ => interface.default_function.clone(),
     };
-    Ok(CoreMl { program, default_function, descriptions, seeded_weights: false, form, stages: count, folder })
+    Ok(CoreMl {
+        program,
+        default_function,
+        descriptions,
+        seeded_weights: false,
+        container,
+        stages: count,
+        folder,
+    })
 }

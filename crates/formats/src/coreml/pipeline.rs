@@ -4,7 +4,8 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::{
-    Block, Context, Dialect, Function, Literal, Op, Program, Result, Type, ValueId, bail, ensure, invalid,
+    Block, Context, Dialect, Function, Literal, Op, OpKind, Program, Result, Type, ValueId, bail, ensure,
+    invalid,
 };
 
 use super::schema::ModelDescription;
@@ -86,7 +87,7 @@ impl Joiner {
                 let dtype = self.whole.add_value(String::new(), literal.ty(), Some(literal));
                 let cast = self.whole.add_value(name.into(), Type::from_dims(to, dims), None);
                 let args = vec![("dtype".into(), vec![dtype]), ("x".into(), vec![known])];
-                self.whole.body.ops.push(Op::new("cast", args, vec![cast], Default::default()));
+                self.whole.body.ops.push(Op::new(OpKind::Cast, args, vec![cast], Default::default()));
                 Ok(cast)
             }
             _ => bail!("it takes `{name}` as {wanted}, but gets {given}"),

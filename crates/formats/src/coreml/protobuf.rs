@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use anekit_mil::text::{MAX_TEXT_BYTES, is_identifier};
 use anekit_mil::{
-    Block, Context, Dialect, Error, Function, Literal, Op, Origin, Program, Result, ValueId, bail, ensure,
-    invalid,
+    Block, Context, Dialect, Error, Function, Literal, Op, OpKind, Origin, Program, Result, ValueId, bail,
+    ensure, invalid,
 };
 
 use super::schema::{self, Model, OtherKind};
@@ -145,7 +145,8 @@ impl<'a> Reader<'a> {
     }
 
     fn op(&mut self, source: &'a schema::Op) -> Result<Op> {
-        let mut op = Op::new(&identifier(&source.kind)?, Vec::new(), Vec::new(), Origin::default());
+        let mut op =
+            Op::new(OpKind::from_name(&identifier(&source.kind)?), Vec::new(), Vec::new(), Origin::default());
         for (name, argument) in &source.args {
             let values =
                 argument.bindings.iter().map(|binding| self.operand(binding)).collect::<Result<_>>()?;

@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use anekit_mil::ops::Call;
 use anekit_mil::{
-    Arg, Context, DType, Function, Literal, Op, Origin, Result, Tensor, TensorType, ValueId, args, bail,
-    ensure,
+    Arg, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType, ValueId, args,
+    bail, ensure,
 };
 
 use super::ports::Names;
@@ -73,12 +73,12 @@ impl State {
     fn constant(&mut self, literal: Literal) -> ValueId {
         let id = self.add("const", literal.ty().tensor().expect("a tensor or a string").clone());
         self.function[id].constant = Some(literal);
-        self.function.body.ops.push(Op::new("const", Vec::new(), vec![id], self.origin.clone()));
+        self.function.body.ops.push(Op::new(OpKind::Const, Vec::new(), vec![id], self.origin.clone()));
         id
     }
 
     /// Types an op and gives it results, without placing it in the function.
-    fn prepare(&mut self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<Op> {
+    fn prepare(&mut self, kind: OpKind, mut args: Vec<(&str, Arg)>) -> Result<Op> {
         args.sort_by_key(|(name, _)| *name);
         let mut op = Op::new(kind, Vec::new(), Vec::new(), self.origin.clone());
         for (name, arg) in args {
@@ -89,7 +89,7 @@ impl State {
             }
         }
         let types = Call::new(&self.function, &op).infer()?;
-        op.results = types.into_iter().map(|ty| self.add(kind, ty)).collect();
+        op.results = types.into_iter().map(|ty| self.add(kind.name(), ty)).collect();
         Ok(op)
     }
 
@@ -182,7 +182,7 @@ impl Emitter {
             port.name.escape_debug()
         );
         if !state.makers.contains_key(&id) || state.function.body.outputs.contains(&id) {
-            let copy = state.prepare("identity", args![x = id])?;
+            let copy = state.prepare(OpKind::Identity, args![x = id])?;
             id = state.place(copy)[0];
         }
         state.function[id].name = port.identifier.clone();
@@ -247,11 +247,11 @@ impl Emitter {
         )))
     }
 
-    pub fn op(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
+    pub fn op(&self, kind: OpKind, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
         Ok(self.op_with_results(kind, args)?[0])
     }
 
-    pub fn op_with_results(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Vec<Value<'_>>> {
+    pub fn op_with_results(&self, kind: OpKind, args: Vec<(&str, Arg)>) -> Result<Vec<Value<'_>>> {
         self.step()?;
         let state = &mut *self.state.borrow_mut();
         let op = state.prepare(kind, args)?;
@@ -265,7 +265,7 @@ impl Emitter {
     }
 
     /// An op on constants that is to stay an op, as a compressed weight is.
-    pub fn unfolded(&self, kind: &str, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
+    pub fn unfolded(&self, kind: OpKind, args: Vec<(&str, Arg)>) -> Result<Value<'_>> {
         let state = &mut *self.state.borrow_mut();
         let op = state.prepare(kind, args)?;
         Ok(self.value(state.place(op)[0]))

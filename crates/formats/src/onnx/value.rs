@@ -1,6 +1,6 @@
 //! A tensor of the function under construction, with the ops that translations are spelt in.
 
-use anekit_mil::{Arg, DType, Result, Tensor, TensorType, ValueId, args, ensure, invalid, shape};
+use anekit_mil::{Arg, DType, OpKind, Result, Tensor, TensorType, ValueId, args, ensure, invalid, shape};
 
 use super::emitter::Emitter;
 
@@ -39,14 +39,14 @@ pub fn bounded(integer: impl Into<i128>) -> i64 {
 }
 
 macro_rules! unary {
-    ($($name:ident),+) => {
-        $(pub fn $name(self) -> Result<Self> { self.unary(stringify!($name)) })+
+    ($($name:ident = $kind:ident),+) => {
+        $(pub fn $name(self) -> Result<Self> { self.unary(OpKind::$kind) })+
     };
 }
 
 macro_rules! binary {
-    ($($name:ident = $kind:literal),+) => {
-        $(pub fn $name(self, other: impl Operand<'a>) -> Result<Self> { self.binary($kind, other) })+
+    ($($name:ident = $kind:ident),+) => {
+        $(pub fn $name(self, other: impl Operand<'a>) -> Result<Self> { self.binary(OpKind::$kind, other) })+
     };
 }
 
@@ -117,27 +117,28 @@ impl<'a> Value<'a> {
     }
 
     /// Applies an op whose first operand is `x`.
-    pub fn apply(self, kind: &str, mut args: Vec<(&str, Arg)>) -> Result<Self> {
+    pub fn apply(self, kind: OpKind, mut args: Vec<(&str, Arg)>) -> Result<Self> {
         args.push(("x", self.into()));
         self.emitter.op(kind, args)
     }
 
-    pub fn unary(self, kind: &str) -> Result<Self> {
+    pub fn unary(self, kind: OpKind) -> Result<Self> {
         self.apply(kind, Vec::new())
     }
 
-    pub fn binary(self, kind: &str, other: impl Operand<'a>) -> Result<Self> {
+    pub fn binary(self, kind: OpKind, other: impl Operand<'a>) -> Result<Self> {
         self.apply(kind, args![y = other.beside(self)])
     }
 
-    unary!(abs, exp, floor, round, sigmoid, sign, sqrt, square, tanh, logical_not);
-    binary!(add = "add", sub = "sub", mul = "mul", div = "real_div", floor_div = "floor_div", modulo = "mod");
-    binary!(pow = "pow", max = "maximum", min = "minimum", and = "logical_and", or = "logical_or");
-    binary!(equals = "equal", differs = "not_equal", below = "less", above = "greater");
-    binary!(at_most = "less_equal", at_least = "greater_equal");
+    unary!(abs = Abs, exp = Exp, floor = Floor, round = Round, sigmoid = Sigmoid, sign = Sign);
+    unary!(sqrt = Sqrt, square = Square, tanh = Tanh, logical_not = LogicalNot);
+    binary!(add = Add, sub = Sub, mul = Mul, div = RealDiv, floor_div = FloorDiv, modulo = Mod);
+    binary!(pow = Pow, max = Maximum, min = Minimum, and = LogicalAnd, or = LogicalOr);
+    binary!(equals = Equal, differs = NotEqual, below = Less, above = Greater);
+    binary!(at_most = LessEqual, at_least = GreaterEqual);
 
     pub fn log(self) -> Result<Self> {
-        self.apply("log", args![epsilon = 0f32])
+        self.apply(OpKind::Log, args![epsilon = 0f32])
     }
 
     pub fn negate(self) -> Result<Self> {
@@ -163,7 +164,7 @@ impl<'a> Value<'a> {
 
     /// This value where `condition` holds, and `other` elsewhere.
     pub fn only_where(self, condition: Self, other: impl Operand<'a>) -> Result<Self> {
-        self.emitter.op("select", args![cond = condition, a = self, b = other.beside(self)])
+        self.emitter.op(OpKind::Select, args![cond = condition, a = self, b = other.beside(self)])
     }
 
     /// An integer that does not fit another integer type keeps its low bits.
@@ -174,7 +175,7 @@ impl<'a> Value<'a> {
             Some(packed) if packed.dtype().bits() < 8 => {
                 self.emitter.tensor(packed.cast(DType::Int8)).cast(dtype)
             }
-            _ => self.apply("cast", args![dtype = dtype.name()]),
+            _ => self.apply(OpKind::Cast, args![dtype = dtype.name()]),
         }
     }
 
@@ -190,8 +191,8 @@ impl<'a> Value<'a> {
             _ if ty.shape == shape => Ok(self),
             Some(constant) => Ok(self.emitter.tensor(constant.reshape(shape))),
             None if ty.count() == 0 => Ok(self.emitter.tensor(Tensor::zeros(ty.with_shape(shape)))),
-            None if shape.is_empty() => self.unary("squeeze"),
-            None => self.apply("reshape", args![shape = shape]),
+            None if shape.is_empty() => self.unary(OpKind::Squeeze),
+            None => self.apply(OpKind::Reshape, args![shape = shape]),
         }
     }
 
@@ -212,7 +213,7 @@ impl<'a> Value<'a> {
 
     pub fn permute(self, order: &[usize]) -> Result<Self> {
         let is_unchanged = order.iter().copied().eq(0..self.rank());
-        if is_unchanged { Ok(self) } else { self.apply("transpose", args![perm = order]) }
+        if is_unchanged { Ok(self) } else { self.apply(OpKind::Transpose, args![perm = order]) }
     }
 
     pub fn move_axis(self, from: usize, to: usize) -> Result<Self> {
@@ -229,7 +230,7 @@ impl<'a> Value<'a> {
         }
         let mut begin = vec![0; size.len()];
         (begin[axis], size[axis]) = (start, length);
-        self.apply("slice_by_size", args![begin = &begin[..], size = &size[..]])
+        self.apply(OpKind::SliceBySize, args![begin = &begin[..], size = &size[..]])
     }
 
     /// One index of an axis, without that axis.
@@ -252,15 +253,15 @@ impl<'a> Value<'a> {
     }
 
     pub fn reverse(self, axis: usize) -> Result<Self> {
-        self.apply("reverse", args![axes = [axis]])
+        self.apply(OpKind::Reverse, args![axes = [axis]])
     }
 
     pub fn gather(self, axis: usize, indices: Self) -> Result<Self> {
-        self.apply("gather", args![indices = indices, axis = axis])
+        self.apply(OpKind::Gather, args![indices = indices, axis = axis])
     }
 
     pub fn gather_along(self, axis: usize, indices: Self) -> Result<Self> {
-        self.apply("gather_along_axis", args![indices = indices, axis = axis])
+        self.apply(OpKind::GatherAlongAxis, args![indices = indices, axis = axis])
     }
 
     pub fn tile(self, repeats: &[usize]) -> Result<Self> {
@@ -273,7 +274,7 @@ impl<'a> Value<'a> {
         if repeats.iter().all(|&times| times == 1) {
             Ok(self)
         } else {
-            self.apply("tile", args![reps = repeats])
+            self.apply(OpKind::Tile, args![reps = repeats])
         }
     }
 
@@ -303,27 +304,27 @@ impl<'a> Value<'a> {
     }
 
     /// Reduces over some axes, and keeps them.
-    pub fn reduce(self, kind: &str, axes: &[usize]) -> Result<Self> {
+    pub fn reduce(self, kind: OpKind, axes: &[usize]) -> Result<Self> {
         if axes.is_empty() { Ok(self) } else { self.apply(kind, args![axes = axes, keep_dims = true]) }
     }
 
     pub fn softmax(self, axis: usize) -> Result<Self> {
-        self.apply("softmax", args![axis = axis])
+        self.apply(OpKind::Softmax, args![axis = axis])
     }
 
     pub fn log_softmax(self, axis: usize) -> Result<Self> {
         // Without the shift, large scores would leave the difference few digits.
-        let shifted = self.sub(self.reduce("reduce_max", &[axis])?)?;
-        shifted.sub(shifted.reduce("reduce_log_sum_exp", &[axis])?)
+        let shifted = self.sub(self.reduce(OpKind::ReduceMax, &[axis])?)?;
+        shifted.sub(shifted.reduce(OpKind::ReduceLogSumExp, &[axis])?)
     }
 
     pub fn matmul(self, other: Self) -> Result<Self> {
-        self.apply("matmul", args![y = other])
+        self.apply(OpKind::Matmul, args![y = other])
     }
 
     /// The product with the transpose of `other`.
     pub fn matmul_transposed(self, other: Self) -> Result<Self> {
-        self.apply("matmul", args![y = other, transpose_y = true])
+        self.apply(OpKind::Matmul, args![y = other, transpose_y = true])
     }
 
     /// The positions along one of this tensor's axes, shaped to broadcast against it.
@@ -338,10 +339,11 @@ pub fn concat<'a>(parts: &[Value<'a>], axis: usize) -> Result<Value<'a>> {
     let filled: Vec<_> = parts.iter().filter(|part| part.count() > 0).map(|part| part.id).collect();
     match filled[..] {
         [only] => Ok(first.emitter.value(only)),
-        [] => first
-            .emitter
-            .op("concat", args![values = parts.iter().map(|part| part.id).collect::<Vec<_>>(), axis = axis]),
-        _ => first.emitter.op("concat", args![values = filled, axis = axis]),
+        [] => first.emitter.op(
+            OpKind::Concat,
+            args![values = parts.iter().map(|part| part.id).collect::<Vec<_>>(), axis = axis],
+        ),
+        _ => first.emitter.op(OpKind::Concat, args![values = filled, axis = axis]),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use super::elementwise::{bounds, like_x, map};
 use super::spelling::Speller;
-use super::{Call, OpDef, Param, attribute, like_float_x, option, tensor};
-use crate::{Result, ValueId, args};
+use super::{OpDef, Param, attribute, like_float_x, number, option, tensor};
+use crate::{OpKind, Result, ValueId, args};
 
 const ALPHA: &[Param] = &[tensor("x"), attribute("alpha")];
 const ALPHA_BETA: &[Param] = &[tensor("x"), attribute("alpha"), attribute("beta")];
@@ -39,9 +39,9 @@ pub(super) const CLIP: OpDef = OpDef::new(
 );
 
 pub(super) const LEAKY_RELU: OpDef = OpDef::new(
-    &[tensor("x"), option("alpha")],
-    |call| leak(call).and(like_float_x(call)),
-    |call| leak(call).and_then(|alpha| map(call, |x| if x < 0.0 { alpha * x } else { x })),
+    &[tensor("x"), number("alpha", 0.01)],
+    |call| call.number("alpha").and(like_float_x(call)),
+    |call| call.number("alpha").and_then(|alpha| map(call, |x| if x < 0.0 { alpha * x } else { x })),
 );
 
 pub(super) const RELU6: OpDef = spelt!(&[tensor("x")], |s, x, _, _| s.clip(x, 0.0, 6.0));
@@ -50,57 +50,52 @@ pub(super) const LINEAR_ACTIVATION: OpDef =
 pub(super) const SIGMOID_HARD: OpDef = spelt!(ALPHA_BETA, hard_sigmoid);
 
 pub(super) const CLAMPED_RELU: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
-    let leaky = s.op("leaky_relu", args![x = x, alpha = alpha as f32])?;
-    s.with("minimum", leaky, beta)
+    let leaky = s.op(OpKind::LeakyRelu, args![x = x, alpha = alpha as f32])?;
+    s.with(OpKind::Minimum, leaky, beta)
 });
 
 pub(super) const SCALED_TANH: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
-    let scaled = s.with("mul", x, beta)?;
-    let tanh = s.unary("tanh", scaled)?;
-    s.with("mul", tanh, alpha)
+    let scaled = s.with(OpKind::Mul, x, beta)?;
+    let tanh = s.unary(OpKind::Tanh, scaled)?;
+    s.with(OpKind::Mul, tanh, alpha)
 });
 
 pub(super) const ELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
-    let negative = s.with("minimum", x, 0.0)?;
-    let decay = s.unary("exp", negative)?;
-    let (tail, positive) = (affine(s, decay, alpha, -alpha)?, s.unary("relu", x)?);
-    s.binary("add", positive, tail)
+    let negative = s.with(OpKind::Minimum, x, 0.0)?;
+    let decay = s.unary(OpKind::Exp, negative)?;
+    let (tail, positive) = (affine(s, decay, alpha, -alpha)?, s.unary(OpKind::Relu, x)?);
+    s.binary(OpKind::Add, positive, tail)
 });
 
 pub(super) const THRESHOLDED_RELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
-    let (is_below, zero) = (s.with("less", x, alpha)?, s.scalar(s.dtype(x), 0.0));
-    s.op("select", args![cond = is_below, a = zero, b = x])
+    let (is_below, zero) = (s.with(OpKind::Less, x, alpha)?, s.scalar(s.dtype(x), 0.0));
+    s.op(OpKind::Select, args![cond = is_below, a = zero, b = x])
 });
 
 pub(super) const THRESHOLD: OpDef = OpDef::composite(ALPHA, |s| {
     let x = s.get("x")?;
-    Ok(vec![s.with("maximum", x, s.call.number_or("alpha", 0.0)?)?])
+    Ok(vec![s.with(OpKind::Maximum, x, s.call.number_or("alpha", 0.0)?)?])
 });
 
 pub(super) const PRELU: OpDef = OpDef::composite(&[tensor("x"), tensor("alpha")], |s| {
     let (x, slope) = (s.get("x")?, s.per_channel("alpha", s.call.float("x")?.dtype)?);
-    let negative = s.with("minimum", x, 0.0)?;
-    let (tail, positive) = (s.binary("mul", negative, slope)?, s.unary("relu", x)?);
-    Ok(vec![s.binary("add", positive, tail)?])
+    let negative = s.with(OpKind::Minimum, x, 0.0)?;
+    let (tail, positive) = (s.binary(OpKind::Mul, negative, slope)?, s.unary(OpKind::Relu, x)?);
+    Ok(vec![s.binary(OpKind::Add, positive, tail)?])
 });
 
 pub(super) const SOFTPLUS_PARAMETRIC: OpDef =
     OpDef::composite(&[tensor("x"), tensor("alpha"), tensor("beta")], |s| {
         let dtype = s.call.float("x")?.dtype;
         let (x, alpha, beta) = (s.get("x")?, s.per_channel("alpha", dtype)?, s.per_channel("beta", dtype)?);
-        let scaled = s.binary("mul", x, beta)?;
-        let softplus = s.unary("softplus", scaled)?;
-        Ok(vec![s.binary("mul", softplus, alpha)?])
+        let scaled = s.binary(OpKind::Mul, x, beta)?;
+        let softplus = s.unary(OpKind::Softplus, scaled)?;
+        Ok(vec![s.binary(OpKind::Mul, softplus, alpha)?])
     });
 
-/// A `leaky_relu`'s slope below zero.
-pub fn leak(call: &Call) -> Result<f64> {
-    call.number_or("alpha", 0.01)
-}
-
 fn affine(s: &mut Speller, x: ValueId, alpha: f64, beta: f64) -> Result<ValueId> {
-    let scaled = s.with("mul", x, alpha)?;
-    s.with("add", scaled, beta)
+    let scaled = s.with(OpKind::Mul, x, alpha)?;
+    s.with(OpKind::Add, scaled, beta)
 }
 
 pub(super) fn hard_sigmoid(s: &mut Speller, x: ValueId, alpha: f64, beta: f64) -> Result<ValueId> {

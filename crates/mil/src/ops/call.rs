@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{OpDef, OpKind, Role, layout, spelling};
+use super::{Class, OpDef, OpKind, Role, spelling};
 use crate::{
     DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, bail, ensure, invalid, shape,
 };
@@ -66,7 +66,7 @@ impl<'a> Call<'a> {
 
     /// A slice to the end from a position that is not yet known has no shape yet.
     fn is_moving_open_slice(&self) -> bool {
-        self.op.kind == "slice_by_size"
+        self.op.kind == OpKind::SliceBySize
             && self.is_composite()
             && self.integers("size").is_ok_and(|size| size.contains(&-1))
     }
@@ -121,7 +121,7 @@ impl<'a> Call<'a> {
 
     /// The results, then the new contents of the [written states](Self::written_states).
     pub fn evaluate(&self) -> Result<Vec<Tensor>> {
-        if !layout::is_reshape(&self.op.kind) {
+        if !self.op.kind.is(Class::Reshape) {
             let results = self.op.results.iter().filter_map(|&result| self.function[result].ty.tensor());
             shape::check_memory(WORKING_BYTES * results.map(TensorType::count).sum::<usize>())?;
         }
@@ -198,6 +198,21 @@ impl<'a> Call<'a> {
             [number] => Ok(number),
             _ => bail!("`{name}` must be one number"),
         }
+    }
+
+    /// An attribute that is one number, or else the default that the op's definition gives it.
+    pub fn number(&self, name: &str) -> Result<f64> {
+        let param = self.definition()?.params.iter().find(|param| param.name == name);
+        match param.and_then(|param| param.default) {
+            Some(default) => self.number_or(name, default),
+            None if self.has(name) => self.number_or(name, 0.0),
+            None => bail!("the argument `{name}` is missing"),
+        }
+    }
+
+    /// The op that a gradient op is the gradient of. Any other op gives its own kind.
+    pub fn forward_kind(&self) -> Result<OpKind> {
+        if self.has("of") { self.text_or("of", "").map(OpKind::from_name) } else { Ok(self.op.kind) }
     }
 
     pub fn integers(&self, name: &str) -> Result<Vec<i64>> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::matrix::Matmul;
 use super::spelling::Speller;
 use super::{OpDef, Role, attribute, param, tensor};
-use crate::{DType, Result, ValueId, args, bail, ensure, shape};
+use crate::{DType, OpKind, Result, ValueId, args, bail, ensure, shape};
 
 const MAX_OPERANDS: usize = 64;
 
@@ -21,18 +21,18 @@ pub(super) const SCALED_DOT_PRODUCT_ATTENTION: OpDef = OpDef::composite(
 fn attention(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (query, key, value, ty) = (s.get("query")?, s.get("key")?, s.get("value")?, s.call.float("query")?);
     // Scaling first keeps the sums small.
-    let query = s.with("mul", query, (ty.width() as f64).sqrt().recip())?;
-    let mut scores = s.op("matmul", args![x = query, y = key, transpose_y = true])?;
+    let query = s.with(OpKind::Mul, query, (ty.width() as f64).sqrt().recip())?;
+    let mut scores = s.op(OpKind::Matmul, args![x = query, y = key, transpose_y = true])?;
     if let Some(mut mask) = s.optional("attn_mask")? {
         if s.dtype(mask) == DType::Bool {
             let [seen, hidden] = [0.0, f64::NEG_INFINITY].map(|offset| s.scalar(ty.dtype, offset));
-            mask = s.op("select", args![cond = mask, a = seen, b = hidden])?;
+            mask = s.op(OpKind::Select, args![cond = mask, a = seen, b = hidden])?;
         }
         let mask = s.cast(mask, ty.dtype)?;
-        scores = s.binary("add", scores, mask)?;
+        scores = s.binary(OpKind::Add, scores, mask)?;
     }
-    let weights = s.unary("softmax", scores)?;
-    Ok(vec![s.binary("matmul", weights, value)?])
+    let weights = s.unary(OpKind::Softmax, scores)?;
+    Ok(vec![s.binary(OpKind::Matmul, weights, value)?])
 }
 
 /// An exact product of integers, which the float kernels cannot give.
@@ -45,12 +45,12 @@ pub(super) fn integer_matmul(s: &mut Speller) -> Result<Vec<ValueId>> {
         }
         let matrix = s.reshape(operand, shape)?;
         let matrix = s.transpose(matrix, &order)?;
-        s.op("expand_dims", args![x = matrix, axes = &[spare][..]])
+        s.op(OpKind::ExpandDims, args![x = matrix, axes = &[spare][..]])
     };
     let x = depth_last(s, "x", &product.x_shape, product.transpose_x, -2)?;
     let y = depth_last(s, "y", &product.y_shape, !product.transpose_y, -3)?;
-    let terms = s.binary("mul", x, y)?;
-    let sums = s.op("reduce_sum", args![x = terms, axes = &[-1][..]])?;
+    let terms = s.binary(OpKind::Mul, x, y)?;
+    let sums = s.op(OpKind::ReduceSum, args![x = terms, axes = &[-1][..]])?;
     Ok(vec![s.reshape(sums, &s.call.infer()?[0].shape)?])
 }
 
@@ -162,7 +162,7 @@ impl Term {
             (0..shape.len()).partition(|&axis| shape[axis] != 1 && needed.contains(&self.labels[axis]));
         let value = match dropped.iter().all(|&axis| shape[axis] == 1) {
             true => s.reshape(self.value, &kept.iter().map(|&axis| shape[axis]).collect::<Vec<_>>())?,
-            false => s.op("reduce_sum", args![x = self.value, axes = &dropped[..]])?,
+            false => s.op(OpKind::ReduceSum, args![x = self.value, axes = &dropped[..]])?,
         };
         Ok(Self { value, labels: kept.into_iter().map(|axis| self.labels[axis]).collect() })
     }
@@ -194,7 +194,7 @@ impl Term {
         };
         let (x, y) =
             (matrix(s, &left, [&batch, &rows, &depth])?, matrix(s, &right, [&batch, &depth, &columns])?);
-        let (product, labels) = (s.binary("matmul", x, y)?, [batch, rows, columns].concat());
+        let (product, labels) = (s.binary(OpKind::Matmul, x, y)?, [batch, rows, columns].concat());
         Ok(Self {
             value: s.reshape(product, &labels.iter().map(|label| extents[label]).collect::<Vec<_>>())?,
             labels,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Call, OpDef, Role, param, tensor};
-use crate::{Block, Context, DType, Function, Result, Tensor, TensorType, ValueId, bail, ensure};
+use crate::{Block, Context, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, bail, ensure};
 
 /// How often the loops within one op may go round, together. A loop that never ends is stopped here.
 pub const MAX_ITERATIONS: usize = 100_000;
@@ -115,7 +115,7 @@ impl Scope<'_> {
 
     fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.values.extend(block.inputs.iter().copied().zip(arguments));
-        for op in block.ops.iter().filter(|op| op.kind != "const") {
+        for op in block.ops.iter().filter(|op| op.kind != OpKind::Const) {
             let results = self.op(op).at(|| self.function.describe(op))?;
             self.values.extend(op.results.iter().copied().zip(results));
         }
@@ -124,12 +124,12 @@ impl Scope<'_> {
 
     fn op(&mut self, op: &crate::Op) -> Result<Vec<Tensor>> {
         let holds = |condition: Vec<Tensor>| condition[0].integer(0) != 0;
-        match op.kind.as_str() {
-            "cond" => {
+        match op.kind {
+            OpKind::Cond => {
                 let [first, second] = blocks(op)?;
                 self.block(if holds(self.read(op.list("pred"))?) { first } else { second }, Vec::new())
             }
-            "while_loop" => {
+            OpKind::WhileLoop => {
                 let ([condition, body], mut variables) = (blocks(op)?, self.read(op.list("loop_vars"))?);
                 while holds(self.block(condition, variables.clone())?) {
                     self.iterations += 1;

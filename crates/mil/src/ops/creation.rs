@@ -2,7 +2,7 @@
 
 use super::indexing::indices_shape;
 use super::{Call, OpDef, attribute, option, packed, tensor};
-use crate::{DType, Result, Tensor, TensorType, args, bail, ensure, shape};
+use crate::{DType, OpKind, Result, Tensor, TensorType, args, bail, ensure, shape};
 
 pub(super) const SHAPE: OpDef = OpDef::new(
     &[packed("x")],
@@ -18,7 +18,7 @@ pub(super) const FILL: OpDef =
 pub(super) const FILL_LIKE: OpDef =
     OpDef::composite(&[tensor("ref_tensor"), tensor("value").optional()], |s| {
         let (shape, value) = (&s.call.ty("ref_tensor")?.shape, s.optional("value")?);
-        Ok(vec![s.op("fill", args![shape = &shape[..], value = value])?])
+        Ok(vec![s.op(OpKind::Fill, args![shape = &shape[..], value = value])?])
     });
 
 pub(super) const RANGE_1D: OpDef =

@@ -1,6 +1,6 @@
 //! Ops that treat each element alone.
 
-use super::{Call, OpDef, attribute, like_float_x, option, tensor};
+use super::{Call, OpDef, attribute, like_float_x, number, option, tensor};
 use crate::{DType, Result, Tensor, TensorType, bail, ensure, invalid, shape};
 
 macro_rules! unary {
@@ -12,8 +12,8 @@ macro_rules! unary {
 /// A unary op whose operand first has a small `epsilon` added.
 macro_rules! guarded {
     ($default:expr, $function:expr) => {
-        OpDef::new(&[tensor("x"), option("epsilon")], like_float_x, |call| {
-            let epsilon = call.number_or("epsilon", $default)?;
+        OpDef::new(&[tensor("x"), number("epsilon", $default)], like_float_x, |call| {
+            let epsilon = call.number("epsilon")?;
             map(call, |x| $function(x + epsilon))
         })
     };

@@ -2,7 +2,7 @@
 
 use super::spelling::Speller;
 use super::{Call, OpDef, Param, option, tensor, training};
-use crate::{DType, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
+use crate::{DType, OpKind, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
 
 const SCATTER_PARAMS: &[Param] = &[
     tensor("data"),
@@ -112,7 +112,7 @@ fn batched_gather(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (x, indices) =
         (s.reshape(x, &[batch, between, shape[axis], after])?, s.reshape(indices, &[batch, 1, picks, 1])?);
     let indices = s.broadcast(indices, &[batch, between, picks, after])?;
-    let picked = s.op("gather_along_axis", args![x = x, indices = indices, axis = 2])?;
+    let picked = s.op(OpKind::GatherAlongAxis, args![x = x, indices = indices, axis = 2])?;
     Ok(vec![s.reshape(picked, &picked_type(&call, "x")?.shape)?])
 }
 
@@ -125,7 +125,7 @@ fn scatter_by_element(s: &mut Speller) -> Result<Vec<ValueId>> {
     let indices = s.reshape(indices, &[1, picks, 1])?;
     let (indices, mode) = (s.broadcast(indices, &[before, picks, after])?, s.optional("mode")?);
     let updated = s.op(
-        "scatter_along_axis",
+        OpKind::ScatterAlongAxis,
         args![data = data, indices = indices, updates = updates, axis = 1, mode = mode],
     )?;
     Ok(vec![s.reshape(updated, &shape)?])

@@ -14,7 +14,10 @@ pub enum Class {
     /// Sums of products: matrix products, convolutions and attention.
     Product,
     Pooling,
+    /// Interpolates on a fixed grid.
     Resize,
+    /// Interpolates at coordinates that are operands.
+    Resampling,
     /// Removes axes, or leaves one element on each.
     Reduction,
     /// Divides by a statistic of a group of elements, going over the data this many times.

@@ -1,7 +1,7 @@
 //! Ops that move elements without changing them.
 
 use super::{Call, OpDef, Role, attribute, option, param, rearranging, spelling, tensor};
-use crate::{DType, Result, Tensor, TensorType, ensure, shape};
+use crate::{DType, OpKind, Result, Tensor, TensorType, ensure, shape};
 
 pub(super) const RESHAPE: OpDef = OpDef::new(&[tensor("x"), attribute("shape")], reshape_type, reshape);
 pub(super) const EXPAND_DIMS: OpDef = OpDef::new(&[tensor("x"), attribute("axes")], expand_type, reshape);
@@ -40,15 +40,6 @@ pub(super) const CONCAT: OpDef = OpDef::new(
     concat_type,
     concat,
 );
-
-/// Whether an op only gives its operand's elements a new shape.
-pub fn is_reshape(kind: &str) -> bool {
-    matches!(kind, "reshape" | "expand_dims" | "squeeze" | "identity")
-}
-
-pub fn is_slice(kind: &str) -> bool {
-    matches!(kind, "slice_by_size" | "slice_by_index" | "crop")
-}
 
 fn is_moving(call: &Call) -> bool {
     call.op.arg("begin").is_some_and(|begin| call.function.constant(begin).is_none())
@@ -145,8 +136,8 @@ pub fn spans(call: &Call) -> Result<Vec<Span>> {
         Ok(Span { start: start as usize, length: length as usize, step: 1, squeezed: false })
     };
     let from_end = |axis: usize, index: i64| if index < 0 { index + shape[axis] as i64 } else { index };
-    match call.op.kind.as_str() {
-        "slice_by_size" => {
+    match call.op.kind {
+        OpKind::SliceBySize => {
             let (begin, size) = (per_axis("begin", 0)?, per_axis("size", 0)?);
             let span = |axis| {
                 let start = from_end(axis, begin[axis]);
@@ -154,7 +145,7 @@ pub fn spans(call: &Call) -> Result<Vec<Span>> {
             };
             (0..rank).map(span).collect()
         }
-        "crop" => {
+        OpKind::Crop => {
             ensure!(rank >= 3, "`x` needs at least 3 axes, but is {shape:?}");
             let mut margins = vec![vec![0, 0]; rank - 2];
             margins.extend([

@@ -101,10 +101,12 @@ pub struct Param {
     pub name: &'static str,
     pub role: Role,
     pub required: bool,
+    /// The number that stands for it when it is left out. [`Call::number`] reads this.
+    pub default: Option<f64>,
 }
 
 const fn param(name: &'static str, role: Role) -> Param {
-    Param { name, role, required: true }
+    Param { name, role, required: true, default: None }
 }
 
 const fn tensor(name: &'static str) -> Param {
@@ -119,9 +121,14 @@ const fn attribute(name: &'static str) -> Param {
     param(name, Role::Attribute)
 }
 
-/// An attribute that has a default.
+/// An attribute that may be left out.
 const fn option(name: &'static str) -> Param {
     attribute(name).optional()
+}
+
+/// An attribute that is one number, with its default.
+const fn number(name: &'static str, default: f64) -> Param {
+    Param { default: Some(default), ..option(name) }
 }
 
 impl Param {
@@ -131,20 +138,16 @@ impl Param {
 }
 
 /// Whether MIL text and protobufs hold this op's operands as attributes, as the weight forms of ios16 do.
-pub fn has_operands_as_attributes<'a>(kind: &str, mut names: impl Iterator<Item = &'a str>) -> bool {
+pub fn has_operands_as_attributes<'a>(kind: OpKind, mut names: impl Iterator<Item = &'a str>) -> bool {
     match kind {
-        "constexpr_affine_dequantize" | "constexpr_cast" => true,
-        "constexpr_lut_to_dense" | "constexpr_sparse_to_dense" => names.any(|name| name == "shape"),
+        OpKind::ConstexprAffineDequantize | OpKind::ConstexprCast => true,
+        OpKind::ConstexprLutToDense | OpKind::ConstexprSparseToDense => names.any(|name| name == "shape"),
         _ => false,
     }
 }
 
-pub fn lookup(kind: &str) -> Option<&'static OpDef> {
-    OpKind::from_name(kind).definition()
-}
-
-pub(crate) fn is_variadic(kind: &str, name: &str) -> bool {
-    lookup(kind)
+pub(crate) fn is_variadic(kind: OpKind, name: &str) -> bool {
+    kind.definition()
         .is_some_and(|op| op.params.iter().any(|param| param.name == name && param.role == Role::Variadic))
 }
 

@@ -1,8 +1,9 @@
 //! The norms and reductions that are spelt in simpler ones.
 
+use super::reduction::NORM_EPSILON;
 use super::spelling::Speller;
-use super::{OpDef, Param, attribute, option, tensor};
-use crate::{DType, Result, ValueId, args, ensure};
+use super::{OpDef, Param, attribute, number, option, tensor};
+use crate::{DType, OpKind, Result, ValueId, args, ensure};
 
 const REDUCTION: &[Param] = &[tensor("x"), option("axes"), option("keep_dims")];
 
@@ -13,39 +14,40 @@ pub(super) const BATCH_NORM: OpDef = OpDef::composite(
         tensor("variance"),
         tensor("gamma").optional(),
         tensor("beta").optional(),
-        option("epsilon"),
+        NORM_EPSILON,
     ],
     batch_norm,
 );
 
 pub(super) const INSTANCE_NORM: OpDef = OpDef::composite(
-    &[tensor("x"), tensor("gamma").optional(), tensor("beta").optional(), option("epsilon")],
+    &[tensor("x"), tensor("gamma").optional(), tensor("beta").optional(), NORM_EPSILON],
     instance_norm,
 );
 
-pub(super) const L2_NORM: OpDef = OpDef::composite(&[tensor("x"), option("epsilon")], l2_norm);
+pub(super) const L2_NORM: OpDef = OpDef::composite(&[tensor("x"), number("epsilon", 1e-6)], l2_norm);
 
 pub(super) const LOCAL_RESPONSE_NORM: OpDef = OpDef::composite(
     &[tensor("x"), attribute("size"), option("alpha"), option("beta"), option("k")],
     local_response_norm,
 );
 
-pub(super) const REDUCE_L1_NORM: OpDef = OpDef::composite(REDUCTION, |s| Ok(vec![sum_of(s, "abs")?]));
-pub(super) const REDUCE_SUM_SQUARE: OpDef = OpDef::composite(REDUCTION, |s| Ok(vec![sum_of(s, "square")?]));
+pub(super) const REDUCE_L1_NORM: OpDef = OpDef::composite(REDUCTION, |s| Ok(vec![sum_of(s, OpKind::Abs)?]));
+pub(super) const REDUCE_SUM_SQUARE: OpDef =
+    OpDef::composite(REDUCTION, |s| Ok(vec![sum_of(s, OpKind::Square)?]));
 
 pub(super) const REDUCE_LOG_SUM: OpDef = OpDef::composite(REDUCTION, |s| {
-    let sum = sum_of(s, "identity")?;
-    Ok(vec![s.op("log", args![x = sum, epsilon = 0f32])?])
+    let sum = sum_of(s, OpKind::Identity)?;
+    Ok(vec![s.op(OpKind::Log, args![x = sum, epsilon = 0f32])?])
 });
 
-fn sum_of(s: &mut Speller, kind: &str) -> Result<ValueId> {
+fn sum_of(s: &mut Speller, kind: OpKind) -> Result<ValueId> {
     let (x, axes, keep_dims) = (s.get("x")?, s.optional("axes")?, s.optional("keep_dims")?);
     let terms = s.unary(kind, x)?;
-    s.op("reduce_sum", args![x = terms, axes = axes, keep_dims = keep_dims])
+    s.op(OpKind::ReduceSum, args![x = terms, axes = axes, keep_dims = keep_dims])
 }
 
 /// Applies the operand `name`, if there is one, to each channel.
-fn adjust(s: &mut Speller, kind: &str, x: ValueId, name: &str) -> Result<ValueId> {
+fn adjust(s: &mut Speller, kind: OpKind, x: ValueId, name: &str) -> Result<ValueId> {
     if !s.call.has(name) {
         return Ok(x);
     }
@@ -55,16 +57,16 @@ fn adjust(s: &mut Speller, kind: &str, x: ValueId, name: &str) -> Result<ValueId
 
 /// One scale and one shift for each channel, worked out in fp32 because a variance may be tiny.
 fn batch_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (x, dtype, epsilon) = (s.get("x")?, s.call.float("x")?.dtype, s.call.number_or("epsilon", 1e-5)?);
+    let (x, dtype, epsilon) = (s.get("x")?, s.call.float("x")?.dtype, s.call.number("epsilon")?);
     let (mean, variance) = (s.per_channel("mean", DType::Fp32)?, s.per_channel("variance", DType::Fp32)?);
-    let scale = s.op("rsqrt", args![x = variance, epsilon = epsilon as f32])?;
-    let scale = adjust(s, "mul", scale, "gamma")?;
-    let shift = s.binary("mul", mean, scale)?;
-    let shift = s.with("mul", shift, -1.0)?;
-    let shift = adjust(s, "add", shift, "beta")?;
+    let scale = s.op(OpKind::Rsqrt, args![x = variance, epsilon = epsilon as f32])?;
+    let scale = adjust(s, OpKind::Mul, scale, "gamma")?;
+    let shift = s.binary(OpKind::Mul, mean, scale)?;
+    let shift = s.with(OpKind::Mul, shift, -1.0)?;
+    let shift = adjust(s, OpKind::Add, shift, "beta")?;
     let (scale, shift) = (s.cast(scale, dtype)?, s.cast(shift, dtype)?);
-    let scaled = s.binary("mul", x, scale)?;
-    Ok(vec![s.binary("add", scaled, shift)?])
+    let scaled = s.binary(OpKind::Mul, x, scale)?;
+    Ok(vec![s.binary(OpKind::Add, scaled, shift)?])
 }
 
 fn spatial_shape(s: &Speller) -> Result<Vec<usize>> {
@@ -76,9 +78,9 @@ fn spatial_shape(s: &Speller) -> Result<Vec<usize>> {
 fn instance_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
     let axes: Vec<_> = (2..spatial_shape(s)?.len()).collect();
     let (x, epsilon) = (s.get("x")?, s.optional("epsilon")?);
-    let bare = s.op("layer_norm", args![x = x, axes = &axes[..], epsilon = epsilon])?;
-    let scaled = adjust(s, "mul", bare, "gamma")?;
-    Ok(vec![adjust(s, "add", scaled, "beta")?])
+    let bare = s.op(OpKind::LayerNorm, args![x = x, axes = &axes[..], epsilon = epsilon])?;
+    let scaled = adjust(s, OpKind::Mul, bare, "gamma")?;
+    Ok(vec![adjust(s, OpKind::Add, scaled, "beta")?])
 }
 
 /// An `rms_norm`, for which lowering has a form whose squares cannot overflow.
@@ -86,24 +88,24 @@ fn l2_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (x, shape) = (s.get("x")?, spatial_shape(s)?);
     let first = shape.len() - 3;
     let (count, axes) = (shape[first..].iter().product::<usize>() as f64, [first, first + 1, first + 2]);
-    let epsilon = s.call.number_or("epsilon", 1e-6)? / count.max(1.0);
-    let bare = s.op("rms_norm", args![x = x, axes = axes, epsilon = epsilon as f32])?;
-    Ok(vec![s.with("mul", bare, count.sqrt().recip())?])
+    let epsilon = s.call.number("epsilon")? / count.max(1.0);
+    let bare = s.op(OpKind::RmsNorm, args![x = x, axes = axes, epsilon = epsilon as f32])?;
+    Ok(vec![s.with(OpKind::Mul, bare, count.sqrt().recip())?])
 }
 
 fn local_response_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (call, x, shape) = (s.call, s.get("x")?, spatial_shape(s)?);
     let size = call.positive_or("size", 1)?;
-    let squares = s.unary("square", x)?;
+    let squares = s.unary(OpKind::Square, x)?;
     let channels_as_rows = s.reshape(squares, &[shape[0], 1, shape[1], shape[2..].iter().product()])?;
     let pad = [size / 2, (size - 1) / 2, 0, 0];
     let mean = s.op(
-        "avg_pool",
+        OpKind::AvgPool,
         args![x = channels_as_rows, kernel_sizes = [size, 1], pad_type = "custom", pad = pad],
     )?;
     let mean = s.reshape(mean, &shape)?;
-    let scaled = s.with("mul", mean, call.number_or("alpha", 1e-4)?)?;
-    let base = s.with("add", scaled, call.number_or("k", 1.0)?)?;
-    let factor = s.with("pow", base, -call.number_or("beta", 0.75)?)?;
-    Ok(vec![s.binary("mul", x, factor)?])
+    let scaled = s.with(OpKind::Mul, mean, call.number_or("alpha", 1e-4)?)?;
+    let base = s.with(OpKind::Add, scaled, call.number_or("k", 1.0)?)?;
+    let factor = s.with(OpKind::Pow, base, -call.number_or("beta", 0.75)?)?;
+    Ok(vec![s.binary(OpKind::Mul, x, factor)?])
 }

@@ -2,7 +2,7 @@
 
 use super::spelling::Speller;
 use super::{OpDef, Role, attribute, option, param, reduction, tensor};
-use crate::{Result, ValueId, args, bail, ensure, shape};
+use crate::{OpKind, Result, ValueId, args, bail, ensure, shape};
 
 /// The most results that a `split` may have.
 const MAX_PARTS: usize = 1 << 16;
@@ -81,7 +81,7 @@ fn stack(s: &mut Speller) -> Result<Vec<ValueId>> {
     let axis = shape::axis(s.call.integer_or("axis", 0)?, first.rank() + 1)?;
     let widen = |part| {
         ensure!(s.shape(part) == first.shape, "cannot stack {:?} and {:?}", first.shape, s.shape(part));
-        s.op("expand_dims", args![x = part, axes = [axis]])
+        s.op(OpKind::ExpandDims, args![x = part, axes = [axis]])
     };
     let parts = parts.into_iter().map(widen).collect::<Result<_>>()?;
     Ok(vec![s.concat(parts, axis)?])
@@ -93,7 +93,9 @@ fn reverse(s: &mut Speller) -> Result<Vec<ValueId>> {
         (0..s.shape(x).len()).map(|axis| if axes.contains(&axis) { reversed } else { kept }).collect()
     };
     let (begin, end, stride) = (per_axis(-1, 0), per_axis(i32::MIN, i32::MAX), per_axis(-1, 1));
-    Ok(vec![s.op("slice_by_index", args![x = x, begin = &begin[..], end = &end[..], stride = &stride[..]])?])
+    Ok(vec![
+        s.op(OpKind::SliceByIndex, args![x = x, begin = &begin[..], end = &end[..], stride = &stride[..]])?,
+    ])
 }
 
 fn reshape_like(s: &mut Speller) -> Result<Vec<ValueId>> {
@@ -163,7 +165,7 @@ fn space_to_batch(s: &mut Speller) -> Result<Vec<ValueId>> {
     let ((x, [batch, channels, ..]), [down, across]) = (image(s)?, block_shape(s)?);
     s.call.integers_or("paddings", vec![0; 4])?;
     let margins = s.call.tensor("paddings")?.reshape([4]);
-    let padded = s.op("pad", args![x = x, pad = margins])?;
+    let padded = s.op(OpKind::Pad, args![x = x, pad = margins])?;
     let shape = s.shape(padded);
     let (height, width) = (shape[2] / down, shape[3] / across);
     ensure!(
@@ -187,7 +189,7 @@ fn batch_to_space(s: &mut Speller) -> Result<Vec<ValueId>> {
     let whole = s.shuffle(x, &[down, across, batch * channels, height, width], &[2, 3, 0, 4, 1], &result)?;
     let crops: Vec<_> =
         s.call.integers_or("crops", vec![0; 4])?.into_iter().map(|crop| crop as i32).collect();
-    Ok(vec![s.op("crop", args![x = whole, crop_height = &crops[..2], crop_width = &crops[2..]])?])
+    Ok(vec![s.op(OpKind::Crop, args![x = whole, crop_height = &crops[..2], crop_width = &crops[2..]])?])
 }
 
 /// A slice whose position is only known at run time, as gathers. Its shape must not depend on that position.
@@ -206,10 +208,12 @@ pub(super) fn moving_slice(s: &mut Speller) -> Result<Vec<ValueId>> {
             continue;
         }
         let [zero, one, count] = [0, 1, size].map(|number| s.scalar(s.dtype(begin), number as f64));
-        let (start, offsets) =
-            (s.narrow(begin, 0, axis, 1)?, s.op("range_1d", args![start = zero, end = count, step = one])?);
-        let indices = s.binary("add", offsets, start)?;
-        x = s.op("gather", args![x = x, indices = indices, axis = axis])?;
+        let (start, offsets) = (
+            s.narrow(begin, 0, axis, 1)?,
+            s.op(OpKind::Range1d, args![start = zero, end = count, step = one])?,
+        );
+        let indices = s.binary(OpKind::Add, offsets, start)?;
+        x = s.op(OpKind::Gather, args![x = x, indices = indices, axis = axis])?;
     }
     Ok(vec![x])
 }

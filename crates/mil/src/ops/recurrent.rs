@@ -5,7 +5,7 @@
 use super::activation::hard_sigmoid;
 use super::spelling::Speller;
 use super::{Call, OpDef, Param, option, tensor};
-use crate::{Result, TensorType, ValueId, args, bail, ensure};
+use crate::{OpKind, Result, TensorType, ValueId, args, bail, ensure};
 
 /// The longest sequence that is unrolled.
 pub const MAX_STEPS: usize = 16_384;
@@ -59,7 +59,7 @@ struct Layer {
 
 impl Layer {
     fn of(call: &Call) -> Result<Self> {
-        let (x, kind) = (call.float("x")?, call.op.kind.as_str());
+        let (x, kind) = (call.float("x")?, call.op.kind);
         let [steps @ (1..), batch, inputs] = x.shape[..] else {
             bail!("`x` must be [steps, batch, inputs] with at least one step, not {:?}", x.shape)
         };
@@ -67,16 +67,16 @@ impl Layer {
         let passes: &[_] = match call.text_or("direction", "forward")? {
             "forward" => &[("", false)],
             "reverse" => &[("", true)],
-            "bidirectional" if kind == "lstm" => &[("", false), ("_back", true)],
+            "bidirectional" if kind == OpKind::Lstm => &[("", false), ("_back", true)],
             other => {
                 bail!("`direction` must be forward, reverse or, for an lstm, bidirectional, not {other:?}")
             }
         };
         let hidden = call.ty("weight_hh")?.width();
         let rows = hidden
-            * if kind == "lstm" {
+            * if kind == OpKind::Lstm {
                 4
-            } else if kind == "gru" {
+            } else if kind == OpKind::Gru {
                 3
             } else {
                 1
@@ -155,13 +155,13 @@ fn one_direction(s: &mut Speller, layer: &Layer, index: usize) -> Result<(Vec<Va
         own => own,
     };
     let (rows, weight) = (s.reshape(x, &[steps * batch, ty.width()])?, s.get(&format!("weight_ih{suffix}"))?);
-    let inputs = s.op("linear", args![x = rows, weight = weight, bias = input_bias])?;
+    let inputs = s.op(OpKind::Linear, args![x = rows, weight = weight, bias = input_bias])?;
     let mut states = Vec::new();
     for step in 0..steps {
         let input = s.narrow(inputs, 0, if backward { steps - 1 - step } else { step } * batch, batch)?;
         h = match &mut c {
             Some(c) => cell.lstm(s, input, h, c)?,
-            None if s.call.op.kind == "gru" => cell.gru(s, input, h)?,
+            None if s.call.op.kind == OpKind::Gru => cell.gru(s, input, h)?,
             None => {
                 let sum = cell.sums(s, input, h)?;
                 activate(s, sum, "activation")?
@@ -179,8 +179,9 @@ fn activate(s: &mut Speller, x: ValueId, name: &str) -> Result<ValueId> {
         .to_lowercase()
         .as_str()
     {
-        kind @ ("sigmoid" | "tanh" | "relu") => s.unary(kind, x),
-        "scaled_tanh" => s.unary("tanh", x),
+        "sigmoid" => s.unary(OpKind::Sigmoid, x),
+        "relu" => s.unary(OpKind::Relu, x),
+        "tanh" | "scaled_tanh" => s.unary(OpKind::Tanh, x),
         "hard_sigmoid" => hard_sigmoid(s, x, 0.2, 0.5),
         "linear" => Ok(x),
         other => {
@@ -191,8 +192,8 @@ fn activate(s: &mut Speller, x: ValueId, name: &str) -> Result<ValueId> {
 
 impl Cell {
     fn sums(&self, s: &mut Speller, input: ValueId, h: ValueId) -> Result<ValueId> {
-        let product = s.op("linear", args![x = h, weight = self.weight, bias = self.bias])?;
-        s.binary("add", product, input)
+        let product = s.op(OpKind::Linear, args![x = h, weight = self.weight, bias = self.bias])?;
+        s.binary(OpKind::Add, product, input)
     }
 
     /// One gate's part of an axis that holds all the gates.
@@ -207,21 +208,21 @@ impl Cell {
             let mut sum = self.part(s, sums, 1, index)?;
             if let Some(peephole) = self.peephole {
                 let weights = self.part(s, peephole, 0, index)?;
-                let glimpse = s.binary("mul", c, weights)?;
-                sum = s.binary("add", sum, glimpse)?;
+                let glimpse = s.binary(OpKind::Mul, c, weights)?;
+                sum = s.binary(OpKind::Add, sum, glimpse)?;
             }
             activate(s, sum, "recurrent_activation")
         };
         let (admit, keep, candidate) = (gate(s, 0, *c)?, gate(s, 1, *c)?, self.part(s, sums, 1, 3)?);
         let candidate = activate(s, candidate, "cell_activation")?;
-        let (kept, admitted) = (s.binary("mul", keep, *c)?, s.binary("mul", admit, candidate)?);
-        *c = s.binary("add", kept, admitted)?;
+        let (kept, admitted) = (s.binary(OpKind::Mul, keep, *c)?, s.binary(OpKind::Mul, admit, candidate)?);
+        *c = s.binary(OpKind::Add, kept, admitted)?;
         if s.call.has("clip") {
             let limit = s.call.number_or("clip", 0.0)?;
             *c = s.clip(*c, -limit, limit)?;
         }
         let (show, content) = (gate(s, 2, *c)?, activate(s, *c, "activation")?);
-        s.binary("mul", show, content)
+        s.binary(OpKind::Mul, show, content)
     }
 
     /// The gates are reset, candidate and update.
@@ -229,11 +230,11 @@ impl Cell {
         let product = |s: &mut Speller, gate: usize, h: ValueId| {
             let weight = self.part(s, self.weight, 0, gate)?;
             let bias = self.bias.map(|bias| self.part(s, bias, 0, gate)).transpose()?;
-            s.op("linear", args![x = h, weight = weight, bias = bias])
+            s.op(OpKind::Linear, args![x = h, weight = weight, bias = bias])
         };
         let finish = |s: &mut Speller, gate: usize, product: ValueId, activation: &str| {
             let input = self.part(s, input, 1, gate)?;
-            let sum = s.binary("add", product, input)?;
+            let sum = s.binary(OpKind::Add, product, input)?;
             activate(s, sum, activation)
         };
         let (reset, update) = (product(s, 0, h)?, product(s, 2, h)?);
@@ -241,14 +242,14 @@ impl Cell {
             (finish(s, 0, reset, "recurrent_activation")?, finish(s, 2, update, "recurrent_activation")?);
         let remembered = if s.call.flag("reset_after")? {
             let whole = product(s, 1, h)?;
-            s.binary("mul", reset, whole)?
+            s.binary(OpKind::Mul, reset, whole)?
         } else {
-            let kept = s.binary("mul", reset, h)?;
+            let kept = s.binary(OpKind::Mul, reset, h)?;
             product(s, 1, kept)?
         };
         let candidate = finish(s, 1, remembered, "activation")?;
-        let change = s.binary("sub", h, candidate)?;
-        let change = s.binary("mul", update, change)?;
-        s.binary("add", candidate, change)
+        let change = s.binary(OpKind::Sub, h, candidate)?;
+        let change = s.binary(OpKind::Mul, update, change)?;
+        s.binary(OpKind::Add, candidate, change)
     }
 }

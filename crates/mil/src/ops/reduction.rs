@@ -1,8 +1,8 @@
 //! Ops that combine the elements along axes: reductions, softmax and norms.
 
 use super::elementwise::{maximum, minimum};
-use super::{Call, OpDef, like_float_x, option, tensor};
-use crate::{Result, Tensor, TensorType, ensure, shape};
+use super::{Call, OpDef, Param, like_float_x, number, option, tensor};
+use crate::{OpKind, Result, Tensor, TensorType, ensure, shape};
 
 /// A reduction of floats, and its exact form if it has one for integers.
 macro_rules! reduction {
@@ -12,6 +12,8 @@ macro_rules! reduction {
         })
     };
 }
+
+pub(super) const NORM_EPSILON: Param = number("epsilon", 1e-5);
 
 type Exact = fn(&[i128]) -> Option<i128>;
 
@@ -44,17 +46,14 @@ pub(super) const SOFTMAX: OpDef = OpDef::new(
 );
 
 pub(super) const LAYER_NORM: OpDef = OpDef::new(
-    &[tensor("x"), option("axes"), tensor("gamma").optional(), tensor("beta").optional(), option("epsilon")],
+    &[tensor("x"), option("axes"), tensor("gamma").optional(), tensor("beta").optional(), NORM_EPSILON],
     norm_type,
     norm,
 );
 
 /// Not MIL's: `x / sqrt(mean(x^2) + epsilon) * gamma`, kept whole so that lowering can pick a safe form.
-pub(super) const RMS_NORM: OpDef = OpDef::new(
-    &[tensor("x"), option("axes"), tensor("gamma").optional(), option("epsilon")],
-    norm_type,
-    norm,
-);
+pub(super) const RMS_NORM: OpDef =
+    OpDef::new(&[tensor("x"), option("axes"), tensor("gamma").optional(), NORM_EPSILON], norm_type, norm);
 
 /// The op's `axes` in ascending order; all of them by default.
 pub fn axes(call: &Call) -> Result<Vec<usize>> {
@@ -142,9 +141,9 @@ pub struct Norm {
 
 impl Norm {
     pub fn of(call: &Call) -> Result<Self> {
-        let epsilon = call.number_or("epsilon", 1e-5)?;
+        let epsilon = call.number("epsilon")?;
         ensure!(epsilon >= 0.0, "`epsilon` cannot be {epsilon}");
-        Ok(Self { axes: axes(call)?, centred: call.text_or("of", &call.op.kind)? == "layer_norm", epsilon })
+        Ok(Self { axes: axes(call)?, centred: call.forward_kind()? == OpKind::LayerNorm, epsilon })
     }
 }
 

@@ -3,7 +3,7 @@
 use super::movement::reflect;
 use super::spelling::Speller;
 use super::{Call, OpDef, Param, attribute, option, tensor};
-use crate::{DType, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
+use crate::{DType, OpKind, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
 
 macro_rules! resize {
     ($($param:expr),+) => { OpDef::new(&[tensor("x"), $($param),+], resize_type, resize) };
@@ -50,10 +50,6 @@ pub(super) const AFFINE: OpDef = OpDef::composite(
     affine,
 );
 
-pub fn is_resize(kind: &str) -> bool {
-    kind.starts_with("upsample_") || kind.starts_with("resize")
-}
-
 /// One position of a resized axis: `x[low] * (1 - share) + x[high] * share`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tap {
@@ -87,10 +83,10 @@ impl Grid {
                 "`sampling_mode` must be DEFAULT, ALIGN_CORNERS, STRICT_ALIGN_CORNERS, OFFSET_CORNERS or UNALIGN_CORNERS, not {other:?}"
             ),
         };
-        Ok(match (call.op.kind.as_str(), call.text_or("interpolation_mode", "LINEAR")?) {
-            ("upsample_nearest_neighbor", _) => Self::NearestBelow,
-            ("resize_nearest_neighbor", _) | (_, "NEAREST_NEIGHBOR") => Self::NearestCentre,
-            ("upsample_bilinear", _) => {
+        Ok(match (call.op.kind, call.text_or("interpolation_mode", "LINEAR")?) {
+            (OpKind::UpsampleNearestNeighbor, _) => Self::NearestBelow,
+            (OpKind::ResizeNearestNeighbor, _) | (_, "NEAREST_NEIGHBOR") => Self::NearestCentre,
+            (OpKind::UpsampleBilinear, _) => {
                 let aligned = call.integer_or("align_corners", 1)? != 0;
                 match (aligned, call.integer_or("half_pixel_centers", (!aligned).into())? != 0) {
                     (true, true) => bail!("`align_corners` and `half_pixel_centers` cannot both be true"),
@@ -127,14 +123,14 @@ fn extents(call: &Call) -> Result<Vec<usize>> {
         Some(first) if !shape[first..].contains(&0) => Ok(&shape[first..]),
         _ => bail!("cannot resize the last {count} axes of {shape:?}"),
     };
-    let extents: Vec<i64> = match call.op.kind.as_str() {
-        "resize" => {
+    let extents: Vec<i64> = match call.op.kind {
+        OpKind::Resize => {
             let (count, wanted) = (call.positive_or("resized_dims", 1)?, call.integers("shape")?);
             ensure!(count <= wanted.len(), "`shape` {wanted:?} has fewer than {count} entries");
             let pairs = wanted[wanted.len() - count..].iter().zip(last(count)?);
             pairs.map(|(&new, &old)| if new == 0 { old as i64 } else { new }).collect()
         }
-        kind if kind.starts_with("upsample_") => {
+        OpKind::UpsampleNearestNeighbor | OpKind::UpsampleBilinear => {
             // The product is taken in fp32, as the factors were chosen for.
             let scaled =
                 |(name, &extent): (_, &usize)| Ok((call.number_or(name, 1.0)? as f32 * extent as f32) as i64);
@@ -294,16 +290,16 @@ fn affine(s: &mut Speller) -> Result<Vec<ValueId>> {
     };
     let mut grid = column(s, 2)?;
     for (index, count, spread) in [(0, width, [1, 1, width, 1]), (1, height, [1, height, 1, 1])] {
-        let positions = s.op("range_1d", args![start = 0f32, end = count as f32, step = 1f32])?;
-        let positions = s.with("mul", positions, 2.0 / (count - 1).max(1) as f64)?;
-        let positions = s.with("sub", positions, if count > 1 { 1.0 } else { 0.0 })?;
+        let positions = s.op(OpKind::Range1d, args![start = 0f32, end = count as f32, step = 1f32])?;
+        let positions = s.with(OpKind::Mul, positions, 2.0 / (count - 1).max(1) as f64)?;
+        let positions = s.with(OpKind::Sub, positions, if count > 1 { 1.0 } else { 0.0 })?;
         let (positions, column) = (s.reshape(positions, &spread)?, column(s, index)?);
-        let term = s.binary("mul", positions, column)?;
-        grid = s.binary("add", grid, term)?;
+        let term = s.binary(OpKind::Mul, positions, column)?;
+        grid = s.binary(OpKind::Add, grid, term)?;
     }
     let mut operands = args![x = x, coordinates = s.broadcast(grid, &[shape[0], height, width, 2])?];
     for name in ["sampling_mode", "padding_mode", "padding_value", "coordinates_mode", "align_corners"] {
         operands.push((name, s.get(name)?.into()));
     }
-    Ok(vec![s.op("resample", operands)?])
+    Ok(vec![s.op(OpKind::Resample, operands)?])
 }

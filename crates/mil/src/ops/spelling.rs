@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use super::{Call, control};
-use crate::{Arg, Builder, DType, Function, Result, Tensor, TensorType, ValueId, args, invalid};
+use crate::{Arg, Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args, invalid};
 
 pub(super) type Spell = fn(&mut Speller) -> Result<Vec<ValueId>>;
 
@@ -103,15 +103,15 @@ impl Speller<'_> {
         self.builder.ty(x).dtype
     }
 
-    pub fn op(&mut self, kind: &str, args: Vec<(&str, Arg)>) -> Result<ValueId> {
+    pub fn op(&mut self, kind: OpKind, args: Vec<(&str, Arg)>) -> Result<ValueId> {
         self.builder.op(kind, args)
     }
 
-    pub fn unary(&mut self, kind: &str, x: ValueId) -> Result<ValueId> {
+    pub fn unary(&mut self, kind: OpKind, x: ValueId) -> Result<ValueId> {
         self.op(kind, args![x = x])
     }
 
-    pub fn binary(&mut self, kind: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+    pub fn binary(&mut self, kind: OpKind, x: ValueId, y: ValueId) -> Result<ValueId> {
         self.op(kind, args![x = x, y = y])
     }
 
@@ -120,26 +120,26 @@ impl Speller<'_> {
     }
 
     /// A binary op whose second operand is a number.
-    pub fn with(&mut self, kind: &str, x: ValueId, number: f64) -> Result<ValueId> {
+    pub fn with(&mut self, kind: OpKind, x: ValueId, number: f64) -> Result<ValueId> {
         let y = self.scalar(self.dtype(x), number);
         self.binary(kind, x, y)
     }
 
     pub fn clip(&mut self, x: ValueId, low: f64, high: f64) -> Result<ValueId> {
         let [low, high] = [low, high].map(|bound| self.scalar(self.dtype(x), bound));
-        self.op("clip", args![x = x, alpha = low, beta = high])
+        self.op(OpKind::Clip, args![x = x, alpha = low, beta = high])
     }
 
     pub fn cast(&mut self, x: ValueId, dtype: DType) -> Result<ValueId> {
-        if self.dtype(x) == dtype { Ok(x) } else { self.op("cast", args![x = x, dtype = dtype.name()]) }
+        if self.dtype(x) == dtype { Ok(x) } else { self.op(OpKind::Cast, args![x = x, dtype = dtype.name()]) }
     }
 
     pub fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {
-        if self.shape(x) == shape { Ok(x) } else { self.op("reshape", args![x = x, shape = shape]) }
+        if self.shape(x) == shape { Ok(x) } else { self.op(OpKind::Reshape, args![x = x, shape = shape]) }
     }
 
     pub fn transpose(&mut self, x: ValueId, order: &[usize]) -> Result<ValueId> {
-        if order.is_sorted() { Ok(x) } else { self.op("transpose", args![x = x, perm = order]) }
+        if order.is_sorted() { Ok(x) } else { self.op(OpKind::Transpose, args![x = x, perm = order]) }
     }
 
     /// Views `x` as `parts`, reorders those axes, and views the result as `shape`.
@@ -160,7 +160,7 @@ impl Speller<'_> {
         let own = self.shape(x);
         let reps: Vec<_> =
             own.iter().zip(shape).map(|(own, &all)| if *own == all { 1 } else { all }).collect();
-        if own == shape { Ok(x) } else { self.op("tile", args![x = x, reps = &reps[..]]) }
+        if own == shape { Ok(x) } else { self.op(OpKind::Tile, args![x = x, reps = &reps[..]]) }
     }
 
     pub fn narrow(&mut self, x: ValueId, axis: usize, start: usize, length: usize) -> Result<ValueId> {
@@ -170,7 +170,7 @@ impl Speller<'_> {
         }
         let mut begin = vec![0; size.len()];
         (begin[axis], size[axis]) = (start, length);
-        self.op("slice_by_size", args![x = x, begin = &begin[..], size = &size[..]])
+        self.op(OpKind::SliceBySize, args![x = x, begin = &begin[..], size = &size[..]])
     }
 
     /// `count` elements of one axis, `step` apart.
@@ -188,18 +188,22 @@ impl Speller<'_> {
         let mut end = self.shape(x);
         let (mut begin, mut stride) = (vec![0; end.len()], vec![1; end.len()]);
         (begin[axis], end[axis], stride[axis]) = (start, start + (count - 1) * step + 1, step);
-        self.op("slice_by_index", args![x = x, begin = &begin[..], end = &end[..], stride = &stride[..]])
+        self.op(OpKind::SliceByIndex, args![x = x, begin = &begin[..], end = &end[..], stride = &stride[..]])
     }
 
     /// Adds zeros at both ends of one axis.
     pub fn pad(&mut self, x: ValueId, axis: usize, before: usize, after: usize) -> Result<ValueId> {
         let mut margins = vec![0; 2 * (self.shape(x).len() - axis)];
         (margins[0], margins[1]) = (before, after);
-        if before + after == 0 { Ok(x) } else { self.op("pad", args![x = x, pad = &margins[..]]) }
+        if before + after == 0 { Ok(x) } else { self.op(OpKind::Pad, args![x = x, pad = &margins[..]]) }
     }
 
     pub fn concat(&mut self, parts: Vec<ValueId>, axis: usize) -> Result<ValueId> {
-        if let [only] = parts[..] { Ok(only) } else { self.op("concat", args![values = parts, axis = axis]) }
+        if let [only] = parts[..] {
+            Ok(only)
+        } else {
+            self.op(OpKind::Concat, args![values = parts, axis = axis])
+        }
     }
 
     /// An operand with one entry for each channel (axis 1) of `x`, shaped to broadcast with it.

@@ -114,7 +114,7 @@ op_table! {
             MaxPool = "max_pool", windows::MAX_POOL, Pooling, Bounded;
             AvgPool = "avg_pool", windows::AVG_POOL, Pooling, Proportional(&["x"]);
             PoolGrad = "pool_grad", windows::POOL_GRAD, Scatter, Other;
-            Unfold = "unfold", windows::UNFOLD, Gather, Other;
+            Unfold = "unfold", windows::UNFOLD, Movement, Other;
             UnfoldGrad = "unfold_grad", windows::UNFOLD_GRAD, Scatter, Other;
         }
         composite {
@@ -128,10 +128,10 @@ op_table! {
             ResizeNearestNeighbor = "resize_nearest_neighbor", resize::RESIZE_NEAREST_NEIGHBOR, Resize, Proportional(&["x"]);
             ResizeBilinear = "resize_bilinear", resize::RESIZE_BILINEAR, Resize, Proportional(&["x"]);
             Resize = "resize", resize::RESIZE, Resize, Proportional(&["x"]);
-            Resample = "resample", resize::RESAMPLE, Gather, Other;
+            Resample = "resample", resize::RESAMPLE, Resampling, Other;
         }
         composite {
-            Affine = "affine", resize::AFFINE, Gather;
+            Affine = "affine", resize::AFFINE, Resampling;
         }
     }
     "Reductions and norms" {

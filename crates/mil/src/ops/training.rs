@@ -3,7 +3,7 @@
 use super::elementwise::{Gelu, sigmoid};
 use super::reduction::{Norm, softmax};
 use super::{Call, OpDef, attribute, option, tensor};
-use crate::{DType, Result, Tensor, TensorType, bail, ensure, shape};
+use crate::{DType, OpKind, Result, Tensor, TensorType, bail, ensure, shape};
 
 /// The mean over rows of `-log(softmax(logits)[target])`. A row whose target is negative is left out.
 pub(super) const CROSS_ENTROPY: OpDef = OpDef::new(
@@ -35,7 +35,7 @@ pub(super) const ACTIVATION_GRAD: OpDef = OpDef::new(
 
 /// The gradient at `x` of the norm that `of` names, without its gain.
 pub(super) const NORM_GRAD: OpDef = OpDef::new(
-    &[tensor("x"), tensor("gradient"), attribute("of"), option("axes"), option("epsilon")],
+    &[tensor("x"), tensor("gradient"), attribute("of"), option("axes"), super::reduction::NORM_EPSILON],
     |call| Norm::of(call).and(like_gradient(call)),
     norm_grad,
 );
@@ -50,10 +50,10 @@ pub enum Activation {
 
 impl Activation {
     pub fn of(call: &Call) -> Result<Self> {
-        match call.text_or("of", &call.op.kind)? {
-            "relu" => Ok(Self::Relu),
-            "silu" => Ok(Self::Silu),
-            "gelu" => Gelu::of(call).map(Self::Gelu),
+        match call.forward_kind()? {
+            OpKind::Relu => Ok(Self::Relu),
+            OpKind::Silu => Ok(Self::Silu),
+            OpKind::Gelu => Gelu::of(call).map(Self::Gelu),
             other => bail!("{other} is not relu, silu or gelu"),
         }
     }

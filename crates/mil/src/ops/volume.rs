@@ -3,7 +3,7 @@
 use super::Call;
 use super::convolution::{Window, check_channels};
 use super::spelling::Speller;
-use crate::{Arg, Result, ValueId, args, ensure};
+use crate::{Arg, OpKind, Result, ValueId, args, ensure};
 
 /// The deepest kernel; each of its planes becomes a convolution.
 const MAX_DEPTH: usize = 1024;
@@ -20,7 +20,7 @@ fn geometry_args(windows: [Window; 2]) -> Vec<(&'static str, Arg)> {
 /// A sum over the kernel's planes, with the depth moved into the batch.
 pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
     let (call, x, weight) = (s.call, s.get("x")?, s.get("weight")?);
-    let (is_transposed, shape, kernel) = (call.op.kind == "conv_transpose", s.shape(x), s.shape(weight));
+    let (is_transposed, shape, kernel) = (call.op.kind == OpKind::ConvTranspose, s.shape(x), s.shape(weight));
     let (groups, outputs) = check_channels(&call, is_transposed)?;
     let windows = match is_transposed {
         true => Window::transposed(&call, &shape[2..], &kernel[2..])?,
@@ -52,8 +52,8 @@ pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
             dilations = plane.map(|window| window.dilation),
             output_shape = is_transposed.then_some([batch * sizes[0], outputs, sizes[1], sizes[2]]),
         ]);
-        let term = s.op(&call.op.kind, operands)?;
-        sum = Some(sum.map_or(Ok(term), |sum| s.binary("add", sum, term))?);
+        let term = s.op(call.op.kind, operands)?;
+        sum = Some(sum.map_or(Ok(term), |sum| s.binary(OpKind::Add, sum, term))?);
     }
     let (sum, parts) = (sum.expect("a kernel is not empty"), [batch, sizes[0], outputs, sizes[1] * sizes[2]]);
     Ok(vec![s.shuffle(sum, &parts, &[0, 2, 1, 3], &[batch, outputs, sizes[0], sizes[1], sizes[2]])?])
@@ -83,7 +83,7 @@ pub(super) fn pool(s: &mut Speller) -> Result<Vec<ValueId>> {
             ceil_mode = s.optional("ceil_mode")?,
             exclude_padding_from_average = s.optional("exclude_padding_from_average")?,
         ]);
-        s.op(&call.op.kind, operands)
+        s.op(call.op.kind, operands)
     };
     let [depth, height, width] = [0, 1, 2].map(|axis| windows[axis].output);
     let planes = pass(s, x, [shape[0], shape[1] * shape[2], shape[3], shape[4]], [windows[1], windows[2]])?;

@@ -3,7 +3,7 @@
 use super::convolution::{Conv, Window};
 use super::spelling::{self, Speller};
 use super::{Call, OpDef, Param, attribute, option, tensor, volume};
-use crate::{Result, Tensor, TensorType, ValueId, args, ensure};
+use crate::{OpKind, Result, Tensor, TensorType, ValueId, args, ensure};
 
 macro_rules! window_params {
     ($($extra:expr),*) => {{
@@ -73,13 +73,13 @@ fn l2_pool(s: &mut Speller) -> Result<Vec<ValueId>> {
         [window.pad_before, needed.saturating_sub(window.pad_before + window.input)]
     };
     let pad: Vec<_> = Window::all(&call, &shape[2..], &sizes)?.iter().flat_map(margins).collect();
-    let (squares, strides) = (s.unary("square", x)?, s.optional("strides")?);
+    let (squares, strides) = (s.unary(OpKind::Square, x)?, s.optional("strides")?);
     let mean = s.op(
-        "avg_pool",
+        OpKind::AvgPool,
         args![x = squares, kernel_sizes = &sizes[..], strides = strides, pad_type = "custom", pad = &pad[..]],
     )?;
-    let root = s.unary("sqrt", mean)?;
-    Ok(vec![s.with("mul", root, sizes.iter().map(|&size| size as f64).product::<f64>().sqrt())?])
+    let root = s.unary(OpKind::Sqrt, mean)?;
+    Ok(vec![s.with(OpKind::Mul, root, sizes.iter().map(|&size| size as f64).product::<f64>().sqrt())?])
 }
 
 /// What the sum at an output position of `avg_pool` is divided by. An overhang under `ceil_mode` never counts.
@@ -105,7 +105,7 @@ fn pool_type(call: &Call) -> Result<Vec<TensorType>> {
 fn pool_shares(call: &Call, mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
     let (conv, x) = (geometry(call)?, call.tensor("x")?.to_f32());
     let (takes_largest, skips_padding) =
-        (call.text_or("of", &call.op.kind)? == "max_pool", call.flag("exclude_padding_from_average")?);
+        (call.forward_kind()? == OpKind::MaxPool, call.flag("exclude_padding_from_average")?);
     let sources = conv.sources();
     let plane = conv.height.input * conv.width.input;
     for (index, inputs) in x.chunks_exact(plane).enumerate() {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::MAX_TEXT_BYTES;
 use super::lexer::{Cursor, Kind, Token};
-use crate::{Block, Dialect, Function, Literal, Op, Origin, Program, Result, Type, ValueId, ensure};
+use crate::{Block, Dialect, Function, Literal, Op, OpKind, Origin, Program, Result, Type, ValueId, ensure};
 
 /// Parses MIL text. Weights stay [`Literal::Blob`]s, and types are not yet [verified](crate::verify).
 pub fn parse(source: &str) -> Result<Program> {
@@ -124,7 +124,10 @@ impl<'a> Scope<'a> {
             };
             Ok((name, values))
         })?;
-        let mut op = Op { attributes: cursor.attributes()?, ..Op::new(kind.text, args, Vec::new(), origin) };
+        let mut op = Op {
+            attributes: cursor.attributes()?,
+            ..Op::new(OpKind::from_name(kind.text), args, Vec::new(), origin)
+        };
         while cursor.at("(") {
             op.blocks.push(self.inner_block(cursor)?);
         }

@@ -41,7 +41,7 @@ fn borrowed((name, literal): &(String, Literal)) -> (&str, &Literal) {
 
 /// The attributes, operands among them, of a compressed weight in the form that has no arguments.
 fn operands_as_attributes<'a>(function: &'a Function, op: &'a Op) -> Option<Vec<(&'a str, &'a Literal)>> {
-    if !ops::has_operands_as_attributes(&op.kind, op.args.iter().map(|(name, _)| name.as_str())) {
+    if !ops::has_operands_as_attributes(op.kind, op.args.iter().map(|(name, _)| name.as_str())) {
         return None;
     }
     let mut attributes: Vec<_> = op.attributes.iter().map(borrowed).collect();
@@ -87,7 +87,7 @@ impl Printer {
                 Some(literal) if function[value].name.is_empty() => self.literal(literal),
                 _ => function[value].name.clone(),
             }));
-            let is_list = values.len() != 1 || ops::is_variadic(&op.kind, name);
+            let is_list = values.len() != 1 || ops::is_variadic(op.kind, name);
             if is_list { format!("{name} = ({list})") } else { format!("{name} = {list}") }
         });
         *text += &format!("{}({})", op.kind, commas(args));

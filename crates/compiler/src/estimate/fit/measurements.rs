@@ -1,6 +1,6 @@
 //! The published timings, each turned into the program that it describes.
 
-use anekit_mil::{Builder, DType, Function, Result, Tensor, TensorType, ValueId, args};
+use anekit_mil::{Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args};
 
 use crate::Chip;
 use crate::estimate::{Machine, Published, Route, Work, work};
@@ -88,14 +88,14 @@ impl Published {
         };
         let mut builder = Builder::new("main");
         let x = builder.input("x", TensorType::new(port, shape))?;
-        let x = builder.op("cast", args![x = x, dtype = "fp16"])?;
+        let x = builder.op(OpKind::Cast, args![x = x, dtype = "fp16"])?;
         let y = match kind {
-            "elementwise" => builder.op("relu", args![x = x])?,
-            "layer_norm" | "rms_norm" => builder.op(kind, args![x = x, axes = [3]])?,
+            "elementwise" => builder.op(OpKind::Relu, args![x = x])?,
+            "layer_norm" | "rms_norm" => builder.op(OpKind::from_name(kind), args![x = x, axes = [3]])?,
             _ if kind.starts_with("conv") || kind.starts_with("matmul") => self.layers(&mut builder, x)?,
-            _ => builder.op(kind, args![x = x])?,
+            _ => builder.op(OpKind::from_name(kind), args![x = x])?,
         };
-        let y = builder.op("cast", args![x = y, dtype = port.name()])?;
+        let y = builder.op(OpKind::Cast, args![x = y, dtype = port.name()])?;
         builder.output("y", y)?;
         Ok(builder.finish())
     }
@@ -114,19 +114,19 @@ impl Published {
             };
             if self.text("dtype") == "w8a8" && layer > 0 {
                 let scale = anekit_mil::f16::ONE;
-                x = builder.op("quantize", args![input = x, scale = scale, output_dtype = "int8"])?;
-                x = builder.op("dequantize", args![input = x, scale = scale])?;
+                x = builder.op(OpKind::Quantize, args![input = x, scale = scale, output_dtype = "int8"])?;
+                x = builder.op(OpKind::Dequantize, args![input = x, scale = scale])?;
             }
             let (strides, pad) = ([stride; 2], [self.count_or("pad", 0); 4]);
             x = match is_conv {
                 true => builder.op(
-                    "conv",
+                    OpKind::Conv,
                     args![x = x, weight = weight, strides = strides, pad_type = "custom", pad = pad],
                 )?,
-                false => builder.op("matmul", args![x = x, y = weight])?,
+                false => builder.op(OpKind::Matmul, args![x = x, y = weight])?,
             };
             if !self.text("activation").is_empty() {
-                x = builder.op(self.text("activation"), args![x = x])?;
+                x = builder.op(OpKind::from_name(self.text("activation")), args![x = x])?;
             }
         }
         Ok(x)
@@ -140,7 +140,7 @@ impl Published {
             "lut4" => {
                 let (indices, lut) = (zeros(DType::UInt8, &[count / 2]), zeros(DType::Fp16, &[16]));
                 let shape = Tensor::new([shape.len()], shape.iter().map(|&extent| extent as u32).collect());
-                builder.op("constexpr_lut_to_dense", args![indices = indices, lut = lut, shape = shape])
+                builder.op(OpKind::ConstexprLutToDense, args![indices = indices, lut = lut, shape = shape])
             }
             "sparse68" => {
                 // Whole bytes of the mask, 32% of which are set.
@@ -149,7 +149,7 @@ impl Published {
                 let shape = Tensor::new([shape.len()], shape.iter().map(|&extent| extent as u32).collect());
                 let nonzero = zeros(DType::Fp16, &[8 * set]);
                 builder.op(
-                    "constexpr_sparse_to_dense",
+                    OpKind::ConstexprSparseToDense,
                     args![nonzero_data = nonzero, mask = mask, shape = shape],
                 )
             }
@@ -157,7 +157,7 @@ impl Published {
                 let (data, zero) = (zeros(DType::Int8, &shape), zeros(DType::Int8, &[]));
                 let operands =
                     args![quantized_data = data, zero_point = zero, scale = anekit_mil::f16::ONE, axis = 0];
-                builder.op("constexpr_affine_dequantize", operands)
+                builder.op(OpKind::ConstexprAffineDequantize, operands)
             }
         }
     }

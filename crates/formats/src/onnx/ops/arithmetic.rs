@@ -1,44 +1,44 @@
 //! Functions of several tensors, which broadcast.
 
-use anekit_mil::{DType, Result, ensure};
+use anekit_mil::{DType, OpKind, Result, ensure};
 
 use super::{ANY, Definition, Node, Value, op};
 use crate::onnx::value::Operand;
 
 macro_rules! same {
-    ($name:literal, $kind:literal) => {
+    ($name:literal, $kind:expr) => {
         op($name, 2, "", |node| node.input(0)?.binary($kind, node.input(1)?))
     };
 }
 
 pub const OPS: &[Definition] = &[
-    same!("Add", "add"),
-    same!("Sub", "sub"),
-    same!("Mul", "mul"),
-    same!("Div", "real_div"),
+    same!("Add", OpKind::Add),
+    same!("Sub", OpKind::Sub),
+    same!("Mul", OpKind::Mul),
+    same!("Div", OpKind::RealDiv),
     op("Mod", 2, "fmod", modulo),
     op("Pow", 2, "", power),
-    same!("And", "logical_and"),
-    same!("Or", "logical_or"),
-    same!("Xor", "logical_xor"),
-    same!("Equal", "equal"),
-    same!("Greater", "greater"),
-    same!("GreaterOrEqual", "greater_equal"),
-    same!("Less", "less"),
-    same!("LessOrEqual", "less_equal"),
+    same!("And", OpKind::LogicalAnd),
+    same!("Or", OpKind::LogicalOr),
+    same!("Xor", OpKind::LogicalXor),
+    same!("Equal", OpKind::Equal),
+    same!("Greater", OpKind::Greater),
+    same!("GreaterOrEqual", OpKind::GreaterEqual),
+    same!("Less", OpKind::Less),
+    same!("LessOrEqual", OpKind::LessEqual),
     op("Where", 3, "", |node| node.input(1)?.only_where(node.input(0)?, node.input(2)?)),
-    op("Max", ANY, "", |node| combine(node, "maximum")),
-    op("Min", ANY, "", |node| combine(node, "minimum")),
-    op("Sum", ANY, "", |node| combine(node, "add")),
-    op("Mean", ANY, "", |node| combine(node, "add")?.div(node.items.len() as f64)),
+    op("Max", ANY, "", |node| combine(node, OpKind::Maximum)),
+    op("Min", ANY, "", |node| combine(node, OpKind::Minimum)),
+    op("Sum", ANY, "", |node| combine(node, OpKind::Add)),
+    op("Mean", ANY, "", |node| combine(node, OpKind::Add)?.div(node.items.len() as f64)),
     op("BitShift", 2, "direction", shift),
-    op("BitwiseAnd", 2, "", |node| bitwise(node, "logical_and")),
-    op("BitwiseOr", 2, "", |node| bitwise(node, "logical_or")),
-    op("BitwiseXor", 2, "", |node| bitwise(node, "logical_xor")),
+    op("BitwiseAnd", 2, "", |node| bitwise(node, OpKind::LogicalAnd)),
+    op("BitwiseOr", 2, "", |node| bitwise(node, OpKind::LogicalOr)),
+    op("BitwiseXor", 2, "", |node| bitwise(node, OpKind::LogicalXor)),
     op("BitwiseNot", 1, "", |node| integers(node, 0)?.negate()?.sub(1.0)),
 ];
 
-fn combine<'a>(node: Node<'a>, kind: &str) -> Result<Value<'a>> {
+fn combine<'a>(node: Node<'a>, kind: OpKind) -> Result<Value<'a>> {
     node.all_inputs()?.into_iter().skip(1).try_fold(node.input(0)?, |total, part| total.binary(kind, part))
 }
 
@@ -82,7 +82,7 @@ fn shift(node: Node) -> Result<Value> {
 }
 
 /// MIL has logic on bools only, so the bits are spread along a new last axis.
-fn bitwise<'a>(node: Node<'a>, kind: &str) -> Result<Value<'a>> {
+fn bitwise<'a>(node: Node<'a>, kind: OpKind) -> Result<Value<'a>> {
     let dtype = node.input(0)?.dtype();
     let weights = node.emitter.table(DType::UInt64, &[dtype.bits()], |bit| (bit as f64).exp2())?;
     let bits = |x: Value<'a>| {
@@ -90,5 +90,5 @@ fn bitwise<'a>(node: Node<'a>, kind: &str) -> Result<Value<'a>> {
     };
     let combined = bits(integers(node, 0)?)?.binary(kind, bits(integers(node, 1)?)?)?;
     let last = combined.rank() - 1;
-    weights.only_where(combined, 0.0)?.reduce("reduce_sum", &[last])?.pick(last, 0)?.cast(dtype)
+    weights.only_where(combined, 0.0)?.reduce(OpKind::ReduceSum, &[last])?.pick(last, 0)?.cast(dtype)
 }

@@ -1,6 +1,6 @@
 //! Attention and rotary embeddings.
 
-use anekit_mil::{DType, Result, ensure};
+use anekit_mil::{DType, OpKind, Result, ensure};
 
 use super::{Definition, Node, Value, op, several};
 use crate::onnx::value::{Operand, concat, stack};
@@ -57,7 +57,7 @@ fn attention(node: Node) -> Result<Vec<Value>> {
     let mut weights = biased.softmax(3)?;
     if let Some(bias) = bias {
         // A row that may see nothing gives zeros.
-        let sees = bias.reduce("reduce_max", &[bias.rank() - 1])?.differs(f64::NEG_INFINITY)?;
+        let sees = bias.reduce(OpKind::ReduceMax, &[bias.rank() - 1])?.differs(f64::NEG_INFINITY)?;
         if sees.constant().is_none_or(|sees| sees.bytes().contains(&0)) {
             weights = weights.only_where(sees, 0.0)?;
         }

@@ -1,6 +1,6 @@
 //! Convolutions.
 
-use anekit_mil::{Result, args, ensure};
+use anekit_mil::{OpKind, Result, args, ensure};
 
 use super::indexing::scatter_along;
 use super::layout::padded;
@@ -56,7 +56,7 @@ pub fn convolve<'a>(
         pad = window.each(|slide| slide.pads).as_flattened(),
         groups = node.count("group", Some(1))?,
     ];
-    x.apply("conv", args)
+    x.apply(OpKind::Conv, args)
 }
 
 fn transposed(node: Node) -> Result<Value> {
@@ -96,7 +96,7 @@ fn transposed(node: Node) -> Result<Value> {
         pad = &cuts[..],
         groups = node.count("group", Some(1))?,
     ];
-    let result = padded(x.apply("conv_transpose", args)?, &margins, "constant", 0.0)?;
+    let result = padded(x.apply(OpKind::ConvTranspose, args)?, &margins, "constant", 0.0)?;
     result.add_optional(bias.filter(|_| is_extended).map(|bias| bias.along(1, x.rank())).transpose()?)
 }
 
@@ -117,11 +117,11 @@ fn causal(node: Node) -> Result<Vec<Value>> {
     }
     let whole = concat(&[past, x], 2)?;
     let mut result = whole.apply(
-        "conv",
+        OpKind::Conv,
         args![weight = weight, bias = node.optional(2)?, dilations = [dilation], groups = channels],
     )?;
     if node.choice("activation", &["none", "silu", "swish"])? != "none" {
-        result = result.unary("silu")?;
+        result = result.unary(OpKind::Silu)?;
     }
     Ok(vec![result, whole.narrow(2, length, history)?])
 }

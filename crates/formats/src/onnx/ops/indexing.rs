@@ -1,6 +1,6 @@
 //! Ops that read or write at positions given by a tensor.
 
-use anekit_mil::{DType, Result, args, ensure};
+use anekit_mil::{DType, OpKind, Result, args, ensure};
 
 use super::{Definition, Node, Value, op};
 use crate::onnx::value::{concat, stack};
@@ -21,7 +21,7 @@ pub const OPS: &[Definition] = &[
             return Ok(data);
         }
         node.emitter.op(
-            "scatter_nd",
+            OpKind::ScatterNd,
             args![data = data, indices = indices, updates = updates, mode = scatter_mode(node)?],
         )
     }),
@@ -68,7 +68,7 @@ fn gather_nd(node: Node) -> Result<Value> {
         |axis| indices.positions(axis, indices.dtype())?.expand(&[&shape[..last], &[1]].concat());
     let mut coordinates = (0..batches as usize).map(coordinate).collect::<Result<Vec<_>>>()?;
     coordinates.push(indices);
-    x.apply("gather_nd", args![indices = concat(&coordinates, last)?])
+    x.apply(OpKind::GatherNd, args![indices = concat(&coordinates, last)?])
 }
 
 fn scatter_mode(node: Node) -> Result<&'static str> {
@@ -91,7 +91,7 @@ fn scatter_elements(node: Node) -> Result<Value> {
     };
     let coordinates = (0..data.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
     let indices = stack(&coordinates, data.rank())?;
-    node.emitter.op("scatter_nd", args![data = data, indices = indices, updates = updates, mode = mode])
+    node.emitter.op(OpKind::ScatterNd, args![data = data, indices = indices, updates = updates, mode = mode])
 }
 
 pub fn scatter_along<'a>(
@@ -103,7 +103,7 @@ pub fn scatter_along<'a>(
 ) -> Result<Value<'a>> {
     let indices = indices.expand(&updates.shape())?;
     data.emitter.op(
-        "scatter_along_axis",
+        OpKind::ScatterAlongAxis,
         args![data = data, indices = indices, updates = updates, axis = axis, mode = mode],
     )
 }

@@ -1,6 +1,6 @@
 //! Ops that move elements without changing them.
 
-use anekit_mil::{DType, Result, args, bail, ensure, invalid, shape};
+use anekit_mil::{DType, OpKind, Result, args, bail, ensure, invalid, shape};
 
 use super::{ANY, Definition, Node, Value, op, several};
 use crate::onnx::tensors::extents;
@@ -50,7 +50,7 @@ pub const OPS: &[Definition] = &[
         let depth = channels / (size * size);
         let blocks = match node.choice("mode", &["DCR", "CRD"])? {
             "DCR" => x.reshape(&[batch, size, size, depth, height, width])?.permute(&[0, 3, 4, 1, 5, 2])?,
-            _ if x.dtype().is_float() => return x.apply("pixel_shuffle", args![upscale_factor = size]),
+            _ if x.dtype().is_float() => return x.apply(OpKind::PixelShuffle, args![upscale_factor = size]),
             _ => x.reshape(&[batch, depth, size, size, height, width])?.permute(&[0, 1, 4, 2, 5, 3])?,
         };
         blocks.reshape(&[batch, depth, height * size, width * size])
@@ -169,7 +169,7 @@ fn slice(node: Node) -> Result<Value> {
     if end == own && begin.iter().all(|&start| start == 0) && stride.iter().all(|&step| step == 1) {
         return Ok(x);
     }
-    x.apply("slice_by_index", args![begin = &begin[..], end = &end[..], stride = &stride[..]])
+    x.apply(OpKind::SliceByIndex, args![begin = &begin[..], end = &end[..], stride = &stride[..]])
 }
 
 fn pad(node: Node) -> Result<Value> {
@@ -201,7 +201,7 @@ pub fn padded<'a>(mut x: Value<'a>, margins: &[[usize; 2]], mode: &str, fill: f6
     let is_native = mode == "constant" || (mode != "wrap" && first + 2 >= own.len() && is_short);
     if is_native && x.dtype().is_float() && x.count() > 0 {
         let (pad, mode) = (margins[first..].as_flattened(), if mode == "edge" { "replicate" } else { mode });
-        return x.apply("pad", args![pad = pad, mode = mode, constant_val = fill as f32]);
+        return x.apply(OpKind::Pad, args![pad = pad, mode = mode, constant_val = fill as f32]);
     }
     for (axis, &[before, after]) in margins.iter().enumerate().filter(|(_, margin)| **margin != [0, 0]) {
         if mode == "constant" {

@@ -1,6 +1,6 @@
 //! Losses for classification.
 
-use anekit_mil::{DType, Result, ensure};
+use anekit_mil::{DType, OpKind, Result, ensure};
 
 use super::{Definition, Node, Value, op, several};
 
@@ -31,7 +31,7 @@ fn loss<'a>(node: Node<'a>, log_probabilities: Value<'a>) -> Result<Value<'a>> {
     };
     let chosen = log_probabilities.gather_along(1, labels.insert_axis(1)?)?.pick(1, 0)?;
     let losses = chosen.negate()?.mul(weights)?.only_where(counts, 0.0)?;
-    let total = |terms: Value<'a>| terms.flatten()?.reduce("reduce_sum", &[0])?.reshape(&[]);
+    let total = |terms: Value<'a>| terms.flatten()?.reduce(OpKind::ReduceSum, &[0])?.reshape(&[]);
     match node.choice("reduction", &["mean", "sum", "none"])? {
         "mean" => total(losses)?.div(total(weights)?),
         "sum" => total(losses),

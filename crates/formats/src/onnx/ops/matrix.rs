@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use anekit_mil::{DType, Result, Tensor, TensorType, args, bail, ensure};
+use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, args, bail, ensure};
 
 use super::{ANY, Definition, Node, Value, op};
 use crate::onnx::emitter::Quantized;
@@ -21,7 +21,7 @@ pub fn weight<'a>(node: Node<'a>, value: Value<'a>, transposed: bool) -> Result<
             let zero_point = Tensor::zeros(TensorType::new(DType::Int8, []));
             let args =
                 args![quantized_data = arrange(codes), scale = scale, zero_point = zero_point, axis = 0];
-            node.emitter.unfolded("constexpr_affine_dequantize", args)
+            node.emitter.unfolded(OpKind::ConstexprAffineDequantize, args)
         }
         (_, Some(constant)) if transposed => Ok(node.emitter.tensor(arrange(constant))),
         _ if transposed => value.permute(&[1, 0]),
@@ -42,7 +42,7 @@ pub fn product<'a>(node: Node<'a>, x: Value<'a>, y: Value<'a>) -> Result<Value<'
     );
     ensure!(x.dtype() == y.dtype(), "cannot multiply {} by {}", x.ty(), y.ty());
     match (left.len(), right.len()) {
-        _ if is_weight(y) => x.apply("linear", args![weight = weight(node, y, true)?]),
+        _ if is_weight(y) => x.apply(OpKind::Linear, args![weight = weight(node, y, true)?]),
         (_, 1) => product(node, x, y.insert_axis(1)?).and_then(|column| column.pick(column.rank() - 1, 0)),
         (1, _) => x.insert_axis(0)?.matmul(y).and_then(|row| row.pick(row.rank() - 2, 0)),
         _ => x.matmul(y),
@@ -75,9 +75,9 @@ fn gemm(node: Node) -> Result<Value> {
             .take_if(|addend| addend.constant().is_some() && is_bias(addend))
             .map(Value::flatten)
             .transpose()?;
-        x.apply("linear", args![weight = weight(node, y, !is_transposed)?, bias = bias])?
+        x.apply(OpKind::Linear, args![weight = weight(node, y, !is_transposed)?, bias = bias])?
     } else {
-        x.apply("matmul", args![y = y, transpose_y = is_transposed])?
+        x.apply(OpKind::Matmul, args![y = y, transpose_y = is_transposed])?
     };
     scaled(product, alpha)?.add_optional(addend)
 }
@@ -126,7 +126,7 @@ impl<'a> Term<'a> {
     }
 
     fn sum(&mut self, axis: usize) -> Result<()> {
-        self.value = self.value.reduce("reduce_sum", &[axis])?.pick(axis, 0)?;
+        self.value = self.value.reduce(OpKind::ReduceSum, &[axis])?.pick(axis, 0)?;
         self.labels.remove(axis);
         Ok(())
     }

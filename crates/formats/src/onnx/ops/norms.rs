@@ -1,6 +1,6 @@
 //! Normalisations.
 
-use anekit_mil::{DType, Result, args, ensure, shape};
+use anekit_mil::{DType, OpKind, Result, args, ensure, shape};
 
 use super::{Definition, Node, Value, op, several};
 
@@ -12,10 +12,10 @@ const LAST_AXES: &str = "axis epsilon stash_type";
 pub const OPS: &[Definition] = &[
     several("LayerNormalization", 3, LAST_AXES, layer),
     op("RMSNormalization", 2, LAST_AXES, |node| {
-        over_last_axes(node, "rms_norm", node.input(0)?, node.input(1)?, None)
+        over_last_axes(node, OpKind::RmsNorm, node.input(0)?, node.input(1)?, None)
     }),
     op("SimplifiedLayerNormalization", 2, LAST_AXES, |node| {
-        over_last_axes(node, "rms_norm", node.input(0)?, node.input(1)?, None)
+        over_last_axes(node, OpKind::RmsNorm, node.input(0)?, node.input(1)?, None)
     }),
     several("BatchNormalization", 5, "epsilon momentum training_mode", batch).in_fp32(),
     op("InstanceNormalization", 3, "epsilon", |node| grouped(node, node.input(0)?.shape_from_rank(2)?[1])),
@@ -36,7 +36,7 @@ pub const OPS: &[Definition] = &[
         let (x, order) = (node.input(0)?, node.int("p", 2)?);
         ensure!(matches!(order, 1 | 2), "`p` must be 1 or 2, not {order}");
         let norm = x.reduce(
-            if order == 1 { "reduce_l1_norm" } else { "reduce_l2_norm" },
+            if order == 1 { OpKind::ReduceL1Norm } else { OpKind::ReduceL2Norm },
             &[x.axis(node.int("axis", -1)?)?],
         )?;
         x.div(norm.only_where(norm.differs(0.0)?, 1.0)?)
@@ -45,8 +45,8 @@ pub const OPS: &[Definition] = &[
 ];
 
 fn moments<'a>(x: Value<'a>, axes: &[usize]) -> Result<(Value<'a>, Value<'a>)> {
-    let mean = x.reduce("reduce_mean", axes)?;
-    Ok((mean, x.sub(mean)?.square()?.reduce("reduce_mean", axes)?))
+    let mean = x.reduce(OpKind::ReduceMean, axes)?;
+    Ok((mean, x.sub(mean)?.square()?.reduce(OpKind::ReduceMean, axes)?))
 }
 
 fn last_axes(node: Node, x: Value) -> Result<Vec<usize>> {
@@ -55,7 +55,7 @@ fn last_axes(node: Node, x: Value) -> Result<Vec<usize>> {
 
 fn over_last_axes<'a>(
     node: Node<'a>,
-    kind: &str,
+    kind: OpKind,
     x: Value<'a>,
     scale: Value<'a>,
     shift: Option<Value<'a>>,
@@ -73,10 +73,11 @@ fn over_last_axes<'a>(
 
 fn layer(node: Node) -> Result<Vec<Value>> {
     let [x, scale] = node.inputs()?;
-    let mut results = vec![over_last_axes(node, "layer_norm", x, scale, node.optional(2)?)?];
+    let mut results = vec![over_last_axes(node, OpKind::LayerNorm, x, scale, node.optional(2)?)?];
     if node.wants(1) || node.wants(2) {
         let (mean, variance) = moments(x.cast(DType::Fp32)?, &last_axes(node, x)?)?;
-        let inverse = variance.apply("rsqrt", args![epsilon = node.float("epsilon", EPSILON)? as f32])?;
+        let inverse =
+            variance.apply(OpKind::Rsqrt, args![epsilon = node.float("epsilon", EPSILON)? as f32])?;
         let dtype = node.dtype("stash_type")?.unwrap_or(DType::Fp32);
         results.extend([mean.cast(dtype)?, inverse.cast(dtype)?]);
     }
@@ -121,7 +122,7 @@ fn grouped(node: Node, groups: usize) -> Result<Value> {
     );
     let length = own[1..].iter().product::<usize>() / groups;
     let args = args![axes = [2], epsilon = node.float("epsilon", EPSILON)? as f32];
-    let normalized = x.reshape(&[own[0], groups, length])?.apply("layer_norm", args)?;
+    let normalized = x.reshape(&[own[0], groups, length])?.apply(OpKind::LayerNorm, args)?;
     let normalized = if factors == own[1] { normalized.reshape(&own)? } else { normalized };
     normalized.mul(scale.along(1, normalized.rank())?)?.add(shift.along(1, normalized.rank())?)?.reshape(&own)
 }

@@ -1,6 +1,6 @@
 //! Pools. What MIL's own cannot express is done by gathering each window.
 
-use anekit_mil::{DType, Result, args, ensure, shape};
+use anekit_mil::{DType, OpKind, Result, args, ensure, shape};
 
 use super::indexing::scatter_along;
 use super::reduction::first;
@@ -20,9 +20,9 @@ pub const OPS: &[Definition] = &[
         })
     })
     .in_fp32(),
-    op("GlobalAveragePool", 1, "", |node| global(node.input(0)?, "reduce_mean")),
-    op("GlobalMaxPool", 1, "", |node| global(node.input(0)?, "reduce_max")),
-    op("GlobalLpPool", 1, "p", |node| lp_norm(node, |powers| global(powers, "reduce_sum"))).in_fp32(),
+    op("GlobalAveragePool", 1, "", |node| global(node.input(0)?, OpKind::ReduceMean)),
+    op("GlobalMaxPool", 1, "", |node| global(node.input(0)?, OpKind::ReduceMax)),
+    op("GlobalLpPool", 1, "p", |node| lp_norm(node, |powers| global(powers, OpKind::ReduceSum))).in_fp32(),
     op("MaxUnpool", 3, "kernel_shape pads strides", unpool),
 ];
 
@@ -34,7 +34,7 @@ fn window(node: Node) -> Result<Window> {
     Window::of(node, &node.input(0)?.shape_from_rank(3)?[2..], &kernel(node)?)
 }
 
-fn global<'a>(x: Value<'a>, kind: &str) -> Result<Value<'a>> {
+fn global<'a>(x: Value<'a>, kind: OpKind) -> Result<Value<'a>> {
     x.reduce(kind, &(2..x.shape_from_rank(2)?.len()).collect::<Vec<_>>())
 }
 
@@ -53,7 +53,7 @@ fn is_native(x: Value, window: &Window) -> bool {
 
 fn native<'a>(
     x: Value<'a>,
-    kind: &str,
+    kind: OpKind,
     window: &Window,
     excludes_padding: Option<bool>,
 ) -> Result<Value<'a>> {
@@ -80,10 +80,10 @@ fn pooled_shape(x: Value, window: &Window) -> Vec<usize> {
 fn largest(node: Node) -> Result<Vec<Value>> {
     let (x, window) = (node.input(0)?, window(node)?);
     if is_native(x, &window) && !node.wants(1) {
-        return Ok(vec![native(x, "max_pool", &window, None)?]);
+        return Ok(vec![native(x, OpKind::MaxPool, &window, None)?]);
     }
     let (taps, shape) = (gathered(node, x, &window, f64::NEG_INFINITY)?, pooled_shape(x, &window));
-    let mut results = vec![taps.reduce("reduce_max", &[3])?.reshape(&shape)?];
+    let mut results = vec![taps.reduce(OpKind::ReduceMax, &[3])?.reshape(&shape)?];
     if node.wants(1) {
         // Each element's index is pooled beside it.
         let (input, plane) = (window.each(|slide| slide.input), window.product(|slide| slide.input));
@@ -95,10 +95,10 @@ fn largest(node: Node) -> Result<Vec<Value>> {
         let index =
             |at: usize| (at / plane * plane) as f64 + shape::offset(at % plane, &input, &strides) as f64;
         let indices = gathered(node, node.emitter.table(DType::Int64, &x.shape(), index)?, &window, -1.0)?;
-        let is_largest = taps.equals(taps.reduce("reduce_max", &[3])?)?.and(indices.at_least(0.0)?)?;
+        let is_largest = taps.equals(taps.reduce(OpKind::ReduceMax, &[3])?)?.and(indices.at_least(0.0)?)?;
         results.push(
             indices
-                .gather_along(3, first(is_largest.cast(DType::Int32)?, "reduce_argmax", 3)?)?
+                .gather_along(3, first(is_largest.cast(DType::Int32)?, OpKind::ReduceArgmax, 3)?)?
                 .reshape(&shape)?,
         );
     }
@@ -108,17 +108,17 @@ fn largest(node: Node) -> Result<Vec<Value>> {
 /// The mean over all taps, with zeros for the padding and the overhang.
 fn mean_with_padding<'a>(node: Node<'a>, x: Value<'a>, window: &Window) -> Result<Value<'a>> {
     match is_native(x, window) {
-        true => native(x, "avg_pool", window, Some(false)),
-        false => {
-            gathered(node, x, window, 0.0)?.reduce("reduce_mean", &[3])?.reshape(&pooled_shape(x, window))
-        }
+        true => native(x, OpKind::AvgPool, window, Some(false)),
+        false => gathered(node, x, window, 0.0)?
+            .reduce(OpKind::ReduceMean, &[3])?
+            .reshape(&pooled_shape(x, window)),
     }
 }
 
 fn average(node: Node) -> Result<Value> {
     let (x, window, counts_padding) = (node.input(0)?, window(node)?, node.flag("count_include_pad", false)?);
     if is_native(x, &window) && (!counts_padding || window.0.iter().all(|slide| slide.overhang() == 0)) {
-        return native(x, "avg_pool", &window, Some(!counts_padding));
+        return native(x, OpKind::AvgPool, &window, Some(!counts_padding));
     }
     // ONNX's own tests count the overhang of a dilated window, and ONNX Runtime does not.
     let is_disputed =

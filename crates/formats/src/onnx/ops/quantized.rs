@@ -1,6 +1,6 @@
 //! Quantisation. Products of quantised tensors are computed in floats, between a dequantise and a quantise.
 
-use anekit_mil::{DType, Result, Tensor, args, ensure};
+use anekit_mil::{DType, OpKind, Result, Tensor, args, ensure};
 
 use super::convolution::{self, convolve};
 use super::matrix::product;
@@ -109,7 +109,7 @@ impl<'a> Grid<'a> {
                 axis = self.axis_for(x)?,
                 output_dtype = dtype.name()
             ];
-            return x.emitter.op("quantize", args);
+            return x.emitter.op(OpKind::Quantize, args);
         }
         let ((scale, zero_point), (low, high)) = (self.spread_over(x)?, dtype.integer_range().into_inner());
         let codes = x
@@ -138,7 +138,7 @@ impl<'a> Grid<'a> {
             && zero_point.iter().all(|zero| zero.bytes().iter().all(|&byte| byte == 0));
         let axis = self.axis_for(codes)?;
         let floats = codes.emitter.op(
-            "dequantize",
+            OpKind::Dequantize,
             args![input = codes, scale = scale.clone(), zero_point = zero_point, axis = axis],
         )?;
         if let Some(stored) = codes.constant().filter(|_| is_symmetric) {
@@ -177,7 +177,7 @@ fn centred(node: Node, input: usize, axis: i64, dtype: DType) -> Result<Value> {
 fn quantize_to_own_range(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let extreme = |kind| x.flatten()?.reduce(kind, &[0])?.reshape(&[]);
-    let (low, high) = (extreme("reduce_min")?.min(0.0)?, extreme("reduce_max")?.max(0.0)?);
+    let (low, high) = (extreme(OpKind::ReduceMin)?.min(0.0)?, extreme(OpKind::ReduceMax)?.max(0.0)?);
     let scale = high.sub(low)?.div(255.0)?.only_where(high.differs(low)?, 1.0)?;
     let zero_point = 0f64.beside(x).sub(low.div(scale)?)?.round()?.clamp(0.0, 255.0)?;
     let codes = Grid { scale, zero_point: Some(zero_point), axis: 0, block: 0 }.quantize(x, DType::UInt8)?;

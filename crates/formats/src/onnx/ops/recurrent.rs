@@ -1,6 +1,6 @@
 //! RNN, GRU and LSTM, unrolled.
 
-use anekit_mil::{DType, Result, args, bail, ensure};
+use anekit_mil::{DType, OpKind, Result, args, bail, ensure};
 
 use super::elementwise::{hard_sigmoid, thresholded, with_alpha};
 use super::indexing::reverse_prefixes;
@@ -66,9 +66,13 @@ impl Activation {
 
     fn apply<'a>(&self, x: Value<'a>) -> Result<Value<'a>> {
         match self.name.as_str() {
-            kind @ ("sigmoid" | "tanh" | "relu" | "softsign" | "softplus") => x.unary(kind),
-            "leakyrelu" => with_alpha(x, "leaky_relu", self.alpha),
-            "elu" => with_alpha(x, "elu", self.alpha),
+            "sigmoid" => x.unary(OpKind::Sigmoid),
+            "tanh" => x.unary(OpKind::Tanh),
+            "relu" => x.unary(OpKind::Relu),
+            "softsign" => x.unary(OpKind::Softsign),
+            "softplus" => x.unary(OpKind::Softplus),
+            "leakyrelu" => with_alpha(x, OpKind::LeakyRelu, self.alpha),
+            "elu" => with_alpha(x, OpKind::Elu, self.alpha),
             "thresholdedrelu" => thresholded(x, self.alpha),
             "affine" => x.mul(self.alpha)?.add(self.beta),
             "scaledtanh" => x.mul(self.beta)?.tanh()?.mul(self.alpha),
@@ -90,7 +94,7 @@ struct Cell<'a, 'b> {
 
 fn affine<'a>(x: Value<'a>, (weight, bias): (Value<'a>, Option<Value<'a>>)) -> Result<Value<'a>> {
     match weight.constant().is_some() && bias.is_none_or(|bias| bias.constant().is_some()) {
-        true => x.apply("linear", args![weight = weight, bias = bias]),
+        true => x.apply(OpKind::Linear, args![weight = weight, bias = bias]),
         false => x.matmul_transposed(weight)?.add_optional(bias),
     }
 }

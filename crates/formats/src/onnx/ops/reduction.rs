@@ -1,6 +1,6 @@
 //! Ops that combine the elements along axes.
 
-use anekit_mil::{DType, Result, args, bail, ensure, shape};
+use anekit_mil::{DType, OpKind, Result, args, bail, ensure, shape};
 
 use super::{Definition, Node, Value, op, several};
 use crate::onnx::value::{Operand, concat, stack};
@@ -16,44 +16,45 @@ const ARG: &str = "axis keepdims select_last_index";
 
 pub const OPS: &[Definition] = &[
     reduction!("ReduceSum", 0.0, sum),
-    reduction!("ReduceMean", f64::NAN, |x, axes| x.reduce("reduce_mean", axes)),
-    reduction!("ReduceProd", 1.0, |x, axes| x.reduce("reduce_prod", axes)),
-    reduction!("ReduceMax", f64::NEG_INFINITY, |x, axes| x.reduce("reduce_max", axes)),
-    reduction!("ReduceMin", f64::INFINITY, |x, axes| x.reduce("reduce_min", axes)),
+    reduction!("ReduceMean", f64::NAN, |x, axes| x.reduce(OpKind::ReduceMean, axes)),
+    reduction!("ReduceProd", 1.0, |x, axes| x.reduce(OpKind::ReduceProd, axes)),
+    reduction!("ReduceMax", f64::NEG_INFINITY, |x, axes| x.reduce(OpKind::ReduceMax, axes)),
+    reduction!("ReduceMin", f64::INFINITY, |x, axes| x.reduce(OpKind::ReduceMin, axes)),
     reduction!("ReduceL1", 0.0, |x, axes| sum(x.abs()?, axes)),
     reduction!("ReduceL2", 0.0, |x, axes| if axes.is_empty() {
         x.abs()
     } else {
-        floats(x)?.reduce("reduce_l2_norm", axes)
+        floats(x)?.reduce(OpKind::ReduceL2Norm, axes)
     }),
     reduction!("ReduceSumSquare", 0.0, |x, axes| sum(x.square()?, axes)),
     reduction!("ReduceLogSum", f64::NEG_INFINITY, |x, axes| floats(sum(x, axes)?)?.log()),
-    reduction!("ReduceLogSumExp", f64::NEG_INFINITY, |x, axes| floats(x)?.reduce("reduce_log_sum_exp", axes)),
-    op("ArgMax", 1, ARG, |node| position_of(node, "reduce_argmax")),
-    op("ArgMin", 1, ARG, |node| position_of(node, "reduce_argmin")),
+    reduction!("ReduceLogSumExp", f64::NEG_INFINITY, |x, axes| floats(x)?
+        .reduce(OpKind::ReduceLogSumExp, axes)),
+    op("ArgMax", 1, ARG, |node| position_of(node, OpKind::ReduceArgmax)),
+    op("ArgMin", 1, ARG, |node| position_of(node, OpKind::ReduceArgmin)),
     op("Softmax", 1, "axis", |node| along_axis(node, Value::softmax)),
     op("LogSoftmax", 1, "axis", |node| along_axis(node, Value::log_softmax)),
     op("Hardmax", 1, "axis", |node| {
         along_axis(node, |x, axis| {
-            x.positions(axis, DType::Int32)?.equals(first(x, "reduce_argmax", axis)?)?.cast(x.dtype())
+            x.positions(axis, DType::Int32)?.equals(first(x, OpKind::ReduceArgmax, axis)?)?.cast(x.dtype())
         })
     }),
     op("CumSum", 2, "exclusive reverse", |node| {
         let (axis, exclusive, reverse) = running_settings(node)?;
-        node.input(0)?.apply("cumsum", args![axis = axis, exclusive = exclusive, reverse = reverse])
+        node.input(0)?.apply(OpKind::Cumsum, args![axis = axis, exclusive = exclusive, reverse = reverse])
     }),
     op("CumProd", 2, "exclusive reverse", running_product),
     op("LogCumSumExp", 1, "axis", |node| {
         let x = node.input(0)?;
         running(x, x.axis(node.int("axis", 0)?)?, |left, right| {
-            stack(&[left, right], 0)?.reduce("reduce_log_sum_exp", &[0])?.pick(0, 0)
+            stack(&[left, right], 0)?.reduce(OpKind::ReduceLogSumExp, &[0])?.pick(0, 0)
         })
     }),
     several("TopK", 2, "axis k largest sorted", top),
 ];
 
 fn sum<'a>(x: Value<'a>, axes: &[usize]) -> Result<Value<'a>> {
-    x.reduce("reduce_sum", axes)
+    x.reduce(OpKind::ReduceSum, axes)
 }
 
 fn floats(x: Value) -> Result<Value> {
@@ -81,11 +82,11 @@ fn reduce<'a>(
 }
 
 /// The position of the first extreme along an axis, which is kept.
-pub fn first<'a>(x: Value<'a>, kind: &str, axis: usize) -> Result<Value<'a>> {
+pub fn first<'a>(x: Value<'a>, kind: OpKind, axis: usize) -> Result<Value<'a>> {
     x.apply(kind, args![axis = axis, keep_dims = true])
 }
 
-fn position_of<'a>(node: Node<'a>, kind: &str) -> Result<Value<'a>> {
+fn position_of<'a>(node: Node<'a>, kind: OpKind) -> Result<Value<'a>> {
     let x = node.input(0)?;
     let axis = x.axis(node.int("axis", 0)?)?;
     let position = match node.flag("select_last_index", false)? {
@@ -150,7 +151,7 @@ fn top(node: Node) -> Result<Vec<Value>> {
     }
     // `sorted` = 0 allows any order, so it allows this one.
     let args = args![x = x, k = k as usize, axis = axis, ascending = !node.flag("largest", true)?];
-    let [values, indices] = node.emitter.op_with_results("topk", args)?[..] else {
+    let [values, indices] = node.emitter.op_with_results(OpKind::Topk, args)?[..] else {
         bail!("topk must give two results")
     };
     Ok(vec![values, indices.cast(DType::Int64)?])

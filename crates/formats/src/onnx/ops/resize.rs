@@ -1,6 +1,6 @@
 //! Resizing. Each axis is resampled alone, by a table of sources and weights.
 
-use anekit_mil::{DType, Result, args, bail, ensure, shape};
+use anekit_mil::{DType, OpKind, Result, args, bail, ensure, shape};
 
 use super::layout::axes_or_first;
 use super::{Definition, Node, Value, op};
@@ -145,7 +145,7 @@ impl Method {
         let samples = x.gather(axis.index, x.emitter.table(DType::Int32, &table, |tap| filters[tap].0)?)?;
         let spread = [&table[..], &vec![1; x.rank() - axis.index - 1]].concat();
         let terms = samples.mul(x.emitter.table(x.dtype(), &spread, |tap| filters[tap].1)?)?;
-        terms.reduce("reduce_sum", &[axis.index + 1])?.pick(axis.index + 1, 0)
+        terms.reduce(OpKind::ReduceSum, &[axis.index + 1])?.pick(axis.index + 1, 0)
     }
 
     /// One of MIL's own ops, which the engine has, if it does just this to the last two axes.
@@ -167,10 +167,10 @@ impl Method {
             args![scale_factor_height = height.scale as usize, scale_factor_width = width.scale as usize];
         let kind = match (self.mode, self.mapping) {
             (_, "tf_crop_and_resize") => return Ok(None),
-            ("nearest", _) if axes.iter().all(repeats) => "upsample_nearest_neighbor",
+            ("nearest", _) if axes.iter().all(repeats) => OpKind::UpsampleNearestNeighbor,
             ("linear", "half_pixel" | "pytorch_half_pixel" | "align_corners") => {
                 args.push(("align_corners", (self.mapping == "align_corners").into()));
-                "upsample_bilinear"
+                OpKind::UpsampleBilinear
             }
             _ => return Ok(None),
         };

@@ -1,6 +1,6 @@
 //! Sampling a tensor at coordinates that are themselves a tensor.
 
-use anekit_mil::{DType, Result, ensure, shape};
+use anekit_mil::{DType, OpKind, Result, ensure, shape};
 
 use super::{Definition, Node, Value, op};
 use crate::onnx::tensors::extents;
@@ -95,7 +95,7 @@ fn sample(node: Node) -> Result<Value> {
     let samples =
         planes.gather_along(2, places.reshape(&[batch, 1, count * taps])?.tile(&[1, channels, 1])?)?;
     let terms = samples.cast(weights.dtype())?.reshape(&[batch, channels, count, taps])?.mul(weights)?;
-    terms.reduce("reduce_sum", &[3])?.reshape(&[&own[..2], &points[1..=axes]].concat())?.cast(x.dtype())
+    terms.reduce(OpKind::ReduceSum, &[3])?.reshape(&[&own[..2], &points[1..=axes]].concat())?.cast(x.dtype())
 }
 
 fn affine_grid(node: Node) -> Result<Value> {

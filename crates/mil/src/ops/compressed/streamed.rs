@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::table::Table;
 use super::{Affine, codes};
-use crate::ops::Call;
-use crate::{Arg, Builder, DType, Function, Op, Result, Tensor, TensorType, ValueId, args, shape};
+use crate::ops::{Call, Class};
+use crate::{Arg, Builder, DType, Function, Op, OpKind, Result, Tensor, TensorType, ValueId, args, shape};
 
 /// A weight of at least two axes, the first of which is its output channels. Cloning it shares its data.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +53,7 @@ impl Compressed {
     /// The result of `op`, if it is a well-formed `constexpr_*` op of a form that streams.
     pub fn made_by(function: &Function, op: &Op) -> Option<Self> {
         let call = Call::new(function, op);
-        if !op.kind.starts_with("constexpr_") || !call.is_inferable() {
+        if !op.kind.is(Class::Weight) || !call.is_inferable() {
             return None;
         }
         let [ty] = &call.infer().ok()?[..] else { return None };
@@ -61,19 +61,19 @@ impl Compressed {
             return None;
         }
         let tensor = |name| call.tensor(name).ok();
-        let data = match op.kind.as_str() {
-            "constexpr_lut_to_dense" => {
+        let data = match op.kind {
+            OpKind::ConstexprLutToDense => {
                 let (table, lut) = (Table::of_dense(&call).ok()?, tensor("lut")?);
                 let is_one_table = table.indices.dtype == DType::UInt4 && lut.count() == 16;
                 let codes = Tensor::from_bytes(table.indices, tensor("indices")?.bytes().clone()).ok()?;
                 return is_one_table.then(|| Self { codes, coding: Coding::Table(lut.reshape([16])) });
             }
-            "constexpr_affine_dequantize" => {
+            OpKind::ConstexprAffineDequantize => {
                 let Affine { axis, zeros, .. } = Affine::of(&call, "quantized_data").ok()?;
                 let is_by_channel = axis.unwrap_or(0) == 0 && zeros.iter().all(|&zero| zero == 0.0);
                 tensor("quantized_data").filter(|_| is_by_channel)?
             }
-            "constexpr_blockwise_shift_scale" => {
+            OpKind::ConstexprBlockwiseShiftScale => {
                 let scale = tensor("scale")?;
                 let is_centred =
                     !call.has("offset") || tensor("offset")?.bytes().iter().all(|&byte| byte == 0);
@@ -172,11 +172,11 @@ impl Compressed {
     }
 
     /// The op that makes this weight, in the form that ANEForge runs on the chip.
-    pub fn definition(&self) -> (&'static str, Vec<(&'static str, Arg)>) {
+    pub fn definition(&self) -> (OpKind, Vec<(&'static str, Arg)>) {
         let codes = self.codes.clone();
         match &self.coding {
             Coding::Scales(scales) => (
-                "constexpr_affine_dequantize",
+                OpKind::ConstexprAffineDequantize,
                 args![
                     axis = 0,
                     quantized_data = codes,
@@ -186,7 +186,7 @@ impl Compressed {
             ),
             Coding::Table(table) => {
                 let lut = table.reshape(shape::with_rank(&[16, 1], codes.ty().rank() + 2));
-                ("constexpr_lut_to_dense", args![indices = codes, lut = lut])
+                (OpKind::ConstexprLutToDense, args![indices = codes, lut = lut])
             }
         }
     }

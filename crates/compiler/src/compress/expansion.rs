@@ -1,20 +1,20 @@
 //! The op that expands a compressed weight on the engine.
 
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{Builder, DType, Result, Tensor, TensorType, ValueId, args};
+use anekit_mil::{Builder, DType, OpKind, Result, Tensor, TensorType, ValueId, args};
 
 use crate::Chip;
 use crate::rules::AFFINE_WEIGHTS;
 
 /// The two ways to write int8 weights with a scale for each output. Each chip gets one that it has been seen to run.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Spelling {
+pub enum Int8Op {
     /// The older op, which the M2 streams where it would expand the other.
     Affine,
     Blockwise,
 }
 
-impl Spelling {
+impl Int8Op {
     pub fn of(chip: Chip) -> Self {
         if AFFINE_WEIGHTS.applies_to(chip) { Self::Blockwise } else { Self::Affine }
     }
@@ -27,11 +27,11 @@ impl Spelling {
                 let zeros = Tensor::zeros(TensorType::new(DType::Int8, scales.shape()));
                 let arguments =
                     args![axis = 0, quantized_data = codes, scale = scales.clone(), zero_point = zeros];
-                builder.op("constexpr_affine_dequantize", arguments)
+                builder.op(OpKind::ConstexprAffineDequantize, arguments)
             }
             Self::Blockwise => {
                 let scales = scales.reshape([scales.count(), 1, 1, 1]);
-                builder.op("constexpr_blockwise_shift_scale", args![data = codes, scale = scales])
+                builder.op(OpKind::ConstexprBlockwiseShiftScale, args![data = codes, scale = scales])
             }
         }
     }

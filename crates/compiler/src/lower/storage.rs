@@ -1,6 +1,6 @@
 //! The ways in which a portable value lies on the engine, and conversions between them.
 //!
-//! The host lays out a port as it copies, so an input arrives in whichever form is first asked for.
+//! The host lays out a port as it copies, so an input arrives in whichever storage is first asked for.
 
 use anekit_mil::{DType, Result, Tensor, TensorType, ValueId};
 
@@ -9,9 +9,9 @@ use super::layout::{Folded, Layout, engine_shape, factors, fits, inverse, permut
 use crate::plan::View;
 use crate::rules::MAX_EXTENT;
 
-/// Booleans and bytes are held as fp16 numbers, in the same forms.
+/// Booleans and bytes are held as fp16 numbers, in the same ways.
 #[derive(Clone)]
-pub enum Form {
+pub enum Storage {
     /// The elements in their own order, in any shape of rank 4.
     Plain(ValueId),
     /// The value as a matrix of `rows` rows, transposed into `[1, channels, 1, lanes]`, in one or more
@@ -21,12 +21,12 @@ pub enum Form {
     Permuted(ValueId, Layout),
 }
 
-impl Form {
+impl Storage {
     pub fn channels(rows: usize, tile: ValueId) -> Self {
         Self::Channels { rows, tiles: vec![tile] }
     }
 
-    /// The form of the result when each element is treated alone.
+    /// The storage of the result when each element is treated alone.
     pub fn map(self, mut apply: impl FnMut(ValueId) -> Result<ValueId>) -> Result<Self> {
         Ok(match self {
             Self::Plain(x) => Self::Plain(apply(x)?),
@@ -38,29 +38,29 @@ impl Form {
     }
 }
 
-/// A value's forms so far; the first is the one that it was made in.
-pub type Forms = Vec<Form>;
+/// The ways in which a value is stored so far; the first is the one that it was made in.
+pub type Copies = Vec<Storage>;
 
 impl Lowerer<'_, '_> {
     pub(super) fn lanes(&self, rows: usize) -> usize {
-        rows.next_multiple_of(self.knowledge.lane_multiple)
+        rows.next_multiple_of(self.analysis.lane_multiple)
     }
 
-    /// The rows of the channel-first form in which a value was made or is best brought in, if any.
+    /// The rows of the channel-first storage in which a value was made or is best brought in, if any.
     pub(super) fn natural_rows(&mut self, value: ValueId) -> Result<Option<usize>> {
         Ok(match self.known_forms(value)?.first() {
-            Some(Form::Channels { rows, .. }) => Some(*rows),
+            Some(Storage::Channels { rows, .. }) => Some(*rows),
             Some(_) => None,
-            None => self.knowledge.prefers_channels(value).then(|| self.source().ty(value).rows()),
+            None => self.analysis.prefers_channels(value).then(|| self.source().ty(value).rows()),
         })
     }
 
-    pub(super) fn any_form(&mut self, value: ValueId) -> Result<Form> {
+    pub(super) fn any_storage(&mut self, value: ValueId) -> Result<Storage> {
         match (self.known_forms(value)?.first(), self.natural_rows(value)?) {
-            (Some(form), _) => Ok(form.clone()),
-            (None, Some(rows)) => Ok(Form::channels(rows, self.channels(value, rows)?)),
+            (Some(storage), _) => Ok(storage.clone()),
+            (None, Some(rows)) => Ok(Storage::channels(rows, self.channels(value, rows)?)),
             (None, None) => {
-                Ok(Form::Plain(self.plain_as(value, engine_shape(&self.source().ty(value).shape))?))
+                Ok(Storage::Plain(self.plain_as(value, engine_shape(&self.source().ty(value).shape))?))
             }
         }
     }
@@ -69,7 +69,7 @@ impl Lowerer<'_, '_> {
     pub(super) fn layout(&mut self, value: ValueId) -> Result<Layout> {
         let count = self.source().ty(value).count();
         Ok(match (self.known_forms(value)?.first(), self.natural_rows(value)?) {
-            (Some(Form::Permuted(_, layout)), _) => layout.clone(),
+            (Some(Storage::Permuted(_, layout)), _) => layout.clone(),
             (_, Some(rows)) => Layout::channels(rows, count / rows),
             _ => Layout::plain(count),
         })
@@ -77,21 +77,23 @@ impl Lowerer<'_, '_> {
 
     /// The value in its [own layout](Self::layout), in one tensor without padding.
     pub(super) fn stored(&mut self, value: ValueId) -> Result<ValueId> {
-        match self.any_form(value)? {
-            Form::Plain(x) | Form::Permuted(x, _) => Ok(x),
-            Form::Channels { rows, tiles } => self.join(&tiles, 1).and_then(|x| self.narrow(x, 3, 0, rows)),
+        match self.any_storage(value)? {
+            Storage::Plain(x) | Storage::Permuted(x, _) => Ok(x),
+            Storage::Channels { rows, tiles } => {
+                self.join(&tiles, 1).and_then(|x| self.narrow(x, 3, 0, rows))
+            }
         }
     }
 
-    /// The form of a tensor that holds a value in `layout`.
-    pub(super) fn form(&mut self, x: ValueId, layout: Layout) -> Result<Form> {
+    /// The storage of a tensor that holds a value in `layout`.
+    pub(super) fn storage(&mut self, x: ValueId, layout: Layout) -> Result<Storage> {
         let count = self.builder.ty(x).count();
         Ok(match layout.rows() {
-            _ if layout.is_plain() => Form::Plain(x),
+            _ if layout.is_plain() => Storage::Plain(x),
             Some(rows) if self.lanes(rows) == rows && fits([1, count / rows, 1, rows]) => {
-                Form::channels(rows, self.reshape(x, [1, count / rows, 1, rows])?)
+                Storage::channels(rows, self.reshape(x, [1, count / rows, 1, rows])?)
             }
-            _ => Form::Permuted(x, layout),
+            _ => Storage::Permuted(x, layout),
         })
     }
 
@@ -103,9 +105,9 @@ impl Lowerer<'_, '_> {
     /// The value's elements in `layout`, in the given shape.
     pub(super) fn arranged(&mut self, value: ValueId, layout: &Layout, shape: [usize; 4]) -> Result<ValueId> {
         let (extents, order) = layout.as_transpose();
-        if self.knowledge.is_baked(value) {
+        if self.analysis.is_baked(value) {
             return self.once(format!("{value:?} {layout:?} {shape:?}"), &[], |this| {
-                let halves = this.knowledge.halves(value)?;
+                let halves = this.analysis.halves(value)?;
                 let stored = if layout.is_plain() { halves } else { halves.reshape(extents).permute(&order) };
                 Ok(this.builder.tensor(stored.reshape(shape)))
             });
@@ -113,12 +115,12 @@ impl Lowerer<'_, '_> {
         if self.known_forms(value)?.is_empty() {
             let count = self.source().ty(value).count();
             match layout.rows().filter(|&rows| fits([1, count / rows, 1, self.lanes(rows)])) {
-                Some(rows) if !self.knowledge.is_mask(value) => _ = self.channels(value, rows)?,
+                Some(rows) if !self.analysis.is_mask(value) => _ = self.channels(value, rows)?,
                 _ => {
-                    let view = if self.knowledge.is_mask(value) { View::Saturated } else { View::Plain };
+                    let view = if self.analysis.is_mask(value) { View::Saturated } else { View::Plain };
                     let shape = if layout.is_plain() { shape } else { engine_shape(&extents) };
                     let port = self.input(value, view, shape)?;
-                    self.forms.insert(value, vec![Form::Plain(port)]);
+                    self.copies.insert(value, vec![Storage::Plain(port)]);
                 }
             }
         }
@@ -190,23 +192,23 @@ impl Lowerer<'_, '_> {
     pub(super) fn channels(&mut self, value: ValueId, rows: usize) -> Result<ValueId> {
         let (channels, lanes) = (self.source().ty(value).count() / rows, self.lanes(rows));
         let shape = [1, channels, 1, lanes];
-        let forms = self.known_forms(value)?;
-        for form in &forms {
-            match form {
-                Form::Channels { rows: made_with, tiles } if *made_with == rows => {
+        let copies = self.known_forms(value)?;
+        for storage in &copies {
+            match storage {
+                Storage::Channels { rows: made_with, tiles } if *made_with == rows => {
                     return self.join(tiles, 1);
                 }
                 _ => {}
             }
         }
         let padding = || Tensor::zeros(TensorType::new(DType::Fp16, [lanes - rows, channels]));
-        let result = if self.knowledge.is_baked(value) {
+        let result = if self.analysis.is_baked(value) {
             return self.once(format!("{value:?} {shape:?}"), &[], |this| {
                 let padded =
-                    Tensor::concat(&[this.knowledge.halves(value)?.reshape([rows, channels]), padding()], 0);
+                    Tensor::concat(&[this.analysis.halves(value)?.reshape([rows, channels]), padding()], 0);
                 Ok(this.builder.tensor(padded.transpose().reshape(shape)))
             });
-        } else if forms.is_empty() && !self.knowledge.is_mask(value) {
+        } else if copies.is_empty() && !self.analysis.is_mask(value) {
             self.input(value, View::Channels { rows, first_channel: 0 }, shape)?
         } else if lanes == rows {
             self.arranged(value, &Layout::channels(rows, channels), shape)?
@@ -219,7 +221,7 @@ impl Lowerer<'_, '_> {
             let swapped = self.swap(padded, [1, 1, lanes, channels])?;
             self.reshape(swapped, shape)?
         };
-        self.forms.entry(value).or_default().push(Form::channels(rows, result));
+        self.copies.entry(value).or_default().push(Storage::channels(rows, result));
         Ok(result)
     }
 }

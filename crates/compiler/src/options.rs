@@ -1,0 +1,44 @@
+//! What the planner and lowering are asked for.
+
+use std::sync::Arc;
+
+use anekit_mil::{Function, Op};
+
+use crate::Chip;
+use crate::calibration::Calibration;
+
+/// Says why an op must stay on the host although it can be lowered, if it must.
+pub type Veto = Arc<dyn Fn(&Function, &Op) -> Option<String> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct PlanOptions {
+    pub chip: Chip,
+    /// By default, as few as keep a model's layers within five programs, and at least three.
+    pub layers_per_program: Option<usize>,
+    /// The most portable ops in one program.
+    pub ops_per_program: Option<usize>,
+    /// Use the engine even for work too small to repay a dispatch.
+    pub force_engine: bool,
+    /// The outputs only feed a softmax, so each row may be shifted to where fp16 is most exact.
+    pub outputs_are_logits: bool,
+    /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
+    pub training: bool,
+    pub vetoes: Vec<Veto>,
+    /// What sample data showed, for fixed scales in place of those taken at run time.
+    pub calibration: Option<Arc<Calibration>>,
+}
+
+impl PlanOptions {
+    pub fn new(chip: Chip) -> Self {
+        Self {
+            chip,
+            layers_per_program: None,
+            ops_per_program: None,
+            force_engine: false,
+            outputs_are_logits: false,
+            training: false,
+            vetoes: Vec::new(),
+            calibration: None,
+        }
+    }
+}
