@@ -21,60 +21,26 @@
 #![warn(missing_docs)]
 #![forbid(unsafe_code)]
 
-mod bench;
-mod cache;
-mod calibrate;
-mod check;
-mod compile;
-mod compression;
-pub mod doctor;
-mod embed;
-pub mod engine;
-mod error;
-mod estimate;
-mod folder;
-mod graph;
-mod inspect;
-mod job;
-mod language;
-mod model;
-mod options;
-mod profile;
-mod report;
-mod runtime;
-mod source;
-mod tensor;
-mod train;
-mod train_language;
-mod verify;
-
-pub use cache::{Cache, CacheEntry};
-pub use calibrate::Samples;
-pub use check::{Check, Finding, Severity, check, check_graph};
-pub use compile::{EntrySummary, HostOp, PlanSummary, compile, compile_calibrated};
-
-pub use estimate::{
-    Bound, Breakdown, Estimate, EstimateOptions, LayerEstimate, Route, StepEstimate, estimate,
-    estimate_graph, estimate_training,
+#[doc(inline)]
+pub use anekit_runtime::{
+    Cache, CacheEntry, Chip, Device, EntrySummary, Error, ErrorKind, Event, HostOp, OpTime, Placement,
+    PlanSummary, Profile, Result, Runtime, Setting,
 };
-pub use inspect::{
-    BlobInfo, Content, E5, E5Dispatch, FunctionInfo, Hwx, HwxPort, HwxRegisters, HwxSection, HwxSegment,
-    HwxTask, Inspection, ModelInfo, ValueInfo, inspect, mil_text,
+#[doc(inline)]
+pub use anekit_tasks::{
+    Cost, DType, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph, LanguageModel, Message,
+    Model, Operand, Options, Outputs, Port, Progress, Prompt, Samples, Score, Step, Tensor, TrainOptions,
+    Trainer, TrainingRun, TrainingSummary, Value, Weights, compile, compile_calibrated, engine, read_text,
+    train_language_model,
 };
-pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, verify, verify_graph};
-
-pub use bench::{BenchOptions, BenchResult, Benchmark, Suite, bench};
-pub use embed::{Embedder, Embedding};
-pub use error::{Error, ErrorKind, Result, Setting};
-pub use graph::{Graph, Operand, Value};
-pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};
-pub use model::{Model, Outputs};
-pub use options::{Chip, Device, Event, Options, Placement, Runtime, Weights};
-pub use profile::{OpTime, Profile};
-pub use source::Port;
-pub use tensor::{DType, Tensor};
-pub use train::{Cost, Step, TrainOptions, Trainer};
-pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};
+#[doc(inline)]
+pub use anekit_tools::{
+    BenchOptions, BenchResult, Benchmark, BlobInfo, Bound, Breakdown, Cause, Check, Content, Divergence, E5,
+    E5Dispatch, Estimate, EstimateOptions, Finding, FunctionInfo, Hwx, HwxPort, HwxRegisters, HwxSection,
+    HwxSegment, HwxTask, Inspection, LayerAccuracy, LayerEstimate, ModelInfo, Route, Severity, StepEstimate,
+    Suite, ValueInfo, Verification, VerifyOptions, bench, check, check_graph, doctor, estimate,
+    estimate_graph, estimate_training, inspect, mil_text, verify, verify_graph,
+};
 
 /// The manual's Rust examples are tested with the rest.
 #[cfg(doctest)]

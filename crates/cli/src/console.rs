@@ -5,16 +5,18 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
 
 use anekit::Event;
+use anekit_mil::Message;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::escapes::escape;
 use crate::failure::{Failure, Outcome};
+use crate::flags::as_flag;
 
 const LAYOUT: &[char] = &['\n', '\t'];
 
 /// Prints text in which names from files may stand, so any control characters are escaped.
 pub fn print(text: impl Display) -> Outcome {
-    write_out(&escape(&text.to_string(), LAYOUT))
+    write_out(&escape(&Message::of(text).spelt(as_flag), LAYOUT))
 }
 
 pub fn print_line(text: impl Display) -> Outcome {
@@ -33,7 +35,7 @@ fn write_out(text: &str) -> Outcome {
 
 /// Writes a line to stderr, escaped as by [`print()`]. If that fails there is nowhere left to say so.
 pub fn say(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", escape(&text.to_string(), LAYOUT));
+    let _ = writeln!(io::stderr(), "{}", escape(&Message::of(text).spelt(as_flag), LAYOUT));
 }
 
 /// Shows the library's events, with a bar for whatever is in progress.

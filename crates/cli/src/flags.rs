@@ -5,10 +5,11 @@ use anekit::Setting;
 pub fn as_flag(setting: &Setting) -> String {
     let flag = match setting.name() {
         "destination" => "output".into(),
-        "inputs" => "input".into(),
         "learning_rate" => "lr".into(),
         "samples" => "calibrate".into(),
         "sequence" => "seq".into(),
+        "to_html" => "report".into(),
+        "to_json" => "json".into(),
         name => name.replace('_', "-"),
     };
     match setting.value() {

@@ -97,7 +97,9 @@ fn a_report_keeps_users_text_as_text() {
     estimate.model = hostile.into();
     (estimate.layers[0].name, estimate.layers[0].host_reason) = (hostile.into(), Some(hostile.into()));
     let html = estimate.to_html();
-    assert!(html.contains("&lt;/title&gt;&lt;/svg&gt;&lt;script&gt;&quot;é&quot; &amp; &#39;x&#39;"));
+    assert!(
+        html.contains("&lt;&#x2f;title&gt;&lt;&#x2f;svg&gt;&lt;script&gt;&quot;é&quot; &amp; &#x27;x&#x27;")
+    );
     for absent in ["<script", "http", "NaN", "inf"] {
         assert!(!html.contains(absent), "{absent}");
     }

@@ -1,0 +1,116 @@
+//! A model as the runtime takes it, whatever file it came from and whatever device it is for.
+//!
+//! Devices only run functions of fixed shapes, and some formats cannot even be translated until the shapes are known.
+//! So a module holds no functions, but a [`Definition`] of each, which gives the function for any shapes. All of those
+//! share their weights, since a tensor is shared when it is cloned, and they share states by name.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Function, Program, Result, Tensor};
+
+#[derive(Clone)]
+pub struct Module {
+    pub entries: Vec<Entry>,
+    pub purpose: Purpose,
+    /// The states that pass through the functions as plain values. Key/value caches are not among them: they stay
+    /// inputs of a state type, so that each device can keep them in its own layout.
+    pub carried: Vec<CarriedState>,
+    /// How many sets of shapes are worth keeping ready at one time.
+    pub shapes_kept: usize,
+    /// A program that the engine is to get just as it is written, in place of the one entry's lowering.
+    pub as_written: Option<Program>,
+}
+
+/// One way to call a module.
+#[derive(Clone)]
+pub struct Entry {
+    pub name: String,
+    pub definition: Arc<dyn Definition>,
+    /// Present if the entry reads a sequence some rows at a time, so that a call may be padded.
+    pub rows: Option<Rows>,
+}
+
+/// Makes one function for any shapes that it allows.
+pub trait Definition: Send + Sync {
+    /// `data` holds every input, or is empty if only the shapes are known yet.
+    fn fix(&self, shapes: &[Vec<usize>], data: &[Tensor]) -> Result<Fixing>;
+}
+
+pub enum Fixing {
+    Done(Fixed),
+    /// The values of an input decide a shape or a branch, and none were given.
+    NeedsData(Error),
+}
+
+/// A function of fixed shapes.
+pub struct Fixed {
+    pub function: Function,
+    /// The inputs whose values decided a shape or a branch, so that the function holds for those values only.
+    pub deciding: Vec<usize>,
+}
+
+/// The sizes of an entry whose first inputs are `[1, rows]`, and whose outputs are `[1, rows, ...]`.
+#[derive(Clone)]
+pub struct Rows {
+    /// What each of those inputs holds in a padding row, which must leave no trace in the states.
+    pub padding: Vec<i32>,
+    /// The sizes to compile, for a device that compiles each one. The largest is first.
+    pub buckets: Vec<Bucket>,
+    /// The most rows in a call on a device that takes any number.
+    pub most: usize,
+    /// The same function with the outputs of the last row alone, which spares such a device the others.
+    pub last_row: Arc<dyn Definition>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Bucket {
+    /// Its name in a plan.
+    pub name: &'static str,
+    pub rows: usize,
+}
+
+/// What a module is for, as far as that changes how it is planned or run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    Graph,
+    /// Its outputs only feed a softmax, and it is called for each token with some inputs that stay the same.
+    Language,
+    /// A forward and a backward pass, in which an overflow is reported so that the step can be skipped.
+    Training,
+}
+
+/// A state that a function takes as `input` and gives back as `output`, after its own outputs. It starts as zeros.
+///
+/// Compiled folders store this.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CarriedState {
+    pub input: String,
+    pub output: String,
+}
+
+impl Module {
+    /// A module of one entry, without states.
+    pub fn new(name: &str, definition: Arc<dyn Definition>, purpose: Purpose) -> Self {
+        let entry = Entry { name: name.into(), definition, rows: None };
+        Self { entries: vec![entry], purpose, carried: Vec::new(), shapes_kept: 1, as_written: None }
+    }
+}
+
+/// A function whose shapes are fixed already.
+impl Definition for Function {
+    fn fix(&self, _: &[Vec<usize>], _: &[Tensor]) -> Result<Fixing> {
+        Ok(Fixing::Done(Fixed { function: self.clone(), deciding: Vec::new() }))
+    }
+}
+
+impl Fixing {
+    /// The function, for a caller that has given all the data that it has.
+    pub fn required(self) -> Result<Fixed> {
+        match self {
+            Self::Done(fixed) => Ok(fixed),
+            Self::NeedsData(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! What a caller asks of one call, and what it gets.
+
+use anekit_mil::Tensor;
+
+/// The part of a call's outputs that the caller needs. Each device does as little as gives that.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Want {
+    All,
+    /// Such as the loss without the gradients. The states need not be brought up to date.
+    FirstOutput,
+    /// Of an entry that has [`Rows`](anekit_mil::module::Rows), the last row of each output.
+    LastRow,
+    /// Only the change to the key/value caches.
+    Nothing,
+}
+
+pub struct Outcome {
+    pub outputs: Vec<Tensor>,
+    /// A value of a training step left the range of fp16.
+    pub overflowed: bool,
+}

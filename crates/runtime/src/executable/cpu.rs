@@ -1,0 +1,45 @@
+//! A variant on the CPU, which is quick to prepare. So each computes just what its calls want, and none is padded.
+
+use anekit_compiler::passes;
+use anekit_cpu::Cpu;
+use anekit_mil::{Function, Result, Tensor};
+
+use super::Backend;
+use super::signature::{Request, Signature};
+use crate::host::HostFunction;
+use crate::{Outcome, Session, Want};
+
+pub struct OnCpu {
+    signature: Signature,
+    scope: Want,
+    function: HostFunction,
+}
+
+/// What is computed for a call. One row of outputs costs little, so a call that wants none shares that variant.
+pub fn scope(want: Want) -> Want {
+    if want == Want::Nothing { Want::LastRow } else { want }
+}
+
+impl OnCpu {
+    pub fn new(cpu: &Cpu, signature: Signature, mut function: Function, want: Want) -> Result<Self> {
+        if want == Want::FirstOutput {
+            function.body.outputs.truncate(1);
+            function = passes::prune(&function);
+        }
+        Ok(Self { signature, scope: scope(want), function: HostFunction::new(cpu, function)? })
+    }
+}
+
+impl Backend for OnCpu {
+    fn serves(&self, request: &Request) -> bool {
+        self.scope == scope(request.want) && self.signature.fits(request)
+    }
+
+    fn run(&mut self, arguments: &[Tensor], want: Want, session: &mut Session) -> Result<Outcome> {
+        let mut outputs = self.function.run(arguments, session)?;
+        if want == Want::Nothing {
+            outputs.clear();
+        }
+        Ok(Outcome { outputs, overflowed: false })
+    }
+}

@@ -1,0 +1,172 @@
+//! A module made ready for one device.
+//!
+//! Devices run fixed shapes, so an executable keeps a *variant* for each set of shapes that it met lately. A variant
+//! is either a function on the CPU or a plan on an engine, and past `Executable::backend` nothing knows which.
+
+mod carried;
+mod cpu;
+mod plan;
+mod signature;
+#[cfg(test)]
+pub mod tests;
+
+use anekit_compiler::Plan;
+use anekit_mil::module::{Fixed, Fixing, Purpose};
+use anekit_mil::{Module, Result, Tensor};
+
+use self::carried::Carried;
+use self::cpu::OnCpu;
+use self::plan::OnEngine;
+pub use self::plan::{pad, plan_entry};
+use self::signature::{Request, Signature};
+use crate::{Capabilities, Job, Outcome, PlanSummary, Session, Target, Want};
+
+pub struct Executable {
+    module: Module,
+    /// A compiled folder's plan, which an engine tries before it lowers anything.
+    stored: Option<Plan>,
+    target: Target,
+    /// The most recently used is first.
+    variants: Vec<Variant>,
+}
+
+struct Variant {
+    carried: Carried,
+    backend: Box<dyn Backend>,
+}
+
+trait Backend: Send {
+    fn serves(&self, request: &Request) -> bool;
+    /// Takes the function's arguments, the carried states among them.
+    fn run(&mut self, arguments: &[Tensor], want: Want, session: &mut Session) -> Result<Outcome>;
+
+    /// For a plan, its summary and the bytes that the host copies in a call.
+    fn plan(&self) -> Option<(&PlanSummary, u64)> {
+        None
+    }
+}
+
+impl Executable {
+    /// Nothing is compiled until shapes are known.
+    pub fn new(module: Module, stored: Option<Plan>, target: Target) -> Self {
+        Self { module, stored, target, variants: Vec::new() }
+    }
+
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.target.capabilities()
+    }
+
+    /// The plan that was used last. `None` on the CPU, and until there is one.
+    pub fn plan(&self) -> Option<&PlanSummary> {
+        let (summary, _) = self.variants.first()?.backend.plan()?;
+        Some(summary)
+    }
+
+    /// The bytes that the host copies to and from that plan's surfaces in a call.
+    pub fn host_bytes(&self) -> Option<u64> {
+        let (_, bytes) = self.variants.first()?.backend.plan()?;
+        Some(bytes)
+    }
+
+    /// The most rows that one call of an entry takes.
+    pub fn most_rows(&self, entry: usize) -> usize {
+        match &self.module.entries[entry].rows {
+            Some(rows) if self.capabilities().compiles_each_shape => rows.buckets[0].rows,
+            Some(rows) => rows.most,
+            None => usize::MAX,
+        }
+    }
+
+    /// Makes an entry ready for inputs of these shapes, unless their values are needed too.
+    pub fn prepare_shapes(&mut self, entry: usize, shapes: &[Vec<usize>]) -> Result<()> {
+        let shapes = shapes.iter().map(Vec::as_slice).collect();
+        let request = Request { entry, shapes, data: &[], want: Want::All };
+        match self.fix(&request)? {
+            Fixing::Done(fixed) => self.add_variant(&request, fixed),
+            Fixing::NeedsData(_) => Ok(()),
+        }
+    }
+
+    /// Makes an entry ready for a call like this one, which [`call`](Self::call) otherwise does itself.
+    pub fn prepare(&mut self, entry: usize, data: &[Tensor], want: Want) -> Result<()> {
+        let request = Request { entry, shapes: data.iter().map(Tensor::shape).collect(), data, want };
+        if let Some(index) = self.variants.iter().position(|variant| variant.backend.serves(&request)) {
+            self.variants[..=index].rotate_right(1);
+            return Ok(());
+        }
+        let fixed = self.fix(&request)?.required()?;
+        self.add_variant(&request, fixed)
+    }
+
+    /// Calls one of the module's entries, by its index, on a tensor for each input that is not a state.
+    pub fn call(
+        &mut self,
+        session: &mut Session,
+        entry: usize,
+        data: &[Tensor],
+        want: Want,
+    ) -> Result<Outcome> {
+        self.prepare(entry, data, want)?;
+        let Variant { carried, backend } = &mut self.variants[0];
+        let arguments = carried.arguments(data, session);
+        let mut outcome = backend.run(&arguments, want, session)?;
+        if want == Want::All {
+            carried.keep(&mut outcome.outputs, session);
+        }
+        Ok(outcome)
+    }
+
+    fn fix(&self, request: &Request) -> Result<Fixing> {
+        let entry = &self.module.entries[request.entry];
+        let definition = match &entry.rows {
+            Some(rows) if cpu::scope(request.want) == Want::LastRow => &rows.last_row,
+            _ => &entry.definition,
+        };
+        let shapes: Vec<_> = request.shapes.iter().map(|shape| shape.to_vec()).collect();
+        definition.fix(&shapes, request.data)
+    }
+
+    fn add_variant(&mut self, request: &Request, fixed: Fixed) -> Result<()> {
+        // The engine limits how many programs are loaded at once, so the old ones go first.
+        self.variants.truncate(self.module.shapes_kept - 1);
+        let is_first = self.variants.is_empty();
+        let carried = Carried::new(&fixed.function, &self.module.carried);
+        let backend = self.backend(request, fixed)?;
+        self.variants.insert(0, Variant { carried, backend });
+        if is_first && self.module.purpose == Purpose::Graph {
+            self.note_host_ops();
+        }
+        Ok(())
+    }
+
+    /// The one fork between the CPU and the engines.
+    fn backend(&mut self, request: &Request, fixed: Fixed) -> Result<Box<dyn Backend>> {
+        let entry = &self.module.entries[request.entry];
+        let signature = Signature::new(request, &fixed.deciding);
+        let job = || match &entry.rows {
+            Some(rows) => Job::of_buckets(&self.module, entry, rows, self.stored.clone()),
+            None => Ok(Job::of_function(&self.module, entry, &fixed.function, self.stored.clone())),
+        };
+        let mut drop_oldest = || self.variants.pop().is_some();
+        match self.target.load(job, &mut drop_oldest)? {
+            Some((plan, runner)) => Ok(Box::new(OnEngine::new(entry, signature, &plan, runner)?)),
+            None => Ok(Box::new(OnCpu::new(&self.target.cpu, signature, fixed.function, request.want)?)),
+        }
+    }
+
+    fn note_host_ops(&self) {
+        let Some(entry) = self.plan().and_then(|plan| plan.entries.first()) else { return };
+        let Some(first) = entry.host_ops.first() else { return };
+        self.target.settings().note(format_args!(
+            "ops on the host: {}, first {} `{}`, because {}; compile lists them all",
+            entry.host_ops.len(),
+            first.op,
+            first.name,
+            first.reason
+        ));
+    }
+}

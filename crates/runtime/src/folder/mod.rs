@@ -1,0 +1,117 @@
+//! The folder that `compile` writes. Users keep these, so every version must go on loading.
+//!
+//! ```text
+//! plan.json                        the manifest below
+//! programs/NNN/model.mil           one for each program on the engine
+//! programs/NNN/weights/weight.bin
+//! host/graph.mil, host/weights.bin the portable graph, for `cpu`, and the plan's host steps
+//! tokenizer.json, ...              for a language model
+//! ```
+
+mod checksums;
+mod refusal;
+mod save;
+
+use std::path::Path;
+
+use anekit_compiler::plan::Entry;
+use anekit_compiler::{Chip, Plan, passes};
+use anekit_formats::files;
+use anekit_mil::blob::WEIGHT_FILE;
+use anekit_mil::{Error, Program, Result, device, ensure, invalid};
+use checksums::Checksums;
+pub use refusal::{Refusal, note_lowering_again};
+pub use save::{COMPILED, TextFile, draft};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Settings;
+
+pub const MANIFEST: &str = "plan.json";
+const FORMAT: &str = "anekit-plan";
+const VERSION: u64 = 1;
+const HOST_GRAPH: &str = "host/graph.mil";
+const HOST_WEIGHTS: &str = "host/weights.bin";
+
+/// What a folder holds. `I` describes a graph's inputs and outputs as its user knows them.
+pub struct Contents<I> {
+    /// The portable functions.
+    pub program: Program,
+    pub plan: Plan,
+    /// Present for a language model.
+    pub language: Option<Limits>,
+    /// Older folders lack it, as those of language models do.
+    pub interface: Option<I>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest<I> {
+    format: String,
+    version: u64,
+    chip: Chip,
+    language: Option<Limits>,
+    interface: Option<I>,
+    programs: usize,
+    /// The first functions of the host's graph are the portable ones; this many host steps follow.
+    host_functions: usize,
+    /// Older folders lack it.
+    #[serde(default)]
+    files: Checksums,
+    entries: Vec<Entry>,
+}
+
+/// How many tokens a language model holds, and the most that it could.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Limits {
+    pub context: usize,
+    pub max_context: usize,
+}
+
+pub fn program_folder(index: usize) -> String {
+    format!("programs/{index:03}")
+}
+
+/// A program's text and its weights.
+fn program_files(index: usize) -> [String; 2] {
+    ["model.mil", WEIGHT_FILE].map(|name| format!("{}/{name}", program_folder(index)))
+}
+
+pub fn damaged(folder: &Path, how: impl std::fmt::Display) -> Error {
+    invalid!("{} is damaged ({how}); compile the model again", folder.join(MANIFEST).display())
+}
+
+fn read_header(folder: &Path) -> Result<serde_json::Value> {
+    let manifest: serde_json::Value = serde_json::from_str(&files::read_text(&folder.join(MANIFEST))?)
+        .map_err(|error| damaged(folder, error))?;
+    ensure!(manifest["format"] == FORMAT, "{} was not written by anekit", folder.join(MANIFEST).display());
+    Ok(manifest)
+}
+
+pub fn load<I: DeserializeOwned>(folder: &Path, settings: &Settings) -> Result<Contents<I>> {
+    let manifest = read_header(folder)?;
+    let version = &manifest["version"];
+    ensure!(
+        version == VERSION,
+        "{} has format version {version}, and this anekit reads {VERSION}; upgrade anekit",
+        folder.display()
+    );
+    let manifest: Manifest<I> = serde_json::from_value(manifest).map_err(|error| damaged(folder, error))?;
+    let checked = checksums::verify(folder, &manifest.files, settings)?;
+    let program = |index| {
+        let [text, weights] = program_files(index);
+        // Checked weights know their digest, which the engine's verdicts also go by.
+        let weights =
+            checked.get(weights.as_str()).cloned().map_or_else(|| files::map(&folder.join(weights)), Ok)?;
+        Ok(device::Source { text: files::read_text(&folder.join(text))?, weights })
+    };
+    let programs = (0..manifest.programs).map(program).collect::<Result<_>>()?;
+    let mut program = files::load_mil(&folder.join(HOST_GRAPH))?;
+    let portable = program.functions.len().checked_sub(manifest.host_functions).filter(|&count| count > 0);
+    let host_functions =
+        program.functions.split_off(portable.ok_or_else(|| damaged(folder, "host steps are missing"))?);
+    let host_functions =
+        host_functions.iter().map(|function| passes::fix_shapes(function, &[])).collect::<Result<_>>()?;
+    let plan = Plan::new(manifest.chip, programs, host_functions, manifest.entries);
+    plan.validate().map_err(|error| damaged(folder, error))?;
+    Ok(Contents { program, plan, language: manifest.language, interface: manifest.interface })
+}

@@ -1,0 +1,121 @@
+//! Writes a compiled folder.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+
+use anekit_formats::output::{Draft, Folder, Kind, Names};
+use anekit_mil::{Bytes, Program, Result, blob, invalid, text};
+use serde::Serialize;
+
+use super::checksums::Checksums;
+use super::{Contents, FORMAT, HOST_GRAPH, HOST_WEIGHTS, MANIFEST, Manifest, VERSION, program_files};
+
+pub const COMPILED: Kind = Kind { name: "a compiled model", flag: "--output", own_files };
+
+/// No plan comes near this, and a manifest that claims more is not to be believed.
+const MOST_PROGRAMS: u64 = 1 << 16;
+
+/// What a folder without a list of its files may have copied from a model that reads text.
+const UNLISTED_TEXT_FILES: [&str; 6] = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+];
+
+/// A tokenizer, or a file of settings that goes with one.
+pub struct TextFile {
+    pub name: &'static str,
+    pub content: Bytes,
+    /// People change it on purpose, so it has no checksum.
+    pub is_editable: bool,
+}
+
+fn own_files(folder: &Path) -> Option<Names> {
+    let path = Some(folder.join(MANIFEST)).filter(|path| path.is_file())?;
+    let manifest: serde_json::Value = serde_json::from_reader(BufReader::new(File::open(path).ok()?)).ok()?;
+    if manifest["format"] != FORMAT || manifest["version"] != VERSION {
+        return None;
+    }
+    let mut names = Names::from([MANIFEST.into()]);
+    if let Some(listed) = manifest["files"].as_object() {
+        names.extend(listed.keys().cloned());
+        return Some(names);
+    }
+    // An older folder has no list, but its files follow from the plan.
+    let programs = manifest["programs"].as_u64().filter(|&count| count <= MOST_PROGRAMS)?;
+    names.extend((0..programs as usize).flat_map(program_files));
+    names.extend([HOST_GRAPH, HOST_WEIGHTS].map(String::from));
+    if !manifest["language"].is_null() || !manifest["interface"]["text"].is_null() {
+        names.extend(UNLISTED_TEXT_FILES.map(String::from));
+    }
+    Some(names)
+}
+
+struct Writer {
+    draft: Draft,
+    checksums: Checksums,
+}
+
+impl Writer {
+    fn write(&mut self, name: &str, content: &Bytes) -> Result<()> {
+        let digest = content.digest();
+        // Prefill and decode have the same weights, which need only be on disk once.
+        let twin = self.checksums.iter().find(|(_, other)| other.as_ref() == Some(&digest));
+        match twin {
+            Some((twin, _)) if name.ends_with(".bin") => self.draft.copy(name, twin)?,
+            _ => self.draft.write(name, content)?,
+        }
+        self.checksums.insert(name.into(), Some(digest));
+        Ok(())
+    }
+
+    fn copy(&mut self, file: &TextFile) -> Result<()> {
+        self.draft.write(file.name, &file.content)?;
+        let checksum = if file.is_editable { None } else { Some(file.content.digest()) };
+        self.checksums.insert(file.name.into(), checksum);
+        Ok(())
+    }
+}
+
+/// Makes the files that are to replace those of `folder`.
+pub fn draft(
+    folder: &mut Folder,
+    contents: &Contents<impl Serialize>,
+    text_files: &[TextFile],
+) -> Result<Draft> {
+    let plan = &contents.plan;
+    let mut writer = Writer { draft: folder.draft()?, checksums: Checksums::new() };
+    for (index, program) in plan.programs.iter().enumerate() {
+        let [text, weights] = program_files(index);
+        writer.write(&text, &Bytes::new(program.text.clone()))?;
+        writer.write(&weights, &program.weights)?;
+    }
+    let mut host = Program::new([&contents.program.functions[..], &plan.host_functions].concat());
+    let weights = blob::store(&mut host, "weights.bin", |tensor| tensor.count() > 16);
+    writer.write(HOST_WEIGHTS, &weights)?;
+    writer.write(HOST_GRAPH, &Bytes::new(text::print(&host)))?;
+    for file in text_files {
+        writer.copy(file)?;
+    }
+
+    let Writer { mut draft, checksums } = writer;
+    let manifest = Manifest {
+        format: FORMAT.into(),
+        version: VERSION,
+        chip: plan.chip,
+        language: contents.language,
+        interface: contents.interface.as_ref(),
+        programs: plan.programs.len(),
+        host_functions: plan.host_functions.len(),
+        files: checksums,
+        entries: plan.entries.clone(),
+    };
+    let json =
+        serde_json::to_vec_pretty(&manifest).map_err(|error| invalid!("cannot store the plan: {error}"))?;
+    draft.write(MANIFEST, &json)?;
+    Ok(draft)
+}

@@ -1,0 +1,133 @@
+//! Plans in the cache, keyed by the content of the model.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+
+use anekit_compiler::plan::Entry;
+use anekit_compiler::{Chip, Plan, passes};
+use anekit_mil::module::Purpose;
+use anekit_mil::{BlobRef, Literal, Program, Tensor, blob, device, text};
+use serde::{Deserialize, Serialize};
+
+use super::Loader;
+use crate::Job;
+use crate::cache::{Cache, Key};
+
+/// The entry's first two parts are the host's text and weights.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    chip: Chip,
+    programs: Vec<StoredProgram>,
+    entries: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredProgram {
+    /// Which of the entry's parts holds the text.
+    text: usize,
+    /// Which holds the weights.
+    weights: usize,
+    weights_digest: String,
+}
+
+/// Whether a tensor is kept out of a program's text.
+fn is_weight(tensor: &Tensor) -> bool {
+    tensor.count() > 16
+}
+
+/// Origins are not printed, but they decide where a plan is cut and what it calls its ops.
+fn origins(program: &Program) -> String {
+    let mut origins = String::new();
+    for op in program.functions.iter().flat_map(|function| function.computations()) {
+        let layer = op.origin.layer.map(|layer| layer.to_string()).unwrap_or_default();
+        let _ = writeln!(origins, "{layer} {}", op.origin);
+    }
+    origins
+}
+
+impl Loader<'_> {
+    /// The key of the plan that lowering a job would give, if there is a cache.
+    pub(super) fn plan_key(&self, job: &Job) -> Option<Key> {
+        let cache = self.cache.as_ref()?;
+        let mut program = job.as_written.clone().unwrap_or_else(|| Program::new(job.functions.clone()));
+        self.name_weights_by_digest(&mut program, cache);
+        let treatment = match job.purpose {
+            _ if job.as_written.is_some() => "as it is",
+            Purpose::Graph => "graph",
+            Purpose::Language => "language",
+            Purpose::Training => "training",
+        };
+        let placement = self.settings.placement.to_string();
+        let layers = self.settings.layers_per_program.unwrap_or(0).to_string();
+        let printed = text::print(&program);
+        Some(Key::new("plan", &[&self.machine, treatment, &placement, &layers, &printed, &origins(&program)]))
+    }
+
+    /// Replaces each weight by a reference to its digest, so that the program's text is short and still says it all.
+    fn name_weights_by_digest(&self, program: &mut Program, cache: &Cache) {
+        let mut weights = Vec::new();
+        for literal in blob::literals(program) {
+            if let Literal::Tensor(tensor) = literal
+                && is_weight(tensor)
+            {
+                weights.push((tensor.clone(), literal));
+            }
+        }
+        let mut seen = HashSet::new();
+        let distinct =
+            weights.iter().map(|(tensor, _)| tensor).filter(|tensor| seen.insert(tensor.identity()));
+        let contents: Vec<_> = distinct.map(Tensor::bytes).collect();
+        cache.learn_digests(&contents, &self.threads, self.settings);
+        for (tensor, literal) in weights {
+            *literal =
+                Literal::Blob(BlobRef { ty: tensor.ty().clone(), path: tensor.bytes().digest(), offset: 0 });
+        }
+    }
+
+    pub(super) fn cached_plan(&self, key: &Key) -> Option<Plan> {
+        let (stored, parts): (Stored, _) = self.cache.as_ref()?.get(key)?;
+        let text_of = |part: usize| str::from_utf8(parts.get(part)?).ok();
+        let program = |program: &StoredProgram| {
+            let weights = parts.get(program.weights)?.clone();
+            weights.assume_digest(program.weights_digest.clone());
+            Some(device::Source { text: text_of(program.text)?.into(), weights })
+        };
+        let programs = stored.programs.iter().map(program).collect::<Option<_>>()?;
+        let mut host_functions = Vec::new();
+        if !text_of(0)?.is_empty() {
+            let mut host = text::parse(text_of(0)?).ok()?;
+            let weights = parts.get(1)?;
+            blob::load(&mut host, |_| Ok(weights.clone())).ok()?;
+            host_functions = host
+                .functions
+                .iter()
+                .map(|function| passes::fix_shapes(function, &[]).ok())
+                .collect::<Option<_>>()?;
+        }
+        let plan = Plan::new(stored.chip, programs, host_functions, stored.entries);
+        plan.validate().is_ok().then_some(plan)
+    }
+
+    pub(super) fn cache_plan(&self, key: &Key, plan: &Plan) {
+        let Some(cache) = &self.cache else { return };
+        let mut host = Program::new(plan.host_functions.clone());
+        let host_weights = blob::store(&mut host, "weights.bin", is_weight);
+        let host_text = if host.functions.is_empty() { String::new() } else { text::print(&host) };
+        let mut parts = vec![host_text.as_bytes(), &host_weights];
+        let mut programs = Vec::new();
+        for program in &plan.programs {
+            // Prefill and decode share their weights.
+            let [text, weights] = [program.text.as_bytes(), &program.weights].map(|bytes| {
+                parts.iter().position(|&known| std::ptr::eq(known, bytes)).unwrap_or_else(|| {
+                    parts.push(bytes);
+                    parts.len() - 1
+                })
+            });
+            programs.push(StoredProgram { text, weights, weights_digest: program.weights.digest() });
+        }
+        let names: Vec<_> = plan.entries.iter().map(|entry| entry.name.as_str()).collect();
+        let description = format!("{} for {}; programs: {}", names.join(" and "), plan.chip, programs.len());
+        let stored = Stored { chip: plan.chip, programs, entries: plan.entries.clone() };
+        cache.put(key, &description, &stored, &parts, self.settings);
+    }
+}

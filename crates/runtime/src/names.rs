@@ -1,0 +1,13 @@
+//! The settings that the runtime's messages name.
+
+use anekit_mil::Setting;
+
+pub const AS_IS: Setting = Setting::new("as_is");
+pub const CHIP: Setting = Setting::new("chip");
+pub const DESTINATION: Setting = Setting::new("destination");
+pub const DEVICE_ANE: Setting = Setting::with("device", "ane");
+pub const DEVICE_CPU: Setting = Setting::with("device", "cpu");
+pub const DEVICE_SIM: Setting = Setting::with("device", "sim");
+pub const LAYERS_PER_PROGRAM: Setting = Setting::new("layers_per_program");
+pub const SAMPLES: Setting = Setting::new("samples");
+pub const THREADS: Setting = Setting::new("threads");

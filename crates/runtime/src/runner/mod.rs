@@ -1,0 +1,214 @@
+//! Runs the entries of a plan on an engine. Everything is compiled, pinned and bound at load.
+//!
+//! Ports that hold the same view of a value share a surface, so a result that the next program reads as it was
+//! written never passes through the host. The surfaces of key/value caches belong to a [`Session`]: for another
+//! session the requests are bound again, and nothing is copied.
+
+mod assignment;
+mod schedule;
+mod slot;
+#[cfg(test)]
+mod tests;
+mod transfers;
+
+use std::sync::Arc;
+
+use anekit_compiler::Plan;
+use anekit_compiler::plan::View;
+use anekit_cpu::Cpu;
+use anekit_mil::device::{Engine, PinGuard, Ports};
+use anekit_mil::module::Purpose;
+use anekit_mil::{Context, Result, Tensor, ensure};
+
+pub use self::assignment::Assignment;
+use self::schedule::{Schedule, Stage};
+use self::slot::Slot;
+use self::transfers::Transfers;
+use crate::host::HostFunction;
+use crate::session::EngineCache;
+use crate::{Outcome, Session, Want};
+
+pub struct Runner<E: Engine> {
+    engine: E,
+    purpose: Purpose,
+    /// A call runs the programs in turn, so unloading the one idle longest would reload them all in every call.
+    _pins: Vec<PinGuard>,
+    /// One for each dispatch of each entry. Empty while they are still to be bound to the slots' surfaces.
+    requests: Vec<E::Request>,
+    programs: Vec<E::Program>,
+    host: Vec<HostFunction>,
+    schedules: Vec<Schedule>,
+    slots: Vec<Slot<E::Surface>>,
+    caches: Vec<CacheSlot<E::Surface>>,
+    host_bytes: u64,
+}
+
+/// A slot whose surface is that of a session's cache.
+struct CacheSlot<S> {
+    slot: usize,
+    bytes: usize,
+    /// The id of the cache that is there now.
+    attached: u64,
+    /// The cache that was bound at load, until a session takes it.
+    unclaimed: Option<EngineCache<S>>,
+}
+
+impl<E: Engine> Runner<E> {
+    /// Loads the programs too, without the cache of plans or any check.
+    pub fn load(engine: E, cpu: &Cpu, plan: &Plan, purpose: Purpose) -> Result<Self> {
+        let programs = plan.programs.iter().map(|source| engine.load(source)).collect::<Result<_>>()?;
+        Self::new(engine, cpu, plan, purpose, programs)
+    }
+
+    pub(crate) fn new(
+        engine: E,
+        cpu: &Cpu,
+        plan: &Plan,
+        purpose: Purpose,
+        loaded: Vec<(E::Program, Ports)>,
+    ) -> Result<Self> {
+        let (programs, ports): (Vec<_>, Vec<_>) = loaded.into_iter().unzip();
+        let pins = programs.iter().map(|program| engine.pin(program)).collect::<Result<_>>()?;
+        let assignment = Assignment::new(plan, &ports)?;
+        let mut slots = Vec::new();
+        let mut caches = Vec::new();
+        for ((binding, layout), bytes) in assignment.slots.iter().cloned().zip(assignment.sizes()) {
+            let surface = if let View::Cache { .. } = binding.view {
+                let cache = EngineCache::new(&engine, layout, bytes)?;
+                let surface = cache.surface.clone();
+                caches.push(CacheSlot {
+                    slot: slots.len(),
+                    bytes,
+                    attached: cache.id,
+                    unclaimed: Some(cache),
+                });
+                surface
+            } else {
+                engine.surface(bytes)?
+            };
+            slots.push(Slot::new(surface, layout, binding)?);
+        }
+        let mut runner = Self {
+            engine,
+            purpose,
+            _pins: pins,
+            requests: Vec::new(),
+            programs,
+            host: Vec::new(),
+            schedules: Schedule::all(plan, &assignment),
+            slots,
+            caches,
+            host_bytes: assignment.host_bytes(plan),
+        };
+        runner.bind()?;
+        for function in &plan.host_functions {
+            runner.host.push(HostFunction::new(cpu, function.clone())?);
+        }
+        Ok(runner)
+    }
+
+    /// See [`Assignment::host_bytes`].
+    pub(crate) fn host_bytes(&self) -> u64 {
+        self.host_bytes
+    }
+
+    /// Runs as much of an entry as `want` needs. Its inputs are in order, and its outputs have all their rows.
+    pub fn run(
+        &mut self,
+        entry: usize,
+        inputs: &[Tensor],
+        want: Want,
+        session: &mut Session<E::Surface>,
+    ) -> Result<Outcome> {
+        self.attach(session)?;
+        let schedule = &self.schedules[entry];
+        ensure!(
+            schedule.input_shapes.iter().eq(inputs.iter().map(Tensor::shape)),
+            "the inputs do not have the shapes that the plan was made for"
+        );
+        let mut call = Transfers::new(&mut self.slots, schedule, inputs, self.purpose);
+        for stage in schedule.stages_for(want) {
+            match stage {
+                Stage::Host { function, inputs, outputs } => {
+                    let arguments =
+                        inputs.iter().map(|&input| call.get(input)).collect::<Result<Vec<_>>>()?;
+                    let results = self.host[*function].run(&arguments, session)?;
+                    for (&output, result) in outputs.iter().zip(results) {
+                        call.set(output, result);
+                    }
+                }
+                Stage::Engine(dispatch) => {
+                    for port in &dispatch.inputs {
+                        call.fill(port, session)?;
+                    }
+                    self.engine.evaluate(&mut self.requests[dispatch.request])?;
+                    for port in &dispatch.outputs {
+                        call.collect(port, session)?;
+                    }
+                }
+            }
+        }
+        let mut outputs = Vec::new();
+        for &(value, dtype) in schedule.outputs_for(want) {
+            outputs.push(call.get(value)?.cast(dtype));
+        }
+        Ok(Outcome { outputs, overflowed: call.overflowed })
+    }
+
+    /// Gives the session caches of its own that fit this plan, and binds the requests to them.
+    fn attach(&mut self, session: &mut Session<E::Surface>) -> Result<()> {
+        for place in &mut self.caches {
+            let slot = &mut self.slots[place.slot];
+            let name = &slot.binding.value.name;
+            let held = session.engine_cache(name)?;
+            let (id, surface) = match held {
+                Some(cache)
+                    if Arc::strong_count(cache) == 1
+                        && cache.layout == slot.layout
+                        && cache.bytes == place.bytes =>
+                {
+                    (cache.id, cache.surface.clone())
+                }
+                // There is none yet, or it is shared with a clone, or it was made for another plan.
+                _ => {
+                    let mut own = match place.unclaimed.take() {
+                        Some(cache) => cache,
+                        None => EngineCache::new(&self.engine, slot.layout, place.bytes)?,
+                    };
+                    if let Some(cache) = held {
+                        own.copy_from(cache).at(|| format!("the state `{name}`"))?;
+                    }
+                    let attached = (own.id, own.surface.clone());
+                    session.set_engine_cache(name, own);
+                    attached
+                }
+            };
+            if place.attached != id {
+                place.attached = id;
+                slot.surface = surface;
+                self.requests.clear();
+            }
+        }
+        if self.requests.is_empty() {
+            self.bind()?;
+        }
+        Ok(())
+    }
+
+    fn bind(&mut self) -> Result<()> {
+        let surfaces = |ports: &[schedule::Port]| -> Vec<_> {
+            ports.iter().map(|port| self.slots[port.slot].surface.clone()).collect()
+        };
+        let mut requests = Vec::new();
+        for dispatch in self.schedules.iter().flat_map(Schedule::dispatches) {
+            let program = &self.programs[dispatch.program];
+            requests.push(self.engine.bind(
+                program,
+                &surfaces(&dispatch.inputs),
+                &surfaces(&dispatch.outputs),
+            )?);
+        }
+        self.requests = requests;
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! A plan's entries with their names resolved: values to indices, and ports to slots in the device's order.
+
+use std::collections::HashMap;
+
+use anekit_compiler::Plan;
+use anekit_compiler::plan::{Binding, Entry, Step, View};
+use anekit_mil::{DType, Function, ValueId};
+
+use super::Assignment;
+use crate::Want;
+
+pub struct Schedule {
+    /// The name of each value. The entry's inputs are first.
+    pub values: Vec<String>,
+    pub input_shapes: Vec<Vec<usize>>,
+    stages: Vec<Stage>,
+    outputs: Vec<(usize, DType)>,
+    /// How many stages it takes to bring the caches up to date.
+    stages_for_caches: usize,
+    /// How many it takes to make the first output.
+    stages_for_first_output: usize,
+}
+
+pub enum Stage {
+    Host { function: usize, inputs: Vec<usize>, outputs: Vec<usize> },
+    Engine(Dispatch),
+}
+
+pub struct Dispatch {
+    pub program: usize,
+    /// Its place among the dispatches of all the entries.
+    pub request: usize,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+pub struct Port {
+    pub slot: usize,
+    /// The value that it holds. For a cache, or the new columns of one, the value that holds the positions.
+    pub value: usize,
+}
+
+#[derive(Default)]
+struct Numbering {
+    indices: HashMap<String, usize>,
+    names: Vec<String>,
+}
+
+impl Numbering {
+    fn index(&mut self, name: &str) -> usize {
+        *self.indices.entry(name.into()).or_insert_with(|| {
+            self.names.push(name.into());
+            self.names.len() - 1
+        })
+    }
+
+    fn values(&mut self, function: &Function, values: impl Iterator<Item = ValueId>) -> Vec<usize> {
+        values.map(|value| self.index(&function[value].name)).collect()
+    }
+
+    fn ports(&mut self, side: &[usize], assignment: &Assignment) -> Vec<Port> {
+        let mut ports = Vec::new();
+        for &slot in side {
+            let (Binding { value, view, .. }, _) = &assignment.slots[slot];
+            let name = match view {
+                View::Cache { positions } | View::CacheUpdate { positions } => positions,
+                _ => &value.name,
+            };
+            ports.push(Port { slot, value: self.index(name) });
+        }
+        ports
+    }
+}
+
+impl Schedule {
+    pub fn all(plan: &Plan, assignment: &Assignment) -> Vec<Self> {
+        let mut dispatches = 0;
+        plan.entries.iter().map(|entry| Self::new(plan, entry, assignment, &mut dispatches)).collect()
+    }
+
+    /// `dispatches` counts those of the entries so far.
+    fn new(plan: &Plan, entry: &Entry, assignment: &Assignment, dispatches: &mut usize) -> Self {
+        let mut numbering = Numbering::default();
+        for (index, input) in entry.inputs.iter().enumerate() {
+            numbering.indices.insert(input.name.clone(), index);
+            numbering.names.push(input.name.clone());
+        }
+        let outputs: Vec<_> =
+            entry.outputs.iter().map(|output| (numbering.index(&output.name), output.ty.dtype)).collect();
+        let first_output = outputs.first().map(|&(value, _)| value);
+        let mut stages = Vec::new();
+        let mut stages_for_caches = 0;
+        let mut stages_for_first_output = 0;
+        for step in &entry.steps {
+            let stage = match *step {
+                Step::Host { function: index, .. } => {
+                    let function = &plan.host_functions[index];
+                    Stage::Host {
+                        function: index,
+                        inputs: numbering.values(function, function.arguments()),
+                        outputs: numbering.values(function, function.body.outputs.iter().copied()),
+                    }
+                }
+                Step::Engine { program, .. } => {
+                    let request = *dispatches;
+                    *dispatches += 1;
+                    let inputs = numbering.ports(&assignment.sides[2 * request], assignment);
+                    let outputs = numbering.ports(&assignment.sides[2 * request + 1], assignment);
+                    Stage::Engine(Dispatch { program, request, inputs, outputs })
+                }
+            };
+            if uses_caches(plan, step) {
+                stages_for_caches = stages.len() + 1;
+            }
+            if stages_for_first_output == 0
+                && first_output.is_some_and(|value| stage.makes(value, assignment))
+            {
+                stages_for_first_output = stages.len() + 1;
+            }
+            stages.push(stage);
+        }
+        Self {
+            values: numbering.names,
+            input_shapes: entry.inputs.iter().map(|input| input.ty.shape.clone()).collect(),
+            stages,
+            outputs,
+            stages_for_caches,
+            stages_for_first_output,
+        }
+    }
+
+    pub fn dispatches(&self) -> impl Iterator<Item = &Dispatch> {
+        self.stages.iter().filter_map(|stage| match stage {
+            Stage::Engine(dispatch) => Some(dispatch),
+            Stage::Host { .. } => None,
+        })
+    }
+
+    pub fn stages_for(&self, want: Want) -> &[Stage] {
+        match want {
+            Want::All | Want::LastRow => &self.stages,
+            Want::FirstOutput => &self.stages[..self.stages_for_first_output],
+            Want::Nothing => &self.stages[..self.stages_for_caches],
+        }
+    }
+
+    /// The value and the type of each output that is wanted.
+    pub fn outputs_for(&self, want: Want) -> &[(usize, DType)] {
+        match want {
+            Want::All | Want::LastRow => &self.outputs,
+            Want::FirstOutput => &self.outputs[..self.outputs.len().min(1)],
+            Want::Nothing => &[],
+        }
+    }
+}
+
+impl Stage {
+    fn makes(&self, value: usize, assignment: &Assignment) -> bool {
+        match self {
+            Self::Host { outputs, .. } => outputs.contains(&value),
+            Self::Engine(dispatch) => dispatch.outputs.iter().any(|port| {
+                let (binding, _) = &assignment.slots[port.slot];
+                port.value == value && !matches!(binding.view, View::Peak | View::CacheUpdate { .. })
+            }),
+        }
+    }
+}
+
+fn uses_caches(plan: &Plan, step: &Step) -> bool {
+    match step {
+        Step::Host { function, .. } => plan.host_functions[*function].states().next().is_some(),
+        Step::Engine { outputs, .. } => {
+            outputs.iter().any(|binding| matches!(binding.view, View::CacheUpdate { .. }))
+        }
+    }
+}

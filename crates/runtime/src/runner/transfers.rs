@@ -1,0 +1,122 @@
+//! Where each value of one call is, and its moves between the host and the engine's surfaces.
+
+use std::sync::Arc;
+
+use anekit_compiler::plan::View;
+use anekit_mil::device::Surface;
+use anekit_mil::module::Purpose;
+use anekit_mil::{Result, Tensor, invalid};
+
+use super::schedule::{Port, Schedule};
+use super::slot::Slot;
+use crate::session::EngineCache;
+use crate::{Session, convert_faithfully};
+
+pub struct Transfers<'a, S> {
+    slots: &'a mut [Slot<S>],
+    names: &'a [String],
+    purpose: Purpose,
+    /// For each value, its content if the host has it.
+    on_host: Vec<Option<Tensor>>,
+    /// For each value that the host has not read yet, the slots that hold its tiles.
+    on_engine: Vec<Vec<usize>>,
+    /// For each slot, whether it holds this call's value.
+    is_current: Vec<bool>,
+    pub overflowed: bool,
+}
+
+impl<'a, S: Surface> Transfers<'a, S> {
+    pub fn new(
+        slots: &'a mut [Slot<S>],
+        schedule: &'a Schedule,
+        inputs: &[Tensor],
+        purpose: Purpose,
+    ) -> Self {
+        let names = &schedule.values;
+        let mut on_host: Vec<_> = inputs.iter().cloned().map(Some).collect();
+        on_host.resize(names.len(), None);
+        Self {
+            is_current: vec![false; slots.len()],
+            slots,
+            names,
+            purpose,
+            on_host,
+            on_engine: vec![Vec::new(); names.len()],
+            overflowed: false,
+        }
+    }
+
+    pub fn set(&mut self, value: usize, content: Tensor) {
+        self.on_host[value] = Some(content);
+    }
+
+    /// A value on the host, read from the engine's surfaces the first time that it is needed.
+    pub fn get(&mut self, value: usize) -> Result<Tensor> {
+        let tiles = std::mem::take(&mut self.on_engine[value]);
+        if !tiles.is_empty() {
+            self.on_host[value] = Some(self.read(tiles)?);
+        }
+        let content = self.on_host[value].clone();
+        content.ok_or_else(|| invalid!("the plan reads `{}` before it is made", self.names[value]))
+    }
+
+    fn read(&self, mut tiles: Vec<usize>) -> Result<Tensor> {
+        tiles.sort_by_key(|&slot| match self.slots[slot].binding.view {
+            View::Channels { first_channel, .. } => first_channel,
+            _ => 0,
+        });
+        let parts = tiles.iter().map(|&slot| self.slots[slot].read()).collect::<Result<Vec<_>>>()?;
+        let ty = &self.slots[tiles[0]].binding.value.ty;
+        let content = Tensor::concat(&parts, 1).reshape(ty.shape.clone());
+        Ok(if ty.dtype.is_float() { content } else { content.cast(ty.dtype) })
+    }
+
+    /// Makes an input ready for a dispatch.
+    pub fn fill(&mut self, port: &Port, session: &mut Session<S>) -> Result<()> {
+        if self.is_current[port.slot] {
+            return Ok(());
+        }
+        self.is_current[port.slot] = true;
+        let content = self.get(port.value)?;
+        let slot = &mut self.slots[port.slot];
+        if let View::Cache { .. } = slot.binding.view {
+            return cache(session, &slot.binding.value.name)?.vacate(&content);
+        }
+        match self.purpose {
+            Purpose::Graph => slot.write(&content),
+            Purpose::Language => slot.keep(content),
+            Purpose::Training => {
+                // A scaled gradient can outgrow fp16 on the host too.
+                let dtype = slot.binding.port.ty.dtype;
+                let converted = convert_faithfully(&content, dtype);
+                self.overflowed |= converted.is_err();
+                slot.write(&converted.unwrap_or_else(|_| content.cast(dtype)))
+            }
+        }
+    }
+
+    /// Takes note of what a dispatch left in an output.
+    pub fn collect(&mut self, port: &Port, session: &mut Session<S>) -> Result<()> {
+        self.is_current[port.slot] = true;
+        match self.slots[port.slot].binding.view {
+            View::Peak => {
+                let peaks = self.slots[port.slot].read()?;
+                self.overflowed |= peaks.to_f32().iter().any(|peak| !peak.is_finite());
+            }
+            View::CacheUpdate { .. } => {
+                let positions = self.get(port.value)?;
+                let slot = &self.slots[port.slot];
+                let columns = slot.read_lanes(positions.count())?;
+                cache(session, &slot.binding.value.name)?.store(&positions, &columns)?;
+            }
+            _ => self.on_engine[port.value].push(port.slot),
+        }
+        Ok(())
+    }
+}
+
+/// The runner has made each of the plan's caches the session's own.
+fn cache<'a, S>(session: &'a mut Session<S>, name: &str) -> Result<&'a mut EngineCache<S>> {
+    let cache = session.engine_cache(name)?.and_then(Arc::get_mut);
+    cache.ok_or_else(|| invalid!("the plan writes the cache `{name}`, which none of its programs reads"))
+}

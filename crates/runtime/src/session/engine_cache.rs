@@ -1,0 +1,69 @@
+//! A key/value cache in a surface that the engine reads in place, as `[channels, slots]` of fp16.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anekit_mil::device::{Engine, Layout, Surface};
+use anekit_mil::ops::transformer::cache_slots;
+use anekit_mil::{DType, Result, Tensor, TensorType, ensure};
+
+pub struct EngineCache<S> {
+    /// Differs between any two caches, so that a runner can tell which one its requests are bound to.
+    pub id: u64,
+    pub surface: S,
+    pub layout: Layout,
+    /// The size of the surface, which must be that of the others in a request.
+    pub bytes: usize,
+    /// The columns from here on have never been written.
+    filled: usize,
+}
+
+impl<S: Surface> EngineCache<S> {
+    pub fn new(engine: &impl Engine<Surface = S>, layout: Layout, bytes: usize) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { id, surface: engine.surface(bytes)?, layout, bytes, filled: 0 })
+    }
+
+    /// Takes over what `other` holds. This cache must be new.
+    pub fn copy_from(&mut self, other: &Self) -> Result<()> {
+        ensure!(
+            self.layout.extents == other.layout.extents,
+            "its shape follows that of the inputs; keep to one shape, or reset the model between them"
+        );
+        if other.filled == 0 {
+            return Ok(());
+        }
+        let columns = other.surface.read(|bytes| other.layout.read(bytes, other.filled))?;
+        self.filled = other.filled;
+        self.surface.write(|bytes| self.layout.write(&columns, bytes))
+    }
+
+    /// Zeroes the columns that are about to be written again, since the engine adds to them.
+    pub fn vacate(&mut self, positions: &Tensor) -> Result<()> {
+        let slots = cache_slots(positions, self.layout.width())?;
+        if slots.into_iter().flatten().all(|slot| slot >= self.filled) {
+            return Ok(());
+        }
+        let zeros = Tensor::zeros(TensorType::new(DType::Fp16, [self.layout.rows(), positions.count()]));
+        self.store(positions, &zeros)
+    }
+
+    /// Stores `[channels, rows]` in the columns that `positions` names.
+    pub fn store(&mut self, positions: &Tensor, columns: &Tensor) -> Result<()> {
+        let slots = cache_slots(positions, self.layout.width())?;
+        for slot in slots.iter().flatten() {
+            self.filled = self.filled.max(slot + 1);
+        }
+        let (halves, _) = columns.bytes().as_chunks::<2>();
+        self.surface.write(|bytes| {
+            for (channel, fresh) in halves.chunks_exact(slots.len()).enumerate() {
+                let (row, _) = bytes[self.layout.row_start(channel)..].as_chunks_mut::<2>();
+                for (slot, half) in slots.iter().zip(fresh) {
+                    if let Some(slot) = slot {
+                        row[*slot] = *half;
+                    }
+                }
+            }
+        })
+    }
+}

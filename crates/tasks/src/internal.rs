@@ -1,0 +1,100 @@
+//! What `anekit-tools` may see behind the public types. These are functions and a trait, since a public method would
+//! reach users too.
+
+use anekit_mil::{Builder, Function, Program, Setting, device};
+use anekit_runtime::Settings;
+
+use crate::engine::{self, Engine, Request};
+use crate::graph::NamedParameter;
+pub use crate::source::{BUCKETS, GraphSource, LanguageSource, SCORE, Source, text_inputs};
+pub use crate::train_language::{StepJob, step_job};
+use crate::{Graph, Options, Result, TrainOptions, Trainer, Weights};
+
+pub mod names {
+    pub use crate::names::*;
+}
+
+/// Reads [`Options`], whose own methods only set them.
+pub trait ReadOptions: Sized {
+    fn settings(&self) -> &Settings;
+    fn check(&self) -> anekit_mil::Result<()>;
+    /// The first of `among` that is not at its default.
+    fn first_given(&self, among: &[Setting]) -> Option<Setting>;
+    fn is_as_is(&self) -> bool;
+    fn chosen_context(&self) -> Option<usize>;
+    fn chosen_function(&self) -> Option<&str>;
+    fn chosen_weights(&self) -> Weights;
+    fn without_chip(&self) -> Self;
+    fn without_context(&self) -> Self;
+}
+
+impl ReadOptions for Options {
+    fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    fn check(&self) -> anekit_mil::Result<()> {
+        self.validate()
+    }
+
+    fn first_given(&self, among: &[Setting]) -> Option<Setting> {
+        self.given(among)
+    }
+
+    fn is_as_is(&self) -> bool {
+        self.as_is
+    }
+
+    fn chosen_context(&self) -> Option<usize> {
+        self.context
+    }
+
+    fn chosen_function(&self) -> Option<&str> {
+        self.function.as_deref()
+    }
+
+    fn chosen_weights(&self) -> Weights {
+        self.weights
+    }
+
+    fn without_chip(&self) -> Self {
+        let mut options = self.clone();
+        options.settings.chip = None;
+        options
+    }
+
+    fn without_context(&self) -> Self {
+        Self { context: None, ..self.clone() }
+    }
+}
+
+pub fn graph_of(builder: Builder) -> Graph {
+    Graph::of_builder(builder)
+}
+
+pub fn program_of(graph: &Graph) -> Program {
+    graph.program()
+}
+
+pub fn trainer_of(
+    function: Function,
+    parameters: Vec<NamedParameter>,
+    options: &Options,
+    settings: &TrainOptions,
+) -> Result<Trainer> {
+    Trainer::of_function(function, parameters, options, settings)
+}
+
+/// Loads a program without the first-run check, for a caller that checks the results itself.
+pub fn load_unchecked(
+    engine: &Engine,
+    source: &device::Source,
+    parsed: &Program,
+) -> anekit_mil::Result<engine::Program> {
+    engine.load_source(source, parsed, false)
+}
+
+/// Has a request's programs taken out of Apple's cache when they are unloaded.
+pub fn purge_on_unload(request: &Request) {
+    request.purge_on_unload();
+}

@@ -1,0 +1,316 @@
+//! Generating and scoring text.
+
+mod decoder;
+mod prompt;
+mod sampler;
+mod stop;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::Instant;
+
+use anekit_mil::{bail, ensure, message};
+use anekit_models::files::TextFile;
+use anekit_models::{GenerationDefaults, Tokenizer, Wanted};
+use anekit_runtime::Target;
+use anekit_runtime::folder::Limits;
+use decoder::Decoder;
+pub use prompt::{Message, Prompt};
+pub use sampler::GenerateOptions;
+use sampler::{Sampler, log_probability};
+
+use crate::names::CONTEXT;
+use crate::source::Source;
+use crate::{Device, Options, PlanSummary, Result};
+
+/// A prompt that is too long is still counted up to here, so that the error can say by how much.
+const ALWAYS_COUNTED: usize = 1 << 16;
+
+/// A causal language model with its tokenizer and its key/value cache.
+///
+/// The cache lasts between calls, so a prompt that continues the last one is only computed from where they part.
+///
+/// ```no_run
+/// use std::ops::ControlFlow;
+/// use anekit::{GenerateOptions, LanguageModel, Options, Prompt};
+///
+/// let mut model = LanguageModel::load(LanguageModel::DEFAULT, &Options::new())?;
+/// model.stream(&Prompt::user("Why is the sky blue?"), &GenerateOptions::new(), |text| {
+///     print!("{text}");
+///     ControlFlow::Continue(())
+/// })?;
+/// # Ok::<(), anekit::Error>(())
+/// ```
+pub struct LanguageModel {
+    decoder: Decoder,
+    tokenizer: Tokenizer,
+    defaults: GenerationDefaults,
+    limits: Limits,
+    options: Options,
+}
+
+/// Why generation stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// The model ended its text.
+    End,
+    /// The limit on new tokens was reached.
+    MaxTokens,
+    /// The context is full.
+    Context,
+    /// The caller asked to stop.
+    Stopped,
+    /// The text reached a [stop sequence](GenerateOptions::stop).
+    StopSequence,
+}
+
+/// Generated text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Generation {
+    /// The new text, without special tokens.
+    pub text: String,
+    /// The prompt's ids, after any chat template.
+    pub prompt_tokens: Vec<u32>,
+    /// How many of those were found in the cache.
+    pub cached_tokens: usize,
+    /// The new ids, including the end token if there was one.
+    pub tokens: Vec<u32>,
+    /// Why there are no more.
+    pub finish: Finish,
+    /// Prompt tokens computed each second, not counting those found in the cache.
+    pub prefill_tokens_per_s: Option<f64>,
+    /// New tokens each second, after the first. `None` if there was only one.
+    pub decode_tokens_per_s: Option<f64>,
+}
+
+/// How likely a model finds a text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Score {
+    /// The text's ids.
+    pub tokens: Vec<u32>,
+    /// The natural logarithm of the probability of each token after the first.
+    pub logprobs: Vec<f32>,
+    /// `exp` of the negated mean of those.
+    pub perplexity: f64,
+}
+
+/// Reads a text file as people save them: UTF-8 with or without a BOM, or UTF-16 with one. CRLF and CR
+/// become LF.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    Ok(anekit_models::files::read_text(path.as_ref())?)
+}
+
+impl LanguageModel {
+    /// The model that the command line uses unless told otherwise.
+    pub const DEFAULT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+    /// Loads a model by Hugging Face id, downloading it if need be, or from a Hugging Face or compiled folder.
+    pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        let model = model.as_ref();
+        let target = Target::choose(&options.settings)?;
+        let source = match Source::open(model, Wanted::LanguageModel, options)? {
+            Source::Language(source) => source,
+            Source::Graph(graph) => {
+                let command = if graph.interface.text.is_some() { "embed" } else { "run" };
+                bail!("{} is not a language model; use it with {command}", model.display());
+            }
+        };
+        let defaults = GenerationDefaults::load(&source.folder)?;
+        let tokenizer = Tokenizer::load(&source.folder)?;
+        let limits = source.limits;
+        let decoder = Decoder::new(source, target)?;
+        Ok(Self { decoder, tokenizer, defaults, limits, options: options.clone() })
+    }
+
+    /// Where the model runs; never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.decoder.device()
+    }
+
+    /// How the model is laid out on the engine; `None` on the CPU.
+    pub fn plan(&self) -> Option<&PlanSummary> {
+        self.decoder.plan()
+    }
+
+    /// How many tokens the model holds.
+    pub fn context(&self) -> usize {
+        self.limits.context
+    }
+
+    /// Swaps the adapter for another of the same rank and layers, without compiling, and clears the cache.
+    ///
+    /// The model must have been loaded with [`Options::adapter`]. After an error, it keeps the old adapter.
+    pub fn set_adapter(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        Ok(self.decoder.set_adapter(folder.as_ref())?)
+    }
+
+    /// Whether the model can take a [`Prompt::chat`].
+    pub fn has_chat_template(&self) -> bool {
+        self.tokenizer.has_chat_template()
+    }
+
+    /// The ids that the model would be given for a prompt.
+    pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        Ok(prompt.tokens(&self.tokenizer, &self.options, usize::MAX)?)
+    }
+
+    /// How many tokens a prompt has, or `None` if that is far more than the context holds.
+    ///
+    /// Unlike [`tokenize`](Self::tokenize), this takes little time however long the prompt is.
+    pub fn count_tokens(&self, prompt: &Prompt) -> Result<Option<usize>> {
+        Ok(self.tokenize_unless_huge(prompt)?.map(|tokens| tokens.len()))
+    }
+
+    fn tokenize_unless_huge(&self, prompt: &Prompt) -> Result<Option<Vec<u32>>> {
+        if prompt.bytes() > Prompt::MAX_BYTES {
+            return Ok(None);
+        }
+        let most = self.context().max(ALWAYS_COUNTED);
+        let tokens = prompt.tokens(&self.tokenizer, &self.options, most + 1)?;
+        Ok((tokens.len() <= most).then_some(tokens))
+    }
+
+    /// Continues a prompt.
+    pub fn generate(&mut self, prompt: &Prompt, options: &GenerateOptions) -> Result<Generation> {
+        self.stream(prompt, options, |_| ControlFlow::Continue(()))
+    }
+
+    /// Continues a prompt, giving `on_text` each new piece of text. It can stop early with `Break`.
+    pub fn stream(
+        &mut self,
+        prompt: &Prompt,
+        options: &GenerateOptions,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Generation> {
+        let mut sampler = Sampler::new(options, &self.defaults)?;
+        let prompt_tokens = self.tokens_that_fit(prompt)?;
+        self.note_unsupported_settings();
+        let (mut all, mut text, mut pieces) =
+            (prompt_tokens.clone(), String::new(), self.tokenizer.stream(&prompt_tokens));
+        let uncached = all.len() - self.decoder.reusable(&all);
+        let (started, mut first_token) = (Instant::now(), None);
+        let mut stops = stop::Stops::new([&options.stop[..], &self.defaults.stop_strings].concat());
+        let mut finish = loop {
+            if all.len() - prompt_tokens.len() == options.max_tokens {
+                break Finish::MaxTokens;
+            } else if all.len() > self.context() {
+                break Finish::Context;
+            }
+            let Some(logits) = self.decoder.next_logits(&all, || options.is_cancelled())? else {
+                break Finish::Stopped;
+            };
+            let token = sampler.pick(logits, &all);
+            first_token.get_or_insert_with(Instant::now);
+            all.push(token);
+            if !options.ignore_eos && self.defaults.end_tokens.contains(&token) {
+                break Finish::End;
+            }
+            let (piece, has_stopped) = match self.tokenizer.special_spelling(token) {
+                Some(spelling) => stops.push_special(&spelling),
+                None => stops.push(&pieces.push(token)?),
+            };
+            text += &piece;
+            if !piece.is_empty() && on_text(&piece).is_break() {
+                break Finish::Stopped;
+            } else if has_stopped {
+                break Finish::StopSequence;
+            }
+        };
+        let tokens = all.split_off(prompt_tokens.len());
+        let prefill_tokens_per_s = first_token.map(|first| uncached as f64 / (first - started).as_secs_f64());
+        let decode_tokens_per_s = match first_token {
+            Some(first) if tokens.len() > 1 => {
+                Some((tokens.len() - 1) as f64 / first.elapsed().as_secs_f64())
+            }
+            _ => None,
+        };
+        let (rest, has_stopped) =
+            if finish == Finish::StopSequence { Default::default() } else { stops.finish(&pieces.finish()?) };
+        if has_stopped && finish != Finish::Stopped {
+            finish = Finish::StopSequence;
+        }
+        if !rest.is_empty() && finish != Finish::Stopped {
+            let _ = on_text(&rest);
+        }
+        Ok(Generation {
+            text: text + &rest,
+            cached_tokens: prompt_tokens.len() - uncached,
+            prompt_tokens,
+            tokens,
+            finish,
+            prefill_tokens_per_s,
+            decode_tokens_per_s,
+        })
+    }
+
+    /// Says so once, at the first generation, since scoring has no use for them.
+    fn note_unsupported_settings(&mut self) {
+        let keys = std::mem::take(&mut self.defaults.unsupported).join(", ");
+        if !keys.is_empty() {
+            self.options
+                .note(format!("the model's generation settings use {keys}, which anekit does not apply"));
+        }
+    }
+
+    fn tokens_that_fit(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        let Limits { context, max_context } = self.limits;
+        let Some(tokens) = self.tokenize_unless_huge(prompt)? else {
+            bail!(
+                "the prompt has {} bytes, far more than the context of {context} tokens holds; shorten it, since \
+                 this model allows a {CONTEXT} of {max_context} at most",
+                prompt.bytes()
+            );
+        };
+        let count = tokens.len();
+        ensure!(count > 0, "the prompt is empty; give the model some text to continue");
+        let way_out = if count <= max_context {
+            message!("raise {CONTEXT} (this model allows {max_context}) or shorten the prompt")
+        } else {
+            message!("shorten it, since this model allows a {CONTEXT} of {max_context} at most")
+        };
+        ensure!(
+            count <= context,
+            "the prompt has {count} tokens, but the context holds {context}; {way_out}"
+        );
+        Ok(tokens)
+    }
+
+    /// Scores the first `max_tokens` tokens of a text, or all of it, tokenized as a [`Prompt::raw`] is.
+    ///
+    /// A text longer than the context is scored in windows that overlap by half.
+    pub fn score(&mut self, text: &str, max_tokens: Option<usize>) -> Result<Score> {
+        self.score_tokens(self.tokenizer.encode_start([Ok(text)], true, max_tokens.unwrap_or(usize::MAX))?)
+    }
+
+    /// As [`score`](Self::score), for a file that [`read_text`] takes. It may be of any size, and only as much is
+    /// read as `max_tokens` needs.
+    pub fn score_file(&mut self, path: impl AsRef<Path>, max_tokens: Option<usize>) -> Result<Score> {
+        let text = TextFile::open(path.as_ref())?;
+        self.score_tokens(self.tokenizer.encode_start(text, true, max_tokens.unwrap_or(usize::MAX))?)
+    }
+
+    fn score_tokens(&mut self, tokens: Vec<u32>) -> Result<Score> {
+        ensure!(tokens.len() >= 2, "scoring needs at least 2 tokens, and there are {}", tokens.len());
+        self.decoder.check_ids(&tokens)?;
+        let (inputs, context) = (&tokens[..tokens.len() - 1], self.context());
+        if inputs.len() > context {
+            self.options.note(format!(
+                "scoring {} tokens in windows of {context} that overlap by half",
+                tokens.len()
+            ));
+        }
+        let mut logprobs = Vec::with_capacity(inputs.len());
+        while logprobs.len() < inputs.len() {
+            let start = logprobs.len().saturating_sub(context / 2);
+            let window = &inputs[start..inputs.len().min(start + context)];
+            self.decoder.all_logits(window, logprobs.len() - start, |logits| {
+                logprobs.push(log_probability(logits, tokens[logprobs.len() + 1]))
+            })?;
+        }
+        let mean = logprobs.iter().map(|&logprob| f64::from(logprob)).sum::<f64>() / logprobs.len() as f64;
+        Ok(Score { tokens, logprobs, perplexity: (-mean).exp() })
+    }
+}

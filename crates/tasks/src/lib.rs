@@ -1,0 +1,34 @@
+//! Internal to `anekit`: only what that crate exports from here is a stable interface.
+//!
+//! What people do with a model: run a graph, generate text, embed, train and compile. Each task opens a
+//! [`Source`](internal::Source), makes a module of it and calls that through the runtime, so none knows its device.
+
+#![forbid(unsafe_code)]
+
+mod calibrate;
+mod compile;
+mod embed;
+pub mod engine;
+mod graph;
+pub mod internal;
+mod language;
+mod model;
+mod names;
+mod options;
+mod source;
+mod tensor;
+mod train;
+mod train_language;
+
+use anekit_runtime::{Device, Error, ErrorKind, PlanSummary, Result};
+pub use calibrate::Samples;
+pub use compile::{compile, compile_calibrated};
+pub use embed::{Embedder, Embedding};
+pub use graph::{Graph, Operand, Value};
+pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};
+pub use model::{Model, Outputs};
+pub use options::{Options, Weights};
+pub use source::Port;
+pub use tensor::{DType, Tensor};
+pub use train::{Cost, Step, TrainOptions, Trainer};
+pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};

@@ -1,0 +1,37 @@
+//! The settings that messages name, each by its method or argument in Rust.
+
+use anekit_mil::Setting;
+pub use anekit_runtime::names::*;
+
+pub const ADAPTER: Setting = Setting::new("adapter");
+pub const CONTEXT: Setting = Setting::new("context");
+pub const FUNCTION: Setting = Setting::new("function");
+pub const MODEL: Setting = Setting::new("model");
+pub const PARSE_SPECIAL_TOKENS: Setting = Setting::new("parse_special_tokens");
+pub const RUNTIME_IN_MEMORY: Setting = Setting::with("runtime", "in-memory");
+pub const SHAPE: Setting = Setting::new("shape");
+pub const WEIGHTS: Setting = Setting::new("weights");
+
+// Of generation.
+pub const TEMPERATURE: Setting = Setting::new("temperature");
+pub const TOP_P: Setting = Setting::new("top_p");
+
+// Of a training run.
+pub const ACCUMULATE: Setting = Setting::new("accumulate");
+pub const BATCH: Setting = Setting::new("batch");
+pub const CLIP: Setting = Setting::new("clip");
+pub const DATA: Setting = Setting::new("data");
+pub const LEARNING_RATE: Setting = Setting::new("learning_rate");
+pub const LORA: Setting = Setting::new("lora");
+pub const OUT: Setting = Setting::new("out");
+pub const OVERWRITE: Setting = Setting::new("overwrite");
+pub const RESUME: Setting = Setting::new("resume");
+pub const SAVE_EVERY: Setting = Setting::new("save_every");
+pub const SEED: Setting = Setting::new("seed");
+pub const SEQUENCE: Setting = Setting::new("sequence");
+pub const STEPS: Setting = Setting::new("steps");
+pub const TOKENIZER: Setting = Setting::new("tokenizer");
+pub const VALIDATION: Setting = Setting::new("validation");
+pub const VALIDATION_BATCHES: Setting = Setting::new("validation_batches");
+pub const WARMUP: Setting = Setting::new("warmup");
+pub const WEIGHT_DECAY: Setting = Setting::new("weight_decay");

@@ -1,0 +1,183 @@
+//! How a model is compiled and where it runs.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anekit_mil::ensure;
+use anekit_runtime::{Chip, Device, Event, Placement, Profile, Runtime, Setting, Settings, Wrapper, choice};
+
+use crate::names::{ADAPTER, AS_IS, CONTEXT, FUNCTION, LAYERS_PER_PROGRAM, SHAPE, WEIGHTS};
+
+choice! {
+    /// The form in which the weights of linear layers and convolutions are kept.
+    Weights, "weight type" {
+        /// As the model stores them.
+        #[default]
+        Stored = "stored",
+        /// Converted to fp16.
+        Fp16 = "fp16",
+        /// 8-bit integers with a scale for each output channel.
+        Int8 = "int8",
+        /// 4-bit indices into a table of 16 numbers, with a scale for each output channel.
+        Int4 = "int4",
+    }
+}
+
+/// Settings for loading or compiling a model.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Where the model runs. The other fields decide what it is.
+    pub(crate) settings: Settings,
+    pub(crate) weights: Weights,
+    pub(crate) context: Option<usize>,
+    pub(crate) adapter: Option<PathBuf>,
+    pub(crate) function: Option<String>,
+    pub(crate) shapes: Vec<(String, Vec<usize>)>,
+    pub(crate) as_is: bool,
+    pub(crate) parse_special_tokens: bool,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Where to run.
+    pub fn device(mut self, device: Device) -> Self {
+        self.settings.device = device;
+        self
+    }
+
+    /// How to reach the Neural Engine.
+    pub fn runtime(mut self, runtime: Runtime) -> Self {
+        self.settings.runtime = runtime;
+        self
+    }
+
+    /// The chip to compile for or to simulate. By default this Mac's, else the M4.
+    pub fn chip(mut self, chip: Chip) -> Self {
+        self.settings.chip = Some(*chip.inner());
+        self
+    }
+
+    /// Which ops go to the engine.
+    pub fn placement(mut self, placement: Placement) -> Self {
+        self.settings.placement = placement;
+        self
+    }
+
+    /// The type in which weight matrices are kept.
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { weights, ..self }
+    }
+
+    /// How many threads do the host's work. By default, one for each core, or on a Mac each performance core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = Some(threads);
+        self
+    }
+
+    /// How many tokens a language model holds. By default 2048; never more than the model allows.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// Applies the LoRA adapter in a folder, written by training or by PEFT, to a language model.
+    pub fn adapter(self, folder: impl Into<PathBuf>) -> Self {
+        Self { adapter: Some(folder.into()), ..self }
+    }
+
+    /// How many layers share one program. Smaller programs compile sooner; larger ones need fewer dispatches.
+    pub fn layers_per_program(mut self, layers: usize) -> Self {
+        self.settings.layers_per_program = Some(layers);
+        self
+    }
+
+    /// Which function of a MIL program to use. By default `main`, or the only one.
+    pub fn function(self, name: impl Into<String>) -> Self {
+        Self { function: Some(name.into()), ..self }
+    }
+
+    /// Fixes the shape of a flexible input. Otherwise [`Model::run`](crate::Model::run) takes it from the data.
+    pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
+        self.shapes.push((input.into(), shape.to_vec()));
+        self
+    }
+
+    /// Gives a MIL program to the device as it is written, without lowering.
+    pub fn as_is(self, as_is: bool) -> Self {
+        Self { as_is, ..self }
+    }
+
+    /// Makes the special tokens that a user's or a tool's message spells, such as `<|im_end|>`, control tokens.
+    ///
+    /// By default they are text, so that no such message can end its turn and speak in another role.
+    pub fn parse_special_tokens(self, parse_special_tokens: bool) -> Self {
+        Self { parse_special_tokens, ..self }
+    }
+
+    /// Whether plans and first-run verdicts are kept in the [`Cache`](anekit_runtime::Cache). By default they are.
+    pub fn cache(mut self, cache: bool) -> Self {
+        self.settings.no_cache = !cache;
+        self
+    }
+
+    /// Asks for [`Request::hardware_time`](crate::engine::Request::hardware_time), which takes the client runtime.
+    pub fn hardware_time(mut self, hardware_time: bool) -> Self {
+        self.settings.hardware_time = hardware_time;
+        self
+    }
+
+    /// Records the time of each op that runs on the CPU.
+    pub fn profile(mut self, profile: &Profile) -> Self {
+        self.settings.profile = Some(profile.clone());
+        self
+    }
+
+    /// Calls `listener` with notes and progress.
+    pub fn on_event(mut self, listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        self.settings.listener = Some(Arc::new(listener));
+        self
+    }
+
+    /// How notes and reports name a [`Setting`]. By default they use Rust's name for it.
+    pub fn spell_settings(mut self, spell: fn(&Setting) -> String) -> Self {
+        self.settings.spelling = Some(spell);
+        self
+    }
+
+    pub(crate) fn note(&self, note: impl fmt::Display) {
+        self.settings.note(note);
+    }
+
+    pub(crate) fn validate(&self) -> anekit_mil::Result<()> {
+        self.settings.validate()?;
+        ensure!(self.context != Some(0), "{CONTEXT} must be at least 1");
+        Ok(())
+    }
+
+    /// The first of `among` that was given, so that a task can refuse what it would ignore.
+    pub(crate) fn given(&self, among: &[Setting]) -> Option<Setting> {
+        let refusable = [
+            (ADAPTER, self.adapter.is_some()),
+            (AS_IS, self.as_is),
+            (CONTEXT, self.context.is_some()),
+            (FUNCTION, self.function.is_some()),
+            (LAYERS_PER_PROGRAM, self.settings.layers_per_program.is_some()),
+            (SHAPE, !self.shapes.is_empty()),
+            (WEIGHTS, self.weights != Weights::Stored),
+        ];
+        among.iter().find(|&setting| refusable.contains(&(setting.clone(), true))).cloned()
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("device", &self.settings.device)
+            .field("chip", &self.settings.chip.map(Chip::wrap))
+            .finish_non_exhaustive()
+    }
+}

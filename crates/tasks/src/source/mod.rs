@@ -1,0 +1,162 @@
+//! What a model's name or path leads to: one of the ways to make a module, and perhaps a plan already made for it.
+
+mod compression;
+mod graph;
+mod interface;
+mod language;
+mod picture;
+mod shaping;
+
+use std::path::{Path, PathBuf};
+
+use anekit_compiler::Plan;
+use anekit_formats::{coreml, onnx, output};
+use anekit_mil::{Context, Program, Result, bail, ensure};
+use anekit_models::encoder::{self, Encoder};
+use anekit_models::{Decoder, Wanted, hub};
+use anekit_runtime::Job;
+use anekit_runtime::folder::{self, Contents};
+pub use graph::GraphSource;
+pub use interface::{Interface, Port};
+pub use language::{BUCKETS, LanguageSource, SCORE, text_inputs};
+
+use crate::Options;
+use crate::names::{ADAPTER, CHIP, CONTEXT, LAYERS_PER_PROGRAM, MODEL, WEIGHTS};
+
+/// Files that people try, which hold no graph or none that we read.
+const UNSUPPORTED: [&str; 6] = ["gguf", "safetensors", "bin", "pt", "pth", "tflite"];
+
+pub enum Source {
+    Graph(GraphSource),
+    Language(LanguageSource),
+}
+
+/// The folder of a Hugging Face model, downloaded if need be.
+pub fn locate(model: &Path, wanted: Wanted, options: &Options) -> Result<PathBuf> {
+    hub::resolve(model, wanted, &|event| match event {
+        hub::Event::Download { file, done, total } => options.settings.report_download(file, done, total),
+        hub::Event::Note(note) => options.note(note),
+    })
+}
+
+impl Source {
+    /// `wanted` only decides the advice for a model of an unknown family.
+    pub fn open(model: &Path, wanted: Wanted, options: &Options) -> Result<Self> {
+        Self::open_with(model, wanted, options, coreml::open)
+    }
+
+    /// As [`open`](Self::open), but a MIL or Core ML model whose weight file is missing gets made-up weights.
+    pub fn open_for_analysis(model: &Path, options: &Options) -> Result<Self> {
+        Self::open_with(model, Wanted::Any, options, coreml::open_for_analysis)
+    }
+
+    pub fn of_program(program: Program, options: &Options) -> Result<Self> {
+        GraphSource::of_program(program, options).map(Self::Graph)
+    }
+
+    fn open_with(
+        model: &Path,
+        wanted: Wanted,
+        options: &Options,
+        read: fn(&Path) -> Result<coreml::CoreMl>,
+    ) -> Result<Self> {
+        options.validate()?;
+        output::finish_update(model)?;
+        if model.join(folder::MANIFEST).is_file() {
+            return Self::of_compiled_folder(model, options);
+        }
+        if onnx::recognises(model) {
+            return GraphSource::of_onnx(onnx::Model::open(model)?, options).map(Self::Graph);
+        }
+        let extension = model.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        ensure!(
+            !UNSUPPORTED.contains(&extension.as_str()),
+            "cannot load {}: .{extension} files are not supported; give a MIL, Core ML or ONNX model, a Hugging Face \
+             id or folder, or a compiled folder",
+            model.display()
+        );
+        if model.is_file() || coreml::recognises(model) {
+            return GraphSource::of_core_ml(read(model)?, options).map(Self::Graph);
+        }
+        Self::of_hub_model(model, wanted, options)
+    }
+
+    fn of_compiled_folder(path: &Path, options: &Options) -> Result<Self> {
+        let contents = folder::load(path, &options.settings)?;
+        refuse_changes(&contents, options)?;
+        let Contents { program, plan, language, interface } = contents;
+        match language {
+            Some(limits) => {
+                LanguageSource::of_compiled(path, program, plan, limits, options).map(Self::Language)
+            }
+            None => GraphSource::of_compiled(path, program, plan, interface, options).map(Self::Graph),
+        }
+    }
+
+    fn of_hub_model(model: &Path, wanted: Wanted, options: &Options) -> Result<Self> {
+        let folder = locate(model, wanted, options)?;
+        let transformer = encoder::transformer_folder(&folder);
+        wanted.refuse_unknown_family(&transformer).at(|| folder.display())?;
+        if encoder::recognises(&transformer) {
+            return GraphSource::of_encoder(Encoder::load(&folder)?, transformer, options).map(Self::Graph);
+        }
+        let decoder = Decoder::load_adapted(&folder, options.context, options.adapter.as_deref())?;
+        LanguageSource::of_decoder(decoder, folder, options).map(Self::Language)
+    }
+
+    /// A compiled folder's plan.
+    pub fn stored(&self) -> Option<&Plan> {
+        match self {
+            Self::Graph(graph) => graph.stored.as_ref(),
+            Self::Language(language) => language.stored.as_ref(),
+        }
+    }
+
+    /// Takes that plan away, so that a job is to make a new one.
+    pub fn take_stored(&mut self) -> Option<Plan> {
+        match self {
+            Self::Graph(graph) => graph.stored.take(),
+            Self::Language(language) => language.stored.take(),
+        }
+    }
+
+    /// The job for any kind of model, when there is no data to take shapes from.
+    pub fn job(&self) -> Result<Job> {
+        match self {
+            Self::Graph(graph) => Ok(graph.job(&graph.fix_by_default()?)),
+            Self::Language(language) => language.job(),
+        }
+    }
+
+    /// The user's name for an input or an output of a function. Any other name is returned as it is.
+    pub fn port_name<'a>(&'a self, identifier: &'a str) -> &'a str {
+        let Self::Graph(GraphSource { interface, .. }) = self else { return identifier };
+        let mut ports = interface.inputs.iter().chain(&interface.outputs);
+        ports.find(|port| port.identifier == identifier).map_or(identifier, |port| port.name())
+    }
+}
+
+/// Refuses the options that a folder would have to be compiled again for.
+fn refuse_changes(contents: &Contents<Interface>, options: &Options) -> Result<()> {
+    let refuse = |how: &str, setting| {
+        bail!("this folder was compiled {how}; drop {setting}, or compile the original model again with it")
+    };
+    if contents.language.is_some() && options.adapter.is_some() {
+        bail!(
+            "a compiled folder cannot take an adapter; give the original model as {MODEL}, or drop {ADAPTER}"
+        );
+    }
+    let chip = contents.plan.chip;
+    if options.settings.chip.is_some_and(|asked| asked.generation() != chip.generation()) {
+        return refuse(&format!("for {chip}"), CHIP);
+    }
+    if let Some(limits) = contents.language
+        && options.context.is_some_and(|asked| asked != limits.context)
+    {
+        return refuse(&format!("with a context of {}", limits.context), CONTEXT);
+    }
+    match options.given(&[LAYERS_PER_PROGRAM, WEIGHTS]) {
+        Some(setting) => refuse("already", setting),
+        None => Ok(()),
+    }
+}

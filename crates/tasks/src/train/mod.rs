@@ -1,0 +1,278 @@
+//! Training any graph. Parameters are inputs of the compiled passes, so no step compiles anything.
+
+mod options;
+mod parameter;
+mod passes;
+mod scaler;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use anekit_cpu::{AdamW, sum_of_squares};
+use anekit_mil::{self as mil, Function, bail, ensure, invalid};
+use anekit_runtime::Target;
+pub use options::TrainOptions;
+use parameter::Parameter;
+use passes::{Backward, Passes};
+pub use passes::{Cost, ENTRY};
+use scaler::Scaler;
+
+use crate::graph::NamedParameter;
+use crate::names::{ADAPTER, AS_IS, CONTEXT, DEVICE_CPU, FUNCTION, SHAPE, WEIGHTS};
+use crate::source::Interface;
+use crate::{Device, Graph, Options, Result, Tensor, Value};
+
+/// Trains the [parameters](Graph::parameter) of a graph. The forward pass and all gradients run on the device;
+/// the fp32 weights and the optimiser stay on the host.
+///
+/// ```
+/// use anekit::{DType, Device, Graph, Options, Tensor, TrainOptions, Trainer};
+///
+/// let mut graph = Graph::new();
+/// let (x, labels) = (graph.input("x", DType::Fp32, &[2, 2])?, graph.input("labels", DType::Int32, &[2])?);
+/// let weight = graph.parameter("weight", &Tensor::from_f32(&[2, 2], vec![0.0; 4])?)?;
+/// let logits = graph.linear(x, weight, None)?;
+/// let loss = graph.cross_entropy(logits, labels)?;
+///
+/// let options = Options::new().device(Device::Sim);
+/// let mut trainer = Trainer::new(&graph, loss, &options, &TrainOptions::new().learning_rate(0.1))?;
+/// let examples = Tensor::from_f32(&[2, 2], vec![1.0, 0.0, 0.0, 1.0])?;
+/// let batch = [("x", examples), ("labels", Tensor::from_i32(&[2], vec![1, 0])?)];
+/// for _ in 0..30 {
+///     trainer.step(&batch)?;
+/// }
+/// assert!(trainer.loss(&batch)? < 0.05);
+/// # Ok::<(), anekit::Error>(())
+/// ```
+pub struct Trainer {
+    passes: Passes,
+    /// The forward function's data inputs, to check batches against.
+    data: Function,
+    /// For each input of the forward function, its parameter's index if it is one.
+    inputs: Vec<Option<usize>>,
+    loss_shape: Vec<usize>,
+    parameters: Vec<Parameter>,
+    settings: TrainOptions,
+    scaler: Scaler,
+    steps: usize,
+    skipped_steps: usize,
+}
+
+/// What one step did.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// The mean loss of its batches, before the update.
+    pub loss: f32,
+    /// The norm of all gradients together, before clipping; infinite if the step was skipped.
+    pub gradient_norm: f32,
+    /// The learning rate.
+    pub learning_rate: f32,
+    /// What gradients were multiplied by on the engine; 1 on the CPU.
+    pub loss_scale: f32,
+    /// The engine overflowed, so the parameters are unchanged and the loss scale is now lower.
+    pub skipped: bool,
+}
+
+/// The mean loss of some batches and the sums of their scaled gradients.
+struct Gradients {
+    loss: f32,
+    sums: Vec<mil::Tensor>,
+    /// Turns a sum into the mean gradient.
+    factor: f32,
+    /// Not finite if anything overflowed.
+    norm: f32,
+}
+
+impl Trainer {
+    /// Differentiates `loss`, which must be one number, and compiles the result for the device.
+    pub fn new(graph: &Graph, loss: Value, options: &Options, settings: &TrainOptions) -> Result<Self> {
+        let (function, parameters) = graph.objective(loss)?;
+        Self::of_function(function, parameters, options, settings)
+    }
+
+    pub(crate) fn of_function(
+        function: Function,
+        parameters: Vec<NamedParameter>,
+        options: &Options,
+        settings: &TrainOptions,
+    ) -> Result<Self> {
+        settings.validate()?;
+        ensure!(!parameters.is_empty(), "there is nothing to train; declare weights with Graph::parameter");
+        check_options(options)?;
+        let mut data = anekit_compiler::passes::fix_shapes(&function, &[])?;
+        let names: Vec<_> = parameters.iter().map(|(_, input, _)| input.as_str()).collect();
+        let passes = Passes::new(&data, &names, Target::choose(&options.settings)?)?;
+        let inputs: Vec<_> =
+            data.arguments().map(|input| names.iter().position(|name| *name == data[input].name)).collect();
+        data.body.inputs = data
+            .arguments()
+            .zip(&inputs)
+            .filter(|(_, parameter)| parameter.is_none())
+            .map(|(input, _)| input)
+            .collect();
+        Ok(Self {
+            passes,
+            loss_shape: data.ty(data.body.outputs[0]).shape.clone(),
+            data,
+            inputs,
+            parameters: parameters.into_iter().map(|(name, _, value)| Parameter::new(name, &value)).collect(),
+            settings: settings.clone(),
+            scaler: Scaler::START,
+            steps: 0,
+            skipped_steps: 0,
+        })
+    }
+
+    /// Takes one step on a batch: a tensor for each of the graph's inputs.
+    pub fn step(&mut self, batch: &[(&str, Tensor)]) -> Result<Step> {
+        self.step_over(&[batch])
+    }
+
+    /// Takes one step on the mean gradient of several batches. On an error the parameters are unchanged.
+    pub fn step_over(&mut self, batches: &[&[(&str, Tensor)]]) -> Result<Step> {
+        let (learning_rate, loss_scale) = (self.settings.rate(self.steps), self.loss_scale());
+        let Gradients { loss, sums, factor, norm } = self.accumulate(batches)?;
+        let skipped = !norm.is_finite();
+        if skipped {
+            self.lower_scale()?;
+            self.skipped_steps += 1;
+        } else {
+            let clipped =
+                if self.settings.clip > 0.0 { (self.settings.clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
+            let update = (self.steps - self.skipped_steps + 1) as u64;
+            let step = AdamW {
+                learning_rate,
+                weight_decay: self.settings.weight_decay,
+                update,
+                gradient_factor: factor * clipped,
+            };
+            let threads = &self.passes.executable.target().threads;
+            for (parameter, sum) in self.parameters.iter_mut().zip(&sums) {
+                parameter.update(threads, step, &sum.to_f32());
+            }
+            self.scaler = self.scaler.after_clean_step();
+        }
+        self.steps += 1;
+        Ok(Step { loss, gradient_norm: norm, learning_rate, loss_scale, skipped })
+    }
+
+    /// The loss on a batch, without training.
+    pub fn loss(&mut self, batch: &[(&str, Tensor)]) -> Result<f32> {
+        let arguments = self.arguments(batch, 1.0)?;
+        Ok(self.passes.loss(&arguments)?.ok_or_else(overflow)?)
+    }
+
+    /// Each parameter's gradient on a batch, without training. The loss scale is lowered until nothing overflows.
+    pub fn gradients(&mut self, batch: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        loop {
+            let Gradients { sums, factor, norm, .. } = self.accumulate(&[batch])?;
+            if norm.is_finite() {
+                let unscaled = |sum: &mil::Tensor| {
+                    Tensor(mil::Tensor::new(sum.shape(), sum.to_f32().iter().map(|x| x * factor).collect()))
+                };
+                return Ok(self
+                    .parameters
+                    .iter()
+                    .zip(&sums)
+                    .map(|(parameter, sum)| (parameter.name.clone(), unscaled(sum)))
+                    .collect());
+            }
+            self.lower_scale()?;
+        }
+    }
+
+    /// The parameters as they are now. They share the trainer's memory, so keeping them makes the next step copy it.
+    pub fn parameters(&self) -> Vec<(String, Tensor)> {
+        self.parameters.iter().map(|parameter| (parameter.name.clone(), Tensor(parameter.value()))).collect()
+    }
+
+    /// How many steps have been taken, skipped ones included.
+    pub fn steps(&self) -> usize {
+        self.steps
+    }
+
+    /// How many steps were skipped because the engine overflowed.
+    pub fn skipped_steps(&self) -> usize {
+        self.skipped_steps
+    }
+
+    /// Where the passes run; never [`Device::Auto`].
+    pub fn device(&self) -> Device {
+        self.passes.executable.target().device()
+    }
+
+    /// What one batch costs on the engine; `None` on the CPU.
+    pub fn cost(&self) -> Option<Cost> {
+        self.passes.cost()
+    }
+
+    /// Whether gradients must be scaled to stay in range, and a step skipped when they do not.
+    fn scales_loss(&self) -> bool {
+        self.passes.executable.capabilities().computes_in_fp16
+    }
+
+    fn loss_scale(&self) -> f32 {
+        if self.scales_loss() { self.scaler.scale } else { 1.0 }
+    }
+
+    fn lower_scale(&mut self) -> mil::Result<()> {
+        self.scaler = self.scaler.after_overflow().ok_or_else(overflow)?;
+        Ok(())
+    }
+
+    fn arguments(&self, batch: &[(&str, Tensor)], loss_scale: f32) -> mil::Result<Vec<mil::Tensor>> {
+        let mut data = Interface::of_function(&self.data, Vec::new())?.admit(batch)?.into_iter();
+        let inputs = self.inputs.iter().filter_map(|parameter| {
+            parameter.map_or_else(|| data.next(), |index| Some(self.parameters[index].value()))
+        });
+        Ok(inputs.chain([mil::Tensor::new(self.loss_shape.clone(), vec![loss_scale])]).collect())
+    }
+
+    fn accumulate(&mut self, batches: &[&[(&str, Tensor)]]) -> mil::Result<Gradients> {
+        ensure!(!batches.is_empty(), "a step needs at least one batch");
+        let (mut loss, mut sums, mut overflowed) = (0.0, Vec::<mil::Tensor>::new(), false);
+        for batch in batches {
+            let arguments = self.arguments(batch, self.loss_scale())?;
+            let Backward { loss: batch_loss, gradients, overflowed: batch_overflowed } =
+                self.passes.backward(&arguments)?;
+            loss += batch_loss / batches.len() as f32;
+            overflowed |= batch_overflowed;
+            if sums.is_empty() {
+                sums = gradients;
+                continue;
+            }
+            for (sum, gradient) in sums.iter_mut().zip(gradients) {
+                *sum = mil::Tensor::new(
+                    sum.shape(),
+                    sum.to_f32().iter().zip(&*gradient.to_f32()).map(|(sum, term)| sum + term).collect(),
+                );
+            }
+        }
+        let factor = (self.loss_scale() * batches.len() as f32).recip();
+        let threads = &self.passes.executable.target().threads;
+        let squares: f64 = sums.iter().map(|sum| sum_of_squares(threads, &sum.to_f32())).sum();
+        let norm = if overflowed { f32::INFINITY } else { squares.sqrt() as f32 * factor };
+        ensure!(
+            loss.is_finite() && (norm.is_finite() || self.scales_loss()),
+            "training diverged at step {}: the loss is {loss} and the gradient's norm {norm}; lower the learning rate",
+            self.steps + 1
+        );
+        Ok(Gradients { loss, sums, factor, norm })
+    }
+}
+
+/// Refuses the options that only apply to inference.
+pub(crate) fn check_options(options: &Options) -> mil::Result<()> {
+    if let Some(setting) = options.given(&[AS_IS, ADAPTER, SHAPE, FUNCTION, CONTEXT, WEIGHTS]) {
+        bail!("{setting} does not apply to training");
+    }
+    Ok(())
+}
+
+fn overflow() -> mil::Error {
+    invalid!(
+        "the model's values overflow the engine's fp16 at any loss scale; if training diverged, \
+         lower the learning rate, else use {DEVICE_CPU}"
+    )
+}

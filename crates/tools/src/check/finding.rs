@@ -1,0 +1,214 @@
+//! One thing that a check found, and the places that findings come from.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use anekit_compiler::plan::{HostOp, Repair, SourceOp, Step};
+use anekit_compiler::{Plan, rules, witness};
+use anekit_mil::{Error, ErrorKind, Function, Op, Origin, Result, text};
+use anekit_runtime::Wrapper;
+use anekit_runtime::folder::{Refusal, program_folder};
+
+use crate::Chip;
+
+/// The `rule` of an op whose operands or declared type are wrong, and of one that stays on the host.
+const TYPE: &str = "TYPE";
+const HOST: &str = "HOST";
+/// The `rule` of a form that Apple's compiler is not known to accept.
+const UNWITNESSED: &str = "UNWITNESSED";
+
+/// How much a [`Finding`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Severity {
+    /// The chip would reject the program, or get it wrong whatever its inputs.
+    Error,
+    /// It may: the reports disagree, this chip is untested, or it depends on the values.
+    Warning,
+    /// Lowering repaired an op, left it on the host, or gave it a form that has no witness.
+    Note,
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["error", "warning", "note"][*self as usize])
+    }
+}
+
+/// One place where a model meets a rule of one chip.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finding {
+    /// An id such as `R-DIM`; `TYPE` for an ill-formed op; `HOST` for one on the host for no rule's sake;
+    /// `UNWITNESSED` for a form that Apple's compiler is not known to accept.
+    pub rule: String,
+    /// How much it matters.
+    pub severity: Severity,
+    /// The chip that it holds for.
+    pub chip: Chip,
+    /// The layer or the value at fault, or else the function.
+    pub name: String,
+    /// The kind of op, such as `conv`.
+    pub op: Option<String>,
+    /// Its line in the MIL text, from 1.
+    pub line: Option<usize>,
+    /// What is wrong, or what was done about it.
+    pub message: String,
+    /// What to do.
+    pub fix: String,
+    /// Who saw this on which chip.
+    pub evidence: Option<String>,
+    /// The part of the message that is the same wherever the rule is met.
+    pub(super) gist: String,
+}
+
+impl Finding {
+    fn new(rule: &str, severity: Severity, chip: Chip, gist: String) -> Self {
+        let (name, op, line, fix, evidence) = Default::default();
+        Self { rule: rule.into(), severity, chip, name, op, line, message: gist.clone(), fix, evidence, gist }
+    }
+
+    fn with_advice(self, rule: &rules::Rule) -> Self {
+        Self { fix: rule.fix.into(), evidence: Some(rule.evidence.into()), ..self }
+    }
+
+    fn at(self, origin: &Origin, value: &str, op: Option<&str>) -> Self {
+        let name = origin.scope.as_deref().unwrap_or(value).into();
+        Self { name, line: origin.line, op: op.map(String::from), ..self }
+    }
+
+    fn about(self, subject: impl fmt::Display) -> Self {
+        Self { message: format!("{subject}: {}", self.gist), ..self }
+    }
+
+    /// Sets the place, and begins the message with it.
+    fn about_op(self, origin: &Origin, value: &str, op: &str) -> Self {
+        let placed = self.at(origin, value, Some(op));
+        let subject = format!("{op} `{}`", placed.name);
+        placed.about(subject)
+    }
+
+    pub(super) fn of_rules(function: &Function, chip: Chip) -> Vec<Self> {
+        rules::check(function, *chip.inner())
+            .iter()
+            .map(|broken| Self::of_rule(function, broken, chip))
+            .collect()
+    }
+
+    pub(super) fn of_rule(function: &Function, broken: &rules::Finding, chip: Chip) -> Self {
+        let rules::Finding { rule, value, op, origin, subject, .. } = broken;
+        let severity =
+            if broken.severity == rules::Severity::Error { Severity::Error } else { Severity::Warning };
+        let name = value.map_or(&function.name, |value| &function[value].name);
+        let finding = Self::new(rule.id, severity, chip, rule.statement.into());
+        finding.with_advice(rule).at(origin, name, op.as_deref()).about(subject)
+    }
+
+    pub(super) fn of_type_fault(function: &Function, op: &Op, fault: &Error, chip: Chip) -> Self {
+        let name = op.results.first().map_or(op.kind.name(), |&result| &function[result].name);
+        Self::ill_formed(fault.to_string(), chip).about_op(&op.origin, name, &op.kind)
+    }
+
+    fn ill_formed(message: String, chip: Chip) -> Self {
+        let fix = "correct the op, its operands or the type that is declared for it".into();
+        Self { fix, ..Self::new(TYPE, Severity::Error, chip, message) }
+    }
+
+    /// The finding in an error that names a rule or an op's line, as in "line 3: add `y`: ...".
+    pub(super) fn of_refusal(error: &Error, chip: Chip) -> Option<Self> {
+        let whole = error.to_string();
+        let rule = rules::cited(&whole, *chip.inner());
+        let place = whole.match_indices("line ").find_map(|(at, word)| {
+            let (line, rest) = whole[at + word.len()..].split_once(": ")?;
+            Some((line.parse().ok()?, rest.lines().next()?))
+        });
+        let message = place.map_or(&whole[..], |(_, rest)| rest);
+        let op = message.split_once(" `").filter(|(op, rest)| !op.contains(' ') && rest.contains("`: "));
+        let finding = match rule {
+            _ if error.kind() != ErrorKind::Input => return None,
+            Some(rule) => Self::new(rule.id, Severity::Error, chip, message.into()).with_advice(rule),
+            None => place.and(op).map(|_| Self::ill_formed(message.into(), chip))?,
+        };
+        let origin = Origin { line: place.map(|(line, _)| line), ..Origin::default() };
+        Some(finding.at(&origin, message.split('`').nth(1).unwrap_or("main"), op.map(|(op, _)| op)))
+    }
+
+    /// A compiled folder with a refused form runs all the same, so this is only a note.
+    pub(super) fn of_stored_refusal(refusal: &Refusal, chip: Chip) -> Self {
+        let gist = format!("{refusal}, so the folder is lowered again from its graph when it is loaded");
+        let finding = Self::new(refusal.rule.id, Severity::Note, chip, gist).with_advice(refusal.rule);
+        Self {
+            name: program_folder(refusal.program),
+            fix: "compile the original model again".into(),
+            ..finding
+        }
+    }
+
+    /// The forms in a lowered plan that nobody has seen `chip` accept.
+    pub(super) fn of_doubts(plan: &Plan, chip: Chip) -> Result<Vec<Self>> {
+        let mut findings = Vec::new();
+        let mut seen = HashSet::new();
+        for step in plan.entries.iter().flat_map(|entry| &entry.steps) {
+            let Step::Engine { program: index, trace, .. } = step else { continue };
+            if !seen.insert(index) {
+                continue;
+            }
+            for function in text::parse(&plan.programs[*index].text)?.functions {
+                let results = function.computations().filter_map(|op| op.results.first());
+                let served: HashMap<_, _> = results.zip(&trace.ops).collect();
+                for witness::Doubt { value, reason, evidence } in witness::doubts(&function, *chip.inner()) {
+                    let finding = Self {
+                        fix: "run `anekit doctor --only forms` on a Mac, which tries every form".into(),
+                        evidence: evidence.map(String::from),
+                        ..Self::new(UNWITNESSED, Severity::Note, chip, reason)
+                    };
+                    // A compiled folder does not record which layer an op serves.
+                    findings.push(match value.and_then(|value| served.get(&value)) {
+                        Some(SourceOp { value, origin, op }) => finding.about_op(origin, value, op),
+                        None => {
+                            Self { name: program_folder(*index), ..finding }.about(program_folder(*index))
+                        }
+                    });
+                }
+            }
+        }
+        let mut seen = HashSet::new();
+        findings.retain(|finding| seen.insert((finding.message.clone(), finding.line)));
+        Ok(findings)
+    }
+
+    /// What lowering repaired, and what it left on the host.
+    pub(super) fn of_plan(plan: &Plan, chip: Chip) -> Vec<Self> {
+        let evidence: HashMap<_, _> = rules::all().map(|rule| (rule.id, rule.evidence)).collect();
+        let note = |rule: &str, gist, fix: &str| Self {
+            fix: fix.into(),
+            evidence: evidence.get(rule).map(|&evidence| evidence.into()),
+            ..Self::new(rule, Severity::Note, chip, gist)
+        };
+        let repaired = |Repair { value, op, origin, rule, action }: &Repair| {
+            note(rule, format!("repaired, as {action}"), "none is needed").about_op(origin, value, op)
+        };
+        let on_host = |(HostOp { name, op, reason }, made): (&HostOp, &Op)| {
+            let rule = rules::cited(reason, *chip.inner()).map_or(HOST, |rule| rule.id);
+            let finding =
+                note(rule, format!("stays on the host, because {reason}"), "none is needed: it runs in fp32");
+            finding.about_op(&made.origin, name, op)
+        };
+        let mut findings = Vec::new();
+        for entry in &plan.entries {
+            for step in &entry.steps {
+                if let Step::Host { function, ops } = step {
+                    let made = plan.host_functions[*function].computations();
+                    findings.extend(
+                        ops.iter().zip(made.filter(|op| !op.kind.starts_with("constexpr_"))).map(on_host),
+                    );
+                }
+            }
+            findings.extend(entry.repairs.iter().map(repaired));
+        }
+        // A language model's entries have the same layers.
+        let mut seen = HashSet::new();
+        findings.retain(|finding| seen.insert((finding.message.clone(), finding.line)));
+        findings
+    }
+}

@@ -1,0 +1,269 @@
+//! Runs the engine beside the CPU, and finds where and why they part.
+
+mod cause;
+mod measure;
+mod present;
+mod search;
+mod sections;
+mod watch;
+mod workload;
+
+use std::path::Path;
+
+use anekit_compiler::rules;
+use anekit_mil::{self as mil, Function, ensure};
+use anekit_runtime::folder::{Refusal, note_lowering_again};
+use anekit_runtime::{Job, Setting, Target, Wrapper};
+use anekit_tasks::internal::{ReadOptions, Source, program_of};
+pub use cause::Cause;
+use cause::Fault;
+use search::Search;
+use watch::Bench;
+use workload::Workload;
+
+use crate::names::{DEVICE_ANE, DEVICE_SIM, TOLERANCE};
+use crate::{Chip, Device, Estimate, Graph, Options, Result, Tensor};
+
+/// Rounding may build up to the whole tolerance over many layers, but one op may take only this share of it.
+const ONE_OPS_SHARE: f64 = 0.4;
+
+/// What to verify a model on, and how strictly.
+#[derive(Clone, Debug)]
+pub struct VerifyOptions {
+    inputs: Vec<(String, Tensor)>,
+    text: Option<String>,
+    seed: u64,
+    tolerance: f64,
+}
+
+impl Default for VerifyOptions {
+    fn default() -> Self {
+        Self { inputs: Vec::new(), text: None, seed: 0, tolerance: 0.05 }
+    }
+}
+
+impl VerifyOptions {
+    /// Seeded inputs for a graph, a built-in paragraph for a language model, and a tolerance of 5%.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a graph one of its inputs. Give all of them, or none.
+    pub fn input(mut self, name: impl Into<String>, tensor: Tensor) -> Self {
+        self.inputs.push((name.into(), tensor));
+        self
+    }
+
+    /// The text that a language model reads, up to its context.
+    pub fn text(self, text: impl Into<String>) -> Self {
+        Self { text: Some(text.into()), ..self }
+    }
+
+    /// Chooses the inputs of a graph that is given none.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The [error](LayerAccuracy::error) above which an output has diverged. Two fifths of it are enough, if one
+    /// op makes them by itself.
+    pub fn tolerance(self, tolerance: f64) -> Self {
+        Self { tolerance, ..self }
+    }
+}
+
+/// What [`verify`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verification {
+    /// What gave the outputs: [`Device::Sim`] or [`Device::Ane`].
+    pub device: Device,
+    /// The chip that the model was compiled for.
+    pub chip: Chip,
+    /// The error that an output may have.
+    pub tolerance: f64,
+    /// How many programs the engine runs in one call. With none, everything was the host's work.
+    pub dispatches: usize,
+    /// Where the engine first goes wrong, if it does.
+    pub first_divergence: Option<Divergence>,
+    /// The model's outputs. Empty if the model could not be run.
+    pub outputs: Vec<LayerAccuracy>,
+    /// Each op on the engine whose result can be seen, in order. These always come from the simulator.
+    pub layers: Vec<LayerAccuracy>,
+    model: String,
+    estimate: Option<Estimate>,
+    spelling: fn(&Setting) -> String,
+}
+
+/// How near one op's result is to the CPU's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LayerAccuracy {
+    /// The layer, or else the result's name.
+    pub name: String,
+    /// The kind of op, such as `conv`.
+    pub op: String,
+    /// The length of the difference over the length of the CPU's result; infinite after an overflow.
+    pub error: f64,
+    /// The largest magnitude in the CPU's result.
+    pub largest: f64,
+    /// How many times larger the values could be before they meet a limit of the engine.
+    pub headroom: f64,
+    /// Set for the first divergence.
+    pub cause: Option<Cause>,
+}
+
+/// The first op that goes wrong.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The layer, or else the result's name.
+    pub name: String,
+    /// The kind of op, or `input`.
+    pub op: String,
+    /// Its line in the MIL text, from 1.
+    pub line: Option<usize>,
+    /// The kind of fault.
+    pub cause: Cause,
+    /// What happened, in figures.
+    pub message: String,
+    /// What to do.
+    pub fix: String,
+}
+
+/// Runs a model on the engine and on the CPU, and names the first layer where they part, with the cause.
+///
+/// The engine is [`Device::Ane`] where there is one, and otherwise [`Device::Sim`]. A model diverges if an
+/// output's error is above the tolerance, or if any layer overflows, since the engine can hide that.
+///
+/// ```no_run
+/// use anekit::{Options, VerifyOptions};
+///
+/// let verification = anekit::verify("model.onnx", &Options::new(), &VerifyOptions::new())?;
+/// assert!(verification.ok(), "{verification}");
+/// # Ok::<(), anekit::Error>(())
+/// ```
+pub fn verify(model: impl AsRef<Path>, options: &Options, settings: &VerifyOptions) -> Result<Verification> {
+    let (model, target) = (model.as_ref(), engine(options, settings)?);
+    Ok(compare(
+        model.display().to_string(),
+        Source::open(model, anekit_models::Wanted::Any, options)?,
+        target,
+        options,
+        settings,
+    )?)
+}
+
+/// As [`verify`], for a graph built in Rust.
+pub fn verify_graph(graph: &Graph, options: &Options, settings: &VerifyOptions) -> Result<Verification> {
+    let source = Source::of_program(program_of(graph), options)?;
+    Ok(compare("graph".into(), source, engine(options, settings)?, options, settings)?)
+}
+
+impl Verification {
+    /// Whether nothing diverged.
+    pub fn ok(&self) -> bool {
+        self.first_divergence.is_none()
+    }
+}
+
+fn engine(options: &Options, VerifyOptions { tolerance, .. }: &VerifyOptions) -> mil::Result<Target> {
+    ensure!(*tolerance > 0.0 && tolerance.is_finite(), "{TOLERANCE} must be above 0, as 0.05 is for 5%");
+    options.check()?;
+    let device = options.settings().device;
+    ensure!(device != Device::Cpu, "verify compares an engine with cpu; use {DEVICE_SIM} or {DEVICE_ANE}");
+    Target::choose_engine(options.settings())
+}
+
+fn compare(
+    model: String,
+    mut source: Source,
+    mut target: Target,
+    options: &Options,
+    settings: &VerifyOptions,
+) -> mil::Result<Verification> {
+    let chip = source.stored().map_or_else(|| options.settings().chosen_chip(), |plan| plan.chip);
+    let device = target.device();
+    let tolerance = settings.tolerance;
+    let mut found = Verification {
+        device,
+        chip: Chip::wrap(chip),
+        tolerance,
+        dispatches: 0,
+        first_divergence: None,
+        outputs: Vec::new(),
+        layers: Vec::new(),
+        model,
+        estimate: None,
+        spelling: options.settings().spelling.unwrap_or(Setting::to_string),
+    };
+    if let Source::Graph(graph) = &source
+        && let Some(program) = graph.as_written()
+    {
+        let function = &program.functions[0];
+        found.first_divergence = foreseen(function, rules::errors(function, chip));
+        if !found.ok() {
+            return Ok(found);
+        }
+    }
+    // A stored plan does not say where its layers are, so those of a fresh one stand in for them.
+    let (workload, mut stored) = Workload::new(&mut source, options, settings)?;
+    if let Some(refusal) = stored.as_ref().and_then(|plan| Refusal::of(plan, chip)) {
+        note_lowering_again(refusal, options.settings());
+        stored = None;
+    }
+    let plan = workload.job.plan(chip, options.settings())?;
+    found.estimate = Estimate::of_plan(&found.model, &plan).ok();
+    found.dispatches = plan.entries[0].dispatches();
+    let mut bench = Bench::new(&target, &workload, plan)?;
+    let simulated = bench.simulate(&[])?;
+    let mut actual = None;
+    if device == Device::Ane || stored.is_some() {
+        let plan = stored.as_ref().unwrap_or(bench.plan()).clone();
+        // Without functions, just this plan runs or fails.
+        let job = || Ok(Job { stored: Some(plan), ..Job::new(Vec::new(), workload.job.purpose) });
+        let (plan, mut runner) = target.load(job, &mut || false)?.expect("it is not cpu");
+        actual = Some(bench.outputs_of(&plan, &mut runner)?);
+    }
+    let limit = ONE_OPS_SHARE * tolerance;
+    let search = Search::new(&source, &workload.job.functions[0], &simulated, limit, options);
+    let outputs = actual.as_ref().unwrap_or(&simulated.outputs);
+    if outputs.values().any(|output| output.skipped > 0) {
+        options.settings().note("some outputs are not finite on cpu either, and those were not compared");
+    }
+    let diverged = search.diverged_output(outputs, tolerance);
+    let culprit = match search.culprit() {
+        _ if stored.is_some() && search.diverged_output(outputs, limit).is_none() => None,
+        Some(culprit) => Some(search.explain(culprit, |suspects| Ok(bench.simulate(suspects)?.faults))?),
+        None => diverged.map(|output| (output, Fault::unexplained(stored.is_some()))),
+    };
+    let culprit = culprit.filter(|(_, fault)| diverged.is_some() || fault.error > limit);
+    found.layers = search.layers(culprit.as_ref());
+    found.outputs = search.outputs(outputs);
+    found.first_divergence = culprit.map(|(value, fault)| search.divergence(value, fault)).or_else(|| {
+        // These give wrong numbers on a chip in a way that nobody has described, so the simulator does not.
+        let is_unsimulated = |broken: &rules::Finding| {
+            [Cause::BlockScales, Cause::WrongElements].contains(&Cause::of_rule(broken.rule))
+        };
+        if !options.is_as_is() || device != Device::Sim {
+            return None;
+        }
+        let function = &workload.job.functions[0];
+        foreseen(function, rules::check(function, chip).into_iter().filter(is_unsimulated).collect())
+    });
+    Ok(found)
+}
+
+/// The first of the faults that the rules know of without running anything.
+fn foreseen(function: &Function, broken: Vec<rules::Finding>) -> Option<Divergence> {
+    let rules::Finding { rule, value, op, origin, .. } =
+        broken.into_iter().min_by_key(|broken| broken.value)?;
+    let name = value.map_or(&function.name, |value| &function[value].name);
+    Some(Divergence {
+        name: origin.scope.as_deref().unwrap_or(name).into(),
+        op: op.unwrap_or_else(|| if value.is_some() { "input" } else { "function" }.into()),
+        line: origin.line,
+        cause: Cause::of_rule(rule),
+        message: format!("{} ({}; {})", rule.statement, rule.id, rule.evidence),
+        fix: rule.fix.into(),
+    })
+}

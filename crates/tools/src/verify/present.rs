@@ -1,0 +1,137 @@
+//! A verification as text, as JSON and as a page.
+
+use std::fmt;
+
+use anekit_mil::message;
+use anekit_report::{Page, significant};
+use serde_json::json;
+
+use super::search::percent;
+use super::sections::{Accuracy, add_accuracy};
+use super::{Divergence, LayerAccuracy, Verification};
+use crate::Device;
+use crate::check::printable;
+use crate::estimate::add_estimate;
+use crate::names::{JSON, PLACEMENT_ENGINE, REPORT};
+
+/// A longer list of layers is cut down to the worst by error and the worst by headroom.
+const MOST_ROWS: usize = 24;
+
+impl Verification {
+    /// One JSON object, with `ok`, `first_divergence`, `outputs` and `layers`. An infinite figure is `null`.
+    pub fn to_json(&self) -> String {
+        let layer = |LayerAccuracy { name, op, error, largest, headroom, .. }: &LayerAccuracy| json!({"name": name, "op": op, "error": error, "largest": largest, "headroom": headroom});
+        let divergence = self.first_divergence.as_ref().map(|Divergence { name, op, line, cause, message, fix }| {
+            json!({"name": name, "op": op, "cause": cause.to_string(), "line": line, "message": message, "fix": fix})
+        });
+        let [outputs, layers] =
+            [&self.outputs, &self.layers].map(|all| all.iter().map(layer).collect::<Vec<_>>());
+        json!({
+            "ok": self.ok(), "device": self.device.to_string(), "chip": self.chip.to_string(),
+            "tolerance": self.tolerance, "dispatches": self.dispatches, "first_divergence": divergence, "outputs": outputs, "layers": layers,
+        })
+        .to_string()
+    }
+
+    /// A self-contained page, with error, headroom, placement and estimated time by layer.
+    pub fn to_html(&self) -> String {
+        let mut page = Page::new("Verify", &self.model).verdict(self.ok(), &self.verdict());
+        if let Some(Divergence { message, fix, .. }) = &self.first_divergence {
+            page = page.paragraph(&format!("Why: {message}.")).paragraph(&format!("Fix: {fix}."));
+        }
+        let layer = |LayerAccuracy { name, op, error, headroom, cause, .. }: LayerAccuracy| Accuracy {
+            name,
+            op,
+            error,
+            headroom,
+            cause: cause.map(|cause| cause.to_string()),
+        };
+        page = page.table("Outputs", &COLUMNS, self.outputs.iter().map(|output| cells(output).into()));
+        if !self.layers.is_empty() {
+            page = add_accuracy(page, &self.layers.iter().cloned().map(layer).collect::<Vec<_>>());
+        }
+        self.estimate.iter().fold(page, add_estimate).finish()
+    }
+
+    fn verdict(&self) -> String {
+        let engine =
+            format!("{} {}", if self.device == Device::Sim { "a simulated" } else { "this" }, self.chip);
+        let Some(Divergence { name, op, line, cause, .. }) = &self.first_divergence else {
+            if self.dispatches == 0 {
+                let advice =
+                    message!("ok, but every op stays on the host; {PLACEMENT_ENGINE} tries the engine");
+                return advice.spelt(self.spelling);
+            }
+            let worst = self.outputs.iter().fold(0.0, |worst, output| output.error.max(worst));
+            return format!(
+                "ok: {engine} is within {} of cpu; {} is allowed",
+                percent(worst),
+                percent(self.tolerance)
+            );
+        };
+        let line = line.map(|line| format!(" (line {line})")).unwrap_or_default();
+        format!("{engine} diverges from cpu at {op} `{name}`{line}: {cause}")
+    }
+
+    fn telling_layers(&self) -> Vec<&LayerAccuracy> {
+        let worst = |badness: fn(&LayerAccuracy) -> f64| {
+            let mut order: Vec<_> = (0..self.layers.len()).collect();
+            order.sort_by(|&one, &other| badness(&self.layers[other]).total_cmp(&badness(&self.layers[one])));
+            order.into_iter().take(MOST_ROWS / 2)
+        };
+        let shown: Vec<_> = worst(|layer| layer.error).chain(worst(|layer| -layer.headroom)).collect();
+        let is_shown = |(at, layer): &(usize, &LayerAccuracy)| {
+            self.layers.len() <= MOST_ROWS || shown.contains(at) || layer.cause.is_some()
+        };
+        self.layers.iter().enumerate().filter(is_shown).map(|(_, layer)| layer).collect()
+    }
+}
+
+const COLUMNS: [&str; 5] = ["Name", "Op", "Error", "Largest", "Headroom"];
+
+fn cells(LayerAccuracy { name, op, error, largest, headroom, .. }: &LayerAccuracy) -> [String; 5] {
+    [
+        printable(name),
+        op.clone(),
+        percent(*error),
+        significant(*largest),
+        format!("{}×", significant(*headroom)),
+    ]
+}
+
+fn table(f: &mut fmt::Formatter<'_>, title: &str, layers: &[&LayerAccuracy]) -> fmt::Result {
+    if layers.is_empty() {
+        return Ok(());
+    }
+    let mut rows = vec![COLUMNS.map(str::to_lowercase)];
+    rows[0][0] = title.into();
+    rows.extend(layers.iter().copied().map(cells));
+    let [names, ops] =
+        [0, 1].map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(80));
+    for [name, op, error, largest, headroom] in &rows {
+        writeln!(f, "{name:names$}  {op:ops$}  {error:>9}  {largest:>9}  {headroom:>9}")?;
+    }
+    writeln!(f)
+}
+
+impl fmt::Display for Verification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shown, all) = (self.telling_layers(), self.layers.len());
+        if shown.len() < all {
+            writeln!(
+                f,
+                "The {} of {all} layers with most error or least headroom; {JSON} and {REPORT} have all.",
+                shown.len()
+            )?;
+        }
+        table(f, "layer (simulated)", &shown)?;
+        table(f, "output", &self.outputs.iter().collect::<Vec<_>>())?;
+        f.write_str(&printable(&self.verdict()))?;
+        match &self.first_divergence {
+            Some(Divergence { message, fix, .. }) => {
+                write!(f, "\n  = why: {}\n  = fix: {fix}", printable(message))
+            }
+            None => Ok(()),
+        }
+    }
+}
