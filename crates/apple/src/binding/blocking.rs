@@ -22,7 +22,7 @@ pub struct Blocking {
 struct Shared {
     object: Kept<RequestObject>,
     /// The helper holds the lock for as long as the engine works.
-    flight: Mutex<Flight>,
+    in_flight: Mutex<InFlight>,
 }
 
 // SAFETY: a request object belongs to no thread, and is only changed under the lock.
@@ -31,14 +31,14 @@ unsafe impl Send for Shared {}
 unsafe impl Sync for Shared {}
 
 #[derive(Default)]
-struct Flight {
+struct InFlight {
     /// Empty between evaluations, and kept so that an evaluation allocates nothing.
     claims: Vec<Claim>,
     loaded: Option<Arc<Loaded>>,
 }
 
-impl Flight {
-    fn land(&mut self) {
+impl InFlight {
+    fn clear(&mut self) {
         self.loaded = None;
         self.claims.clear();
     }
@@ -46,19 +46,19 @@ impl Flight {
 
 impl Shared {
     fn evaluate(&self) -> Result<()> {
-        let mut flight = lock(&self.flight);
+        let mut in_flight = lock(&self.in_flight);
         // The caller may have given up before this began.
-        let Some(loaded) = &flight.loaded else { return Ok(()) };
+        let Some(loaded) = &in_flight.loaded else { return Ok(()) };
         // SAFETY: the lock gives sole use of the request, and each of its surfaces is claimed.
         let outcome = unsafe { loaded.evaluate(&self.object) };
-        flight.land();
+        in_flight.clear();
         outcome
     }
 
-    /// The flight, unless the engine is at work on it.
-    fn idle_flight(&self) -> Option<MutexGuard<'_, Flight>> {
-        match self.flight.try_lock() {
-            Ok(flight) => Some(flight),
+    /// The lock on what is in flight, unless the engine is at work on it.
+    fn lock_if_idle(&self) -> Option<MutexGuard<'_, InFlight>> {
+        match self.in_flight.try_lock() {
+            Ok(in_flight) => Some(in_flight),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
         }
@@ -67,7 +67,7 @@ impl Shared {
 
 impl Blocking {
     pub fn new(object: Retained<RequestObject>) -> Self {
-        let shared = Arc::new(Shared { object: Kept::new(object), flight: Mutex::default() });
+        let shared = Arc::new(Shared { object: Kept::new(object), in_flight: Mutex::default() });
         let for_helper = shared.clone();
         Self { shared, call: Arc::new(move || for_helper.evaluate()), has_succeeded: false }
     }
@@ -84,20 +84,20 @@ impl Blocking {
         claim: impl FnOnce(&mut Vec<Claim>) -> Result<()>,
     ) -> Result<()> {
         loaded.watchdog.check()?;
-        let mut flight = self.shared.idle_flight().ok_or_else(|| {
+        let mut in_flight = self.shared.lock_if_idle().ok_or_else(|| {
             Error::system(
                 "the Neural Engine has still not answered this request's last run; wait, or start again",
             )
         })?;
-        claim(&mut flight.claims)?;
-        flight.loaded = Some(loaded.clone());
-        drop(flight);
+        claim(&mut in_flight.claims)?;
+        in_flight.loaded = Some(loaded.clone());
+        drop(in_flight);
 
         let outcome = loaded.watchdog.call(loaded.timeout, self.call.clone());
         self.has_succeeded = outcome.is_ok();
         // A call that never began has not given its claims back.
-        if let Some(mut flight) = self.shared.idle_flight() {
-            flight.land();
+        if let Some(mut in_flight) = self.shared.lock_if_idle() {
+            in_flight.clear();
         }
         outcome
     }

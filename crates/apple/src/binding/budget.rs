@@ -9,13 +9,12 @@ use std::time::{Duration, Instant};
 use anekit_mil::{Error, Fault, Result};
 
 use super::lock;
-use super::model::Model;
 use crate::{Limits, Usage};
 
 /// Others retry a load that found the engine full after this long.
-const PATIENCE: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
-static MODELS: Mutex<Vec<Weak<Model>>> = Mutex::new(Vec::new());
+static MODELS: Mutex<Vec<Weak<dyn Evictable>>> = Mutex::new(Vec::new());
 static LAST_FAILURE: Mutex<Option<Instant>> = Mutex::new(None);
 static LOADED: AtomicUsize = AtomicUsize::new(0);
 static COMPILES: AtomicUsize = AtomicUsize::new(0);
@@ -32,33 +31,42 @@ pub fn usage() -> Usage {
     }
 }
 
-/// Counts one loaded program, until dropped.
-pub struct Seat(());
+/// A program that can be unloaded to make room for another.
+pub trait Evictable: Send + Sync {
+    /// Larger for a more recent use.
+    fn last_use(&self) -> u64;
 
-impl Drop for Seat {
+    /// Unloads it unless it is running, pinned or unloaded already, and says whether it did.
+    fn unload_if_idle(&self) -> bool;
+}
+
+/// Counts one loaded program, until dropped.
+pub struct Permit(());
+
+impl Drop for Permit {
     fn drop(&mut self) {
         LOADED.fetch_sub(1, Relaxed);
     }
 }
 
 /// The right to compile and load. One thread has it at a time, as compiles at once are reported to fail.
-pub struct Turn {
-    models: MutexGuard<'static, Vec<Weak<Model>>>,
+pub struct LoadLock {
+    models: MutexGuard<'static, Vec<Weak<dyn Evictable>>>,
     pub limits: Limits,
 }
 
-impl Turn {
+impl LoadLock {
     pub fn take() -> Result<Self> {
         Ok(Self { limits: Limits::current()?, models: lock(&MODELS) })
     }
 
-    pub fn register(&mut self, model: &Arc<Model>) {
+    pub fn register(&mut self, model: Arc<dyn Evictable>) {
         self.models.retain(|model| model.strong_count() > 0);
-        self.models.push(Arc::downgrade(model));
+        self.models.push(Arc::downgrade(&model));
     }
 
     /// Runs `load` with room made for it, and makes more if the engine is full all the same.
-    pub fn seat<T>(&self, load: impl Fn() -> Result<T>) -> Result<(T, Seat)> {
+    pub fn load_with_permit<T>(&self, load: impl Fn() -> Result<T>) -> Result<(T, Permit)> {
         while LOADED.load(Relaxed) >= self.limits.loaded {
             if !self.evict() {
                 let message = format!(
@@ -75,7 +83,7 @@ impl Turn {
             let error = match load() {
                 Ok(loaded) => {
                     LOADED.fetch_add(1, Relaxed);
-                    return Ok((loaded, Seat(())));
+                    return Ok((loaded, Permit(())));
                 }
                 Err(error) => error,
             };
@@ -83,7 +91,7 @@ impl Turn {
                 Some(Fault::Full) if self.evict() => {}
                 Some(Fault::Full) if !has_waited => {
                     has_waited = true;
-                    std::thread::sleep(PATIENCE);
+                    std::thread::sleep(RETRY_DELAY);
                 }
                 // The compiler serves the whole Mac, so the job that crashed it may not have been ours.
                 Some(Fault::Crashed) if !has_crashed => has_crashed = true,
@@ -97,12 +105,14 @@ impl Turn {
         let mut models: Vec<_> = self.models.iter().filter_map(Weak::upgrade).collect();
         models.sort_by_cached_key(|model| model.last_use());
         let has_evicted = models.iter().any(|model| model.unload_if_idle());
-        EVICTIONS.fetch_add(has_evicted.into(), Relaxed);
+        if has_evicted {
+            EVICTIONS.fetch_add(1, Relaxed);
+        }
         has_evicted
     }
 }
 
-/// Runs `compile` if the budget allows, once the compiler has had time to recover. The load must have a [`Turn`].
+/// Runs `compile` if the budget allows, once the compiler has had time to recover. The caller must hold the [`LoadLock`].
 pub fn compile(compile: impl FnOnce() -> Result<()>) -> Result<()> {
     let Usage { compiles, backoff, .. } = usage();
     let budget = Limits::current()?.compiles;

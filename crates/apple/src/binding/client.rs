@@ -9,10 +9,10 @@ use objc2::runtime::AnyObject;
 use objc2_foundation::{NSDictionary, NSNumber, NSString, NSURL};
 
 use super::classes::{CallOptions, Client, ClientModel, ErrorSlot, QOS, RequestObject};
-use super::failure::attempt;
-use super::model::{COMPILE, DESCRIBE, LOAD, Resident, missing};
+use super::failure::{COMPILE, DESCRIBE, LOAD, attempt, missing};
 use super::pool::{self, Kept};
 use super::recipe::Recipe;
+use super::resident::Resident;
 use super::staging::Lease;
 
 /// Every counter. Larger masks collect nothing.
@@ -45,15 +45,19 @@ pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
         Err(_) if wants_time => handles.load(false),
         loaded => loaded,
     };
-    let options = match handles.is_compiled()?.then(load) {
-        Some(Ok(options)) => options,
-        Some(Err(error)) if error.fault() == Some(Fault::Full) => return Err(error),
-        cached => {
-            if cached.is_some() {
+    let compile_and_load = || recipe.compile_and_load(|| handles.compile(), load, || handles.purge());
+    let options = if handles.is_compiled()? {
+        match load() {
+            Ok(options) => options,
+            Err(error) if error.fault() == Some(Fault::Full) => return Err(error),
+            // The cache's entry is spoilt.
+            Err(_) => {
                 handles.purge();
+                compile_and_load()?
             }
-            recipe.compile_and_load(|| handles.compile(), load, || handles.purge())?
         }
+    } else {
+        compile_and_load()?
     };
     Ok(Box::new(Program { handles, options, recipe, _folder: folder }))
 }
@@ -105,9 +109,11 @@ impl Handles {
     fn load(&self, with_counters: bool) -> Result<Kept<CallOptions>> {
         let options = pool::call(LOAD, || {
             let mask = NSNumber::new_i32(STATISTICS_MASK);
-            Ok(Kept::new(dictionary(
-                &[("kANEFPerformanceStatsMask", &**mask as &AnyObject)][..with_counters.into()],
-            )))
+            let mut entries = Vec::new();
+            if with_counters {
+                entries.push(("kANEFPerformanceStatsMask", &**mask as &AnyObject));
+            }
+            Ok(Kept::new(dictionary(&entries)))
         })?;
         // SAFETY: the class is verified, and a pool is in place.
         attempt(LOAD, |error| unsafe { self.client.load(&self.model, &options, QOS, error) })?;

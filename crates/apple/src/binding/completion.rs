@@ -11,9 +11,9 @@ use objc2_foundation::NSError;
 
 use super::classes::RequestObject;
 use super::events::Events;
-use super::failure::explain;
+use super::failure::{RUN, explain};
 use super::lock;
-use super::model::{Loaded, RUN};
+use super::model::Loaded;
 use super::pool::{self, Kept};
 use super::surface::Claim;
 
@@ -26,23 +26,25 @@ pub struct Queued {
 
 /// What the handler and the submitter both reach.
 struct Shared {
-    flight: Mutex<Flight>,
+    in_flight: Mutex<InFlight>,
     events: Option<Events>,
 }
 
 #[derive(Default)]
-struct Flight {
+struct InFlight {
     claims: Vec<Claim>,
     running: Option<(Arc<Loaded>, Arc<dyn Listener>, u64)>,
 }
 
 impl Shared {
-    /// Ends the flight, unless that has happened: a refused request may have had its handler called too.
-    fn land(&self, has_failed: bool) -> Option<(Arc<dyn Listener>, u64)> {
-        let mut flight = lock(&self.flight);
-        let (_loaded, listener, ticket) = flight.running.take()?;
-        flight.claims.clear();
-        self.events.iter().filter(|_| has_failed).for_each(Events::release_waiters);
+    /// Ends the evaluation, unless that has happened: a refused request may have had its handler called too.
+    fn finish(&self, has_failed: bool) -> Option<(Arc<dyn Listener>, u64)> {
+        let mut in_flight = lock(&self.in_flight);
+        let (_loaded, listener, ticket) = in_flight.running.take()?;
+        in_flight.claims.clear();
+        if has_failed && let Some(events) = &self.events {
+            events.release_waiters();
+        }
         Some((listener, ticket))
     }
 }
@@ -50,17 +52,18 @@ impl Shared {
 impl Queued {
     /// Needs a framework that has handlers, and an autorelease pool.
     pub fn new(object: Retained<RequestObject>, events: Option<Events>) -> Self {
-        let shared = Arc::new(Shared { flight: Mutex::default(), events });
+        let shared = Arc::new(Shared { in_flight: Mutex::default(), events });
         let for_handler = shared.clone();
         let handler = RcBlock::new(move |succeeded: Bool, error: *mut NSError| {
             // The listener may free the request and this block with it, so nothing of the block is used after.
             let shared = for_handler.clone();
-            let outcome = match succeeded.as_bool() {
-                true => Ok(()),
+            let outcome = if succeeded.as_bool() {
+                Ok(())
+            } else {
                 // SAFETY: the error is nil or lives until the handler returns.
-                false => pool::call(RUN, || Err(unsafe { explain(RUN, error) })),
+                pool::call(RUN, || Err(unsafe { explain(RUN, error) }))
             };
-            if let Some((listener, ticket)) = shared.land(outcome.is_err()) {
+            if let Some((listener, ticket)) = shared.finish(outcome.is_err()) {
                 listener.finished(ticket, outcome);
             }
         });
@@ -78,7 +81,7 @@ impl Queued {
     }
 
     pub fn is_in_flight(&self) -> bool {
-        lock(&self.shared.flight).running.is_some()
+        lock(&self.shared.in_flight).running.is_some()
     }
 
     pub fn start(
@@ -89,13 +92,13 @@ impl Queued {
         claim: impl FnOnce(&mut Vec<Claim>) -> Result<()>,
     ) -> Result<()> {
         {
-            let mut flight = lock(&self.shared.flight);
-            claim(&mut flight.claims)?;
-            flight.running = Some((loaded.clone(), listener, ticket));
+            let mut in_flight = lock(&self.shared.in_flight);
+            claim(&mut in_flight.claims)?;
+            in_flight.running = Some((loaded.clone(), listener, ticket));
         }
-        // SAFETY: the surfaces stay claimed until the flight lands, and a request in flight is never freed.
+        // SAFETY: the surfaces stay claimed until the evaluation ends, and a request in flight is never freed.
         match unsafe { loaded.evaluate(&self.object) } {
-            Err(refusal) if self.shared.land(true).is_some() => Err(refusal),
+            Err(refusal) if self.shared.finish(true).is_some() => Err(refusal),
             _ => Ok(()),
         }
     }

@@ -58,7 +58,8 @@ impl CoreMlModel {
         const LOAD: &str = "load a model with Core ML";
         pool::call(LOAD, || {
             Library::open(FRAMEWORK)?;
-            let (models, configurations) = (class(c"MLModel")?, class(c"MLModelConfiguration")?);
+            let models = class(c"MLModel")?;
+            let configurations = class(c"MLModelConfiguration")?;
             let url = NSURL::fileURLWithPath(&NSString::from_str(&package.to_string_lossy()));
             let url: Retained<NSURL> = attempt("compile a model with Core ML", |error| {
                 // SAFETY: these are the method's public types.
@@ -111,7 +112,8 @@ impl Prediction {
 
 fn features(name: &str, input: &Tensor) -> Result<Retained<AnyObject>> {
     const PREPARE: &str = "prepare an input for Core ML";
-    let (arrays, providers) = (class(c"MLMultiArray")?, class(c"MLDictionaryFeatureProvider")?);
+    let arrays = class(c"MLMultiArray")?;
+    let providers = class(c"MLDictionaryFeatureProvider")?;
     let extents: Vec<_> = input.shape().iter().map(|&extent| NSNumber::new_usize(extent)).collect();
     // SAFETY: these are the methods' public types.
     let array: Retained<AnyObject> = attempt(PREPARE, |error| unsafe {

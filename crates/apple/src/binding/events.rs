@@ -7,7 +7,7 @@ use objc2::{Message, msg_send, sel};
 use objc2_foundation::NSArray;
 
 use super::classes::{SharedEvents, SignalEvent, WaitEvent};
-use super::model::missing;
+use super::failure::missing;
 use super::pool::{self, Kept};
 
 pub struct Events {

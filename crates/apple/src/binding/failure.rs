@@ -8,8 +8,13 @@ use objc2::rc::Retained;
 use objc2_foundation::{NSError, NSString, NSUnderlyingErrorKey};
 
 use super::classes::ErrorSlot;
-use super::model::{COMPILE, LOAD};
 use super::pool;
+
+// What a failed call was for, as in "cannot {action}".
+pub const DESCRIBE: &str = "hand the program to the Neural Engine";
+pub const COMPILE: &str = "compile the program for the Neural Engine";
+pub const LOAD: &str = "load the program onto the Neural Engine";
+pub const RUN: &str = "run the program on the Neural Engine";
 
 const ENGINE: &str = "com.apple.appleneuralengine";
 const CREATION_FAILED: isize = 4;
@@ -154,6 +159,13 @@ fn describe(action: &str, chain: &[Link]) -> String {
     }
 }
 
+/// The error for a call that gave nil and no reason.
+pub fn missing(what: &str) -> Error {
+    Error::system(format!(
+        "cannot {DESCRIBE}: Apple's runtime gave no {what}; this version of macOS may have changed its private interface"
+    ))
+}
+
 /// Codes come first, because the wording changes between versions of macOS.
 fn likely_cause(link: &Link) -> Option<&'static str> {
     let status = link.hex_after("status=0x");
@@ -161,7 +173,7 @@ fn likely_cause(link: &Link) -> Option<&'static str> {
         Some(1 | 2) => "this version of macOS keeps the call for programs with an entitlement from Apple",
         Some(3) => "the engine timed out; try again when the Mac is less busy",
         Some(5) => "the engine reported an overflow; check the range of the inputs",
-        Some(7) => "this executable has no code signature; sign it with `codesign --sign -`",
+        Some(7) => "this executable has no code signature; sign it with `codesign -s -`",
         Some(9 | 16) => "the runtime could not read the staged program; check the temporary folder",
         Some(INVALID_BUNDLE) => {
             "macOS rejected the staged files, as it does for a weight file over 4 GiB or for files that \

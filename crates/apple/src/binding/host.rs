@@ -34,7 +34,10 @@ impl Kernel {
                 0,
             )
         };
-        buffer.get(..length).filter(|_| status == 0).map(<[u8]>::to_vec)
+        if status != 0 {
+            return None;
+        }
+        buffer.get(..length).map(<[u8]>::to_vec)
     }
 
     fn text(&self, name: &CStr) -> Option<String> {

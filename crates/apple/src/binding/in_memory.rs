@@ -9,11 +9,11 @@ use objc2::runtime::AnyObject;
 use objc2_foundation::{NSData, NSDictionary, NSNumber, NSString};
 
 use super::classes::{Descriptor, ErrorSlot, InMemoryModel, QOS, RequestObject, Weights};
-use super::failure::attempt;
+use super::failure::{COMPILE, DESCRIBE, LOAD, attempt, missing};
 use super::lent::LentData;
-use super::model::{COMPILE, DESCRIBE, LOAD, Resident, missing};
 use super::pool::{self, Kept};
 use super::recipe::Recipe;
+use super::resident::Resident;
 use super::staging::Folder;
 
 struct Program {
@@ -31,17 +31,18 @@ pub fn load(recipe: Arc<Recipe>) -> Result<Box<dyn Resident>> {
     let mut instance = Instance::new(&recipe)?;
     let folder = instance.folder()?;
     let staging = folder.lock()?;
-    match instance.is_compiled()?.then(|| instance.load()) {
-        Some(Ok(())) => {}
-        Some(Err(error)) if error.fault() == Some(Fault::Full) => return Err(error),
-        cached => {
+    let mut is_loaded = false;
+    if instance.is_compiled()? {
+        match instance.load() {
+            Ok(()) => is_loaded = true,
+            Err(error) if error.fault() == Some(Fault::Full) => return Err(error),
             // The cache had lost or spoilt its entry. Such a load is retried on a fresh object.
-            if cached.is_some() {
-                instance = Instance::new(&recipe)?;
-            }
-            staging.write(&recipe.source.text, recipe.weights().map(|weights| &weights[..]))?;
-            recipe.compile_and_load(|| instance.compile(), || instance.load(), || instance.purge(&recipe))?;
+            Err(_) => instance = Instance::new(&recipe)?,
         }
+    }
+    if !is_loaded {
+        staging.write(&recipe.source.text, recipe.weights().map(|weights| &weights[..]))?;
+        recipe.compile_and_load(|| instance.compile(), || instance.load(), || instance.purge(&recipe))?;
     }
     drop(staging);
     if recipe.framework.can_drop_descriptor {

@@ -45,7 +45,8 @@ pub struct Functions {
 
 impl Functions {
     pub fn load() -> Result<Self> {
-        let (surfaces, foundation) = (Library::open(IO_SURFACE)?, Library::open(CORE_FOUNDATION)?);
+        let surfaces = Library::open(IO_SURFACE)?;
+        let foundation = Library::open(CORE_FOUNDATION)?;
         // SAFETY: the fields have the prototypes of the public headers; an NSDictionary is a CFDictionary.
         unsafe {
             Ok(Self {

@@ -7,7 +7,7 @@ use anekit_mil::{Bytes, Result};
 use objc2::runtime::NSObjectProtocol;
 use objc2_foundation::NSData;
 
-use super::model::DESCRIBE;
+use super::failure::DESCRIBE;
 use super::pool::{self, Kept};
 
 pub struct LentData {

@@ -24,6 +24,7 @@ mod ports;
 mod property;
 mod recipe;
 mod request;
+mod resident;
 mod staging;
 mod surface;
 mod survey;

@@ -7,43 +7,19 @@ use std::time::Duration;
 
 use anekit_mil::device::{QUEUE_DEPTH, Source};
 use anekit_mil::{Error, Result};
-use objc2::rc::Retained;
-use objc2::runtime::AnyObject;
 
-use super::budget::{self, Seat, Turn};
-use super::classes::{ErrorSlot, RequestObject};
-use super::failure::attempt;
+use super::budget::{self, Evictable, LoadLock, Permit};
+use super::classes::RequestObject;
+use super::failure::{LOAD, RUN, attempt};
 use super::property::Property;
 use super::recipe::Recipe;
+use super::resident::Resident;
 use super::watchdog::Watchdog;
 use super::{Framework, client, in_memory, lock, pool};
 use crate::{Route, Settings};
 
-pub const DESCRIBE: &str = "hand the program to the Neural Engine";
-pub const COMPILE: &str = "compile the program for the Neural Engine";
-pub const LOAD: &str = "load the program onto the Neural Engine";
-pub const RUN: &str = "run the program on the Neural Engine";
-
 static LOADS: Watchdog = Watchdog::new("compile and load the program", "ANEKIT_COMPILE_TIMEOUT");
 static UNLOADS: Watchdog = Watchdog::new("unload the program", "ANEKIT_TIMEOUT");
-
-/// A program that one route has loaded, and unloads when dropped. Each method needs an autorelease pool.
-///
-/// It belongs to no thread and may evaluate several requests at once. Loading and unloading change it, but
-/// they happen only before it is shared and in `drop`.
-pub trait Resident: Send + Sync {
-    fn attributes(&self) -> Option<Retained<AnyObject>>;
-
-    /// # Safety
-    ///
-    /// The framework must tell queue depths.
-    unsafe fn queue_depth(&self) -> i8;
-
-    /// # Safety
-    ///
-    /// Until the outputs are written, nothing else may use the request or its outputs, or write to its inputs.
-    unsafe fn evaluate(&self, request: &RequestObject, error: ErrorSlot) -> bool;
-}
 
 /// Whoever holds one keeps the program from being unloaded.
 pub struct Loaded {
@@ -52,28 +28,28 @@ pub struct Loaded {
     /// Watches the program's blocking evaluations.
     pub watchdog: Watchdog,
     pub timeout: Duration,
-    _seat: Seat,
+    _permit: Permit,
 }
 
 impl Loaded {
     /// Loads the program, and gives its attributes too.
-    fn new(recipe: &Arc<Recipe>, turn: &Turn) -> Result<(Arc<Self>, Property)> {
+    fn new(recipe: &Arc<Recipe>, load_lock: &LoadLock) -> Result<(Arc<Self>, Property)> {
         let load = || {
             LOADS.check()?;
             let recipe = recipe.clone();
             // A compile first waits out our own back-off, which is no delay of Apple's.
-            let timeout = turn.limits.compile_timeout.saturating_add(budget::usage().backoff);
+            let timeout = load_lock.limits.compile_timeout.saturating_add(budget::usage().backoff);
             LOADS.call_once(timeout, move || match recipe.route {
                 Route::InMemory => in_memory::load(recipe),
                 Route::Client => client::load(recipe),
             })
         };
-        let (resident, seat) = turn.seat(load)?;
+        let (resident, permit) = load_lock.load_with_permit(load)?;
         let loaded = Self {
             resident: Some(resident),
             watchdog: Watchdog::new(RUN, "ANEKIT_TIMEOUT"),
-            timeout: turn.limits.timeout,
-            _seat: seat,
+            timeout: load_lock.limits.timeout,
+            _permit: permit,
         };
         let attributes = pool::call("read the program's ports", || {
             Ok(loaded
@@ -133,12 +109,13 @@ impl Model {
         source: &Source,
     ) -> Result<Arc<Self>> {
         let recipe = Arc::new(Recipe::new(framework, settings, route, source));
-        let mut turn = Turn::take()?;
-        let (loaded, attributes) = Loaded::new(&recipe, &turn)?;
-        let reported = match framework.tells_queue_depth {
+        let mut load_lock = LoadLock::take()?;
+        let (loaded, attributes) = Loaded::new(&recipe, &load_lock)?;
+        let reported = if framework.tells_queue_depth {
             // SAFETY: the method is verified, and a pool is in place.
-            true => pool::call(LOAD, || Ok(unsafe { loaded.resident().queue_depth() }))?,
-            false => 0,
+            pool::call(LOAD, || Ok(unsafe { loaded.resident().queue_depth() }))?
+        } else {
+            0
         };
         let queue_depth = usize::try_from(reported).ok().filter(|&depth| depth > 0).unwrap_or(QUEUE_DEPTH);
         let model = Arc::new(Self {
@@ -148,7 +125,7 @@ impl Model {
             loaded: Mutex::new(Some(loaded)),
             last_use: now().into(),
         });
-        turn.register(&model);
+        load_lock.register(model.clone());
         Ok(model)
     }
 
@@ -160,21 +137,17 @@ impl Model {
         self.queue_depth
     }
 
-    pub fn last_use(&self) -> u64 {
-        self.last_use.load(Relaxed)
-    }
-
     pub fn hold(&self) -> Result<Arc<Loaded>> {
         self.last_use.store(now(), Relaxed);
         let present = || lock(&self.loaded).clone();
         if let Some(loaded) = present() {
             return Ok(loaded);
         }
-        let turn = Turn::take()?;
+        let load_lock = LoadLock::take()?;
         if let Some(loaded) = present() {
             return Ok(loaded);
         }
-        let (loaded, attributes) = Loaded::new(&self.recipe, &turn)?;
+        let (loaded, attributes) = Loaded::new(&self.recipe, &load_lock)?;
         if !attributes.has_same_ports(&self.attributes) {
             return Err(Error::system(
                 "a program came back with other ports after it was unloaded; load the model again",
@@ -183,15 +156,15 @@ impl Model {
         *lock(&self.loaded) = Some(loaded.clone());
         Ok(loaded)
     }
+}
 
-    pub fn unload_if_idle(&self) -> bool {
+impl Evictable for Model {
+    fn last_use(&self) -> u64 {
+        self.last_use.load(Relaxed)
+    }
+
+    fn unload_if_idle(&self) -> bool {
         let idle = lock(&self.loaded).take_if(|loaded| Arc::strong_count(loaded) == 1);
         idle.is_some()
     }
-}
-
-pub fn missing(what: &str) -> Error {
-    Error::system(format!(
-        "cannot {DESCRIBE}: Apple's runtime gave no {what}; this version of macOS may have changed its private interface"
-    ))
 }

@@ -99,7 +99,8 @@ impl Request {
             return Ok(false);
         }
         ensure!(!self.is_in_flight(), "the request is still in flight; wait for it first");
-        let (loaded, events) = (self.model.hold()?, self.events.take());
+        let loaded = self.model.hold()?;
+        let events = self.events.take();
         let queued = match &mut self.queued {
             Some(queued) if events.is_none() && !queued.has_events() => queued,
             stale => stale.insert(pool::call(BIND, || {
@@ -168,7 +169,8 @@ fn check_sizes(side: &str, symbols: &[Symbol], surfaces: &[Surface]) -> Result<(
         surfaces.len()
     );
     for (Symbol { port, .. }, surface) in symbols.iter().zip(surfaces) {
-        let (needed, size) = (port.layout.bytes(), surface.memory().bytes());
+        let needed = port.layout.bytes();
+        let size = surface.memory().bytes();
         ensure!(
             size >= needed,
             "{side} {} needs a surface of {needed} bytes, but was given {size}",
@@ -222,8 +224,10 @@ fn request_object(
     let indices = |symbols: &[Symbol]| {
         NSArray::from_retained_slice(&symbols.iter().map(|symbol| number(symbol.index)).collect::<Vec<_>>())
     };
-    let (inputs, input_symbols) = (wrap(inputs)?, indices(&procedure.inputs));
-    let (outputs, output_symbols) = (wrap(outputs)?, indices(&procedure.outputs));
+    let inputs = wrap(inputs)?;
+    let input_symbols = indices(&procedure.inputs);
+    let outputs = wrap(outputs)?;
+    let output_symbols = indices(&procedure.outputs);
     let procedure = number(procedure.index);
     // SAFETY: the class is verified. Evaluation would refuse an invalid request too, but without a reason.
     unsafe {

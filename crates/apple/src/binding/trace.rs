@@ -60,7 +60,9 @@ impl Trace {
                     ),
                 }
             };
-            if let Some(method) = class.instance_method(selector).filter(|_| verdict.is_ok()) {
+            if verdict.is_ok()
+                && let Some(method) = class.instance_method(selector)
+            {
                 ORIGINALS[index].get_or_init(|| method.implementation());
                 // SAFETY: the wrapper has the types just verified, and passes everything on.
                 trace.wrapped.push((method, unsafe { method.set_implementation(wrapper) }));

@@ -88,7 +88,8 @@ fn bind_refuses_surfaces_that_cannot_work() {
 #[test]
 fn clashing_uses_of_a_surface_are_errors() {
     let mut bound = Bound::new();
-    let (input, output) = (bound.inputs[2].clone(), bound.outputs[2].clone());
+    let input = bound.inputs[2].clone();
+    let output = bound.outputs[2].clone();
     let mut evaluate = || bound.engine.evaluate(&mut bound.request);
     assert_fails(
         input.read(|_| evaluate()).unwrap(),
@@ -132,7 +133,8 @@ fn threads_share_one_program() {
     let (program, _) = engine.load(&sample()).unwrap();
     let run = |seed: usize| {
         let surfaces = || Vec::from([(); 3].map(|()| engine.surface(SURFACE_BYTES).unwrap()));
-        let (inputs, outputs) = (surfaces(), surfaces());
+        let inputs = surfaces();
+        let outputs = surfaces();
         let request = engine.bind(&program, &inputs, &outputs).unwrap();
         let mut bound = Bound { engine: engine.clone(), ports: ports.clone(), inputs, outputs, request };
         (0..10).for_each(|round| bound.assert_right(seed + round));

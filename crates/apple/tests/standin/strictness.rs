@@ -273,7 +273,8 @@ fn symbols_are_neither_sorted_nor_as_declared() {
         autoreleasepool(|_| {
             let source = sample();
             let keys = ["offset", "data", "@model_path/weights/weight.bin"].map(NSString::from_str);
-            let (offset, data) = (NSNumber::new_i32(0), NSData::with_bytes(&source.weights));
+            let offset = NSNumber::new_i32(0);
+            let data = NSData::with_bytes(&source.weights);
             let file =
                 NSDictionary::<NSString, AnyObject>::from_slices(&[&*keys[0], &*keys[1]], &[&offset, &data]);
             let weights = NSDictionary::<NSString, AnyObject>::from_slices(&[&*keys[2]], &[&file]);
