@@ -13,7 +13,6 @@ mod output;
 mod pictures;
 mod profile;
 mod report;
-mod server;
 mod settings;
 mod signals;
 

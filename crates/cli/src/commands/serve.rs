@@ -1,17 +1,17 @@
 //! `anekit serve`.
 
-use std::net::{TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anekit::{Embedder, LanguageModel, Options};
+use anekit_server::{Limits, Server, Service, Worker};
 use serde_json::json;
 
 use super::SpecialTokensFlag;
 use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
-use crate::server::{self, Limits, Server, Worker};
 use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
@@ -33,7 +33,8 @@ pub struct Arguments {
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// Require this key as a bearer token
-    #[arg(long, value_name = "KEY", env = "ANEKIT_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", env = "ANEKIT_API_KEY", hide_env_values = true)]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Option<String>,
     /// The largest request body
     #[arg(long, value_name = "BYTES", default_value = "1048576")]
@@ -52,14 +53,29 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    let Arguments { model, adapter, embed, host, port, api_key, max_body, max_queue, special_tokens, .. } =
-        arguments;
+    // A port that is taken should show before the models have loaded.
+    let (listener, address) = listen(&arguments.host, arguments.port)?;
+    let service = load(&arguments, settings)?;
+    if !address.ip().is_loopback() && arguments.api_key.is_none() {
+        say("note: anyone who can reach this address can use the server; --api-key requires a key");
+    }
     let limits = Limits {
-        most_connections: arguments.max_connections.get(),
+        max_connections: arguments.max_connections.get(),
         idle_timeout: Duration::from_secs(arguments.idle_timeout.into()),
     };
-    // A port that is taken should show before the models have loaded.
-    let addresses = (host.as_str(), port)
+    let server = Server::new(service, listener, limits)
+        .map_err(|error| Failure::System(format!("the server failed: {error}")))?;
+
+    say(format_args!("listening on http://{address}"));
+    if settings.json {
+        print_line(json!({"url": format!("http://{address}")}))?;
+    }
+    server.run(|unfinished| say(format_args!("note: finishing {unfinished} requests before stopping")));
+    Ok(())
+}
+
+fn listen(host: &str, port: u16) -> Outcome<(TcpListener, SocketAddr)> {
+    let addresses = (host, port)
         .to_socket_addrs()
         .map_err(|error| Failure::Input(format!("--host {host} is not an address: {error}")))?;
     let unusable = |error| {
@@ -69,30 +85,28 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     };
     let listener = TcpListener::bind(addresses.as_slice()).map_err(unusable)?;
     let address = listener.local_addr().map_err(unusable)?;
+    Ok((listener, address))
+}
 
-    let model =
-        model.or_else(|| (embed.is_none() || adapter.is_some()).then(|| LanguageModel::DEFAULT.into()));
-    let embed_options = if model.is_some() { settings.options_without_context() } else { settings.options() };
-    let language = model.map(|model| {
-        let options = given(special_tokens.options(settings.options()), adapter, Options::adapter);
-        let loaded = LanguageModel::load(&model, &options)?;
-        Worker::start(&model, loaded.device(), loaded, max_queue.into())
-    });
-    let embedder = embed.map(|model| {
-        let loaded = Embedder::load(&model, &embed_options)?;
-        Worker::start(&model, loaded.device(), loaded, max_queue.into())
-    });
-    if !address.ip().is_loopback() && api_key.is_none() {
-        say("note: anyone who can reach this address can use the server; --api-key requires a key");
+fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
+    let max_queue = arguments.max_queue.into();
+    let no_thread = |error| Failure::System(format!("cannot start a thread for the model: {error}"));
+
+    let mut language = None;
+    let only_embeds = arguments.embed.is_some() && arguments.model.is_none() && arguments.adapter.is_none();
+    if !only_embeds {
+        let name = arguments.model.as_deref().unwrap_or(LanguageModel::DEFAULT.as_ref());
+        let options = arguments.special_tokens.options(settings.options());
+        let options = given(options, arguments.adapter.as_ref(), Options::adapter);
+        let model = LanguageModel::load(name, &options)?;
+        language = Some(Worker::start(name, model.device(), model, max_queue).map_err(no_thread)?);
     }
-    let server = Server {
-        language: language.transpose()?,
-        embedder: embedder.transpose()?,
-        api_key,
-        max_body: max_body.get(),
-    };
-    server::serve(server, listener, limits, || {
-        say(format_args!("listening on http://{address}"));
-        if settings.json { print_line(json!({"url": format!("http://{address}")})) } else { Ok(()) }
-    })
+    let mut embedder = None;
+    if let Some(name) = &arguments.embed {
+        // Beside a language model, --context is meant for that one.
+        let options = if only_embeds { settings.options() } else { settings.options_without_context() };
+        let model = Embedder::load(name, &options)?;
+        embedder = Some(Worker::start(name, model.device(), model, max_queue).map_err(no_thread)?);
+    }
+    Ok(Service { language, embedder, api_key: arguments.api_key.clone(), max_body: arguments.max_body.get() })
 }

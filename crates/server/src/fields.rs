@@ -8,11 +8,11 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde_json::{Map, Value};
 
-use super::reply::{Refusal, Reply};
+use crate::reply::{ApiError, Reply};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How much of a body that is too large is read and dropped, so that its sender gets to see the answer.
-const MOST_DRAINED: usize = 64 << 20;
+const MAX_DRAINED: usize = 64 << 20;
 /// These label a request, and could not change its result.
 const LABELS: [&str; 6] =
     ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"];
@@ -26,10 +26,12 @@ pub struct Fields {
 
 impl Fields {
     pub async fn read(body: Body, limit: usize) -> Reply<Self> {
-        let bad = |message: String| Refusal::new(StatusCode::BAD_REQUEST, message);
-        let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
+        let bad = |message: String| ApiError::new(StatusCode::BAD_REQUEST, message);
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
+        let mut length = 0;
         let receive = async {
-            while length <= limit.saturating_add(MOST_DRAINED)
+            while length <= limit.saturating_add(MAX_DRAINED)
                 && let Some(chunk) = chunks.next().await
             {
                 let chunk = chunk.map_err(|error| bad(format!("the body was cut off: {error}")))?;
@@ -42,11 +44,14 @@ impl Fields {
         };
         let received = tokio::time::timeout(BODY_TIMEOUT, receive).await;
         if length > limit {
-            let message = format!("the body is over {limit} bytes; send less, or raise --max-body");
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message).code("request_too_large"));
+            let message = format!(
+                "the body is over {limit} bytes; send less, or raise the limit with \
+                 `anekit serve --max-body BYTES`"
+            );
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).code("request_too_large"));
         }
         received.unwrap_or_else(|_| {
-            Err(Refusal::new(
+            Err(ApiError::new(
                 StatusCode::REQUEST_TIMEOUT,
                 format!("the body did not arrive within {BODY_TIMEOUT:?}"),
             ))
@@ -54,7 +59,9 @@ impl Fields {
         match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
             Ok(object @ Value::Object(_)) => {
                 let mut fields = Self::of("", object)?;
-                LABELS.iter().for_each(|label| _ = fields.take(label));
+                for label in LABELS {
+                    fields.take(label);
+                }
                 Ok(Self { prefix: String::new(), ..fields })
             }
             Ok(_) => Err(bad("the body must be a JSON object".into())),
@@ -63,13 +70,13 @@ impl Fields {
     }
 
     pub fn of(path: &str, object: Value) -> Reply<Self> {
-        let Value::Object(mut rest) = object else { return Err(Refusal::field(path, "must be an object")) };
+        let Value::Object(mut rest) = object else { return Err(ApiError::field(path, "must be an object")) };
         rest.retain(|_, value| !value.is_null());
         Ok(Self { prefix: format!("{path}."), rest })
     }
 
-    pub fn refuse(&self, name: &str, problem: impl std::fmt::Display) -> Refusal {
-        Refusal::field(&format!("{}{name}", self.prefix), problem)
+    pub fn refuse(&self, name: &str, problem: impl std::fmt::Display) -> ApiError {
+        ApiError::field(&format!("{}{name}", self.prefix), problem)
     }
 
     pub fn take(&mut self, name: &str) -> Option<Value> {

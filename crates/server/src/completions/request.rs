@@ -3,18 +3,17 @@
 use anekit::{GenerateOptions, Message, Prompt};
 use serde_json::{Value, json};
 
-use crate::server::fields::Fields;
-use crate::server::reply::Reply;
-use crate::settings::given;
+use crate::fields::Fields;
+use crate::reply::Reply;
 
 /// Prompts times `n`.
-const MOST_CHOICES: usize = 128;
-const MOST_STOPS: usize = 16;
-const MOST_TOKENS: usize = i32::MAX as usize;
+const MAX_CHOICES: usize = 128;
+const MAX_STOPS: usize = 16;
+const MAX_TOKENS: usize = i32::MAX as usize;
 /// OpenAI's default for a plain completion. A chat goes on to the end of the context.
 const COMPLETION_TOKENS: usize = 16;
 
-pub struct Asked {
+pub struct CompletionRequest {
     pub is_chat: bool,
     /// Each prompt, and the text to put before its answer.
     pub prompts: Vec<(Prompt, String)>,
@@ -25,7 +24,7 @@ pub struct Asked {
     pub streams_usage: bool,
 }
 
-impl Asked {
+impl CompletionRequest {
     pub fn chat(mut fields: Fields) -> Reply<Self> {
         let list =
             fields.get("messages", "a list", |value| serde_json::from_value::<Vec<Value>>(value).ok())?;
@@ -43,12 +42,13 @@ impl Asked {
         fields.unused("response_format", &[json!({"type": "text"})])?;
         fields.unused("modalities", &[json!(["text"])])?;
         fields.unused("top_logprobs", &[json!(0)])?;
-        let most = fields.count("max_completion_tokens", 1..=MOST_TOKENS)?;
-        Self::new(fields, true, vec![(prompt, String::new())], most.unwrap_or(MOST_TOKENS))
+        let most = fields.count("max_completion_tokens", 1..=MAX_TOKENS)?;
+        Self::new(fields, true, vec![(prompt, String::new())], most.unwrap_or(MAX_TOKENS))
     }
 
     pub fn text(mut fields: Fields) -> Reply<Self> {
-        let (texts, echo) = (fields.texts("prompt", MOST_CHOICES)?, fields.flag("echo")?);
+        let texts = fields.texts("prompt", MAX_CHOICES)?;
+        let echo = fields.flag("echo")?;
         if texts.is_empty() {
             return Err(fields.refuse("prompt", "must hold at least one text"));
         }
@@ -67,17 +67,10 @@ impl Asked {
     ) -> Reply<Self> {
         fields.unused("logprobs", &[json!(false)])?;
         fields.unused("logit_bias", &[json!({})])?;
-        let max_tokens =
-            fields.count("max_tokens", usize::from(is_chat)..=MOST_TOKENS)?.unwrap_or(max_tokens);
-        let [presence, frequency] =
-            ["presence_penalty", "frequency_penalty"].map(|name| fields.number(name, -2.0..=2.0));
-        let mut options =
-            GenerateOptions::new().max_tokens(max_tokens).ignore_eos(fields.flag("ignore_eos")?);
-        options = options.penalties(presence?.unwrap_or(0.0), frequency?.unwrap_or(0.0));
-        options = given(options, fields.number("temperature", 0.0..=2.0)?, GenerateOptions::temperature);
-        options = given(options, fields.number("top_p", 0.0..=1.0)?, GenerateOptions::top_p);
-        options = given(options, fields.count("top_k", 0..=MOST_TOKENS)?, GenerateOptions::top_k);
-        options = fields.texts("stop", MOST_STOPS)?.into_iter().fold(options, GenerateOptions::stop);
+        // A plain completion may ask for no tokens, to have its prompt echoed.
+        let fewest = if is_chat { 1 } else { 0 };
+        let max_tokens = fields.count("max_tokens", fewest..=MAX_TOKENS)?.unwrap_or(max_tokens);
+        let options = sampling(&mut fields)?.max_tokens(max_tokens);
 
         let mut streams_usage = false;
         if let Some(object) = fields.take("stream_options") {
@@ -86,9 +79,9 @@ impl Asked {
             stream_options.unused("include_obfuscation", &[json!(false)])?;
             stream_options.finish()?;
         }
-        let asked = Self {
+        let request = Self {
             is_chat,
-            answers_each: fields.count("n", 1..=MOST_CHOICES / prompts.len())?.unwrap_or(1),
+            answers_each: fields.count("n", 1..=MAX_CHOICES / prompts.len())?.unwrap_or(1),
             prompts,
             options,
             seed: fields.get("seed", "a whole number", |seed| {
@@ -97,8 +90,29 @@ impl Asked {
             is_streamed: fields.flag("stream")?,
             streams_usage,
         };
-        fields.finish().and(Ok(asked))
+        fields.finish()?;
+        Ok(request)
     }
+}
+
+fn sampling(fields: &mut Fields) -> Reply<GenerateOptions> {
+    let mut options = GenerateOptions::new().ignore_eos(fields.flag("ignore_eos")?);
+    let presence = fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+    let frequency = fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+    options = options.penalties(presence, frequency);
+    if let Some(temperature) = fields.number("temperature", 0.0..=2.0)? {
+        options = options.temperature(temperature);
+    }
+    if let Some(top_p) = fields.number("top_p", 0.0..=1.0)? {
+        options = options.top_p(top_p);
+    }
+    if let Some(top_k) = fields.count("top_k", 0..=MAX_TOKENS)? {
+        options = options.top_k(top_k);
+    }
+    for stop in fields.texts("stop", MAX_STOPS)? {
+        options = options.stop(stop);
+    }
+    Ok(options)
 }
 
 fn message(mut fields: Fields) -> Reply<Message> {
@@ -108,13 +122,25 @@ fn message(mut fields: Fields) -> Reply<Message> {
         Some("assistant") => "assistant",
         _ => return Err(fields.refuse("role", "must be system, developer, user or assistant")),
     };
-    let part = |part: &Value| part["text"].as_str().filter(|_| part["type"] == "text").map(String::from);
-    let content = fields.get("content", "a string, or a list of text parts", |content| match content {
-        Value::String(text) => Some(text),
-        parts => Some(parts.as_array()?.iter().map(part).collect::<Option<Vec<_>>>()?.join("\n")),
-    })?;
+    let content = fields.get("content", "a string, or a list of text parts", content_text)?;
     let content = content.ok_or_else(|| fields.refuse("content", "is missing"))?;
     // A client that sends our own answer back may fill these in.
-    ["tool_calls", "annotations"].iter().try_for_each(|name| fields.unused(name, &[json!([])]))?;
-    fields.finish().and(Ok(Message::new(role, content)))
+    fields.unused("tool_calls", &[json!([])])?;
+    fields.unused("annotations", &[json!([])])?;
+    fields.finish()?;
+    Ok(Message::new(role, content))
+}
+
+fn content_text(content: Value) -> Option<String> {
+    if let Value::String(text) = content {
+        return Some(text);
+    }
+    let mut texts = Vec::new();
+    for part in content.as_array()? {
+        if part["type"] != "text" {
+            return None;
+        }
+        texts.push(part["text"].as_str()?);
+    }
+    Some(texts.join("\n"))
 }

@@ -23,7 +23,7 @@ const RECHECK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
 pub struct Limits {
-    pub most_connections: usize,
+    pub max_connections: usize,
     /// The longest wait for the head of a request.
     pub idle_timeout: Duration,
 }
@@ -39,13 +39,13 @@ impl IdleSince {
 }
 
 /// Goes with a body, and marks its connection when the body has been dealt with.
-struct Turn {
+struct BodyGuard {
     idle_since: IdleSince,
     /// True for a response. After a request's body, it is the server's turn.
     leaves_idle: bool,
 }
 
-impl Turn {
+impl BodyGuard {
     /// A function that changes nothing, for a body to own. Unlike a wrapping stream, it keeps the body's length.
     fn ending_with_body<E>(self) -> impl FnMut(E) -> E {
         move |error| {
@@ -55,7 +55,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for BodyGuard {
     fn drop(&mut self) {
         *self.idle_since.lock() = self.leaves_idle.then(Instant::now);
     }
@@ -73,10 +73,11 @@ pub async fn serve(listener: TcpListener, router: Router, limits: Limits, stop: 
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    make_room(&mut open, limits.most_connections).await;
+                    make_room(&mut open, limits.max_connections).await;
                     let idle_since = IdleSince(Arc::new(Some(Instant::now()).into()));
-                    let talk = talk(stream, router.clone(), limits, idle_since.clone(), stop.clone());
-                    open.push(Connection { task: tokio::spawn(talk), idle_since });
+                    let serve_connection =
+                        serve_connection(stream, router.clone(), limits, idle_since.clone(), stop.clone());
+                    open.push(Connection { task: tokio::spawn(serve_connection), idle_since });
                 }
                 // The process may have fewer descriptors than the limit allows connections.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
@@ -120,7 +121,7 @@ async fn close_longest_idle(open: &mut Vec<Connection>) {
     }
 }
 
-async fn talk(
+async fn serve_connection(
     stream: TcpStream,
     router: Router,
     limits: Limits,
@@ -131,9 +132,9 @@ async fn talk(
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);
     let answer = move |request: Request<Incoming>| {
-        let turn = |leaves_idle| Turn { idle_since: idle_since.clone(), leaves_idle };
-        let response = router.call(request.map(|body| body.map_err(turn(false).ending_with_body())));
-        let answered = turn(true);
+        let guard = |leaves_idle| BodyGuard { idle_since: idle_since.clone(), leaves_idle };
+        let response = router.call(request.map(|body| body.map_err(guard(false).ending_with_body())));
+        let answered = guard(true);
         async move {
             response.await.map(|response| response.map(|body| body.map_err(answered.ending_with_body())))
         }

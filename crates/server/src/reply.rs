@@ -4,7 +4,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-pub type Reply<T = Response> = Result<T, Refusal>;
+pub type Reply<T = Response> = Result<T, ApiError>;
 
 pub fn ok(body: Value) -> Reply {
     Ok(([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response())
@@ -14,14 +14,14 @@ pub fn now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
-pub struct Refusal {
+pub struct ApiError {
     status: StatusCode,
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), param: None, code: None }
     }
@@ -32,8 +32,8 @@ impl Refusal {
     }
 
     pub fn no_model(name: &str, way_out: &str) -> Self {
-        let refusal = Self::field("model", format_args!("{name:?} is not served here; {way_out}"));
-        Self { status: StatusCode::NOT_FOUND, ..refusal }.code("model_not_found")
+        let error = Self::field("model", format_args!("{name:?} is not served here; {way_out}"));
+        Self { status: StatusCode::NOT_FOUND, ..error }.code("model_not_found")
     }
 
     /// The model's thread dropped a request without an answer.
@@ -58,7 +58,7 @@ impl Refusal {
     }
 }
 
-impl From<anekit::Error> for Refusal {
+impl From<anekit::Error> for ApiError {
     fn from(error: anekit::Error) -> Self {
         let is_input = error.kind() == anekit::ErrorKind::Input;
         Self::new(
@@ -68,7 +68,7 @@ impl From<anekit::Error> for Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
         (self.status, retry, [(header::CONTENT_TYPE, "application/json")], self.body().to_string())

@@ -1,0 +1,100 @@
+//! `/v1/embeddings`.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anekit::{Embedder, Embedding};
+use axum::body::Body;
+use axum::extract::State;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use crate::fields::Fields;
+use crate::reply::{ApiError, Reply, ok};
+use crate::service::Shared;
+use crate::worker::{CancelOnDrop, Worker};
+
+const MAX_INPUTS: usize = 2048;
+/// Between so many texts, the model looks whether the client is still there.
+const CHUNK: usize = 64;
+
+#[derive(Clone, Copy)]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+impl Encoding {
+    fn parse(value: Value) -> Option<Self> {
+        match value.as_str()? {
+            "float" => Some(Self::Float),
+            "base64" => Some(Self::Base64),
+            _ => None,
+        }
+    }
+
+    fn encode(self, vector: &[f32]) -> Value {
+        match self {
+            Self::Float => json!(vector),
+            Self::Base64 => {
+                let bytes: Vec<u8> = vector.iter().flat_map(|number| number.to_le_bytes()).collect();
+                json!(STANDARD.encode(bytes))
+            }
+        }
+    }
+}
+
+pub async fn embed(State(service): Shared, body: Body) -> Reply {
+    let mut fields = Fields::read(body, service.max_body).await?;
+    let name = fields.text("model")?;
+    let worker = Worker::named(service.embedder.as_ref(), name, "`anekit serve --embed MODEL`")?;
+    let texts = fields.texts("input", MAX_INPUTS)?;
+    if texts.is_empty() {
+        return Err(fields.refuse("input", "must hold at least one text"));
+    }
+    let encoding = fields.get("encoding_format", "float or base64", Encoding::parse)?;
+    let encoding = encoding.unwrap_or(Encoding::Float);
+    let dimensions = fields.count("dimensions", 1..=1 << 16)?;
+    fields.finish()?;
+
+    let cancel = CancelOnDrop::default();
+    let is_cancelled = cancel.flag();
+    let (sender, receiver) = oneshot::channel();
+    worker.submit(&cancel, move |embedder| {
+        let _ = sender.send(embed_until_cancelled(embedder, &texts, &is_cancelled));
+    })?;
+    let embeddings = receiver.await.map_err(|_| ApiError::lost())??;
+    let width = embeddings[0].vector.len();
+    if dimensions.is_some_and(|asked| asked != width) {
+        return Err(ApiError::field("dimensions", format!("must be {width} for this model, or left out")));
+    }
+
+    let mut data = Vec::new();
+    for (index, embedding) in embeddings.iter().enumerate() {
+        let vector = encoding.encode(&embedding.vector);
+        data.push(json!({"object": "embedding", "index": index, "embedding": vector}));
+    }
+    let tokens: usize = embeddings.iter().map(|embedding| embedding.tokens).sum();
+    ok(json!({
+        "object": "list",
+        "model": worker.name,
+        "data": data,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }))
+}
+
+fn embed_until_cancelled(
+    embedder: &mut Embedder,
+    texts: &[String],
+    is_cancelled: &AtomicBool,
+) -> anekit::Result<Vec<Embedding>> {
+    let mut embeddings = Vec::new();
+    for chunk in texts.chunks(CHUNK) {
+        if is_cancelled.load(Ordering::Relaxed) {
+            break;
+        }
+        embeddings.extend(embedder.embed(chunk)?);
+    }
+    Ok(embeddings)
+}

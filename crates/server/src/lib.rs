@@ -1,0 +1,99 @@
+//! Internal to `anekit`: nothing here is a stable interface, though the routes are.
+//!
+//! OpenAI's HTTP API over the models that were named at the start. No request can load another. One thread
+//! serves HTTP. Each model has a thread of its own, and takes requests from a bounded queue in turn.
+
+#![forbid(unsafe_code)]
+
+mod auth;
+mod completions;
+mod connections;
+mod embeddings;
+mod fields;
+mod reply;
+mod routes;
+mod service;
+mod worker;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use connections::Limits;
+pub use service::Service;
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+pub use worker::Worker;
+
+/// Once the work is done, how long a client that has stopped reading may hold up the exit.
+const LINGER: Duration = Duration::from_secs(3);
+
+/// A server that is ready to run. SIGTERM and SIGINT no longer end the process once one has been made, so its
+/// address can be announced.
+pub struct Server {
+    service: Arc<Service>,
+    listener: TcpListener,
+    limits: Limits,
+    signals: StopSignals,
+    runtime: Runtime,
+}
+
+impl Server {
+    pub fn new(service: Service, listener: std::net::TcpListener, limits: Limits) -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let _context = runtime.enter();
+        listener.set_nonblocking(true)?;
+        let listener = TcpListener::from_std(listener)?;
+        let signals = StopSignals::listen()?;
+        Ok(Self { service: Arc::new(service), listener, limits, signals, runtime })
+    }
+
+    /// Serves until a signal, tells `on_stop` how many requests are unfinished, and finishes those. A second
+    /// signal ends it at once.
+    pub fn run(self, on_stop: impl FnOnce(usize)) {
+        let Self { service, listener, limits, mut signals, runtime } = self;
+        runtime.block_on(async {
+            let (stop, stopped) = tokio::sync::watch::channel(());
+            let router = routes::router(service.clone());
+            let serving = tokio::spawn(connections::serve(listener, router, limits, stopped));
+
+            signals.next().await;
+            on_stop(service.unfinished());
+            drop(stop);
+            tokio::select! {
+                _ = serving => {}
+                () = linger_after_work(&service) => {}
+                () = signals.next() => {}
+            }
+        });
+    }
+}
+
+async fn linger_after_work(service: &Service) {
+    loop {
+        tokio::time::sleep(LINGER).await;
+        if service.unfinished() == 0 {
+            break;
+        }
+    }
+    tokio::time::sleep(LINGER).await;
+}
+
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    fn listen() -> io::Result<Self> {
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}

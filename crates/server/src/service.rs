@@ -1,0 +1,35 @@
+//! What the routes share.
+
+use std::sync::Arc;
+
+use anekit::{Embedder, LanguageModel};
+use axum::extract::State;
+use serde_json::Value;
+
+use crate::worker::Worker;
+
+/// The models that are served, and what is asked of a request.
+pub struct Service {
+    pub language: Option<Worker<LanguageModel>>,
+    pub embedder: Option<Worker<Embedder>>,
+    pub api_key: Option<String>,
+    /// In bytes.
+    pub max_body: usize,
+}
+
+pub(crate) type Shared = State<Arc<Service>>;
+
+impl Service {
+    pub(crate) fn models(&self) -> Vec<Value> {
+        let mut models = Vec::new();
+        models.extend(self.language.as_ref().map(Worker::describe));
+        models.extend(self.embedder.as_ref().map(Worker::describe));
+        models
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        let completions = self.language.as_ref().map_or(0, Worker::unfinished);
+        let embeddings = self.embedder.as_ref().map_or(0, Worker::unfinished);
+        completions + embeddings
+    }
+}

@@ -1,0 +1,121 @@
+//! A model on a thread of its own, behind a bounded queue.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+
+use anekit::Device;
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+use crate::reply::{ApiError, Reply, now};
+
+/// As much as a main thread has.
+const STACK: usize = 8 << 20;
+
+struct Job<M> {
+    run: Box<dyn FnOnce(&mut M) + Send>,
+    is_cancelled: Arc<AtomicBool>,
+    /// A clone of [`Worker::pending`], which counts the job until it is dropped.
+    _pending: Arc<()>,
+}
+
+pub struct Worker<M> {
+    pub(crate) name: String,
+    device: Device,
+    started: u64,
+    jobs: mpsc::SyncSender<Job<M>>,
+    pending: Arc<()>,
+}
+
+/// Held for as long as the client waits. Dropping it raises the flag that ends the work.
+#[derive(Default)]
+pub(crate) struct CancelOnDrop(Arc<AtomicBool>);
+
+impl CancelOnDrop {
+    pub fn flag(&self) -> Arc<AtomicBool> {
+        self.0.clone()
+    }
+}
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl<M: Send + 'static> Worker<M> {
+    /// Starts the model's thread. At most `max_queue` requests may wait for it.
+    pub fn start(name: &Path, device: Device, mut model: M, max_queue: usize) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::sync_channel::<Job<M>>(max_queue);
+        let work = move || {
+            for job in queue {
+                if !job.is_cancelled.load(Ordering::Relaxed) {
+                    // A panic has been printed by the time it is caught, and its client gets a 500.
+                    let _ = catch_unwind(AssertUnwindSafe(|| (job.run)(&mut model)));
+                }
+            }
+        };
+        std::thread::Builder::new().name("anekit-model".into()).stack_size(STACK).spawn(work)?;
+        Ok(Self {
+            name: name.to_string_lossy().into(),
+            device,
+            started: now(),
+            jobs,
+            pending: Arc::default(),
+        })
+    }
+
+    /// The worker that a request's `model` field names: by its whole name, by its last part, or by default.
+    /// `command` is how to start a server that has such a worker.
+    pub(crate) fn named<'a>(
+        worker: Option<&'a Self>,
+        name: Option<String>,
+        command: &str,
+    ) -> Reply<&'a Self> {
+        let Some(worker) = worker else {
+            let way_out = format!("for this route, start the server as {command}");
+            return Err(ApiError::no_model(&name.unwrap_or_default(), &way_out));
+        };
+        if let Some(name) = name
+            && !worker.answers_to(&name)
+        {
+            return Err(ApiError::no_model(&name, &format!("this route serves {:?}", worker.name)));
+        }
+        Ok(worker)
+    }
+
+    fn answers_to(&self, name: &str) -> bool {
+        name == self.name || Path::new(&self.name).file_name().is_some_and(|last| last == name)
+    }
+
+    /// Queues a job, which is skipped if the client has left by its turn.
+    pub(crate) fn submit(
+        &self,
+        cancel: &CancelOnDrop,
+        run: impl FnOnce(&mut M) + Send + 'static,
+    ) -> Reply<()> {
+        let job = Job { run: Box::new(run), is_cancelled: cancel.flag(), _pending: self.pending.clone() };
+        self.jobs.try_send(job).map_err(|_| {
+            let message =
+                "the queue is full; try again soon, or lengthen it with `anekit serve --max-queue N`";
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded")
+        })
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        Arc::strong_count(&self.pending) - 1
+    }
+
+    pub(crate) fn describe(&self) -> Value {
+        json!({
+            "id": self.name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "anekit",
+            "device": self.device.to_string(),
+        })
+    }
+}
