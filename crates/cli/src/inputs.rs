@@ -36,15 +36,19 @@ pub fn read(flags: &[String]) -> Outcome<Inputs> {
 
 /// A name and a file. Either may hold a `=` itself, so the first split that leaves a file wins.
 fn split(flag: &str) -> Option<(&str, &Path)> {
+    if Path::new(flag).exists() {
+        return None;
+    }
     let mut splits = flag.match_indices('=').map(|(at, _)| (&flag[..at], Path::new(&flag[at + 1..])));
-    splits.clone().find(|(_, file)| file.exists()).or(splits.next()).filter(|_| !Path::new(flag).exists())
+    splits.clone().find(|(_, file)| file.exists()).or(splits.next())
 }
 
 /// The text of a lone input that names no array or image. One word is a file's name, so that a mistyped
 /// name is not taken for the text.
 pub fn text(flags: &[String]) -> Outcome<Option<String>> {
     let [input] = flags else { return Ok(None) };
-    let (path, lower) = (Path::new(input), input.to_lowercase());
+    let path = Path::new(input);
+    let lower = input.to_lowercase();
     if [".npz", ".npy", ".png", ".jpg", ".jpeg"].iter().any(|ending| lower.ends_with(ending)) {
         return Ok(None);
     }

@@ -45,9 +45,12 @@ fn png(reader: BufReader<File>) -> Decoded {
     let mut decoder = png::Decoder::new(reader);
     decoder.set_transformations(png::Transformations::normalize_to_color8());
     let mut reader = decoder.read_info()?;
-    let (width, height) = (reader.info().width as usize, reader.info().height as usize);
-    let size = reader.output_buffer_size().filter(|_| width.max(height) <= MOST_PIXELS_ACROSS);
-    let mut bytes = vec![0; size.ok_or(format!("a side is over {MOST_PIXELS_ACROSS} pixels"))?];
+    let width = reader.info().width as usize;
+    let height = reader.info().height as usize;
+    if width.max(height) > MOST_PIXELS_ACROSS {
+        return Err(format!("a side is over {MOST_PIXELS_ACROSS} pixels").into());
+    }
+    let mut bytes = vec![0; reader.output_buffer_size().ok_or("it is too large for memory")?];
     let samples = reader.next_frame(&mut bytes)?.color_type.samples();
     // An even number of samples ends with alpha.
     let channels = if samples < 3 { 1 } else { 3 };

@@ -35,15 +35,13 @@ impl ProfileFlag {
     pub fn watch<T>(&self, work: impl FnOnce() -> T) -> (T, Option<Timings>) {
         self.record.clear();
         let started = Instant::now();
-        let (result, total) = (work(), started.elapsed());
-        (
-            result,
-            self.profile.then(|| Timings {
-                by_op: self.record.by_op(),
-                by_name: self.record.by_name(),
-                total,
-            }),
-        )
+        let result = work();
+        let total = started.elapsed();
+        if !self.profile {
+            return (result, None);
+        }
+        let timings = Timings { by_op: self.record.by_op(), by_name: self.record.by_name(), total };
+        (result, Some(timings))
     }
 }
 

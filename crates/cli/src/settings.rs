@@ -62,12 +62,8 @@ impl Settings {
     pub fn options_without_context(&self) -> Options {
         let reporter = Reporter::default();
         let mut options = Options::new().device(self.device).placement(self.placement).weights(self.weights);
-        options = given(
-            options.runtime(self.runtime).cache(!self.no_cache),
-            self.chip.first().copied(),
-            Options::chip,
-        );
-
+        options = options.runtime(self.runtime).cache(!self.no_cache);
+        options = given(options, self.chip.first().copied(), Options::chip);
         options = given(options, self.layers_per_program, Options::layers_per_program);
         options = given(options, self.function.as_ref(), Options::function);
         options = given(options, self.threads, Options::threads);

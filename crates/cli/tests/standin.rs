@@ -108,7 +108,8 @@ fn ane_equals_sim_across_prefill_chunks_and_programs() {
                 .json()
         };
         let generate = "generate --raw --temperature 0 --ignore-eos --max-tokens 16";
-        let (ane, sim) = (on("ane", generate), on("sim", generate));
+        let ane = on("ane", generate);
+        let sim = on("sim", generate);
         assert!(ane["prompt_tokens"].as_array().unwrap().len() > 64, "one chunk would hold the prompt");
         assert_eq!(ane["tokens"].as_array().unwrap().len(), 16);
         assert_eq!(ane["tokens"], sim["tokens"], "{name}");
@@ -371,7 +372,8 @@ fn the_doctor_tries_every_form_in_few_programs_and_names_those_that_fail() {
 
 #[test]
 fn a_compiled_folder_that_this_mac_rejects_is_lowered_again() {
-    let (fixture, mac) = (Fixture::named("mistral"), Mac::new());
+    let fixture = Fixture::named("mistral");
+    let mac = Mac::new();
     let folder = fixture.folder.join("../../plans/v1-language");
     // That release wrote every norm with `pow`.
     let variables = [("STANDIN_REJECT", "= pow("), NO_BACKOFF];
@@ -396,7 +398,8 @@ fn int8_weights_are_right_on_a_chip_that_scales_after_the_sum() {
         let command = command.model(&fixture.folder).stdin(fixture.string("text"));
         Mac::new().run(command, &[(FAULT, "scale-after-sum")]).json()["perplexity"].as_f64().unwrap()
     };
-    let (on_engine, on_cpu) = (score("ane"), score("cpu"));
+    let on_engine = score("ane");
+    let on_cpu = score("cpu");
     assert!((on_engine / on_cpu - 1.0).abs() < 0.005, "{on_engine} for {on_cpu}");
 }
 

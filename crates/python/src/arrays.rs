@@ -72,7 +72,8 @@ pub fn array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny
         return array(py, &tensor.cast(DType::Fp32));
     }
     // A buffer must have an axis, so a scalar is made as one element.
-    let (shape, bytes) = (if tensor.shape().is_empty() { &[1] } else { tensor.shape() }, tensor.as_bytes());
+    let shape = if tensor.shape().is_empty() { &[1] } else { tensor.shape() };
+    let bytes = tensor.as_bytes();
     let array =
         EMPTY.import(py, "numpy", "empty")?.call1((PyTuple::new(py, shape)?, numpy_name(tensor.dtype())))?;
     let buffer = PyUntypedBuffer::get(&array)?;

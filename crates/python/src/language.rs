@@ -28,16 +28,16 @@ pub struct LanguageModel {
 }
 
 #[derive(FromPyObject)]
-enum Asked {
+enum PromptArgument {
     Raw(String),
     Chat(Vec<(String, String)>),
 }
 
-impl From<Asked> for Prompt {
-    fn from(asked: Asked) -> Self {
-        match asked {
-            Asked::Raw(text) => Self::raw(text),
-            Asked::Chat(turns) => Self::chat(
+impl From<PromptArgument> for Prompt {
+    fn from(prompt: PromptArgument) -> Self {
+        match prompt {
+            PromptArgument::Raw(text) => Self::raw(text),
+            PromptArgument::Chat(turns) => Self::chat(
                 turns.into_iter().map(|(role, content)| Message::new(role, content)).collect::<Vec<_>>(),
             ),
         }
@@ -58,7 +58,7 @@ impl LanguageModel {
         })
     }
 
-    fn stream(&self, prompt: Asked, keywords: &Bound<PyDict>) -> PyResult<Task> {
+    fn stream(&self, prompt: PromptArgument, keywords: &Bound<PyDict>) -> PyResult<Task> {
         let options = configure! { keywords, options = GenerateOptions::new();
             max_tokens: usize => options.max_tokens(max_tokens),
             temperature: f32 => options.temperature(temperature),
@@ -131,7 +131,8 @@ impl Embedder {
     }
 
     fn embed(&self, texts: Vec<String>) -> PyResult<Task> {
-        let (model, width) = (self.model.clone(), self.dimensions);
+        let model = self.model.clone();
+        let width = self.dimensions;
         Task::start(move |_, stop| {
             let mut numbers = Vec::new();
             for texts in texts.chunks(CHUNK).take_while(|_| !stop.load(Ordering::Relaxed)) {

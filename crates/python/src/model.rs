@@ -15,15 +15,15 @@ use crate::task::{lock, log_notes, raise, wait};
 /// A call this short is made on the caller's thread: Ctrl-C can wait for it, and a handover would show.
 const BRIEF: Duration = Duration::from_millis(100);
 
-type Described = (String, &'static str, Option<Vec<Option<usize>>>);
+type PortFields = (String, &'static str, Option<Vec<Option<usize>>>);
 
 #[pyclass(frozen, module = "anekit._native")]
 pub struct Model {
     state: Arc<Mutex<State>>,
     #[pyo3(get)]
-    inputs: Vec<Described>,
+    inputs: Vec<PortFields>,
     #[pyo3(get)]
-    outputs: Vec<Described>,
+    outputs: Vec<PortFields>,
 }
 
 struct State {
@@ -77,9 +77,11 @@ impl Model {
 
     fn run<'py>(&self, py: Python<'py>, inputs: &Bound<PyDict>) -> PyResult<Bound<'py, PyDict>> {
         let inputs = tensors(inputs)?;
-        let outputs = match py
-            .detach(|| Some(self.state.try_lock().ok().filter(|state| state.is_brief(&inputs))?.run(&inputs)))
-        {
+        let run_if_brief = || {
+            let mut state = self.state.try_lock().ok()?;
+            if state.is_brief(&inputs) { Some(state.run(&inputs)) } else { None }
+        };
+        let outputs = match py.detach(run_if_brief) {
             Some(outputs) => log_notes(py).and(outputs.map_err(raise))?,
             None => {
                 let state = self.state.clone();

@@ -30,7 +30,8 @@ pub fn entry(entry: &EntrySummary) -> Entry {
 
 #[pyfunction]
 pub fn check(py: Python, source: Source, chips: Vec<String>, keywords: &Bound<PyDict>) -> PyResult<Report> {
-    let (options, chips) = (options(keywords)?, chips.into_iter().map(word).collect::<PyResult<Vec<_>>>()?);
+    let options = options(keywords)?;
+    let chips = chips.into_iter().map(word).collect::<PyResult<Vec<_>>>()?;
     wait(py, move || {
         report!(source.with(
             |path| anekit::check(path, &chips, &options),

@@ -114,7 +114,8 @@ impl Task {
     pub fn start(
         work: impl FnOnce(&dyn Fn(Deferred), Arc<AtomicBool>) -> anekit::Result<Deferred> + Send + 'static,
     ) -> PyResult<Self> {
-        let ((sender, updates), stop) = (mpsc::channel(), Arc::<AtomicBool>::default());
+        let (sender, updates) = mpsc::channel();
+        let stop = Arc::<AtomicBool>::default();
         let flag = stop.clone();
         spawn(move || {
             let result = work(&|update| drop(sender.send(Ok((false, update)))), flag);

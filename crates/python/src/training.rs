@@ -41,14 +41,16 @@ impl Trainer {
 
     /// The loss, the gradient's norm, and whether the step was skipped.
     fn step(&self, py: Python, batch: &Bound<PyDict>) -> PyResult<(f32, f32, bool)> {
-        let (trainer, batch) = (self.0.clone(), tensors(batch)?);
+        let trainer = self.0.clone();
+        let batch = tensors(batch)?;
         wait(py, move || {
             lock(&trainer).step(&borrowed(&batch)).map(|step| (step.loss, step.gradient_norm, step.skipped))
         })
     }
 
     fn loss(&self, py: Python, batch: &Bound<PyDict>) -> PyResult<f32> {
-        let (trainer, batch) = (self.0.clone(), tensors(batch)?);
+        let trainer = self.0.clone();
+        let batch = tensors(batch)?;
         wait(py, move || lock(&trainer).loss(&borrowed(&batch)))
     }
 

@@ -46,10 +46,12 @@ pub unsafe extern "C" fn standin_compile(
     weights_length: usize,
     message: &mut Message,
 ) -> Option<Box<Program>> {
-    let copy = |bytes: *const u8, length| match bytes.is_null() {
-        true => Vec::new(),
+    let copy = |bytes: *const u8, length| {
+        if bytes.is_null() {
+            return Vec::new();
+        }
         // SAFETY: the caller vouches for the length.
-        false => unsafe { std::slice::from_raw_parts(bytes, length) }.to_vec(),
+        unsafe { std::slice::from_raw_parts(bytes, length) }.to_vec()
     };
     let text = String::from_utf8_lossy(&copy(text, text_length)).into_owned();
     let source = Source { text, weights: Bytes::new(copy(weights, weights_length)) };

@@ -47,7 +47,8 @@ impl Program {
             _ => simulator,
         };
         let (program, _) = simulator.load(&source)?;
-        let (mut functions, mut first_symbols) = (Vec::new(), [0, 0]);
+        let mut functions = Vec::new();
+        let mut first_symbols = [0, 0];
         for declared in anekit_mil::text::parse(&source.text)?.functions.iter().rev() {
             let mut function =
                 Function::new(simulator.clone(), &program, declared, row_alignment, first_symbols)?;
@@ -82,7 +83,8 @@ impl Function {
         let symbols = |ports: &[Port]| -> Result<Vec<_>> {
             ports.iter().map(|port| Symbol::new(port, row_alignment, simulator.surface(size)?)).collect()
         };
-        let (mut inputs, mut outputs) = (symbols(&ports.inputs)?, symbols(&ports.outputs)?);
+        let mut inputs = symbols(&ports.inputs)?;
+        let mut outputs = symbols(&ports.outputs)?;
         let surfaces =
             |symbols: &[Symbol]| symbols.iter().map(|symbol| symbol.surface.clone()).collect::<Vec<_>>();
         let request = simulator.bind(&program, &surfaces(&inputs), &surfaces(&outputs))?;

@@ -25,14 +25,22 @@ enum Action {
 pub fn run(Arguments { action }: Arguments, settings: &Settings) -> Outcome {
     let total = |entries: &[CacheEntry]| entries.iter().map(|entry| entry.bytes).sum::<u64>();
     let cache = Cache::open()?;
-    let (mut entries, mut removed) = (cache.entries()?, Vec::new());
+    let mut entries = cache.entries()?;
+    let mut removed = Vec::new();
     if action == Action::Clear {
         cache.clear()?;
         removed = std::mem::replace(&mut entries, cache.entries()?);
     }
     let folder = cache.folder().display().to_string();
     if settings.json {
-        let describe = |entry: &CacheEntry| json!({"kind": entry.kind, "description": entry.description, "bytes": entry.bytes, "path": entry.path.to_string_lossy()});
+        let describe = |entry: &CacheEntry| {
+            json!({
+                "kind": entry.kind,
+                "description": entry.description,
+                "bytes": entry.bytes,
+                "path": entry.path.to_string_lossy(),
+            })
+        };
         return print_line(json!({
             "folder": folder,
             "entries": entries.iter().map(describe).collect::<Vec<_>>(),

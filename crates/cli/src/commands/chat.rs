@@ -27,7 +27,8 @@ pub fn run(Arguments { flags }: Arguments, settings: &Settings) -> Outcome {
     if is_interactive {
         say("Type a message. /reset starts again; /exit or Ctrl-D ends.");
     }
-    let (mut messages, mut transcript) = (flags.opening(), flags.opening());
+    let mut messages = flags.opening();
+    let mut transcript = flags.opening();
     while let Some(line) = read_line(is_interactive)? {
         match line.trim_start_matches('\u{feff}').trim() {
             "" => {}

@@ -31,9 +31,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     // The samples are read here, and are inputs of the library's call all the same.
     let _inputs = Inputs::watch([model]);
     let options = settings.options().as_is(arguments.as_is);
-    let plan = match calibrate.is_empty() {
-        true => anekit::compile(model, output, &options)?,
-        false => anekit::compile_calibrated(model, output, &samples(calibrate)?, &options)?,
+    let plan = if calibrate.is_empty() {
+        anekit::compile(model, output, &options)?
+    } else {
+        anekit::compile_calibrated(model, output, &samples(calibrate)?, &options)?
     };
     if settings.json {
         let entries: Map<_, _> =
@@ -80,5 +81,9 @@ fn samples(flags: &[String]) -> Outcome<Samples> {
 fn describe(entry: &EntrySummary) -> serde_json::Value {
     let host_ops: Vec<_> =
         entry.host_ops.iter().map(|op| json!({"name": op.name, "op": op.op, "reason": op.reason})).collect();
-    json!({"dispatches": entry.dispatches, "engine_mac_fraction": entry.engine_mac_fraction, "host_ops": host_ops})
+    json!({
+        "dispatches": entry.dispatches,
+        "engine_mac_fraction": entry.engine_mac_fraction,
+        "host_ops": host_ops,
+    })
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Write as _;
+use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -71,12 +72,13 @@ pub fn run(arguments: Arguments, settings: &Settings, command_line: &[OsString])
 }
 
 /// An experiment that can take long stops itself: `forms` after ten minutes, and the others after one.
-fn patience(experiment: &str) -> Duration {
+fn time_limit(experiment: &str) -> Duration {
     Duration::from_secs(if experiment == "forms" { 900 } else { 120 })
 }
 
 fn in_child(name: &str, command_line: &[OsString]) -> std::io::Result<Check> {
-    let (mut output, mut errors) = (tempfile::tempfile()?, tempfile::tempfile()?);
+    let mut output = tempfile::tempfile()?;
+    let mut errors = tempfile::tempfile()?;
     let mut child = std::process::Command::new(&command_line[0])
         .args(&command_line[1..])
         .env(EXPERIMENT, name)
@@ -88,22 +90,24 @@ fn in_child(name: &str, command_line: &[OsString]) -> std::io::Result<Check> {
     let ending = loop {
         if let Some(status) = child.try_wait()? {
             break format!("it ended with {status}");
-        } else if started.elapsed() > patience(name) {
+        } else if started.elapsed() > time_limit(name) {
             child.kill().and_then(|()| child.wait())?;
-            break format!("it was stopped after {:?}", patience(name));
+            break format!("it was stopped after {:?}", time_limit(name));
         }
         std::thread::sleep(Duration::from_millis(5));
     };
-    let [output, errors] = [&mut output, &mut errors].map(|file| {
-        let mut bytes = Vec::new();
-        file.rewind()
-            .and_then(|()| file.read_to_end(&mut bytes))
-            .map(|_| String::from_utf8_lossy(&bytes).into_owned())
-    });
-    let (output, errors) = (output?, errors?);
+    let output = read_back(&mut output)?;
+    let errors = read_back(&mut errors)?;
     let last_words: String = errors.lines().last().unwrap_or_default().chars().take(300).collect();
     Ok(serde_json::from_str(&output)
         .unwrap_or_else(|_| Check::new(name, Status::Crashed, format!("{ending} {last_words}").trim())))
+}
+
+fn read_back(file: &mut File) -> std::io::Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// Markdown that also reads well in a terminal.
@@ -119,11 +123,12 @@ fn report(survey: &Survey, classes: &[Class]) -> String {
         None => line(format_args!("The Neural Engine is available.\n")),
         Some(reason) => line(format_args!("The Neural Engine is not available: {reason}.\n")),
     }
-    for (name, value) in
-        json!(survey.machine).as_object().into_iter().flatten().filter(|_| survey.machine.chip.is_some())
-    {
-        let value = if value.is_null() { "unavailable".into() } else { value.to_string().replace('"', "") };
-        line(format_args!("- {}: {value}", name.replace('_', " ")));
+    if survey.machine.chip.is_some() {
+        for (name, value) in json!(survey.machine).as_object().into_iter().flatten() {
+            let value =
+                if value.is_null() { "unavailable".into() } else { value.to_string().replace('"', "") };
+            line(format_args!("- {}: {value}", name.replace('_', " ")));
+        }
     }
     if survey.checks.len() > 1 {
         line(format_args!("\n```"));

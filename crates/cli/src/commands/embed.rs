@@ -48,7 +48,11 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     }
     let tokens: Vec<_> = embeddings.iter().map(|embedding| embedding.tokens as i32).collect();
     let vectors: Vec<_> = embeddings.into_iter().map(|embedding| embedding.vector).collect();
-    let mut summary = json!({"tokens": tokens, "dimensions": embedder.dimensions(), "device": embedder.device().to_string()});
+    let mut summary = json!({
+        "tokens": tokens,
+        "dimensions": embedder.dimensions(),
+        "device": embedder.device().to_string(),
+    });
     match &output {
         Some(file) => {
             let matrix = Tensor::from_f32(&[texts.len(), embedder.dimensions()], vectors.concat())?;

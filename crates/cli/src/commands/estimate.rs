@@ -54,9 +54,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let report = arguments.report.claim(&[&arguments.model])?;
     let options = settings.options().as_is(arguments.as_is);
     let counted = EstimateOptions::new().route(arguments.route).host_copy(arguments.host_copy);
-    let estimate = match arguments.train {
-        true => anekit::estimate_training(&arguments.training_run(), &options, &counted)?,
-        false => anekit::estimate(&arguments.model, &options, &counted)?,
+    let estimate = if arguments.train {
+        anekit::estimate_training(&arguments.training_run(), &options, &counted)?
+    } else {
+        anekit::estimate(&arguments.model, &options, &counted)?
     };
     report.save(|| estimate.to_html())?;
     if settings.json { print_line(estimate.to_json()) } else { print_line(estimate) }

@@ -145,7 +145,9 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let (generation, timings) =
         arguments.profile.watch(|| arguments.flags.answer(&mut model, &prompt, settings));
     let generation = generation?;
-    timings.iter().for_each(|timings| timings.show(model.device()));
+    if let Some(timings) = &timings {
+        timings.show(model.device());
+    }
     if !settings.json {
         return Ok(());
     }
@@ -165,6 +167,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         "prefill_tokens_per_s": generation.prefill_tokens_per_s,
         "decode_tokens_per_s": generation.decode_tokens_per_s,
     });
-    timings.iter().for_each(|timings| result["profile"] = timings.json());
+    if let Some(timings) = &timings {
+        result["profile"] = timings.json();
+    }
     print_line(result)
 }

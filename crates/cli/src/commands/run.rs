@@ -55,7 +55,9 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         }
     });
     let outputs = outputs?;
-    timings.iter().for_each(|timings| timings.show(model.device()));
+    if let Some(timings) = &timings {
+        timings.show(model.device());
+    }
     times.sort_by(f64::total_cmp);
     let median_ms = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
     if let Some(file) = &output {
@@ -68,7 +70,9 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
             .collect();
         let mut result =
             json!({"device": model.device().to_string(), "outputs": outputs, "median_ms": median_ms});
-        timings.iter().for_each(|timings| result["profile"] = timings.json());
+        if let Some(timings) = &timings {
+            result["profile"] = timings.json();
+        }
         if !model.class_labels().is_empty() {
             result["class_labels"] = json!(model.class_labels());
         }

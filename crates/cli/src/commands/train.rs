@@ -111,7 +111,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let stop =
         Stop::listen().map_err(|error| Failure::System(format!("cannot listen for Ctrl-C: {error}")))?;
     let mut display = Display::new();
-    let (bar, reporter) = (display.bar.clone(), Reporter::default());
+    let bar = display.bar.clone();
+    let reporter = Reporter::default();
     let options = arguments.special_tokens.options(settings.options()).on_event(move |event| match event {
         Event::Note(_) => bar.suspend(|| reporter.show(event)),
         _ => reporter.show(event),
@@ -129,8 +130,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let summary = summary?;
     if settings.json {
         print_line(as_json(&summary))?;
+    } else if arguments.dry_run {
+        print_line(as_text(&summary, None))?;
     } else {
-        print_line(as_text(&summary, arguments.out.as_deref().filter(|_| !arguments.dry_run)))?;
+        print_line(as_text(&summary, arguments.out.as_deref()))?;
     }
     if summary.interrupted {
         say("note: to go on, run the same command with --resume, and without --overwrite");

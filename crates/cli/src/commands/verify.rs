@@ -35,11 +35,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let report = arguments.report.claim(&[&arguments.model])?;
     let mut asked = given(VerifyOptions::new(), arguments.text, VerifyOptions::text);
-    asked = given(
-        given(asked, arguments.seed, VerifyOptions::seed),
-        arguments.tolerance,
-        VerifyOptions::tolerance,
-    );
+    asked = given(asked, arguments.seed, VerifyOptions::seed);
+    asked = given(asked, arguments.tolerance, VerifyOptions::tolerance);
     if let Some(text) = crate::inputs::text(&arguments.input)? {
         asked = asked.text(text);
     } else {

@@ -35,7 +35,8 @@ fn a_plan_is_made_once_for_each_chip_and_again_when_damaged() {
     let run = || assert_eq!(generate(&cache).json()["tokens"], expected);
     std::thread::scope(|scope| drop([scope.spawn(run), scope.spawn(run)]));
     let [entry] = &entries(&cache)[..] else { panic!("one plan was expected") };
-    let (inode, content) = (entry.metadata().unwrap().ino(), fs::read(entry).unwrap());
+    let inode = entry.metadata().unwrap().ino();
+    let content = fs::read(entry).unwrap();
     run();
     assert_eq!(entry.metadata().unwrap().ino(), inode);
 
@@ -54,10 +55,12 @@ fn a_plan_is_made_once_for_each_chip_and_again_when_damaged() {
 #[test]
 fn changed_weights_get_another_plan() {
     let scratch = tempfile::tempdir().unwrap();
-    let (program, cache) = (scratch.path().join("p.mil"), scratch.path().join("cache"));
+    let program = scratch.path().join("p.mil");
+    let cache = scratch.path().join("cache");
     // Only the last of twenty weights differs.
     for last in [1, 2] {
-        let (ty, weights) = ("tensor<fp16, [20]>", format!("[{}{last}]", "0, ".repeat(19)));
+        let ty = "tensor<fp16, [20]>";
+        let weights = format!("[{}{last}]", "0, ".repeat(19));
         fs::write(&program, format!("program(1.3) {{ func main<ios18>({ty} x) {{ {ty} y = add(x = x, y = {ty}({weights})); }} -> (y); }}")).unwrap();
         let header = format!("{:<53}\n", "{'descr':'<f2','fortran_order':False,'shape':(20,)}");
         fs::write(

@@ -101,7 +101,8 @@ fn ill_formed_ops_are_errors_at_their_lines() {
 
 #[test]
 fn checks_a_language_model_and_its_compiled_folder() {
-    let (model, folder) = (Fixture::named("llama").folder, tempfile::tempdir().unwrap());
+    let model = Fixture::named("llama").folder;
+    let folder = tempfile::tempdir().unwrap();
     let answer = anekit("check --chip m1,m5").arg(&model).json();
     assert!(findings(&answer, "note").to_string().contains("model.embed_tokens"));
     assert_eq!(answer["plans"].as_array().unwrap().len(), 4);

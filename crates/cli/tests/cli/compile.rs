@@ -39,8 +39,10 @@ fn json_describes_the_folder() {
 #[test]
 fn a_moved_folder_with_an_awkward_name_generates_the_same_tokens() {
     for name in ["llama", "gpt2"] {
-        let (fixture, scratch) = (Fixture::named(name), tempdir());
-        let (written, moved) = (scratch.path().join("mon modèle"), scratch.path().join("déjà compilé (2)"));
+        let fixture = Fixture::named(name);
+        let scratch = tempdir();
+        let written = scratch.path().join("mon modèle");
+        let moved = scratch.path().join("déjà compilé (2)");
         compile(&fixture, &written).exits(0);
         fs::rename(written, &moved).unwrap();
         for device in ["cpu", "sim"] {
@@ -52,7 +54,8 @@ fn a_moved_folder_with_an_awkward_name_generates_the_same_tokens() {
 
 #[test]
 fn a_folder_refuses_flags_that_it_was_not_compiled_with() {
-    let (fixture, scratch) = (Fixture::named("llama"), tempdir());
+    let fixture = Fixture::named("llama");
+    let scratch = tempdir();
     compile(&fixture, scratch.path()).exits(0);
     fixture.greedy().model(scratch.path()).words("--device sim --chip m4").fails(2, &["for m1", "--chip"]);
 }
@@ -69,7 +72,9 @@ fn other_files_are_never_overwritten() {
 #[test]
 fn compiling_again_replaces_only_what_was_written() {
     let llama = Fixture::named("llama");
-    let (fresh, current, older) = (tempdir(), tempdir(), tempdir());
+    let fresh = tempdir();
+    let current = tempdir();
+    let older = tempdir();
     compile(&llama, current.path()).words("--layers-per-program 1").exits(0);
     copy_folder(&fixture("plans/v1-language"), older.path());
     let compile_graph = |output: &Path| anekit("compile -o").arg(output).arg(fixture("plans/graph.mil"));
@@ -106,7 +111,8 @@ fn the_working_folder_can_be_the_destination() {
 
 #[test]
 fn a_killed_compile_leaves_a_whole_folder_and_the_next_clears_up() {
-    let (llama, scratch) = (Fixture::named("llama"), tempdir());
+    let llama = Fixture::named("llama");
+    let scratch = tempdir();
     let folder = scratch.path().join("out");
     let hidden = || {
         let entries = [scratch.path(), &folder].into_iter().flat_map(fs::read_dir).flatten().flatten();
@@ -130,7 +136,8 @@ fn a_killed_compile_leaves_a_whole_folder_and_the_next_clears_up() {
 
 #[test]
 fn a_damaged_file_is_named_but_settings_may_be_edited() {
-    let (llama, scratch) = (Fixture::named("llama"), tempdir());
+    let llama = Fixture::named("llama");
+    let scratch = tempdir();
     compile(&llama, scratch.path()).exits(0);
     let generate = |device| llama.greedy().model(scratch.path()).arg("--device").arg(device);
     for name in

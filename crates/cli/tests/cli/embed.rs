@@ -6,7 +6,8 @@ use crate::support::{Fixture, anekit};
 
 #[test]
 fn texts_come_from_arguments_or_from_the_lines_of_a_file() {
-    let (fixture, folder) = (Fixture::named("../encoders/bert"), tempfile::tempdir().unwrap());
+    let fixture = Fixture::named("../encoders/bert");
+    let folder = tempfile::tempdir().unwrap();
     let embed = |words| anekit("embed --device cpu").words(words).model(&fixture.folder).within(&folder);
     let texts: Vec<_> =
         fixture.expected["texts"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect();

@@ -25,7 +25,8 @@ fn json_holds_the_tokens_of_transformers() {
 fn the_streamed_text_is_the_json_text() {
     let fixture = Fixture::named("llama");
     let command = || fixture.greedy().model(&fixture.folder).words("--device cpu");
-    let (printed, result) = (command().exits(0), command().json());
+    let printed = command().exits(0);
+    let result = command().json();
     // The first greedy ids are 96 and 49: a byte that is no character alone, and `R`.
     assert!(printed.stdout.starts_with("\u{fffd}R"), "{}", printed.stdout);
     assert_eq!(printed.stdout, format!("{}\n", result["text"].as_str().unwrap()));

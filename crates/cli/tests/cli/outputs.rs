@@ -59,7 +59,8 @@ fn workspace() -> TempDir {
     fs::write(at("x.npy"), npy("'<f4'", "1, 20", &[1.0; 20])).unwrap();
 
     // Compiling moves constants of this size into a weight file.
-    let (ty, weights) = ("tensor<fp16, [1, 20]>", format!("[[{}1]]", "0, ".repeat(19)));
+    let ty = "tensor<fp16, [1, 20]>";
+    let weights = format!("[[{}1]]", "0, ".repeat(19));
     let program = format!(
         "program(1.3) {{ func main<ios18>({ty} x) {{ {ty} y = add(x = x, y = {ty}({weights})); }} -> (y); }}"
     );

@@ -39,7 +39,8 @@ fn an_adapter_gives_the_log_probabilities_of_peft() {
     let adapter = Fixture::named("../adapters/llama-lora");
     score(adapter.string("text"), |command| {
         let result = command.words("--device cpu --adapter").arg(&adapter.folder).json();
-        let (actual, expected) = (numbers(&result["logprobs"]), numbers(&adapter.expected["logprobs"]));
+        let actual = numbers(&result["logprobs"]);
+        let expected = numbers(&adapter.expected["logprobs"]);
         assert_eq!(actual.len(), expected.len());
         assert!(actual.iter().zip(expected).all(|(ours, theirs)| (ours - theirs).abs() < 0.001));
     });

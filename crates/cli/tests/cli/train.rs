@@ -81,7 +81,8 @@ impl Run {
 
     #[track_caller]
     fn assert_equals(&self, unbroken: &Self) {
-        let (ours, theirs) = (self.files(), unbroken.files());
+        let ours = self.files();
+        let theirs = unbroken.files();
         assert_eq!(ours.keys().collect::<Vec<_>>(), theirs.keys().collect::<Vec<_>>());
         assert_eq!(self.losses(), unbroken.losses());
         assert!(ours[WEIGHTS] == theirs[WEIGHTS], "the weights differ");

@@ -27,8 +27,10 @@ fn names_the_line_and_the_cause() {
 
 #[test]
 fn a_language_model_reads_text() {
-    let (model, folder) = (Fixture::named("llama").folder, tempfile::tempdir().unwrap());
-    let (file, text) = (folder.path().join("sample.txt"), "Once upon a time");
+    let model = Fixture::named("llama").folder;
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("sample.txt");
+    let text = "Once upon a time";
     fs::write(&file, text).unwrap();
     let verify = || anekit("verify --device sim").arg(&model);
     let answer = verify().arg("--input").arg(&file).json();
