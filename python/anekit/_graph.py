@@ -56,7 +56,8 @@ class Value:
     __array_ufunc__ = None
 
     def __init__(self, graph: Graph, native: _native.Value) -> None:
-        self.graph, self._native = graph, native
+        self.graph = graph
+        self._native = native
         dtype, shape = graph._native.type_of(native)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.shape = tuple(shape)
@@ -84,7 +85,8 @@ class Value:
     def __mul__(self, other: Operand) -> Value:
         return self._binary("mul", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __truediv__(self, other: Operand) -> Value:
         return self._binary("real_div", self, other)

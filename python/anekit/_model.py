@@ -12,22 +12,27 @@ from ._arrays import Array
 from ._errors import InputError
 from ._graph import Graph
 from ._options import Options, Path
+from ._tuples import Extensible
 
 
-class Port(NamedTuple):
-    """An input or an output. A flexible dimension is None, and so is a shape of unknown rank."""
-
+class _PortTuple(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
 
 
-class HostOp(NamedTuple):
-    """An op that the engine does not run."""
+class Port(Extensible, _PortTuple):
+    """An input or an output. A flexible dimension is None, and so is a shape of unknown rank."""
 
+
+class _HostOpTuple(NamedTuple):
     name: str
     op: str
     reason: str
+
+
+class HostOp(Extensible, _HostOpTuple):
+    """An op that the engine does not run."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Plan:
     dispatches: int
     engine_mac_fraction: float
     host_ops: list[HostOp]
+
+
+def _port(name: str, dtype: str, shape: list[int | None] | None) -> Port:
+    return Port(name, np.dtype(dtype), None if shape is None else tuple(shape))
 
 
 def _plan(entry: tuple[str, int, float, list[tuple[str, str, str]]]) -> Plan:
@@ -51,13 +60,8 @@ class Model:
     def __init__(self, model: Path | Graph, **options: Unpack[Options]) -> None:
         self._source = source_of(model)
         self._native = _native.Model(self._source, dict(options))
-        self.inputs, self.outputs = (
-            [
-                Port(name, np.dtype(dtype), None if shape is None else tuple(shape))
-                for name, dtype, shape in side
-            ]
-            for side in (self._native.inputs, self._native.outputs)
-        )
+        self.inputs = [_port(*fields) for fields in self._native.inputs]
+        self.outputs = [_port(*fields) for fields in self._native.outputs]
         # The input that each positional argument goes to, or None if the model does not use it.
         self._positions: list[str | None] = [port.name for port in self.inputs]
 
@@ -93,11 +97,11 @@ class Model:
         self._native.reset()
 
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{port.name}: {port.dtype} {port.shape}" for port in side)
-            for side in (self.inputs, self.outputs)
-        )
-        return f"<anekit.Model on {self.device}: ({inputs}) -> ({outputs})>"
+        return f"<anekit.Model on {self.device}: ({_listed(self.inputs)}) -> ({_listed(self.outputs)})>"
+
+
+def _listed(ports: list[Port]) -> str:
+    return ", ".join(f"{port.name}: {port.dtype} {port.shape}" for port in ports)
 
 
 Source: TypeAlias = Path | Graph | Model

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from . import _native
 from ._model import Source, source_of
 from ._options import Options
+from ._tuples import Extensible
 
 
 class _Report:
@@ -33,7 +34,7 @@ class _Report:
         return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self._page)}"></iframe>'
 
 
-class Finding(NamedTuple):
+class _FindingTuple(NamedTuple):
     rule: str
     severity: str
     chip: str
@@ -42,12 +43,26 @@ class Finding(NamedTuple):
     fix: str
 
 
-class Divergence(NamedTuple):
+class Finding(Extensible, _FindingTuple):
+    """A rule that a model breaks, or comes close to breaking, on one chip."""
+
+    op: str | None = None
+    line: int | None = None
+    evidence: str | None = None
+
+
+class _DivergenceTuple(NamedTuple):
     name: str
     op: str
     cause: str
     message: str
     fix: str
+
+
+class Divergence(Extensible, _DivergenceTuple):
+    """The first op at which the engine's numbers part from the CPU's."""
+
+    line: int | None = None
 
 
 class Check(_Report):
@@ -56,9 +71,7 @@ class Check(_Report):
     def __init__(self, forms: tuple[str, str, str]) -> None:
         super().__init__(forms)
         self.ok: bool = self.fields["ok"]
-        self.findings = [
-            Finding(*(found[key] for key in Finding._fields)) for found in self.fields["findings"]
-        ]
+        self.findings = [Finding._from_fields(found) for found in self.fields["findings"]]
 
 
 class Verification(_Report):
@@ -68,7 +81,7 @@ class Verification(_Report):
         super().__init__(forms)
         self.ok: bool = self.fields["ok"]
         first = self.fields["first_divergence"]
-        self.first_divergence = Divergence(*(first[key] for key in Divergence._fields)) if first else None
+        self.first_divergence = Divergence._from_fields(first) if first else None
 
 
 class Estimate(_Report):
