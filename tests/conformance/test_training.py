@@ -43,12 +43,14 @@ def adapter(tmp_path_factory):
     return folder, train(folder, "--model", SMOLLM2, *flags)
 
 
+@pytest.mark.training
 def test_tiny_learns_with_the_default_settings(tiny, figure):
     _, result = tiny
     figure(f"validation loss {result['validation_loss']:.3f} nats per byte")
     assert result["validation_loss"] < 2.3
 
 
+@pytest.mark.training
 def test_tiny_learns_as_well_on_the_simulator(tiny, tmp_path, figure):
     flags = ["--model", "tiny", "--steps", 300, "--device", "sim"]
     loss = anekit("train", "--data", DATA, "--out", tmp_path, *flags)["validation_loss"]
@@ -64,8 +66,9 @@ def test_stories110m_trains_on_the_engine_with_few_programs(chip):
     assert plan["engine_mac_fraction"] >= 0.99 and plan["compiles"] <= 20
 
 
-def test_transformers_gets_our_perplexity(tiny, tmp_path):
-    folder, _ = tiny
+def test_transformers_gets_our_perplexity(tmp_path):
+    folder = tmp_path / "tiny"
+    train(folder, "--model", "tiny", "--steps", 20)
     ours = score(tmp_path, "--model", folder)
     tokens = AutoTokenizer.from_pretrained(folder).encode(HELD_OUT)[:64]
     model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
