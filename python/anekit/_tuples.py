@@ -7,7 +7,7 @@ from typing import Any, Self, get_type_hints
 class Extensible:
     """Goes before a NamedTuple among a class's bases.
 
-    The NamedTuple holds the fields that unpack, index, compare and hash, and never changes once it is released.
+    The NamedTuple holds the fields that unpack, index, compare and hash, and never changes once released.
     The class itself declares any later field, with a default for a value that was built or pickled without
     it. Such a field is read by name only.
     """

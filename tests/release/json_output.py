@@ -17,7 +17,7 @@ PATHS = {
     "TEXT": FIXTURES / "checkpoints/data.txt",
 }
 
-# Each command line has a label, which starts its facts. `serve` is in http_api.py, and `completions` has no JSON.
+# A label starts each command's facts. `serve` is in http_api.py, and `completions` prints no JSON.
 COMMANDS = {
     "generate": "generate Hello --model LLAMA --device cpu --max-tokens 4 --ignore-eos --profile",
     "chat": "chat --model LLAMA --device cpu --max-tokens 2",

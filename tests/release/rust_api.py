@@ -1,7 +1,7 @@
 """Writes a Rust program that uses every public item of `anekit` at its exact type.
 
-The program names items only by their public paths, so it does not notice one that moves to another crate and is
-re-exported. Tools that compare rustdoc's output for two versions of one crate would call that a removal.
+The program names items only by their public paths, so it does not notice one that moves to another crate
+and is re-exported. Tools that compare rustdoc's output for two versions of a crate call that a removal.
 """
 
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def function_check(printer: Printer, path: str, outer_parameters: list[str]) -> 
     own_parameters = printer.parameters(function["generics"])
     parameters = outer_parameters + own_parameters
     result_printer = printer
-    names = []
+    names: list[str] = []
     declarations = []
     for name, type in function["sig"]["inputs"]:
         if name == "self" and "borrowed_ref" in type:
@@ -166,7 +166,7 @@ def enum_checks(printer: Printer, path: str) -> Iterator[str]:
 
 
 def impl_checks(printer: Printer, path: str) -> Iterator[str]:
-    members = []
+    members: list[str] = []
     traits: dict[tuple[str, str], list[str]] = {}
     for id in printer.item.inner["impls"]:
         block = printer.item.child(id)
@@ -182,7 +182,7 @@ def impl_checks(printer: Printer, path: str) -> Iterator[str]:
                 bound = trait_bound(replace(inside, elided="'any"))
                 traits.setdefault((angled(["'any", *parameters]), subject), []).append(bound)
         except UnnameableError:
-            # Users cannot write down a conversion to or from an internal type. They can call any method, though.
+            # Users cannot name a conversion from an internal type. A method must never be left out.
             if block.inner["trait"] is None:
                 raise
     yield from sorted(members)

@@ -75,10 +75,7 @@ class Api:
             item = module.child(id)
             item_path = f"{path}::{item.name}"
             if item.kind == "use":
-                if item.inner["is_glob"]:
-                    item_path = path
-                else:
-                    item_path = f"{path}::{item.inner['name']}"
+                item_path = path if item.inner["is_glob"] else f"{path}::{item.inner['name']}"
                 item = self.defined[module.definition(item.inner["id"])]
             if item.kind == "module":
                 yield from self.exports(item_path, item)

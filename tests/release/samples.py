@@ -61,7 +61,7 @@ def write_classifier(path: Path) -> None:
 
 
 def hwx() -> bytes:
-    """An HWX file for the M1 with one segment, one port and one task. crates/formats/src/hwx has the layout."""
+    """An HWX file with one segment, one port and one task. crates/formats/src/hwx has the layout."""
     header_size = 32
     # After a header of zeros, six words for the registers at address 0, which hold the dimensions.
     task = bytes(0x28) + struct.pack("<7I", 5 << 26, 1, 1, 1, 1, 1, 1)
