@@ -30,6 +30,7 @@ impl Scores {
             // A score that is scaled after it is clamped must stay far below any that counts.
             let (passed, are_masks): (&[&str], _) = match op.kind {
                 OpKind::Softmax => (&["x"], false),
+                OpKind::Attention => (&["mask"], true),
                 _ if result.is_none() => (&[], false),
                 OpKind::Add => (&["x", "y"], true),
                 OpKind::Select => (&["a", "b"], true),

@@ -202,3 +202,13 @@ fn an_op_without_a_gradient_is_named() {
         differentiate(&objective(OpKind::Softsign, &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
     assert!(message.contains("`softsign` has no gradient"), "{message}");
 }
+
+#[test]
+fn attention() {
+    let cross = [("query", &[2, 2, 3][..]), ("key", &[4, 3]), ("value", &[2, 4, 2]), ("mask", &[2, 1, 4])];
+    check(OpKind::Attention, &cross, vec![]);
+    let grouped =
+        [("query", &[2, 3, 8][..]), ("key", &[2, 3, 4]), ("value", &[1, 3, 4]), ("mask", &[4, 1, 3])];
+    check(OpKind::Attention, &grouped, args![heads = 4]);
+    check(OpKind::Attention, &grouped[..3], args![heads = 4, causal = true, window = 2, scale = 0.9f32]);
+}

@@ -4,12 +4,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anekit_mil::ops::Call;
+use anekit_mil::ops::transformer::InPlaceWrites;
 use anekit_mil::{Context, Function, Op, Result, Tensor, ValueId, reference};
 
-use crate::gemm::Machine;
+use crate::channel_last::{self, ChannelLastOps};
+use crate::fusion::{self, Step};
+use crate::gemm::{Isa, Machine};
+use crate::states::States;
 use crate::task::Task;
-use crate::weights::Weights;
-use crate::{Isa, States, Threads, fusion, layout};
+use crate::threads::Threads;
+use crate::weights::{Request, Weights};
 
 type Watcher = Arc<dyn Fn(&Observation) + Send + Sync>;
 
@@ -25,6 +29,7 @@ pub struct Executable {
     machine: Machine,
     watcher: Option<Watcher>,
     function: Function,
+    writes: InPlaceWrites,
     tasks: Vec<Task>,
 }
 
@@ -32,7 +37,7 @@ pub struct Executable {
 pub struct Observation<'a> {
     /// Its leading op.
     pub op: &'a Op,
-    /// The kind of that op, or `attention` for all the ops of one.
+    /// The name of that op's kind.
     pub kind: &'a str,
     /// Its layer, or else the name of its result.
     pub name: &'a str,
@@ -60,29 +65,35 @@ impl Cpu {
 
     /// Prepares a function whose shapes are fixed.
     pub fn prepare(&self, mut function: Function) -> Result<Executable> {
-        let turned = layout::turn_images(&mut function)?;
-        let steps = fusion::steps(&function, &turned, true);
-        self.executable(function, steps, &turned)
+        let channel_last = channel_last::rewrite(&mut function)?;
+        let steps = fusion::steps(&function, &channel_last);
+        self.executable(function, steps, &channel_last)
     }
 
     /// As [`prepare`](Self::prepare), but with the ops as they are and a step for each, so that an observer
-    /// sees every value but the compressed weights.
+    /// sees every value but the compressed weights and the caches.
     pub fn prepare_unfused(&self, function: Function) -> Result<Executable> {
-        let turned = layout::Turned::new();
-        let steps = fusion::steps(&function, &turned, false);
-        self.executable(function, steps, &turned)
+        let steps = fusion::unfused_steps(&function);
+        self.executable(function, steps, &ChannelLastOps::new())
     }
 
     fn executable(
         &self,
         function: Function,
-        steps: Vec<fusion::Step>,
-        turned: &layout::Turned,
+        steps: Vec<Step>,
+        channel_last: &ChannelLastOps,
     ) -> Result<Executable> {
+        let writes = InPlaceWrites::of(&function);
         let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
-        let tasks =
-            Task::all(&function, steps, turned, |requests| weights.pack(requests, &self.machine.threads))?;
-        Ok(Executable { machine: self.machine.clone(), watcher: self.watcher.clone(), function, tasks })
+        let pack = |requests: &[&Request]| weights.pack(requests, &self.machine.threads);
+        let tasks = Task::all(&function, steps, channel_last, &writes, pack)?;
+        Ok(Executable {
+            machine: self.machine.clone(),
+            watcher: self.watcher.clone(),
+            function,
+            writes,
+            tasks,
+        })
     }
 }
 
@@ -111,26 +122,31 @@ impl Executable {
             values[input.0] = Some(tensor.clone());
         }
         for task in &self.tasks {
-            let (op, started) = (&function.body.ops[task.step.ops[0]], Instant::now());
+            let op = task.leading_op(function);
+            let started = Instant::now();
             let call = Call::with_values(function, op, &values);
-            let tensors = task.run(&self.machine, &call, states).at(|| function.describe(op))?;
-            let kind = if task.step.attention.is_some() { "attention" } else { &op.kind };
+            let tensors =
+                task.run(&self.machine, &call, &self.writes, states).at(|| function.describe(op))?;
             let result = task.results.first().map(|&result| function[result].name.as_str());
             let name = op.origin.scope.as_deref().or(result).unwrap_or_default();
             let observation = Observation {
                 op,
-                kind,
+                kind: op.kind.name(),
                 name,
                 results: &task.results,
                 tensors: &tensors,
                 time: started.elapsed(),
             };
-            self.watcher.iter().for_each(|watcher| watcher(&observation));
+            if let Some(watcher) = &self.watcher {
+                watcher(&observation);
+            }
             observe(observation);
             for (result, tensor) in task.results.iter().zip(tensors) {
                 values[result.0] = Some(tensor);
             }
-            task.last_uses.iter().for_each(|value| values[value.0] = None);
+            for value in &task.last_uses {
+                values[value.0] = None;
+            }
         }
         reference::outputs(function, &values)
     }

@@ -4,16 +4,18 @@
 //! decoding streams half the bytes of an fp32 engine. An op without a kernel runs its plain definition.
 
 mod buffers;
+mod channel_last;
 mod executable;
 mod fusion;
 mod gemm;
 mod kernels;
-mod layout;
 mod optimizer;
+mod pointwise;
 mod states;
 mod task;
 mod threads;
 mod weights;
+mod winograd;
 
 pub use executable::{Cpu, Executable, Observation};
 pub use gemm::Isa;

@@ -3,8 +3,7 @@
 use rten_simd::SimdOp;
 use rten_vecmath::SumSquare;
 
-use crate::Threads;
-use crate::threads::Disjoint;
+use crate::threads::{Disjoint, Threads};
 
 const CHUNK: usize = 1 << 14;
 
@@ -26,11 +25,9 @@ impl AdamW {
     pub fn apply(self, threads: &Threads, weights: &mut [f32], moments: [&mut [f32]; 2], gradients: &[f32]) {
         let [first_bias, second_bias] =
             Self::BETAS.map(|beta| (1.0 - f64::from(beta).powf(self.update as f64)) as f32);
-        let (step, root_bias, kept) = (
-            self.learning_rate / first_bias,
-            second_bias.sqrt().recip(),
-            1.0 - self.learning_rate * self.weight_decay,
-        );
+        let step = self.learning_rate / first_bias;
+        let root_bias = second_bias.sqrt().recip();
+        let kept = 1.0 - self.learning_rate * self.weight_decay;
         // A moment that decays into the subnormals would slow every later step, and can move nothing.
         let flush = |moment: f32| if moment.abs() < 1e-30 { 0.0 } else { moment };
         let moments = moments.map(Disjoint::new);
@@ -67,7 +64,8 @@ mod tests {
 
     #[test]
     fn follows_the_textbook_update() {
-        let (threads, mut random) = (Threads::new(2), rand_chacha::ChaCha8Rng::seed_from_u64(0));
+        let threads = Threads::new(2);
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
         let [mut weights, mut means, mut squares] = [1.0, 0.0, 0.0].map(|start| vec![start; 2 * CHUNK + 5]);
         let mut plain = vec![[1f64, 0.0, 0.0]; weights.len()];
         for update in 1..6 {

@@ -91,9 +91,11 @@ impl Threads {
     /// As [`for_each`](Self::for_each), for tasks that can share out their own work: if they are too few to
     /// keep the threads evenly busy, they take turns and each has the whole pool.
     pub(crate) fn for_batch(&self, tasks: usize, work: impl Fn(usize) + Sync) {
-        match tasks >= 8 * self.count() || tasks.is_multiple_of(self.count()) && tasks >= 4 * self.count() {
-            true => self.for_each(tasks, work),
-            false => (0..tasks).for_each(work),
+        let divides_evenly = tasks.is_multiple_of(self.count()) && tasks >= 4 * self.count();
+        if divides_evenly || tasks >= 8 * self.count() {
+            self.for_each(tasks, work);
+        } else {
+            (0..tasks).for_each(work);
         }
     }
 
@@ -120,7 +122,9 @@ fn chunked<T: Send>(
     work: impl Fn(usize, &mut [T]) + Sync,
     schedule: impl FnOnce(usize, &(dyn Fn(usize) + Sync)),
 ) {
-    let (length, chunk, data) = (data.len(), chunk.max(1), Disjoint::new(data));
+    let length = data.len();
+    let chunk = chunk.max(1);
+    let data = Disjoint::new(data);
     schedule(length.div_ceil(chunk), &|task| {
         // SAFETY: each task runs once and takes its own chunk.
         work(task * chunk, unsafe { data.part(task * chunk..length.min((task + 1) * chunk)) });
@@ -137,7 +141,8 @@ impl Shared {
     fn serve(&self, index: usize) {
         let mut seen = 0;
         loop {
-            let (idle_since, mut spins) = (Instant::now(), 0);
+            let idle_since = Instant::now();
+            let mut spins = 0;
             while self.jobs_started.0.load(SeqCst) == seen {
                 if self.closing.load(SeqCst) {
                     return;
@@ -161,7 +166,8 @@ impl Shared {
         let runs = self.claimed.len();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for run in (index..runs).chain(0..index) {
-                let (first, end) = (job.tasks * run / runs, job.tasks * (run + 1) / runs);
+                let first = job.tasks * run / runs;
+                let end = job.tasks * (run + 1) / runs;
                 let claims = std::iter::repeat_with(|| first + self.claimed[run].0.fetch_add(1, Relaxed));
                 claims.take_while(|&task| task < end).for_each(job.work);
             }

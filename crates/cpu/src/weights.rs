@@ -6,10 +6,9 @@ use std::sync::Arc;
 use anekit_mil::ops::compressed::Coding;
 use anekit_mil::{Bytes, DType, Error, Result, Tensor, TensorType};
 
-use crate::Threads;
 use crate::gemm::{Machine, PANEL, Palette, Panels, pack_panel};
-use crate::kernels::winograd;
-use crate::threads::Disjoint;
+use crate::threads::{Disjoint, Threads};
+use crate::winograd;
 
 /// How the weights of one output are laid along the depth of a panel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,17 +64,19 @@ impl Request {
     }
 
     fn fill(&self, index: usize, panel: &mut [u8]) {
-        let (outputs, depth, dtype) = (self.group_outputs(), self.source_depth(), self.dtype());
-        let (group, first) = (index / outputs.div_ceil(PANEL), index % outputs.div_ceil(PANEL) * PANEL);
+        let outputs = self.group_outputs();
+        let depth = self.source_depth();
+        let dtype = self.dtype();
+        let group = index / outputs.div_ceil(PANEL);
+        let first = index % outputs.div_ceil(PANEL) * PANEL;
         let rows = group * outputs + first..group * outputs + outputs.min(first + PANEL);
-        let pack = |target: &mut [u8]| match dtype == self.tensor.dtype() {
-            true => pack_panel(&self.tensor, depth, rows, target),
-            false => pack_panel(
-                &self.tensor.narrow(0, rows.start, rows.len()).cast(dtype),
-                depth,
-                0..rows.len(),
-                target,
-            ),
+        let pack = |target: &mut [u8]| {
+            if dtype == self.tensor.dtype() {
+                pack_panel(&self.tensor, depth, rows, target);
+            } else {
+                let converted = self.tensor.narrow(0, rows.start, rows.len()).cast(dtype);
+                pack_panel(&converted, depth, 0..rows.len(), target);
+            }
         };
         if self.order == Order::Taps(1) {
             return pack(panel);
@@ -92,7 +93,8 @@ impl Request {
     }
 
     fn matrix(&self, packed: Arc<Packed>) -> Matrix {
-        let (mut scales, mut palette) = (None, Palette::UNUSED);
+        let mut scales = None;
+        let mut palette = Palette::UNUSED;
         match &self.coding {
             Some(Coding::Scales(factors)) => scales = Some(factors.to_f32().into_owned()),
             Some(Coding::Table(table)) => {
@@ -106,7 +108,8 @@ impl Request {
 
     /// Packs a weight that is only known at run time.
     pub fn pack_now(&self, machine: &Machine) -> Matrix {
-        let (mut floats, size) = (machine.buffers.take(self.bytes() / 4), self.panel_bytes());
+        let mut floats = machine.buffers.take(self.bytes() / 4);
+        let size = self.panel_bytes();
         let bytes = bytemuck::cast_slice_mut(&mut floats);
         machine.threads.for_chunks(bytes, size, |start, panel| self.fill(start / size, panel));
         self.matrix(Arc::new(Packed { bytes: Bytes::new(floats), _source: self.tensor.clone() }))
@@ -164,7 +167,9 @@ impl Weights {
 }
 
 fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>> {
-    let (mut starts, mut tasks, mut total) = (Vec::new(), Vec::new(), 0);
+    let mut starts = Vec::new();
+    let mut tasks = Vec::new();
+    let mut total = 0;
     for (index, request) in requests.iter().enumerate() {
         starts.push(total);
         tasks.extend((0..request.panels()).map(|panel| (index, panel)));

@@ -136,6 +136,15 @@ impl Function {
         self.body.ops.iter().filter(|op| op.kind != OpKind::Const)
     }
 
+    /// For each value, how often it is an operand or an output.
+    pub fn use_counts(&self) -> Vec<usize> {
+        let mut counts = vec![0; self.values.len()];
+        for value in self.body.ops.iter().flat_map(Op::operands).chain(self.body.outputs.iter().copied()) {
+            counts[value.0] += 1;
+        }
+        counts
+    }
+
     /// Names an op for a message: where it came from, its kind and its result.
     pub fn describe(&self, op: &Op) -> String {
         let result = op.results.first().map(|&result| format!(" `{}`", self[result].name));

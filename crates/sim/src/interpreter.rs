@@ -331,6 +331,7 @@ fn kernel(call: &Call) -> Option<Kernel> {
         | OpKind::ConstexprLutToSparse
         | OpKind::ConstexprSparseBlockwiseShiftScale
         | OpKind::Rope
+        | OpKind::CacheWrite
         | OpKind::Attention
         | OpKind::CrossEntropy
         | OpKind::CrossEntropyGrad

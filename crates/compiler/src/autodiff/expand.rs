@@ -34,6 +34,7 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
             OpKind::Conv if is_active => conv(&mut builder, &call, operands),
             OpKind::RmsNorm | OpKind::LayerNorm if is_active => norm(&mut builder, &call, operands),
             OpKind::Clip | OpKind::LeakyRelu if is_active => piecewise(&mut builder, &call, operands),
+            OpKind::Attention if is_active => super::spelt::inline(&mut builder, &call, operands),
             kind => {
                 let results = builder.op_with_results(kind, operands).at(|| function.describe(op))?;
                 copies.extend(op.results.iter().copied().zip(results));

@@ -2,6 +2,7 @@
 
 mod expand;
 mod rules;
+mod spelt;
 
 use std::collections::{HashMap, HashSet};
 

@@ -159,7 +159,7 @@ impl Tape {
                 tape.with_number(OpKind::Mul, lower, exponent)
             }),
             // `expand` has rewritten these in ops that have a rule.
-            OpKind::Conv | OpKind::Clip | OpKind::LeakyRelu => Err(no_gradient(kind)),
+            OpKind::Conv | OpKind::Clip | OpKind::LeakyRelu | OpKind::Attention => Err(no_gradient(kind)),
             OpKind::Sign
             | OpKind::Ceil
             | OpKind::Floor
@@ -231,7 +231,7 @@ impl Tape {
             | OpKind::ConstexprSparseToDense
             | OpKind::ConstexprLutToSparse
             | OpKind::ConstexprSparseBlockwiseShiftScale
-            | OpKind::Attention
+            | OpKind::CacheWrite
             | OpKind::CrossEntropyGrad
             | OpKind::ActivationGrad
             | OpKind::NormGrad

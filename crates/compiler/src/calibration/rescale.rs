@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
+use anekit_mil::ops::transformer::Attention;
 use anekit_mil::ops::{Call, Magnitude};
 use anekit_mil::{DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType, ValueId, f16};
 
@@ -112,12 +113,17 @@ impl Scaler<'_> {
             OpKind::Square => (vec![("x", wanted.sqrt())], wanted),
             OpKind::Sqrt => (vec![("x", x)], x.sqrt()),
             OpKind::Rsqrt => {
-                self.set_epsilon(&mut new, call.number("epsilon")?, x);
+                self.scale_attribute(&mut new, "epsilon", call.number("epsilon")?, x);
                 (vec![("x", x)], x.sqrt().recip())
             }
             OpKind::LayerNorm | OpKind::RmsNorm => {
-                self.set_epsilon(&mut new, call.number("epsilon")?, x * x);
+                self.scale_attribute(&mut new, "epsilon", call.number("epsilon")?, x * x);
                 (vec![("x", x)], 1.0)
+            }
+            OpKind::Attention => {
+                let [query, key, value] = ["query", "key", "value"].map(operand_scale);
+                self.scale_attribute(&mut new, "scale", Attention::of(&call)?.scale, (query * key).recip());
+                (vec![("query", query), ("key", key), ("value", value)], value)
             }
             _ if terms.is_empty() => (Vec::new(), 1.0),
             _ => {
@@ -131,11 +137,11 @@ impl Scaler<'_> {
         Ok(())
     }
 
-    fn set_epsilon(&mut self, op: &mut Op, epsilon: f64, factor: f64) {
+    fn scale_attribute(&mut self, op: &mut Op, name: &str, number: f64, factor: f64) {
         if factor != 1.0 {
-            let epsilon = self.constant(Tensor::scalar((epsilon * factor) as f32));
-            op.args.retain(|(name, _)| name != "epsilon");
-            op.args.push(("epsilon".into(), vec![epsilon]));
+            let scaled = self.constant(Tensor::scalar((number * factor) as f32));
+            op.args.retain(|(known, _)| known != name);
+            op.args.push((name.into(), vec![scaled]));
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
+use anekit_mil::ops::transformer::InPlaceWrites;
 use anekit_mil::ops::{Call, Class, Magnitude};
 use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f16};
 
@@ -24,6 +25,8 @@ pub struct Analysis<'a> {
     prefer_channels: HashSet<ValueId>,
     pub(super) scores: Scores,
     pub(super) compressed: HashMap<ValueId, Compressed>,
+    /// These get no step of their own, and are lowered with the attention that reads them.
+    pub writes: InPlaceWrites,
     producers: HashMap<ValueId, &'a Op>,
     pub(super) ranges: HashMap<ValueId, Range>,
     /// How earlier programs returned their results. Reading one the same way needs no copy.
@@ -32,11 +35,12 @@ pub struct Analysis<'a> {
 
 impl<'a> Analysis<'a> {
     pub fn new(source: &'a Function, options: &'a PlanOptions) -> Self {
-        let has = |kinds: [OpKind; 2]| source.body.ops.iter().any(|op| kinds.contains(&op.kind));
-        // Padding keeps a chain of linear layers in the proven forms, but would be cut and rejoined at each transpose.
+        let has = |kinds: &[OpKind]| source.body.ops.iter().any(|op| kinds.contains(&op.kind));
+        // Padding keeps a chain of linear layers in the proven forms, but would be cut and rejoined at each transpose,
+        // and at each attention that has no caches.
         let is_padded = options.training
-            || has([OpKind::Attention, OpKind::Rope])
-            || !has([OpKind::Transpose, OpKind::Conv]);
+            || has(&[OpKind::CacheWrite, OpKind::Rope])
+            || !has(&[OpKind::Transpose, OpKind::Conv, OpKind::Attention]);
         Self {
             source,
             options,
@@ -44,6 +48,7 @@ impl<'a> Analysis<'a> {
             prefer_channels: prefer_channels(source, options),
             scores: Scores::of(source),
             compressed: Compressed::all(source),
+            writes: InPlaceWrites::of(source),
             producers: source
                 .computations()
                 .flat_map(|op| op.results.iter().map(move |&result| (result, op)))
@@ -144,7 +149,8 @@ fn prefer_channels(source: &Function, options: &PlanOptions) -> HashSet<ValueId>
         let channel_first: &[&str] = match op.kind {
             OpKind::Linear | OpKind::RmsNorm | OpKind::NormGrad => &["x", "gradient"],
             OpKind::LayerNorm if normalises_last_axis(&Call::new(source, op)) => &["x"],
-            OpKind::Rope | OpKind::Attention => &["x", "cos", "sin", "query", "key", "value"],
+            OpKind::Rope | OpKind::CacheWrite => &["x", "cos", "sin"],
+            OpKind::Attention if op.arg("positions").is_some() => &["query"],
             OpKind::Matmul if options.training && is_by_matrix() && is_transposed() => &["x", "y"],
             OpKind::Matmul if options.training && is_by_matrix() => &["x"],
             _ if !op.results.iter().any(|result| preferred.contains(result)) => &[],

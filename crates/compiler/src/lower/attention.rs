@@ -1,159 +1,209 @@
-//! Rotary embedding and cached attention, from slices and joins along channels, matmuls and softmax.
+//! Attention as two products around a softmax. The engine's own fused op ignores its mask (R-SDPA-MASK).
+//!
+//! The scores are the largest tensor of a transformer, so they are taken in tiles that stay on the chip.
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::Attention;
-use anekit_mil::{OpKind, Result, Tensor, ValueId, ensure};
+use anekit_mil::{OpKind, Result, ValueId, bail, ensure, shape};
 
-use super::range::{Range, scale_for};
+use super::Lowerer;
+use super::axes::Placed;
+use super::layout::Layout;
+use super::matmul::Factor;
 use super::storage::Storage;
-use super::{LANES, Lowerer};
-use crate::plan::View;
 
-/// What attention reads from ports, beside its operands.
-struct Context {
-    /// `[1, key heads, head size, slots]`, and zero at the slots of this call.
-    keys: ValueId,
-    values: ValueId,
-    /// Both are `[1, 1, queries, slots]`.
-    placement: ValueId,
-    mask: ValueId,
-    /// What the attention weights are multiplied by before they mix the values.
-    scale: f64,
+/// Scores of fewer elements than this fit the chip's working set.
+const WORKING_SET_ELEMENTS: usize = 1 << 20;
+/// More tiles than this would slow Apple's compiler for little gain.
+const MOST_TILES: usize = 48;
+/// The engine's tensors here are `[items, heads, rows, columns]`.
+const HEAD_AXIS: usize = 1;
+const ROW_AXIS: usize = 2;
+
+/// How many heads, and how many queries, are taken at once.
+#[derive(Clone, Copy)]
+struct Tile {
+    heads: usize,
+    queries: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Operands {
+    query: Factor,
+    key: Factor,
+    value: Factor,
+    mask: Option<ValueId>,
+    /// The result is made with a row for each channel, not for each query.
+    is_flipped: bool,
 }
 
 impl Lowerer<'_, '_> {
-    /// A channel's partner is half a head above or below it. Slicing inside each head is not a proven
-    /// form, so all channels are rolled both ways and each roll gets a sine that is zero where it is wrong.
-    pub(super) fn rope(&mut self, call: &Call) -> Result<Storage> {
-        let (ty, whole) = (call.ty("x")?, call.ty("cos")?.width());
-        ensure!(ty.shape[0] == 1, "it has a batch");
-        // A vector has each half of a head along the width, so a head is two channels.
-        let is_vector = self.is_vector(ty);
-        let (size, width) = if is_vector { (2, whole / 2) } else { (whole, self.lanes(ty.rows())) };
-        let (heads, half) = (ty.width() / whole, size / 2);
-        let channels = heads * size;
-        let [x, cos, sin] =
-            [("x", channels), ("cos", size), ("sin", size)].map(|(name, channels)| match is_vector {
-                true => self.plain_as(call.id(name)?, [1, channels, 1, width]),
-                false => self.channels(call.id(name)?, ty.rows()),
-            });
-        let (x, cos, sin) = (x?, cos?, sin?);
-        let term = |this: &mut Self, x, table| {
-            let x = this.reshape(x, [1, heads, size, width])?;
-            let table = this.reshape(table, [1, 1, size, width])?;
-            this.binary(OpKind::Mul, x, table)
-        };
-        let mut sum = term(self, x, cos)?;
-        for (cut, signs) in [(half, [-1f32, 0.0]), (channels - half, [0.0, 1.0])] {
-            let parts = [self.narrow(x, 1, cut, channels - cut)?, self.narrow(x, 1, 0, cut)?];
-            let rolled = self.join(&parts, 1)?;
-            let table = self.once(format!("signs {signs:?}"), &[sin], |this| {
-                let signs = Tensor::new([whole], signs.map(|sign| vec![sign; whole / 2]).concat());
-                let signs = this.constant(&signs, [1, size, 1, whole / size])?;
-                this.binary(OpKind::Mul, sin, signs)
-            })?;
-            let term = term(self, rolled, table)?;
-            sum = self.binary(OpKind::Add, sum, term)?;
-        }
-        Ok(match is_vector {
-            true => Storage::Plain(sum),
-            false => Storage::channels(ty.rows(), self.reshape(sum, [1, channels, 1, width])?),
-        })
-    }
-
-    /// The engine keeps no state, and a cache must not pass through the host. So a program reads each
-    /// cache in place, accounts for the new columns itself, and returns just those for the host to store.
     pub(super) fn attention(&mut self, call: &Call) -> Result<Storage> {
-        let shape @ Attention { rows, key_heads, head_size, .. } = Attention::of(call)?;
-        let positions = call.id("positions")?;
-        // One report has softmax fail on any other length than a power of two (R-SOFTMAX-POW2).
-        let slots = shape.slots.next_power_of_two().max(LANES);
-        // Padding lanes are free in a convolution, but here each would cost a row of scores.
-        let queries = if rows == 1 { 1 } else { self.lanes(rows) };
-        let mut derived = |view| {
-            let port = self.input(positions, view, [1, queries, 1, slots])?;
-            self.reshape(port, [1, 1, queries, slots])
-        };
-        let (placement, mask) = (derived(View::Placement)?, derived(View::Mask { window: shape.window })?);
-        let mut stored = |cache: &str, fresh: &str| {
-            let (cache, positions) = (call.id(cache)?, call.function[positions].name.clone());
-            let fresh = self.channels(call.id(fresh)?, rows)?;
-            let stored = self.input(
-                cache,
-                View::Cache { positions: positions.clone() },
-                [1, key_heads * head_size, 1, slots],
-            )?;
-            self.output(cache, View::CacheUpdate { positions }, fresh)?;
-            self.reshape(stored, [1, key_heads, head_size, slots])
-        };
-        let (keys, values) = (stored("key_cache", "key")?, stored("value_cache", "value")?);
-        // The weights sum to 1, so the sum is no larger than a value; unscaled, their products would vanish.
-        let scale = match self.analysis.ranges.get(&call.id("value")?) {
-            Some(Range::AtMost(bound)) => scale_for(*bound).max(0.5),
-            _ => 0.5,
-        };
-        let context = Context { keys, values, placement, mask, scale };
-        if rows == 1 { self.attend_once(call, &shape, context) } else { self.attend(call, &shape, context) }
+        let attention = Attention::of(call)?;
+        let writes = &self.analysis.writes;
+        match (writes.get(call.id("key")?), writes.get(call.id("value")?)) {
+            (Some(key), Some(value)) => self.cached_attention(call, &attention, key, value),
+            (None, None) => self.uncached_attention(call, &attention),
+            _ => bail!("only one of its keys and its values is a cache"),
+        }
     }
 
-    /// Adds the new columns to each cache with a one-hot product.
-    fn attend(&mut self, call: &Call, shape: &Attention, context: Context) -> Result<Storage> {
-        let (&Attention { rows, heads, key_heads, head_size, .. }, [.., lanes, slots]) =
-            (shape, self.shape(context.mask));
-        let mut updated = |stored, fresh| {
-            let fresh = self.channels(call.id(fresh)?, rows)?;
-            let fresh = self.reshape(fresh, [1, 1, key_heads * head_size, lanes])?;
-            let placed = self.product(fresh, context.placement, [false, false])?;
-            let placed = self.reshape(placed, self.shape(stored))?;
-            self.binary(OpKind::Add, stored, placed)
+    fn uncached_attention(&mut self, call: &Call, attention: &Attention) -> Result<Storage> {
+        ensure!(!call.has("positions"), "it has positions, but writes no caches");
+        self.repaired("R-MAC-RANGE", "its values are scaled so that small attention weights count");
+        let values = call.id("value")?;
+        let mut query = self.by_head(call.id("query")?, attention, attention.heads)?;
+        let mut key = self.by_head(call.id("key")?, attention, attention.key_heads)?;
+        let value = self.by_head(values, attention, attention.key_heads)?;
+        key.is_transposed = !key.is_transposed;
+        // Scaled before the product, a score overflows only where fp16 could not tell it from its neighbours.
+        query.tensor = self.times(query.tensor, attention.scale)?;
+        let (value, unscaling) = self.mixable(values, value)?;
+        let mask = self.score_mask(call, attention)?;
+        // Values that came channel-first give a result that is channel-first again.
+        let is_flipped = !self.layout(values)?.is_plain();
+
+        let scores = four_axes(&attention.score_shape());
+        let tensors = [query.tensor, key.tensor, value.tensor, mask.unwrap_or(query.tensor)];
+        let sums = self.cheapest(&tiles(scores), tensors, |this, tensors, tile| {
+            let operands = Operands {
+                query: Factor { tensor: tensors[0], ..query },
+                key: Factor { tensor: tensors[1], ..key },
+                value: Factor { tensor: tensors[2], ..value },
+                mask: mask.and(Some(tensors[3])),
+                is_flipped,
+            };
+            this.attend_in_tiles(operands, scores, tile)
+        })?;
+        let result = unscaling.apply(self, sums, is_flipped)?;
+        let shape = [attention.items(), attention.queries, attention.heads, attention.value_size];
+        let order = if is_flipped { [0, 2, 3, 1] } else { [0, 2, 1, 3] };
+        self.storage(result, Layout::ordered(&shape, &order))
+    }
+
+    /// A query, key or value of `heads` heads as a matrix of tokens for each query head and each item of the batch.
+    /// The matrices are taken as they lie, since a product can transpose them at no cost.
+    fn by_head(&mut self, value: ValueId, attention: &Attention, heads: usize) -> Result<Factor> {
+        let batch_axes = attention.batch.len();
+        let declared = shape::with_rank(&self.source().ty(value).shape, batch_axes + 2);
+        let batch = &declared[..batch_axes];
+        let rows = declared[batch_axes];
+        let size = declared[batch_axes + 1] / heads;
+        // The axis of one element is where a key head is repeated for the query heads that share it.
+        let own = [batch, &[rows, heads, 1, size]].concat();
+        let [row_axis, head_axis, repeat_axis, channel_axis] = std::array::from_fn(|axis| batch_axes + axis);
+
+        let stored_order = self.layout(value)?.order(&own).unwrap_or_default();
+        let innermost = stored_order.into_iter().rfind(|&axis| own[axis] > 1);
+        let is_transposed = innermost == Some(row_axis) && size > 1;
+        let matrix_axes = if is_transposed { [channel_axis, row_axis] } else { [row_axis, channel_axis] };
+        let order: Vec<_> = (0..batch_axes).chain([head_axis, repeat_axis]).chain(matrix_axes).collect();
+        let engine_shape = |batch: &[usize], heads: usize| {
+            let heads: &[usize] = if attention.has_head_axis { &[heads] } else { &[] };
+            four_axes(&[batch, heads, &matrix_axes.map(|axis| own[axis])].concat())
         };
-        let (keys, values) = (updated(context.keys, "key")?, updated(context.values, "value")?);
-        let query = self.channels(call.id("query")?, rows)?;
-        let query = self.scale(query, shape.scale)?;
-        let query = self.swap(query, [1, heads, head_size, lanes])?;
-        let query = self.reshape(query, [1, key_heads, shape.group() * lanes, head_size])?;
-        let scores = self.product(query, keys, [false, false])?;
-        let scores = self.reshape(scores, [1, heads, lanes, slots])?;
-        let (_, sums) = self.mix(scores, values, &context)?;
-        let mixed = self.scale(sums, context.scale.recip())?;
-        let mixed = self.swap(mixed, [1, heads, lanes, head_size])?;
-        Ok(Storage::channels(rows, self.reshape(mixed, [1, heads * head_size, 1, lanes])?))
+        let mut tensor = self.arranged(value, &Layout::ordered(&own, &order), engine_shape(batch, heads))?;
+
+        // A product broadcasts one matrix to all its batch, but nothing between that and the whole.
+        let is_one_matrix = heads == 1 && batch.iter().all(|&extent| extent == 1);
+        if !is_one_matrix {
+            let whole = attention.batched(&[rows, heads, attention.heads / heads, size]);
+            let repeated = self.tiled(Placed { tensor, shape: own.clone(), order }, &whole)?;
+            tensor = self.reshape(repeated.tensor, engine_shape(&attention.batch, attention.heads))?;
+        }
+        Ok(Factor { tensor, is_transposed })
     }
 
-    /// One new column is cheaper to add to the scores and to the result than to the caches.
-    fn attend_once(&mut self, call: &Call, shape: &Attention, context: Context) -> Result<Storage> {
-        let (&Attention { heads, key_heads, head_size, .. }, slots) = (shape, self.shape(context.mask)[3]);
-        let [key, value] =
-            ["key", "value"].map(|name| self.plain_as(call.id(name)?, [1, key_heads, 1, head_size]));
-        let query = self.plain_as(call.id("query")?, [1, key_heads, shape.group(), head_size])?;
-        let query = self.scale(query, shape.scale)?;
-        let earlier = self.product(query, context.keys, [false, false])?;
-        let earlier = self.reshape(earlier, [1, heads, 1, slots])?;
-        let own = self.product(query, key?, [false, true])?;
-        // The earlier scores are 0 at the new slot. Adding to them first keeps each broadcast in one direction.
-        let own =
-            self.reshape(own, [1, heads, 1, 1]).and_then(|own| self.binary(OpKind::Add, earlier, own))?;
-        let scores = self
-            .binary(OpKind::Mul, own, context.placement)
-            .and_then(|own| self.binary(OpKind::Add, earlier, own))?;
-        let (weights, sums) = self.mix(scores, context.values, &context)?;
-        let share = self
-            .binary(OpKind::Mul, weights, context.placement)
-            .and_then(|own| self.reduce(OpKind::ReduceSum, own, 3))?;
-        let share = self.reshape(share, [1, key_heads, shape.group(), 1])?;
-        let sums = self
-            .product(share, value?, [false, false])
-            .and_then(|own| self.binary(OpKind::Add, sums, own))?;
-        Ok(Storage::Plain(self.scale(sums, context.scale.recip())?))
+    /// All that is added to the scores.
+    fn score_mask(&mut self, call: &Call, attention: &Attention) -> Result<Option<ValueId>> {
+        let given = call.op.arg("mask").map(|mask| self.given_mask(mask, attention)).transpose()?;
+        let Some(window) = attention.window else { return Ok(given) };
+        let shape = [1, 1, attention.queries, attention.keys];
+        let causal = self.once(format!("causal {shape:?} {window}"), &[], |this| {
+            this.constant(&attention.causal_mask(window)?, shape)
+        })?;
+        match given {
+            Some(given) => self.binary(OpKind::Add, given, causal).map(Some),
+            None => Ok(Some(causal)),
+        }
     }
 
-    /// The weights that `[1, heads, queries, slots]` of scores give, and the values mixed by them, both scaled.
-    fn mix(&mut self, scores: ValueId, values: ValueId, context: &Context) -> Result<(ValueId, ValueId)> {
-        let ([_, heads, queries, slots], key_heads) = (self.shape(scores), self.shape(values)[1]);
-        let scores = self.binary(OpKind::Add, scores, context.mask)?;
-        let weights = self.softmax_along(scores, 3)?;
-        let scaled = self.scale(weights, context.scale)?;
-        let by_group = self.reshape(scaled, [1, key_heads, heads / key_heads * queries, slots])?;
-        Ok((scaled, self.product(by_group, values, [false, true])?))
+    fn given_mask(&mut self, mask: ValueId, attention: &Attention) -> Result<ValueId> {
+        let scores = shape::with_rank(&attention.score_shape(), 4);
+        let own = shape::with_rank(&self.source().ty(mask).shape, scores.len());
+        let tensor = self.plain_as(mask, four_axes(&own))?;
+        // The axes that become one can only be broadcast together.
+        let merged = scores.len() - 3;
+        if own[..merged].iter().all(|&extent| extent == 1) {
+            return Ok(tensor);
+        }
+        let whole = [&scores[..merged], &own[merged..]].concat();
+        let repeated = self.tiled(Placed::plain(tensor, &own), &whole)?;
+        self.reshape(repeated.tensor, four_axes(&whole))
     }
+
+    fn attend_in_tiles(&mut self, operands: Operands, scores: [usize; 4], tile: Tile) -> Result<ValueId> {
+        let [_, heads, queries, _] = scores;
+        let mut by_head = Vec::new();
+        for first_head in (0..heads).step_by(tile.heads) {
+            let mut of_heads = operands;
+            let factors = [&mut of_heads.query.tensor, &mut of_heads.key.tensor, &mut of_heads.value.tensor];
+            for tensor in factors.into_iter().chain(&mut of_heads.mask) {
+                *tensor = self.tile_of(*tensor, HEAD_AXIS, first_head, tile.heads)?;
+            }
+            let mut by_query = Vec::new();
+            for first_query in (0..queries).step_by(tile.queries) {
+                by_query.push(self.attend(of_heads, first_query, tile.queries)?);
+            }
+            by_head.push(self.join(&by_query, ROW_AXIS + usize::from(operands.is_flipped))?);
+        }
+        self.join(&by_head, HEAD_AXIS)
+    }
+
+    /// The weighted sums of the values, for at most `count` queries from `first` on.
+    fn attend(&mut self, operands: Operands, first: usize, count: usize) -> Result<ValueId> {
+        let Operands { mut query, key, value, mask, is_flipped } = operands;
+        query.tensor =
+            self.tile_of(query.tensor, ROW_AXIS + usize::from(query.is_transposed), first, count)?;
+        let mut scores = self.oriented(query, key, false)?;
+        if let Some(mask) = mask {
+            let mask = self.tile_of(mask, ROW_AXIS, first, count)?;
+            scores = self.binary(OpKind::Add, scores, mask)?;
+        }
+        let weights = Factor { tensor: self.softmax_along(scores, 3)?, is_transposed: false };
+        self.oriented(weights, value, is_flipped)
+    }
+
+    /// At most `count` elements along an axis. An axis of one element is broadcast, and serves every tile.
+    fn tile_of(&mut self, x: ValueId, axis: usize, first: usize, count: usize) -> Result<ValueId> {
+        match self.shape(x)[axis] {
+            1 => Ok(x),
+            extent => self.cut(x, axis, first, count.min(extent - first)),
+        }
+    }
+}
+
+/// Merges all but the last three axes.
+fn four_axes(shape: &[usize]) -> [usize; 4] {
+    let padded = shape::with_rank(shape, 4);
+    let (merged, &[planes, rows, columns]) = padded.split_last_chunk().expect("it has four axes or more");
+    [merged.iter().product(), planes, rows, columns]
+}
+
+/// The ways to cut scores of this shape. The first is not to cut them.
+fn tiles([items, heads, queries, keys]: [usize; 4]) -> Vec<Tile> {
+    let mut tiles = vec![Tile { heads, queries }];
+    if items * heads * queries * keys <= WORKING_SET_ELEMENTS {
+        return tiles;
+    }
+    for most_rows in [queries, 512, 256, 128].into_iter().filter(|&most| most <= queries) {
+        let even_share = queries.div_ceil(queries.div_ceil(most_rows));
+        let rows = even_share.next_multiple_of(32).min(queries);
+        let head_elements = items * rows * keys.next_multiple_of(32);
+        let fitting_heads = (WORKING_SET_ELEMENTS / head_elements).clamp(1, heads);
+        if heads.div_ceil(fitting_heads) * queries.div_ceil(rows) <= MOST_TILES {
+            tiles.push(Tile { heads: fitting_heads, queries: rows });
+        }
+    }
+    tiles
 }

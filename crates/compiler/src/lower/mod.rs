@@ -8,6 +8,7 @@ mod analysis;
 mod arithmetic;
 mod attention;
 mod axes;
+mod cached_attention;
 mod convolution;
 mod dynamic;
 mod elementwise;
@@ -17,7 +18,6 @@ mod kernel;
 mod layout;
 mod linear;
 mod matmul;
-mod mixing;
 mod movement;
 mod norms;
 mod pooling;
@@ -28,6 +28,7 @@ mod range;
 mod record;
 mod reductions;
 mod resampling;
+mod rope;
 mod slices;
 mod storage;
 mod transposes;
@@ -134,12 +135,9 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             reason: error.to_string(),
         };
         let mut refusals = Vec::new();
-        let mixings = mixing::find(self.analysis, ops, outputs);
-        let absorbed: HashSet<_> =
-            mixings.values().flat_map(|mixing| &mixing.absorbed).map(|op| op.results[0]).collect();
-        for &op in ops.iter().filter(|op| !op.results.iter().any(|result| absorbed.contains(result))) {
+        for &op in ops {
             self.attribute_to(op);
-            refusals.extend(self.op(op, &mixings).err().map(|error| refusal(op.results.first(), error)));
+            refusals.extend(self.op(op).err().map(|error| refusal(op.results.first(), error)));
         }
         for output in outputs.iter().filter(|_| refusals.is_empty()) {
             self.attribute_to(self.analysis.producer(*output).expect("an output is an op's result"));
@@ -157,7 +155,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         self.finish()
     }
 
-    fn op(&mut self, op: &'a Op, mixings: &HashMap<ValueId, mixing::Mixing>) -> Result<()> {
+    fn op(&mut self, op: &'a Op) -> Result<()> {
         let call = &Call::new(self.source(), op);
         let is_empty = |value| call.function.ty(value).count() == 0;
         let kind = op.kind;
@@ -170,10 +168,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         self.lay_down(op)?;
         let storage: Storage = match kind {
             OpKind::Linear => self.linear(call)?,
-            OpKind::Matmul => match mixings.get(&op.results[0]) {
-                Some(mixing) => self.mixing(call, mixing)?,
-                None => self.matmul(call)?,
-            },
+            OpKind::Matmul => self.matmul(call)?,
             OpKind::Conv => self.conv(call)?,
             OpKind::ConvTranspose => self.conv_transpose(call)?,
             OpKind::MaxPool | OpKind::AvgPool => self.pool(call)?,
@@ -288,6 +283,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             | OpKind::WhileLoop
             | OpKind::ReadState
             | OpKind::WriteState
+            | OpKind::CacheWrite
             | OpKind::ConstexprAffineDequantize
             | OpKind::ConstexprBlockwiseShiftScale
             | OpKind::ConstexprCast

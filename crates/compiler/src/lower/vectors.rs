@@ -20,7 +20,7 @@ impl Lowerer<'_, '_> {
 
     /// Lays each operand that is a vector along the width.
     pub(super) fn lay_down(&mut self, op: &Op) -> Result<()> {
-        for operand in op.operands() {
+        for operand in self.analysis.writes.operands(op) {
             let ty = self.source().ty(operand);
             if self.is_vector(ty) && self.natural_rows(operand)? == Some(1) {
                 let shape = [1, 1, 1, ty.width()];

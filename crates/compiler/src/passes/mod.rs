@@ -2,6 +2,7 @@
 //! graph, and hands on the names of values and the origins of ops.
 
 mod activations;
+mod attention;
 mod extract;
 mod finish;
 mod fold;
@@ -36,7 +37,8 @@ pub fn fix_shapes_of_any_size(function: &Function, shapes: &[(&str, &[usize])]) 
     fix_inputs(&mut function, shapes)?;
     let folded = prune(&fold::fold(&function)?);
     check_outputs(&folded)?;
-    Ok(prune(&peephole::simplify(folded)))
+    let simplified = prune(&peephole::simplify(folded));
+    Ok(prune(&attention::fuse(simplified)))
 }
 
 /// Refuses a function whose values this machine could not hold.

@@ -14,8 +14,8 @@ pub struct LiftedState {
 /// Makes each state a plain input of the same name, and appends its next value to the outputs. The caches
 /// of `attention` stay states.
 pub fn lift_states(function: &Function) -> Result<(Function, Vec<LiftedState>)> {
-    let caches: HashSet<_> =
-        function.computations().filter(|op| op.kind == OpKind::Attention).flat_map(Op::operands).collect();
+    let takes_caches = |op: &&Op| matches!(op.kind, OpKind::CacheWrite | OpKind::Attention);
+    let caches: HashSet<_> = function.computations().filter(takes_caches).flat_map(Op::operands).collect();
     let states: Vec<_> = function.states().filter(|state| !caches.contains(state)).collect();
     let mut lifted = function.clone();
     let mut contents: HashMap<_, _> = states.iter().map(|&state| (state, state)).collect();

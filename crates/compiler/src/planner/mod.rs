@@ -11,17 +11,29 @@ use anekit_mil::ops::Call;
 use anekit_mil::{Context, DType, Function, Op, Program, Result, ValueId, ensure, invalid, text};
 
 use self::partition::Part;
-use self::placement::Placement;
+use self::placement::{HostStates, Placement};
 use crate::lower::{self, Analysis, Refusal};
 use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, SourceOp, Step, Trace, View};
 use crate::{Chip, PlanOptions, passes, rules};
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).
 pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
+    let mut host_states = HostStates::new();
+    // An entry may move a state to the host that an earlier one has on the engine. Then all are planned again.
+    loop {
+        let known = host_states.len();
+        let plan = plan_entries(functions, options, &mut host_states);
+        if host_states.len() == known || functions.len() == 1 {
+            return Ok(plan);
+        }
+    }
+}
+
+fn plan_entries(functions: &[Function], options: &PlanOptions, host_states: &mut HostStates) -> Plan {
     let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
     for function in functions {
         let mut analysis = Analysis::new(function, options);
-        let mut placement = Placement::new(function, &mut analysis, options)?;
+        let mut placement = Placement::new(function, &mut analysis, options, host_states);
         let mut cuts = HashSet::new();
         // An op can fail beside others though it passed alone, for its weights or the layout that it is given.
         // Each round moves at least one op to the host or halves a program, so the rounds end.
@@ -52,21 +64,23 @@ pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
                         .or_insert(reason);
                 }
             }
-            placement.refuse(reasons)?;
+            placement.refuse(reasons);
         }
+        placement.note_host_states(host_states);
     }
-    Ok(plan)
+    plan
 }
 
 /// One program of just these ops, given by their indices in `body.ops`, to find which of them a compiler rejects.
 /// It returns every result that none of them uses.
 pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) -> Result<Source> {
     let ops: Vec<_> = ops.iter().map(|&index| &function.body.ops[index]).collect();
-    let used: HashSet<_> = ops.iter().flat_map(|op| op.operands()).collect();
+    let mut analysis = Analysis::new(function, options);
+    let used: HashSet<_> = ops.iter().flat_map(|op| analysis.writes.operands(op)).collect();
     let outputs: Vec<_> =
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
-    let lowered = lower::lower(&mut Analysis::new(function, options), &ops, &outputs)
-        .map_err(|refusals| invalid!("{}", refusals[0].reason))?;
+    let lowered =
+        lower::lower(&mut analysis, &ops, &outputs).map_err(|refusals| invalid!("{}", refusals[0].reason))?;
     Ok(written(Program::new(vec![lowered.function])))
 }
 

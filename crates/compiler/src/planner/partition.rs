@@ -30,10 +30,10 @@ pub struct Part<'a> {
 /// A program also starts at each op whose first result is in `cuts`.
 pub fn partition<'a>(
     placement: &Placement<'a>,
-    analysis: &Analysis,
+    analysis: &Analysis<'a>,
     cuts: &HashSet<ValueId>,
 ) -> Vec<Part<'a>> {
-    let Placement { function, options, ops, reasons } = placement;
+    let Placement { function, options, ops, .. } = placement;
     let layers = ops.iter().filter_map(|op| op.origin.layer).collect::<HashSet<_>>().len();
     // Layers whose weights are all inputs have the same text, so one program can serve them all.
     let has_baked_weights =
@@ -43,12 +43,11 @@ pub fn partition<'a>(
     let most_ops = options.ops_per_program.unwrap_or(MOST_OPS).max(1);
     let mut parts = Vec::new();
     for members in placement.stages() {
-        let host_reasons: Option<Vec<_>> = members.iter().map(|&op| reasons[op].clone()).collect();
-        let members: Vec<_> = members.into_iter().map(|op| ops[op]).collect();
-        if host_reasons.is_some() {
-            parts.push(Part { ops: members, outputs: Vec::new(), host_reasons });
+        if let Some((ops, reasons)) = placement.host_ops(&members, analysis) {
+            parts.push(Part { ops, outputs: Vec::new(), host_reasons: Some(reasons) });
             continue;
         }
+        let members: Vec<_> = members.into_iter().map(|op| ops[op]).collect();
         for program in programs(analysis, &members, layers_per_program, options.training) {
             let pieces = program
                 .chunks(most_ops)
@@ -60,7 +59,7 @@ pub fn partition<'a>(
             }));
         }
     }
-    assign_outputs(function, &mut parts);
+    assign_outputs(function, analysis, &mut parts);
     parts
 }
 
@@ -104,7 +103,7 @@ fn programs<'a>(
     programs
 }
 
-fn assign_outputs(function: &Function, parts: &mut Vec<Part>) {
+fn assign_outputs(function: &Function, analysis: &Analysis, parts: &mut Vec<Part>) {
     let mut needed: HashSet<_> = function.body.outputs.iter().copied().collect();
     for part in parts.iter_mut().rev() {
         part.outputs = part
@@ -114,7 +113,7 @@ fn assign_outputs(function: &Function, parts: &mut Vec<Part>) {
             .copied()
             .filter(|result| needed.contains(result))
             .collect();
-        needed.extend(part.ops.iter().flat_map(|op| op.operands()));
+        needed.extend(part.ops.iter().flat_map(|op| analysis.writes.operands(op)));
     }
     let constants: Vec<_> =
         function.body.outputs.iter().copied().filter(|&output| function[output].constant.is_some()).collect();

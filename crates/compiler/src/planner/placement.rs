@@ -1,151 +1,225 @@
 //! Decides where each op runs.
+//!
+//! An op is on the engine unless there is a reason against it. A cache lies either in a surface or in the host's
+//! memory, so all the ops that use it are on one side, in every entry of a plan.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Function, Op, OpKind, Result, ValueId, bail};
+use anekit_mil::{Function, Op, OpKind, ValueId};
 
 use super::PlanOptions;
 use crate::estimate;
 use crate::lower::{self, Analysis};
 
+/// The states that the host keeps, by name, each with the reason.
+pub type HostStates = HashMap<String, String>;
+
 pub struct Placement<'a> {
     pub function: &'a Function,
     pub options: &'a PlanOptions,
-    /// Every computation but the compressed weights, which go wherever they are read.
+    /// Every computation but the compressed weights and the writes to caches that an attention does in place.
+    /// Those go wherever they are read.
     pub ops: Vec<&'a Op>,
     /// For each op, why it is on the host, if it is.
     pub reasons: Vec<Option<String>>,
+    /// For each op, what it and its writes read.
+    operands: Vec<Vec<ValueId>>,
 }
 
 impl<'a> Placement<'a> {
+    /// `host_states` are those that other entries keep on the host.
     pub fn new(
         function: &'a Function,
         analysis: &mut Analysis<'a>,
         options: &'a PlanOptions,
-    ) -> Result<Self> {
+        host_states: &HostStates,
+    ) -> Self {
         let is_weight = |op: &Op| op.results.first().is_some_and(|&result| analysis.is_baked(result));
-        let ops: Vec<_> = function.computations().filter(|op| !is_weight(op)).collect();
-        let mut placement = Self { function, options, reasons: vec![None; ops.len()], ops };
+        let ops: Vec<_> =
+            function.computations().filter(|op| !is_weight(op) && !analysis.writes.contains(op)).collect();
+        let operands = ops.iter().map(|op| analysis.writes.operands(op)).collect();
+        let mut placement = Self { function, options, ops, reasons: Vec::new(), operands };
+
         let mut counts = HashSet::new();
-        for (index, op) in placement.ops.clone().into_iter().enumerate() {
-            let vetoed = options.vetoes.iter().find_map(|veto| veto(function, op));
-            let mut reason = vetoed.or_else(|| lower::obstacle(analysis, op));
+        for (index, &op) in placement.ops.iter().enumerate() {
+            let mut reason = placement
+                .veto(op, analysis)
+                .or_else(|| placement.state_obstacle(index, host_states))
+                .or_else(|| lower::obstacle(analysis, op));
             if !options.force_engine && is_on_counts(&Call::new(function, op), analysis, &counts) {
                 counts.extend(&op.results);
                 reason.get_or_insert_with(|| {
                     "it works on integers, which fp16 holds exactly only up to 2048".into()
                 });
             }
-            reason.map_or(Ok(()), |reason| placement.keep_on_host(index, reason))?;
+            placement.reasons.push(reason);
         }
-        Ok(placement)
+        placement
     }
 
-    fn keep_on_host(&mut self, index: usize, reason: String) -> Result<()> {
-        let op = self.ops[index];
-        if self.uses_state(op) {
-            bail!(
-                "{} cannot run on an {}: {reason}; use a smaller --context or --device cpu",
-                self.function.describe(op),
-                self.options.chip
+    /// A veto on a write is one on the attention that does it.
+    fn veto(&self, op: &Op, analysis: &Analysis) -> Option<String> {
+        let mut ops = std::iter::once(op).chain(writes_of(op, analysis));
+        ops.find_map(|op| self.options.vetoes.iter().find_map(|veto| veto(self.function, op)))
+    }
+
+    fn state_obstacle(&self, index: usize, host_states: &HostStates) -> Option<String> {
+        if self.ops[index].operands().any(|operand| self.function[operand].ty.is_state()) {
+            return Some(
+                "the engine only keeps a cache that one attention writes and reads (R-STATE)".into(),
             );
         }
-        self.reasons[index].get_or_insert(reason);
-        Ok(())
+        let reason = self.states(index).find_map(|state| host_states.get(state))?;
+        Some(reason.clone())
+    }
+
+    /// The names of the states that an op uses.
+    fn states(&self, index: usize) -> impl Iterator<Item = &'a String> {
+        let function = self.function;
+        let values = self.operands[index].iter().map(move |&operand| &function[operand]);
+        values.filter(|value| value.ty.is_state()).map(|value| &value.name)
+    }
+
+    /// Adds the states of the ops that are on the host.
+    pub fn note_host_states(&self, host_states: &mut HostStates) {
+        for (index, reason) in self.reasons.iter().enumerate() {
+            let Some(reason) = reason else { continue };
+            for state in self.states(index) {
+                host_states.entry(state.clone()).or_insert_with(|| reason.clone());
+            }
+        }
     }
 
     /// Moves to the host the ops whose first results have these names.
-    pub fn refuse(&mut self, mut reasons: HashMap<String, String>) -> Result<()> {
-        for index in 0..self.ops.len() {
-            let name = self.ops[index].results.first().map(|&result| &self.function[result].name);
-            name.and_then(|name| reasons.remove(name))
-                .map_or(Ok(()), |reason| self.keep_on_host(index, reason))?;
+    pub fn refuse(&mut self, mut reasons: HashMap<String, String>) {
+        for (op, known) in self.ops.iter().zip(&mut self.reasons) {
+            if let Some(&result) = op.results.first()
+                && let Some(reason) = reasons.remove(&self.function[result].name)
+            {
+                known.get_or_insert(reason);
+            }
         }
-        Ok(())
     }
 
-    fn uses_state(&self, op: &Op) -> bool {
-        op.operands().any(|operand| self.function[operand].ty.is_state())
-    }
-
-    /// Puts each op in the earliest stage that has its operands. Stages alternate between host and engine.
+    /// Puts each op in the earliest stage that has its operands. The even stages are the host's, and the odd ones
+    /// the engine's.
     pub fn stages(&self) -> Vec<Vec<usize>> {
         let mut ready = vec![0; self.function.values.len()];
         let mut stages: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for (index, op) in self.ops.iter().enumerate() {
-            let earliest = op.operands().map(|operand| ready[operand.0]).max().unwrap_or(0);
+            let operands = &self.operands[index];
+            let mut stage = operands.iter().map(|operand| ready[operand.0]).max().unwrap_or(0);
             // Hoisting part of the backward pass would tear its layers apart, and they could share no program.
-            let latest = stages.keys().copied().next_back().filter(|_| self.options.training);
-            let earliest = earliest.max(latest.unwrap_or(0));
-            let stage = earliest + usize::from((earliest % 2 == 0) != self.reasons[index].is_some());
-            op.results.iter().for_each(|result| ready[result.0] = stage);
+            if self.options.training
+                && let Some((&latest, _)) = stages.last_key_value()
+            {
+                stage = stage.max(latest);
+            }
+            let is_host_stage = stage.is_multiple_of(2);
+            if is_host_stage != self.reasons[index].is_some() {
+                stage += 1;
+            }
+            // The ops that use one state keep their order.
+            let states = operands.iter().filter(|&&operand| self.function[operand].ty.is_state());
+            for value in op.results.iter().chain(states) {
+                ready[value.0] = stage;
+            }
             stages.entry(stage).or_default().push(index);
         }
         stages.into_values().collect()
     }
 
-    /// Moves to the host each stage of the engine's that costs more to dispatch than it saves. A model's main work
-    /// stays however small it is, unless the host has work on both sides of it.
-    pub fn drop_islands(&mut self, analysis: &Analysis) {
-        let (stages, function) = (self.stages(), self.function);
-        let all_macs = super::macs(function, self.ops.iter().copied());
-        let mut last_readers: HashMap<_, _> = HashMap::new();
-        for (place, members) in stages.iter().enumerate() {
-            last_readers.extend(
-                members.iter().flat_map(|&index| self.ops[index].operands()).map(|value| (value, place)),
-            );
+    /// The ops of a stage with the reason for each, if it is the host's. The writes to caches are among them.
+    pub fn host_ops(&self, stage: &[usize], analysis: &Analysis<'a>) -> Option<(Vec<&'a Op>, Vec<String>)> {
+        let mut ops = Vec::new();
+        let mut reasons = Vec::new();
+        for &index in stage {
+            let reason = self.reasons[index].as_ref()?;
+            ops.extend(writes_of(self.ops[index], analysis));
+            ops.push(self.ops[index]);
+            reasons.resize(ops.len(), reason.clone());
         }
-        last_readers.extend(function.body.outputs.iter().map(|&output| (output, stages.len())));
-        for (place, members) in stages.iter().enumerate().filter(|_| stages.len() > 1) {
+        Some((ops, reasons))
+    }
+
+    /// Moves to the host each stage of the engine's that costs more to dispatch than it saves.
+    pub fn drop_islands(&mut self, analysis: &Analysis) {
+        let stages = self.stages();
+        if stages.len() <= 1 {
+            return;
+        }
+        let all_macs = super::macs(self.function, self.ops.iter().copied());
+        let last_readers = self.last_readers(&stages);
+        // The layers of a trainer or of a language model stay where they are, however small.
+        let keeps_products = self.options.training || self.function.states().next().is_some();
+        for (place, members) in stages.iter().enumerate() {
             let ops: Vec<_> = members.iter().map(|&index| self.ops[index]).collect();
-            let macs = super::macs(function, ops.iter().copied());
+            let macs = super::macs(self.function, ops.iter().copied());
+            // So does a model's main work, unless the host has work on both sides of it.
             let is_main = 2 * macs > all_macs && (place == 0 || place + 1 == stages.len());
-            let is_needed = (self.options.training && macs > 0) || ops.iter().any(|op| self.uses_state(op));
-            if self.reasons[members[0]].is_some() || is_main || is_needed {
+            if self.reasons[members[0]].is_some() || is_main || (keeps_products && macs > 0) {
                 continue;
             }
-            let made: HashSet<_> = ops.iter().flat_map(|op| &op.results).copied().collect();
-            let read = ops
-                .iter()
-                .flat_map(|op| op.operands())
-                .filter(|value| !made.contains(value) && !analysis.is_baked(*value));
-            let returned = made
-                .iter()
-                .copied()
-                .filter(|value| last_readers.get(value).is_some_and(|&last| last > place));
-            let ports: HashSet<_> = read.chain(returned).collect();
-            let (chip, bytes) =
-                (self.options.chip, ports.iter().map(|&port| 2 * function.ty(port).count()).sum::<usize>());
+            let is_read_later = |value: &ValueId| last_readers.get(value).is_some_and(|&last| last > place);
+            let chip = self.options.chip;
             let on_engine = estimate::dispatch_ms(chip)
-                + estimate::copy_ms(bytes, chip)
-                + estimate::engine_ms(function, &ops, chip);
-            if on_engine > estimate::host_ms(function, &ops) {
-                members.iter().for_each(|&index| {
-                    self.reasons[index] = Some("too little work to repay a dispatch".into())
-                });
+                + estimate::copy_ms(self.port_bytes(&ops, analysis, is_read_later), chip)
+                + estimate::engine_ms(self.function, &ops, chip);
+            if on_engine > estimate::host_ms(self.function, &ops) {
+                for &index in members {
+                    self.reasons[index] = Some("too little work to repay a dispatch".into());
+                }
             }
         }
     }
+
+    /// The last stage that reads each value. The caller reads the outputs after them all.
+    fn last_readers(&self, stages: &[Vec<usize>]) -> HashMap<ValueId, usize> {
+        let mut last_readers = HashMap::new();
+        for (place, members) in stages.iter().enumerate() {
+            let read = members.iter().flat_map(|&index| &self.operands[index]);
+            last_readers.extend(read.map(|&value| (value, place)));
+        }
+        last_readers.extend(self.function.body.outputs.iter().map(|&output| (output, stages.len())));
+        last_readers
+    }
+
+    /// The bytes that would enter and leave a program of these ops.
+    fn port_bytes(
+        &self,
+        ops: &[&Op],
+        analysis: &Analysis,
+        is_read_later: impl Fn(&ValueId) -> bool,
+    ) -> usize {
+        let made: HashSet<_> = ops.iter().flat_map(|op| &op.results).copied().collect();
+        let read = ops.iter().flat_map(|op| op.operands());
+        let inputs = read.filter(|&value| !made.contains(&value) && !analysis.is_baked(value));
+        let outputs = made.iter().copied().filter(is_read_later);
+        let ports: HashSet<_> = inputs.chain(outputs).collect();
+        ports.iter().map(|&port| 2 * self.function.ty(port).count()).sum()
+    }
+}
+
+/// The writes to caches that an op does in place.
+fn writes_of<'a>(op: &Op, analysis: &Analysis<'a>) -> Vec<&'a Op> {
+    let written = op.operands().filter(|&operand| analysis.writes.get(operand).is_some());
+    written.filter_map(|operand| analysis.producer(operand)).collect()
 }
 
 /// Whether an op makes floats from integers, or does light work on nothing but such floats: positions, lengths, masks.
 fn is_on_counts(call: &Call, analysis: &Analysis, counts: &HashSet<ValueId>) -> bool {
-    let is_wide_integer = |value| {
-        call.function[value].ty.tensor().is_some_and(|ty| ty.dtype.is_integer() && ty.dtype.bits() > 8)
-    };
-    let mut varying =
-        call.op.operands().filter(|&operand| call.function[operand].constant.is_none()).peekable();
-    match call.op.kind {
-        OpKind::Cast => varying.all(|value| is_wide_integer(value) || counts.contains(&value)),
-        _ => {
-            varying.peek().is_some()
-                && varying.all(|value| counts.contains(&value) || analysis.is_baked(value))
-                && call
-                    .op
-                    .results
-                    .first()
-                    .is_some_and(|&result| call.macs() <= call.function.ty(result).count())
-        }
+    let function = call.function;
+    let varying: Vec<_> =
+        call.op.operands().filter(|&operand| function[operand].constant.is_none()).collect();
+    if call.op.kind == OpKind::Cast {
+        let is_wide_integer = |value: ValueId| {
+            function[value].ty.tensor().is_some_and(|ty| ty.dtype.is_integer() && ty.dtype.bits() > 8)
+        };
+        return varying.iter().all(|&value| is_wide_integer(value) || counts.contains(&value));
     }
+    let reads_only_counts = !varying.is_empty()
+        && varying.iter().all(|&value| counts.contains(&value) || analysis.is_baked(value));
+    reads_only_counts
+        && call.op.results.first().is_some_and(|&result| call.macs() <= function.ty(result).count())
 }

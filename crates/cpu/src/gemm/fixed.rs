@@ -26,7 +26,8 @@ pub fn encode(strip: &mut [f32], depth: usize) {
         // Magnitudes order as their bits do, so infinity or NaN becomes the scale and reaches the result.
         let largest = chunk.iter().fold(1e-33f32.to_bits(), |largest, x| largest.max(x.abs().to_bits()));
         let scale = f32::from_bits(largest) / f32::from(i16::MAX);
-        let (mut numbers, factor) = ([0i16; CHUNK], scale.recip());
+        let mut numbers = [0i16; CHUNK];
+        let factor = scale.recip();
         for (number, x) in numbers.iter_mut().zip(&*chunk) {
             // Adding `3 << 22` leaves the nearest integer in the low bits.
             *number = (x * factor + (3 << 22) as f32).to_bits() as i16;
@@ -42,7 +43,8 @@ pub fn encode(strip: &mut [f32], depth: usize) {
 /// Multiplies an [encoded](encode) row by a panel of an even depth.
 #[target_feature(enable = "avx2,fma")]
 pub fn multiply(strip: &[f32], panel: &[u8], line: &mut Line) {
-    let (zero, bias) = (_mm256_setzero_si256(), _mm256_set1_epi8(i8::MIN));
+    let zero = _mm256_setzero_si256();
+    let bias = _mm256_set1_epi8(i8::MIN);
     let mut totals = [_mm256_setzero_ps(); 4];
     let pairs_of_steps = panel.as_chunks::<{ 2 * PANEL }>().0;
     for (chunk, weights) in strip.as_chunks::<CHUNK>().0.iter().zip(pairs_of_steps.chunks(CHUNK / 2)) {
@@ -52,8 +54,10 @@ pub fn multiply(strip: &[f32], panel: &[u8], line: &mut Line) {
         for (&pair, weights) in chunk.pairs.iter().zip(weights) {
             _mm_prefetch::<_MM_HINT_T0>(weights.as_ptr().wrapping_add(PREFETCH_DISTANCE).cast());
             let [first, second]: [__m256i; 2] = bytemuck::cast(*weights);
-            let (first, second) = (_mm256_xor_si256(first, bias), _mm256_xor_si256(second, bias));
-            let (low, high) = (_mm256_unpacklo_epi8(first, second), _mm256_unpackhi_epi8(first, second));
+            let first = _mm256_xor_si256(first, bias);
+            let second = _mm256_xor_si256(second, bias);
+            let low = _mm256_unpacklo_epi8(first, second);
+            let high = _mm256_unpackhi_epi8(first, second);
             let words = [
                 _mm256_unpacklo_epi8(low, zero),
                 _mm256_unpackhi_epi8(low, zero),

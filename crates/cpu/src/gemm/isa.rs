@@ -91,7 +91,8 @@ impl Isa {
 
     /// Sets the first rows of `tile` to `strip` times the first steps of `panel`.
     pub(crate) fn tile(self, strip: Strip, panel: Panels, upcoming: Upcoming, tile: &mut Tile) {
-        let (bytes, palette) = (panel.steps(0, strip.depth()).bytes.as_ptr(), panel.palette);
+        let bytes = panel.steps(0, strip.depth()).bytes.as_ptr();
+        let palette = panel.palette;
         // SAFETY: an `Isa` is only made for instructions that are present, and both operands hold the depth.
         unsafe {
             match panel.dtype {
@@ -124,7 +125,8 @@ impl Isa {
 
     /// Fills `target` with the first steps of `panel`.
     pub(crate) fn widen(self, panel: Panels, target: &mut [Line]) {
-        let (bytes, palette) = (panel.steps(0, target.len()).bytes.as_ptr(), panel.palette);
+        let bytes = panel.steps(0, target.len()).bytes.as_ptr();
+        let palette = panel.palette;
         // SAFETY: as in `tile`.
         unsafe {
             match panel.dtype {
@@ -165,7 +167,8 @@ macro_rules! kernels {
 
             $(#[$features])?
             pub unsafe fn multiply_narrow<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, upcoming: Upcoming, tile: &mut Tile) {
-                let (left, depth) = (strip.as_ptr(), strip.depth());
+                let left = strip.as_ptr();
+                let depth = strip.depth();
                 // SAFETY: the caller's promise is the same.
                 unsafe {
                     match strip.rows() {
@@ -178,7 +181,8 @@ macro_rules! kernels {
 
             $(#[$features])?
             pub unsafe fn multiply<W: Weight>(strip: Strip, panel: *const u8, palette: &Palette, upcoming: Upcoming, tile: &mut Tile) {
-                let (left, depth) = (strip.as_ptr(), strip.depth());
+                let left = strip.as_ptr();
+                let depth = strip.depth();
                 // SAFETY: the caller's promise is the same.
                 unsafe {
                     match strip.rows() {

@@ -17,7 +17,7 @@ mod vector;
 use anekit_mil::DType;
 pub use isa::Isa;
 pub use pack::{CHUNK, Strip, StripWriter, pack_panel, packed_length};
-pub use product::Sweep;
+pub use product::{MatrixView, Sweep};
 pub use sink::{Sink, Stage};
 pub use transpose::transpose;
 pub use vector::Palette;
@@ -68,7 +68,8 @@ impl<'a> Panels<'a> {
 
     /// One of `shares` equal parts of what lies `steps` further on, and will be used next.
     pub fn upcoming(self, steps: usize, share: usize, shares: usize) -> Upcoming {
-        let (start, step) = (self.bytes.as_ptr(), self.dtype.bytes(PANEL));
+        let start = self.bytes.as_ptr();
+        let step = self.dtype.bytes(PANEL);
         match shares {
             1 => Upcoming::NONE,
             _ => Upcoming {

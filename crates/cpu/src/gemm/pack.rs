@@ -57,8 +57,11 @@ impl<'a> StripWriter<'a> {
     #[inline(always)]
     pub fn push(&mut self, mut floats: &[f32]) {
         while !floats.is_empty() {
-            if let (0, Some((whole, rest))) = (self.offset, floats.split_first_chunk()) {
-                (self.chunks[self.chunk], floats) = (*whole, rest);
+            if self.offset == 0
+                && let Some((whole, rest)) = floats.split_first_chunk()
+            {
+                self.chunks[self.chunk] = *whole;
+                floats = rest;
                 self.chunk += self.rows;
                 continue;
             }
@@ -80,7 +83,8 @@ impl<'a> StripWriter<'a> {
     /// The next floats, up to the end of their chunk.
     #[inline(always)]
     fn advance(&mut self, most: usize) -> &mut [f32] {
-        let (chunk, part) = (self.chunk, self.offset..CHUNK.min(self.offset + most));
+        let chunk = self.chunk;
+        let part = self.offset..CHUNK.min(self.offset + most);
         self.offset = part.end % CHUNK;
         self.chunk += part.end / CHUNK * self.rows;
         &mut self.chunks[chunk][part]
@@ -94,20 +98,21 @@ pub fn packed_length(depth: usize, columns: usize) -> usize {
 
 /// Fills a panel, in the matrix's own type, with some rows of a matrix whose rows are `depth` long.
 pub fn pack_panel(matrix: &Tensor, depth: usize, rows: std::ops::Range<usize>, panel: &mut [u8]) {
-    let (dtype, elements) = (matrix.dtype(), rows.start * depth..rows.end * depth);
+    let dtype = matrix.dtype();
+    let elements = rows.start * depth..rows.end * depth;
     if dtype.bits() >= 8 {
         let source = &matrix.bytes()[dtype.bytes(elements.start)..dtype.bytes(elements.end)];
         return match dtype.bits() {
-            8 => turn::<u8>(source, panel, |word| word as u8),
-            16 => turn::<u16>(source, panel, |word| word as u16),
-            _ => turn::<u32>(source, panel, |word| word),
+            8 => transpose_rows::<u8>(source, panel, |word| word as u8),
+            16 => transpose_rows::<u16>(source, panel, |word| word as u16),
+            _ => transpose_rows::<u32>(source, panel, |word| word),
         };
     }
     let pairs = &matrix.bytes()[elements.start / 2..elements.end.div_ceil(2)];
     let codes: Vec<_> = pairs.iter().map(|pair| [pair & 15, pair >> 4]).collect();
     let mut steps = vec![[0; PANEL]; depth];
     let codes = &codes.as_flattened()[elements.start % 2..][..elements.len()];
-    turn::<u8>(codes, steps.as_flattened_mut(), |word| word as u8);
+    transpose_rows::<u8>(codes, steps.as_flattened_mut(), |word| word as u8);
     for (target, codes) in panel.as_chunks_mut::<{ PANEL / 2 }>().0.iter_mut().zip(steps) {
         *target = [0; PANEL / 2];
         for (column, code) in codes.into_iter().enumerate() {
@@ -118,22 +123,25 @@ pub fn pack_panel(matrix: &Tensor, depth: usize, rows: std::ops::Range<usize>, p
 }
 
 /// Transposes at most [`PANEL`] rows. Where it can, it moves whole words and then splits them.
-fn turn<T: bytemuck::Pod>(source: &[u8], panel: &mut [u8], low_bits: impl Fn(u32) -> T) {
+fn transpose_rows<T: bytemuck::Pod>(source: &[u8], panel: &mut [u8], low_bits: impl Fn(u32) -> T) {
     let steps = bytemuck::cast_slice_mut::<u8, T>(panel).as_chunks_mut::<PANEL>().0;
-    let (depth, per_word) = (steps.len(), 4 / size_of::<T>());
+    let depth = steps.len();
+    let per_word = 4 / size_of::<T>();
     let rows = source.len() / size_of::<T>() / depth;
-    let (Ok(words), 0) = (bytemuck::try_cast_slice::<u8, f32>(source), depth % per_word) else {
+    let words =
+        if depth.is_multiple_of(per_word) { bytemuck::try_cast_slice::<u8, f32>(source).ok() } else { None };
+    let Some(words) = words else {
         steps.fill([T::zeroed(); PANEL]);
         for (column, row) in bytemuck::cast_slice::<u8, T>(source).chunks(depth).enumerate() {
             steps.iter_mut().zip(row).for_each(|(step, &element)| step[column] = element);
         }
         return;
     };
-    let mut turned = [[0f32; PANEL]; CHUNK];
+    let mut transposed = [[0f32; PANEL]; CHUNK];
     for (chunk, steps) in steps.chunks_mut(CHUNK * per_word).enumerate() {
         let block = [rows, steps.len() / per_word];
-        transpose(&words[chunk * CHUNK..], depth / per_word, block, turned.as_flattened_mut(), PANEL);
-        for (steps, line) in steps.chunks_exact_mut(per_word).zip(&turned) {
+        transpose(&words[chunk * CHUNK..], depth / per_word, block, transposed.as_flattened_mut(), PANEL);
+        for (steps, line) in steps.chunks_exact_mut(per_word).zip(&transposed) {
             for (part, step) in steps.iter_mut().enumerate() {
                 let shift = 8 * size_of::<T>() * part;
                 step.iter_mut().zip(line).for_each(|(code, word)| *code = low_bits(word.to_bits() >> shift));

@@ -13,7 +13,8 @@ const DEEPEST_SLICE: usize = 1024;
 /// A right operand of this size stays in that cache, so few rows are enough to repay reading it.
 const CACHED_BYTES: usize = 256 << 10;
 /// The rows in a task that packs its own: for such an operand, and for a larger one.
-const OWN_ROWS: [usize; 2] = [24, 96];
+const OWN_ROWS_CACHED: usize = 24;
+const OWN_ROWS_UNCACHED: usize = 96;
 /// With fewer tasks, threads wait too long for the last one.
 const TASKS_PER_THREAD: usize = 12;
 /// The rows of a run-time right operand that one task packs, reading them from start to end.
@@ -29,35 +30,67 @@ pub struct Sweep {
     pub right_bytes: usize,
 }
 
+/// A matrix whose rows start `stride` floats apart.
+#[derive(Clone, Copy)]
+pub struct MatrixView<'a> {
+    pub floats: &'a [f32],
+    pub rows: usize,
+    pub columns: usize,
+    pub stride: usize,
+}
+
 impl Machine {
     /// Packs a run-time right operand: `[columns, depth]` if `depth_last`, else `[depth, columns]`.
-    pub fn pack(&self, matrix: &[f32], depth: usize, depth_last: bool) -> Buffer {
-        let columns = matrix.len() / depth;
-        let mut packed = self.buffers.take(packed_length(depth, columns));
-        packed[columns / PANEL * PANEL * depth..].fill(0.0);
+    pub fn pack(&self, floats: &[f32], depth: usize, depth_last: bool) -> Buffer {
+        let other = floats.len() / depth;
         if depth_last {
-            self.threads.for_chunks(&mut packed, depth * PANEL, |start, panel| {
-                transpose(&matrix[start..], depth, [PANEL.min(columns - start / depth), depth], panel, PANEL);
-            });
-            return packed;
+            self.pack_transposed(MatrixView { floats, rows: other, columns: depth, stride: depth })
+        } else {
+            self.pack_upright(MatrixView { floats, rows: depth, columns: other, stride: other })
         }
+    }
+
+    /// Packs the transpose of a matrix as a right operand.
+    pub fn pack_transposed(&self, matrix: MatrixView) -> Buffer {
+        let depth = matrix.columns;
+        let mut packed = self.take_panels(depth, matrix.rows);
+        self.threads.for_chunks(&mut packed, depth * PANEL, |start, panel| {
+            let first_row = start / depth;
+            let block = [PANEL.min(matrix.rows - first_row), depth];
+            transpose(&matrix.floats[first_row * matrix.stride..], matrix.stride, block, panel, PANEL);
+        });
+        packed
+    }
+
+    /// Packs a matrix as a right operand.
+    pub fn pack_upright(&self, matrix: MatrixView) -> Buffer {
+        let depth = matrix.rows;
+        let mut packed = self.take_panels(depth, matrix.columns);
         let shared = Disjoint::new(&mut packed);
         self.threads.for_each(depth.div_ceil(BAND), |band| {
             for step in band * BAND..depth.min((band + 1) * BAND) {
-                let (whole, rest) = matrix[step * columns..][..columns].as_chunks::<PANEL>();
-                // SAFETY: each task has its own steps of every panel.
-                let part = |panel: usize, length| unsafe {
-                    shared.part((panel * depth + step) * PANEL..(panel * depth + step) * PANEL + length)
+                let part = |panel: usize, length| {
+                    let start = (panel * depth + step) * PANEL;
+                    // SAFETY: each task has its own steps of every panel.
+                    unsafe { shared.part(start..start + length) }
                 };
-                whole
-                    .iter()
-                    .enumerate()
-                    .for_each(|(panel, floats)| part(panel, PANEL).copy_from_slice(floats));
+                let (whole, rest) =
+                    matrix.floats[step * matrix.stride..][..matrix.columns].as_chunks::<PANEL>();
+                for (panel, floats) in whole.iter().enumerate() {
+                    part(panel, PANEL).copy_from_slice(floats);
+                }
                 if !rest.is_empty() {
                     part(whole.len(), rest.len()).copy_from_slice(rest);
                 }
             }
         });
+        packed
+    }
+
+    /// Room for a right operand. A last panel that the columns do not fill is zeros.
+    fn take_panels(&self, depth: usize, columns: usize) -> Buffer {
+        let mut packed = self.buffers.take(packed_length(depth, columns));
+        packed[columns / PANEL * PANEL * depth..].fill(0.0);
         packed
     }
 
@@ -72,7 +105,8 @@ impl Machine {
         work: &PanelWork,
     ) {
         let fitting = (STRIP_BYTES_PER_TASK / (4 * strip_length)).max(1);
-        let own = fitting.min(OWN_ROWS[usize::from(right_bytes > CACHED_BYTES)] / self.isa.rows());
+        let own_rows = if right_bytes > CACHED_BYTES { OWN_ROWS_UNCACHED } else { OWN_ROWS_CACHED };
+        let own = fitting.min(own_rows / self.isa.rows());
         let enough = TASKS_PER_THREAD * self.threads.count();
         if strips / own >= enough {
             return self.threads.for_each(strips.div_ceil(own), |task| {
@@ -86,7 +120,8 @@ impl Machine {
         self.threads.for_chunks(&mut packed, strip_length, |start, part| pack(start / strip_length, part));
         let blocks = strips.div_ceil(fitting).max((enough / 2).div_ceil(panels)).min(strips);
         self.threads.for_each(blocks * panels, |task| {
-            let (first, end) = (strips * (task / panels) / blocks, strips * (task / panels + 1) / blocks);
+            let first = strips * (task / panels) / blocks;
+            let end = strips * (task / panels + 1) / blocks;
             work(task % panels, first..end, &packed[first * strip_length..]);
         });
     }
@@ -130,7 +165,8 @@ impl Machine {
         columns: Range<usize>,
         sink: &Sink,
     ) {
-        let (height, depth) = (self.isa.strip_height(rows), steps.len());
+        let height = self.isa.strip_height(rows);
+        let depth = steps.len();
         let rows_of = |strip: usize| strip * height..rows.min((strip + 1) * height);
         let sweep = Sweep {
             strips: rows.div_ceil(height),
@@ -138,7 +174,7 @@ impl Machine {
             panels: columns.len().div_ceil(PANEL),
             right_bytes: right.dtype.bytes(depth * columns.len()),
         };
-        let fixed_point = self.isa.fixed_point(right.dtype, depth).filter(|_| rows == 1);
+        let fixed_point = if rows == 1 { self.isa.fixed_point(right.dtype, depth) } else { None };
         let pack = |strip: usize, packed: &mut [f32]| {
             let rows = rows_of(strip);
             self.isa.vectorized(
@@ -149,11 +185,16 @@ impl Machine {
                     }
                 },
             );
-            fixed_point.inspect(|way| (way.encode)(packed, depth));
+            if let Some(way) = fixed_point {
+                (way.encode)(packed, depth);
+            }
         };
         self.sweep(sweep, &pack, &|panel, strips, packed| {
             let mut right = right.steps(panel * whole_depth + steps.start, depth);
-            let (stored, shares, mut tile, mut widened) = (right, strips.len(), Tile::new(), None);
+            let stored = right;
+            let shares = strips.len();
+            let mut tile = Tile::new();
+            let mut widened = None;
             if self.isa.widens_first(right.dtype, strips.len() * height) {
                 let floats = widened.insert(self.buffers.take(depth * PANEL));
                 self.isa.widen(right, floats.as_chunks_mut().0);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::{Isa, PANEL, Tile};
-use crate::kernels::elementwise::{Activation, Binary};
+use crate::pointwise::{Activation, Binary};
 use crate::threads::Disjoint;
 
 pub enum Stage<'a> {

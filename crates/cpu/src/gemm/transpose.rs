@@ -8,7 +8,8 @@ pub fn transpose(
     target: &mut [f32],
     target_stride: usize,
 ) {
-    let (whole_rows, whole_columns) = (rows / 4 * 4, columns / 4 * 4);
+    let whole_rows = rows / 4 * 4;
+    let whole_columns = columns / 4 * 4;
     for column in (0..whole_columns).step_by(4) {
         for row in (0..whole_rows).step_by(4) {
             let line = |offset: usize| {

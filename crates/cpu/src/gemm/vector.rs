@@ -108,9 +108,10 @@ vector! {
             *plane = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), codes);
         }
         let [a, b, c, d] = planes;
-        let (low, high) = match column < 16 {
-            true => (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d)),
-            false => (_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d)),
+        let (low, high) = if column < 16 {
+            (_mm256_unpacklo_epi8(a, b), _mm256_unpacklo_epi8(c, d))
+        } else {
+            (_mm256_unpackhi_epi8(a, b), _mm256_unpackhi_epi8(c, d))
         };
         _mm256_castsi256_ps(if column & 8 == 0 { _mm256_unpacklo_epi16(low, high) } else { _mm256_unpackhi_epi16(low, high) })
     };

@@ -5,21 +5,22 @@ use std::ops::Range;
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::ops::convolution::{Conv, Window};
-use anekit_mil::{Result, Tensor};
+use anekit_mil::{OpKind, Result, Tensor};
 
-use super::elementwise::Binary;
-use super::{TASK_ELEMENTS, winograd};
+use super::TASK_ELEMENTS;
 use crate::buffers::Buffer;
+use crate::channel_last::{permuted, to_first, to_last};
 use crate::gemm::{CHUNK, Line, Machine, PANEL, Sink, Stage, StripWriter};
-use crate::layout::{permuted, to_first, to_last};
+use crate::pointwise::Binary;
 use crate::weights::{Matrix, Order, Request};
+use crate::winograd;
 
 fn is_depthwise(conv: &Conv) -> bool {
     conv.groups > 1 && conv.group_inputs == 1 && conv.group_outputs == 1
 }
 
 /// The form in which a convolution's kernel wants its weight.
-pub fn request(kind: &str, conv: &Conv, tensor: Tensor, coding: Option<Coding>) -> Request {
+pub fn request(kind: OpKind, conv: &Conv, tensor: Tensor, coding: Option<Coding>) -> Request {
     let Conv { groups, group_inputs, group_outputs, .. } = *conv;
     let dense = || match coding.clone() {
         Some(coding) => Compressed { codes: tensor.clone(), coding }.dense(),
@@ -32,7 +33,7 @@ pub fn request(kind: &str, conv: &Conv, tensor: Tensor, coding: Option<Coding>) 
             groups: 1,
             order: Order::Taps(1),
         }
-    } else if kind == "conv_transpose" {
+    } else if kind == OpKind::ConvTranspose {
         // Each input pixel gives a row of its share in every tap's output.
         let by_tap =
             dense().reshape([groups, group_outputs, group_inputs, conv.taps()]).permute(&[0, 3, 2, 1]);
@@ -98,10 +99,10 @@ fn reaches(window: &Window, is_transposed: bool) -> Vec<Vec<Reach>> {
 
 impl Job<'_> {
     fn run(&self, call: &Call, weight: Option<&Matrix>) -> Result<Buffer> {
-        let (kind, mut result) =
-            (call.op.kind.as_str(), self.machine.buffers.take(call.result_type().count()));
+        let kind = call.op.kind;
+        let mut result = self.machine.buffers.take(call.result_type().count());
         if !call.has("weight") {
-            self.pool(kind == "max_pool", call.flag("exclude_padding_from_average")?, &mut result);
+            self.pool(kind == OpKind::MaxPool, call.flag("exclude_padding_from_average")?, &mut result);
             return Ok(result);
         }
         let packed_now;
@@ -113,10 +114,13 @@ impl Job<'_> {
                 &packed_now
             }
         };
-        match kind == "conv_transpose" {
-            is_transposed if is_depthwise(self.conv) => self.depthwise(weight, is_transposed, &mut result),
-            true => self.transposed(weight, &mut result),
-            false => self.convolve(weight, &mut result),
+        let is_transposed = kind == OpKind::ConvTranspose;
+        if is_depthwise(self.conv) {
+            self.depthwise(weight, is_transposed, &mut result);
+        } else if is_transposed {
+            self.transposed(weight, &mut result);
+        } else {
+            self.convolve(weight, &mut result);
         }
         Ok(result)
     }
@@ -152,10 +156,13 @@ impl Job<'_> {
         if self.conv.is_pointwise() {
             return writer.push(&run(pixel, 1)[steps]);
         }
-        let (line, column) = (pixel / width.output, pixel % width.output);
-        let (item, row) = (line / height.output, line % height.output);
+        let line = pixel / width.output;
+        let column = pixel % width.output;
+        let item = line / height.output;
+        let row = line % height.output;
         let is_one_run = groups == 1 && width.dilation == 1 && width.source(column, width.size - 1).is_some();
-        let (first, span) = (width.source(column, 0).filter(|_| is_one_run), width.size * group_inputs);
+        let first = if is_one_run { width.source(column, 0) } else { None };
+        let span = width.size * group_inputs;
         for tap in steps.start / span..steps.end / span {
             let Some(start) = height.source(row, tap).map(|row| (item * height.input + row) * width.input)
             else {
@@ -197,8 +204,10 @@ impl Job<'_> {
                 #[inline(always)]
                 || {
                     for (index, pixel) in (first / channels..).zip(pixels.chunks_exact_mut(channels)) {
-                        let (line, column) = (index / columns.len(), index % columns.len());
-                        let (item, row) = (line / rows.len(), line % rows.len());
+                        let line = index / columns.len();
+                        let column = index % columns.len();
+                        let item = line / rows.len();
+                        let row = line % rows.len();
                         pixel.fill(start);
                         for &(down, y) in &rows[row] {
                             for &(across, x) in &columns[column] {
@@ -216,7 +225,8 @@ impl Job<'_> {
     }
 
     fn depthwise(&self, weight: &Matrix, is_transposed: bool, result: &mut [f32]) {
-        let (panels, taps): (&[Line], _) = (bytemuck::cast_slice(weight.panels(0).bytes), self.conv.taps());
+        let panels: &[Line] = bytemuck::cast_slice(weight.panels(0).bytes);
+        let taps = self.conv.taps();
         self.gather(
             is_transposed,
             result,
@@ -241,7 +251,9 @@ impl Job<'_> {
     /// Multiplies each input pixel by every tap, then sums the shares that land on each pixel of the result.
     fn transposed(&self, weight: &Matrix, result: &mut [f32]) {
         let Self { machine, conv, x, .. } = *self;
-        let (depth, pixels, span) = (conv.group_outputs, conv.batch * conv.positions(), conv.patch_length());
+        let depth = conv.group_outputs;
+        let pixels = conv.batch * conv.positions();
+        let span = conv.patch_length();
         let mut shares = machine.buffers.take(pixels * conv.groups * span);
         let sink = Sink::new(machine.isa, &mut shares, conv.groups * span, &[]);
         machine.threads.for_batch(conv.groups, |group| {

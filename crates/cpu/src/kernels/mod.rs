@@ -1,6 +1,5 @@
 //! Fast forms of ops. A kernel that returns `None` leaves the case to the op's plain definition.
 
-mod attend;
 pub mod attention;
 pub mod elementwise;
 pub mod images;
@@ -8,8 +7,8 @@ pub mod movement;
 pub mod norm;
 pub mod products;
 pub mod reductions;
+pub mod rope;
 pub mod training;
-pub mod winograd;
 
 use std::borrow::Cow;
 

@@ -4,8 +4,8 @@ use anekit_mil::ops::{Call, layout};
 use anekit_mil::{Result, Tensor, shape};
 
 use super::TASK_ELEMENTS;
+use crate::channel_last::permuted;
 use crate::gemm::{self, Machine};
-use crate::layout::permuted;
 
 /// The side of the squares in which a transpose is copied, so that both ends stay in cache.
 const SQUARE: usize = 32;
@@ -16,33 +16,22 @@ pub fn transpose(machine: &Machine, call: &Call) -> Result<Tensor> {
 
 impl Machine {
     pub fn permute(&self, x: &Tensor, order: &[usize]) -> Tensor {
-        let (shape, strides) = (permuted(x.shape(), order), shape::strides(x.shape()));
-        // The result's axes with their strides in `x`, merged where they run on from each other.
-        let (mut extents, mut steps): (Vec<usize>, Vec<isize>) = Default::default();
-        for (&extent, stride) in
-            shape.iter().zip(order.iter().map(|&axis| strides[axis])).filter(|axis| *axis.0 > 1)
-        {
-            match (extents.last_mut(), steps.last_mut()) {
-                (Some(outer), Some(step)) if *step == stride * extent as isize => {
-                    (*outer, *step) = (*outer * extent, stride)
-                }
-                _ => (extents.push(extent), steps.push(stride)).0,
-            }
-        }
+        let shape = permuted(x.shape(), order);
+        let (extents, steps) = merged_axes(x.shape(), order);
         if extents.len() < 2 {
             return x.reshape(shape);
         }
-        let (Some(source), Some(inner)) = (x.as_slice::<f32>(), steps.iter().position(|&step| step == 1))
-        else {
-            return x.permute(order);
-        };
+        let Some(source) = x.as_slice::<f32>() else { return x.permute(order) };
+        let Some(inner) = steps.iter().position(|&step| step == 1) else { return x.permute(order) };
         let last = extents.len() - 1;
         let start_of = |index, axes: std::ops::Range<usize>| {
             shape::offset(index, &extents[axes.clone()], &steps[axes]) as usize
         };
-        let (width, mut result) = (extents[last], self.buffers.take(source.len()));
+        let width = extents[last];
+        let mut result = self.buffers.take(source.len());
         if inner == last {
-            let (height, stride) = (extents[last - 1], steps[last - 1] as usize);
+            let height = extents[last - 1];
+            let stride = steps[last - 1] as usize;
             self.threads.for_chunks(
                 &mut result,
                 TASK_ELEMENTS.next_multiple_of(height * width),
@@ -61,7 +50,8 @@ impl Machine {
         }
         // The axis that is contiguous in `x` is cut into bands, each of which is one run of the result.
         let (_, length, after) = shape::around(&extents, inner);
-        let (band, stride) = (TASK_ELEMENTS.div_ceil(after).next_multiple_of(SQUARE), steps[last] as usize);
+        let band = TASK_ELEMENTS.div_ceil(after).next_multiple_of(SQUARE);
+        let stride = steps[last] as usize;
         let block =
             if length > band { length * after } else { TASK_ELEMENTS.next_multiple_of(length * after) };
         self.threads.for_batch_chunks(&mut result, block, |start, blocks| {
@@ -86,4 +76,23 @@ impl Machine {
         });
         result.into_tensor(&shape)
     }
+}
+
+/// The extents of a permuted tensor's axes and their strides in the source, merged where one runs on from another.
+fn merged_axes(shape: &[usize], order: &[usize]) -> (Vec<usize>, Vec<isize>) {
+    let source_strides = shape::strides(shape);
+    let mut axes: Vec<(usize, isize)> = Vec::new();
+    for &axis in order.iter().filter(|&&axis| shape[axis] > 1) {
+        let extent = shape[axis];
+        let stride = source_strides[axis];
+        if let Some((outer_extent, outer_stride)) = axes.last_mut()
+            && *outer_stride == stride * extent as isize
+        {
+            *outer_extent *= extent;
+            *outer_stride = stride;
+        } else {
+            axes.push((extent, stride));
+        }
+    }
+    axes.into_iter().unzip()
 }

@@ -12,9 +12,11 @@ use crate::buffers::Buffer;
 use crate::gemm::Machine;
 
 pub fn norm(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
-    let (norm, x) = (Norm::of(call)?, call.tensor("x")?);
+    let norm = Norm::of(call)?;
+    let x = call.tensor("x")?;
     let Some((width, 1)) = along_and_after(x.ty(), &norm.axes) else { return Ok(None) };
-    let (gamma, beta) = (optional_floats(call, "gamma")?, optional_floats(call, "beta")?);
+    let gamma = optional_floats(call, "gamma")?;
+    let beta = optional_floats(call, "beta")?;
     Ok(Some(machine.fill_rows(call, width, |index, row| {
         x.read_f32(index * width, row);
         let mean = if norm.centred { Sum::new(row).dispatch() / width as f32 } else { 0.0 };

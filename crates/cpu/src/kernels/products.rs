@@ -9,7 +9,8 @@ use crate::gemm::{Machine, Panels, Sink, Stage};
 use crate::weights::Matrix;
 
 pub fn linear(machine: &Machine, call: &Call, weight: Option<&Matrix>, stages: &[Stage]) -> Result<Buffer> {
-    let (x, ty) = (call.tensor("x")?, call.result_type());
+    let x = call.tensor("x")?;
+    let ty = call.result_type();
     let packed_now;
     let right = match weight {
         Some(weight) => weight.panels(0),
@@ -36,14 +37,16 @@ pub fn matrices<'a>(
 ) -> impl Fn(usize) -> &'a [f32] + use<'a> {
     let shape = shape::with_rank(shape, 2);
     let (outer, matrix) = shape.split_at(shape.len() - 2);
-    let (strides, size) = (shape::broadcast_strides(outer, batch.len()), matrix[0] * matrix[1]);
+    let strides = shape::broadcast_strides(outer, batch.len());
+    let size = matrix[0] * matrix[1];
     move |item| &floats[shape::offset(item, batch, &strides) as usize * size..][..size]
 }
 
 /// There may only be `stages` when `y` is a single matrix.
 pub fn matmul(machine: &Machine, call: &Call, stages: &[Stage]) -> Result<Buffer> {
     let product @ &Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
-    let (mut x, y) = (call.tensor("x")?.clone(), call.tensor("y")?.to_f32());
+    let mut x = call.tensor("x")?.clone();
+    let y = call.tensor("y")?.to_f32();
     if product.transpose_x {
         x = machine.permute(&x.reshape([x.count() / (depth * rows), depth, rows]), &[0, 2, 1]);
     }
@@ -56,13 +59,14 @@ pub fn matmul(machine: &Machine, call: &Call, stages: &[Stage]) -> Result<Buffer
             &Sink::new(machine.isa, result, columns, stages),
         );
     };
-    let (x, mut result) = (x.to_f32(), machine.buffers.take(call.result_type().count()));
+    let x = x.to_f32();
+    let mut result = machine.buffers.take(call.result_type().count());
     if y.len() == depth * columns {
         multiply(&x, &y, &mut result);
         return Ok(result);
     }
-    let (left, right) =
-        (matrices(&x, &product.x_shape, &product.batch), matrices(&y, &product.y_shape, &product.batch));
+    let left = matrices(&x, &product.x_shape, &product.batch);
+    let right = matrices(&y, &product.y_shape, &product.batch);
     machine.threads.for_batch_chunks(&mut result, rows * columns, |start, result| {
         multiply(left(start / (rows * columns)), right(start / (rows * columns)), result);
     });

@@ -1,33 +1,35 @@
 //! Sums, means and maxima over axes that lie together.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{Result, TensorType};
+use anekit_mil::{OpKind, Result, TensorType};
 use rten_simd::SimdOp;
 use rten_vecmath::Sum;
 
 use super::TASK_ELEMENTS;
-use super::elementwise::Binary;
 use crate::buffers::Buffer;
 use crate::gemm::Machine;
+use crate::pointwise::Binary;
 
 /// Rows are summed in runs of this many, so that rounding errors grow slowly.
 const RUN: usize = 256;
 
 /// The elements along and after some ascending axes, unless another axis comes between them.
 pub fn along_and_after(ty: &TensorType, axes: &[usize]) -> Option<(usize, usize)> {
-    let (&first, &last) = (axes.first()?, axes.last()?);
+    let &first = axes.first()?;
+    let &last = axes.last()?;
     let is_joined = (first..last).all(|axis| axes.contains(&axis) || ty.shape[axis] == 1);
     is_joined.then(|| (ty.shape[first..=last].iter().product(), ty.shape[last + 1..].iter().product()))
 }
 
 pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
     let ty = call.ty("x")?;
-    let Some((along, after)) = along_and_after(ty, &reduction::axes(call)?).filter(|_| ty.dtype.is_float())
-    else {
+    if !ty.dtype.is_float() {
         return Ok(None);
-    };
-    let (x, mut result) = (call.tensor("x")?.to_f32(), machine.buffers.take(call.result_type().count()));
-    let takes_largest = call.op.kind == "reduce_max";
+    }
+    let Some((along, after)) = along_and_after(ty, &reduction::axes(call)?) else { return Ok(None) };
+    let x = call.tensor("x")?.to_f32();
+    let mut result = machine.buffers.take(call.result_type().count());
+    let takes_largest = call.op.kind == OpKind::ReduceMax;
     let operation = if takes_largest { Binary::Max } else { Binary::Add };
     let fold = |target: &mut [f32], rows: &[f32]| {
         let (first, rest) = rows.split_at(after);
@@ -55,7 +57,7 @@ pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
                     fold(target, &partial);
                 }
             }
-            if call.op.kind == "reduce_mean" {
+            if call.op.kind == OpKind::ReduceMean {
                 Binary::Div.apply(results, &[along as f32]);
             }
         },

@@ -9,17 +9,19 @@ use rten_simd::{SimdOp, SimdUnaryOp};
 use rten_vecmath::{Exp, MaxNum, Sigmoid, Softmax, Sum, SumSquareSub};
 
 use super::TASK_ELEMENTS;
-use super::elementwise::Binary;
 use crate::buffers::Buffer;
 use crate::gemm::Machine;
+use crate::pointwise::Binary;
 
 pub fn cross_entropy(machine: &Machine, call: &Call) -> Result<Buffer> {
-    let (logits, (targets, weight), width) =
-        (call.tensor("logits")?.to_f32(), targets(call)?, call.ty("logits")?.width());
+    let logits = call.tensor("logits")?.to_f32();
+    let (targets, weight) = targets(call)?;
+    let width = call.ty("logits")?.width();
     let mut losses = vec![0f64; targets.len()];
     machine.threads.for_chunks(&mut losses, TASK_ELEMENTS.div_ceil(width), |first, losses| {
         for (index, loss) in (first..).zip(losses) {
-            let (row, mut shares) = (&logits[index * width..][..width], machine.buffers.take(width));
+            let row = &logits[index * width..][..width];
+            let mut shares = machine.buffers.take(width);
             let top = MaxNum::new(row).dispatch();
             shares.iter_mut().zip(row).for_each(|(share, logit)| *share = logit - top);
             Exp {}.map_mut(&mut shares);
@@ -32,7 +34,8 @@ pub fn cross_entropy(machine: &Machine, call: &Call) -> Result<Buffer> {
 }
 
 pub fn cross_entropy_grad(machine: &Machine, call: &Call) -> Result<Buffer> {
-    let (logits, (targets, weight)) = (call.tensor("logits")?, targets(call)?);
+    let logits = call.tensor("logits")?;
+    let (targets, weight) = targets(call)?;
     let factor = (weight * call.number_or("gradient", 1.0)?) as f32;
     Ok(machine.fill_rows(call, logits.ty().width(), |index, row| {
         let Some(target) = targets[index] else { return row.fill(0.0) };
@@ -43,8 +46,9 @@ pub fn cross_entropy_grad(machine: &Machine, call: &Call) -> Result<Buffer> {
 }
 
 pub fn activation_grad(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
-    let (activation, x, gradient) =
-        (Activation::of(call)?, call.tensor("x")?.to_f32(), call.tensor("gradient")?.to_f32());
+    let activation = Activation::of(call)?;
+    let x = call.tensor("x")?.to_f32();
+    let gradient = call.tensor("gradient")?.to_f32();
     Ok((activation != Activation::Gelu(Gelu::Exact)).then(|| {
         machine.fill_rows(call, TASK_ELEMENTS, |index, part| {
             let operands = || x[index * TASK_ELEMENTS..].iter().zip(&gradient[index * TASK_ELEMENTS..]);
@@ -66,19 +70,23 @@ pub fn activation_grad(machine: &Machine, call: &Call) -> Result<Option<Buffer>>
 }
 
 pub fn norm_grad(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
-    let (norm, ty, x, gradient) =
-        (Norm::of(call)?, call.ty("x")?, call.tensor("x")?.to_f32(), call.tensor("gradient")?.to_f32());
+    let norm = Norm::of(call)?;
+    let ty = call.ty("x")?;
+    let x = call.tensor("x")?.to_f32();
+    let gradient = call.tensor("gradient")?.to_f32();
     let width = ty.width();
     Ok((norm.axes == [ty.rank().wrapping_sub(1)]).then(|| {
         machine.fill_rows(call, width, |index, row| {
-            let (x, gradient) = (&x[index * width..][..width], &gradient[index * width..][..width]);
+            let x = &x[index * width..][..width];
+            let gradient = &gradient[index * width..][..width];
             let mean = |row: &[f32]| Sum::new(row).dispatch() / width as f32;
             let (centre, drift) = if norm.centred { (mean(x), mean(gradient)) } else { (0.0, 0.0) };
             let variance = SumSquareSub::new(x, centre).dispatch() / width as f32 + norm.epsilon as f32;
             row.iter_mut()
                 .zip(x.iter().zip(gradient))
                 .for_each(|(y, (x, gradient))| *y = gradient * (x - centre));
-            let (along, scale) = (mean(row) / variance, variance.sqrt().recip());
+            let along = mean(row) / variance;
+            let scale = variance.sqrt().recip();
             row.iter_mut()
                 .zip(x.iter().zip(gradient))
                 .for_each(|(y, (x, gradient))| *y = (gradient - drift - along * (x - centre)) * scale);

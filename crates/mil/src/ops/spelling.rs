@@ -89,7 +89,7 @@ impl Speller<'_> {
             return Ok(copy);
         }
         let name = format!("operand_{}", self.arguments.len());
-        let copy = self.builder.input(&name, self.call.function.ty(operand).clone())?;
+        let copy = self.builder.input(&name, self.call.function[operand].ty.clone())?;
         self.copies.insert(operand, copy);
         self.arguments.push(operand);
         Ok(copy)

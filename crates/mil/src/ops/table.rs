@@ -246,6 +246,7 @@ op_table! {
     "Language models and training" {
         primitive {
             Rope = "rope", transformer::ROPE, Fused, Other;
+            CacheWrite = "cache_write", transformer::CACHE_WRITE, Control, Other;
             Attention = "attention", transformer::ATTENTION, Product, Other;
             CrossEntropy = "cross_entropy", training::CROSS_ENTROPY, Fused, Other;
             CrossEntropyGrad = "cross_entropy_grad", training::CROSS_ENTROPY_GRAD, Fused, Other;

@@ -7,23 +7,24 @@ use std::collections::HashMap;
 
 use anekit_mil::ops::convolution::Conv;
 use anekit_mil::ops::{Call, layout, reduction, windows};
-use anekit_mil::{Function, Literal, Op, Result, Tensor, TensorType, ValueId, shape};
+use anekit_mil::{Function, Literal, Op, OpKind, Result, Tensor, TensorType, ValueId, shape};
 
-use crate::kernels::elementwise::{Activation, Binary};
+use crate::pointwise::{Activation, Binary};
 
 /// The geometry of each op whose `x` and result have become channel-last, by its result.
-pub type Turned = HashMap<ValueId, Conv>;
+pub type ChannelLastOps = HashMap<ValueId, Conv>;
 
 /// The geometry of a convolution or pooling that has a kernel.
 pub fn geometry(call: &Call) -> Option<Conv> {
-    match call.op.kind.as_str() {
-        "conv" => Conv::of(call),
-        "conv_transpose" => Conv::of_transposed(call),
-        "max_pool" | "avg_pool" => windows::geometry(call),
-        _ => return None,
+    if has_empty_tensor(call) {
+        return None;
     }
-    .ok()
-    .filter(|_| !has_empty_tensor(call))
+    match call.op.kind {
+        OpKind::Conv => Conv::of(call).ok(),
+        OpKind::ConvTranspose => Conv::of_transposed(call).ok(),
+        OpKind::MaxPool | OpKind::AvgPool => windows::geometry(call).ok(),
+        _ => None,
+    }
 }
 
 pub fn has_empty_tensor(call: &Call) -> bool {
@@ -46,13 +47,17 @@ pub fn permuted(shape: &[usize], order: &[usize]) -> Vec<usize> {
 }
 
 /// Rewrites the ops. Every value keeps its id and type, though some are no longer computed.
-pub fn turn_images(function: &mut Function) -> Result<Turned> {
+pub fn rewrite(function: &mut Function) -> Result<ChannelLastOps> {
     let ops = std::mem::take(&mut function.body.ops);
-    let mut rewriter =
-        Rewriter { function, twins: HashMap::new(), owed: HashMap::new(), turned: Turned::new() };
+    let mut rewriter = Rewriter {
+        function,
+        twins: HashMap::new(),
+        only_channel_last: HashMap::new(),
+        converted: ChannelLastOps::new(),
+    };
     ops.into_iter().try_for_each(|op| rewriter.rewrite(op))?;
     rewriter.function.body.outputs.clone().into_iter().for_each(|output| rewriter.restore(output));
-    Ok(rewriter.turned)
+    Ok(rewriter.converted)
 }
 
 struct Rewriter<'a> {
@@ -60,48 +65,48 @@ struct Rewriter<'a> {
     /// The channel-last form of a value, at a rank.
     twins: HashMap<(ValueId, usize), ValueId>,
     /// The values that exist only in that form so far.
-    owed: HashMap<ValueId, ValueId>,
-    turned: Turned,
+    only_channel_last: HashMap<ValueId, ValueId>,
+    converted: ChannelLastOps,
 }
 
 impl Rewriter<'_> {
     fn rewrite(&mut self, mut op: Op) -> Result<()> {
         let call = Call::new(self.function, &op);
         let geometry = geometry(&call);
-        let image = op.operands().find(|operand| self.owed.contains_key(operand));
+        let image = op.operands().find(|operand| self.only_channel_last.contains_key(operand));
         let rank = image.map_or(0, |image| self.function.ty(image).rank());
         let follows = rank > 0 && !has_empty_tensor(&call);
         let keeps_rank = follows && op.results.len() == 1 && call.result_type().rank() == rank;
         let moved = |axes: &[usize]| permuted(&to_first(rank), axes);
-        match op.kind.as_str() {
+        match op.kind {
             _ if geometry.is_some() => {
-                self.turn(&mut op, &["x"]);
-                self.turned.extend(geometry.map(|geometry| (op.results[0], geometry)));
+                self.convert(&mut op, &["x"]);
+                self.converted.extend(geometry.map(|geometry| (op.results[0], geometry)));
             }
             _ if keeps_rank && (Activation::of(&call).is_some() || Binary::of(&call).is_some()) => {
-                self.turn(&mut op, &["x", "y"]);
+                self.convert(&mut op, &["x", "y"]);
             }
-            "concat" if keeps_rank => {
+            OpKind::Concat if keeps_rank => {
                 let axis = to_first(rank)[layout::concat_axis(&call)?];
                 self.set(&mut op, "axis", Tensor::scalar(axis as i32));
-                self.turn(&mut op, &["values"]);
+                self.convert(&mut op, &["values"]);
             }
-            "reduce_mean" | "reduce_sum" | "reduce_max" if follows => {
+            OpKind::ReduceMean | OpKind::ReduceSum | OpKind::ReduceMax if follows => {
                 let axes = reduction::axes(&call)?;
                 // With the channels or all that follows them gone, the rest is in the ordinary order.
                 let ends_ordinary = axes.contains(&1) || (2..rank).all(|axis| axes.contains(&axis));
                 if keeps_rank || ends_ordinary {
                     self.set(&mut op, "axes", integers(&moved(&axes)));
-                    self.turn_operands(&mut op, &["x"], rank);
+                    self.convert_operands(&mut op, &["x"], rank);
                 }
                 if keeps_rank {
-                    self.turn_result(&mut op);
+                    self.convert_result(&mut op);
                 }
             }
-            "transpose" if follows => {
+            OpKind::Transpose if follows => {
                 let order = moved(&layout::permutation(&call)?);
                 self.set(&mut op, "perm", integers(&order));
-                self.turn_operands(&mut op, &["x"], rank);
+                self.convert_operands(&mut op, &["x"], rank);
             }
             _ => {}
         }
@@ -110,22 +115,23 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    fn turn(&mut self, op: &mut Op, operands: &[&str]) {
-        self.turn_operands(op, operands, self.function.ty(op.results[0]).rank());
-        self.turn_result(op);
+    fn convert(&mut self, op: &mut Op, operands: &[&str]) {
+        self.convert_operands(op, operands, self.function.ty(op.results[0]).rank());
+        self.convert_result(op);
     }
 
-    fn turn_operands(&mut self, op: &mut Op, names: &[&str], rank: usize) {
+    fn convert_operands(&mut self, op: &mut Op, names: &[&str], rank: usize) {
         let chosen = op.args.iter_mut().filter(|(name, _)| names.contains(&name.as_str()));
         chosen
             .flat_map(|(_, values)| values)
             .for_each(|value| *value = self.twin(*value, rank, op.origin.clone()));
     }
 
-    fn turn_result(&mut self, op: &mut Op) {
-        let (result, rank) = (op.results[0], self.function.ty(op.results[0]).rank());
+    fn convert_result(&mut self, op: &mut Op) {
+        let result = op.results[0];
+        let rank = self.function.ty(op.results[0]).rank();
         op.results[0] = self.new_twin(result, rank);
-        self.owed.insert(result, op.results[0]);
+        self.only_channel_last.insert(result, op.results[0]);
     }
 
     fn new_twin(&mut self, value: ValueId, rank: usize) -> ValueId {
@@ -145,7 +151,8 @@ impl Rewriter<'_> {
             return twin;
         }
         self.restore(value);
-        let (twin, ty) = (self.new_twin(value, rank), self.function.ty(value));
+        let twin = self.new_twin(value, rank);
+        let ty = self.function.ty(value);
         let full = ty.with_shape(shape::with_rank(&ty.shape, rank));
         if let Some(constant) = self.function.constant(value) {
             self.function[twin].constant =
@@ -155,20 +162,20 @@ impl Rewriter<'_> {
         let mut source = value;
         if *ty != full {
             source = self.sibling(value, full.clone());
-            self.push("reshape", value, ("shape", &full.shape), source).origin = origin.clone();
+            self.push(OpKind::Reshape, value, ("shape", &full.shape), source).origin = origin.clone();
         }
-        self.push("transpose", source, ("perm", &to_last(rank)), twin).origin = origin;
+        self.push(OpKind::Transpose, source, ("perm", &to_last(rank)), twin).origin = origin;
         twin
     }
 
     /// Makes a value exist in the ordinary layout.
     fn restore(&mut self, value: ValueId) {
-        if let Some(twin) = self.owed.remove(&value) {
-            self.push("transpose", twin, ("perm", &to_first(self.function.ty(value).rank())), value);
+        if let Some(twin) = self.only_channel_last.remove(&value) {
+            self.push(OpKind::Transpose, twin, ("perm", &to_first(self.function.ty(value).rank())), value);
         }
     }
 
-    fn push(&mut self, kind: &str, x: ValueId, (name, list): (&str, &[usize]), result: ValueId) -> &mut Op {
+    fn push(&mut self, kind: OpKind, x: ValueId, (name, list): (&str, &[usize]), result: ValueId) -> &mut Op {
         let mut op = Op::new(kind, vec![("x".into(), vec![x])], vec![result], Default::default());
         self.set(&mut op, name, integers(list));
         self.function.body.ops.push(op);

@@ -31,7 +31,8 @@ fn mix(left: &Line, sign: f32, right: &Line) -> Line {
 /// Turns a panel of `[channel][tap]` into one of `[point][channel]`.
 pub fn transform_weights(source: &[f32], target: &mut [Line]) {
     let spread = |[a, b, c]: [&Line; 3]| {
-        let (ends, halve) = (mix(a, 1.0, c), |line: Line| mix(&[0.0; PANEL], 0.5, &line));
+        let ends = mix(a, 1.0, c);
+        let halve = |line: Line| mix(&[0.0; PANEL], 0.5, &line);
         [*a, halve(mix(&ends, 1.0, b)), halve(mix(&ends, -1.0, b)), *c]
     };
     let kernels = source.as_chunks::<PANEL>().0.as_chunks::<TAPS>().0;
@@ -47,7 +48,8 @@ pub fn transform_weights(source: &[f32], target: &mut [Line]) {
 
 /// The item, row and column of a square's first output.
 fn corner(conv: &Conv, square: usize) -> [usize; 3] {
-    let (high, wide) = (conv.height.output.div_ceil(2), conv.width.output.div_ceil(2));
+    let high = conv.height.output.div_ceil(2);
+    let wide = conv.width.output.div_ceil(2);
     [square / (high * wide), square / wide % high * 2, square % wide * 2]
 }
 
@@ -59,8 +61,11 @@ fn spread_inputs([a, b, c, d]: [&Line; 4]) -> [Line; 4] {
 /// Writes a square's row in each of the strips of the 16 points.
 #[inline(always)]
 fn transform_inputs(conv: &Conv, x: &[f32], square: usize, [row, rows]: [usize; 2], packed: &mut [f32]) {
-    let ([item, top, left], channels) = (corner(conv, square), conv.group_inputs);
-    let (height, width, point_length) = (conv.height, conv.width, packed.len() / POINTS);
+    let [item, top, left] = corner(conv, square);
+    let channels = conv.group_inputs;
+    let height = conv.height;
+    let width = conv.width;
+    let point_length = packed.len() / POINTS;
     let pixels: [Option<&[f32]>; POINTS] = std::array::from_fn(|point| {
         let pixel = (item * height.input + height.source(top, point / 4)?) * width.input
             + width.source(left, point % 4)?;
@@ -117,7 +122,9 @@ fn transform_outputs(points: &[Tile; POINTS], row: usize) -> [[Line; 2]; 2] {
 /// Convolves a channel-last `x` by transformed weights.
 pub fn convolve(machine: &Machine, conv: &Conv, x: &[f32], weights: Panels, sink: &Sink) {
     let squares = conv.batch * conv.height.output.div_ceil(2) * conv.width.output.div_ceil(2);
-    let (isa, channels, height) = (machine.isa, conv.group_inputs, machine.isa.strip_height(squares));
+    let isa = machine.isa;
+    let channels = conv.group_inputs;
+    let height = machine.isa.strip_height(squares);
     let squares_of = |strip: usize| strip * height..squares.min((strip + 1) * height);
     let sweep = Sweep {
         strips: squares.div_ceil(height),
@@ -137,7 +144,8 @@ pub fn convolve(machine: &Machine, conv: &Conv, x: &[f32], weights: Panels, sink
         );
     };
     machine.sweep(sweep, &pack, &|panel, strips, packed| {
-        let (shares, mut outputs) = (strips.len(), Tile::new());
+        let shares = strips.len();
+        let mut outputs = Tile::new();
         let mut floats = machine.buffers.take(shares * POINTS * MAX_ROWS * PANEL);
         let points: &mut [[Tile; POINTS]] = bytemuck::cast_slice_mut(&mut floats);
         let columns = panel * PANEL..conv.group_outputs.min((panel + 1) * PANEL);
@@ -151,7 +159,8 @@ pub fn convolve(machine: &Machine, conv: &Conv, x: &[f32], weights: Panels, sink
             }
         }
         for (squares, points) in strips.map(squares_of).zip(&*points) {
-            let (mut places, mut filled) = ([0; MAX_ROWS], 0);
+            let mut places = [0; MAX_ROWS];
+            let mut filled = 0;
             for (row, square) in squares.clone().enumerate() {
                 let [item, top, left] = corner(conv, square);
                 isa.vectorized(

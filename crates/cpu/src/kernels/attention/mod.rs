@@ -1,0 +1,210 @@
+//! Attention, over tensors or over caches, and how its work is shared out.
+//!
+//! The queries that share a key head are the rows of one product. A task takes a [block](block) of those rows against
+//! one *segment* of the keys. As a rule there is one segment. When decoding there are too few queries to keep the
+//! threads busy, so a cache is cut into several, and their results are merged afterwards.
+
+mod block;
+mod operands;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use anekit_mil::Result;
+use anekit_mil::ops::Call;
+use anekit_mil::ops::transformer::{Attention, InPlaceWrites};
+
+use self::block::{Head, QUERIES, Query, SoftmaxState, attend};
+pub use self::operands::cache_write;
+use self::operands::{Broadcast, Mask, Source};
+use crate::buffers::Buffer;
+use crate::gemm::Machine;
+use crate::states::{Packing, States};
+use crate::threads::Disjoint;
+
+/// The slots in a segment of a cache.
+const SEGMENT: usize = 128;
+
+pub fn attention(
+    machine: &Machine,
+    call: &Call,
+    writes: &InPlaceWrites,
+    states: &mut States,
+) -> Result<Buffer> {
+    let attention = Attention::of(call)?;
+    let visible = attention.visible_keys(call)?;
+    let keys = Source::prepare(call, "key", Packing::Keys, &attention, writes, states)?;
+    let values = Source::prepare(call, "value", Packing::Values, &attention, writes, states)?;
+    let keys = keys.heads(call, &attention, states)?;
+    let values = values.heads(call, &attention, states)?;
+    let mask = Mask::of(call, &attention)?;
+
+    let are_caches = keys.is_cache() && values.is_cache();
+    // A mask may hide a whole segment, whose softmax would then be undefined.
+    let is_decoding = are_caches && attention.queries == 1 && mask.is_none();
+    let segments = if is_decoding { segments(&visible) } else { vec![0..attention.keys; 1] };
+    let result_count = visible.len() * attention.heads;
+    let mut results = machine.buffers.take(segments.len() * result_count * attention.value_size);
+    let mut softmaxes = vec![SoftmaxState::default(); segments.len() * result_count];
+    let work = Work {
+        machine,
+        attention: &attention,
+        query: call.tensor("query")?.to_f32(),
+        query_broadcast: Broadcast::new(&call.ty("query")?.shape, 2, &attention.batch),
+        visible,
+        mask,
+        segments: &segments,
+        results: Disjoint::new(&mut results),
+        softmaxes: Disjoint::new(&mut softmaxes),
+    };
+
+    // A plane is one key head of one item of the batch.
+    let planes = attention.items() * attention.key_heads;
+    let plane_tasks = work.blocks() * segments.len();
+    let with_head = |plane: usize, run: &dyn Fn(Head)| {
+        let item = plane / attention.key_heads;
+        let key_head = plane % attention.key_heads;
+        let keys = keys.packed(machine, item, key_head);
+        let values = values.packed(machine, item, key_head);
+        run(Head { keys: &keys, values: &values, slots: attention.keys, scale: attention.scale as f32 });
+    };
+    if are_caches {
+        machine.threads.for_each(planes * plane_tasks, |task| {
+            let plane = task / plane_tasks;
+            // SAFETY: each task of each plane comes up once.
+            with_head(plane, &|head| unsafe { work.run(head, plane, task % plane_tasks) });
+        });
+    } else {
+        // A head is packed once, just before its tasks, and is still in the processor's cache for them.
+        machine.threads.for_batch(planes, |plane| {
+            with_head(plane, &|head| {
+                // SAFETY: as above.
+                machine.threads.for_each(plane_tasks, |task| unsafe { work.run(head, plane, task) });
+            });
+        });
+    }
+    if segments.len() == 1 {
+        return Ok(results);
+    }
+    Ok(merge(machine, &results, &softmaxes, segments.len(), attention.value_size))
+}
+
+/// Covers all the keys that any query sees.
+fn segments(visible: &[Range<usize>]) -> Vec<Range<usize>> {
+    let first = visible.iter().map(|seen| seen.start).min().unwrap_or(0) / SEGMENT * SEGMENT;
+    let end = visible.iter().map(|seen| seen.end).max().unwrap_or(0).max(first + 1);
+    (first..end).step_by(SEGMENT).map(|start| start..start + SEGMENT).collect()
+}
+
+/// What all the tasks of one attention share.
+struct Work<'a> {
+    machine: &'a Machine,
+    attention: &'a Attention,
+    query: Cow<'a, [f32]>,
+    query_broadcast: Broadcast,
+    /// `[item][query]`.
+    visible: Vec<Range<usize>>,
+    mask: Option<Mask<'a>>,
+    segments: &'a [Range<usize>],
+    /// `[segment][item][query][head][channel]`.
+    results: Disjoint<'a, f32>,
+    /// `[segment][item][query][head]`.
+    softmaxes: Disjoint<'a, SoftmaxState>,
+}
+
+/// One head of one query.
+#[derive(Clone, Copy)]
+struct Row {
+    item: usize,
+    query: usize,
+    head: usize,
+}
+
+impl Work<'_> {
+    fn plane_rows(&self) -> usize {
+        self.attention.queries * self.attention.group()
+    }
+
+    fn blocks(&self) -> usize {
+        self.plane_rows().div_ceil(QUERIES)
+    }
+
+    /// Different planes, or different rows of one, give different rows.
+    fn row(&self, plane: usize, index: usize) -> Row {
+        let key_heads = self.attention.key_heads;
+        let group = self.attention.group();
+        Row { item: plane / key_heads, query: index / group, head: plane % key_heads * group + index % group }
+    }
+
+    /// A row's place in `[segment][item][query][head]`, which no other row or segment has.
+    fn place(&self, segment: usize, row: Row) -> usize {
+        let query = segment * self.visible.len() + row.item * self.attention.queries + row.query;
+        query * self.attention.heads + row.head
+    }
+
+    /// Does one block of a plane's rows against one segment.
+    ///
+    /// # Safety
+    /// No other call at the same time may have the same `plane` and `task`.
+    unsafe fn run(&self, head: Head, plane: usize, task: usize) {
+        let block = task / self.segments.len();
+        let segment = task % self.segments.len();
+        let indices = block * QUERIES..self.plane_rows().min((block + 1) * QUERIES);
+        let rows = indices.map(|index| self.row(plane, index));
+
+        let value_size = self.attention.value_size;
+        let mut queries = Vec::with_capacity(QUERIES);
+        for row in rows.clone() {
+            let start = self.place(segment, row) * value_size;
+            // SAFETY: only this task has this row for this segment, and so this place.
+            let result = unsafe { self.results.part(start..start + value_size) };
+            queries.push(self.query(row, &self.segments[segment], result));
+        }
+        for (row, softmax) in rows.zip(attend(self.machine, head, &mut queries)) {
+            let place = self.place(segment, row);
+            // SAFETY: as for the result.
+            unsafe { self.softmaxes.part(place..place + 1)[0] = softmax };
+        }
+    }
+
+    fn query<'a>(&'a self, row: Row, segment: &Range<usize>, result: &'a mut [f32]) -> Query<'a> {
+        let Attention { queries, heads, head_size, .. } = *self.attention;
+        let token = self.query_broadcast.index(row.item) * queries + row.query;
+        let seen = &self.visible[row.item * queries + row.query];
+        let score_row = (row.item * heads + row.head) * queries + row.query;
+        Query {
+            channels: &self.query[(token * heads + row.head) * head_size..][..head_size],
+            seen: seen.start.max(segment.start)..seen.end.min(segment.end),
+            mask: self.mask.as_ref().map(|mask| mask.row(score_row)),
+            result,
+        }
+    }
+}
+
+/// Weighs together the results that each row has for several segments, by each one's share of the whole softmax.
+fn merge(
+    machine: &Machine,
+    parts: &[f32],
+    softmaxes: &[SoftmaxState],
+    segments: usize,
+    size: usize,
+) -> Buffer {
+    let rows = softmaxes.len() / segments;
+    let mut results = machine.buffers.take(rows * size);
+    results.fill(0.0);
+    for (row, result) in results.chunks_exact_mut(size).enumerate() {
+        let places = (row..softmaxes.len()).step_by(rows);
+        let largest = places.clone().map(|place| softmaxes[place].largest).fold(f32::NEG_INFINITY, f32::max);
+        let mut total = 0.0;
+        // A sum is 0 where the row sees nothing of a segment.
+        for place in places.filter(|&place| softmaxes[place].sum != 0.0) {
+            let weight = softmaxes[place].sum * (softmaxes[place].largest - largest).exp();
+            result.iter_mut().zip(&parts[place * size..]).for_each(|(sum, part)| *sum += weight * part);
+            total += weight;
+        }
+        if total != 0.0 {
+            result.iter_mut().for_each(|sum| *sum /= total);
+        }
+    }
+    results
+}
