@@ -56,6 +56,12 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Takes in the tensors of another checkpoint, with `prefix` before their names.
+    pub fn absorb(&mut self, other: Self, prefix: &str) {
+        self.entries
+            .extend(other.entries.into_iter().map(|(name, entry)| (format!("{prefix}{name}"), entry)));
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.entries.contains_key(name)
     }
@@ -101,7 +107,8 @@ fn damaged(file: &Bytes, error: SafeTensorError) -> Error {
 }
 
 fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (single, index) = (folder.join(SINGLE_FILE), folder.join(SHARD_INDEX));
+    let single = folder.join(SINGLE_FILE);
+    let index = folder.join(SHARD_INDEX);
     if files::is_listed(&single) {
         return Ok(vec![single]);
     }

@@ -8,6 +8,7 @@ mod decoder;
 pub mod encoder;
 pub mod hub;
 mod json;
+mod layers;
 mod text;
 mod wanted;
 

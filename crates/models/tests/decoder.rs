@@ -54,7 +54,8 @@ fn log_probabilities_match_transformers() {
     for (folder, expected) in fixtures() {
         let decoder = Decoder::load(&folder, Some(128)).unwrap();
         assert_eq!(decoder.notes, [""; 0], "{folder:?}");
-        let (score, mut states) = (decoder.program.function("score").unwrap(), States::new());
+        let score = decoder.program.function("score").unwrap();
+        let mut states = States::new();
         let stepwise: Vec<_> = (expected.tokens.iter().enumerate())
             .flat_map(|(position, &token)| logits(score, &[token], position, &mut states))
             .collect();
@@ -73,8 +74,10 @@ fn log_probabilities_match_transformers() {
 fn greedy_tokens_match_transformers() {
     for (folder, expected) in fixtures() {
         let decoder = Decoder::load(&folder, Some(64)).unwrap();
-        let (next, mut states) = (decoder.program.function("next").unwrap(), States::new());
-        let (mut pending, mut position) = (expected.prompt_tokens, 0);
+        let next = decoder.program.function("next").unwrap();
+        let mut states = States::new();
+        let mut pending = expected.prompt_tokens;
+        let mut position = 0;
         for wanted in expected.greedy {
             let row = logits(next, &pending, position, &mut states);
             let best = (0..row.len()).max_by(|&left, &right| row[left].total_cmp(&row[right])).unwrap();
@@ -129,7 +132,8 @@ fn functions_share_their_tensors_and_ops_know_their_layer() {
 #[test]
 fn the_context_is_capped_by_the_model() {
     let load = |context| Decoder::load(&fixture("gpt2"), context);
-    let (default, large) = (load(None).unwrap(), load(Some(usize::MAX)).unwrap());
+    let default = load(None).unwrap();
+    let large = load(Some(usize::MAX)).unwrap();
     assert_eq!((default.context, default.max_context, default.notes.len()), (128, 128, 0));
     assert!(large.context == 128 && large.notes[0].contains("128 tokens"));
     assert_refused(load(Some(0)), "at least 1 token");
@@ -211,7 +215,8 @@ fn a_tied_head_may_be_stored_under_either_name_or_both() {
 #[test]
 fn damaged_weights_are_refused() {
     let copy = copy_of("llama");
-    let (path, load) = (copy.path().join("model.safetensors"), || Decoder::load(copy.path(), None));
+    let path = copy.path().join("model.safetensors");
+    let load = || Decoder::load(copy.path(), None);
     rewrite_weights(copy.path(), |tensors| {
         tensors.insert("model.norm.weight".into(), TensorView::new(Dtype::I8, vec![32], &[0; 32]).unwrap());
     });

@@ -39,7 +39,8 @@ fn text_is_decoded_or_refused_with_its_line() {
 #[test]
 fn a_mapping_outlives_the_replacement_of_its_file() {
     let folder = TempDir::new().unwrap();
-    let (path, plain) = (folder.path().join("atomic"), folder.path().join("plain"));
+    let path = folder.path().join("atomic");
+    let plain = folder.path().join("plain");
     output::replace(&path, |file| file.write_all(b"old")).unwrap();
     let old = files::map(&path).unwrap();
     output::replace(&path, |_| Ok(())).unwrap();

@@ -32,7 +32,8 @@ fn loss(function: &Function, parameters: &Named, tokens: Vec<i32>, targets: Vec<
 
 /// Scores a text as the second of two sequences, so that a leak from the first would show.
 fn assert_scores(function: &Function, parameters: &Named, tokens: &[u32], logprobs: &[f64]) {
-    let (ids, length): (Vec<_>, _) = (tokens.iter().map(|&token| token as i32).collect(), logprobs.len());
+    let ids: Vec<_> = tokens.iter().map(|&token| token as i32).collect();
+    let length = logprobs.len();
     let inputs: Vec<_> = ids[1..].iter().rev().chain(&ids[..length]).copied().collect();
     for counted in [0..length, 0..1, length - 1..length] {
         let target = |row| if counted.contains(&row) { ids[row + 1] } else { -1 };
@@ -148,8 +149,8 @@ fn impossible_settings_are_refused() {
     assert_refused(lora(0, 1.0), "rank must be from 1");
     assert_refused(lora(2, f32::NAN), "alpha must be above 0");
     let mut model = lora(2, 2.0).unwrap();
-    assert_refused(model.objective(0, 8), "--batch");
-    assert_refused(model.objective(1, 257), "--seq must be from 1 to 256");
+    assert_refused(model.objective(0, 8), "`batch`");
+    assert_refused(model.objective(1, 257), "`sequence` must be from 1 to 256");
     assert_refused(model.objective(usize::MAX, 8), "too large");
     assert_refused(Trainable::random(json!([]), 0), "JSON object");
     let shallow = edited("llama", "config.json", json!({"num_hidden_layers": 1}));

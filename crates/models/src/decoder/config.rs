@@ -5,9 +5,11 @@ use std::path::Path;
 use anekit_mil::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::families::{self, Names};
+use super::families::{self, HEAD, Names};
 use super::rope::Rope;
+use crate::checkpoint::Checkpoint;
 use crate::json::{Keys, name_list};
+use crate::layers::{Activation, Norm, Parameters};
 use crate::text::is_generation_key;
 
 pub const CONFIG_FILE: &str = "config.json";
@@ -36,20 +38,6 @@ pub enum Positions {
     /// A table with this name and number of rows, added to the embeddings.
     Learned(&'static str, usize),
     Rotary(Rope),
-}
-
-#[derive(Clone, Copy)]
-pub enum Norm {
-    Rms { epsilon: f32 },
-    Layer { epsilon: f32 },
-}
-
-#[derive(Clone, Copy)]
-pub enum Activation {
-    Silu,
-    Relu,
-    /// With MIL's name for the form.
-    Gelu(&'static str),
 }
 
 /// Which projections add a bias.
@@ -94,6 +82,27 @@ impl Config {
             notes.push(format!("{CONFIG_FILE} has unknown keys, which are ignored: {}", name_list(unknown)));
         }
         Ok(config)
+    }
+
+    pub fn parameters(&self, checkpoint: Checkpoint, notes: &mut Vec<String>) -> Result<Parameters> {
+        let mut parameters = Parameters::new(checkpoint, self.names.prefix);
+        if self.tied_head {
+            parameters.tie(HEAD, self.names.embedding, [self.vocabulary, self.hidden], notes)?;
+        }
+        Ok(parameters)
+    }
+
+    /// To be called once a graph has asked for all its tensors.
+    pub fn refuse_unused(&self, parameters: &Parameters) -> Result<()> {
+        let is_inert = |name: &str| self.names.inert.iter().any(|ending| name.ends_with(ending));
+        let unused: Vec<_> = parameters.unused().filter(|name| !is_inert(name)).collect();
+        ensure!(
+            unused.is_empty(),
+            "the weights have tensors that this architecture does not use: {}; check that config.json \
+             belongs to them",
+            name_list(unused)
+        );
+        Ok(())
     }
 }
 

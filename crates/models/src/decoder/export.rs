@@ -7,42 +7,42 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
-use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE, layer_of};
+use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 use super::config::CONFIG_FILE;
-use super::parameters::Form;
-use super::slot::Slot;
 use super::trainable::Lora;
-use super::transpose::transpose;
 use crate::checkpoint::SINGLE_FILE;
 use crate::json::name_list;
+use crate::layers::lora::layer_of;
+use crate::layers::{ParameterInput, Shape, transpose};
 
 type Files = Vec<(String, Vec<u8>)>;
 
 /// A safetensors file, with parts joined and matrices turned back to how the family stores them.
-pub fn weights(slots: &[Slot], parameters: &[(String, Tensor)]) -> Result<Vec<u8>> {
+pub fn weights(inputs: &[ParameterInput], parameters: &[(String, Tensor)]) -> Result<Vec<u8>> {
     let mut given: BTreeMap<_, _> = parameters.iter().map(|(name, value)| (name.as_str(), value)).collect();
-    let mut parts = BTreeMap::<_, (&Slot, Vec<Tensor>)>::new();
-    for slot in slots {
-        let (name, shape) = (slot.name(), slot.ty().shape);
+    let mut parts = BTreeMap::<_, (&ParameterInput, Vec<Tensor>)>::new();
+    for input in inputs {
+        let name = input.name();
+        let shape = input.ty().shape;
         let Some(value) = given.remove(name.as_str()) else {
             bail!("the parameter `{name}` is missing; give those of this model");
         };
         ensure!(value.shape() == shape, "the parameter `{name}` must be {shape:?}, not {:?}", value.shape());
-        parts.entry(slot.tensor.as_str()).or_insert((slot, Vec::new())).1.push(value.cast(DType::Fp32));
+        parts.entry(input.tensor.as_str()).or_insert((input, Vec::new())).1.push(value.cast(DType::Fp32));
     }
     ensure!(given.is_empty(), "this model has no parameters named {}", name_list(given.keys()));
 
-    let stored = |(name, (slot, parts)): (_, (&Slot, Vec<Tensor>))| {
+    let mut tensors = Vec::new();
+    for (name, (input, parts)) in parts {
         let whole = if let [whole] = &parts[..] { whole.clone() } else { Tensor::concat(&parts, 0) };
-        let bytes = match slot.form {
-            Form::Matrix { inputs, transposed: true, .. } => {
-                transpose::<u32>(whole.bytes(), inputs, 0..inputs)
+        let bytes = match input.shape {
+            Shape::Matrix { inputs: width, transposed: true, .. } => {
+                transpose::<u32>(whole.bytes(), width, 0..width)
             }
             _ => whole.bytes().clone(),
         };
-        (name, slot.form.stored_shape(slot.part), bytes)
-    };
-    let tensors: Vec<_> = parts.into_iter().map(stored).collect();
+        tensors.push((name, input.shape.stored(input.part), bytes));
+    }
     let views = tensors
         .iter()
         .map(|(name, shape, bytes)| Ok((*name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
@@ -62,9 +62,15 @@ pub fn model(weights: Vec<u8>, config: &Value) -> Result<Files> {
     Ok(vec![(CONFIG_FILE.into(), text(&keys.into())), (SINGLE_FILE.into(), weights)])
 }
 
-pub fn adapter(weights: Vec<u8>, slots: &[Slot], lora: Lora, transposed: bool, base_model: &str) -> Files {
+pub fn adapter(
+    weights: Vec<u8>,
+    inputs: &[ParameterInput],
+    lora: Lora,
+    transposed: bool,
+    base_model: &str,
+) -> Files {
     let modules: BTreeSet<_> =
-        slots.iter().filter_map(|slot| layer_of(&slot.tensor)?.rsplit('.').next()).collect();
+        inputs.iter().filter_map(|input| layer_of(&input.tensor)?.rsplit('.').next()).collect();
     let config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -2,9 +2,10 @@
 
 use anekit_mil::{Result, bail, ensure};
 
-use super::config::{Activation, Biases, Block, Config, Norm, Positions};
+use super::config::{Biases, Block, Config, Positions};
 use super::rope::Rope;
 use crate::json::{Keys, name_list};
+use crate::layers::{Activation, Norm};
 
 const MAX_BLOCKS: usize = 1024;
 const MAX_HEAD_SIZE: usize = 4096;
@@ -141,7 +142,8 @@ fn llama(keys: &mut Keys) -> Result<Config> {
 }
 
 fn mistral(keys: &mut Keys) -> Result<Config> {
-    let (mut config, window) = (llama_like(keys, MISTRAL)?, sliding_window(keys)?);
+    let mut config = llama_like(keys, MISTRAL)?;
+    let window = sliding_window(keys)?;
     set_windows(keys, &mut config.blocks, window, 0)?;
     Ok(config)
 }
@@ -164,8 +166,9 @@ fn qwen(keys: &mut Keys, defaults: Defaults) -> Result<Config> {
 }
 
 fn llama_like(keys: &mut Keys, defaults: Defaults) -> Result<Config> {
-    let (hidden, heads) = (keys.size_or("hidden_size", 4096)?, keys.size_or("num_attention_heads", 32)?);
-    let default_key_heads = defaults.key_heads.filter(|_| !keys.is_null("num_key_value_heads"));
+    let hidden = keys.size_or("hidden_size", 4096)?;
+    let heads = keys.size_or("num_attention_heads", 32)?;
+    let default_key_heads = if keys.is_null("num_key_value_heads") { None } else { defaults.key_heads };
     let key_heads = keys.size_or("num_key_value_heads", default_key_heads.unwrap_or(heads))?;
     ensure!(
         heads.is_multiple_of(key_heads),
@@ -190,7 +193,7 @@ fn llama_like(keys: &mut Keys, defaults: Defaults) -> Result<Config> {
         max_context: max_positions.min(MAX_CONTEXT),
         positions: Positions::Rotary(Rope::configure(keys, head_size, max_positions)?),
         norm: Norm::Rms { epsilon: keys.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32 },
-        activation: activation(keys, "hidden_act", "silu")?,
+        activation: Activation::configure(keys, "hidden_act", "silu")?,
         biases: Biases::default(),
         head_norms: false,
         tied_head: keys.flag("tie_word_embeddings", false)?,
@@ -238,7 +241,8 @@ fn gpt2(keys: &mut Keys) -> Result<Config> {
     // transformers takes the names that other families use as well, and prefers them.
     let mut size =
         |key, alias, default| keys.size_or(key, default).and_then(|size| keys.size_or(alias, size));
-    let (hidden, heads) = (size("n_embd", "hidden_size", 768)?, size("n_head", "num_attention_heads", 12)?);
+    let hidden = size("n_embd", "hidden_size", 768)?;
+    let heads = size("n_head", "num_attention_heads", 12)?;
     let blocks = size("n_layer", "num_hidden_layers", 12)?;
     let positions = size("n_positions", "max_position_embeddings", 1024)?;
     ensure!(hidden.is_multiple_of(heads), "`n_embd` ({hidden}) must be a multiple of `n_head` ({heads})");
@@ -261,23 +265,10 @@ fn gpt2(keys: &mut Keys) -> Result<Config> {
         max_context: positions.min(MAX_CONTEXT),
         positions: Positions::Learned("transformer.wpe", positions),
         norm: Norm::Layer { epsilon: keys.positive("layer_norm_epsilon")?.unwrap_or(1e-5) as f32 },
-        activation: activation(keys, "activation_function", "gelu_new")?,
+        activation: Activation::configure(keys, "activation_function", "gelu_new")?,
         biases: Biases { query_key_value: true, attention_output: true, mlp: true },
         head_norms: false,
         tied_head: keys.flag("tie_word_embeddings", true)?,
         blocks: (1..=blocks).map(block).collect(),
-    })
-}
-
-fn activation(keys: &mut Keys, key: &str, default: &str) -> Result<Activation> {
-    Ok(match keys.take::<String>(key)?.as_deref().unwrap_or(default) {
-        "silu" | "swish" => Activation::Silu,
-        "relu" => Activation::Relu,
-        "gelu" | "gelu_python" => Activation::Gelu("EXACT"),
-        "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh" | "gelu_python_tanh" => {
-            Activation::Gelu("TANH_APPROXIMATION")
-        }
-        "quick_gelu" => Activation::Gelu("SIGMOID_APPROXIMATION"),
-        other => bail!("`{key}` is {other:?}; only silu, relu and the forms of gelu are supported"),
     })
 }

@@ -1,20 +1,15 @@
 //! Decoder-only language models, as portable graphs.
 
 mod adapter;
-mod attention;
 mod config;
 mod export;
 mod families;
 mod forward;
-mod layers;
 mod numbering;
-mod parameters;
 mod random;
 mod rope;
-mod slot;
 mod tables;
 mod trainable;
-mod transpose;
 
 use std::path::{Path, PathBuf};
 
@@ -28,7 +23,6 @@ pub(crate) use config::{CONFIG_FILE, Config};
 pub(crate) use families::model_types;
 use forward::{Rows, forward};
 pub use numbering::number_layers;
-use parameters::Parameters;
 use tables::Tables;
 pub use trainable::{Lora, Trainable};
 
@@ -70,7 +64,7 @@ impl Decoder {
         let context = context.unwrap_or(DEFAULT_CONTEXT).min(max_context);
 
         let checkpoint = Checkpoint::open(folder)?;
-        let mut parameters = Parameters::new(checkpoint, &config, &mut notes).at(|| folder.display())?;
+        let mut parameters = config.parameters(checkpoint, &mut notes).at(|| folder.display())?;
         let mut saved = None;
         if let Some(path) = adapter {
             let mut opened = Saved::open(path)?;
@@ -79,14 +73,15 @@ impl Decoder {
             saved = Some((path, opened, tables));
         }
         let mut build = || {
-            let (score, slots) = forward("score", &config, &mut parameters, context, Rows::All)?;
+            let (score, inputs) = forward("score", &config, &mut parameters, context, Rows::All)?;
             let (next, _) = forward("next", &config, &mut parameters, context, Rows::Last)?;
-            parameters.refuse_unused()?;
-            Ok((Program::new(vec![score, next]), slots))
+            config.refuse_unused(&parameters)?;
+            Ok((Program::new(vec![score, next]), inputs))
         };
-        let (program, slots) = build().at(|| folder.display())?;
-        let adapter =
-            saved.map(|(path, saved, tables)| saved.fill(slots, tables).at(|| path.display())).transpose()?;
+        let (program, inputs) = build().at(|| folder.display())?;
+        let adapter = saved
+            .map(|(path, saved, tables)| saved.fill(inputs, tables).at(|| path.display()))
+            .transpose()?;
         Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
     }
 }
@@ -94,7 +89,8 @@ impl Decoder {
 /// Finds a model's config, or says what the folder is instead.
 fn config_path(folder: &Path) -> Result<PathBuf> {
     ensure!(folder.is_dir(), "there is no folder {}; name a model's folder", folder.display());
-    let (path, has_weights) = (folder.join(CONFIG_FILE), checkpoint::has_weights(folder));
+    let path = folder.join(CONFIG_FILE);
+    let has_weights = checkpoint::has_weights(folder);
     if !has_weights {
         adapter::refuse_as_model(folder)?;
     }

@@ -1,31 +1,33 @@
 //! Initial values. Each depends only on the seed, the parameter's name and its place, not on threads.
 
 use std::f32::consts::TAU;
-use std::thread;
 
 use anekit_mil::{Error, Result, Tensor};
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 
-use super::slot::Slot;
+use crate::layers::ParameterInput;
 
-/// The least work that repays a thread. It is even, since values are drawn in pairs.
+/// The least work that repays a task. It is even, since values are drawn in pairs.
 const SHARE: usize = 1 << 16;
 
-pub fn normal(slot: &Slot, seed: u64, deviation: f32) -> Result<Tensor> {
+pub fn normal(input: &ParameterInput, seed: u64, deviation: f32) -> Result<Tensor> {
     // Box and Muller's transform.
-    fill(slot, seed, |[first, second]| {
+    fill(input, seed, |[first, second]| {
         let radius = deviation * (-2.0 * (1.0 - first).ln()).sqrt();
         let (sin, cos) = (TAU * second).sin_cos();
         [radius * cos, radius * sin]
     })
 }
 
-pub fn uniform(slot: &Slot, seed: u64, bound: f32) -> Result<Tensor> {
-    fill(slot, seed, |pair| pair.map(|unit| bound * (2.0 * unit - 1.0)))
+pub fn uniform(input: &ParameterInput, seed: u64, bound: f32) -> Result<Tensor> {
+    fill(input, seed, |pair| pair.map(|unit| bound * (2.0 * unit - 1.0)))
 }
 
 /// `shape` turns two numbers that are uniform in [0, 1) into two values.
-fn fill(slot: &Slot, seed: u64, shape: impl Fn([f32; 2]) -> [f32; 2] + Sync) -> Result<Tensor> {
-    let (name, dimensions) = (slot.name(), slot.ty().shape);
+fn fill(input: &ParameterInput, seed: u64, shape: impl Fn([f32; 2]) -> [f32; 2] + Sync) -> Result<Tensor> {
+    let name = input.name();
+    let dimensions = input.ty().shape;
     let count: usize = dimensions.iter().product();
     let mut values = Vec::new();
     values.try_reserve_exact(count).map_err(|_| {
@@ -42,14 +44,17 @@ fn fill(slot: &Slot, seed: u64, shape: impl Fn([f32; 2]) -> [f32; 2] + Sync) -> 
             pair.iter_mut().zip(shape(units)).for_each(|(value, drawn)| *value = drawn);
         }
     };
-    let threads = thread::available_parallelism().map_or(1, usize::from);
-    let length = count.div_ceil(threads).next_multiple_of(SHARE);
-    thread::scope(|scope| {
-        for (index, share) in values.chunks_mut(length).enumerate() {
-            scope.spawn(move || draw(index * length, share));
-        }
+    // The global pool would outlive the call, and would hang in a process that was forked afterwards.
+    let pool = ThreadPoolBuilder::new().num_threads(count.div_ceil(SHARE).min(available_threads())).build();
+    let pool = pool.map_err(|error| Error::system(format!("cannot start threads: {error}")))?;
+    pool.install(|| {
+        values.par_chunks_mut(SHARE).enumerate().for_each(|(index, share)| draw(index * SHARE, share))
     });
     Ok(Tensor::new(dimensions, values))
+}
+
+fn available_threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// An output of the SplitMix64 generator, which can be had without those before it.

@@ -73,7 +73,8 @@ impl Rope {
 
     /// Slows the pairs that made few turns over the length that the model was trained on.
     fn llama3(&mut self, keys: &mut Keys, original_length: f64) -> Result<()> {
-        let (few, many) = (required(keys, "low_freq_factor")?, required(keys, "high_freq_factor")?);
+        let few = required(keys, "low_freq_factor")?;
+        let many = required(keys, "high_freq_factor")?;
         ensure!(few < many, "`high_freq_factor` ({many}) must be above `low_freq_factor` ({few})");
         let share = |_, frequency| (many - original_length * frequency / TAU) / (many - few);
         self.slow_down(required(keys, "factor")?, share);
@@ -97,7 +98,8 @@ impl Rope {
         if keys.flag("truncate", true)? {
             (first, last) = (first.floor(), last.ceil());
         }
-        let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        let first = first.max(0.0);
+        let last = last.min(2.0 * pairs - 1.0);
         let span = if first == last { 0.001 } else { last - first };
         self.slow_down(factor, |pair, _| (pair - first) / span);
         // Only the dynamic variant of YaRN reads this.

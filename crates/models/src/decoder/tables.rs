@@ -2,13 +2,13 @@
 //!
 //! When it loads such an adapter, the saved matrix takes the place of the model's own. Mostly the two are equal.
 
-use anekit_mil::{Result, Tensor, ensure};
+use anekit_mil::{Result, Setting, Tensor, ensure};
 
-use super::adapter::tensor_name;
 use super::config::Config;
 use super::families::HEAD;
-use super::parameters::{Form, Parameters, Part, read};
 use crate::checkpoint::Checkpoint;
+use crate::layers::lora::tensor_name;
+use crate::layers::{Parameters, Part, Shape, read};
 
 /// What follows a layer's path in an adapter, if the layer has LoRA matrices and if it has none.
 const ENDINGS: [&str; 2] = [".base_layer.weight", ".weight"];
@@ -16,7 +16,7 @@ const ENDINGS: [&str; 2] = [".base_layer.weight", ".weight"];
 /// The matrices that a model has of its own, by their layers' paths.
 #[derive(Clone)]
 pub struct Tables {
-    form: Form,
+    shape: Shape,
     own: Vec<(&'static str, Tensor)>,
 }
 
@@ -25,9 +25,9 @@ pub type Replacements = Vec<(&'static str, Tensor)>;
 
 impl Tables {
     pub fn of(parameters: &mut Parameters, config: &Config) -> Result<Self> {
-        let form = Form::Matrix { outputs: config.vocabulary, inputs: config.hidden, transposed: false };
-        let own = |layer| Ok((layer, parameters.get(&format!("{layer}.weight"), form, Part::WHOLE)?));
-        Ok(Self { form, own: [config.names.embedding, HEAD].into_iter().map(own).collect::<Result<_>>()? })
+        let shape = Shape::matrix(config.vocabulary, config.hidden);
+        let own = |layer| Ok((layer, parameters.get(&format!("{layer}.weight"), shape, Part::WHOLE)?));
+        Ok(Self { shape, own: [config.names.embedding, HEAD].into_iter().map(own).collect::<Result<_>>()? })
     }
 
     pub fn replacements(&self, adapter: &mut Checkpoint) -> Result<Replacements> {
@@ -39,10 +39,11 @@ impl Tables {
             ensure!(
                 shape == own.shape(),
                 "the tensor `{name}` is {shape:?}, but the model's is {:?}; if the vocabulary was resized, merge \
-                 the adapter with PEFT's `merge_and_unload` and give the result as --model",
-                own.shape()
+                 the adapter with PEFT's `merge_and_unload` and give the result as {}",
+                own.shape(),
+                Setting::new("model")
             );
-            let saved = read(adapter, &name, self.form, Part::WHOLE)?;
+            let saved = read(adapter, &name, self.shape, Part::WHOLE)?;
             if !have_equal_values(&saved, own) {
                 replacements.push((*layer, saved));
             }
@@ -52,7 +53,7 @@ impl Tables {
 
     pub fn install(&self, replacements: &Replacements, parameters: &mut Parameters) {
         for (layer, matrix) in replacements {
-            parameters.substitute(&format!("{layer}.weight"), self.form, matrix.clone());
+            parameters.substitute(&format!("{layer}.weight"), self.shape, matrix.clone());
         }
     }
 }

@@ -2,20 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use anekit_mil::{Context, DType, Function, Result, Tensor, bail, ensure};
+use anekit_mil::{Context, DType, Function, Result, Setting, Tensor, bail, ensure};
 use serde_json::{Value, json};
 
-use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE, LowRank, NARROW};
-use super::attention::Batch;
+use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 use super::config::{CONFIG_FILE, Config};
-use super::parameters::{Form, Parameters};
-use super::slot::Slot;
 use super::{config_path, export, forward, random};
 use crate::checkpoint::{Checkpoint, SINGLE_FILE};
 use crate::json::Keys;
+use crate::layers::lora::{LowRank, NARROW};
+use crate::layers::{ParameterInput, Parameters, Shape};
 
 /// The most attention scores in one layer, so that an absurd batch is refused before its mask is made.
 const MAX_SCORES: usize = i32::MAX as usize;
+const BATCH: Setting = Setting::new("batch");
+const SEQUENCE: Setting = Setting::new("sequence");
 
 /// A new adapter, on every linear layer inside the blocks. Its product is scaled by `alpha / rank`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,7 +45,7 @@ pub struct Trainable {
     pub config: Value,
     shape: Config,
     parameters: Parameters,
-    slots: Vec<Slot>,
+    inputs: Vec<ParameterInput>,
     start: Start,
     seed: u64,
 }
@@ -53,10 +54,11 @@ impl Trainable {
     /// Starts from a Hugging Face folder. With `lora` its weights are frozen; without, all are trained.
     pub fn pretrained(folder: &Path, lora: Option<Lora>, seed: u64) -> Result<Self> {
         let path = config_path(folder)?;
-        let (config, mut notes) = (Keys::read(&path)?.0, Vec::new());
+        let config = Keys::read(&path)?.0;
+        let mut notes = Vec::new();
         let shape = Config::from_keys(Keys(config.clone()), &mut notes).at(|| path.display())?;
         let mut parameters =
-            Parameters::new(Checkpoint::open(folder)?, &shape, &mut notes).at(|| folder.display())?;
+            shape.parameters(Checkpoint::open(folder)?, &mut notes).at(|| folder.display())?;
         match lora {
             Some(Lora { rank, alpha }) => {
                 let width = shape.hidden;
@@ -76,10 +78,11 @@ impl Trainable {
     /// Starts from random weights, for the content of a `config.json`.
     pub fn random(config: Value, seed: u64) -> Result<Self> {
         let Value::Object(keys) = &config else { bail!("{CONFIG_FILE} must hold a JSON object") };
-        let (mut keys, mut notes) = (Keys(keys.clone()), Vec::new());
+        let mut keys = Keys(keys.clone());
+        let mut notes = Vec::new();
         let deviation = keys.positive("initializer_range")?.unwrap_or(0.02) as f32;
         let shape = Config::from_keys(keys, &mut notes)?;
-        let mut parameters = Parameters::new(Checkpoint::default(), &shape, &mut notes)?;
+        let mut parameters = shape.parameters(Checkpoint::default(), &mut notes)?;
         parameters.are_inputs = true;
         Self::new(config, shape, parameters, notes, Start::Random { deviation }, seed)
     }
@@ -128,27 +131,36 @@ impl Trainable {
         if shape.tied_head && !parameters.is_tied() {
             config["tie_word_embeddings"] = false.into();
         }
-        let (_, slots) = forward::objective(&shape, &mut parameters, Batch { batch: 1, sequence: 1 })?;
-        let (vocabulary, max_context) = (shape.vocabulary, shape.max_context);
-        Ok(Self { vocabulary, max_context, notes, config, shape, parameters, slots, start, seed })
+        let (_, inputs) = forward::objective(&shape, &mut parameters, 1, 1)?;
+        Ok(Self {
+            vocabulary: shape.vocabulary,
+            max_context: shape.max_context,
+            notes,
+            config,
+            shape,
+            parameters,
+            inputs,
+            start,
+            seed,
+        })
     }
 
     /// How many numbers are trained.
     pub fn parameter_count(&self) -> usize {
-        self.slots.iter().map(|slot| slot.ty().count()).fold(0, usize::saturating_add)
+        self.inputs.iter().map(|input| input.ty().count()).fold(0, usize::saturating_add)
     }
 
     /// The inputs of the [`loss`](Self::loss) that are parameters.
     pub fn parameter_inputs(&self) -> Vec<String> {
-        self.slots.iter().map(Slot::input_name).collect()
+        self.inputs.iter().map(ParameterInput::input_name).collect()
     }
 
     /// The [`loss`](Self::loss), and the first values of its parameters.
     pub fn objective(&mut self, batch: usize, sequence: usize) -> Result<(Function, Vec<Initial>)> {
         let function = self.loss(batch, sequence)?;
-        let slots = self.slots.clone();
-        let entry = |slot: &Slot| Ok((slot.name(), slot.input_name(), self.initial(slot)?));
-        let list = slots.iter().map(entry).collect();
+        let inputs = self.inputs.clone();
+        let entry = |input: &ParameterInput| Ok((input.name(), input.input_name(), self.initial(input)?));
+        let list = inputs.iter().map(entry).collect();
         Ok((function, self.naming_folder(list)?))
     }
 
@@ -156,18 +168,18 @@ impl Trainable {
     ///
     /// Both are `[1, batch * sequence]`. A negative target is left out of the mean.
     pub fn loss(&mut self, batch: usize, sequence: usize) -> Result<Function> {
-        ensure!(batch > 0, "--batch must be at least 1");
+        ensure!(batch > 0, "{BATCH} must be at least 1");
         ensure!(
             (1..=self.max_context).contains(&sequence),
-            "--seq must be from 1 to {}, this model's limit, not {sequence}",
+            "{SEQUENCE} must be from 1 to {}, this model's limit, not {sequence}",
             self.max_context
         );
         let scores = [self.shape.heads, sequence, sequence].into_iter().try_fold(batch, usize::checked_mul);
         ensure!(
             scores.is_some_and(|scores| scores <= MAX_SCORES),
-            "attention over {batch} sequences of {sequence} tokens is too large; lower --batch or --seq"
+            "attention over {batch} sequences of {sequence} tokens is too large; lower {BATCH} or {SEQUENCE}"
         );
-        let (function, _) = forward::objective(&self.shape, &mut self.parameters, Batch { batch, sequence })?;
+        let (function, _) = forward::objective(&self.shape, &mut self.parameters, batch, sequence)?;
         let checked = self.check_checkpoint();
         self.naming_folder(checked).map(|()| function)
     }
@@ -175,9 +187,9 @@ impl Trainable {
     /// Refuses a checkpoint that lacks a trained tensor, or that has one too many.
     fn check_checkpoint(&mut self) -> Result<()> {
         if let Start::Pretrained { lora: None, .. } = self.start {
-            self.slots.iter().try_for_each(|slot| self.parameters.require(slot))?;
+            self.inputs.iter().try_for_each(|input| self.parameters.require(input))?;
         }
-        self.parameters.refuse_unused()
+        self.shape.refuse_unused(&self.parameters)
     }
 
     fn naming_folder<T>(&self, result: Result<T>) -> Result<T> {
@@ -188,16 +200,19 @@ impl Trainable {
     }
 
     /// Made anew each time, so that no copy of the weights outlives the optimiser's.
-    fn initial(&mut self, slot: &Slot) -> Result<Tensor> {
-        let constant =
-            |value: f32| Tensor::new(slot.ty().shape.clone(), vec![value; slot.ty().shape.iter().product()]);
-        match (&self.start, slot.form) {
-            (Start::Pretrained { lora: None, .. }, _) => Ok(self.parameters.read(slot)?.cast(DType::Fp32)),
-            (Start::Pretrained { .. }, Form::Matrix { inputs, .. }) if slot.tensor.ends_with(NARROW) => {
-                random::uniform(slot, self.seed, (inputs as f32).sqrt().recip())
+    fn initial(&mut self, input: &ParameterInput) -> Result<Tensor> {
+        let constant = |value: f32| {
+            Tensor::new(input.ty().shape.clone(), vec![value; input.ty().shape.iter().product()])
+        };
+        match (&self.start, input.shape) {
+            (Start::Pretrained { lora: None, .. }, _) => Ok(self.parameters.read(input)?.cast(DType::Fp32)),
+            (Start::Pretrained { .. }, Shape::Matrix { inputs, .. }) if input.tensor.ends_with(NARROW) => {
+                random::uniform(input, self.seed, (inputs as f32).sqrt().recip())
             }
-            (&Start::Random { deviation }, Form::Matrix { .. }) => random::normal(slot, self.seed, deviation),
-            (Start::Random { .. }, _) if slot.tensor.ends_with(".weight") => Ok(constant(1.0)),
+            (&Start::Random { deviation }, Shape::Matrix { .. }) => {
+                random::normal(input, self.seed, deviation)
+            }
+            (Start::Random { .. }, _) if input.tensor.ends_with(".weight") => Ok(constant(1.0)),
             _ => Ok(constant(0.0)),
         }
     }
@@ -216,10 +231,10 @@ impl Trainable {
         parameters: &[(String, Tensor)],
         base_model: &str,
     ) -> Result<Vec<(String, Vec<u8>)>> {
-        let weights = export::weights(&self.slots, parameters)?;
+        let weights = export::weights(&self.inputs, parameters)?;
         match self.start {
             Start::Pretrained { lora: Some(lora), .. } => {
-                Ok(export::adapter(weights, &self.slots, lora, self.shape.names.transposed, base_model))
+                Ok(export::adapter(weights, &self.inputs, lora, self.shape.names.transposed, base_model))
             }
             _ => export::model(weights, &self.config),
         }

@@ -4,15 +4,18 @@ use anekit_mil::{Result, bail, ensure};
 use serde_json::Value;
 
 use crate::json::{Keys, MAX_SIZE, name_list};
+use crate::layers::Activation;
 
 const MAX_BLOCKS: usize = 1024;
 const MAX_POSITIONS: usize = 1 << 15;
+const DEFAULT_EPSILON: f32 = 1e-12;
 
-/// Layer paths. Those from `query` on are relative to a block.
+/// Layer paths. Those from `attention` on are relative to a block.
 pub struct Names {
     /// Starts every path in a checkpoint that has a head.
     pub prefix: &'static str,
     pub blocks: &'static str,
+    pub attention: &'static str,
     pub query: &'static str,
     pub key: &'static str,
     pub value: &'static str,
@@ -26,6 +29,7 @@ pub struct Names {
 const BERT: Names = Names {
     prefix: "bert.",
     blocks: "encoder.layer",
+    attention: "attention.self",
     query: "attention.self.query",
     key: "attention.self.key",
     value: "attention.self.value",
@@ -40,6 +44,7 @@ const ROBERTA: Names = Names { prefix: "roberta.", ..BERT };
 
 const MPNET: Names = Names {
     prefix: "mpnet.",
+    attention: "attention.attn",
     query: "attention.attn.q",
     key: "attention.attn.k",
     value: "attention.attn.v",
@@ -51,6 +56,7 @@ const MPNET: Names = Names {
 const DISTILBERT: Names = Names {
     prefix: "distilbert.",
     blocks: "transformer.layer",
+    attention: "attention",
     query: "attention.q_lin",
     key: "attention.k_lin",
     value: "attention.v_lin",
@@ -78,7 +84,51 @@ const MODEL_TYPES: [(&str, Family); 6] = [
     ("mpnet", Family::MpNet),
 ];
 
+/// The config keys that DistilBERT has its own names for.
+struct ConfigKeys {
+    hidden: &'static str,
+    inner: &'static str,
+    blocks: &'static str,
+    heads: &'static str,
+    activation: &'static str,
+}
+
+const BERT_KEYS: ConfigKeys = ConfigKeys {
+    hidden: "hidden_size",
+    inner: "intermediate_size",
+    blocks: "num_hidden_layers",
+    heads: "num_attention_heads",
+    activation: "hidden_act",
+};
+
+const DISTILBERT_KEYS: ConfigKeys = ConfigKeys {
+    hidden: "dim",
+    inner: "hidden_dim",
+    blocks: "n_layers",
+    heads: "n_heads",
+    activation: "activation",
+};
+
+struct Defaults {
+    names: &'static Names,
+    keys: ConfigKeys,
+    vocabulary: usize,
+    blocks: usize,
+    padding_token: u32,
+}
+
 impl Family {
+    fn defaults(self) -> Defaults {
+        let bert =
+            Defaults { names: &BERT, keys: BERT_KEYS, vocabulary: 30522, blocks: 12, padding_token: 0 };
+        match self {
+            Self::Bert => bert,
+            Self::Roberta => Defaults { names: &ROBERTA, vocabulary: 50265, padding_token: 1, ..bert },
+            Self::DistilBert => Defaults { names: &DISTILBERT, keys: DISTILBERT_KEYS, blocks: 6, ..bert },
+            Self::MpNet => Defaults { names: &MPNET, vocabulary: 30527, padding_token: 1, ..bert },
+        }
+    }
+
     pub fn of(config: &Keys) -> Option<Self> {
         let model_type = config.0.get("model_type")?;
         MODEL_TYPES.iter().find(|(name, _)| model_type == name).map(|(_, family)| *family)
@@ -88,9 +138,6 @@ impl Family {
 pub fn model_types() -> impl Iterator<Item = &'static str> {
     MODEL_TYPES.into_iter().map(|(name, _)| name)
 }
-
-/// An activation, as MIL's op and its mode.
-pub type Activation = (&'static str, Option<&'static str>);
 
 pub struct Config {
     pub family: Family,
@@ -114,59 +161,29 @@ impl Config {
             bail!("`model_type` must be one of {}", name_list(model_types()))
         };
         refuse_other_features(&mut keys)?;
-        let (names, vocabulary, padding_token) = match family {
-            Family::Bert => (&BERT, 30522, 0),
-            Family::Roberta => (&ROBERTA, 50265, 1),
-            Family::DistilBert => (&DISTILBERT, 30522, 0),
-            Family::MpNet => (&MPNET, 30527, 1),
-        };
-        let ([hidden, inner, blocks, heads, activation], default_blocks) = match family {
-            Family::DistilBert => (["dim", "hidden_dim", "n_layers", "n_heads", "activation"], 6),
-            _ => (
-                [
-                    "hidden_size",
-                    "intermediate_size",
-                    "num_hidden_layers",
-                    "num_attention_heads",
-                    "hidden_act",
-                ],
-                12,
-            ),
-        };
-        let config = Self {
+        let defaults = family.defaults();
+        let ConfigKeys { hidden, inner, blocks, heads, activation } = defaults.keys;
+        let mut config = Self {
             family,
-            names,
-            vocabulary: keys.size_or("vocab_size", vocabulary)?,
+            names: defaults.names,
+            vocabulary: keys.size_or("vocab_size", defaults.vocabulary)?,
             hidden: keys.size_or(hidden, 768)?,
             inner: keys.size_or(inner, 3072)?,
-            blocks: keys.size(blocks, MAX_BLOCKS)?.unwrap_or(default_blocks),
+            blocks: keys.size(blocks, MAX_BLOCKS)?.unwrap_or(defaults.blocks),
             heads: keys.size_or(heads, 12)?,
             positions: keys.size("max_position_embeddings", MAX_POSITIONS)?.unwrap_or(512),
-            token_types: if matches!(family, Family::Bert | Family::Roberta) {
-                keys.size_or("type_vocab_size", 2)?
-            } else {
-                0
-            },
+            token_types: 0,
             relative_buckets: keys.size("relative_attention_num_buckets", MAX_SIZE)?.unwrap_or(32),
-            epsilon: keys
-                .positive("layer_norm_eps")?
-                .filter(|_| family != Family::DistilBert)
-                .unwrap_or(1e-12) as f32,
-            activation: match keys.take::<String>(activation)?.as_deref().unwrap_or("gelu") {
-                "gelu" | "gelu_python" => ("gelu", None),
-                "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => ("gelu", Some("TANH_APPROXIMATION")),
-                "relu" => ("relu", None),
-                "silu" | "swish" => ("silu", None),
-                other => {
-                    bail!("`{activation}` = {other:?} is not supported; use a model with gelu, relu or silu")
-                }
-            },
-            // MPNet's is fixed, whatever its config says.
-            padding_token: keys
-                .take("pad_token_id")?
-                .filter(|_| family != Family::MpNet)
-                .unwrap_or(padding_token),
+            epsilon: keys.positive("layer_norm_eps")?.map_or(DEFAULT_EPSILON, |epsilon| epsilon as f32),
+            activation: Activation::configure(&mut keys, activation, "gelu")?,
+            padding_token: keys.take("pad_token_id")?.unwrap_or(defaults.padding_token),
         };
+        match family {
+            Family::Bert | Family::Roberta => config.token_types = keys.size_or("type_vocab_size", 2)?,
+            // transformers fixes these two, whatever the config says.
+            Family::DistilBert => config.epsilon = DEFAULT_EPSILON,
+            Family::MpNet => config.padding_token = defaults.padding_token,
+        }
         ensure!(config.hidden.is_multiple_of(config.heads), "`{hidden}` must be a multiple of `{heads}`");
         ensure!(
             (config.padding_token as usize) < config.vocabulary,

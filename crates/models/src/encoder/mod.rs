@@ -3,10 +3,11 @@
 mod config;
 mod forward;
 mod modules;
+mod pooling;
 mod settings;
-mod weights;
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use anekit_mil::{Context, Function, Result, ensure};
 
@@ -16,9 +17,9 @@ pub use settings::TextSettings;
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::CONFIG_FILE;
-use crate::json::Keys;
+use crate::json::{Keys, name_list};
+use crate::layers::Parameters;
 use modules::Modules;
-use weights::Weights;
 
 /// The inputs, each int32 `[batch, length]`, under transformers' names.
 pub const TOKENS: &str = "input_ids";
@@ -30,7 +31,8 @@ pub const EMBEDDING: &str = "sentence_embedding";
 
 pub struct Encoder {
     config: Config,
-    weights: Weights,
+    /// Graphs of every shape share its tensors.
+    parameters: Mutex<Parameters>,
     modules: Modules,
     /// What the user should be told, though it did not stop the loading.
     pub notes: Vec<String>,
@@ -52,18 +54,21 @@ impl Encoder {
         let path = transformer.join(CONFIG_FILE);
         let mut notes = Vec::new();
         let config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
-        let modules = Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
-        let weights = Weights::read(Checkpoint::open(&transformer)?, &config).at(|| transformer.display())?;
-        Ok(Self { config, weights, modules, notes })
+        let (modules, dense_layers) =
+            Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
+        let mut checkpoint = Checkpoint::open(&transformer)?;
+        let has_head = !checkpoint.contains(&format!("{}.weight", forward::WORDS));
+        let prefix = if has_head { config.names.prefix } else { "" };
+        checkpoint.absorb(dense_layers, "");
+        let mut parameters = Parameters::new(checkpoint, prefix);
+        // The smallest graph asks for every tensor, so a checkpoint that does not fit is refused now.
+        forward::forward(&config, &modules, &mut parameters, 1, 1).at(|| transformer.display())?;
+        refuse_unused(&parameters, prefix).at(|| transformer.display())?;
+        Ok(Self { config, parameters: Mutex::new(parameters), modules, notes })
     }
 
     pub fn text_settings(&self) -> &TextSettings {
         &self.modules.text
-    }
-
-    /// Only BERT's tokenizers tell a pair's second text by its token type.
-    fn input_names(&self) -> &'static [&'static str] {
-        if self.config.family == Family::Bert { &[TOKENS, MASK, TOKEN_TYPES] } else { &[TOKENS, MASK] }
     }
 
     pub fn function(&self, batch: usize, length: usize) -> Result<Function> {
@@ -72,6 +77,91 @@ impl Encoder {
             batch > 0 && (1..=longest).contains(&length),
             "the model takes one or more rows of 1 to {longest} tokens, not {batch} of {length}"
         );
-        forward::forward(self, batch, length)
+        let mut parameters = self.parameters.lock().unwrap_or_else(PoisonError::into_inner);
+        let (function, _) = forward::forward(&self.config, &self.modules, &mut parameters, batch, length)?;
+        Ok(function)
+    }
+}
+
+/// Heads and the pooler come after the last hidden state, and `*_ids` are buffers that follow from the config.
+fn refuse_unused(parameters: &Parameters, prefix: &str) -> Result<()> {
+    let is_ours = |name: &&str| {
+        let name = name.strip_prefix(prefix).unwrap_or_default();
+        let is_in_encoder =
+            ["embeddings.", "encoder.", "transformer."].iter().any(|part| name.starts_with(part));
+        is_in_encoder && !name.ends_with("_ids")
+    };
+    let unused: Vec<_> = parameters.unused().filter(is_ours).collect();
+    ensure!(
+        unused.is_empty(),
+        "the encoder has no place for {}; check that config.json belongs to the weights",
+        name_list(unused)
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use anekit_mil::Tensor;
+    use anekit_mil::reference::{States, evaluate};
+
+    use super::*;
+    use crate::layers::ParameterInput;
+    use crate::layers::lora::{LowRank, WIDEN};
+
+    const FAMILIES: [&str; 4] = ["bert", "distilbert", "mpnet", "roberta"];
+
+    /// The embedding of one text, and how many parameters were inputs. `value` gives each of those.
+    fn embed(
+        family: &str,
+        configure: impl FnOnce(&mut Parameters),
+        value: impl Fn(&mut Parameters, &ParameterInput) -> Tensor,
+    ) -> (Vec<f64>, usize) {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/encoders").join(family);
+        let encoder = Encoder::load(&folder).unwrap();
+        let mut parameters = encoder.parameters.into_inner().unwrap();
+        configure(&mut parameters);
+        let (function, inputs) =
+            forward::forward(&encoder.config, &encoder.modules, &mut parameters, 1, 3).unwrap();
+        let text = [vec![5, 6, 7], vec![1; 3], vec![0; 3]].map(|ids| Tensor::new([1, 3], ids));
+        let mut arguments = text[..function.arguments().count() - inputs.len()].to_vec();
+        arguments.extend(inputs.iter().map(|input| value(&mut parameters, input)));
+        (evaluate(&function, &arguments, &mut States::new()).unwrap()[1].to_f64(), inputs.len())
+    }
+
+    fn frozen(family: &str) -> Vec<f64> {
+        embed(family, |_| {}, |_, _| unreachable!("a frozen model has no parameter inputs")).0
+    }
+
+    #[test]
+    fn parameters_may_be_inputs() {
+        for family in FAMILIES {
+            let make_inputs = |parameters: &mut Parameters| parameters.are_inputs = true;
+            let (embedding, inputs) =
+                embed(family, make_inputs, |parameters, input| parameters.read(input).unwrap());
+            assert!(inputs > 16, "{family}: {inputs}");
+            assert_eq!(embedding, frozen(family), "{family}");
+        }
+    }
+
+    #[test]
+    fn an_adapter_changes_the_result_unless_it_is_zero() {
+        for family in FAMILIES {
+            let adapted = |widening: f64| {
+                let adapt = |parameters: &mut Parameters| {
+                    parameters.low_rank = Some(LowRank::New { rank: 2, scale: 1.0 })
+                };
+                let value = |_: &mut Parameters, input: &ParameterInput| {
+                    let size = if input.tensor.ends_with(WIDEN) { widening } else { 1.0 };
+                    Tensor::from_numbers(
+                        input.ty(),
+                        (0..input.ty().count()).map(|at| size * (at as f64).sin()),
+                    )
+                };
+                embed(family, adapt, value).0
+            };
+            assert_eq!(adapted(0.0), frozen(family), "{family}");
+            assert_ne!(adapted(0.1), frozen(family), "{family}");
+        }
     }
 }

@@ -8,11 +8,11 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::settings::{self, MODEL_FILE, TRANSFORMER_FILES, TextSettings};
-use super::weights::{Layer, Reader};
 use crate::checkpoint::{Checkpoint, SINGLE_FILE};
 use crate::decoder::CONFIG_FILE;
 use crate::files;
 use crate::json::Keys;
+use crate::layers::{Activation, Linear};
 
 const MODULES_FILE: &str = "modules.json";
 
@@ -40,8 +40,11 @@ const POOLINGS: [(Pooling, &str, &str); 6] = [
 
 /// A step after pooling.
 pub enum Step {
-    /// A linear layer, and MIL's op for its activation.
-    Dense(Layer, &'static str),
+    Dense {
+        path: String,
+        linear: Linear,
+        activation: Option<Activation>,
+    },
     Normalize,
     /// Keeps this many of the first numbers.
     Truncate(usize),
@@ -63,11 +66,8 @@ struct Listed {
 
 impl Listed {
     fn kind(&self) -> &str {
-        self.class
-            .rsplit('.')
-            .next()
-            .filter(|_| self.class.starts_with("sentence_transformers."))
-            .unwrap_or_default()
+        let Some(within) = self.class.strip_prefix("sentence_transformers.") else { return "" };
+        within.rsplit('.').next().unwrap_or_default()
     }
 }
 
@@ -113,14 +113,21 @@ pub fn files(folder: &Path) -> Vec<String> {
 }
 
 impl Modules {
-    pub fn read(folder: &Path, transformer: &Path, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
+    /// Also gives the tensors of the dense layers, each of which has a file of its own.
+    pub fn read(
+        folder: &Path,
+        transformer: &Path,
+        config: &Config,
+        notes: &mut Vec<String>,
+    ) -> Result<(Self, Checkpoint)> {
+        let mut tensors = Checkpoint::default();
         let text = TextSettings::read(folder, transformer, config, notes)?;
         let mut modules = Self { text, poolings: vec![Pooling::Mean], steps: Vec::new() };
         let Some(listed) = listed(folder)? else {
             notes.push(format!(
                 "the model has no {MODULES_FILE}, so an embedding is the mean of its tokens, not normalised"
             ));
-            return Ok(modules);
+            return Ok((modules, tensors));
         };
         let mut width = config.hidden;
         for (index, module) in listed.iter().enumerate() {
@@ -133,7 +140,9 @@ impl Modules {
                     width *= modules.poolings.len();
                 }
                 (2.., "Dense") => {
-                    modules.steps.push(dense(&own, settings()?, &mut width).at(|| own.display())?)
+                    let step =
+                        dense(&own, index, settings()?, &mut width, &mut tensors).at(|| own.display())?;
+                    modules.steps.push(step);
                 }
                 (2.., "Normalize") => modules.steps.push(Step::Normalize),
                 _ => bail!(
@@ -151,7 +160,7 @@ impl Modules {
             modules.steps.push(Step::Truncate(kept));
         }
         modules.text.is_normalized = matches!(modules.steps.last(), Some(Step::Normalize));
-        Ok(modules)
+        Ok((modules, tensors))
     }
 }
 
@@ -166,7 +175,9 @@ fn poolings(mut keys: Keys, text: &TextSettings) -> Result<Vec<Pooling>> {
     };
     let mut modes = Vec::new();
     for (mode, _, flag) in POOLINGS {
-        modes.extend(keys.flag(flag, false)?.then_some(mode));
+        if keys.flag(flag, false)? {
+            modes.push(mode);
+        }
     }
     match keys.take("pooling_mode")? {
         Some(Value::Array(names)) => modes = names.iter().map(named).collect::<Result<_>>()?,
@@ -174,7 +185,9 @@ fn poolings(mut keys: Keys, text: &TextSettings) -> Result<Vec<Pooling>> {
         None => {}
     }
     let unknown = keys.0.iter().find(|(key, value)| key.starts_with("pooling_mode") && **value != false);
-    unknown.map_or(Ok(()), |(key, _)| Err(invalid!("`{}` is not supported", key.escape_debug())))?;
+    if let Some((key, _)) = unknown {
+        bail!("`{}` is not supported", key.escape_debug());
+    }
     ensure!(
         (1..=POOLINGS.len()).contains(&modes.len()),
         "it must choose from 1 to {} pooling modes",
@@ -183,18 +196,31 @@ fn poolings(mut keys: Keys, text: &TextSettings) -> Result<Vec<Pooling>> {
     Ok(modes)
 }
 
-fn dense(folder: &Path, mut keys: Keys, width: &mut usize) -> Result<Step> {
+/// The module at `index` of the list. It changes `width`, and adds its own to `tensors`.
+fn dense(
+    folder: &Path,
+    index: usize,
+    mut keys: Keys,
+    width: &mut usize,
+    tensors: &mut Checkpoint,
+) -> Result<Step> {
     let class = keys.take::<String>("activation_function")?;
     let activation = match class.as_deref().and_then(|class| class.rsplit('.').next()).unwrap_or("Tanh") {
-        "Tanh" => "tanh",
-        "Identity" => "identity",
-        "ReLU" => "relu",
-        "GELU" => "gelu",
+        "Tanh" => Some(Activation::Tanh),
+        "Identity" => None,
+        "ReLU" => Some(Activation::Relu),
+        "GELU" => Some(Activation::EXACT_GELU),
         other => bail!("the activation {other:?} is not supported"),
     };
     ensure!(!keys.flag("use_residual", false)?, "`use_residual` is not supported");
-    let shape = [keys.size_or("out_features", *width)?, *width];
-    *width = shape[0];
-    let mut reader = Reader { checkpoint: Checkpoint::open(folder)?, prefix: "" };
-    Ok(Step::Dense(reader.matrix("linear", shape, keys.flag("bias", true)?)?, activation))
+    let linear = Linear::new(keys.size_or("out_features", *width)?, keys.flag("bias", true)?);
+    // Checked here, where an error can name the module's folder.
+    let mut checkpoint = Checkpoint::open(folder)?;
+    checkpoint.get("linear.weight", &[linear.outputs, *width])?;
+    if linear.bias {
+        checkpoint.get("linear.bias", &[linear.outputs])?;
+    }
+    tensors.absorb(checkpoint, &format!("dense_{index}."));
+    *width = linear.outputs;
+    Ok(Step::Dense { path: format!("dense_{index}.linear"), linear, activation })
 }

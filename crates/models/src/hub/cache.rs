@@ -107,7 +107,8 @@ impl Cache {
 
     /// Puts a blob, whose lock the caller holds, into a snapshot.
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> Result<()> {
-        let (path, blob) = (with_parent(self.snapshot(commit).join(file))?, self.blob(etag)?);
+        let path = with_parent(self.snapshot(commit).join(file))?;
+        let blob = self.blob(etag)?;
         let target = format!("{}blobs/{etag}", "../".repeat(2 + file.matches('/').count()));
         if path.is_symlink() && !path.exists() {
             fs::remove_file(&path).map_err(|error| unwritable(&path, error))?;

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anekit_mil::{Error, Result, ensure, invalid};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{HeaderValue, Response, Uri};
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -94,7 +95,9 @@ impl<'a> Client<'a> {
     }
 
     fn try_metadata(&self, revision: &str, file: &str, timeout: Duration) -> Result<Answer, Failure> {
-        let (mut commit, mut etag, mut size) = (None, None, None);
+        let mut commit = None;
+        let mut etag = None;
+        let mut size = None;
         // A redirect to storage describes the file itself, and storage's own etag is not the hub's.
         let (response, host) = self.request(revision, file, None, timeout, |response| {
             let found = |name| header(response, name).map(String::from);
@@ -151,7 +154,8 @@ impl<'a> Client<'a> {
         timeout: Duration,
         mut suffices: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<Reply, Failure> {
-        let (revision, path) = (escape(revision), file.split('/').map(escape).collect::<Vec<_>>().join("/"));
+        let revision = escape(revision);
+        let path = file.split('/').map(escape).collect::<Vec<_>>().join("/");
         let mut url = format!("{}/{}/resolve/{revision}/{path}", self.settings.endpoint, self.id.repository);
         for _ in 0..=MAX_REDIRECTS {
             let (response, host) = self.send(&url, offset, timeout)?;
@@ -172,7 +176,9 @@ impl<'a> Client<'a> {
             Some(offset) => self.agent.get(url).header("range", format!("bytes={offset}-")),
         };
         let host = origin(url).unwrap_or_else(|| "the address that the hub redirects to".into());
-        if let Some(authorization) = self.authorization.as_ref().filter(|_| host == self.origin) {
+        if host == self.origin
+            && let Some(authorization) = &self.authorization
+        {
             request = request.header("authorization", authorization);
         }
         let request =
@@ -268,9 +274,7 @@ fn join(base: &str, location: &str) -> String {
 }
 
 fn escape(segment: &str) -> String {
-    let escape = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("%{byte:02X}"),
-    };
-    segment.bytes().map(escape).collect()
+    /// All but the unreserved characters of RFC 3986.
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    utf8_percent_encode(segment, ESCAPED).to_string()
 }

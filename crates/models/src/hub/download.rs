@@ -59,7 +59,8 @@ pub fn download(
 impl Download<'_> {
     /// Fetches what is missing, and tells whether the whole is right.
     fn complete(&mut self) -> Result<bool> {
-        let (mut failures, mut furthest) = (0, self.done);
+        let mut failures = 0;
+        let mut furthest = self.done;
         while self.done < self.metadata.size {
             let Err(failure) = self.transfer() else { break };
             if self.done > furthest {

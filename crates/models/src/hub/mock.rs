@@ -64,7 +64,8 @@ impl Hub {
     pub fn start(files: BTreeMap<String, Vec<u8>>) -> Self {
         let state = Arc::new(Mutex::new(State { files, ..State::default() }));
         let listen = |to_storage| {
-            let (listener, state) = (TcpListener::bind("127.0.0.1:0").unwrap(), state.clone());
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let state = state.clone();
             let address = format!("http://{}", listener.local_addr().unwrap());
             std::thread::spawn(move || {
                 for stream in listener.incoming().flatten() {
@@ -146,7 +147,8 @@ impl State {
         }
         let Some(content) = self.files.get(name) else { return refuse(404, "EntryNotFound") };
         let target = if name.ends_with(".safetensors") {
-            let (etag, size) = (etag(name), content.len());
+            let etag = etag(name);
+            let size = content.len();
             format!("{}/{name}\r\nx-linked-etag: \"{etag}\"\r\nx-linked-size: {size}", self.storage)
         } else {
             format!("/api/resolve-cache/{name}")

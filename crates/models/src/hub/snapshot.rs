@@ -83,7 +83,8 @@ impl Fetcher<'_> {
             return Err(self.client.unknown_model());
         };
         // The other files come from the same commit, even if the branch moves meanwhile.
-        let (commit, folder) = (&config.commit, self.cache.snapshot(&config.commit));
+        let commit = &config.commit;
+        let folder = self.cache.snapshot(&config.commit);
         self.store(commit, CONFIG_FILE, &config)?;
         self.cache.set_commit(&id.revision, commit)?;
         let keys = Keys::read(&folder.join(CONFIG_FILE))?;

@@ -181,7 +181,8 @@ fn keeps_nothing_of_a_damaged_download() {
 #[test]
 fn simultaneous_users_download_once() {
     let setup = Setup::new("llama");
-    let (id, settings) = (ModelId::parse(REPOSITORY).unwrap(), &setup.settings);
+    let id = ModelId::parse(REPOSITORY).unwrap();
+    let settings = &setup.settings;
     std::thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| snapshot::obtain(&id, Wanted::Any, settings, &|_| {}).unwrap());

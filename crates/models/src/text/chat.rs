@@ -44,9 +44,12 @@ impl Tokenizer {
             return Ok(Marked { text, mark: None });
         }
         let mark = literal::free_mark(chat.messages.iter().map(|(_, content)| *content))?;
-        let content = |message: &(&str, &str)| match needs_marks(message) {
-            true => literal::mark(message.1, &self.special_tokens, mark),
-            false => message.1.into(),
+        let content = |message: &(&str, &str)| {
+            if needs_marks(message) {
+                literal::mark(message.1, &self.special_tokens, mark)
+            } else {
+                message.1.into()
+            }
         };
         let contents: Vec<_> = chat.messages.iter().map(content).collect();
         let roles = chat.messages.iter().map(|(role, _)| *role);

@@ -95,7 +95,8 @@ impl GenerationDefaults {
             Ok::<_, anekit_mil::Error>(number)
         };
         let temperature = number("temperature", 1.0, f32::MAX)?;
-        let (top_p, min_p) = (number("top_p", 1.0, 1.0)?, number("min_p", 0.0, 1.0)?);
+        let top_p = number("top_p", 1.0, 1.0)?;
+        let min_p = number("min_p", 0.0, 1.0)?;
         let default_top_k = (samples && !keys.is_null("top_k")).then_some(DEFAULT_TOP_K);
         // Publishers turn it off with 0 or, for other runtimes, with -1.
         let top_k = keys.take::<i64>("top_k")?.map(|count| usize::try_from(count).unwrap_or(0));

@@ -25,7 +25,8 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(String::from),
     };
     let flag = |name| options.get::<Option<bool>>(name).map(Option::unwrap_or_default);
-    let (ensure_ascii, sort_keys) = (flag("ensure_ascii")?, flag("sort_keys")?);
+    let ensure_ascii = flag("ensure_ascii")?;
+    let sort_keys = flag("sort_keys")?;
     options.assert_all_used()?;
     let mut writer = Writer { text: String::new(), ensure_ascii, sort_keys, indent, after_item, after_key };
     writer.value(value, 0)?;
