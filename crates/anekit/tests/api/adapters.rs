@@ -117,7 +117,7 @@ fn an_adapter_in_the_wrong_place_is_explained() {
     for (message, wanted) in [
         (refused_compile, "cannot hold an adapter"),
         (message(LanguageModel::load(&compiled, &cpu().adapter(&lora))), "cannot take an adapter"),
-        (message(LanguageModel::load(&lora, &cpu())), "--model llama --adapter"),
+        (message(LanguageModel::load(&lora, &cpu())), "`model: llama` `adapter:"),
         (message(load("llama", &base, cpu())), "is not an adapter"),
         (
             message(load("gpt2", &lora, cpu())),

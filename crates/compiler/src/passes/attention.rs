@@ -8,7 +8,7 @@
 //! result  = matmul(weights, value)
 //! ```
 //!
-//! Casts between float types may come anywhere. The ops that fall unused are left for pruning.
+//! Casts between float types may come anywhere.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,10 +16,14 @@ use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::{Call, layout, reduction};
 use anekit_mil::{Function, Literal, Op, OpKind, Origin, Tensor, ValueId};
 
+use super::prune;
+
 /// The engine scales the queries before the product, and by a larger factor they might leave the range of fp16.
 const LARGEST_SCALE: f64 = 128.0;
 
-pub(super) fn fuse(mut function: Function) -> Function {
+/// Also prunes the function, whose shapes must be fixed.
+pub fn fuse_attention(function: &Function) -> Function {
+    let mut function = prune(function);
     let mut matches = Graph::of(&function).matches();
     if matches.is_empty() {
         return function;
@@ -33,7 +37,7 @@ pub(super) fn fuse(mut function: Function) -> Function {
             None => rewriter.function.body.ops.push(op),
         }
     }
-    rewriter.function
+    prune(&rewriter.function)
 }
 
 /// The operands of one attention.

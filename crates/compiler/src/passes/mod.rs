@@ -18,6 +18,7 @@ mod tests;
 use anekit_mil::ops::Call;
 use anekit_mil::{Context, DType, Function, OpKind, Result, TensorType, Type, ValueId, bail, ensure, shape};
 
+pub use attention::fuse_attention;
 pub use extract::{extract, prune};
 pub use finish::finished;
 pub use specialize::{shape_inputs, specialize};
@@ -37,8 +38,7 @@ pub fn fix_shapes_of_any_size(function: &Function, shapes: &[(&str, &[usize])]) 
     fix_inputs(&mut function, shapes)?;
     let folded = prune(&fold::fold(&function)?);
     check_outputs(&folded)?;
-    let simplified = prune(&peephole::simplify(folded));
-    Ok(prune(&attention::fuse(simplified)))
+    Ok(fuse_attention(&peephole::simplify(folded)))
 }
 
 /// Refuses a function whose values this machine could not hold.

@@ -24,7 +24,8 @@ impl OnCpu {
     pub fn new(cpu: &Cpu, signature: Signature, mut function: Function, want: Want) -> Result<Self> {
         if want == Want::FirstOutput {
             function.body.outputs.truncate(1);
-            function = passes::prune(&function);
+            // With the backward pass gone, nothing else reads an attention's weights.
+            function = passes::fuse_attention(&function);
         }
         Ok(Self { signature, scope: scope(want), function: HostFunction::new(cpu, function)? })
     }
