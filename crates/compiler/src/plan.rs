@@ -103,10 +103,34 @@ pub struct Repair {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "StoredHostOp")]
 pub struct HostOp {
     pub name: String,
     pub op: String,
     pub reason: String,
+    /// The id of the rule that keeps it there, if one does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct StoredHostOp {
+    name: String,
+    op: String,
+    reason: String,
+    rule: Option<String>,
+}
+
+/// A `plan.json` without the `rule` field has the id only in brackets at the end of the reason.
+impl From<StoredHostOp> for HostOp {
+    fn from(StoredHostOp { name, op, reason, rule }: StoredHostOp) -> Self {
+        let in_reason = || {
+            let (_, id) = reason.strip_suffix(')')?.rsplit_once(" (")?;
+            id.starts_with("R-").then(|| id.to_string())
+        };
+        let rule = rule.or_else(in_reason);
+        Self { name, op, reason, rule }
+    }
 }
 
 /// What a program's port holds.

@@ -46,7 +46,9 @@ impl Scores {
             for (name, operands) in &op.args {
                 if passed.contains(&name.as_str()) {
                     all.extend(operands);
-                    masks.extend(operands.iter().filter(|_| are_masks));
+                    if are_masks {
+                        masks.extend(operands);
+                    }
                 } else {
                     has_other_use.extend(operands);
                 }

@@ -79,8 +79,9 @@ fn each_graph_lowers_to_its_file_in_forms_that_the_table_has() {
             insta::assert_snapshot!(name, listing(&plans));
         });
         for plan in &plans {
-            let reasons: Vec<_> = plan.entries[0].host_ops().map(|op| &op.reason).collect();
-            assert!(reasons.iter().all(|reason| reason.contains("R-DIM")), "{name}: {reasons:?}");
+            for op in plan.entries[0].host_ops() {
+                assert_eq!(op.rule.as_deref(), Some("R-DIM"), "{name}: {}", op.reason);
+            }
             for function in functions(plan) {
                 let doubts: Vec<_> =
                     witness::doubts(&function, plan.chip).into_iter().map(|doubt| doubt.reason).collect();

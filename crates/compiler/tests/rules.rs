@@ -147,7 +147,7 @@ fn severity(function: anekit_mil::Result<Function>, id: &str, chip: &str) -> Opt
             rules::check(&function, chip).iter().find(|found| found.rule.id == id).map(|found| found.severity)
         }
         Err(error) => {
-            let rule = rules::cited(&error.to_string(), chip).filter(|rule| rule.id == id);
+            let rule = rules::broken_by(&error, chip).filter(|rule| rule.id == id);
             rule.unwrap_or_else(|| panic!("{id}: {error}")).severity(chip)
         }
     }
@@ -185,7 +185,7 @@ fn a_blob_is_named_by_a_truthful_record() {
     let file = writer.finish().to_vec();
     let broken = |file: &[u8], offset| {
         let error = blob::read(&anekit_mil::Bytes::new(file.to_vec()), offset, &ty).err()?;
-        Some(rules::cited(&error.to_string(), "m4".parse().unwrap()).unwrap().id)
+        Some(rules::broken_by(&error, "m4".parse().unwrap()).unwrap().id)
     };
     assert_eq!([broken(&file, record), broken(&file, record + 64)], [None, Some("R-BLOB-OFFSET")]);
     for field in [8, 16] {

@@ -153,7 +153,10 @@ impl<'a> Walk<'a> {
         ensure!(depth <= MAX_DEPTH, "its tables nest more than {MAX_DEPTH} deep, which is the limit");
         self.spend(4)?;
         let at = field + u64::from(buffer.u32(field)?);
-        let Some(length) = buffer.u32(at).ok().filter(|_| at > field && at.is_multiple_of(4)) else {
+        if at <= field || !at.is_multiple_of(4) {
+            return Ok(false);
+        }
+        let Ok(length) = buffer.u32(at) else {
             return Ok(false);
         };
         let (start, length) = (at + 4, u64::from(length));
@@ -197,8 +200,7 @@ impl<'a> Walk<'a> {
             legible == length || legible < rest.len() || legible < 4,
             "it is truncated: it ends within a string"
         );
-        Ok(str::from_utf8(&rest[..legible])
-            .ok()
-            .filter(|_| legible == length && length > 0 && rest.get(length) == Some(&0)))
+        let is_string = legible == length && length > 0 && rest.get(length) == Some(&0);
+        Ok(if is_string { str::from_utf8(&rest[..legible]).ok() } else { None })
     }
 }

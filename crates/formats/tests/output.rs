@@ -11,7 +11,7 @@ use tempfile::TempDir;
 /// A folder whose file `list` names what was written in it.
 const LISTED: Kind = Kind {
     name: "a listed folder",
-    flag: "--out",
+    setting: &anekit_mil::Setting::new("out"),
     own_files: |folder| {
         Some(fs::read_to_string(folder.join("list")).ok()?.lines().map(String::from).collect())
     },

@@ -7,7 +7,8 @@
 use std::collections::HashMap;
 
 use crate::{
-    BlobRef, Block, Bytes, Context, DType, Literal, Program, Result, Tensor, TensorType, ensure, invalid,
+    BlobRef, Block, Bytes, Context, DType, Defect, Error, Literal, Place, Program, Result, Tensor,
+    TensorType, ensure, invalid,
 };
 
 const RECORD: usize = 64;
@@ -79,14 +80,21 @@ fn word_at(file: &[u8], at: u64) -> Option<u32> {
     file.get(usize::try_from(at).ok()?..)?.first_chunk().copied().map(u32::from_le_bytes)
 }
 
+fn malformed(defect: Defect, offset: u64, message: String) -> Error {
+    let place = Place { blob: Some(offset), complaint: message.as_str().into(), ..Place::default() };
+    Error::input(message).with_defect(defect).with_place(place)
+}
+
 impl Record {
     fn at(file: &Bytes, offset: u64) -> Result<Self> {
         let record = window(file, offset, RECORD as u64)?;
         let long = |at: usize| bytemuck::pod_read_unaligned::<u64>(&record[at..at + 8]);
-        ensure!(
-            long(0) as u32 == SENTINEL,
-            "no blob starts at offset {offset}; an offset names the 64-byte record (64 for the first), not the data (R-BLOB-OFFSET)"
-        );
+        if long(0) as u32 != SENTINEL {
+            let message = format!(
+                "no blob starts at offset {offset}; an offset names the 64-byte record (64 for the first), not the data"
+            );
+            return Err(malformed(Defect::BlobOffset, offset, message));
+        }
         Ok(Self {
             offset,
             code: (long(0) >> 32) as u32,
@@ -113,10 +121,12 @@ impl Record {
 
     fn data(&self, file: &Bytes) -> Result<Bytes> {
         let Self { offset, position, length, .. } = *self;
-        ensure!(
-            position >= offset + RECORD as u64,
-            "the blob at offset {offset} places its data at {position}, before the end of its own record (R-BLOB-HEADER)"
-        );
+        if position < offset + RECORD as u64 {
+            let message = format!(
+                "the blob at offset {offset} places its data at {position}, before the end of its own record"
+            );
+            return Err(malformed(Defect::BlobHeader, offset, message));
+        }
         window(file, position, length)
     }
 }
@@ -155,10 +165,10 @@ pub fn read(file: &Bytes, offset: u64, ty: &TensorType) -> Result<Tensor> {
         record.type_name()
     );
     let (length, needed) = (record.length, ty.dtype.bytes(ty.count()));
-    ensure!(
-        length == needed as u64,
-        "the blob at offset {offset} has {length} bytes, but {ty} takes {needed} (R-BLOB-HEADER)"
-    );
+    if length != needed as u64 {
+        let message = format!("the blob at offset {offset} has {length} bytes, but {ty} takes {needed}");
+        return Err(malformed(Defect::BlobHeader, offset, message));
+    }
     Tensor::from_bytes(ty.clone(), record.data(file)?)
 }
 

@@ -170,7 +170,7 @@ impl Builder {
             Arg::Absent => None,
         });
         let op = Op { blocks, ..Op::new(kind, args.collect(), Vec::new(), self.origin.clone()) };
-        let types = Call::new(&self.function, &op).infer().at(|| self.function.describe(&op))?;
+        let types = Call::new(&self.function, &op).infer().in_op(&self.function, &op)?;
         Ok(self.append(op, types))
     }
 

@@ -24,9 +24,6 @@ impl Source {
     }
 }
 
-/// How many requests of one program Apple's runtime holds in flight.
-pub const QUEUE_DEPTH: usize = 127;
-
 /// Hears, on any thread, that a submitted request has ended.
 pub trait Listener: Send + Sync {
     fn finished(&self, ticket: u64, outcome: Result<()>);
@@ -76,8 +73,9 @@ pub trait Engine: Send + Sync + 'static {
         Ok(Arc::new(()))
     }
 
+    /// How many requests of this program may be in flight at once.
     fn queue_depth(&self, _program: &Self::Program) -> usize {
-        QUEUE_DEPTH
+        1
     }
 
     /// How long the hardware worked on the last run, if it says.

@@ -25,7 +25,7 @@ mod verify;
 pub use builder::{Arg, Builder};
 pub use bytes::Bytes;
 pub use dtype::{DType, Element};
-pub use error::{Context, Error, ErrorKind, Fault, Result};
+pub use error::{Context, Defect, Error, ErrorKind, Fault, Place, Result};
 pub use half::{bf16, f16};
 pub use ir::{BlobRef, Block, Dialect, Function, Literal, Op, Origin, Payload, Program, Value, ValueId};
 pub use message::{Message, Setting};

@@ -23,7 +23,7 @@ pub fn evaluate(function: &Function, arguments: &[Tensor], states: &mut States) 
     }
     for op in function.computations() {
         let call = Call::with_values(function, op, &values);
-        let results = call.evaluate().at(|| function.describe(op))?;
+        let results = call.evaluate().in_op(function, op)?;
         for (target, tensor) in op.results.iter().copied().chain(call.written_states()).zip(results) {
             values[target.0] = Some(tensor);
         }

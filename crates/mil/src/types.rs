@@ -83,11 +83,10 @@ impl Type {
 
     /// Whether a tensor of the given type may stand where this type is declared.
     pub fn admits(&self, actual: &TensorType) -> bool {
-        self.dims().is_some_and(|(dtype, dims)| {
-            dtype == actual.dtype
-                && dims.len() == actual.rank()
-                && dims.iter().zip(&actual.shape).all(|(dim, extent)| dim.is_none_or(|dim| dim == *extent))
-        })
+        let Some((dtype, dims)) = self.dims() else { return false };
+        dtype == actual.dtype
+            && dims.len() == actual.rank()
+            && dims.iter().zip(&actual.shape).all(|(dim, extent)| dim.is_none_or(|dim| dim == *extent))
     }
 
     pub fn is_state(&self) -> bool {

@@ -4,27 +4,27 @@
 //! refused later, and only if something tries to run it.
 
 use crate::ops::Call;
-use crate::{Block, Error, Function, Op, Result, ValueId, ensure};
+use crate::{Block, Error, Function, Op, Result, ValueId, ensure, invalid};
 
 const MOST_FAULTS_SHOWN: usize = 20;
 
-/// Reports all of a function's faults at once, one to a line.
+/// Reports all of a function's faults at once, one to a line. The error's fields are those of the first.
 pub fn verify(function: &Function) -> Result<()> {
     let defined = function.values.iter().map(|value| value.name.is_empty()).collect();
     let mut verifier = Verifier { function, defined, faults: Vec::new() };
     verifier.block(&function.body);
-    let mut faults = verifier.faults;
-    if faults.len() > MOST_FAULTS_SHOWN {
-        let hidden = faults.split_off(MOST_FAULTS_SHOWN).len();
-        faults.push(format!("and {hidden} more"));
+    let Some(first) = verifier.faults.first() else { return Ok(()) };
+    let mut lines: Vec<_> = verifier.faults.iter().take(MOST_FAULTS_SHOWN).map(Error::to_string).collect();
+    if verifier.faults.len() > MOST_FAULTS_SHOWN {
+        lines.push(format!("and {} more", verifier.faults.len() - MOST_FAULTS_SHOWN));
     }
-    if faults.is_empty() { Ok(()) } else { Err(Error::input(faults.join("\n"))) }
+    Err(first.clone().with_message(lines.join("\n")))
 }
 
 struct Verifier<'a> {
     function: &'a Function,
     defined: Vec<bool>,
-    faults: Vec<String>,
+    faults: Vec<Error>,
 }
 
 impl Verifier<'_> {
@@ -35,7 +35,7 @@ impl Verifier<'_> {
             op.blocks.iter().for_each(|inner| self.block(inner));
             op.results.iter().for_each(|&result| self.define(result));
             if let Err(fault) = check_types(self.function, op) {
-                self.faults.push(format!("{}: {fault}", self.function.describe(op)));
+                self.faults.push(fault.in_op(self.function, op));
             }
         }
         block.outputs.iter().for_each(|&output| self.require(output));
@@ -43,13 +43,13 @@ impl Verifier<'_> {
 
     fn define(&mut self, value: ValueId) {
         if std::mem::replace(&mut self.defined[value.0], true) {
-            self.faults.push(format!("`{}` is defined twice", self.function[value].name));
+            self.faults.push(invalid!("`{}` is defined twice", self.function[value].name));
         }
     }
 
     fn require(&mut self, value: ValueId) {
         if !self.defined[value.0] {
-            self.faults.push(format!("`{}` is used before it is defined", self.function[value].name));
+            self.faults.push(invalid!("`{}` is used before it is defined", self.function[value].name));
         }
     }
 }

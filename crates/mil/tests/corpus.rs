@@ -27,8 +27,10 @@ fn every_file_parses_verifies_and_prints_back() {
         let printed = print(&program);
         assert!(parse(&printed).unwrap() == program);
         let is_hand_written = path.file_name().unwrap().to_string_lossy().starts_with("ane-");
-        for (ours, apples) in printed.lines().zip(text.lines()).filter(|_| !is_hand_written) {
-            assert_eq!(ours, apples);
+        if !is_hand_written {
+            for (ours, apples) in printed.lines().zip(text.lines()) {
+                assert_eq!(ours, apples);
+            }
         }
         if path.with_file_name("weights").exists() {
             blob::load(&mut program, |file| Ok(Bytes::new(fs::read(path.with_file_name(file)).unwrap())))

@@ -11,6 +11,9 @@ use anekit_mil::{Error, Function, Result, ValueId, ensure, invalid, text, verify
 use crate::interpreter::Interpreter;
 use crate::machine::Machine;
 
+/// How many requests of one program Apple's runtime holds in flight.
+const QUEUE_DEPTH: usize = 127;
+
 /// What the padding of an output row is filled with: as fp16, a large number that no one should read.
 const GARBAGE: u8 = 0x7A;
 
@@ -106,6 +109,10 @@ impl Engine for Simulator {
             }
         }
         Ok(Request { program: program.clone(), inputs: inputs.to_vec(), outputs: outputs.to_vec() })
+    }
+
+    fn queue_depth(&self, _: &Self::Program) -> usize {
+        QUEUE_DEPTH
     }
 
     fn evaluate(&self, request: &mut Request) -> Result<()> {

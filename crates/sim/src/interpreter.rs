@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use anekit_compiler::rules;
 use anekit_mil::ops::{Call, Class};
 use anekit_mil::{
-    Context, DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, ensure, f16, not_primitive,
-    reference,
+    Context, DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, f16, not_primitive, reference,
 };
 
 use crate::elementwise::{self, store};
@@ -40,7 +39,9 @@ impl Interpreter {
     pub fn new(mut function: Function, machine: Machine) -> Result<Self> {
         rules::enforce(&function, machine.chip)?;
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
-        ensure!(flexible.is_none(), "the engine needs every shape fixed (R-STATIC)");
+        if flexible.is_some() {
+            return Err(rules::broken("R-STATIC", "the engine needs every shape fixed"));
+        }
         if machine.scales_late {
             late_scales::rewrite(&mut function);
         }
@@ -53,7 +54,7 @@ impl Interpreter {
             function.body.ops.iter().enumerate().rev().filter(|(_, op)| !is_baked(&function, op))
         {
             let call = Call::new(&function, op);
-            call.infer().at(|| function.describe(op))?;
+            call.infer().in_op(&function, op)?;
             steps.push(Step {
                 op: index,
                 kernel: kernel(&call),
@@ -80,7 +81,7 @@ impl Interpreter {
         self.machine.observer.iter().for_each(|observer| observer.begin());
         for step in &self.steps {
             let op = &function.body.ops[step.op];
-            let results = self.step(step, &mut values, &ports).at(|| function.describe(op))?;
+            let results = self.step(step, &mut values, &ports).in_op(function, op)?;
             for (result, tensor) in op.results.iter().zip(results) {
                 values[result.0] = Some(tensor);
             }
@@ -134,7 +135,7 @@ fn bake_constants(function: &mut Function) -> Result<()> {
         let op = function.body.ops[index].clone();
         if op.kind.is(Class::Weight) {
             let call = Call::new(function, &op);
-            let tensors = call.infer().and_then(|_| call.evaluate()).at(|| function.describe(&op))?;
+            let tensors = call.infer().and_then(|_| call.evaluate()).in_op(function, &op)?;
             for (&result, tensor) in op.results.iter().zip(tensors) {
                 function[result].constant = Some(Literal::Tensor(tensor.cast(function.ty(result).dtype)));
             }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anekit_mil::device::{QUEUE_DEPTH, Source};
+use anekit_mil::device::Source;
 use anekit_mil::{Error, Result};
 
 use super::budget::{self, Evictable, LoadLock, Permit};
@@ -17,6 +17,9 @@ use super::resident::Resident;
 use super::watchdog::Watchdog;
 use super::{Framework, client, in_memory, lock, pool};
 use crate::{Route, Settings};
+
+/// How many requests of one program Apple's runtime holds in flight, where it does not say.
+const USUAL_QUEUE_DEPTH: usize = 127;
 
 static LOADS: Watchdog = Watchdog::new("compile and load the program", "ANEKIT_COMPILE_TIMEOUT");
 static UNLOADS: Watchdog = Watchdog::new("unload the program", "ANEKIT_TIMEOUT");
@@ -117,7 +120,8 @@ impl Model {
         } else {
             0
         };
-        let queue_depth = usize::try_from(reported).ok().filter(|&depth| depth > 0).unwrap_or(QUEUE_DEPTH);
+        let queue_depth =
+            usize::try_from(reported).ok().filter(|&depth| depth > 0).unwrap_or(USUAL_QUEUE_DEPTH);
         let model = Arc::new(Self {
             recipe,
             attributes,

@@ -36,12 +36,12 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
             OpKind::Clip | OpKind::LeakyRelu if is_active => piecewise(&mut builder, &call, operands),
             OpKind::Attention if is_active => super::spelt::inline(&mut builder, &call, operands),
             kind => {
-                let results = builder.op_with_results(kind, operands).at(|| function.describe(op))?;
+                let results = builder.op_with_results(kind, operands).in_op(function, op)?;
                 copies.extend(op.results.iter().copied().zip(results));
                 continue;
             }
         };
-        copies.insert(op.results[0], result.at(|| function.describe(op))?);
+        copies.insert(op.results[0], result.in_op(function, op)?);
     }
     let loss = copies.get(&function.body.outputs[0]).ok_or_else(|| invalid!("the loss is a constant"))?;
     Ok((builder, *loss))

@@ -47,7 +47,7 @@ pub fn differentiate(function: &Function, parameters: &[&str]) -> Result<Functio
             .and_then(|result| tape.gradients.get(result))
         {
             tape.builder.origin = op.origin.clone();
-            tape.propagate(&Call::new(&forward, op), gradient).at(|| forward.describe(op))?;
+            tape.propagate(&Call::new(&forward, op), gradient).in_op(&forward, op)?;
         }
     }
     tape.builder.output(&unused("loss"), loss)?;

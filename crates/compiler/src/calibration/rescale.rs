@@ -31,8 +31,16 @@ pub fn rescale(source: &Function, calibration: &mut Calibration) -> Result<Resca
     function.body.ops.clear();
     let (masks, names) =
         (Scores::of(source).masks, source.values.iter().map(|value| value.name.clone()).collect());
-    let (versions, minor) = Default::default();
-    let mut scaler = Scaler { source, function, calibration, masks, names, versions, minor };
+
+    let mut scaler = Scaler {
+        source,
+        function,
+        calibration,
+        masks,
+        names,
+        versions: HashMap::new(),
+        minor: HashSet::new(),
+    };
     for op in &source.body.ops {
         scaler.op(op)?;
     }
@@ -77,7 +85,10 @@ fn proportional(kind: OpKind) -> &'static [&'static str] {
 
 impl Scaler<'_> {
     fn observed(&self, value: ValueId) -> Option<Observed> {
-        self.calibration.get(&self.function[value].name).filter(|_| !self.masks.contains(&value))
+        if self.masks.contains(&value) {
+            return None;
+        }
+        self.calibration.get(&self.function[value].name)
     }
 
     fn peak(&self, value: ValueId) -> f64 {
@@ -148,8 +159,10 @@ impl Scaler<'_> {
     /// Appends an op whose named operands have the given scales, its others none, and its result `scale`.
     fn push(&mut self, mut op: Op, scales: &[(&str, f64)], scale: f64) {
         // Blocks refer to the values that they capture by their own names.
-        for operand in op.operands().filter(|_| !op.blocks.is_empty()).collect::<Vec<_>>() {
-            self.at(operand, 1.0, &op.origin);
+        if !op.blocks.is_empty() {
+            for operand in op.operands() {
+                self.at(operand, 1.0, &op.origin);
+            }
         }
         let is_sum = proportional(op.kind).len() > 1 || op.kind == OpKind::Concat;
         for (name, operands) in &mut op.args {

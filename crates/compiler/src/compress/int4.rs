@@ -194,7 +194,7 @@ pub fn quantise(weight: &Tensor, statistics: Option<&InputStatistics>) -> Result
     let stored = storable(table.map(|entry| entry * size).into());
     let output_factors: Vec<_> = scales.iter().map(|scale| half(scale / size)).collect();
 
-    let means = statistics.filter(|_| input_factors.is_some()).map(InputStatistics::means);
+    let means = if input_factors.is_some() { statistics.map(InputStatistics::means) } else { None };
     let (mut codes, mut correction, entries) =
         (vec![0u8; weight.count().next_multiple_of(2)], Vec::new(), stored.to_f32());
     for (output, (codes, factor)) in codes.chunks_exact_mut(depth).zip(&output_factors).enumerate() {

@@ -5,15 +5,19 @@ mod int4;
 mod int8;
 mod rewrite;
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Mutex;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{Context, DType, Function, Op, OpKind, Result, Tensor, TensorType, ValueId, ensure, f16};
+use anekit_mil::{
+    Context, DType, Function, Op, OpKind, Result, Setting, Tensor, TensorType, ValueId, ensure, f16,
+};
 
 pub use int4::InputStatistics;
 
 pub(crate) use expansion::Int8Op;
+use rayon::ThreadPoolBuilder;
+use rayon::iter::{ParallelBridge, ParallelIterator};
 
 use crate::fp16::to_fp16;
 
@@ -79,9 +83,10 @@ fn wanted(
     compressed: &HashMap<ValueId, Compressed>,
     settings: &Settings,
 ) -> Option<(Stored, WeightFormat)> {
-    let id = op
-        .arg("weight")
-        .filter(|_| matches!(op.kind, OpKind::Linear | OpKind::Conv | OpKind::ConvTranspose))?;
+    if !matches!(op.kind, OpKind::Linear | OpKind::Conv | OpKind::ConvTranspose) {
+        return None;
+    }
+    let id = op.arg("weight")?;
     let weight = compressed.get(&id).cloned().map(Stored::Compressed);
     let weight = weight.or_else(|| function.constant(id).cloned().map(Stored::Dense))?;
     let shape = weight.data().shape();
@@ -117,16 +122,16 @@ pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
             };
             let key = (weight.data().identity(), numbers, format as u8);
             if seen.insert(key.clone()) {
-                jobs.push((key.clone(), weight, format, function.describe(op)));
+                jobs.push((key.clone(), weight, format, (function, op)));
             }
             keys.insert(index, key);
         }
         uses.push(keys);
     }
     // The largest go first, so that the threads finish together.
-    jobs.sort_by_key(|(_, weight, ..)| weight.data().count());
-    let done = in_parallel(jobs, settings.threads, |(key, weight, format, place)| {
-        let replacement = convert(&weight, format, settings.statistics.get(&key.0)).at(|| place)?;
+    jobs.sort_by_key(|(_, weight, ..)| Reverse(weight.data().count()));
+    let done = in_parallel(jobs, settings.threads, |(key, weight, format, (function, op))| {
+        let replacement = convert(&weight, format, settings.statistics.get(&key.0)).in_op(function, op)?;
         Ok((key, replacement))
     });
     let replacements = done.into_iter().collect::<Result<HashMap<_, _>>>()?;
@@ -152,19 +157,15 @@ fn convert(
     }
 }
 
-/// Takes the jobs from last to first, and gives their results in the jobs' order.
+/// Starts the jobs in order, and gives their results in that order.
 fn in_parallel<J: Send, R: Send>(jobs: Vec<J>, threads: usize, work: impl Fn(J) -> R + Sync) -> Vec<R> {
-    let mut results: Vec<_> = jobs.iter().map(|_| None).collect();
-    let queue = Mutex::new(jobs.into_iter().zip(&mut results).rev());
-    let next = || queue.lock().ok()?.next();
-    let serve = || std::iter::from_fn(next).for_each(|(job, result)| *result = Some(work(job)));
-    std::thread::scope(|scope| {
-        // If the system refuses a thread, the others do its share.
-        (1..threads).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, serve));
-        serve();
-    });
-    drop(queue);
-    results.into_iter().flatten().collect()
+    // A pool of its own keeps to the caller's count of threads. If the system refuses them, this one does the work.
+    let Ok(pool) = ThreadPoolBuilder::new().num_threads(threads.min(jobs.len()).max(1)).build() else {
+        return jobs.into_iter().map(work).collect();
+    };
+    let queue = jobs.into_iter().enumerate().par_bridge();
+    let results: BTreeMap<_, _> = pool.install(|| queue.map(|(index, job)| (index, work(job))).collect());
+    results.into_values().collect()
 }
 
 /// The largest magnitude in a row of weights.
@@ -172,7 +173,11 @@ fn largest(row: &[f32]) -> Result<f32> {
     // Magnitudes order as their bits do, with infinity and NaN above the rest.
     let largest =
         f32::from_bits(row.iter().fold(0, |largest, x| largest.max(x.abs().to_bits() as i32)) as u32);
-    ensure!(largest.is_finite(), "a weight is {largest}, so the matrix cannot be quantised; drop --weights");
+    ensure!(
+        largest.is_finite(),
+        "a weight is {largest}, so the matrix cannot be quantised; drop {}",
+        Setting::new("weights")
+    );
     Ok(largest)
 }
 

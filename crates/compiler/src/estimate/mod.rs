@@ -43,8 +43,11 @@ pub fn copy_ms(bytes: usize, chip: Chip) -> f64 {
 pub fn host_ms(function: &Function, ops: &[&Op]) -> f64 {
     let op_ms = |op: &&Op| {
         // A lookup reads only the rows that it returns.
-        let read = op.operands().filter(|_| !op.kind.is(Class::Gather));
-        let types = read.chain(op.results.iter().copied()).filter_map(|value| function[value].ty.tensor());
+        let mut touched = op.results.clone();
+        if !op.kind.is(Class::Gather) {
+            touched.extend(op.operands());
+        }
+        let types = touched.iter().filter_map(|&value| function[value].ty.tensor());
         let bytes: usize = types.map(|ty| ty.dtype.bytes(ty.count())).sum();
         HOST_OP_MS
             + host_stream_ms(bytes as f64).max(Call::new(function, op).macs() as f64 / HOST_MACS_PER_MS)

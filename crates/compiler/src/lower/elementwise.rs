@@ -1,10 +1,11 @@
 //! Elementwise ops of several operands, which work in whichever storage the largest has.
 
 use anekit_mil::ops::Call;
-use anekit_mil::{DType, OpKind, Result, ValueId, ensure, invalid, shape};
+use anekit_mil::{DType, OpKind, Result, ValueId, shape};
 
 use super::Lowerer;
 use super::layout::{Folded, Layout, engine_shape, runs};
+use super::ports::no_arithmetic;
 use super::storage::Storage;
 
 const ARITHMETIC: &[OpKind] = &[
@@ -45,7 +46,9 @@ impl Lowerer<'_, '_> {
         };
         if ARITHMETIC.contains(&kind) {
             let dtype = call.result_type().dtype;
-            ensure!(dtype.is_float(), "the engine has no {dtype} arithmetic (R-DTYPE)");
+            if !dtype.is_float() {
+                return Err(no_arithmetic(dtype));
+            }
         }
         match (kind, by_number, number("y")) {
             (_, Some((name, factor)), _) => self.any_storage(call.id(name)?)?.map(|x| self.times(x, factor)),
@@ -187,7 +190,8 @@ impl Lowerer<'_, '_> {
             None => engine_shape(&call.result_type().shape),
         };
         let folded = Folded::within(present, &extents).or_else(|| Folded::new(&extents, None));
-        let folded = folded.ok_or_else(|| invalid!("its operands broadcast along too many axes (R-RANK)"))?;
+        let folded = folded
+            .ok_or_else(|| crate::rules::broken("R-RANK", "its operands broadcast along too many axes"))?;
         let mut tensors = [ValueId(0); N];
         for (index, (value, own)) in operands.iter().enumerate() {
             let extent = |axis: usize| {

@@ -5,16 +5,19 @@ use std::f64::consts::{FRAC_PI_2, LOG2_E, PI, TAU};
 use anekit_mil::ops::Call;
 use anekit_mil::ops::elementwise::bounds;
 use anekit_mil::ops::training::Activation;
-use anekit_mil::{DType, OpKind, Result, ValueId, args, bail, ensure, f16};
+use anekit_mil::{DType, OpKind, Result, ValueId, args, bail, f16};
 
 use super::Lowerer;
+use super::ports::no_arithmetic;
 use super::storage::Storage;
 use crate::rules::{SQUARE, TRIGONOMETRY};
 
 impl Lowerer<'_, '_> {
     pub(super) fn function(&mut self, call: &Call) -> Result<Storage> {
         let (x, dtype) = (call.id("x")?, call.result_type().dtype);
-        ensure!(dtype.is_float() || dtype == DType::Bool, "the engine has no {dtype} arithmetic (R-DTYPE)");
+        if !dtype.is_float() && dtype != DType::Bool {
+            return Err(no_arithmetic(dtype));
+        }
         self.any_storage(x)?.map(|x| self.apply(call, x))
     }
 

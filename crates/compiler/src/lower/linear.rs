@@ -61,7 +61,7 @@ impl Lowerer<'_, '_> {
     pub(super) fn dense(&mut self, call: &Call, kernel: Kernel) -> Result<Storage> {
         let (source, result, rows) = (call.id("x")?, call.op.results[0], call.ty("x")?.rows());
         let [outputs, inputs, ..] = kernel.shape;
-        let plane = factors(rows).filter(|_| !self.has_room_for(rows));
+        let plane = if self.has_room_for(rows) { None } else { factors(rows) };
         let is_vector = self.is_vector(call.ty("x")?) && outputs <= MAX_EXTENT;
         let x = match plane {
             Some([height, width]) => {

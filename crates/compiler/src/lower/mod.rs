@@ -10,6 +10,7 @@ mod attention;
 mod axes;
 mod cached_attention;
 mod convolution;
+mod dispatch;
 mod dynamic;
 mod elementwise;
 mod emit;
@@ -37,7 +38,7 @@ mod vectors;
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Builder, Function, Op, OpKind, Result, ValueId, bail, ensure, not_primitive};
+use anekit_mil::{Builder, Error, Function, Op, OpKind, Result, ValueId, ensure};
 
 pub use analysis::Analysis;
 use record::Record;
@@ -58,11 +59,37 @@ pub struct Lowered {
     pub repairs: Vec<Repair>,
 }
 
+/// Why an op stays on the host.
+#[derive(Clone)]
+pub struct Reason {
+    pub text: String,
+    /// The id of the rule that the op would break, if that is why.
+    pub rule: Option<&'static str>,
+}
+
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        Self { text: error.to_string(), rule: error.rule() }
+    }
+}
+
+impl From<String> for Reason {
+    fn from(text: String) -> Self {
+        Self { text, rule: None }
+    }
+}
+
+impl From<&str> for Reason {
+    fn from(text: &str) -> Self {
+        text.to_string().into()
+    }
+}
+
 /// Why some ops, each of which the engine takes alone, do not make a program together.
 pub struct Refusal {
     /// The name of the first result of the op at fault, unless it is the program as a whole.
     pub value: Option<String>,
-    pub reason: String,
+    pub reason: Reason,
 }
 
 struct Lowerer<'a, 'k> {
@@ -87,7 +114,7 @@ struct Lowerer<'a, 'k> {
 }
 
 /// Why an op cannot run on the engine, if it cannot.
-pub fn obstacle<'a>(analysis: &mut Analysis<'a>, op: &'a Op) -> Option<String> {
+pub fn obstacle<'a>(analysis: &mut Analysis<'a>, op: &'a Op) -> Option<Reason> {
     let refusals = Lowerer::new(analysis, true).program(&[op], &op.results).err()?;
     refusals.into_iter().next().map(|refusal| refusal.reason)
 }
@@ -130,25 +157,28 @@ impl<'a, 'k> Lowerer<'a, 'k> {
     /// Goes on past an op that fails, as if the host had run it, so that one attempt finds them all.
     fn program(mut self, ops: &[&'a Op], outputs: &[ValueId]) -> Result<Lowered, Vec<Refusal>> {
         let source = self.source();
-        let refusal = |value: Option<&ValueId>, error: anekit_mil::Error| Refusal {
+        let refusal = |value: Option<&ValueId>, error: Error| Refusal {
             value: value.map(|&value| source[value].name.clone()),
-            reason: error.to_string(),
+            reason: error.into(),
         };
         let mut refusals = Vec::new();
         for &op in ops {
             self.attribute_to(op);
-            refusals.extend(self.op(op).err().map(|error| refusal(op.results.first(), error)));
+            if let Err(error) = self.op(op) {
+                refusals.push(refusal(op.results.first(), error));
+            }
         }
-        for output in outputs.iter().filter(|_| refusals.is_empty()) {
+        if !refusals.is_empty() {
+            return Err(refusals);
+        }
+        for output in outputs {
             self.attribute_to(self.analysis.producer(*output).expect("an output is an op's result"));
             let bindings = self.export(*output).map_err(|error| vec![refusal(Some(output), error)])?;
             if !self.is_trial {
                 self.analysis.exported.insert(*output, bindings);
             }
         }
-        if !refusals.is_empty() {
-            return Err(refusals);
-        } else if self.analysis.options.training && !self.magnitudes.is_empty() {
+        if self.analysis.options.training && !self.magnitudes.is_empty() {
             self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
         }
         self.return_outputs().map_err(|error| vec![refusal(None, error)])?;
@@ -158,141 +188,15 @@ impl<'a, 'k> Lowerer<'a, 'k> {
     fn op(&mut self, op: &'a Op) -> Result<()> {
         let call = &Call::new(self.source(), op);
         let is_empty = |value| call.function.ty(value).count() == 0;
-        let kind = op.kind;
-        ensure!(op.results.len() == 1 && op.blocks.is_empty(), "the engine has no {kind} (R-OP)");
-        ensure!(
-            !is_empty(op.results[0]) && (kind == OpKind::Concat || !op.operands().any(is_empty)),
-            "no dimension may be 0 (R-ZERO-DIM)"
-        );
+        if op.results.len() != 1 || !op.blocks.is_empty() {
+            return Err(dispatch::no_such_op(op.kind));
+        }
+        if is_empty(op.results[0]) || (op.kind != OpKind::Concat && op.operands().any(is_empty)) {
+            return Err(rules::broken("R-ZERO-DIM", "no dimension may be 0"));
+        }
         ensure!(!op.operands().all(|operand| self.analysis.is_baked(operand)), "it depends on no input");
         self.lay_down(op)?;
-        let storage: Storage = match kind {
-            OpKind::Linear => self.linear(call)?,
-            OpKind::Matmul => self.matmul(call)?,
-            OpKind::Conv => self.conv(call)?,
-            OpKind::ConvTranspose => self.conv_transpose(call)?,
-            OpKind::MaxPool | OpKind::AvgPool => self.pool(call)?,
-            OpKind::Rope => self.rope(call)?,
-            OpKind::Attention => self.attention(call)?,
-            OpKind::RmsNorm | OpKind::LayerNorm => self.norm(call)?,
-            OpKind::NormGrad => self.norm_grad(call)?,
-            OpKind::Softmax => self.softmax(call)?,
-            OpKind::Cumsum => self.cumsum(call)?,
-            OpKind::Transpose => self.transpose(call)?,
-            OpKind::Concat => self.concat(call)?,
-            OpKind::Gather => self.gather(call)?,
-            OpKind::Pad => self.pad(call)?,
-            OpKind::Tile => self.tile(call)?,
-            OpKind::SliceUpdate => self.slice_update(call)?,
-            OpKind::Quantize => self.quantize(call)?,
-            OpKind::Dequantize => self.dequantize(call)?,
-            OpKind::SliceBySize | OpKind::SliceByIndex | OpKind::Crop => self.slice(call)?,
-            // How a value is stored does not depend on its shape.
-            OpKind::Identity | OpKind::Reshape | OpKind::ExpandDims | OpKind::Squeeze => {
-                self.any_storage(call.id("x")?)?
-            }
-            OpKind::UpsampleNearestNeighbor
-            | OpKind::UpsampleBilinear
-            | OpKind::ResizeNearestNeighbor
-            | OpKind::ResizeBilinear
-            | OpKind::Resize => self.resize(call)?,
-            OpKind::ReduceSum
-            | OpKind::ReduceMean
-            | OpKind::ReduceMax
-            | OpKind::ReduceMin
-            | OpKind::ReduceL2Norm
-            | OpKind::ReduceLogSumExp => self.reduction(call)?,
-            OpKind::Abs
-            | OpKind::Atan
-            | OpKind::Cast
-            | OpKind::Ceil
-            | OpKind::Clip
-            | OpKind::Cos
-            | OpKind::Erf
-            | OpKind::Exp
-            | OpKind::Exp2
-            | OpKind::Floor
-            | OpKind::Gelu
-            | OpKind::Inverse
-            | OpKind::LeakyRelu
-            | OpKind::Log
-            | OpKind::LogicalNot
-            | OpKind::Relu
-            | OpKind::Round
-            | OpKind::Rsqrt
-            | OpKind::Sigmoid
-            | OpKind::Sign
-            | OpKind::Silu
-            | OpKind::Sin
-            | OpKind::Softplus
-            | OpKind::Softsign
-            | OpKind::Sqrt
-            | OpKind::Square
-            | OpKind::Tanh => self.function(call)?,
-            OpKind::Add
-            | OpKind::Sub
-            | OpKind::Mul
-            | OpKind::RealDiv
-            | OpKind::FloorDiv
-            | OpKind::Maximum
-            | OpKind::Minimum
-            | OpKind::Pow
-            | OpKind::Equal
-            | OpKind::NotEqual
-            | OpKind::Greater
-            | OpKind::GreaterEqual
-            | OpKind::Less
-            | OpKind::LessEqual
-            | OpKind::LogicalAnd
-            | OpKind::LogicalOr
-            | OpKind::LogicalXor
-            | OpKind::Select
-            | OpKind::ActivationGrad => self.elementwise(call)?,
-            OpKind::CrossEntropy | OpKind::CrossEntropyGrad => {
-                bail!("the loss is taken in fp32, from integer targets")
-            }
-            OpKind::Resample | OpKind::Unfold | OpKind::UnfoldGrad | OpKind::PoolGrad => {
-                bail!("no form of {kind} is known to be right on the engine")
-            }
-            OpKind::Tan
-            | OpKind::Asin
-            | OpKind::Acos
-            | OpKind::Sinh
-            | OpKind::Cosh
-            | OpKind::Atanh
-            | OpKind::Mod
-            | OpKind::ReduceProd
-            | OpKind::ReduceArgmax
-            | OpKind::ReduceArgmin
-            | OpKind::Argsort
-            | OpKind::Topk
-            | OpKind::SlidingWindows
-            | OpKind::BandPart
-            | OpKind::ReverseSequence
-            | OpKind::GatherAlongAxis
-            | OpKind::GatherNd
-            | OpKind::Scatter
-            | OpKind::ScatterAlongAxis
-            | OpKind::ScatterNd
-            | OpKind::Shape
-            | OpKind::Fill
-            | OpKind::Range1d
-            | OpKind::OneHot
-            | OpKind::NonZero
-            | OpKind::Cond
-            | OpKind::WhileLoop
-            | OpKind::ReadState
-            | OpKind::WriteState
-            | OpKind::CacheWrite
-            | OpKind::ConstexprAffineDequantize
-            | OpKind::ConstexprBlockwiseShiftScale
-            | OpKind::ConstexprCast
-            | OpKind::ConstexprLutToDense
-            | OpKind::ConstexprSparseToDense
-            | OpKind::ConstexprLutToSparse
-            | OpKind::ConstexprSparseBlockwiseShiftScale
-            | not_primitive!() => bail!("the engine has no {kind} (R-OP)"),
-        };
+        let storage = self.dispatch(call)?;
         if let Storage::Plain(tensor) | Storage::Permuted(tensor, _) = storage {
             ensure!(!self.is_constant(tensor), "it depends on no input");
         }
@@ -312,8 +216,11 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         operands: [ValueId; N],
         lower: impl Fn(&mut Lowerer, [ValueId; N], T) -> Result<ValueId>,
     ) -> Result<ValueId> {
+        if choices.len() == 1 || self.is_trial {
+            return lower(self, operands, choices[0]);
+        }
         let mut best = (f64::INFINITY, choices[0]);
-        for &choice in choices.iter().filter(|_| choices.len() > 1 && !self.is_trial) {
+        for &choice in choices {
             let (chip, types) =
                 (self.analysis.options.chip, operands.map(|operand| self.builder.ty(operand).clone()));
             let mut trial = Lowerer::new(self.analysis, true);
@@ -335,23 +242,12 @@ impl<'a, 'k> Lowerer<'a, 'k> {
     fn finish(mut self) -> Result<Lowered, Vec<Refusal>> {
         let function = finished(self.builder.function());
         let trace = self.trace(&function);
-        let mut faults: Vec<_> = rules::errors(&function, self.chip())
-            .into_iter()
-            .map(|finding| (finding.value, format!("{} ({})", finding.rule.statement, finding.rule.id)))
-            .collect();
-        if faults.is_empty() {
-            let unlisted = witness::forms(&function).into_iter().filter(|(_, form)| form.row().is_none());
-            faults.extend(
-                unlisted.map(|(value, form)| {
-                    (Some(value), format!("it would need {form}, which has no witness"))
-                }),
-            );
-        }
+        let faults = faults(&function, self.chip());
         if !faults.is_empty() {
-            let served: HashMap<_, _> =
+            let sources: HashMap<_, _> =
                 function.computations().map(|op| op.results[0]).zip(&trace.ops).collect();
-            let refusal = |(value, reason): (Option<ValueId>, String)| Refusal {
-                value: value.and_then(|value| Some(served.get(&value)?.value.clone())),
+            let refusal = |(value, reason): (Option<ValueId>, Reason)| Refusal {
+                value: value.and_then(|value| Some(sources.get(&value)?.value.clone())),
                 reason,
             };
             return Err(faults.into_iter().map(refusal).collect());
@@ -366,4 +262,21 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             repairs: self.record.repairs,
         })
     }
+}
+
+/// The rules that a program breaks or, if it breaks none, its forms that are not in the table. Each comes with the value at fault.
+fn faults(function: &Function, chip: Chip) -> Vec<(Option<ValueId>, Reason)> {
+    let mut faults = Vec::new();
+    for finding in rules::errors(function, chip) {
+        faults.push((finding.value, rules::broken(finding.rule.id, finding.rule.statement).into()));
+    }
+    if !faults.is_empty() {
+        return faults;
+    }
+    for (value, form) in witness::forms(function) {
+        if form.row().is_none() {
+            faults.push((Some(value), format!("it would need {form}, which has no witness").into()));
+        }
+    }
+    faults
 }

@@ -2,24 +2,31 @@
 
 use std::collections::HashSet;
 
-use anekit_mil::{DType, OpKind, Result, TensorType, ValueId, args, ensure};
+use anekit_mil::{DType, Error, OpKind, Result, TensorType, ValueId, args};
 
 use super::Lowerer;
 use super::layout::{Layout, engine_shape, fits};
 use super::storage::{Copies, Storage};
 use crate::plan::{Binding, Named, View};
+use crate::rules;
 
 /// Whether fp16 can stand for a type. A model that asks for fp64 means it.
 pub fn check_type(dtype: DType) -> Result<()> {
     let is_held =
         matches!(dtype, DType::Fp16 | DType::Bf16 | DType::Fp32 | DType::Bool | DType::Int8 | DType::UInt8);
-    ensure!(is_held, "the engine has no {dtype} arithmetic (R-DTYPE)");
+    if !is_held {
+        return Err(no_arithmetic(dtype));
+    }
     Ok(())
+}
+
+pub(super) fn no_arithmetic(dtype: DType) -> Error {
+    rules::broken("R-DTYPE", format!("the engine has no {dtype} arithmetic"))
 }
 
 impl Lowerer<'_, '_> {
     /// The ways in which a value is stored, without any new copy by the host.
-    pub(super) fn known_forms(&mut self, value: ValueId) -> Result<Copies> {
+    pub(super) fn known_copies(&mut self, value: ValueId) -> Result<Copies> {
         if !self.copies.contains_key(&value)
             && let Some(bindings) = self.analysis.exported.get(&value).cloned()
         {

@@ -37,6 +37,21 @@ impl<'a> Lowerer<'a, '_> {
         }
     }
 
+    /// Where a value can be read, if it is stored in a way that can be described and pruning kept all its tiles.
+    fn tap(&self, value: ValueId, storage: &Storage, kept: &HashSet<&String>) -> Option<Tap> {
+        let (tiles, rows) = match storage {
+            Storage::Plain(tensor) => (vec![*tensor], None),
+            Storage::Channels { rows, tiles } => (tiles.clone(), Some(*rows)),
+            Storage::Permuted(..) => return None,
+        };
+        let tiles: Vec<_> = tiles.iter().map(|&tile| self.builder.function()[tile].name.clone()).collect();
+        if !tiles.iter().all(|tile| kept.contains(tile)) {
+            return None;
+        }
+        let saturates = self.analysis.scores.all.contains(&value);
+        Some(Tap { value: Named::of(self.source(), value), tiles, rows, saturates })
+    }
+
     /// `finished` is the builder's function after pruning, which keeps names.
     pub(super) fn trace(&self, finished: &Function) -> Trace {
         let (built, source) = (self.builder.function(), self.source());
@@ -53,17 +68,8 @@ impl<'a> Lowerer<'a, '_> {
         };
         let computed: HashSet<_> = finished.computations().map(|op| &finished[op.results[0]].name).collect();
         let tap = |&value: &ValueId| {
-            self.copies.get(&value)?.iter().find_map(|storage| {
-                let (tiles, rows) = match storage {
-                    Storage::Plain(tensor) => (vec![*tensor], None),
-                    Storage::Channels { rows, tiles } => (tiles.clone(), Some(*rows)),
-                    Storage::Permuted(..) => return None,
-                };
-                let tiles: Vec<_> = tiles.iter().map(|&tile| built[tile].name.clone()).collect();
-                let saturates = self.analysis.scores.all.contains(&value);
-                let is_kept = tiles.iter().all(|tile| computed.contains(tile));
-                is_kept.then(|| Tap { value: Named::of(source, value), tiles, rows, saturates })
-            })
+            let copies = self.copies.get(&value)?;
+            copies.iter().find_map(|storage| self.tap(value, storage, &computed))
         };
         let mut seen = HashSet::new();
         let results =

@@ -1,11 +1,12 @@
 //! Softmax and reductions, in forms that cannot overflow on the way to a result that fits.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{OpKind, Result, ValueId, args, ensure};
+use anekit_mil::{OpKind, Result, ValueId, args};
 
 use super::Lowerer;
 use super::axes::Placed;
 use super::layout::{Folded, Layout, runs};
+use super::ports::no_arithmetic;
 use super::range::Range;
 use super::storage::Storage;
 use crate::rules::SOFTMAX_LENGTH;
@@ -67,7 +68,9 @@ impl Lowerer<'_, '_> {
 
     pub(super) fn reduction(&mut self, call: &Call) -> Result<Storage> {
         let (kind, dtype, axes) = (call.op.kind, call.result_type().dtype, reduction::axes(call)?);
-        ensure!(dtype.is_float(), "the engine has no {dtype} arithmetic (R-DTYPE)");
+        if !dtype.is_float() {
+            return Err(no_arithmetic(dtype));
+        }
         let (mut x, along) = self.grouped(call.id("x")?, &axes)?;
         x.tensor = along.into_iter().try_fold(x.tensor, |x, axis| self.reduce_safely(kind, x, axis))?;
         axes.iter().for_each(|&axis| x.shape[axis] = 1);

@@ -48,7 +48,7 @@ impl Lowerer<'_, '_> {
 
     /// The rows of the channel-first storage in which a value was made or is best brought in, if any.
     pub(super) fn natural_rows(&mut self, value: ValueId) -> Result<Option<usize>> {
-        Ok(match self.known_forms(value)?.first() {
+        Ok(match self.known_copies(value)?.first() {
             Some(Storage::Channels { rows, .. }) => Some(*rows),
             Some(_) => None,
             None => self.analysis.prefers_channels(value).then(|| self.source().ty(value).rows()),
@@ -56,7 +56,7 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn any_storage(&mut self, value: ValueId) -> Result<Storage> {
-        match (self.known_forms(value)?.first(), self.natural_rows(value)?) {
+        match (self.known_copies(value)?.first(), self.natural_rows(value)?) {
             (Some(storage), _) => Ok(storage.clone()),
             (None, Some(rows)) => Ok(Storage::channels(rows, self.channels(value, rows)?)),
             (None, None) => {
@@ -68,7 +68,7 @@ impl Lowerer<'_, '_> {
     /// The order in which a value was made or is best brought in.
     pub(super) fn layout(&mut self, value: ValueId) -> Result<Layout> {
         let count = self.source().ty(value).count();
-        Ok(match (self.known_forms(value)?.first(), self.natural_rows(value)?) {
+        Ok(match (self.known_copies(value)?.first(), self.natural_rows(value)?) {
             (Some(Storage::Permuted(_, layout)), _) => layout.clone(),
             (_, Some(rows)) => Layout::channels(rows, count / rows),
             _ => Layout::plain(count),
@@ -112,7 +112,7 @@ impl Lowerer<'_, '_> {
                 Ok(this.builder.tensor(stored.reshape(shape)))
             });
         }
-        if self.known_forms(value)?.is_empty() {
+        if self.known_copies(value)?.is_empty() {
             let count = self.source().ty(value).count();
             match layout.rows().filter(|&rows| fits([1, count / rows, 1, self.lanes(rows)])) {
                 Some(rows) if !self.analysis.is_mask(value) => _ = self.channels(value, rows)?,
@@ -192,7 +192,7 @@ impl Lowerer<'_, '_> {
     pub(super) fn channels(&mut self, value: ValueId, rows: usize) -> Result<ValueId> {
         let (channels, lanes) = (self.source().ty(value).count() / rows, self.lanes(rows));
         let shape = [1, channels, 1, lanes];
-        let copies = self.known_forms(value)?;
+        let copies = self.known_copies(value)?;
         for storage in &copies {
             match storage {
                 Storage::Channels { rows: made_with, tiles } if *made_with == rows => {

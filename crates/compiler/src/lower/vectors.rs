@@ -24,7 +24,7 @@ impl Lowerer<'_, '_> {
             let ty = self.source().ty(operand);
             if self.is_vector(ty) && self.natural_rows(operand)? == Some(1) {
                 let shape = [1, 1, 1, ty.width()];
-                let flat = match self.lanes(1) == 1 && self.known_forms(operand)?.is_empty() {
+                let flat = match self.lanes(1) == 1 && self.known_copies(operand)?.is_empty() {
                     true => self.plain_as(operand, shape)?,
                     false => self.stored(operand).and_then(|upright| self.reshape(upright, shape))?,
                 };

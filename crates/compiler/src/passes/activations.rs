@@ -17,32 +17,35 @@ pub(super) fn gated(graph: &Graph, call: &Call) -> Option<Rewrite> {
     if !matches!(call.op.kind, OpKind::Mul | OpKind::RealDiv) || !dtype.is_float() {
         return None;
     }
-    factorings(graph, call).into_iter().find_map(|(factor, x, gate)| {
-        let is = |argument: ValueId, wanted: Cubic| {
-            cubic(graph, argument, x, 6).is_some_and(|found| {
-                found.iter().zip(wanted).all(|(&found, wanted)| is_near(found, wanted, dtype))
-            })
-        };
-        let gelu = |mode: &str| Some(Rewrite::Op(OpKind::Gelu, args![x = x, mode = mode]));
-        if graph.ty(x) != call.result_type() {
-            return None;
+    let factorings = factorings(graph, call).into_iter();
+    let mut whole = factorings.filter(|&(_, x, _)| graph.ty(x) == call.result_type());
+    whole.find_map(|(factor, x, gate)| activation(graph, factor, x, gate))
+}
+
+/// The activation that `factor * x * gate` is, if it is one.
+fn activation(graph: &Graph, factor: f64, x: ValueId, gate: ValueId) -> Option<Rewrite> {
+    let is = |argument: ValueId, wanted: Cubic| {
+        let Some(found) = cubic(graph, argument, x, 6) else { return false };
+        found.iter().zip(wanted).all(|(&found, wanted)| is_near(found, wanted, graph.ty(x).dtype))
+    };
+    let gelu = |mode: &str| Rewrite::Op(OpKind::Gelu, args![x = x, mode = mode]);
+    if factor == 1.0
+        && let Some(argument) = graph.under(gate, OpKind::Sigmoid)
+    {
+        if argument == x {
+            return Some(Rewrite::Op(OpKind::Silu, args![x = x]));
         }
-        if let Some(argument) = graph.under(gate, OpKind::Sigmoid).filter(|_| factor == 1.0) {
-            return match argument == x {
-                true => Some(Rewrite::Op(OpKind::Silu, args![x = x])),
-                false => gelu("SIGMOID_APPROXIMATION").filter(|_| is(argument, [0.0, Gelu::SLOPE, 0.0, 0.0])),
-            };
-        }
-        let (odd, _) =
-            graph.with_number(gate, OpKind::Add).filter(|&(_, offset)| offset == 1.0 && factor == 0.5)?;
-        match graph.under(odd, OpKind::Erf) {
-            Some(argument) => gelu("EXACT").filter(|_| is(argument, [0.0, FRAC_1_SQRT_2, 0.0, 0.0])),
-            None if is(graph.under(odd, OpKind::Tanh)?, [0.0, Gelu::LINEAR, 0.0, Gelu::CUBIC]) => {
-                gelu("TANH_APPROXIMATION")
-            }
-            None => None,
-        }
-    })
+        return is(argument, [0.0, Gelu::SLOPE, 0.0, 0.0]).then(|| gelu("SIGMOID_APPROXIMATION"));
+    }
+    let (odd, offset) = graph.with_number(gate, OpKind::Add)?;
+    if offset != 1.0 || factor != 0.5 {
+        return None;
+    }
+    if let Some(argument) = graph.under(odd, OpKind::Erf) {
+        return is(argument, [0.0, FRAC_1_SQRT_2, 0.0, 0.0]).then(|| gelu("EXACT"));
+    }
+    let argument = graph.under(odd, OpKind::Tanh)?;
+    is(argument, [0.0, Gelu::LINEAR, 0.0, Gelu::CUBIC]).then(|| gelu("TANH_APPROXIMATION"))
 }
 
 /// The ways to see a product as a number times two values.
@@ -96,7 +99,10 @@ fn product(left: Cubic, right: Cubic) -> Option<Cubic> {
 
 /// Log-softmax, log-sum-exp and softplus, whose inner values leave fp16's range long before they do.
 pub(super) fn logarithm(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let inner = call.op.arg("x").filter(|_| call.op.kind == OpKind::Log)?;
+    if call.op.kind != OpKind::Log {
+        return None;
+    }
+    let inner = call.op.arg("x")?;
     // Converters give `log` the smallest number that its type has, just to keep it from 0.
     let smallest = if call.result_type().dtype == DType::Fp16 { 2f64.powi(-24) } else { 1e-37 };
     if !(0.0..=smallest).contains(&call.number_or("epsilon", 0.0).ok()?) {

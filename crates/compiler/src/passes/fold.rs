@@ -126,7 +126,7 @@ impl Folder<'_> {
                 results?;
                 continue;
             }
-            for (&result, copy) in op.results.iter().zip(results.at(|| function.describe(op))?) {
+            for (&result, copy) in op.results.iter().zip(results.in_op(function, op)?) {
                 self.builder.suggest_name(copy, &function[result].name);
             }
         }

@@ -16,7 +16,9 @@ mod states;
 mod tests;
 
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, DType, Function, OpKind, Result, TensorType, Type, ValueId, bail, ensure, shape};
+use anekit_mil::{
+    Context, DType, Function, OpKind, Result, Setting, TensorType, Type, ValueId, bail, ensure, shape,
+};
 
 pub use attention::fuse_attention;
 pub use extract::{extract, prune};
@@ -70,8 +72,8 @@ pub fn infer_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<
     fixed.attributes.retain(|(name, _)| name != "FlexibleShapeInformation");
     fix_inputs(&mut fixed, shapes)?;
     for op in function.computations() {
-        let types = Call::new(&fixed, op).infer().at(|| function.describe(op))?;
-        check_result_count(types.len(), op.results.len()).at(|| function.describe(op))?;
+        let types = Call::new(&fixed, op).infer().in_op(function, op)?;
+        check_result_count(types.len(), op.results.len()).in_op(function, op)?;
         op.results.iter().zip(types).for_each(|(&result, ty)| fixed[result].ty = ty.into());
     }
     check_outputs(&fixed)?;
@@ -90,7 +92,8 @@ fn fix_inputs(function: &mut Function, shapes: &[(&str, &[usize])]) -> Result<()
         match &value.ty {
             ty if ty.tensor().is_some_and(|ty| ty.dtype != DType::String) => {}
             ty @ Type::Flexible(..) => {
-                bail!("input `{0}` is {ty}; fix its shape with --shape {0}=...", value.name)
+                let shape = Setting::new("shape").to(format!("{}=...", value.name));
+                bail!("input `{}` is {ty}; fix its shape with {shape}", value.name)
             }
             ty => bail!("input `{}` is {ty}, which is not supported", value.name),
         }

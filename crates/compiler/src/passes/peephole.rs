@@ -55,7 +55,8 @@ pub(super) fn simplify(mut function: Function) -> Function {
     for mut op in ops.into_iter().filter(|op| op.kind != OpKind::Const) {
         op.replace_operands(&|value| aliases.get(&value).copied().unwrap_or(value));
         let call = Call::new(&graph.function, &op);
-        match RULES.iter().filter(|_| op.results.len() == 1).find_map(|rule| rule(&graph, &call)) {
+        let rules = if op.results.len() == 1 { RULES } else { &[] };
+        match rules.iter().find_map(|rule| rule(&graph, &call)) {
             None => graph.push(op),
             Some(Rewrite::Same(value)) if outputs.contains(&op.results[0]) => {
                 graph.replace(op, OpKind::Identity, args![x = value])
@@ -172,7 +173,8 @@ impl Graph {
 pub(super) fn arrangements(call: &Call) -> impl Iterator<Item = (ValueId, ValueId)> + use<> {
     let pair = call.op.arg("x").zip(call.op.arg("y"));
     let commutes = matches!(call.op.kind, OpKind::Add | OpKind::Mul);
-    pair.into_iter().chain(pair.filter(|_| commutes).map(|(x, y)| (y, x)))
+    let swapped = if commutes { pair.map(|(x, y)| (y, x)) } else { None };
+    pair.into_iter().chain(swapped)
 }
 
 /// Whether a constant is `wanted`, as nearly as its type and a few written digits allow.

@@ -10,7 +10,10 @@ use super::peephole::{Graph, Rewrite, along, arrangements};
 const SMALL_WEIGHT: usize = 1024;
 
 pub(super) fn constant_matmul(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let (x, y) = arrangements(call).next().filter(|_| call.op.kind == OpKind::Matmul)?;
+    if call.op.kind != OpKind::Matmul {
+        return None;
+    }
+    let (x, y) = arrangements(call).next()?;
     let (matrix, product) = (graph.function.constant(y)?, Matmul::of(call).ok()?);
     if matrix.ty().rank() != 2 || product.transpose_x {
         return None;
@@ -25,7 +28,10 @@ pub(super) fn scale_and_bias(graph: &Graph, call: &Call) -> Option<Rewrite> {
         return None;
     }
     arrangements(call).find_map(|(x, y)| {
-        let product = graph.producer(x).filter(|_| graph.is_read_once(x))?;
+        let product = graph.producer(x)?;
+        if !graph.is_read_once(x) {
+            return None;
+        }
         let axis = match product.op.kind {
             OpKind::Linear => graph.ty(x).rank() - 1,
             OpKind::Conv | OpKind::ConvTranspose => 1,
@@ -45,7 +51,7 @@ pub(super) fn scale_and_bias(graph: &Graph, call: &Call) -> Option<Rewrite> {
         let bias = Tensor::from_numbers(result.with_shape([numbers.len()]), bias);
         let weight = if is_factor { Some(scaled_weight(graph, &product, &numbers)?) } else { None };
         let is_finite = bias.to_f32().iter().all(|bias| bias.is_finite());
-        let bias = Some(bias).filter(|_| !is_factor || product.has("bias"));
+        let bias = if is_factor && !product.has("bias") { None } else { Some(bias) };
         is_finite.then(|| Rewrite::Amended(product.op.clone(), args![bias = bias, weight = weight]))
     })
 }

@@ -54,7 +54,7 @@ fn follow(
         if !matches!(op.kind, OpKind::ReadState | OpKind::WriteState) {
             continue;
         }
-        let fault = |what: &str| invalid!("{}: {what}", function.describe(op));
+        let fault = |what: &str| invalid!("{what}").in_op(function, op);
         let content = op
             .arg("input")
             .and_then(|state| contents.get_mut(&state))

@@ -8,11 +8,11 @@ use std::collections::{HashMap, HashSet};
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::Source;
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, DType, Function, Op, Program, Result, ValueId, ensure, invalid, text};
+use anekit_mil::{Context, DType, Function, Op, Program, Result, Setting, ValueId, invalid, message, text};
 
 use self::partition::Part;
 use self::placement::{HostStates, Placement};
-use crate::lower::{self, Analysis, Refusal};
+use crate::lower::{self, Analysis, Reason, Refusal};
 use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, SourceOp, Step, Trace, View};
 use crate::{Chip, PlanOptions, passes, rules};
 
@@ -79,8 +79,8 @@ pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) ->
     let used: HashSet<_> = ops.iter().flat_map(|op| analysis.writes.operands(op)).collect();
     let outputs: Vec<_> =
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
-    let lowered =
-        lower::lower(&mut analysis, &ops, &outputs).map_err(|refusals| invalid!("{}", refusals[0].reason))?;
+    let lowered = lower::lower(&mut analysis, &ops, &outputs)
+        .map_err(|refusals| invalid!("{}", refusals[0].reason.text))?;
     Ok(written(Program::new(vec![lowered.function])))
 }
 
@@ -106,13 +106,14 @@ fn run(indices: &HashMap<ValueId, usize>, entry: usize, ops: &[&Op]) -> Run {
 /// `function` is the one as written, and `fixed` the same after [`passes::fix_shapes`].
 pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip: Chip) -> Result<Plan> {
     for op in function.computations() {
-        Call::new(function, op).infer().at(|| function.describe(op))?;
+        Call::new(function, op).infer().in_op(function, op)?;
     }
     let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
-    ensure!(
-        flexible.is_none(),
-        "the engine needs every shape fixed (R-STATIC); run without --as-is to have that done"
-    );
+    if flexible.is_some() {
+        let error = rules::broken("R-STATIC", "the engine needs every shape fixed");
+        let advice = message!("{error}; run without {} to have that done", Setting::new("as_is"));
+        return Err(error.with_message(advice));
+    }
     rules::enforce(function, chip)?;
     let mut plan = Plan::new(chip, Vec::new(), Vec::new(), Vec::new());
     let functions = vec![Function { name: "main".into(), ..function.clone() }];
@@ -202,7 +203,7 @@ impl Plan {
         analysis: &Analysis,
         ops: &[&Op],
         outputs: &[ValueId],
-        reasons: Vec<String>,
+        reasons: Vec<Reason>,
     ) -> Step {
         let name = format!("host_{}", self.host_functions.len());
         let mut seen = HashSet::new();
@@ -213,9 +214,9 @@ impl Plan {
         let with_weights: Vec<_> =
             baked.filter_map(|value| analysis.producer(value)).chain(ops.iter().copied()).collect();
         self.host_functions.push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
-        let describe = |(op, reason): (&&Op, String)| {
+        let describe = |(op, reason): (&&Op, Reason)| {
             let name = op.origin.scope.as_deref().unwrap_or(&function[op.results[0]].name).to_string();
-            HostOp { name, op: op.kind.to_string(), reason }
+            HostOp { name, op: op.kind.to_string(), reason: reason.text, rule: reason.rule.map(String::from) }
         };
         Step::Host {
             function: self.host_functions.len() - 1,

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anekit_mil::{Function, Op, ValueId};
 
 use super::placement::Placement;
-use crate::lower::Analysis;
+use crate::lower::{Analysis, Reason};
 use crate::rules::MAX_PROGRAM_BYTES;
 
 /// With the output head, five programs of layers make six dispatches a token.
@@ -24,7 +24,7 @@ pub struct Part<'a> {
     /// The results that later parts, or the caller, need.
     pub outputs: Vec<ValueId>,
     /// For a host part, why each op is there.
-    pub host_reasons: Option<Vec<String>>,
+    pub host_reasons: Option<Vec<Reason>>,
 }
 
 /// A program also starts at each op whose first result is in `cuts`.

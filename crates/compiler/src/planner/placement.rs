@@ -9,11 +9,11 @@ use anekit_mil::ops::Call;
 use anekit_mil::{Function, Op, OpKind, ValueId};
 
 use super::PlanOptions;
-use crate::estimate;
-use crate::lower::{self, Analysis};
+use crate::lower::{self, Analysis, Reason};
+use crate::{estimate, rules};
 
 /// The states that the host keeps, by name, each with the reason.
-pub type HostStates = HashMap<String, String>;
+pub type HostStates = HashMap<String, Reason>;
 
 pub struct Placement<'a> {
     pub function: &'a Function,
@@ -22,7 +22,7 @@ pub struct Placement<'a> {
     /// Those go wherever they are read.
     pub ops: Vec<&'a Op>,
     /// For each op, why it is on the host, if it is.
-    pub reasons: Vec<Option<String>>,
+    pub reasons: Vec<Option<Reason>>,
     /// For each op, what it and its writes read.
     operands: Vec<Vec<ValueId>>,
 }
@@ -59,15 +59,17 @@ impl<'a> Placement<'a> {
     }
 
     /// A veto on a write is one on the attention that does it.
-    fn veto(&self, op: &Op, analysis: &Analysis) -> Option<String> {
+    fn veto(&self, op: &Op, analysis: &Analysis) -> Option<Reason> {
         let mut ops = std::iter::once(op).chain(writes_of(op, analysis));
         ops.find_map(|op| self.options.vetoes.iter().find_map(|veto| veto(self.function, op)))
+            .map(Reason::from)
     }
 
-    fn state_obstacle(&self, index: usize, host_states: &HostStates) -> Option<String> {
+    fn state_obstacle(&self, index: usize, host_states: &HostStates) -> Option<Reason> {
         if self.ops[index].operands().any(|operand| self.function[operand].ty.is_state()) {
             return Some(
-                "the engine only keeps a cache that one attention writes and reads (R-STATE)".into(),
+                rules::broken("R-STATE", "the engine only keeps a cache that one attention writes and reads")
+                    .into(),
             );
         }
         let reason = self.states(index).find_map(|state| host_states.get(state))?;
@@ -92,7 +94,7 @@ impl<'a> Placement<'a> {
     }
 
     /// Moves to the host the ops whose first results have these names.
-    pub fn refuse(&mut self, mut reasons: HashMap<String, String>) {
+    pub fn refuse(&mut self, mut reasons: HashMap<String, Reason>) {
         for (op, known) in self.ops.iter().zip(&mut self.reasons) {
             if let Some(&result) = op.results.first()
                 && let Some(reason) = reasons.remove(&self.function[result].name)
@@ -131,7 +133,7 @@ impl<'a> Placement<'a> {
     }
 
     /// The ops of a stage with the reason for each, if it is the host's. The writes to caches are among them.
-    pub fn host_ops(&self, stage: &[usize], analysis: &Analysis<'a>) -> Option<(Vec<&'a Op>, Vec<String>)> {
+    pub fn host_ops(&self, stage: &[usize], analysis: &Analysis<'a>) -> Option<(Vec<&'a Op>, Vec<Reason>)> {
         let mut ops = Vec::new();
         let mut reasons = Vec::new();
         for &index in stage {

@@ -16,7 +16,7 @@ mod weights;
 use std::collections::HashSet;
 use std::fmt;
 
-use anekit_mil::{Error, Function, Op, Origin, Result, TensorType, ValueId};
+use anekit_mil::{Defect, Error, Function, Op, OpKind, Origin, Place, Result, TensorType, ValueId, invalid};
 
 pub use hazards::{INT8_RANGE, MASK_IGNORED, PRODUCTS, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING};
 pub(crate) use operands::ROUNDINGS;
@@ -66,6 +66,8 @@ pub struct Rule {
     pub fix: &'static str,
     pub evidence: &'static str,
     test: Test,
+    /// What a reader calls it, if it is refused before there is a function to test.
+    defect: Option<Defect>,
 }
 
 /// Says whether something breaks the rule.
@@ -77,14 +79,18 @@ enum Test {
     /// `None` where the op lacks what the rule is about.
     Op(fn(&Site) -> Option<bool>),
     Function(fn(&Function) -> bool),
-    /// The reader of the text or of the weight file refuses it, and names the rule.
+    /// The reader of the text or of the weight file refuses it.
     Reading,
 }
 
 impl Rule {
     /// A rule that is a warning on every chip.
     const fn new(id: &'static str, [statement, fix, evidence]: [&'static str; 3], test: Test) -> Self {
-        Self { id, errors: NONE, warnings: ALL, statement, fix, evidence, test }
+        Self { id, errors: NONE, warnings: ALL, statement, fix, evidence, test, defect: None }
+    }
+
+    const fn read_as(self, defect: Defect) -> Self {
+        Self { defect: Some(defect), ..self }
     }
 
     const fn error_on(self, errors: Generations) -> Self {
@@ -125,10 +131,24 @@ fn on_forms() -> impl Iterator<Item = &'static Rule> {
     [shapes::RULES, support::RULES, ops::RULES, operands::RULES, weights::RULES].into_iter().flatten()
 }
 
-/// The rule whose id a message gives in brackets, as it holds for `chip` if it has several rows.
-pub fn cited(message: &str, chip: Chip) -> Option<&'static Rule> {
-    let rows = all().filter(|rule| message.contains(&format!("({})", rule.id)));
-    rows.min_by_key(|rule| (!message.contains(rule.statement), !rule.applies_to(chip)))
+/// An error for breaking the rule with this id. Its message ends with the id.
+pub fn broken(id: &'static str, message: impl fmt::Display) -> Error {
+    debug_assert!(all().any(|rule| rule.id == id), "there is no rule {id}");
+    invalid!("{message} ({id})").with_rule(id)
+}
+
+/// The id of the rule that an error is about: its own, or that of the defect which a reader found.
+pub fn id_of(error: &Error) -> Option<&'static str> {
+    match error.defect() {
+        Some(defect) => all().find(|rule| rule.defect == Some(defect)).map(|rule| rule.id),
+        None => error.rule(),
+    }
+}
+
+/// The row of the rule that an error is about. Of several with one id, it is the first that holds for `chip`.
+pub fn broken_by(error: &Error, chip: Chip) -> Option<&'static Rule> {
+    let id = id_of(error)?;
+    all().filter(|rule| rule.id == id).min_by_key(|rule| !rule.applies_to(chip))
 }
 
 pub struct Finding {
@@ -137,7 +157,7 @@ pub struct Finding {
     /// The input or result at fault, unless it is the whole function.
     pub value: Option<ValueId>,
     /// The kind of op that makes it.
-    pub op: Option<String>,
+    pub op: Option<OpKind>,
     pub origin: Origin,
     /// Says what is at fault, and its type.
     pub subject: String,
@@ -173,13 +193,20 @@ pub fn first_error(function: &Function, chip: Chip) -> Option<String> {
     errors(function, chip).first().map(|finding| format!("{} ({})", finding.rule.statement, finding.rule.id))
 }
 
-/// Fails, listing the first few errors, if the chip would reject the function.
+/// Fails, listing the first few errors, if the chip would reject the function. The error's fields are the first's.
 pub fn enforce(function: &Function, chip: Chip) -> Result<()> {
-    let lines: String = errors(function, chip).iter().take(10).map(|error| format!("\n  {error}")).collect();
-    if lines.is_empty() {
-        return Ok(());
-    }
-    Err(Error::input(format!("the engine of an {chip} would reject this program:{lines}")))
+    let errors = errors(function, chip);
+    let Some(first) = errors.first() else { return Ok(()) };
+    let lines: String = errors.iter().take(10).map(|error| format!("\n  {error}")).collect();
+    let place = Place {
+        origin: first.origin.clone(),
+        op: first.op,
+        value: first.value.map(|value| function[value].name.clone()),
+        blob: None,
+        complaint: first.rule.statement.into(),
+    };
+    let error = invalid!("the engine of an {chip} would reject this program:{lines}");
+    Err(error.with_rule(first.rule.id).with_place(place))
 }
 
 fn findings(function: &Function, chip: Chip, rules: impl Iterator<Item = &'static Rule>) -> Vec<Finding> {
@@ -188,8 +215,8 @@ fn findings(function: &Function, chip: Chip, rules: impl Iterator<Item = &'stati
     let mut findings = Vec::new();
     for (rule, severity) in rules.filter_map(|rule| Some((rule, rule.severity(chip)?))) {
         let mut report = |value: Option<ValueId>, op: Option<&Op>| {
-            let (origin, kind) = (op.map(|op| op.origin.clone()), op.map(|op| op.kind.to_string()));
-            let subject = match (value.map(|value| &function[value]), kind.as_deref()) {
+            let (origin, kind) = (op.map(|op| op.origin.clone()), op.map(|op| op.kind));
+            let subject = match (value.map(|value| &function[value]), kind.map(OpKind::name)) {
                 (Some(value), kind) => {
                     format!("{} `{}` is {}", kind.unwrap_or("input"), value.name, value.ty)
                 }

@@ -36,13 +36,7 @@ pub const RULES: &[Rule] = &[
             "give the factor the full shape",
             "ANEForge on M5",
         ],
-        Test::Op(|site| {
-            let scales_rounding = |[rounded, factor]: [&str; 2]| {
-                let is_number = site.is_baked(factor) && site.ty(factor).is_some_and(|ty| ty.count() == 1);
-                is_number && site.source(rounded).is_some_and(|source| source.is(ROUNDINGS))
-            };
-            Some(site.is(&[OpKind::Mul]) && [["x", "y"], ["y", "x"]].into_iter().any(scales_rounding))
-        }),
+        Test::Op(scales_a_rounding),
     )
     .error_on(&[5]),
     Rule::new(
@@ -75,20 +69,7 @@ pub const RULES: &[Rule] = &[
             "multiply one of them by 1",
             "AppleNeuralEngine.jl",
         ],
-        Test::Op(|site| {
-            let start = |&part| {
-                let slice = site.graph.site(site.graph.producer(part)?);
-                if !slice.op.kind.is(Class::Slice) {
-                    return None;
-                }
-                let spans = layout::spans(&slice.call()?).ok()?;
-                Some((slice.op.arg("x")?, spans.iter().map(|span| span.start).collect::<Vec<_>>()))
-            };
-            let mut starts: Vec<_> =
-                site.of(&[OpKind::Concat])?.op.list("values").iter().filter_map(start).collect();
-            starts.sort();
-            Some(starts.windows(2).any(|pair| pair[0] == pair[1]))
-        }),
+        Test::Op(joins_slices_of_one_start),
     ),
     Rule::new(
         "R-OUT-READ",
@@ -104,4 +85,26 @@ pub const RULES: &[Rule] = &[
 
 fn has_constant_tensor(site: Site) -> Option<bool> {
     Some(site.is_baked("y") && site.ty("y")?.count() > 1)
+}
+
+fn scales_a_rounding(site: &Site) -> Option<bool> {
+    let scales_rounding = |[rounded, factor]: [&str; 2]| {
+        let is_number = site.is_baked(factor) && site.ty(factor).is_some_and(|ty| ty.count() == 1);
+        is_number && site.source(rounded).is_some_and(|source| source.is(ROUNDINGS))
+    };
+    Some(site.is(&[OpKind::Mul]) && [["x", "y"], ["y", "x"]].into_iter().any(scales_rounding))
+}
+
+fn joins_slices_of_one_start(site: &Site) -> Option<bool> {
+    let start = |&part| {
+        let slice = site.graph.site(site.graph.producer(part)?);
+        if !slice.op.kind.is(Class::Slice) {
+            return None;
+        }
+        let spans = layout::spans(&slice.call()?).ok()?;
+        Some((slice.op.arg("x")?, spans.iter().map(|span| span.start).collect::<Vec<_>>()))
+    };
+    let mut starts: Vec<_> = site.of(&[OpKind::Concat])?.op.list("values").iter().filter_map(start).collect();
+    starts.sort();
+    Some(starts.windows(2).any(|pair| pair[0] == pair[1]))
 }

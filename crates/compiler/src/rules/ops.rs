@@ -108,10 +108,7 @@ pub const RULES: &[Rule] = &[
             "write sub(x, x)",
             "ANEForge on M5",
         ],
-        Test::Op(|site| {
-            let is_zero = |name| site.numbers(name).is_some_and(|numbers| numbers.iter().all(|&x| x == 0.0));
-            Some(site.of(&[OpKind::Mul])?.sources().any(is_reduction) && (is_zero("x") || is_zero("y")))
-        }),
+        Test::Op(multiplies_reduction_by_zero),
     )
     .error_on(&[5]),
     Rule::new(
@@ -121,11 +118,7 @@ pub const RULES: &[Rule] = &[
             "name both",
             "Orion on M4 Max; four other projects run the named form",
         ],
-        Test::Op(|site| {
-            let is_named =
-                |name| site.op.arg(name).is_some_and(|value| !site.graph.function[value].name.is_empty());
-            Some(site.is(&[OpKind::Concat]) && !(is_named("axis") && is_named("interleave")))
-        }),
+        Test::Op(has_inline_concat_attribute),
     ),
     Rule::new(
         "R-GELU",
@@ -189,9 +182,22 @@ pub const RULES: &[Rule] = &[
 
 fn runtime_conv_batch(site: &Site) -> Option<usize> {
     let weight = site.of(&[OpKind::Conv])?.op.arg("weight")?;
-    site.shape("x")?.first().copied().filter(|_| !site.graph.is_baked(weight))
+    if site.graph.is_baked(weight) {
+        return None;
+    }
+    site.shape("x")?.first().copied()
 }
 
 fn is_reduction(site: Site) -> bool {
     site.op.kind.is(Class::Reduction)
+}
+
+fn multiplies_reduction_by_zero(site: &Site) -> Option<bool> {
+    let is_zero = |name| site.numbers(name).is_some_and(|numbers| numbers.iter().all(|&x| x == 0.0));
+    Some(site.of(&[OpKind::Mul])?.sources().any(is_reduction) && (is_zero("x") || is_zero("y")))
+}
+
+fn has_inline_concat_attribute(site: &Site) -> Option<bool> {
+    let is_named = |name| site.op.arg(name).is_some_and(|value| !site.graph.function[value].name.is_empty());
+    Some(site.is(&[OpKind::Concat]) && !(is_named("axis") && is_named("interleave")))
 }

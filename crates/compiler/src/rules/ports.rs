@@ -1,7 +1,7 @@
 //! Rules on a program's ports, its text and its weight files.
 
 use anekit_mil::device::Layout;
-use anekit_mil::{DType, Function, OpKind, TensorType, Type, ValueId};
+use anekit_mil::{DType, Defect, Function, OpKind, TensorType, Type, ValueId};
 
 use super::site::Graph;
 use super::support::RANKINGS;
@@ -99,7 +99,7 @@ pub const RULES: &[Rule] = &[
         "R-STATIC",
         [
             "every dimension must be a constant",
-            "compile one program for each shape, as anekit does without --as-is",
+            "compile one program for each shape, as anekit does when it lowers a model",
             "ane-guide on M1",
         ],
         Test::Port(|graph, port| matches!(graph.function[port].ty, Type::Flexible(..))),
@@ -140,11 +140,11 @@ pub const RULES: &[Rule] = &[
         Test::Function(|function| (MAX_PROGRAM_BYTES + 1..4 << 30).contains(&weight_bytes(function))),
     ),
     unreadable(
-        "R-LIVE-OUT",
+        "R-LIVE-OUT", Defect::UndefinedOutput,
         ["every returned name must be a live value", "return a value that the body makes", "Orion on M4 Max"],
     ),
     unreadable(
-        "R-PIXEL",
+        "R-PIXEL", Defect::PixelBuffer,
         [
             "a pixel-buffer input does not compile",
             "take uint8, and dequantize it in the graph",
@@ -152,11 +152,11 @@ pub const RULES: &[Rule] = &[
         ],
     ),
     unreadable(
-        "R-CONST-ATTR",
+        "R-CONST-ATTR", Defect::UntypedLiteral,
         ["a bare literal is no argument", "use a named const for each", "Orion on M4 Max"],
     ),
     unreadable(
-        "R-BLOB-OFFSET",
+        "R-BLOB-OFFSET", Defect::BlobOffset,
         [
             "a BLOBFILE's offset names the blob's 64-byte record, not its data",
             "subtract 64; the first record is at 64",
@@ -164,7 +164,7 @@ pub const RULES: &[Rule] = &[
         ],
     ),
     unreadable(
-        "R-BLOB-HEADER",
+        "R-BLOB-HEADER", Defect::BlobHeader,
         [
             "a blob's record must give its true length and position",
             "write the byte count at 8 and the data's offset in the file at 16, each as a u64",
@@ -173,8 +173,8 @@ pub const RULES: &[Rule] = &[
     ),
 ];
 
-const fn unreadable(id: &'static str, texts: [&'static str; 3]) -> Rule {
-    Rule::new(id, texts, Test::Reading).error_on(ALL)
+const fn unreadable(id: &'static str, defect: Defect, texts: [&'static str; 3]) -> Rule {
+    Rule::new(id, texts, Test::Reading).read_as(defect).error_on(ALL)
 }
 
 fn bytes(ty: &TensorType) -> usize {

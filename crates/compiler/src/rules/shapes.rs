@@ -2,7 +2,7 @@
 
 use super::site::Site;
 use super::{ALL, MAX_CHANNELS, MAX_DEPTH, MAX_EXTENT, MAX_POOL_WIDTH, Rule, Test};
-use anekit_mil::OpKind;
+use anekit_mil::{Defect, OpKind};
 
 const TILE: &str = "split the tensor into tiles";
 const TURN: &str = "put the long side on the height";
@@ -42,6 +42,7 @@ pub const RULES: &[Rule] = &[
         ["every dimension must be at least 1", "remove the empty tensor", "ane-guide on M1"],
         Test::Tensor(|ty| ty.count() == 0),
     )
+    .read_as(Defect::NegativeDimension)
     .error_on(ALL),
     Rule::new(
         "R-DIM",

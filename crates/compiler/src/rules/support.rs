@@ -33,7 +33,7 @@ pub const RANKINGS: &[OpKind] = &[OpKind::Topk, OpKind::ReduceArgmax, OpKind::Re
 const DISPUTED: &[OpKind] = &[OpKind::LogicalAnd, OpKind::Gather, OpKind::ReduceArgmax, OpKind::ReduceArgmin];
 const STATE: &[OpKind] = &[OpKind::ReadState, OpKind::WriteState, OpKind::CoremlUpdateState];
 const DOUBTED: &[OpKind] = &[OpKind::ConstexprCast, OpKind::Range1d, OpKind::NonMaximumSuppression];
-const ON_HOST: &str = "drop --as-is, to have it rewritten or kept on the host";
+const ON_HOST: &str = "let anekit lower the model, which rewrites it or keeps it on the host";
 
 pub const TRIGONOMETRY: Rule = Rule::new(
     "R-TRIG",
@@ -129,14 +129,7 @@ pub const RULES: &[Rule] = &[
             "do it on the host",
             "ane-guide on M1",
         ],
-        Test::Op(|site| {
-            let is_computed = |name| site.op.arg(name).is_some_and(|value| !site.graph.is_baked(value));
-            let is_slice = site.is(&[OpKind::SliceBySize, OpKind::SliceByIndex]);
-            Some(
-                site.is(&[OpKind::Topk, OpKind::Argsort])
-                    || (is_slice && (is_computed("begin") || is_computed("end"))),
-            )
-        }),
+        Test::Op(sorts_or_slices_at_run_time),
     )
     .only_on(&[1]),
     Rule::new(
@@ -163,4 +156,13 @@ fn has_wide_arithmetic(site: &Site) -> Option<bool> {
         DType::Bool if !site.is(&[OpKind::Cast]) => is_wide(dtype(site.op.arg("x")?)?),
         _ => is_wide(result),
     })
+}
+
+fn sorts_or_slices_at_run_time(site: &Site) -> Option<bool> {
+    let is_computed = |name| site.op.arg(name).is_some_and(|value| !site.graph.is_baked(value));
+    let is_slice = site.is(&[OpKind::SliceBySize, OpKind::SliceByIndex]);
+    Some(
+        site.is(&[OpKind::Topk, OpKind::Argsort])
+            || (is_slice && (is_computed("begin") || is_computed("end"))),
+    )
 }

@@ -40,12 +40,7 @@ pub const RULES: &[Rule] = &[
             "use signed codes without an offset",
             "qwen-ane on M5 Max",
         ],
-        Test::Op(|site| {
-            let is_shifted = |weight: Site| {
-                weight.has("offset") || weight.ty("data").is_some_and(|codes| codes.dtype == DType::UInt8)
-            };
-            Some(weights(*site)?.any(|weight| weight.is(BLOCKWISE) && is_shifted(weight)))
-        }),
+        Test::Op(has_shifted_blocks),
     )
     .error_on(&[5]),
     Rule::new(
@@ -84,4 +79,11 @@ fn has_tables_along_inputs(weight: Site) -> Option<bool> {
     let vector_axis =
         anekit_mil::shape::axis(weight.number("vector_axis").unwrap_or(0.0) as i64, rank).ok()?;
     Some(inner.iter().any(|&tables| tables > 1) || (*vector > 1 && vector_axis > 0))
+}
+
+fn has_shifted_blocks(site: &Site) -> Option<bool> {
+    let is_shifted = |weight: Site| {
+        weight.has("offset") || weight.ty("data").is_some_and(|codes| codes.dtype == DType::UInt8)
+    };
+    Some(weights(*site)?.any(|weight| weight.is(BLOCKWISE) && is_shifted(weight)))
 }

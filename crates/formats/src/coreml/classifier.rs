@@ -1,6 +1,8 @@
 //! A classifier's last op gives a label and a dictionary. We give tensors instead.
 
-use anekit_mil::{DType, Function, Literal, Op, OpKind, Payload, Result, Tensor, TensorType, ValueId, bail};
+use anekit_mil::{
+    DType, Function, Literal, Op, OpKind, Payload, Result, Tensor, TensorType, ValueId, invalid,
+};
 
 fn classes(function: &Function, op: &Op) -> Vec<String> {
     fn collect(payload: &Payload, labels: &mut Vec<String>) {
@@ -41,7 +43,9 @@ pub(super) fn replace(function: &mut Function) -> Result<()> {
         &op.results[..],
         labels.len(),
     ) else {
-        bail!("{}: needs `probabilities`, a list of `classes`, and two results", function.describe(&op));
+        return Err(
+            invalid!("needs `probabilities`, a list of `classes`, and two results").in_op(function, &op)
+        );
     };
     let inline = |function: &mut Function, tensor: Tensor| {
         function.add_value(String::new(), tensor.ty().clone().into(), Some(Literal::Tensor(tensor)))
@@ -55,11 +59,11 @@ pub(super) fn replace(function: &mut Function) -> Result<()> {
         )
     };
     let is_numbered = function[label].ty.dims().is_some_and(|(dtype, _)| dtype.is_integer());
-    let numbers = labels
-        .iter()
-        .map(|label| label.parse::<i64>().ok())
-        .collect::<Option<Vec<_>>>()
-        .filter(|_| is_numbered);
+    let numbers = if is_numbered {
+        labels.iter().map(|label| label.parse::<i64>().ok()).collect::<Option<Vec<_>>>()
+    } else {
+        None
+    };
     let (shape, index_type) =
         (inline(function, Tensor::new([1], vec![labels.len() as i32])), TensorType::new(DType::Int32, []));
     function[table].ty = TensorType::new(dtype, [labels.len()]).into();

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anekit_mil::blob::{self, WEIGHT_FILE};
-use anekit_mil::{DType, Function, Literal, Op, Program, Result, TensorType, ValueId, bail, ensure, invalid};
+use anekit_mil::{
+    DType, Function, Literal, Op, Program, Result, Setting, TensorType, ValueId, bail, ensure, invalid,
+};
 use prost::Message;
 
 use super::schema;
@@ -37,7 +39,8 @@ const MANIFEST: &str = r#"{
 "#;
 
 /// Nothing in a package says that anekit wrote it, so none is ever replaced.
-const PACKAGE: Kind = Kind { name: "a Core ML package", flag: "--package", own_files: |_| None };
+const PACKAGE: Kind =
+    Kind { name: "a Core ML package", setting: &Setting::new("package"), own_files: |_| None };
 
 /// Writes a package at a path that must be new. It appears whole or not at all.
 pub fn write_package(program: &Program, path: &Path) -> Result<()> {

@@ -93,7 +93,7 @@ pub(super) fn packed(text: View) -> Result<Vec<HwxTask>> {
             // Reports differ on the header's size, so runs are only shown if just one size makes them fit.
             let mut readings: Vec<_> =
                 PACKED_HEADERS.into_iter().filter_map(|header| packed_runs(task, header).ok()).collect();
-            let registers = readings.pop().filter(|_| readings.is_empty()).unwrap_or_default();
+            let registers = if readings.len() == 1 { readings.remove(0) } else { Vec::new() };
             tasks.push(HwxTask { offset, bytes, input: None, output: None, registers });
         }
         offset += bytes.max(1).next_multiple_of(16);

@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use anekit_mil::ops::Call;
 use anekit_mil::{
-    Arg, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType, ValueId, args,
-    bail, ensure,
+    Arg, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Setting, Tensor, TensorType, ValueId,
+    args, bail, ensure,
 };
 
 use super::ports::Names;
@@ -305,15 +305,16 @@ impl Emitter {
             self.lacked_data.set(true);
             bail!(
                 "a shape or a branch here depends on the values of input `{}`; `run` and `verify` take them \
-                 from --input, and for other commands it must be an initializer",
-                state.input_names[input]
+                 from {}, and for other commands it must be an initializer",
+                state.input_names[input],
+                Setting::new("input")
             );
         }
         state.deciding.extend(inputs);
         state.known.resize(state.function.values.len(), None);
         for op in ops.into_iter().map(|position| &state.function.body.ops[position]) {
             let call = Call::with_values(&state.function, op, &state.known);
-            let results = call.evaluate().at(|| state.function.describe(op))?;
+            let results = call.evaluate().in_op(&state.function, op)?;
             op.results.iter().zip(results).for_each(|(result, tensor)| state.known[result.0] = Some(tensor));
         }
         Ok(state.known[id.0].as_ref().expect("its ops have just run").cast(state.function.ty(id).dtype))

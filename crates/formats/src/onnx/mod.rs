@@ -196,12 +196,13 @@ impl Model {
         let (inputs, outputs, names) = file.ports();
         let checked = |ports: NamedPorts, side: &str| {
             let mut seen = HashSet::new();
-            let check = |(name, port): (String, Result<Port>)| {
+            let mut checked = Vec::new();
+            for (name, port) in ports {
                 let place = || format!("{side} `{}`{}", name.escape_debug(), users(&file.graph, &name));
                 ensure!(seen.insert(name.clone()), "{} is declared twice", place());
-                port.at(place)
-            };
-            ports.into_iter().map(check).collect::<Result<Vec<_>>>()
+                checked.push(port.at(place)?);
+            }
+            Result::<Vec<Port>>::Ok(checked)
         };
         let (inputs, outputs) = (checked(inputs, "input")?, checked(outputs, "output")?);
         ensure!(!outputs.is_empty(), "the graph has no outputs");

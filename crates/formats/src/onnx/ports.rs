@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use anekit_mil::{Context, DType, Result, Type, bail, ensure, invalid, shape};
+use anekit_mil::{Context, DType, Result, Setting, Type, bail, ensure, invalid, shape};
 
 use super::{schema, tensors};
 
@@ -84,7 +84,8 @@ pub fn complete_shapes(inputs: &[Port], given: &[Option<&[usize]>]) -> Result<Ve
         let shape = match (shape, &input.dims) {
             (Some(shape), _) => shape.to_vec(),
             (None, None) => {
-                bail!("input `{name}` has no declared shape; give it one with --shape {name}=...")
+                let shape = Setting::new("shape").to(format!("{name}=..."));
+                bail!("input `{name}` has no declared shape; give it one with {shape}")
             }
             (None, Some(dims)) => (dims.iter().enumerate())
                 .map(|(axis, dim)| match dim {

@@ -5,7 +5,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anekit_mil::{Error, Result, bail, ensure};
+use anekit_mil::{Error, Result, Setting, bail, ensure, invalid};
 
 use super::inputs::{Inputs, resolve};
 use super::staging::{self, Staging, sweep};
@@ -20,7 +20,7 @@ pub struct Kind {
     /// Such as "a training run".
     pub name: &'static str,
     /// What messages call the destination.
-    pub flag: &'static str,
+    pub setting: &'static Setting,
     /// The files that anekit wrote in a folder, or `None` if the folder is not of this kind.
     pub own_files: fn(&Path) -> Option<Names>,
 }
@@ -41,13 +41,13 @@ impl Folder {
     /// Takes a folder that is new, empty or of this kind, and keeps other processes out of it.
     pub fn claim(path: &Path, kind: &'static Kind, inputs: &Inputs) -> Result<Self> {
         let place = resolve(path);
-        inputs.refuse_same(path, kind.flag)?;
-        ensure!(!path.as_os_str().is_empty(), "the path is empty; name a folder with {}", kind.flag);
+        inputs.refuse_same(path, kind.setting)?;
+        ensure!(!path.as_os_str().is_empty(), "the path is empty; name a folder with {}", kind.setting);
         ensure!(
             place.is_dir() || !is_listed(&place),
             "{} is a file; name a folder with {}",
             path.display(),
-            kind.flag
+            kind.setting
         );
         let mut folder =
             Self { kind, path: path.into(), place, ours: Names::new(), lock: None, made: Vec::new() };
@@ -59,7 +59,7 @@ impl Folder {
             // Earlier releases let such a folder lie inside its model, and it must still be possible to go on there.
             Some(ours) => folder.ours = ours,
             None => {
-                inputs.refuse_inside(path, kind.flag)?;
+                inputs.refuse_inside(path, kind.setting)?;
                 folder.refuse_strangers()?;
             }
         }
@@ -97,8 +97,8 @@ impl Folder {
     }
 
     fn busy(&self) -> Error {
-        let (path, flag) = (self.path.display(), self.kind.flag);
-        Error::input(format!("another process is writing in {path}; let it finish, or choose another {flag}"))
+        let (path, setting) = (self.path.display(), self.kind.setting);
+        invalid!("another process is writing in {path}; let it finish, or choose another {setting}")
     }
 
     /// False until the folder exists, and on a file system without locks.
@@ -134,7 +134,7 @@ impl Folder {
 
     /// Refuses to go on if the call has read one of the files that it may replace or remove.
     pub fn refuse_inputs(&self, inputs: &Inputs) -> Result<()> {
-        self.ours.iter().try_for_each(|name| inputs.refuse_same(&self.path.join(name), self.kind.flag))
+        self.ours.iter().try_for_each(|name| inputs.refuse_same(&self.path.join(name), self.kind.setting))
     }
 
     /// Refuses to go on if something of the user's is where one of these files belongs.
@@ -147,7 +147,7 @@ impl Folder {
                     "{} belongs where there is something that anekit did not write; move that away, or choose \
                      another {}",
                     self.path.join(name).display(),
-                    self.kind.flag
+                    self.kind.setting
                 );
             }
         }
@@ -158,8 +158,8 @@ impl Folder {
         let parent = if self.place.exists() { &self.place } else { folder_of(&self.place) }.to_path_buf();
         self.make(&parent)?;
         let staging = Staging::within(&parent).map_err(|error| self.failure("", error))?;
-        let (path, flag) = (self.path.clone(), self.kind.flag);
-        Ok(Draft { staging, is_inside: parent == self.place, names: Names::new(), path, flag })
+        let (path, setting) = (self.path.clone(), self.kind.setting);
+        Ok(Draft { staging, is_inside: parent == self.place, names: Names::new(), path, setting })
     }
 
     /// Moves a draft's files in, beside the files written before.
@@ -189,7 +189,7 @@ impl Folder {
     }
 
     fn failure(&self, name: &str, error: io::Error) -> Error {
-        super::failure(&self.path.join(name), error, self.kind.flag)
+        super::failure(&self.path.join(name), error, self.kind.setting)
     }
 }
 
@@ -211,7 +211,7 @@ pub struct Draft {
     is_inside: bool,
     names: Names,
     path: PathBuf,
-    flag: &'static str,
+    setting: &'static Setting,
 }
 
 impl Draft {
@@ -243,7 +243,7 @@ impl Draft {
     fn make(&mut self, name: &str, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
         let place = self.place(name);
         let made = fs::create_dir_all(folder_of(&place)).and_then(|()| make(&place));
-        made.map_err(|error| super::failure(&self.path.join(name), error, self.flag))?;
+        made.map_err(|error| super::failure(&self.path.join(name), error, self.setting))?;
         self.names.insert(name.into());
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! the hub's cache, and only its reader knows of them. So every reader reports its files here.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -49,16 +50,16 @@ impl Inputs {
         self.0.borrow().iter().find(|input| input.identity == wanted).map(|input| input.path.clone())
     }
 
-    pub(super) fn refuse_same(&self, path: &Path, flag: &str) -> Result<()> {
+    pub(super) fn refuse_same(&self, path: &Path, setting: &dyn Display) -> Result<()> {
         let Some(input) = self.find(&resolve(path)) else { return Ok(()) };
         bail!(
-            "writing {} would replace {}, which is an input; choose another {flag}",
+            "writing {} would replace {}, which is an input; choose another {setting}",
             path.display(),
             input.display()
         )
     }
 
-    pub(super) fn refuse_inside(&self, path: &Path, flag: &str) -> Result<()> {
+    pub(super) fn refuse_inside(&self, path: &Path, setting: &dyn Display) -> Result<()> {
         // If the path is a link, both the link and what it leads to count.
         let places = [resolve(path), resolve(path.parent().unwrap_or(path))];
         let places = if path.is_symlink() { &places[..] } else { &places[..1] };
@@ -67,7 +68,11 @@ impl Inputs {
         else {
             return Ok(());
         };
-        bail!("{} lies inside {}, which is an input; choose another {flag}", path.display(), input.display())
+        bail!(
+            "{} lies inside {}, which is an input; choose another {setting}",
+            path.display(),
+            input.display()
+        )
     }
 }
 

@@ -7,11 +7,12 @@ mod inputs;
 mod staging;
 mod update;
 
+use std::fmt::Display;
 use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anekit_mil::{Error, Result, ensure};
+use anekit_mil::{Error, Result, ensure, message};
 
 pub use folder::{Draft, Folder, Kind, Names};
 pub use inputs::{Inputs, note_input};
@@ -24,14 +25,15 @@ use staging::Staging;
 /// A file that a user has named. Claim it before anything is read, so that it learns of every input.
 pub struct File {
     path: PathBuf,
-    flag: &'static str,
+    /// What messages call the path, in the front end's own words.
+    label: &'static str,
     inputs: Inputs,
 }
 
 impl File {
-    /// Refuses a path that will not do, before any long work. Messages call the path by its `flag`.
-    pub fn claim(path: &Path, flag: &'static str, inputs: Inputs) -> Result<Self> {
-        let file = Self { path: path.into(), flag, inputs };
+    /// Refuses a path that will not do, before any long work. Messages call the path by its `label`.
+    pub fn claim(path: &Path, label: &'static str, inputs: Inputs) -> Result<Self> {
+        let file = Self { path: path.into(), label, inputs };
         file.check()?;
         Ok(file)
     }
@@ -41,14 +43,15 @@ impl File {
     }
 
     fn check(&self) -> Result<()> {
-        let (path, flag) = (self.path.as_path(), self.flag);
-        self.inputs.refuse_same(path, flag)?;
-        self.inputs.refuse_inside(path, flag)?;
+        let path = self.path.as_path();
+        let setting = &self.label;
+        self.inputs.refuse_same(path, setting)?;
+        self.inputs.refuse_inside(path, setting)?;
         let name = path.display();
-        ensure!(!path.is_dir(), "cannot write {name}: it is a folder; name a file with {flag}");
+        ensure!(!path.is_dir(), "cannot write {name}: it is a folder; name a file with {setting}");
         ensure!(
             folder_of(path).is_dir(),
-            "cannot write {name}: its folder does not exist; make that, or choose another {flag}"
+            "cannot write {name}: its folder does not exist; make that, or choose another {setting}"
         );
         Ok(())
     }
@@ -61,7 +64,7 @@ impl File {
         } else {
             replace(&self.path, |file| file.write_all(content))
         };
-        written.map_err(|error| failure(&self.path, error, self.flag))
+        written.map_err(|error| failure(&self.path, error, &self.label))
     }
 }
 
@@ -84,7 +87,7 @@ pub fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<fs::File>) -> io::R
     fs::rename(staging.content(), path)
 }
 
-fn failure(path: &Path, error: io::Error, flag: &str) -> Error {
+fn failure(path: &Path, error: io::Error, setting: &dyn Display) -> Error {
     use io::ErrorKind::*;
     let way_out = match error.kind() {
         StorageFull | QuotaExceeded | FileTooLarge => "make room, or choose",
@@ -96,5 +99,7 @@ fn failure(path: &Path, error: io::Error, flag: &str) -> Error {
         None if error.kind() == Other => error.to_string(),
         None => error.kind().to_string(),
     };
-    Error::file("write", path, io::Error::new(error.kind(), format!("{cause}; {way_out} another {flag}")))
+    let failed = Error::file("write", path, io::Error::new(error.kind(), cause));
+    let advice = message!("{failed}; {way_out} another {setting}");
+    failed.with_message(advice)
 }

@@ -41,7 +41,10 @@ pub(super) const CLIP: OpDef = OpDef::new(
 pub(super) const LEAKY_RELU: OpDef = OpDef::new(
     &[tensor("x"), number("alpha", 0.01)],
     |call| call.number("alpha").and(like_float_x(call)),
-    |call| call.number("alpha").and_then(|alpha| map(call, |x| if x < 0.0 { alpha * x } else { x })),
+    |call| {
+        let alpha = call.number("alpha")?;
+        map(call, |x| if x < 0.0 { alpha * x } else { x })
+    },
 );
 
 pub(super) const RELU6: OpDef = spelt!(&[tensor("x")], |s, x, _, _| s.clip(x, 0.0, 6.0));

@@ -116,7 +116,7 @@ impl Scope<'_> {
     fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.values.extend(block.inputs.iter().copied().zip(arguments));
         for op in block.ops.iter().filter(|op| op.kind != OpKind::Const) {
-            let results = self.op(op).at(|| self.function.describe(op))?;
+            let results = self.op(op).in_op(self.function, op)?;
             self.values.extend(op.results.iter().copied().zip(results));
         }
         self.read(&block.outputs)

@@ -43,10 +43,13 @@ pub(super) const NON_ZERO: OpDef = OpDef::new(
     |call| {
         let shape = &call.ty("x")?.shape;
         let strides = shape::strides(shape);
-        let coordinates = |at: usize| {
-            shape.iter().zip(&strides).map(move |(extent, &stride)| (at / stride as usize % extent) as i128)
-        };
-        call.exact_result(non_zero(call)?.into_iter().flat_map(coordinates))
+        let mut coordinates = Vec::new();
+        for at in non_zero(call)? {
+            for (extent, &stride) in shape.iter().zip(&strides) {
+                coordinates.push((at / stride as usize % extent) as i128);
+            }
+        }
+        call.exact_result(coordinates)
     },
 );
 

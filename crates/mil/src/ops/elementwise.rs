@@ -77,7 +77,10 @@ pub(super) const LOG: OpDef = guarded!(1e-45, f64::ln);
 pub(super) const GELU: OpDef = OpDef::new(
     &[tensor("x"), option("mode")],
     |call| Gelu::of(call).and(like_float_x(call)),
-    |call| Gelu::of(call).and_then(|mode| map(call, |x| mode.apply(x))),
+    |call| {
+        let mode = Gelu::of(call)?;
+        map(call, |x| mode.apply(x))
+    },
 );
 
 pub(super) const ADD: OpDef = binary!(|x, y| x + y, |x, y| Ok(x + y));

@@ -97,7 +97,9 @@ fn log_sum_exp(group: &[f64]) -> f64 {
 
 fn reduce(call: &Call, floats: fn(&[f64]) -> f64, integers: Option<Exact>) -> Result<Vec<Tensor>> {
     let (x, groups) = (call.tensor("x")?, groups(call.ty("x")?, &axes(call)?));
-    if let Some(exact) = integers.filter(|_| !x.dtype().is_float()) {
+    if let Some(exact) = integers
+        && !x.dtype().is_float()
+    {
         // An empty group has the float's answer, brought into range: the lowest integer for a maximum.
         let (low, high) = x.dtype().integer_range().into_inner();
         let of_nothing = (floats(&[]) as i128).clamp(low, high);

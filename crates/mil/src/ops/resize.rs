@@ -259,13 +259,22 @@ fn resample(call: &Call) -> Result<Vec<Tensor>> {
         let plane = at / positions;
         let point = &coordinates[2 * (plane / channels * positions + at % positions)..];
         let (rows, columns) = (sampler.pixels(point[1], height), sampler.pixels(point[0], width));
-        let corners = rows
-            .into_iter()
-            .flat_map(|(row, down)| columns.map(|(column, across)| (row.zip(column), down * across)));
-        let value = |pixel: Option<(usize, usize)>| {
-            pixel.map_or(filler, |(row, column)| x[(plane * height + row) * width + column])
-        };
-        corners.filter(|(_, weight)| *weight != 0.0).map(|(pixel, weight)| value(pixel) * weight).sum()
+        let mut sum = 0.0;
+        for (row, down) in rows {
+            for (column, across) in columns {
+                let weight = down * across;
+                // A corner that does not count may be infinite.
+                if weight == 0.0 {
+                    continue;
+                }
+                sum += weight
+                    * match row.zip(column) {
+                        Some((row, column)) => x[(plane * height + row) * width + column],
+                        None => filler,
+                    };
+            }
+        }
+        sum
     }))
 }
 

@@ -47,7 +47,7 @@ pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
         operands.extend(args![
             x = planes,
             weight = weight,
-            bias = s.optional("bias")?.filter(|_| tap == 0),
+            bias = if tap == 0 { s.optional("bias")? } else { None },
             groups = groups,
             dilations = plane.map(|window| window.dilation),
             output_shape = is_transposed.then_some([batch * sizes[0], outputs, sizes[1], sizes[2]]),

@@ -6,7 +6,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use logos::Logos;
 
 use super::MAX_NESTING;
-use crate::{Error, Result};
+use crate::{Defect, Error, Message, Origin, Place, Result};
 
 #[derive(Logos, Clone, Copy, Debug, PartialEq)]
 #[logos(skip r"[ \t\r\n\u{feff}]+")]
@@ -131,6 +131,17 @@ impl<'a> Cursor<'a> {
         self.error(&self.current, format!("expected {what}, found {found}"))
     }
 
+    /// As [`error`](Self::error), for a defect that a hardware rule speaks of.
+    pub fn defect(&self, token: &Token, defect: Defect, message: impl std::fmt::Display) -> Error {
+        let error = self.error(token, message).with_defect(defect);
+        match error.place().cloned() {
+            Some(place) if defect == Defect::UndefinedOutput => {
+                error.with_place(Place { value: Some(token.text.into()), ..place })
+            }
+            _ => error,
+        }
+    }
+
     /// A message followed by the offending part of the line.
     pub fn error(&self, token: &Token, message: impl std::fmt::Display) -> Error {
         const REACH: usize = 60;
@@ -146,9 +157,9 @@ impl<'a> Cursor<'a> {
             .line_start(line)
             .annotation(AnnotationKind::Primary.span(marked));
         let title = format!("line {line}: {message}");
-        Error::input(
-            Renderer::plain().render(&[Level::ERROR.no_name().primary_title(title).element(snippet)]),
-        )
+        let text = Renderer::plain().render(&[Level::ERROR.no_name().primary_title(title).element(snippet)]);
+        let origin = Origin { line: Some(line), ..Origin::default() };
+        Error::input(text).with_place(Place { origin, complaint: Message::of(message), ..Place::default() })
     }
 }
 

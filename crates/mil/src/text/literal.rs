@@ -2,7 +2,7 @@
 
 use super::lexer::{Cursor, Kind, unquote};
 use super::number::parse_float;
-use crate::{BlobRef, DType, Literal, Payload, Result, Tensor, TensorType, Type, shape};
+use crate::{BlobRef, DType, Defect, Literal, Payload, Result, Tensor, TensorType, Type, shape};
 
 impl Cursor<'_> {
     pub fn ty(&mut self) -> Result<Type> {
@@ -14,7 +14,11 @@ impl Cursor<'_> {
             return Ok(Type::Tuple(self.list(["<", ">"], Self::ty)?));
         }
         if word.text == "pixel_buffer" {
-            return Err(self.error(&word, "a pixel buffer is not supported; declare a tensor (R-PIXEL)"));
+            return Err(self.defect(
+                &word,
+                Defect::PixelBuffer,
+                "a pixel buffer is not supported; declare a tensor",
+            ));
         }
         if !["tensor", "state", "list", "dict"].contains(&word.text) {
             return Err(self.error(&word, format!("`{}` is not a type", word.text)));
@@ -45,8 +49,8 @@ impl Cursor<'_> {
             return Ok(None);
         }
         if self.current.text.parse::<i64>().is_ok_and(|extent| extent < 0) {
-            let message = format!("a dimension cannot be {} (R-ZERO-DIM)", self.current.text);
-            return Err(self.error(&self.current, message));
+            let message = format!("a dimension cannot be {}", self.current.text);
+            return Err(self.defect(&self.current, Defect::NegativeDimension, message));
         }
         let extent =
             self.current.text.parse().map_err(|_| self.expected("a dimension (a whole number or `?`)"))?;

@@ -4,7 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::MAX_TEXT_BYTES;
 use super::lexer::{Cursor, Kind, Token};
-use crate::{Block, Dialect, Function, Literal, Op, OpKind, Origin, Program, Result, Type, ValueId, ensure};
+use crate::{
+    Block, Defect, Dialect, Function, Literal, Op, OpKind, Origin, Program, Result, Type, ValueId, ensure,
+};
 
 /// Parses MIL text. Weights stay [`Literal::Blob`]s, and types are not yet [verified](crate::verify).
 pub fn parse(source: &str) -> Result<Program> {
@@ -83,8 +85,10 @@ impl<'a> Scope<'a> {
         cursor.close("}")?;
         cursor.expect("->")?;
         let outputs = cursor.list(["(", ")"], |cursor| match &cursor.current {
-            name if name.kind == Kind::Word && !self.names.contains_key(name.text) => Err(cursor
-                .error(name, format!("`{}` is not defined, yet it is returned (R-LIVE-OUT)", name.text))),
+            name if name.kind == Kind::Word && !self.names.contains_key(name.text) => {
+                let message = format!("`{}` is not defined, yet it is returned", name.text);
+                Err(cursor.defect(name, Defect::UndefinedOutput, message))
+            }
             _ => self.reference(cursor),
         })?;
         Ok(Block { inputs, ops, outputs })
@@ -156,9 +160,10 @@ impl<'a> Scope<'a> {
                 cursor.advance();
                 Ok(value)
             }
-            None if is_bare_literal => Err(cursor.error(
+            None if is_bare_literal => Err(cursor.defect(
                 &token,
-                "a literal needs its type, as in `bool(true)` or `int32(1)`, or a named const (R-CONST-ATTR)",
+                Defect::UntypedLiteral,
+                "a literal needs its type, as in `bool(true)` or `int32(1)`, or a named const",
             )),
             None if token.kind == Kind::Word => {
                 Err(cursor.error(&token, format!("`{}` is not defined", token.text)))

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::checksums::Checksums;
 use super::{Contents, FORMAT, HOST_GRAPH, HOST_WEIGHTS, MANIFEST, Manifest, VERSION, program_files};
 
-pub const COMPILED: Kind = Kind { name: "a compiled model", flag: "--output", own_files };
+pub const COMPILED: Kind = Kind { name: "a compiled model", setting: &crate::names::DESTINATION, own_files };
 
 /// No plan comes near this, and a manifest that claims more is not to be believed.
 const MOST_PROGRAMS: u64 = 1 << 16;

@@ -119,7 +119,10 @@ mod x86 {
         pub fn detect() -> Option<Self> {
             let has_short_lanes =
                 is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl");
-            Avx2::detect().filter(|_| is_x86_feature_detected!("avx512f") && has_short_lanes).map(Self)
+            if !is_x86_feature_detected!("avx512f") || !has_short_lanes {
+                return None;
+            }
+            Avx2::detect().map(Self)
         }
     }
 

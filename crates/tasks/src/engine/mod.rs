@@ -103,7 +103,12 @@ impl Engine {
         for function in &parsed.functions {
             mil::verify(function)?;
             let is_fixed = function.values.iter().all(|value| value.ty.tensor().is_some());
-            ensure!(is_fixed, "the engine needs every shape of `{}` fixed (R-STATIC)", function.name);
+            if !is_fixed {
+                return Err(rules::broken(
+                    "R-STATIC",
+                    format!("the engine needs every shape of `{}` fixed", function.name),
+                ));
+            }
             rules::enforce(function, loader.chip)?;
             if check_first_run {
                 loader.refuse_known_failure(source, &function.name)?;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::output::{CHECKPOINT, CURVE, METRICS};
 use super::{checkpoint, metrics};
 
-pub const RUN: Kind = Kind { name: "a training run", flag: "--out", own_files };
+pub const RUN: Kind = Kind { name: "a training run", setting: &crate::names::OUT, own_files };
 pub const MANIFEST: &str = "anekit-run.json";
 pub const MODEL_FILES: [&str; 2] = ["model.safetensors", "config.json"];
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];

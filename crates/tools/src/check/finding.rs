@@ -5,7 +5,8 @@ use std::fmt;
 
 use anekit_compiler::plan::{HostOp, Repair, SourceOp, Step};
 use anekit_compiler::{Plan, rules, witness};
-use anekit_mil::{Error, ErrorKind, Function, Op, Origin, Result, text};
+use anekit_mil::ops::Class;
+use anekit_mil::{Error, ErrorKind, Function, Op, OpKind, Origin, Place, Result, text};
 use anekit_runtime::Wrapper;
 use anekit_runtime::folder::{Refusal, program_folder};
 
@@ -60,12 +61,25 @@ pub struct Finding {
     pub evidence: Option<String>,
     /// The part of the message that is the same wherever the rule is met.
     pub(super) gist: String,
+    /// The offset of the blob at fault, by which its line can be found.
+    pub(super) blob: Option<u64>,
 }
 
 impl Finding {
     fn new(rule: &str, severity: Severity, chip: Chip, gist: String) -> Self {
-        let (name, op, line, fix, evidence) = Default::default();
-        Self { rule: rule.into(), severity, chip, name, op, line, message: gist.clone(), fix, evidence, gist }
+        Self {
+            rule: rule.into(),
+            severity,
+            chip,
+            name: String::new(),
+            op: None,
+            line: None,
+            message: gist.clone(),
+            fix: String::new(),
+            evidence: None,
+            gist,
+            blob: None,
+        }
     }
 
     fn with_advice(self, rule: &rules::Rule) -> Self {
@@ -101,12 +115,12 @@ impl Finding {
             if broken.severity == rules::Severity::Error { Severity::Error } else { Severity::Warning };
         let name = value.map_or(&function.name, |value| &function[value].name);
         let finding = Self::new(rule.id, severity, chip, rule.statement.into());
-        finding.with_advice(rule).at(origin, name, op.as_deref()).about(subject)
+        finding.with_advice(rule).at(origin, name, op.map(OpKind::name)).about(subject)
     }
 
     pub(super) fn of_type_fault(function: &Function, op: &Op, fault: &Error, chip: Chip) -> Self {
         let name = op.results.first().map_or(op.kind.name(), |&result| &function[result].name);
-        Self::ill_formed(fault.to_string(), chip).about_op(&op.origin, name, &op.kind)
+        Self::ill_formed(fault.to_string(), chip).about_op(&op.origin, name, op.kind.name())
     }
 
     fn ill_formed(message: String, chip: Chip) -> Self {
@@ -114,23 +128,27 @@ impl Finding {
         Self { fix, ..Self::new(TYPE, Severity::Error, chip, message) }
     }
 
-    /// The finding in an error that names a rule or an op's line, as in "line 3: add `y`: ...".
+    /// The finding in an error that is the model's fault: one about a rule, or about an op at a known line.
     pub(super) fn of_refusal(error: &Error, chip: Chip) -> Option<Self> {
-        let whole = error.to_string();
-        let rule = rules::cited(&whole, *chip.inner());
-        let place = whole.match_indices("line ").find_map(|(at, word)| {
-            let (line, rest) = whole[at + word.len()..].split_once(": ")?;
-            Some((line.parse().ok()?, rest.lines().next()?))
-        });
-        let message = place.map_or(&whole[..], |(_, rest)| rest);
-        let op = message.split_once(" `").filter(|(op, rest)| !op.contains(' ') && rest.contains("`: "));
-        let finding = match rule {
-            _ if error.kind() != ErrorKind::Input => return None,
-            Some(rule) => Self::new(rule.id, Severity::Error, chip, message.into()).with_advice(rule),
-            None => place.and(op).map(|_| Self::ill_formed(message.into(), chip))?,
+        if error.kind() != ErrorKind::Input {
+            return None;
+        }
+        let place = match error.place() {
+            Some(place) => place.clone(),
+            None => Place { complaint: error.message().clone(), ..Place::default() },
         };
-        let origin = Origin { line: place.map(|(line, _)| line), ..Origin::default() };
-        Some(finding.at(&origin, message.split('`').nth(1).unwrap_or("main"), op.map(|(op, _)| op)))
+        let gist = place.complaint.to_string();
+        let finding = match rules::broken_by(error, *chip.inner()) {
+            Some(rule) => Self::new(rule.id, Severity::Error, chip, gist).with_advice(rule),
+            None if place.op.is_some() && place.origin.line.is_some() => Self::ill_formed(gist, chip),
+            None => return None,
+        };
+        let finding = Self { blob: place.blob, ..finding };
+        let value = place.value.as_deref().unwrap_or("main");
+        Some(match place.op {
+            Some(op) => finding.about_op(&place.origin, value, op.name()),
+            None => finding.at(&place.origin, value, None),
+        })
     }
 
     /// A compiled folder with a refused form runs all the same, so this is only a note.
@@ -188,8 +206,8 @@ impl Finding {
         let repaired = |Repair { value, op, origin, rule, action }: &Repair| {
             note(rule, format!("repaired, as {action}"), "none is needed").about_op(origin, value, op)
         };
-        let on_host = |(HostOp { name, op, reason }, made): (&HostOp, &Op)| {
-            let rule = rules::cited(reason, *chip.inner()).map_or(HOST, |rule| rule.id);
+        let on_host = |(HostOp { name, op, reason, rule }, made): (&HostOp, &Op)| {
+            let rule = rule.as_deref().unwrap_or(HOST);
             let finding =
                 note(rule, format!("stays on the host, because {reason}"), "none is needed: it runs in fp32");
             finding.about_op(&made.origin, name, op)
@@ -199,9 +217,8 @@ impl Finding {
             for step in &entry.steps {
                 if let Step::Host { function, ops } = step {
                     let made = plan.host_functions[*function].computations();
-                    findings.extend(
-                        ops.iter().zip(made.filter(|op| !op.kind.starts_with("constexpr_"))).map(on_host),
-                    );
+                    findings
+                        .extend(ops.iter().zip(made.filter(|op| !op.kind.is(Class::Weight))).map(on_host));
                 }
             }
             findings.extend(entry.repairs.iter().map(repaired));

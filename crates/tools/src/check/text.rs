@@ -60,7 +60,7 @@ impl Text {
                 return Ok(vec![finding.at(|| self.path.display())?]);
             }
         };
-        let only = || program.functions.first().filter(|_| program.functions.len() == 1);
+        let only = || if let [only] = &program.functions[..] { Some(only) } else { None };
         let chosen = options.chosen_function().map(|name| program.function(name));
         let Some(function) = chosen.unwrap_or_else(|| program.function("main").or_else(only)) else {
             return Ok(Vec::new());
@@ -74,17 +74,18 @@ impl Text {
         Ok(findings)
     }
 
-    /// Finds a line for what has no op: an input, the whole function, or a blob that a message names by offset.
+    /// Finds a line for what has no op: an input, the whole function, or a blob.
     pub fn locate(&self, finding: &mut Finding) {
-        let offset =
-            finding.message.split_once("at offset ").and_then(|(_, rest)| rest.split([' ', ';']).next());
-        finding.line = finding.line.or_else(|| match offset.map(|offset| format!("({offset}))")) {
-            Some(offset) => {
-                let names_it = |line: &String| line.contains("BLOBFILE") && line.contains(&offset);
-                self.lines.iter().position(names_it).map(|index| index + 1)
-            }
-            None => self.declarations.get(&finding.name).copied().filter(|_| finding.op.is_none()),
-        });
+        if finding.line.is_some() {
+            return;
+        }
+        if let Some(offset) = finding.blob {
+            let ending = format!("({offset}))");
+            let names_it = |line: &String| line.contains("BLOBFILE") && line.contains(&ending);
+            finding.line = self.lines.iter().position(names_it).map(|index| index + 1);
+        } else if finding.op.is_none() {
+            finding.line = self.declarations.get(&finding.name).copied();
+        }
     }
 
     pub fn line(&self, number: usize) -> Option<&str> {

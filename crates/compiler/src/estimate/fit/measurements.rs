@@ -108,9 +108,9 @@ impl Published {
             let inputs = builder.ty(x).shape[1];
             let shape = if is_conv { vec![outputs, inputs, kernel, kernel] } else { vec![inputs, outputs] };
             // With this flag every layer pointed at the same bytes of the weight file.
-            let weight = match shared.filter(|_| self.text("flag").contains("blob0")) {
-                Some(weight) => weight,
-                None => *shared.insert(self.weight(builder, shape)?),
+            let weight = match shared {
+                Some(weight) if self.text("flag").contains("blob0") => weight,
+                _ => *shared.insert(self.weight(builder, shape)?),
             };
             if self.text("dtype") == "w8a8" && layer > 0 {
                 let scale = anekit_mil::f16::ONE;

@@ -89,7 +89,7 @@ fn transposed(node: Node) -> Result<Value> {
     let (bias, is_extended) = (node.optional(2)?, margins.iter().any(|&margin| margin != [0, 0]));
     let args = args![
         weight = weight,
-        bias = bias.filter(|_| !is_extended),
+        bias = if is_extended { None } else { bias },
         strides = &window.each(|slide| slide.stride)[..],
         dilations = &window.each(|slide| slide.dilation)[..],
         pad_type = "custom",
@@ -97,7 +97,10 @@ fn transposed(node: Node) -> Result<Value> {
         groups = node.count("group", Some(1))?,
     ];
     let result = padded(x.apply(OpKind::ConvTranspose, args)?, &margins, "constant", 0.0)?;
-    result.add_optional(bias.filter(|_| is_extended).map(|bias| bias.along(1, x.rank())).transpose()?)
+    match bias {
+        Some(bias) if is_extended => result.add(bias.along(1, x.rank())?),
+        _ => Ok(result),
+    }
 }
 
 fn causal(node: Node) -> Result<Vec<Value>> {

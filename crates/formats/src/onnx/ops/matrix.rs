@@ -66,8 +66,10 @@ fn gemm(node: Node) -> Result<Value> {
             bail!("a factor of {factor} needs floats")
         }
     };
-    let mut addend =
-        node.optional(2)?.filter(|_| beta != 0.0).map(|addend| scaled(addend, beta)).transpose()?;
+    let mut addend = match node.optional(2)? {
+        Some(addend) if beta != 0.0 => Some(scaled(addend, beta)?),
+        _ => None,
+    };
     let product = if is_weight(y) {
         let is_bias =
             |addend: &mut Value| alpha == 1.0 && addend.ty().width() == columns && addend.count() == columns;

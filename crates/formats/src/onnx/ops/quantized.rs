@@ -101,7 +101,9 @@ impl<'a> Grid<'a> {
 
     fn quantize(&self, x: Value<'a>, dtype: DType) -> Result<Value<'a>> {
         ensure!(dtype.is_integer(), "quantising to {dtype} is not supported");
-        if let Some((scale, zero_point)) = self.native(dtype).filter(|_| x.dtype() == self.scale.dtype()) {
+        if let Some((scale, zero_point)) = self.native(dtype)
+            && x.dtype() == self.scale.dtype()
+        {
             let args = args![
                 input = x,
                 scale = scale,
@@ -124,10 +126,9 @@ impl<'a> Grid<'a> {
 
     fn dequantize(&self, codes: Value<'a>) -> Result<Value<'a>> {
         ensure!(codes.dtype().is_integer(), "dequantising {} is not supported", codes.dtype());
-        let Some((scale, zero_point)) = self
-            .native(codes.dtype())
-            .filter(|_| self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype()))
-        else {
+        let has_one_type = self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype());
+        let native = if has_one_type { self.native(codes.dtype()) } else { None };
+        let Some((scale, zero_point)) = native else {
             let ((scale, zero_point), floats) = (self.spread_over(codes)?, codes.cast(DType::Fp32)?);
             return zero_point
                 .map_or(Ok(floats), |zero| floats.sub(zero))?
@@ -141,7 +142,7 @@ impl<'a> Grid<'a> {
             OpKind::Dequantize,
             args![input = codes, scale = scale.clone(), zero_point = zero_point, axis = axis],
         )?;
-        if let Some(stored) = codes.constant().filter(|_| is_symmetric) {
+        if is_symmetric && let Some(stored) = codes.constant() {
             codes
                 .emitter
                 .remember_quantized(floats.id, Quantized { codes: stored, scale, axis: axis.unwrap_or(0) });

@@ -56,8 +56,9 @@ impl Activation {
                 "hardsigmoid" => (Some(0.2), Some(0.5)),
                 _ => (None, None),
             };
-            let take = |default: Option<f32>, given: &mut std::slice::Iter<f32>| {
-                default.map_or(0.0, |default| given.next().copied().unwrap_or(default).into())
+            let take = |default: Option<f32>, given: &mut std::slice::Iter<f32>| match default {
+                Some(default) => f64::from(given.next().copied().unwrap_or(default)),
+                None => 0.0,
             };
             Self { name, alpha: take(alpha, &mut alphas), beta: take(beta, &mut betas) }
         };

@@ -244,7 +244,8 @@ fn resize(node: Node) -> Result<Value> {
         "integers can be resized only in the mode nearest"
     );
     let mut x = axes.iter().try_fold(given, |x, axis| method.resample(x, axis))?;
-    for axis in axes.iter().filter(|_| method.mapping == "tf_crop_and_resize") {
+    let cropped = if method.mapping == "tf_crop_and_resize" { &axes[..] } else { &[] };
+    for axis in cropped {
         let is_inside =
             |position| (0.0..=axis.input as f64 - 1.0).contains(&method.source(axis, position)).into();
         let inside =

@@ -71,7 +71,10 @@ impl Compressed {
             OpKind::ConstexprAffineDequantize => {
                 let Affine { axis, zeros, .. } = Affine::of(&call, "quantized_data").ok()?;
                 let is_by_channel = axis.unwrap_or(0) == 0 && zeros.iter().all(|&zero| zero == 0.0);
-                tensor("quantized_data").filter(|_| is_by_channel)?
+                if !is_by_channel {
+                    return None;
+                }
+                tensor("quantized_data")?
             }
             OpKind::ConstexprBlockwiseShiftScale => {
                 let scale = tensor("scale")?;
@@ -79,7 +82,10 @@ impl Compressed {
                     !call.has("offset") || tensor("offset")?.bytes().iter().all(|&byte| byte == 0);
                 let is_by_channel =
                     scale.count() == 1 || scale.shape()[0] == ty.shape[0] && scale.count() == ty.shape[0];
-                tensor("data").filter(|_| is_centred && is_by_channel)?
+                if !is_centred || !is_by_channel {
+                    return None;
+                }
+                tensor("data")?
             }
             _ => return None,
         };
@@ -141,11 +147,12 @@ impl Compressed {
         let Coding::Scales(scales) = &self.coding else {
             let ty = self.codes.ty().with_shape([&[outputs], &self.codes.shape()[1..]].concat());
             let (start, count, bytes) = (first * self.depth(), ty.count(), self.codes.bytes());
-            let codes = match bytes.window(start / 2, count / 2).filter(|_| start % 2 + count % 2 == 0) {
-                Some(window) => Tensor::from_bytes(ty, window).expect("the window holds the channels"),
-                None => {
-                    Tensor::from_integers(ty, codes::fields(bytes, 4, start..start + count).map(i128::from))
+            let is_whole_bytes = start % 2 == 0 && count % 2 == 0;
+            let codes = match bytes.window(start / 2, count / 2) {
+                Some(window) if is_whole_bytes => {
+                    Tensor::from_bytes(ty, window).expect("the window holds the channels")
                 }
+                _ => Tensor::from_integers(ty, codes::fields(bytes, 4, start..start + count).map(i128::from)),
             };
             return Self { codes, coding: self.coding.clone() };
         };
