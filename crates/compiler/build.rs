@@ -8,7 +8,9 @@ fn hash(path: &Path, hasher: &mut DefaultHasher) {
         Ok(listing) => {
             let mut paths: Vec<_> = listing.flatten().map(|entry| entry.path()).collect();
             paths.sort();
-            paths.iter().for_each(|path| hash(path, hasher));
+            for path in paths.iter() {
+                hash(path, hasher);
+            }
         }
         Err(_) => std::fs::read(path).ok().hash(hasher),
     }

@@ -15,7 +15,8 @@ pub struct Scores {
 
 impl Scores {
     pub fn of(function: &Function) -> Self {
-        let (mut all, mut masks) = (HashSet::new(), HashSet::new());
+        let mut all = HashSet::new();
+        let mut masks = HashSet::new();
         let mut has_other_use: HashSet<_> = function.body.outputs.iter().copied().collect();
         for op in function.body.ops.iter().rev() {
             let result =

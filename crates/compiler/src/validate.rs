@@ -79,7 +79,8 @@ impl Values {
     }
 
     fn can_fill(&self, Binding { port, value, view }: &Binding) -> bool {
-        let (is_made, is_half) = (self.require(value).is_ok(), port.ty.dtype == DType::Fp16);
+        let is_made = self.require(value).is_ok();
+        let is_half = port.ty.dtype == DType::Fp16;
         match view {
             View::Plain | View::Saturated => is_made && port.ty.count() == value.ty.count(),
             View::Channels { rows, first_channel } => {

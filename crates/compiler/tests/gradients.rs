@@ -55,7 +55,8 @@ fn check(kind: OpKind, inputs: &[(&str, &[usize])], operands: Vec<(&str, Arg)>) 
         assert_eq!(gradient.shape(), inputs[index].1);
         for (at, doubled) in gradient.to_f32().iter().enumerate() {
             let loss = |step: f32| {
-                let (mut values, mut moved) = (values.clone(), values[index].to_f32().into_owned());
+                let mut values = values.clone();
+                let mut moved = values[index].to_f32().into_owned();
                 moved[at] += step;
                 values[index] = Tensor::new(inputs[index].1, moved);
                 run(&function, &values)[0].to_f32()[0]
@@ -93,9 +94,9 @@ fn elementwise() {
     for mode in ["TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"] {
         check(OpKind::Gelu, &[("x", &[9])], args![mode = mode]);
     }
-    [2f32, -0.5, 3.0]
-        .into_iter()
-        .for_each(|exponent| check(OpKind::Pow, &[("x", &[5])], args![y = exponent]));
+    for exponent in [2f32, -0.5, 3.0].into_iter() {
+        check(OpKind::Pow, &[("x", &[5])], args![y = exponent]);
+    }
     check(OpKind::Cast, &[("x", &[5])], args![dtype = "fp32"]);
     for kind in [OpKind::Add, OpKind::Sub, OpKind::Mul, OpKind::RealDiv, OpKind::Maximum, OpKind::Minimum] {
         check(kind, &[("x", &[2, 1, 3]), ("y", &[4, 1])], vec![]);
@@ -105,9 +106,9 @@ fn elementwise() {
 #[test]
 fn pieces_and_choices() {
     check(OpKind::Clip, &[("x", &[2, 5])], args![alpha = -0.1f32, beta = 2f32]);
-    [0.25f32, 3.0]
-        .into_iter()
-        .for_each(|alpha| check(OpKind::LeakyRelu, &[("x", &[9])], args![alpha = alpha]));
+    for alpha in [0.25f32, 3.0].into_iter() {
+        check(OpKind::LeakyRelu, &[("x", &[9])], args![alpha = alpha]);
+    }
     check(OpKind::Pad, &[("x", &[2, 3])], args![pad = [1, 0, 0, 2]]);
     check(OpKind::ReduceLogSumExp, &[("x", &[2, 3])], args![axes = [0]]);
     let cond = Tensor::new([3], vec![1, 0, 1]).cast(DType::Bool);
@@ -119,10 +120,8 @@ fn products() {
     check(OpKind::Linear, &[("x", &[2, 3, 4]), ("weight", &[5, 4]), ("bias", &[5])], vec![]);
     check(OpKind::Linear, &[("x", &[4])], args![weight = numbers(&[5, 4], 3, true).cast(DType::Bf16)]);
     for (transpose_x, transpose_y) in [(false, false), (false, true), (true, false), (true, true)] {
-        let (x, y) = (
-            if transpose_x { [2, 1, 4, 3] } else { [2, 1, 3, 4] },
-            if transpose_y { [2, 5, 4] } else { [2, 4, 5] },
-        );
+        let x = if transpose_x { [2, 1, 4, 3] } else { [2, 1, 3, 4] };
+        let y = if transpose_y { [2, 5, 4] } else { [2, 4, 5] };
         check(
             OpKind::Matmul,
             &[("x", &x), ("y", &y)],

@@ -33,7 +33,9 @@ fn plans(path: &Path) -> Vec<Plan> {
     let program = anekit_formats::coreml::open_for_analysis(path).unwrap().program;
     let mut function = passes::fix_shapes(&program.functions[0], &[]).unwrap();
     if name(path).starts_with("layer-") {
-        function.body.ops.iter_mut().for_each(|op| op.origin.layer = Some(0));
+        for op in function.body.ops.iter_mut() {
+            op.origin.layer = Some(0);
+        }
     }
     let training = name(path).starts_with("training-");
     let options = |chip| PlanOptions { force_engine: true, training, ..PlanOptions::new(chip) };
@@ -74,7 +76,8 @@ fn listing(plans: &[Plan]) -> String {
 fn each_graph_lowers_to_its_file_in_forms_that_the_table_has() {
     let mut emitted = HashSet::new();
     for path in graphs() {
-        let (name, plans) = (name(&path), plans(&path));
+        let name = name(&path);
+        let plans = plans(&path);
         insta::with_settings!({snapshot_path => FOLDER, prepend_module_to_snapshot => false, omit_expression => true}, {
             insta::assert_snapshot!(name, listing(&plans));
         });

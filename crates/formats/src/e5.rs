@@ -99,7 +99,8 @@ fn root(buffer: View) -> Option<Table> {
 impl Table {
     fn at(buffer: View, at: u64) -> Option<Self> {
         let vtable = at.checked_add_signed(-i64::from(buffer.u32(at).ok()? as i32))?;
-        let (size, length) = (u64::from(buffer.u16(vtable).ok()?), u64::from(buffer.u16(vtable + 2).ok()?));
+        let size = u64::from(buffer.u16(vtable).ok()?);
+        let length = u64::from(buffer.u16(vtable + 2).ok()?);
         let fits = buffer.part(vtable, size, "").is_ok() && buffer.part(at, length, "").is_ok();
         let is_aligned = at.is_multiple_of(4) && vtable.is_multiple_of(2) && size.is_multiple_of(2);
         (fits && is_aligned && vtable != at && size >= 4 && length >= 4).then(|| Self {
@@ -159,7 +160,8 @@ impl<'a> Walk<'a> {
         let Ok(length) = buffer.u32(at) else {
             return Ok(false);
         };
-        let (start, length) = (at + 4, u64::from(length));
+        let start = at + 4;
+        let length = u64::from(length);
         if let Some(text) = self.string(&buffer.bytes[start as usize..], length as usize)? {
             // One character looks just like a vector of one offset. Such offsets are mostly small.
             let is_vector =

@@ -35,7 +35,8 @@ impl BlobWriter {
     /// Appends a tensor and returns its record's offset, or `None` if a blob cannot hold its type.
     pub fn push(&mut self, tensor: &Tensor) -> Option<u64> {
         let code = tensor.dtype().blob_code()?;
-        let (offset, length) = (self.bytes.len().next_multiple_of(RECORD), tensor.bytes().len());
+        let offset = self.bytes.len().next_multiple_of(RECORD);
+        let length = tensor.bytes().len();
         let unused_bits = length * 8 - tensor.count() * tensor.dtype().bits();
         self.bytes.resize(offset, 0);
         self.bytes.extend([SENTINEL, code].map(u32::to_le_bytes).as_flattened());
@@ -139,7 +140,8 @@ pub fn recognises(file: &[u8]) -> bool {
 /// Every blob of a file. They are found by following the records, aligned or not, whatever the header counts.
 pub fn list(file: &Bytes) -> Result<Vec<Record>> {
     ensure!(recognises(&window(file, 0, RECORD as u64)?), "this is not a weight file of version {VERSION}");
-    let (mut records, mut end) = (Vec::new(), RECORD as u64);
+    let mut records = Vec::new();
+    let mut end = RECORD as u64;
     while file[end as usize..].iter().any(|&byte| byte != 0) {
         let offset =
             if word_at(file, end) == Some(SENTINEL) { end } else { end.next_multiple_of(RECORD as u64) };
@@ -164,7 +166,8 @@ pub fn read(file: &Bytes, offset: u64, ty: &TensorType) -> Result<Tensor> {
         "the blob at offset {offset} holds {}, but the program declares {ty}",
         record.type_name()
     );
-    let (length, needed) = (record.length, ty.dtype.bytes(ty.count()));
+    let length = record.length;
+    let needed = ty.dtype.bytes(ty.count());
     if length != needed as u64 {
         let message = format!("the blob at offset {offset} has {length} bytes, but {ty} takes {needed}");
         return Err(malformed(Defect::BlobHeader, offset, message));
@@ -223,7 +226,9 @@ pub fn literals(program: &mut Program) -> Vec<&mut Literal> {
     fn in_block<'a>(block: &'a mut Block, found: &mut Vec<&'a mut Literal>) {
         for op in &mut block.ops {
             found.extend(op.attributes.iter_mut().map(|(_, literal)| literal));
-            op.blocks.iter_mut().for_each(|inner| in_block(inner, found));
+            for inner in op.blocks.iter_mut() {
+                in_block(inner, found);
+            }
         }
     }
     let mut found = Vec::new();

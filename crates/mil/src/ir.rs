@@ -73,7 +73,8 @@ pub struct Block {
 
 impl Function {
     pub fn new(name: &str) -> Self {
-        let (name, opset) = (name.into(), "ios18".into());
+        let name = name.into();
+        let opset = "ios18".into();
         Self { name, opset, attributes: Vec::new(), values: Vec::new(), body: Block::default() }
     }
 
@@ -93,7 +94,8 @@ impl Function {
                 bail!("a const has one result, no arguments and a `val` attribute");
             };
             let (_, literal) = op.attributes.remove(position);
-            let (declared, actual) = (&self[result].ty, literal.ty());
+            let declared = &self[result].ty;
+            let actual = literal.ty();
             ensure!(*declared == actual, "this const is declared as {declared}, but its value is {actual}");
             self[result].constant = Some(literal);
         } else if ops::has_operands_as_attributes(
@@ -208,8 +210,12 @@ impl Op {
     pub fn replace_operands(&mut self, new: &impl Fn(ValueId) -> ValueId) {
         self.args.iter_mut().flat_map(|(_, values)| values).for_each(|value| *value = new(*value));
         for block in &mut self.blocks {
-            block.ops.iter_mut().for_each(|op| op.replace_operands(new));
-            block.outputs.iter_mut().for_each(|output| *output = new(*output));
+            for op in block.ops.iter_mut() {
+                op.replace_operands(new);
+            }
+            for output in block.outputs.iter_mut() {
+                *output = new(*output);
+            }
         }
     }
 
@@ -217,7 +223,8 @@ impl Op {
         if self.blocks.is_empty() {
             return Vec::new();
         }
-        let (mut seen, mut captures) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut captures = Vec::new();
         for block in &self.blocks {
             seen.extend(block.inputs.iter().chain(block.ops.iter().flat_map(|op| &op.results)).copied());
             let read = block.ops.iter().flat_map(Op::operands).chain(block.outputs.iter().copied());

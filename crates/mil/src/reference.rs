@@ -53,7 +53,8 @@ pub fn check_arguments(function: &Function, arguments: &[Tensor]) -> Result<()> 
         arguments.len()
     );
     for (input, tensor) in function.arguments().zip(arguments) {
-        let (name, declared) = (&function[input].name, function.ty(input));
+        let name = &function[input].name;
+        let declared = function.ty(input);
         ensure!(tensor.shape() == declared.shape, "input `{name}` must be {declared}, not {}", tensor.ty());
     }
     Ok(())

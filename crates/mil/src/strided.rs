@@ -12,7 +12,8 @@ pub fn gather<T: bytemuck::Pod>(source: &[T], shape: &[usize], start: usize, str
     let (mut outer, mut strides): (Vec<usize>, Vec<isize>) =
         shape.iter().zip(strides).filter(|(extent, _)| **extent != 1).unzip();
     let mut innermost = || outer.pop().zip(strides.pop()).unwrap_or((1, 1));
-    let ((width, step), (height, row_step)) = (innermost(), innermost());
+    let (width, step) = innermost();
+    let (height, row_step) = innermost();
     for (index, plane) in target.chunks_exact_mut((height * width).max(1)).enumerate() {
         let first = start as isize + shape::offset(index, &outer, &strides);
         let at =

@@ -59,7 +59,8 @@ impl Tensor {
     pub fn from_integers(ty: TensorType, integers: impl IntoIterator<Item = i128>) -> Self {
         let bits = ty.dtype.bits();
         let mut bytes = Vec::with_capacity(ty.dtype.bytes(ty.count()));
-        let (mut pending, mut pending_bits) = (0u128, 0);
+        let mut pending = 0u128;
+        let mut pending_bits = 0;
         for integer in integers {
             pending |= (integer as u128 & ((1 << bits) - 1)) << pending_bits;
             pending_bits += bits;
@@ -112,7 +113,8 @@ impl Tensor {
     /// One element of an integer or bool tensor.
     pub fn integer(&self, index: usize) -> i128 {
         let bits = self.dtype().bits();
-        let (first, shift) = (index * bits / 8, index * bits % 8);
+        let first = index * bits / 8;
+        let shift = index * bits % 8;
         let mut window = [0; 16];
         let length = (shift + bits).div_ceil(8);
         window[..length].copy_from_slice(&self.bytes[first..first + length]);
@@ -214,7 +216,8 @@ impl Tensor {
 
     /// The tensor of `shape` that is made of runs of `length` elements, one from each of `starts`.
     pub fn take_runs(&self, shape: &[usize], starts: impl IntoIterator<Item = usize>, length: usize) -> Self {
-        let (ty, source) = (self.ty.with_shape(shape), &*self.bytes);
+        let ty = self.ty.with_shape(shape);
+        let source = &*self.bytes;
         let width = ty.dtype.bytes(1);
         let mut bytes = Vec::with_capacity(width * ty.count());
         starts

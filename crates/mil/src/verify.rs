@@ -29,16 +29,26 @@ struct Verifier<'a> {
 
 impl Verifier<'_> {
     fn block(&mut self, block: &Block) {
-        block.inputs.iter().for_each(|&input| self.define(input));
+        for &input in block.inputs.iter() {
+            self.define(input);
+        }
         for op in &block.ops {
-            op.operands().for_each(|operand| self.require(operand));
-            op.blocks.iter().for_each(|inner| self.block(inner));
-            op.results.iter().for_each(|&result| self.define(result));
+            for operand in op.operands() {
+                self.require(operand);
+            }
+            for inner in op.blocks.iter() {
+                self.block(inner);
+            }
+            for &result in op.results.iter() {
+                self.define(result);
+            }
             if let Err(fault) = check_types(self.function, op) {
                 self.faults.push(fault.in_op(self.function, op));
             }
         }
-        block.outputs.iter().for_each(|&output| self.require(output));
+        for &output in block.outputs.iter() {
+            self.require(output);
+        }
     }
 
     fn define(&mut self, value: ValueId) {
@@ -61,7 +71,8 @@ pub fn check_types(function: &Function, op: &Op) -> Result<()> {
         return Ok(());
     }
     let inferred = call.infer()?;
-    let (made, declared) = (inferred.len(), op.results.len());
+    let made = inferred.len();
+    let declared = op.results.len();
     ensure!(made == declared, "gives {made} results, but {declared} are declared");
     for (&result, ty) in op.results.iter().zip(&inferred) {
         let declared = &function[result].ty;

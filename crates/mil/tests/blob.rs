@@ -20,7 +20,9 @@ fn writes_apples_layout() {
         (192, &[0xEF, 0xBE, 0xAD, 0xDE, 13, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 4]),
         (256, &[0b1011_0001, 0b1010]),
     ];
-    fields.iter().for_each(|(at, bytes)| expected[*at..][..bytes.len()].copy_from_slice(bytes));
+    for (at, bytes) in fields.iter() {
+        expected[*at..][..bytes.len()].copy_from_slice(bytes);
+    }
     let file = writer.finish();
     assert_eq!(*file, expected);
     assert_eq!(blob::read(&file, 192, packed.ty()).unwrap(), packed);

@@ -36,6 +36,8 @@ fn every_file_parses_verifies_and_prints_back() {
             blob::load(&mut program, |file| Ok(Bytes::new(fs::read(path.with_file_name(file)).unwrap())))
                 .unwrap();
         }
-        program.functions.iter().for_each(|function| verify(function).unwrap());
+        for function in program.functions.iter() {
+            verify(function).unwrap();
+        }
     }
 }

@@ -107,7 +107,8 @@ fn damaged_text_is_refused_or_still_round_trips() {
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
     for _ in 0..5000 {
         let mut letters: Vec<_> = SAMPLE.chars().collect();
-        let (at, from) = (random.random_range(0..letters.len()), random.random_range(0..letters.len()));
+        let at = random.random_range(0..letters.len());
+        let from = random.random_range(0..letters.len());
         match random.random_range(0..4) {
             0 => letters.truncate(at),
             1 => letters[at] = letters[from],

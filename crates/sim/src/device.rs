@@ -99,7 +99,8 @@ impl Engine for Simulator {
                 )));
             }
             for (port, surface) in ports.iter().zip(surfaces) {
-                let (needed, given) = (port.layout.bytes(), surface.read(<[u8]>::len)?);
+                let needed = port.layout.bytes();
+                let given = surface.read(<[u8]>::len)?;
                 if given < needed {
                     return Err(Error::system(format!(
                         "port `{}` needs {needed} bytes, but its surface has {given}",

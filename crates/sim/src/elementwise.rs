@@ -47,7 +47,9 @@ pub fn divide(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
 
 /// With a computed exponent it is log2, a product and exp2. Nobody has reported how a constant one is compiled.
 pub fn power(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> {
-    let (x, y, shape) = (&operand(call, "x")?, &operand(call, "y")?, &call.result_type().shape);
+    let x = &operand(call, "x")?;
+    let y = &operand(call, "y")?;
+    let shape = &call.result_type().shape;
     if call.function.constant(call.id("y")?).is_some() {
         return Ok(zip(threads, x, y, shape, |x, y| f64::from(x).powf(y.into()) as f32));
     }
@@ -65,13 +67,15 @@ pub fn zip(
     operation: impl Fn(f32, f32) -> f32 + Sync,
 ) -> Tensor {
     let rows = BroadcastRows::new(shape, [x.shape(), y.shape()]);
-    let (operands, width) = ([halves(x), halves(y)], rows.width());
+    let operands = [halves(x), halves(y)];
+    let width = rows.width();
     let mut result = vec![f16::ZERO; shape.iter().product()];
     let task = if width > TASK_ELEMENTS { TASK_ELEMENTS } else { TASK_ELEMENTS.next_multiple_of(width) };
     threads.for_chunks(&mut result, task, |mut at, mut rest| {
         let mut floats = [[0f32; BLOCK]; 2];
         while !rest.is_empty() {
-            let (column, length) = (at % width, BLOCK.min(width - at % width).min(rest.len()));
+            let column = at % width;
+            let length = BLOCK.min(width - at % width).min(rest.len());
             for ((floats, source), operand) in floats.iter_mut().zip(rows.sources(at / width)).zip(operands) {
                 match &operand[source] {
                     [only] => floats[..length].fill(only.to_f32()),
@@ -131,7 +135,8 @@ mod tests {
                 |_| f16::from_bits(random.random::<u16>() & [0xFBFF, 0xBF00][random.random_range(0..2)]);
             Tensor::new([20_000], (0..20_000).map(draw).collect())
         };
-        let (x, y) = (operand(), operand());
+        let x = operand();
+        let y = operand();
         let check = |fast: fn(f32, f32) -> f32, exact: fn(f64, f64) -> f64| {
             let actual = zip(&Threads::new(1), &x, &y, x.shape(), fast);
             for ((actual, x), y) in halves(&actual).iter().zip(x.to_f64()).zip(y.to_f64()) {

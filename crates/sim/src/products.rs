@@ -23,10 +23,12 @@ fn multiply_onto(threads: &Threads, biases: &[f16], x: &Tensor, y: &Tensor) -> R
         let (batch, matrix) = operand.shape().split_last_chunk::<2>().expect("it is a batch of matrices");
         (batch.to_vec(), *matrix)
     };
-    let ((x_batch, [rows, depth]), (y_batch, [_, columns])) = (split(x), split(y));
+    let (x_batch, [rows, depth]) = split(x);
+    let (y_batch, [_, columns]) = split(y);
     let batch = shape::broadcast(&x_batch, &y_batch)?;
     let whole = |matrix: [usize; 2]| [&batch[..], &matrix].concat();
-    let (x, y) = (x.broadcast_to(&whole([rows, depth])), y.broadcast_to(&whole([depth, columns])));
+    let x = x.broadcast_to(&whole([rows, depth]));
+    let y = y.broadcast_to(&whole([depth, columns]));
     let product = Batch { biases, count: batch.iter().product(), rows, depth, columns };
     Ok(Tensor::new(whole([rows, columns]), product.multiply(threads, halves(&x), halves(&y))))
 }
@@ -41,7 +43,8 @@ pub fn matmul(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
     let arrange = |name, shape: Vec<usize>, transpose: bool| {
         operand(call, name).map(|x| if transpose { x.reshape(shape).transpose() } else { x.reshape(shape) })
     };
-    let (x, y) = (arrange("x", x_shape, transpose_x)?, arrange("y", y_shape, transpose_y)?);
+    let x = arrange("x", x_shape, transpose_x)?;
+    let y = arrange("y", y_shape, transpose_y)?;
     Ok(multiply(threads, &x, &y)?.reshape(call.result_type().shape.clone()))
 }
 
@@ -59,7 +62,8 @@ pub fn einsum(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor> 
     if ["nchw,nwhr->nchr", "chw,whr->chr"].map(pattern).contains(&pattern(&equation)) {
         let swap = |x: &Tensor| x.reshape(shape::with_rank(x.shape(), 4)).permute(&[0, 2, 1, 3]);
         let operand = |at: usize| call.value(call.op.list("values")[at]).map(|x| swap(&rounded(x)));
-        let (x, y) = (operand(0)?, operand(1)?);
+        let x = operand(0)?;
+        let y = operand(1)?;
         if x.shape()[3] == y.shape()[2] {
             return Ok(swap(&multiply(threads, &x, &y)?).reshape(call.result_type().shape.clone()));
         }
@@ -84,7 +88,8 @@ pub fn conv(machine: &Machine, call: &Call) -> Result<Tensor> {
 pub fn conv_transpose(machine: &Machine, call: &Call) -> Result<Tensor> {
     let adjoint @ Conv { groups, group_inputs, group_outputs, .. } = Conv::of_transposed(call)?;
     let turn = |window: Window| Window { input: window.output, output: window.input, ..window };
-    let (height, width) = (turn(adjoint.height), turn(adjoint.width));
+    let height = turn(adjoint.height);
+    let width = turn(adjoint.width);
     let conv = Conv { group_inputs: group_outputs, group_outputs: group_inputs, height, width, ..adjoint };
     let weight = operand(call, "weight")?.reshape([groups, group_outputs, group_inputs, conv.taps()]);
     let source = |window: &Window, position: usize, tap: usize| {
@@ -102,7 +107,9 @@ fn convolve(
     kernels: &Tensor,
     source: fn(&Window, usize, usize) -> Option<usize>,
 ) -> Result<Tensor> {
-    let (x, depth, positions) = (operand(call, "x")?, conv.patch_length(), conv.positions());
+    let x = operand(call, "x")?;
+    let depth = conv.patch_length();
+    let positions = conv.positions();
     let biases = &biases(call)?;
     let batch = Batch {
         biases,
@@ -115,7 +122,9 @@ fn convolve(
     {
         batch.multiply(threads, halves(kernels), halves(&x))
     } else {
-        let (places, plane, taps) = (places(conv, source), conv.height.input * conv.width.input, conv.taps());
+        let places = places(conv, source);
+        let plane = conv.height.input * conv.width.input;
+        let taps = conv.taps();
         let gather = |index: usize, row: usize, first: usize, target: &mut [f16]| {
             let inputs = &halves(&x)[(index * conv.group_inputs + row / taps) * plane..][..plane];
             for (target, &place) in target.iter_mut().zip(&places[row % taps * positions + first..]) {

@@ -61,7 +61,8 @@ pub fn softmax(Machine { threads, .. }: &Machine, call: &Call) -> Result<Tensor>
 pub fn softmax_of_rows(threads: &Threads, x: &Tensor) -> Tensor {
     // exp of anything lower rounds to zero in fp16, and adds nothing that fp32 could hold to a sum of 1 or more.
     const NEGLIGIBLE: f32 = -40.0;
-    let (mut result, width) = (halves(x).to_vec(), x.ty().width());
+    let mut result = halves(x).to_vec();
+    let width = x.ty().width();
     threads.for_chunks(&mut result, 4096usize.next_multiple_of(width), |_, rows| {
         let mut floats = vec![0.0; width];
         for row in rows.chunks_exact_mut(width) {
@@ -85,7 +86,8 @@ pub fn softmax_of_rows(threads: &Threads, x: &Tensor) -> Tensor {
 
 /// An infinity, which is what a NaN entered as, counts as the largest finite value (N-NAN).
 pub fn layer_norm(_: &Machine, call: &Call) -> Result<Tensor> {
-    let (input, x) = (call.id("x")?, operand(call, "x")?);
+    let input = call.id("x")?;
+    let x = operand(call, "x")?;
     let finite = halves(&x).iter().map(|half| half.clamp(f16::MIN, f16::MAX)).collect();
     let mut values = vec![None; call.op.operands().max().unwrap_or(input).0 + 1];
     call.op.operands().for_each(|operand| values[operand.0] = call.value(operand).ok().cloned());

@@ -33,7 +33,8 @@ fn both_ways(plan: &anekit_compiler::Plan, inputs: &[f32]) -> Result<[f32; 2]> {
     let run = |simulator: Simulator| -> Result<f32> {
         let (program, ports) = simulator.load(&plan.programs[0])?;
         let [input, output] = [&ports.inputs[0], &ports.outputs[0]].map(|port| port.layout);
-        let (given, returned) = ([simulator.surface(input.bytes())?], [simulator.surface(output.bytes())?]);
+        let given = [simulator.surface(input.bytes())?];
+        let returned = [simulator.surface(output.bytes())?];
         given[0].write(|bytes| input.write(&Tensor::new([inputs.len()], inputs.to_vec()), bytes))?;
         simulator.evaluate(&mut simulator.bind(&program, &given, &returned)?)?;
         returned[0].read(|bytes| output.read(bytes, 1).to_f32()[0])
@@ -71,7 +72,8 @@ fn lowered_products_are_right_either_way() -> Result<()> {
     assert!(unprotected.is_infinite());
     for (chip, after_norm) in [(1, false), (3, true), (4, true), (5, false)] {
         for (scale, size) in [(1e-4, 1.0), (1e-4, 1000.0), (0.1, 1.0 / 1024.0), (1e-6, 30_000.0)] {
-            let (function, inputs) = (product(&codes, scale, after_norm)?, signs(size));
+            let function = product(&codes, scale, after_norm)?;
+            let inputs = signs(size);
             let x = Tensor::new(function.ty(function.body.inputs[0]).shape.clone(), inputs.clone());
             let exact = reference::evaluate(&function, &[x], &mut Default::default())?[0].to_f32()[0];
             let options = PlanOptions { force_engine: true, ..PlanOptions::new(Chip::base(chip)) };

@@ -29,7 +29,8 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
             .iter()
             .map(|(name, values)| (name.as_str(), Arg::Values(values.iter().map(&mut copy).collect())))
             .collect();
-        let (call, is_active) = (Call::new(function, op), active.contains(&op.results[0]));
+        let call = Call::new(function, op);
+        let is_active = active.contains(&op.results[0]);
         let result = match op.kind {
             OpKind::Conv if is_active => conv(&mut builder, &call, operands),
             OpKind::RmsNorm | OpKind::LayerNorm if is_active => norm(&mut builder, &call, operands),
@@ -73,7 +74,8 @@ fn combine(
 
 /// Straight pieces, as maxima and minima.
 fn piecewise(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<ValueId> {
-    let (x, ty) = (take(&mut operands, "x").unwrap_or(Arg::Absent), call.result_type());
+    let x = take(&mut operands, "x").unwrap_or(Arg::Absent);
+    let ty = call.result_type();
     let number = |number: f64| Tensor::from_numbers(ty.with_shape([]), [number]);
     if call.op.kind == OpKind::Clip {
         let (low, high) = elementwise::bounds(call)?;
@@ -87,8 +89,10 @@ fn piecewise(builder: &mut Builder, call: &Call, mut operands: Operands) -> Resu
 
 /// A bare norm, then its gain and its offset.
 fn norm(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<ValueId> {
-    let (gamma, beta) = (take(&mut operands, "gamma"), take(&mut operands, "beta"));
-    let (shape, axes) = (&call.ty("x")?.shape, reduction::axes(call)?);
+    let gamma = take(&mut operands, "gamma");
+    let beta = take(&mut operands, "beta");
+    let shape = &call.ty("x")?.shape;
+    let axes = reduction::axes(call)?;
     let first = axes.first().copied().unwrap_or(shape.len());
     let spread: Vec<_> =
         (first..shape.len()).map(|axis| if axes.contains(&axis) { shape[axis] } else { 1 }).collect();
@@ -100,7 +104,8 @@ fn norm(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<Va
 /// A matrix product over unfolded patches. The engine takes no batch through a `conv` with a run-time weight.
 fn conv(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<ValueId> {
     let conv @ Conv { batch, groups, group_outputs, .. } = Conv::of(call)?;
-    let (weight, bias) = (take(&mut operands, "weight"), take(&mut operands, "bias"));
+    let weight = take(&mut operands, "weight");
+    let bias = take(&mut operands, "bias");
     operands.extend(args![kernel_sizes = &call.ty("weight")?.shape[2..]]);
     let patches = builder.op(OpKind::Unfold, operands)?;
     let by_position = if groups == 1 {

@@ -88,7 +88,8 @@ impl Tape {
         term: impl FnOnce(&mut Self) -> Result<ValueId>,
     ) -> Result<()> {
         let Some(operand) = operand.filter(|operand| self.active.contains(operand)) else { return Ok(()) };
-        let (term, ty) = (term(self)?, self.builder.ty(operand).clone());
+        let term = term(self)?;
+        let ty = self.builder.ty(operand).clone();
         let mut term = self.reshape(term, &ty.shape)?;
         if self.builder.ty(term).dtype != ty.dtype {
             term = self.builder.op(OpKind::Cast, args![x = term, dtype = ty.dtype.name()])?;
@@ -137,7 +138,8 @@ impl Tape {
     }
 
     fn narrow(&mut self, x: ValueId, axis: usize, start: usize, length: usize) -> Result<ValueId> {
-        let (mut begin, mut size) = (vec![0; self.shape(x).len()], self.shape(x));
+        let mut begin = vec![0; self.shape(x).len()];
+        let mut size = self.shape(x);
         (begin[axis], size[axis]) = (start, length);
         self.builder.op(OpKind::SliceBySize, args![x = x, begin = &begin[..], size = &size[..]])
     }

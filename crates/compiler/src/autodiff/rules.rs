@@ -9,7 +9,8 @@ use super::Tape;
 
 /// A reduction's result with the reduced axes kept.
 fn kept_shape(call: &Call) -> Result<Vec<usize>> {
-    let (ty, axes) = (call.ty("x")?, reduction::axes(call)?);
+    let ty = call.ty("x")?;
+    let axes = reduction::axes(call)?;
     Ok((0..ty.rank()).map(|axis| if axes.contains(&axis) { 1 } else { ty.shape[axis] }).collect())
 }
 
@@ -25,7 +26,9 @@ fn no_gradient(kind: OpKind) -> Error {
 impl Tape {
     /// Hands `gradient`, that of the op's result, on to its operands.
     pub(super) fn propagate(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (kind, x, result) = (call.op.kind, call.op.arg("x"), call.op.results[0]);
+        let kind = call.op.kind;
+        let x = call.op.arg("x");
+        let result = call.op.results[0];
         match kind {
             OpKind::Add | OpKind::Sub | OpKind::Mul | OpKind::RealDiv => self.arithmetic(call, gradient),
             OpKind::Maximum | OpKind::Minimum => self.choice(call, gradient),
@@ -58,20 +61,21 @@ impl Tape {
                 tape.binary(OpKind::Mul, centred, result)
             }),
             OpKind::ReduceSum | OpKind::ReduceMean => self.give(x, |tape| {
-                let (ty, kept) = (call.ty("x")?, kept_shape(call)?);
+                let ty = call.ty("x")?;
+                let kept = kept_shape(call)?;
                 let share = if kind == OpKind::ReduceSum {
                     1.0
                 } else {
                     call.result_type().count() as f64 / ty.count() as f64
                 };
-                let (gradient, shares) =
-                    (tape.reshape(gradient, &kept)?, tape.filled(gradient, &ty.shape, share));
+                let gradient = tape.reshape(gradient, &kept)?;
+                let shares = tape.filled(gradient, &ty.shape, share);
                 tape.binary(OpKind::Mul, shares, gradient)
             }),
             OpKind::ReduceLogSumExp => self.give(x, |tape| {
                 let kept = kept_shape(call)?;
-                let (total, gradient) =
-                    (tape.reshape(call.op.results[0], &kept)?, tape.reshape(gradient, &kept)?);
+                let total = tape.reshape(call.op.results[0], &kept)?;
+                let gradient = tape.reshape(gradient, &kept)?;
                 let exponent = tape.binary(OpKind::Sub, call.id("x")?, total)?;
                 let share = tape.builder.op(OpKind::Exp, args![x = exponent])?;
                 tape.binary(OpKind::Mul, share, gradient)
@@ -95,7 +99,9 @@ impl Tape {
             OpKind::Transpose => self.give(x, |tape| {
                 let order = layout::permutation(call)?;
                 let mut back = vec![0; order.len()];
-                order.iter().enumerate().for_each(|(position, &axis)| back[axis] = position);
+                for (position, &axis) in order.iter().enumerate() {
+                    back[axis] = position;
+                }
                 tape.builder.op(OpKind::Transpose, args![x = gradient, perm = &back[..]])
             }),
             OpKind::Identity | OpKind::Reshape | OpKind::ExpandDims | OpKind::Squeeze | OpKind::Cast => {
@@ -258,7 +264,8 @@ impl Tape {
 
     /// The gradient goes to the operand that was chosen; in a tie, to `y`.
     fn choice(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (x, y) = (call.id("x")?, call.id("y")?);
+        let x = call.id("x")?;
+        let y = call.id("y")?;
         let lead = if call.op.kind == OpKind::Maximum {
             self.binary(OpKind::Sub, x, y)
         } else {
@@ -267,29 +274,34 @@ impl Tape {
         let to_x = self.where_positive(lead, gradient)?;
         self.give(Some(x), |tape| tape.sum_to(to_x, &tape.shape(x)))?;
         self.give(Some(y), |tape| {
-            tape.binary(OpKind::Sub, gradient, to_x).and_then(|rest| tape.sum_to(rest, &tape.shape(y)))
+            let rest = tape.binary(OpKind::Sub, gradient, to_x)?;
+            tape.sum_to(rest, &tape.shape(y))
         })
     }
 
     /// The gradient is shared among the elements that equal the extreme.
     fn extreme(&mut self, call: &Call, gradient: ValueId) -> Result<ValueId> {
-        let (x, kept) = (call.id("x")?, kept_shape(call)?);
-        let (extreme, gradient) = (self.reshape(call.op.results[0], &kept)?, self.reshape(gradient, &kept)?);
+        let x = call.id("x")?;
+        let kept = kept_shape(call)?;
+        let extreme = self.reshape(call.op.results[0], &kept)?;
+        let gradient = self.reshape(gradient, &kept)?;
         let distance = if call.op.kind == OpKind::ReduceMax {
             self.binary(OpKind::Sub, extreme, x)
         } else {
             self.binary(OpKind::Sub, x, extreme)
         }?;
         let ones = self.filled(x, &self.shape(x), 1.0);
-        let winners =
-            self.where_positive(distance, ones).and_then(|losers| self.binary(OpKind::Sub, ones, losers))?;
-        let share =
-            self.sum_to(winners, &kept).and_then(|count| self.binary(OpKind::RealDiv, gradient, count))?;
+        let losers = self.where_positive(distance, ones)?;
+        let winners = self.binary(OpKind::Sub, ones, losers)?;
+        let count = self.sum_to(winners, &kept)?;
+        let share = self.binary(OpKind::RealDiv, gradient, count)?;
         self.binary(OpKind::Mul, winners, share)
     }
 
     fn arithmetic(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (kind, x, y) = (call.op.kind, call.id("x")?, call.id("y")?);
+        let kind = call.op.kind;
+        let x = call.id("x")?;
+        let y = call.id("y")?;
         self.give(Some(x), |tape| {
             let term = if matches!(kind, OpKind::Add | OpKind::Sub) {
                 gradient
@@ -321,16 +333,18 @@ impl Tape {
     }
 
     fn linear(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (x, weight, ty, outputs) =
-            (call.id("x")?, call.id("weight")?, call.ty("x")?, call.result_type().width());
+        let x = call.id("x")?;
+        let weight = call.id("weight")?;
+        let ty = call.ty("x")?;
+        let outputs = call.result_type().width();
         self.give(Some(x), |tape| match call.function.constant(weight) {
             // A frozen weight stays a constant, in its stored type.
             Some(frozen) => tape.builder.op(OpKind::Linear, args![x = gradient, weight = frozen.transpose()]),
             None => tape.product(gradient, weight, [false, false]),
         })?;
         self.give(Some(weight), |tape| {
-            let (gradient, x) =
-                (tape.reshape(gradient, &[ty.rows(), outputs])?, tape.reshape(x, &[ty.rows(), ty.width()])?);
+            let gradient = tape.reshape(gradient, &[ty.rows(), outputs])?;
+            let x = tape.reshape(x, &[ty.rows(), ty.width()])?;
             tape.product(gradient, x, [true, false])
         })?;
         self.give(call.op.arg("bias"), |tape| tape.sum_to(gradient, &[outputs]))
@@ -340,7 +354,8 @@ impl Tape {
         let Matmul { batch, rows, columns, transpose_x, transpose_y, x_shape, y_shape, .. } =
             Matmul::of(call)?;
         let gradient = self.reshape(gradient, &[batch, vec![rows, columns]].concat())?;
-        let (x, y) = (self.reshape(call.id("x")?, &x_shape)?, self.reshape(call.id("y")?, &y_shape)?);
+        let x = self.reshape(call.id("x")?, &x_shape)?;
+        let y = self.reshape(call.id("y")?, &y_shape)?;
         self.give(call.op.arg("x"), |tape| {
             let term = if transpose_x {
                 tape.product(y, gradient, [transpose_y, true])
@@ -361,7 +376,9 @@ impl Tape {
 
     /// The transpose of a rotation is the rotation with its sines negated and their halves exchanged.
     fn rope(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let (cos, sin, half) = (call.id("cos")?, call.id("sin")?, call.ty("sin")?.width() / 2);
+        let cos = call.id("cos")?;
+        let sin = call.id("sin")?;
+        let half = call.ty("sin")?.width() / 2;
         ensure!(
             !self.active.contains(&cos) && !self.active.contains(&sin),
             "the angles of `rope` have no gradient"
@@ -391,7 +408,8 @@ impl Tape {
 
     fn concat(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         ensure!(!call.flag("interleave")?, "an interleaving `concat` has no gradient");
-        let (axis, mut start) = (layout::concat_axis(call)?, 0);
+        let axis = layout::concat_axis(call)?;
+        let mut start = 0;
         for &part in call.op.list("values") {
             let length = self.shape(part).get(axis).copied().unwrap_or(1);
             self.give(Some(part), |tape| tape.narrow(gradient, axis, start, length))?;

@@ -29,8 +29,8 @@ pub struct Rescaled {
 pub fn rescale(source: &Function, calibration: &mut Calibration) -> Result<Rescaled> {
     let mut function = source.clone();
     function.body.ops.clear();
-    let (masks, names) =
-        (Scores::of(source).masks, source.values.iter().map(|value| value.name.clone()).collect());
+    let masks = Scores::of(source).masks;
+    let names = source.values.iter().map(|value| value.name.clone()).collect();
 
     let mut scaler = Scaler {
         source,
@@ -102,7 +102,8 @@ impl Scaler<'_> {
     }
 
     fn op(&mut self, op: &Op) -> Result<()> {
-        let (call, mut new) = (Call::new(self.source, op), op.clone());
+        let call = Call::new(self.source, op);
+        let mut new = op.clone();
         let is_float = |value: ValueId| self.source[value].ty.tensor().is_some_and(|ty| ty.dtype.is_float());
         let is_constant = |name| op.arg(name).is_some_and(|value| self.source.constant(value).is_some());
         let &[result] = &op.results[..] else {
@@ -111,7 +112,9 @@ impl Scaler<'_> {
         };
         let wanted = scale_for(self.peak(result));
         let operand_scale = |name| op.arg(name).map_or(1.0, |value| self.scale(value));
-        let (x, y, terms) = (operand_scale("x"), operand_scale("y"), proportional(op.kind));
+        let x = operand_scale("x");
+        let y = operand_scale("y");
+        let terms = proportional(op.kind);
         let (scales, scale): (Vec<(&str, f64)>, f64) = match op.kind {
             _ if !is_float(result) || op.arg("x").is_some_and(|x| !is_float(x)) => (Vec::new(), 1.0),
             _ if self.masks.contains(&result) => (Vec::new(), 1.0),
@@ -168,11 +171,10 @@ impl Scaler<'_> {
         for (name, operands) in &mut op.args {
             let scale = scales.iter().find(|(scaled, _)| scaled == name).map_or(1.0, |&(_, scale)| scale);
             for operand in operands {
-                *operand = match matches!(name.as_str(), "weight" | "bias") && scale != 1.0 {
-                    true => {
-                        self.weight(*operand, scale).unwrap_or_else(|| self.at(*operand, scale, &op.origin))
-                    }
-                    false => self.at(*operand, scale, &op.origin),
+                *operand = if matches!(name.as_str(), "weight" | "bias") && scale != 1.0 {
+                    self.weight(*operand, scale).unwrap_or_else(|| self.at(*operand, scale, &op.origin))
+                } else {
+                    self.at(*operand, scale, &op.origin)
                 };
                 self.minor.extend(is_sum.then_some(*operand));
             }
@@ -200,7 +202,8 @@ impl Scaler<'_> {
         if let Some(&(_, known)) = versions.iter().find(|(known, _)| *known == scale) {
             return known;
         }
-        let ((mut present, mut held), dtype) = (versions[0], self.source.ty(value).dtype);
+        let (mut present, mut held) = versions[0];
+        let dtype = self.source.ty(value).dtype;
         if let Some(tensor) = self.source.constant(value) {
             return self.constant(times(tensor, scale, dtype));
         }
@@ -240,9 +243,11 @@ impl Scaler<'_> {
     }
 
     fn obstacle(&self, op: &Op) -> Option<(String, String)> {
-        let (least, most) = (f16::MIN_POSITIVE.to_f64(), f16::MAX.to_f64());
+        let least = f16::MIN_POSITIVE.to_f64();
+        let most = f16::MAX.to_f64();
         let fault = |value: ValueId| {
-            let (Observed { peak, typical }, name) = (self.observed(value)?, &self.function[value].name);
+            let Observed { peak, typical } = self.observed(value)?;
+            let name = &self.function[value].name;
             let is_scaled = value.0 >= self.source.values.len();
             if peak > most || (peak < least && !self.minor.contains(&value)) {
                 Some(format!(

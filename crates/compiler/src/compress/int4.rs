@@ -30,7 +30,8 @@ impl InputStatistics {
     /// Adds the rows of an input. A language model's first token can be a thousand times as large as the others
     /// without mattering more, so no row counts for more than a few times the typical one.
     pub fn add(&mut self, input: &Tensor) {
-        let (floats, width) = (input.to_f32(), input.ty().width());
+        let floats = input.to_f32();
+        let width = input.ty().width();
         let lengths: Vec<_> =
             floats.chunks(width).map(|row| row.iter().map(|x| x * x).sum::<f32>().sqrt()).collect();
         let limit = 3.0 * median(&lengths);
@@ -89,7 +90,8 @@ impl Histogram {
 
     /// The totals of the weights nearest to each entry. Values and `scale` are fractions of the largest.
     fn cells(&self, table: &Table, scale: f32) -> [[f32; 2]; 16] {
-        let (mut cells, mut below) = ([[0.0; 2]; 16], [0.0; 2]);
+        let mut cells = [[0.0; 2]; 16];
+        let mut below = [0.0; 2];
         for (code, cell) in cells.iter_mut().enumerate() {
             let edge = table.get(code + 1).map_or(1.0, |next| (table[code] + next) / 2.0 * scale);
             let total =
@@ -101,7 +103,8 @@ impl Histogram {
 
     /// The best scale for the codes that `scale` gives, and how much of the row they explain.
     fn refit(&self, table: &Table, scale: f32) -> (f32, f32) {
-        let (mut along, mut length) = (0.0, 0.0);
+        let mut along = 0.0;
+        let mut length = 0.0;
         for ([cost, moment], entry) in self.cells(table, scale).into_iter().zip(table) {
             (along, length) = (along + moment * entry, length + cost * entry * entry);
         }
@@ -122,8 +125,8 @@ impl Histogram {
 fn fit_table(rows: &[Histogram]) -> Table {
     let mut table: Table =
         std::array::from_fn(|code| if code < 8 { -NORMAL[7 - code] } else { NORMAL[code - 8] });
-    let (mut scales, most) =
-        (vec![0.0; rows.len()], rows.iter().fold(0f32, |most, row| most.max(row.largest)));
+    let mut scales = vec![0.0; rows.len()];
+    let most = rows.iter().fold(0f32, |most, row| most.max(row.largest));
     for round in 0..ROUNDS {
         let mut sums = [[0f64; 2]; 16];
         for (row, scale) in rows.iter().zip(&mut scales) {
@@ -153,11 +156,14 @@ fn half(number: f32) -> f32 {
 
 /// The factor for each input that gives important columns more of the table's range, and loud ones less.
 fn input_factors(weight: &Tensor, importance: &[f32]) -> Vec<f32> {
-    let (mut row, mut loudness) = (vec![0.0; importance.len()], vec![1e-6; importance.len()]);
+    let mut row = vec![0.0; importance.len()];
+    let mut loudness = vec![1e-6; importance.len()];
     for output in 0..weight.shape()[0] {
         weight.read_f32(output * row.len(), &mut row);
         let factor = row.iter().map(|x| x * x).sum::<f32>().max(1e-30).recip();
-        loudness.iter_mut().zip(&row).for_each(|(sum, x)| *sum += x * x * factor);
+        for (sum, x) in loudness.iter_mut().zip(&row) {
+            *sum += x * x * factor;
+        }
     }
     let logs: Vec<_> = loudness
         .iter()
@@ -169,7 +175,8 @@ fn input_factors(weight: &Tensor, importance: &[f32]) -> Vec<f32> {
 }
 
 pub fn quantise(weight: &Tensor, statistics: Option<&InputStatistics>) -> Result<Replacement> {
-    let (outputs, depth) = (weight.shape()[0], weight.count() / weight.shape()[0]);
+    let outputs = weight.shape()[0];
+    let depth = weight.count() / weight.shape()[0];
     let importance = statistics.and_then(InputStatistics::importance);
     let input_factors = importance.as_ref().map(|importance| input_factors(weight, importance));
     let factors = input_factors.clone().unwrap_or(vec![1.0; depth]);
@@ -179,7 +186,9 @@ pub fn quantise(weight: &Tensor, statistics: Option<&InputStatistics>) -> Result
     let read = |output: usize| {
         let mut row = vec![0.0; depth];
         weight.read_f32(output * depth, &mut row);
-        row.iter_mut().zip(&factors).for_each(|(weight, factor)| *weight /= factor);
+        for (weight, factor) in row.iter_mut().zip(&factors) {
+            *weight /= factor;
+        }
         row
     };
     let histogram = |output: usize| Histogram::of(&read(output), &costs);
@@ -195,10 +204,12 @@ pub fn quantise(weight: &Tensor, statistics: Option<&InputStatistics>) -> Result
     let output_factors: Vec<_> = scales.iter().map(|scale| half(scale / size)).collect();
 
     let means = if input_factors.is_some() { statistics.map(InputStatistics::means) } else { None };
-    let (mut codes, mut correction, entries) =
-        (vec![0u8; weight.count().next_multiple_of(2)], Vec::new(), stored.to_f32());
+    let mut codes = vec![0u8; weight.count().next_multiple_of(2)];
+    let mut correction = Vec::new();
+    let entries = stored.to_f32();
     for (output, (codes, factor)) in codes.chunks_exact_mut(depth).zip(&output_factors).enumerate() {
-        let (row, values): (_, Table) = (read(output), std::array::from_fn(|code| entries[code] * factor));
+        let row = read(output);
+        let values: Table = std::array::from_fn(|code| entries[code] * factor);
         let edges: [f32; 15] = std::array::from_fn(|code| (values[code] + values[code + 1]) / 2.0);
         for (code, weight) in codes.iter_mut().zip(&row) {
             *code = edges.iter().map(|edge| u32::from(weight > edge)).sum::<u32>() as u8;

@@ -20,7 +20,9 @@ pub fn quantise(weight: &Tensor) -> Result<Compressed> {
         if scale >= f32::MIN_POSITIVE {
             weight.read_f32(output * row.len(), &mut row);
             let factor = scale.recip();
-            codes.iter_mut().zip(&row).for_each(|(code, weight)| *code = nearest(weight * factor));
+            for (code, weight) in codes.iter_mut().zip(&row) {
+                *code = nearest(weight * factor);
+            }
         }
     }
     Ok(Compressed { codes: Tensor::new(weight.shape(), codes), coding: Coding::Scales(scales) })

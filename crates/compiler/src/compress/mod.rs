@@ -110,9 +110,12 @@ fn wanted(
 
 /// Changes the constant weights of `linear` and `conv` ops. Functions that shared a weight still do.
 pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
-    let (mut jobs, mut seen, mut uses) = (Vec::new(), HashSet::new(), Vec::new());
+    let mut jobs = Vec::new();
+    let mut seen = HashSet::new();
+    let mut uses = Vec::new();
     for function in &*functions {
-        let (compressed, mut keys) = (Compressed::all(function), HashMap::new());
+        let compressed = Compressed::all(function);
+        let mut keys = HashMap::new();
         for (index, op) in function.body.ops.iter().enumerate() {
             let Some((weight, format)) = wanted(function, op, &compressed, settings) else { continue };
             // Equal codes may stand for different weights.

@@ -29,13 +29,14 @@ struct Writer {
 impl Writer {
     fn product(&mut self, mut op: Op, replacement: &Replacement) {
         self.origin = op.origin.clone();
-        let (result, ty) = (op.results[0], self.function[op.results[0]].ty.clone());
+        let result = op.results[0];
+        let ty = self.function[op.results[0]].ty.clone();
         let stem = self.function[result].name.clone();
         let weight = match &replacement.weight {
             Stored::Dense(tensor) => self.literal(Literal::Tensor(tensor.clone())),
             Stored::Compressed(compressed) => {
-                let (weight, (kind, operands)) =
-                    (self.value(&stem, "weight", compressed.ty().into()), compressed.definition());
+                let weight = self.value(&stem, "weight", compressed.ty().into());
+                let (kind, operands) = compressed.definition();
                 self.push(kind, operands, weight)
             }
         };
@@ -57,7 +58,9 @@ impl Writer {
         if let Some(bias) = op.arg("bias") {
             if let Some(bias) = self.function.constant(bias) {
                 let sums = constant.get_or_insert_with(|| vec![0.0; factors.len()]);
-                sums.iter_mut().zip(&*bias.to_f32()).for_each(|(sum, bias)| *sum += bias);
+                for (sum, bias) in sums.iter_mut().zip(&*bias.to_f32()) {
+                    *sum += bias;
+                }
             } else {
                 let like = per_channel(factors).ty().clone();
                 let cast = self.value(&stem, "bias", like.with_shape([factors.len()]).into());
@@ -71,7 +74,8 @@ impl Writer {
         }
         later.extend(constant.map(|numbers| (OpKind::Add, per_channel(&numbers).into())));
         set(&mut op, "bias", None);
-        let (mut x, count) = (self.value(&stem, "unscaled", ty.clone()), later.len());
+        let mut x = self.value(&stem, "unscaled", ty.clone());
+        let count = later.len();
         self.function.body.ops.push(Op { results: vec![x], ..op });
         for (index, (kind, y)) in later.into_iter().enumerate() {
             let next = if index + 1 == count { result } else { self.value(&stem, "scaled", ty.clone()) };

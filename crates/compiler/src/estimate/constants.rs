@@ -69,10 +69,16 @@ pub fn priors() -> Vec<Prior> {
         // All chips of a generation have the same engine; their memory differs.
         let by_tier = if matches!(quantity, PerChip::Tflops) { 0.1 } else { 0.25 };
         assume(format!("{quantity:?} Pro"), 1.0, by_tier);
-        (1..=GENERATIONS).for_each(|number| assume(format!("{quantity:?} M{number}"), 1.0, 0.25));
-        (1..=GENERATIONS).for_each(|number| assume(format!("{quantity:?} M{number} Pro"), 1.0, by_tier));
+        for number in 1..=GENERATIONS {
+            assume(format!("{quantity:?} M{number}"), 1.0, 0.25);
+        }
+        for number in 1..=GENERATIONS {
+            assume(format!("{quantity:?} M{number} Pro"), 1.0, by_tier);
+        }
     }
-    Shared::GUESSES.iter().for_each(|&(constant, guess)| assume(format!("{constant:?}"), guess, 1.0));
+    for &(constant, guess) in Shared::GUESSES.iter() {
+        assume(format!("{constant:?}"), guess, 1.0);
+    }
     priors
 }
 

@@ -101,9 +101,10 @@ impl<'a> Machine<'a> {
 
         // Weights that do not fit on the chip are read again for each tile of the input.
         let tile_bytes = shared(Shared::TileMb) * 1e6;
-        let reads = match work.weight_bytes() > tile_bytes {
-            true => (work.input_bytes / tile_bytes).max(1.0),
-            false => f64::from(!work.repeats_weights),
+        let reads = if work.weight_bytes() > tile_bytes {
+            (work.input_bytes / tile_bytes).max(1.0)
+        } else {
+            f64::from(!work.repeats_weights)
         };
         let has_notch = STREAMING_NOTCH.applies_to(self.chip);
         let slowdown =

@@ -158,7 +158,8 @@ impl<'a> Counter<'a> {
             let work = Work { is_pass: true, macs, positions: macs / elements, elements, ..Work::default() };
             return (work, Made::Otherwise);
         };
-        let (shape, weights) = (&self.function.ty(weight).shape, self.count(weight));
+        let shape = &self.function.ty(weight).shape;
+        let weights = self.count(weight);
         let is_matrix_on_right =
             op.kind == OpKind::Matmul && !Call::new(self.function, op).flag("transpose_y").unwrap_or(false);
         let outputs = if is_matrix_on_right { shape.last() } else { shape.first() }.copied().unwrap_or(1);
@@ -193,9 +194,10 @@ impl<'a> Counter<'a> {
             _ => 1.0,
         };
         let sizes = variables.iter().chain(&op.results).map(|&value| self.padded_count(value));
-        let elements = match op.kind.is(Class::Slice) {
-            true => self.padded_count(op.results[0]),
-            false => sizes.fold(0.0, f64::max),
+        let elements = if op.kind.is(Class::Slice) {
+            self.padded_count(op.results[0])
+        } else {
+            sizes.fold(0.0, f64::max)
         };
         let weights = constants.iter().map(|&value| self.count(value)).sum();
         Work { is_pass: true, elements: passes * elements, weights, weight_bits: 16.0, ..Work::default() }

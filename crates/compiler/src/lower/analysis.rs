@@ -96,7 +96,8 @@ impl<'a> Analysis<'a> {
 
     /// An op that only moves elements, or drops some, keeps their bound.
     pub(super) fn pass_on_range(&mut self, call: &Call) {
-        let (kind, result) = (call.op.kind, call.result_type());
+        let kind = call.op.kind;
+        let result = call.result_type();
         let Some((x, range)) = call.op.arg("x").and_then(|x| Some((x, self.ranges.get(&x)?))) else { return };
         let keeps_order = kind.is(Class::Reshape) || (kind == OpKind::Cast && result.dtype.is_float());
         let holds = if range.is_by_row() {

@@ -19,7 +19,8 @@ impl Lowerer<'_, '_> {
             OpKind::Mul => self.larger_first(x, y).and_then(|[x, y]| Ok([x, self.factor_for(x, y)?]))?,
             OpKind::Sub if self.can_subtract(x, y)? => [x, y],
             OpKind::Sub => {
-                return self.scale(y, -1.0).and_then(|negated| self.binary(OpKind::Add, x, negated));
+                let negated = self.scale(y, -1.0)?;
+                return self.binary(OpKind::Add, x, negated);
             }
             OpKind::RealDiv if self.are_alike(&[x, y]) => [x, y],
             OpKind::RealDiv => return self.divide(x, y),
@@ -65,7 +66,8 @@ impl Lowerer<'_, '_> {
             // Multiplying a reduction by the constant 0 crashes the M5's compiler (R-MUL-ZERO).
             self.zeros_like(x)
         } else if size < least {
-            self.scale(x, factor / least).and_then(|x| self.scale(x, least))
+            let x = self.scale(x, factor / least)?;
+            self.scale(x, least)
         } else {
             self.scale(x, factor)
         }

@@ -35,7 +35,8 @@ impl Placed {
 impl Lowerer<'_, '_> {
     /// A value seen as `shape`, moved only if one of those axes is not in one piece.
     pub(super) fn placed(&mut self, value: ValueId, shape: &[usize]) -> Result<Placed> {
-        let (tensor, layout) = (self.stored(value)?, self.layout(value)?);
+        let tensor = self.stored(value)?;
+        let layout = self.layout(value)?;
         Ok(match layout.order(shape) {
             Some(order) => Placed { tensor, shape: shape.to_vec(), order },
             None => {
@@ -94,7 +95,8 @@ impl Lowerer<'_, '_> {
         {
             return self.take(x, axis, &indices);
         }
-        let (inputs, outputs) = (x.shape[axis], weights.len());
+        let inputs = x.shape[axis];
+        let outputs = weights.len();
         ensure!(
             inputs * outputs <= MOST_ENTRIES && inputs.max(outputs) <= MAX_EXTENT,
             "it would take a matrix of {outputs} by {inputs}"
@@ -108,7 +110,9 @@ impl Lowerer<'_, '_> {
         let scale = super::range::scale_for(weights.iter().map(total).fold(0.0, f64::max));
         let mut matrix = vec![0f32; outputs * inputs];
         for (row, terms) in matrix.chunks_mut(inputs).zip(weights) {
-            terms.iter().for_each(|&(position, weight)| row[position] += (weight * scale) as f32);
+            for &(position, weight) in terms.iter() {
+                row[position] += (weight * scale) as f32;
+            }
         }
         let matrix = self.constant(&Tensor::new([matrix.len()], matrix), [1, 1, outputs, inputs])?;
         let (bounded, divisor) = self.normalise(tensor, &[along])?;

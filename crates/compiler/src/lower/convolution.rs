@@ -37,7 +37,8 @@ impl Lowerer<'_, '_> {
     pub(super) fn conv_transpose(&mut self, call: &Call) -> Result<Storage> {
         // In the adjoint, a window's input is this op's output.
         let adjoint @ Conv { batch, groups, height, width, .. } = Conv::of_transposed(call)?;
-        let (inputs, outputs) = (adjoint.group_outputs, adjoint.group_inputs);
+        let inputs = adjoint.group_outputs;
+        let outputs = adjoint.group_inputs;
         let kernel = self.kernel(call.id("weight")?, [groups * inputs, outputs, height.size, width.size])?;
         let kernel = kernel.expanded().within_outputs((groups, height, width), true, |weights| {
             let [down, across] = [height, width].map(|window| window.reach().div_ceil(window.stride));
@@ -53,7 +54,8 @@ impl Lowerer<'_, '_> {
                 .div_ceil(adjoint.stride)
                 .max(adjoint.output)
                 .max(skipped + 1);
-            let (pad_before, pad_after) = (size - 1 - skipped, end - adjoint.output);
+            let pad_before = size - 1 - skipped;
+            let pad_after = end - adjoint.output;
             let window =
                 Window { output: end - skipped, size, pad_before, pad_after, ..point(adjoint.output) };
             (window, adjoint.pad_before - skipped * adjoint.stride)
@@ -72,7 +74,8 @@ impl Lowerer<'_, '_> {
             y,
             [batch, groups * outputs, down.output * height.stride, across.output * width.stride],
         )?;
-        let y = self.cut(y, 2, top, height.input).and_then(|y| self.cut(y, 3, left, width.input))?;
+        let y = self.cut(y, 2, top, height.input)?;
+        let y = self.cut(y, 3, left, width.input)?;
         Ok(Storage::Plain(self.add_bias(call, y, 1, 0)?))
     }
 
@@ -157,12 +160,14 @@ impl Lowerer<'_, '_> {
         let phases = windows.map(|window| if can_fold(window) { window.stride } else { 1 });
         for (axis, window) in windows.iter_mut().enumerate().filter(|(_, window)| can_fold(**window)) {
             let size = window.size.div_ceil(window.stride);
-            let (input, present) = (window.output + size - 1, window.input);
+            let input = window.output + size - 1;
+            let present = window.input;
             x = self.narrow(x, axis + 2, 0, present.min(input * window.stride))?;
             x = self.pad_with_zeros(x, axis + 2, [0, (input * window.stride).saturating_sub(present)])?;
             *window = Window { input, size, stride: 1, ..*window };
         }
-        let ([batch, channels, ..], [height, width]) = (self.shape(x), windows);
+        let [batch, channels, ..] = self.shape(x);
+        let [height, width] = windows;
         let split = [batch * channels, height.input, phases[0], width.input, phases[1]];
         let x = self.rearrange(
             x,
@@ -170,8 +175,8 @@ impl Lowerer<'_, '_> {
             &Layout::ordered(&split, &[0, 2, 4, 1, 3]),
         )?;
         let x = self.reshape(x, [batch, channels * phases[0] * phases[1], height.input, width.input])?;
-        let ([outputs, inputs, ..], padded) =
-            (kernel.shape, [height.size * phases[0], width.size * phases[1]]);
+        let [outputs, inputs, ..] = kernel.shape;
+        let padded = [height.size * phases[0], width.size * phases[1]];
         let kernel = kernel.within_outputs(phases, padded != kernel.shape[2..], |weights| {
             let weights = extended(&extended(weights, 2, padded[0]), 3, padded[1]);
             let split = weights.reshape([outputs, inputs, height.size, phases[0], width.size, phases[1]]);
@@ -282,7 +287,8 @@ fn extended(tensor: &Tensor, axis: usize, extent: usize) -> Tensor {
 
 /// Lays out the taps on an axis of a transposed convolution's weights phase by phase, the last tap first.
 fn phases(weights: &Tensor, axis: usize, window: Window) -> Tensor {
-    let (size, zero) = (window.reach().div_ceil(window.stride), window.size);
+    let size = window.reach().div_ceil(window.stride);
+    let zero = window.size;
     let padded = extended(weights, axis, zero + 1);
     let tap = |index: usize| {
         let offset = index / size + (size - 1 - index % size) * window.stride;

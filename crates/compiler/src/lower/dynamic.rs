@@ -39,12 +39,10 @@ impl Lowerer<'_, '_> {
     /// Scaled by the largest alone, their products would fall below the accumulator's step.
     pub(super) fn spread(&mut self, x: ValueId) -> Result<(ValueId, Vec<ValueId>)> {
         let (bounded, largest) = self.normalise(x, &[1])?;
-        let total = self
-            .unary(OpKind::Abs, bounded)
-            .and_then(|magnitudes| self.reduce(OpKind::ReduceSum, magnitudes, 1))?;
-        let share = self
-            .with_scalar(OpKind::Add, total, 0.125)
-            .and_then(|total| self.scale(total, COLUMN_TOTAL.recip()))?;
+        let magnitudes = self.unary(OpKind::Abs, bounded)?;
+        let total = self.reduce(OpKind::ReduceSum, magnitudes, 1)?;
+        let total = self.with_scalar(OpKind::Add, total, 0.125)?;
+        let share = self.scale(total, COLUMN_TOTAL.recip())?;
         Ok((self.binary(OpKind::RealDiv, bounded, share)?, vec![share, largest]))
     }
 
@@ -96,8 +94,11 @@ impl Lowerer<'_, '_> {
         weight: ValueId,
         depth_last: bool,
     ) -> Result<Storage> {
-        let (ty, matrix) = (self.source().ty(x), self.source().ty(weight));
-        let (rows, lanes, width) = (ty.rows(), self.lanes(ty.rows()), matrix.width());
+        let ty = self.source().ty(x);
+        let matrix = self.source().ty(weight);
+        let rows = ty.rows();
+        let lanes = self.lanes(ty.rows());
+        let width = matrix.width();
         let x = self.channels(x, rows)?;
         let (x, mut divisors) = self.spread(x)?;
         let mut weight = self.plain_as(weight, [1, matrix.rows(), 1, width])?;
@@ -133,7 +134,8 @@ impl Lowerer<'_, '_> {
             let padded = self.channels(call.id(name)?, depth)?;
             self.narrow(padded, 3, 0, depth)
         };
-        let (x, y) = (operand("x")?, operand("y")?);
+        let x = operand("x")?;
+        let y = operand("y")?;
         let y = self.reshape(y, [1, 1, columns, depth])?;
         let mut parts = Vec::new();
         for (start, length) in tiles(outputs) {
@@ -152,14 +154,16 @@ impl Lowerer<'_, '_> {
         y: ValueId,
         transposes @ [transpose_x, transpose_y]: [bool; 2],
     ) -> Result<ValueId> {
-        let (x_depth, y_depth) = (if transpose_x { 2 } else { 3 }, if transpose_y { 3 } else { 2 });
-        let ((x, x_divisor), (y, y_divisor)) =
-            (self.normalise(x, &[x_depth])?, self.normalise(y, &[y_depth])?);
+        let x_depth = if transpose_x { 2 } else { 3 };
+        let y_depth = if transpose_y { 3 } else { 2 };
+        let (x, x_divisor) = self.normalise(x, &[x_depth])?;
+        let (y, y_divisor) = self.normalise(y, &[y_depth])?;
         let scale = scale_for(self.shape(x)[x_depth] as f64);
         let x = self.scale(x, scale)?;
         let product = self.product(x, y, transposes)?;
-        let ([x0, x1, ..], [y0, y1, ..], [.., rows, columns]) =
-            (self.shape(x), self.shape(y), self.shape(product));
+        let [x0, x1, ..] = self.shape(x);
+        let [y0, y1, ..] = self.shape(y);
+        let [.., rows, columns] = self.shape(product);
         let mut divisors =
             [self.reshape(x_divisor, [x0, x1, rows, 1])?, self.reshape(y_divisor, [y0, y1, 1, columns])?];
         // With the smaller first, only a result beyond fp16 overflows. Training watches for that instead.

@@ -57,7 +57,8 @@ impl Lowerer<'_, '_> {
             }
             (OpKind::ActivationGrad, ..) => {
                 self.broadcast(call, [operand("x")?, operand("gradient")?], |this, [x, gradient]| {
-                    this.slope(call, x).and_then(|slope| this.binary(OpKind::Mul, gradient, slope))
+                    let slope = this.slope(call, x)?;
+                    this.binary(OpKind::Mul, gradient, slope)
                 })
             }
             (OpKind::Select, ..) => self.broadcast(
@@ -79,7 +80,8 @@ impl Lowerer<'_, '_> {
             OpKind::LogicalAnd => self.binary(OpKind::Minimum, x, y),
             OpKind::LogicalOr => self.binary(OpKind::Maximum, x, y),
             OpKind::LogicalXor => {
-                self.binary(OpKind::Sub, x, y).and_then(|difference| self.unary(OpKind::Abs, difference))
+                let difference = self.binary(OpKind::Sub, x, y)?;
+                self.unary(OpKind::Abs, difference)
             }
             OpKind::FloorDiv => self.floor_quotient(x, y),
             OpKind::Pow => self.raise(x, y),
@@ -90,11 +92,12 @@ impl Lowerer<'_, '_> {
 
     /// The engine's quotient is inexact, so 6 / 3 could floor to 1. The nearest whole number is put to the test.
     fn floor_quotient(&mut self, x: ValueId, y: ValueId) -> Result<ValueId> {
-        let nearest =
-            self.binary(OpKind::RealDiv, x, y).and_then(|quotient| self.unary(OpKind::Round, quotient))?;
-        let excess =
-            self.binary(OpKind::Mul, nearest, y).and_then(|product| self.binary(OpKind::Sub, product, x))?;
-        let excess = self.unary(OpKind::Sign, y).and_then(|sign| self.binary(OpKind::Mul, excess, sign))?;
+        let quotient = self.binary(OpKind::RealDiv, x, y)?;
+        let nearest = self.unary(OpKind::Round, quotient)?;
+        let product = self.binary(OpKind::Mul, nearest, y)?;
+        let excess = self.binary(OpKind::Sub, product, x)?;
+        let sign = self.unary(OpKind::Sign, y)?;
+        let excess = self.binary(OpKind::Mul, excess, sign)?;
         let is_too_large = self.is_positive(excess)?;
         self.binary(OpKind::Sub, nearest, is_too_large)
     }
@@ -102,18 +105,22 @@ impl Lowerer<'_, '_> {
     /// A power whose exponent is a tensor. The engine takes a logarithm, so a negative base needs its sign put back.
     fn raise(&mut self, base: ValueId, exponent: ValueId) -> Result<ValueId> {
         if let Some(base) = self.as_scalar(base).filter(|&base| base > 0.0) {
-            return self.times(exponent, base.log2()).and_then(|power| self.unary(OpKind::Exp2, power));
+            let power = self.times(exponent, base.log2())?;
+            return self.unary(OpKind::Exp2, power);
         }
         if self.is_constant(exponent) {
             self.repaired("R-CONST-EXPONENT", "its exponent is computed");
         }
-        let size = self.unary(OpKind::Abs, base).and_then(|size| self.binary(OpKind::Pow, size, exponent))?;
+        let size = self.unary(OpKind::Abs, base)?;
+        let size = self.binary(OpKind::Pow, size, exponent)?;
         let half = self.scale(exponent, 0.5)?;
         // This is 0.5 for an odd exponent, and 0 for an even one.
-        let oddness =
-            self.unary(OpKind::Floor, half).and_then(|whole| self.binary(OpKind::Sub, half, whole))?;
-        let is_negative = self.scale(base, -1.0).and_then(|negated| self.is_positive(negated))?;
-        let flip = self.binary(OpKind::Mul, is_negative, oddness).and_then(|flip| self.scale(flip, -4.0))?;
+        let whole = self.unary(OpKind::Floor, half)?;
+        let oddness = self.binary(OpKind::Sub, half, whole)?;
+        let negated = self.scale(base, -1.0)?;
+        let is_negative = self.is_positive(negated)?;
+        let flip = self.binary(OpKind::Mul, is_negative, oddness)?;
+        let flip = self.scale(flip, -4.0)?;
         let sign = self.with_scalar(OpKind::Add, flip, 1.0)?;
         self.binary(OpKind::Mul, size, sign)
     }
@@ -166,7 +173,8 @@ impl Lowerer<'_, '_> {
         mut operands: [Operand; N],
         apply: impl FnOnce(&mut Self, [ValueId; N]) -> Result<ValueId>,
     ) -> Result<Storage> {
-        let (mut shape, count) = (call.result_type().shape.clone(), call.result_type().count());
+        let mut shape = call.result_type().shape.clone();
+        let count = call.result_type().count();
         let layout = lead.map_or(Ok(Layout::plain(count)), |lead| self.layout(lead))?;
         // Without broadcasting, any shape will do, and this one suits the layout.
         if operands.iter().all(|(_, shape)| [1, count].contains(&shape.iter().product())) {

@@ -14,7 +14,8 @@ use crate::rules::{SQUARE, TRIGONOMETRY};
 
 impl Lowerer<'_, '_> {
     pub(super) fn function(&mut self, call: &Call) -> Result<Storage> {
-        let (x, dtype) = (call.id("x")?, call.result_type().dtype);
+        let x = call.id("x")?;
+        let dtype = call.result_type().dtype;
         if !dtype.is_float() && dtype != DType::Bool {
             return Err(no_arithmetic(dtype));
         }
@@ -29,7 +30,8 @@ impl Lowerer<'_, '_> {
             }
             OpKind::Cast => Ok(x),
             OpKind::LogicalNot => {
-                self.scale(x, -1.0).and_then(|negated| self.with_scalar(OpKind::Add, negated, 1.0))
+                let negated = self.scale(x, -1.0)?;
+                self.with_scalar(OpKind::Add, negated, 1.0)
             }
             OpKind::Square => {
                 if SQUARE.applies_to(self.chip()) {
@@ -54,7 +56,8 @@ impl Lowerer<'_, '_> {
                 // From 1024 on, every fp16 number is whole.
                 let small = self.clamp(call, x, -1024.0, 1024.0)?;
                 let rest = self.binary(OpKind::Sub, x, small)?;
-                self.round_to_even(small).and_then(|whole| self.binary(OpKind::Add, whole, rest))
+                let whole = self.round_to_even(small)?;
+                self.binary(OpKind::Add, whole, rest)
             }
             OpKind::Clip => bounds(call).and_then(|(low, high)| self.clamp(call, x, low, high)),
             OpKind::LeakyRelu => {
@@ -66,8 +69,10 @@ impl Lowerer<'_, '_> {
                     "N-LUT",
                     "it is relu(x) + softplus(-|x|), since the engine's own gives 0 above 10.4",
                 );
-                let below = self.unary(OpKind::Abs, x).and_then(|size| self.scale(size, -1.0))?;
-                let (line, bend) = (self.unary(OpKind::Relu, x)?, self.unary(OpKind::Softplus, below)?);
+                let size = self.unary(OpKind::Abs, x)?;
+                let below = self.scale(size, -1.0)?;
+                let line = self.unary(OpKind::Relu, x)?;
+                let bend = self.unary(OpKind::Softplus, below)?;
                 self.binary(OpKind::Add, line, bend)
             }
             // The table's error is absolute, and so several percent of a small probability.
@@ -76,11 +81,12 @@ impl Lowerer<'_, '_> {
                     "N-LUT",
                     "it is 1 / (1 + exp(-x)), since the engine's table is off by up to 0.0034",
                 );
-                self.scale(x, -LOG2_E).and_then(|power| self.logistic(power))
+                let power = self.scale(x, -LOG2_E)?;
+                self.logistic(power)
             }
             OpKind::Softsign => {
-                let divisor =
-                    self.unary(OpKind::Abs, x).and_then(|size| self.with_scalar(OpKind::Add, size, 1.0))?;
+                let size = self.unary(OpKind::Abs, x)?;
+                let divisor = self.with_scalar(OpKind::Add, size, 1.0)?;
                 self.binary(OpKind::RealDiv, x, divisor)
             }
             // GELU's tanh form is within 5e-4 of the exact one, a tenth of the error of the engine's own table.
@@ -105,10 +111,10 @@ impl Lowerer<'_, '_> {
     /// The nearest whole number, or the even one of two, for magnitudes up to 1024.
     pub(super) fn round_to_even(&mut self, x: ValueId) -> Result<ValueId> {
         let half = self.scale(x, 0.5)?;
-        let low =
-            self.with_scalar(OpKind::Add, half, 0.25).and_then(|above| self.unary(OpKind::Floor, above))?;
-        let high =
-            self.with_scalar(OpKind::Sub, half, 0.25).and_then(|below| self.unary(OpKind::Ceil, below))?;
+        let above = self.with_scalar(OpKind::Add, half, 0.25)?;
+        let low = self.unary(OpKind::Floor, above)?;
+        let below = self.with_scalar(OpKind::Sub, half, 0.25)?;
+        let high = self.unary(OpKind::Ceil, below)?;
         self.binary(OpKind::Add, low, high)
     }
 
@@ -129,11 +135,15 @@ impl Lowerer<'_, '_> {
         match exponent {
             0.5 => self.unary(OpKind::Sqrt, x),
             -0.5 => self.with_epsilon(OpKind::Rsqrt, x, 0.0),
-            0.0 => self.zeros_like(x).and_then(|zero| self.with_scalar(OpKind::Add, zero, 1.0)),
+            0.0 => {
+                let zero = self.zeros_like(x)?;
+                self.with_scalar(OpKind::Add, zero, 1.0)
+            }
             1.0 => Ok(x),
             // Nobody has reported what the engine's `pow` makes of a negative base.
             -64.0..0.0 if exponent.fract() == 0.0 => {
-                self.reciprocal(x).and_then(|inverse| self.power(inverse, -exponent))
+                let inverse = self.reciprocal(x)?;
+                self.power(inverse, -exponent)
             }
             0.0..=64.0 if exponent.fract() == 0.0 => {
                 let root = self.power(x, (exponent / 2.0).floor())?;
@@ -165,10 +175,10 @@ impl Lowerer<'_, '_> {
         let mut angle = x;
         // The first pass leaves a few turns of a large angle. Each is taken off in parts whose multiples are exact.
         for _ in 0..2 {
-            let starts =
-                self.scale(angle, TAU.recip()).and_then(|starts| self.unary(OpKind::Round, starts))?;
+            let turns = self.scale(angle, TAU.recip())?;
+            let turns = self.unary(OpKind::Round, turns)?;
             // Only the first factor after a rounding needs a whole tensor (R-ROUND-SCALE).
-            let quarters = self.scale(starts, 4.0)?;
+            let quarters = self.scale(turns, 4.0)?;
             for part in [4.0, 2.0, 0.25, 0.03125, TAU - 6.28125] {
                 angle = self
                     .scale(quarters, part / 4.0)
@@ -178,13 +188,14 @@ impl Lowerer<'_, '_> {
         let subtract_from = |this: &mut Self, number: f64, x| {
             let rounded = f16::from_f64(number).to_f64();
             let first = this.scalar(rounded);
-            this.binary(OpKind::Sub, first, x)
-                .and_then(|rest| this.with_scalar(OpKind::Add, rest, number - rounded))
+            let rest = this.binary(OpKind::Sub, first, x)?;
+            this.with_scalar(OpKind::Add, rest, number - rounded)
         };
         let folded = if is_cosine {
             self.unary(OpKind::Abs, angle).and_then(|size| subtract_from(self, FRAC_PI_2, size))?
         } else {
-            let (above, below) = (subtract_from(self, PI, angle)?, subtract_from(self, -PI, angle)?);
+            let above = subtract_from(self, PI, angle)?;
+            let below = subtract_from(self, -PI, angle)?;
             self.binary(OpKind::Minimum, angle, above)
                 .and_then(|folded| self.binary(OpKind::Maximum, folded, below))?
         };
@@ -194,33 +205,38 @@ impl Lowerer<'_, '_> {
     /// The series of Abramowitz and Stegun (4.4.49) within 1, and the complement of that of the inverse beyond.
     fn arctangent(&mut self, x: ValueId) -> Result<ValueId> {
         self.repaired("N-LUT", "it is a polynomial");
-        let (size, one, right_angle) =
-            (self.unary(OpKind::Abs, x)?, self.scalar(1.0), self.scalar(FRAC_PI_2));
-        let within =
-            self.power(size, -1.0).and_then(|inverse| self.binary(OpKind::Minimum, size, inverse))?;
+        let size = self.unary(OpKind::Abs, x)?;
+        let one = self.scalar(1.0);
+        let right_angle = self.scalar(FRAC_PI_2);
+        let inverse = self.power(size, -1.0)?;
+        let within = self.binary(OpKind::Minimum, size, inverse)?;
         let near = self.odd_polynomial(within, &[0.999866, -0.3302995, 0.180141, -0.085133, 0.0208351])?;
         let far = self.binary(OpKind::Sub, right_angle, near)?;
         let is_far = self.compare(OpKind::Greater, size, one)?;
         let angle = self.choose(is_far, far, near)?;
-        self.unary(OpKind::Sign, x).and_then(|sign| self.binary(OpKind::Mul, angle, sign))
+        let sign = self.unary(OpKind::Sign, x)?;
+        self.binary(OpKind::Mul, angle, sign)
     }
 
     /// `1 / (1 + 2^power)`. If the power overflows, the result is 0, as it should be.
     fn logistic(&mut self, power: ValueId) -> Result<ValueId> {
         let odds = self.unary(OpKind::Exp2, power)?;
-        self.with_scalar(OpKind::Add, odds, 1.0).and_then(|divisor| self.reciprocal(divisor))
+        let divisor = self.with_scalar(OpKind::Add, odds, 1.0)?;
+        self.reciprocal(divisor)
     }
 
     /// `sigmoid(linear * x + cubic * x^3)`.
     fn gate(&mut self, x: ValueId, [linear, cubic]: [f64; 2]) -> Result<ValueId> {
         if cubic == 0.0 {
-            return self.scale(x, -LOG2_E * linear).and_then(|power| self.logistic(power));
+            let power = self.scale(x, -LOG2_E * linear)?;
+            return self.logistic(power);
         }
         // A square that overflows is harmless: the gate is wholly open or shut long before.
         let square = self.binary(OpKind::Mul, x, x)?;
         let slope = self.scale(square, -LOG2_E * cubic)?;
         let slope = self.with_scalar(OpKind::Add, slope, -LOG2_E * linear)?;
-        self.binary(OpKind::Mul, x, slope).and_then(|power| self.logistic(power))
+        let power = self.binary(OpKind::Mul, x, slope)?;
+        self.logistic(power)
     }
 
     /// The derivative of the activation that an `activation_grad` names.
@@ -228,18 +244,21 @@ impl Lowerer<'_, '_> {
         let Some(gate @ [linear, cubic]) = Activation::of(call)?.gate() else {
             // Even the least positive fp16 number is 1 after these two steps.
             let positive = self.unary(OpKind::Relu, x)?;
-            let large = self.scale(positive, 4096.0).and_then(|x| self.scale(x, 4096.0))?;
+            let x = self.scale(positive, 4096.0)?;
+            let large = self.scale(x, 4096.0)?;
             return self.with_scalar(OpKind::Minimum, large, 1.0);
         };
         // With g the gate and z its sigmoid's argument, the slope is g + g * (1 - g) * x * z'.
         let open = self.gate(x, gate)?;
         let one = self.scalar(1.0);
         let shut = self.binary(OpKind::Sub, one, open)?;
-        let bell = self.binary(OpKind::Mul, open, shut).and_then(|bell| self.binary(OpKind::Mul, bell, x))?;
+        let bell = self.binary(OpKind::Mul, open, shut)?;
+        let bell = self.binary(OpKind::Mul, bell, x)?;
         let bump = if cubic == 0.0 {
             self.scale(bell, linear)?
         } else {
-            let term = self.binary(OpKind::Mul, x, x).and_then(|square| self.scale(square, 3.0 * cubic))?;
+            let square = self.binary(OpKind::Mul, x, x)?;
+            let term = self.scale(square, 3.0 * cubic)?;
             self.with_scalar(OpKind::Add, term, linear)
                 .and_then(|steepness| self.binary(OpKind::Mul, bell, steepness))?
         };

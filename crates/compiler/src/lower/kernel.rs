@@ -163,14 +163,17 @@ impl Kernel {
                 Weights::Dense(tensor) => tensor.read_f32(index * row.len(), &mut row),
                 Weights::Compressed(compressed) => compressed.read_rows(index, &mut row),
             }
-            row.iter_mut().zip(&self.centre).for_each(|(weight, centre)| *weight -= centre);
+            for (weight, centre) in row.iter_mut().zip(&self.centre) {
+                *weight -= centre;
+            }
             visit(&mut row);
         }
     }
 
     /// Bounds every partial sum of every output, by the Cauchy-Schwarz inequality after a norm.
     fn scaling(&self, input: &Range) -> Result<Scaling> {
-        let (mut worst_sums, mut longest) = (Vec::new(), 0f64);
+        let mut worst_sums = Vec::new();
+        let mut longest = 0f64;
         self.for_rows(0..self.shape[0], |row| {
             let worst = match input {
                 Range::AtMost(bound) | Range::Near(bound) => {
@@ -222,7 +225,9 @@ impl Kernel {
         let mut halves = vec![f16::ZERO; self.shape[0] * self.depth()];
         let mut targets = halves.chunks_exact_mut(self.depth());
         self.for_rows(0..self.shape[0], |row| {
-            row.iter_mut().for_each(|weight| *weight *= scale as f32);
+            for weight in row.iter_mut() {
+                *weight *= scale as f32;
+            }
             anekit_mil::halves::narrow(row, targets.next().expect("there is one for each row"));
         });
         Tensor::new(self.shape, halves)

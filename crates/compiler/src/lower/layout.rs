@@ -179,7 +179,8 @@ impl Folded {
 
     /// Keeps a shape that a tensor has already, if none of its axes straddles two runs.
     pub fn within(shape: [usize; 4], runs: &[usize]) -> Option<Self> {
-        let (mut folded, mut left) = (Self { shape, runs: [None; 4] }, runs.to_vec());
+        let mut folded = Self { shape, runs: [None; 4] };
+        let mut left = runs.to_vec();
         for axis in (0..4).filter(|&axis| shape[axis] > 1) {
             let run = left.iter().position(|&extent| extent > 1)?;
             left[run] = left[run].is_multiple_of(shape[axis]).then(|| left[run] / shape[axis])?;
@@ -201,7 +202,8 @@ pub fn engine_shape(shape: &[usize]) -> [usize; 4] {
 
 /// Merges neighbouring axes that have the same mark, and drops those of one element.
 pub fn runs<T: PartialEq>(axes: impl IntoIterator<Item = (usize, T)>) -> (Vec<usize>, Vec<T>) {
-    let (mut extents, mut marks) = (Vec::new(), Vec::new());
+    let mut extents = Vec::new();
+    let mut marks = Vec::new();
     for (extent, mark) in axes.into_iter().filter(|(extent, _)| *extent > 1) {
         match extents.last_mut() {
             Some(last) if marks.last() == Some(&mark) => *last *= extent,

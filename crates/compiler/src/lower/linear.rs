@@ -44,7 +44,8 @@ impl Bounded {
 
 impl Lowerer<'_, '_> {
     pub(super) fn linear(&mut self, call: &Call) -> Result<Storage> {
-        let (weight, ty) = (call.id("weight")?, call.ty("weight")?);
+        let weight = call.id("weight")?;
+        let ty = call.ty("weight")?;
         if self.analysis.is_baked(weight) {
             let kernel = self.kernel(weight, [ty.rows(), ty.width(), 1, 1])?;
             return self.dense(call, kernel);
@@ -59,7 +60,9 @@ impl Lowerer<'_, '_> {
 
     /// `x` times a constant matrix, as 1x1 convolutions over tiles of its outputs.
     pub(super) fn dense(&mut self, call: &Call, kernel: Kernel) -> Result<Storage> {
-        let (source, result, rows) = (call.id("x")?, call.op.results[0], call.ty("x")?.rows());
+        let source = call.id("x")?;
+        let result = call.op.results[0];
+        let rows = call.ty("x")?.rows();
         let [outputs, inputs, ..] = kernel.shape;
         let plane = if self.has_room_for(rows) { None } else { factors(rows) };
         let is_vector = self.is_vector(call.ty("x")?) && outputs <= MAX_EXTENT;
@@ -94,7 +97,10 @@ impl Lowerer<'_, '_> {
             tiles.push(if kernel.has_bias() { y } else { self.add_bias(call, y, axis, first)? });
         }
         match plane {
-            Some(_) => self.join(&tiles, 1).and_then(|y| self.storage(y, Layout::channels(rows, outputs))),
+            Some(_) => {
+                let y = self.join(&tiles, 1)?;
+                self.storage(y, Layout::channels(rows, outputs))
+            }
             None if is_vector => Ok(Storage::Plain(tiles[0])),
             None => Ok(Storage::Channels { rows, tiles }),
         }
@@ -130,9 +136,10 @@ impl Lowerer<'_, '_> {
         if let Some(scaling) = fixed.or_else(calibrated) {
             return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
         }
-        let ((x, divisors), range) = match self.analysis.options.training && is_by_row {
-            true => (self.spread(x)?, Range::TotalAtMost(COLUMN_TOTAL)),
-            false => (self.normalise(x, axes).map(|(x, divisor)| (x, vec![divisor]))?, Range::AtMost(1.0)),
+        let ((x, divisors), range) = if self.analysis.options.training && is_by_row {
+            (self.spread(x)?, Range::TotalAtMost(COLUMN_TOTAL))
+        } else {
+            (self.normalise(x, axes).map(|(x, divisor)| (x, vec![divisor]))?, Range::AtMost(1.0))
         };
         let scaling = self.scaling(kernel, &range)?;
         Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors })
@@ -141,7 +148,8 @@ impl Lowerer<'_, '_> {
     /// Adds the op's bias to a tile of its outputs, which lie along `axis`.
     pub(super) fn add_bias(&mut self, call: &Call, y: ValueId, axis: usize, first: usize) -> Result<ValueId> {
         let Some(bias) = call.op.arg("bias") else { return Ok(y) };
-        let (count, channels) = (call.function.ty(bias).count(), self.shape(y)[axis]);
+        let count = call.function.ty(bias).count();
+        let channels = self.shape(y)[axis];
         let along = |extent| std::array::from_fn(|other| if other == axis { extent } else { 1 });
         let bias = match call.function.constant(bias) {
             Some(tensor) => self.once(format!("{bias:?} from {first} along {axis}"), &[], |this| {

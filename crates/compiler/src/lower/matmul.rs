@@ -19,7 +19,9 @@ pub struct Factor {
 
 impl Lowerer<'_, '_> {
     pub(super) fn matmul(&mut self, call: &Call) -> Result<Storage> {
-        let (product, source, weight) = (Matmul::of(call)?, call.id("x")?, call.id("y")?);
+        let product = Matmul::of(call)?;
+        let source = call.id("x")?;
+        let weight = call.id("y")?;
         if let (&[rows, columns], false) = (&product.y_shape[..], product.transpose_x) {
             if self.analysis.is_baked(weight) {
                 let kernel = self.kernel(weight, [rows, columns, 1, 1])?;
@@ -38,7 +40,8 @@ impl Lowerer<'_, '_> {
             return self.over_rows(call, product);
         }
         self.repaired("R-MAC-RANGE", "its operands are scaled so that no sum overflows");
-        let (x, y) = (self.factor(call, "x")?, self.factor(call, "y")?);
+        let x = self.factor(call, "x")?;
+        let y = self.factor(call, "y")?;
         if self.analysis.scores.all.contains(&call.op.results[0]) && !self.analysis.options.training {
             return Ok(Storage::Plain(self.scores(x, y)?));
         }
@@ -70,7 +73,8 @@ impl Lowerer<'_, '_> {
 
     /// One operand of a `matmul`, with its batch on the first two axes: the product's whole batch, or none.
     pub(super) fn factor(&mut self, call: &Call, name: &str) -> Result<Factor> {
-        let (product, value) = (Matmul::of(call)?, call.id(name)?);
+        let product = Matmul::of(call)?;
+        let value = call.id(name)?;
         let (own, transposes) = if name == "x" {
             (&product.x_shape, product.transpose_x)
         } else {
@@ -78,7 +82,8 @@ impl Lowerer<'_, '_> {
         };
         let mut own = shape::with_rank(own, product.batch.len() + 2);
         let mut order: Vec<_> = (0..own.len()).collect();
-        let (rows, columns) = (own.len() - 2, own.len() - 1);
+        let rows = own.len() - 2;
+        let columns = own.len() - 1;
         let stored = self.layout(value)?.order(&own).unwrap_or_default();
         let is_swapped = own[rows] > 1
             && stored.into_iter().rfind(|&axis| own[axis] > 1) == Some(rows)
@@ -103,14 +108,16 @@ impl Lowerer<'_, '_> {
     /// lets the sum reach the end of the fp16 range.
     fn scores(&mut self, x: Factor, y: Factor) -> Result<ValueId> {
         let halved = Factor { tensor: self.scale(y.tensor, 0.5)?, ..y };
-        self.oriented(x, halved, false).and_then(|half| self.scale(half, 2.0))
+        let half = self.oriented(x, halved, false)?;
+        self.scale(half, 2.0)
     }
 
     /// The product of two factors, or its transpose.
     pub(super) fn oriented(&mut self, x: Factor, y: Factor, is_flipped: bool) -> Result<ValueId> {
-        match is_flipped {
-            true => self.product(y.tensor, x.tensor, [!y.is_transposed, !x.is_transposed]),
-            false => self.product(x.tensor, y.tensor, [x.is_transposed, y.is_transposed]),
+        if is_flipped {
+            self.product(y.tensor, x.tensor, [!y.is_transposed, !x.is_transposed])
+        } else {
+            self.product(x.tensor, y.tensor, [x.is_transposed, y.is_transposed])
         }
     }
 

@@ -221,8 +221,8 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         }
         let mut best = (f64::INFINITY, choices[0]);
         for &choice in choices {
-            let (chip, types) =
-                (self.analysis.options.chip, operands.map(|operand| self.builder.ty(operand).clone()));
+            let chip = self.analysis.options.chip;
+            let types = operands.map(|operand| self.builder.ty(operand).clone());
             let mut trial = Lowerer::new(self.analysis, true);
             let mut inputs = operands;
             for (index, ty) in types.into_iter().enumerate() {

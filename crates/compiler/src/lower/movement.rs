@@ -12,8 +12,11 @@ use super::storage::Storage;
 impl Lowerer<'_, '_> {
     /// Only notes the new order. The elements move when an op needs them to, which often none does.
     pub(super) fn transpose(&mut self, call: &Call) -> Result<Storage> {
-        let (source, shape, permutation) = (call.id("x")?, &call.ty("x")?.shape, layout::permutation(call)?);
-        let (mut x, present) = (self.stored(source)?, self.layout(source)?);
+        let source = call.id("x")?;
+        let shape = &call.ty("x")?.shape;
+        let permutation = layout::permutation(call)?;
+        let mut x = self.stored(source)?;
+        let present = self.layout(source)?;
         let transposed = match present.transposed(shape, &permutation) {
             Some(transposed) => transposed,
             None => {
@@ -43,7 +46,8 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn slice(&mut self, call: &Call) -> Result<Storage> {
-        let (shape, spans) = (&call.ty("x")?.shape, layout::spans(call)?);
+        let shape = &call.ty("x")?.shape;
+        let spans = layout::spans(call)?;
         let indices = |span: &layout::Span| {
             (0..span.length).map(|place| span.start.wrapping_add_signed(span.step * place as isize)).collect()
         };
@@ -56,7 +60,8 @@ impl Lowerer<'_, '_> {
         let is_fixed = call.function.constant(call.id("indices")?).is_some();
         ensure!(is_fixed && call.integer_or("batch_dims", 0)? == 0, "the engine has no gather");
         let axis = shape::axis(call.integer_or("axis", 0)?, call.ty("x")?.rank())?;
-        let (extent, indices) = (call.ty("x")?.shape[axis] as i64, call.integers("indices")?);
+        let extent = call.ty("x")?.shape[axis] as i64;
+        let indices = call.integers("indices")?;
         ensure!(indices.iter().all(|index| (-extent..extent).contains(index)), "an index is out of range");
         self.repaired("R-OP", "its indices are constants, so it is made of slices");
         let indices = indices.into_iter().map(|index| index.rem_euclid(extent) as usize).collect();
@@ -67,12 +72,15 @@ impl Lowerer<'_, '_> {
         self.repaired("R-TILE", "it is a concat of copies");
         let shape = &call.result_type().shape;
         let x = self.placed(call.id("x")?, &shape::with_rank(&call.ty("x")?.shape, shape.len()))?;
-        self.tiled(x, shape).and_then(|tiled| self.storage_of(tiled))
+        let tiled = self.tiled(x, shape)?;
+        self.storage_of(tiled)
     }
 
     pub(super) fn concat(&mut self, call: &Call) -> Result<Storage> {
-        let (parts, result) = (call.op.list("values"), call.result_type());
-        let (mut axis, mut shape) = (layout::concat_axis(call)?, result.shape.clone());
+        let parts = call.op.list("values");
+        let result = call.result_type();
+        let mut axis = layout::concat_axis(call)?;
+        let mut shape = result.shape.clone();
         // Interleaving joins the parts on a new axis after the given one.
         let interleaves = call.flag("interleave")?;
         if interleaves {
@@ -100,7 +108,8 @@ impl Lowerer<'_, '_> {
         let (tensor, along) = self.expose(&placed, axis)?;
         let mut tensors = Vec::new();
         for &part in &parts {
-            let (own, mut stored) = (shape_of(part), self.shape(tensor));
+            let own = shape_of(part);
+            let mut stored = self.shape(tensor);
             stored[along] = own[axis];
             tensors.push(self.arranged(part, &Layout::ordered(&own, &placed.order), stored)?);
         }
@@ -109,7 +118,8 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn pad(&mut self, call: &Call) -> Result<Storage> {
-        let (shape, pad) = (&call.ty("x")?.shape, Pad::of(call)?);
+        let shape = &call.ty("x")?.shape;
+        let pad = Pad::of(call)?;
         self.repaired("R-PAD", "its margins are joined on");
         let mut x = self.placed(call.id("x")?, shape)?;
         for (axis, &margins) in pad.margins.iter().enumerate().filter(|(_, margins)| **margins != [0, 0]) {
@@ -128,7 +138,8 @@ impl Lowerer<'_, '_> {
 
     /// Joins the update with what lies round it, one axis at a time.
     pub(super) fn slice_update(&mut self, call: &Call) -> Result<Storage> {
-        let (shape, spans) = (&call.ty("x")?.shape, layout::spans(call)?);
+        let shape = &call.ty("x")?.shape;
+        let spans = layout::spans(call)?;
         ensure!(
             spans.iter().all(|span| span.step == 1 || span.length == 1),
             "the engine has no strided update"
@@ -147,7 +158,8 @@ impl Lowerer<'_, '_> {
             Placed { tensor: self.arranged(call.id("update")?, &whole.layout(), stored)?, ..whole };
         for (axis, span, frame) in frames.into_iter().rev() {
             let (tensor, along) = self.expose(&frame, axis)?;
-            let (mut stored, end) = (self.shape(tensor), span.start + span.length);
+            let mut stored = self.shape(tensor);
+            let end = span.start + span.length;
             stored[along] = span.length;
             let mut parts = vec![self.reshape(updated.tensor, stored)?];
             if span.start > 0 {

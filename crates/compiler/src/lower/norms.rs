@@ -20,7 +20,8 @@ struct Normalised {
 
 /// A norm's settings, how many elements it takes together, and whether those are one short run.
 fn settings(call: &Call) -> Result<(Norm, usize, bool)> {
-    let (norm, ty) = (Norm::of(call)?, call.ty("x")?);
+    let norm = Norm::of(call)?;
+    let ty = call.ty("x")?;
     let length: usize = norm.axes.iter().map(|&axis| ty.shape[axis]).product();
     let is_run = norm.axes.iter().copied().eq(ty.rank() - norm.axes.len()..ty.rank()) && length <= MAX_EXTENT;
     Ok((norm, length, is_run))
@@ -34,7 +35,8 @@ fn shrinkage(length: usize) -> f64 {
 impl Lowerer<'_, '_> {
     pub(super) fn norm(&mut self, call: &Call) -> Result<Storage> {
         self.repaired("N-RANGE", "it divides by the largest magnitude before squaring");
-        let (source, (norm, length, is_run)) = (call.id("x")?, settings(call)?);
+        let source = call.id("x")?;
+        let (norm, length, is_run) = settings(call)?;
         // The normalised row has length 1 rather than a mean square of 1, so the gain makes up the rest.
         let root = (length as f64 / shrinkage(length)).sqrt();
         let parameter = |name: &str, default: f32| match call.op.arg(name) {
@@ -54,12 +56,14 @@ impl Lowerer<'_, '_> {
                     this.binary(OpKind::Mul, unit, gain)?
                 }
                 (Some(gamma), _) => {
-                    let (standard, gamma) = (this.scale(unit, root)?, this.arranged(gamma, layout, shape)?);
+                    let standard = this.scale(unit, root)?;
+                    let gamma = this.arranged(gamma, layout, shape)?;
                     this.binary(OpKind::Mul, standard, gamma)?
                 }
             };
             let Some(beta) = call.op.arg("beta") else { return Ok(y) };
-            this.arranged(beta, layout, shape).and_then(|beta| this.binary(OpKind::Add, y, beta))
+            let beta = this.arranged(beta, layout, shape)?;
+            this.binary(OpKind::Add, y, beta)
         };
         let storage = if is_run && self.lane_rows(source, length)?.is_some() {
             self.along_last([source], length, |this, [x], axis| {
@@ -97,12 +101,10 @@ impl Lowerer<'_, '_> {
                 let mean = this.mean(gradient, axis)?;
                 gradient = this.binary(OpKind::Sub, gradient, mean)?;
             }
-            let along = this
-                .binary(OpKind::Mul, gradient, unit)
-                .and_then(|terms| this.reduce(OpKind::ReduceSum, terms, axis))?;
-            let across = this
-                .binary(OpKind::Mul, unit, along)
-                .and_then(|along| this.binary(OpKind::Sub, gradient, along))?;
+            let terms = this.binary(OpKind::Mul, gradient, unit)?;
+            let along = this.reduce(OpKind::ReduceSum, terms, axis)?;
+            let along = this.binary(OpKind::Mul, unit, along)?;
+            let across = this.binary(OpKind::Sub, gradient, along)?;
             let factor =
                 this.scale(inverse_length, (length as f64).sqrt() * if norm.centred { 0.5 } else { 1.0 })?;
             let factor = this.binary(OpKind::RealDiv, factor, magnitude)?;
@@ -123,7 +125,8 @@ impl Lowerer<'_, '_> {
         length: usize,
         apply: impl Fn(&mut Self, [ValueId; N], usize) -> Result<ValueId>,
     ) -> Result<Storage> {
-        let (count, rows) = (self.source().ty(operands[0]).count(), self.lane_rows(operands[0], length)?);
+        let count = self.source().ty(operands[0]).count();
+        let rows = self.lane_rows(operands[0], length)?;
         let (heads, lanes) = rows.map_or((1, 1), |rows| (count / (rows * length), self.lanes(rows)));
         for operand in &mut operands {
             *operand = match rows {

@@ -114,7 +114,8 @@ impl Lowerer<'_, '_> {
             }
             _ => {
                 let ty = self.source().ty(value);
-                let (stored, layout) = (self.stored(value)?, self.layout(value)?);
+                let stored = self.stored(value)?;
+                let layout = self.layout(value)?;
                 let plain = self.rearrange(stored, &layout, &Layout::plain(ty.count()))?;
                 // `[1, channels, 1, width]` is the proven shape for a port, and each of its rows is padded.
                 let [.., rows, width] = self.shape(plain);

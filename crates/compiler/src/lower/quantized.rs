@@ -28,8 +28,9 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn dequantize(&mut self, call: &Call) -> Result<Storage> {
-        let (source, dtype, affine) =
-            (call.id("input")?, call.ty("input")?.dtype, Affine::of(call, "input")?);
+        let source = call.id("input")?;
+        let dtype = call.ty("input")?.dtype;
+        let affine = Affine::of(call, "input")?;
         check_type(dtype)?;
         let (low, high) = dtype.integer_range().into_inner();
         let reach = |(scale, zero): (&f32, &f32)| scale.abs() * (high as f32 - zero).max(zero - low as f32);
@@ -62,7 +63,8 @@ impl Lowerer<'_, '_> {
         call: &Call,
         apply: impl Fn(&mut Self, ValueId, Scale, Option<ValueId>) -> Result<ValueId>,
     ) -> Result<Storage> {
-        let (source, Affine { axis, scales, zeros, .. }) = (call.id("input")?, Affine::of(call, "input")?);
+        let source = call.id("input")?;
+        let Affine { axis, scales, zeros, .. } = Affine::of(call, "input")?;
         let has_zero = zeros.iter().any(|&zero| zero != 0.0);
         let Some(axis) = axis else {
             let zero = has_zero.then(|| self.scalar(zeros[0].into()));
@@ -73,7 +75,8 @@ impl Lowerer<'_, '_> {
         let mut shape = [1; 4];
         shape[along] = scales.len();
         let mut vector = |numbers: Vec<f32>| self.constant(&Tensor::new([numbers.len()], numbers), shape);
-        let (scales, zeros) = (vector(scales)?, has_zero.then(|| vector(zeros)).transpose()?);
+        let scales = vector(scales)?;
+        let zeros = has_zero.then(|| vector(zeros)).transpose()?;
         x.tensor = apply(self, tensor, Scale::Many(scales), zeros)?;
         self.storage_of(x)
     }

@@ -54,7 +54,8 @@ impl<'a> Lowerer<'a, '_> {
 
     /// `finished` is the builder's function after pruning, which keeps names.
     pub(super) fn trace(&self, finished: &Function) -> Trace {
-        let (built, source) = (self.builder.function(), self.source());
+        let built = self.builder.function();
+        let source = self.source();
         let positions: HashMap<_, _> = built
             .values
             .iter()

@@ -16,7 +16,8 @@ const LONGEST_SHRUNK_MEAN: usize = 256;
 
 impl Lowerer<'_, '_> {
     pub(super) fn softmax(&mut self, call: &Call) -> Result<Storage> {
-        let (shape, axis) = (&call.ty("x")?.shape, reduction::softmax_axis(call)?);
+        let shape = &call.ty("x")?.shape;
+        let axis = reduction::softmax_axis(call)?;
         let x = self.placed(call.id("x")?, shape)?;
         let (tensor, along) = self.expose(&x, axis)?;
         let tensor = self.softmax_along(tensor, along)?;
@@ -67,13 +68,17 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn reduction(&mut self, call: &Call) -> Result<Storage> {
-        let (kind, dtype, axes) = (call.op.kind, call.result_type().dtype, reduction::axes(call)?);
+        let kind = call.op.kind;
+        let dtype = call.result_type().dtype;
+        let axes = reduction::axes(call)?;
         if !dtype.is_float() {
             return Err(no_arithmetic(dtype));
         }
         let (mut x, along) = self.grouped(call.id("x")?, &axes)?;
         x.tensor = along.into_iter().try_fold(x.tensor, |x, axis| self.reduce_safely(kind, x, axis))?;
-        axes.iter().for_each(|&axis| x.shape[axis] = 1);
+        for &axis in axes.iter() {
+            x.shape[axis] = 1;
+        }
         if kind == OpKind::ReduceL2Norm && call.result_type().count() == call.ty("x")?.count() {
             x.tensor = self.unary(OpKind::Abs, x.tensor)?;
         }
@@ -109,25 +114,26 @@ impl Lowerer<'_, '_> {
         }
         let (bounded, divisor) = self.normalise(x, &[axis])?;
         let sum = self.reduce(OpKind::ReduceSum, bounded, axis)?;
-        self.times(sum, (length as f64).recip()).and_then(|mean| self.binary(OpKind::Mul, mean, divisor))
+        let mean = self.times(sum, (length as f64).recip())?;
+        self.binary(OpKind::Mul, mean, divisor)
     }
 
     fn length(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
         self.repaired("N-RANGE", "it divides by the largest magnitude before squaring");
         let (bounded, divisor) = self.normalise(x, &[axis])?;
-        let sum = self
-            .binary(OpKind::Mul, bounded, bounded)
-            .and_then(|squares| self.reduce(OpKind::ReduceSum, squares, axis))?;
-        self.unary(OpKind::Sqrt, sum).and_then(|length| self.binary(OpKind::Mul, length, divisor))
+        let squares = self.binary(OpKind::Mul, bounded, bounded)?;
+        let sum = self.reduce(OpKind::ReduceSum, squares, axis)?;
+        let length = self.unary(OpKind::Sqrt, sum)?;
+        self.binary(OpKind::Mul, length, divisor)
     }
 
     fn log_sum_exp(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
         self.repaired("N-RANGE", "it subtracts the maximum before exp");
         let largest = self.reduce(OpKind::ReduceMax, x, axis)?;
-        let terms = self.binary(OpKind::Sub, x, largest).and_then(|below| self.unary(OpKind::Exp, below))?;
-        let log = self
-            .reduce(OpKind::ReduceSum, terms, axis)
-            .and_then(|sum| self.with_epsilon(OpKind::Log, sum, 0.0))?;
+        let below = self.binary(OpKind::Sub, x, largest)?;
+        let terms = self.unary(OpKind::Exp, below)?;
+        let sum = self.reduce(OpKind::ReduceSum, terms, axis)?;
+        let log = self.with_epsilon(OpKind::Log, sum, 0.0)?;
         self.binary(OpKind::Add, log, largest)
     }
 }

@@ -33,7 +33,9 @@ impl Lowerer<'_, '_> {
     /// The engine's own op has been seen to double and to triple both axes, by the nearest neighbour. Other whole
     /// factors are copies, and the rest are matrices of weights.
     pub(super) fn resize(&mut self, call: &Call) -> Result<Storage> {
-        let (source, shape, taps) = (call.id("x")?, &call.ty("x")?.shape, resize::taps(call)?);
+        let source = call.id("x")?;
+        let shape = &call.ty("x")?.shape;
+        let taps = resize::taps(call)?;
         let factors: Vec<_> = taps.iter().map(|(axis, taps)| repeats(taps, shape[*axis])).collect();
         if let [Some(down), Some(across)] = factors[..]
             && down == across
@@ -65,9 +67,11 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn cumsum(&mut self, call: &Call) -> Result<Storage> {
-        let (shape, axis) = (&call.float("x")?.shape, call.axis_or("axis", 0, "x")?);
-        let (length, skip, is_reversed) =
-            (shape[axis], usize::from(call.flag("exclusive")?), call.flag("reverse")?);
+        let shape = &call.float("x")?.shape;
+        let axis = call.axis_or("axis", 0, "x")?;
+        let length = shape[axis];
+        let skip = usize::from(call.flag("exclusive")?);
+        let is_reversed = call.flag("reverse")?;
         ensure!(
             length <= LONGEST_RUNNING_SUM,
             "the engine has no cumsum, and a matrix for {length} terms is too large"
@@ -77,6 +81,7 @@ impl Lowerer<'_, '_> {
         let weights: Vec<_> =
             (0..length).map(|place| terms(place).map(|term| (term, 1.0)).collect()).collect();
         let x = self.placed(call.id("x")?, shape)?;
-        self.blend(x, axis, &weights).and_then(|sums| self.storage_of(sums))
+        let sums = self.blend(x, axis, &weights)?;
+        self.storage_of(sums)
     }
 }

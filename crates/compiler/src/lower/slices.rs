@@ -34,7 +34,8 @@ impl Lowerer<'_, '_> {
             return Ok(x);
         }
         self.off_batch(x, axis, |this, x, axis| {
-            let (mut begin, mut size) = ([0; 4], this.shape(x));
+            let mut begin = [0; 4];
+            let mut size = this.shape(x);
             begin[axis] = start;
             size[axis] = length;
             this.emit(OpKind::SliceBySize, args![x = x, begin = begin, size = size])
@@ -73,7 +74,10 @@ impl Lowerer<'_, '_> {
     ) -> Result<ValueId> {
         let stride = step.unsigned_abs();
         match step {
-            0 => self.narrow(x, axis, first, 1).and_then(|one| self.repeat(one, axis, length)),
+            0 => {
+                let one = self.narrow(x, axis, first, 1)?;
+                self.repeat(one, axis, length)
+            }
             1.. => self.strided(x, axis, first, stride, length),
             ..0 => {
                 let forward = self.strided(x, axis, first - stride * (length - 1), stride, length)?;
@@ -148,7 +152,8 @@ impl Lowerer<'_, '_> {
                 parts.chunk_by(|&one, &next| self.is_constant(one) == self.is_constant(next)).collect();
             let first = self.join(runs[0], axis)?;
             return runs[1..].iter().try_fold(first, |joined, run| {
-                self.join(run, axis).and_then(|run| self.join(&[joined, run], axis))
+                let run = self.join(run, axis)?;
+                self.join(&[joined, run], axis)
             });
         }
         if parts.len() > MOST_BRANCHES {

@@ -80,7 +80,8 @@ impl Lowerer<'_, '_> {
         match self.any_storage(value)? {
             Storage::Plain(x) | Storage::Permuted(x, _) => Ok(x),
             Storage::Channels { rows, tiles } => {
-                self.join(&tiles, 1).and_then(|x| self.narrow(x, 3, 0, rows))
+                let x = self.join(&tiles, 1)?;
+                self.narrow(x, 3, 0, rows)
             }
         }
     }
@@ -124,7 +125,8 @@ impl Lowerer<'_, '_> {
                 }
             }
         }
-        let (x, present) = (self.stored(value)?, self.layout(value)?);
+        let x = self.stored(value)?;
+        let present = self.layout(value)?;
         let x = self.rearrange(x, &present, layout)?;
         self.reshape(x, shape)
     }
@@ -178,7 +180,9 @@ impl Lowerer<'_, '_> {
         let places = axes.clone();
         axes.sort_by_key(|&axis| runs[axis].map(|run| [0, 2, 1, 3][run]));
         let mut perm = [0, 1, 2, 3];
-        places.into_iter().zip(axes).for_each(|(place, axis)| perm[place] = axis);
+        for (place, axis) in places.into_iter().zip(axes) {
+            perm[place] = axis;
+        }
         let x = self.reshape(x, shape)?;
         self.permute(x, perm)
     }
@@ -190,7 +194,8 @@ impl Lowerer<'_, '_> {
 
     /// The value as `[1, channels, 1, lanes]`, where each of `rows` rows is a lane.
     pub(super) fn channels(&mut self, value: ValueId, rows: usize) -> Result<ValueId> {
-        let (channels, lanes) = (self.source().ty(value).count() / rows, self.lanes(rows));
+        let channels = self.source().ty(value).count() / rows;
+        let lanes = self.lanes(rows);
         let shape = [1, channels, 1, lanes];
         let copies = self.known_copies(value)?;
         for storage in &copies {

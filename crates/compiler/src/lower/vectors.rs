@@ -24,9 +24,10 @@ impl Lowerer<'_, '_> {
             let ty = self.source().ty(operand);
             if self.is_vector(ty) && self.natural_rows(operand)? == Some(1) {
                 let shape = [1, 1, 1, ty.width()];
-                let flat = match self.lanes(1) == 1 && self.known_copies(operand)?.is_empty() {
-                    true => self.plain_as(operand, shape)?,
-                    false => self.stored(operand).and_then(|upright| self.reshape(upright, shape))?,
+                let flat = if self.lanes(1) == 1 && self.known_copies(operand)?.is_empty() {
+                    self.plain_as(operand, shape)?
+                } else {
+                    self.stored(operand).and_then(|upright| self.reshape(upright, shape))?
                 };
                 self.copies.entry(operand).or_default().insert(0, Storage::Plain(flat));
             }
@@ -48,7 +49,8 @@ impl Lowerer<'_, '_> {
         };
         let port = self.builder.function().body.inputs[index];
         let enough = self.repeat(port, 1, channels.div_ceil(rows))?;
-        let zeros = self.narrow(enough, 1, 0, channels).and_then(|rows| self.zeros_like(rows))?;
+        let rows = self.narrow(enough, 1, 0, channels)?;
+        let zeros = self.zeros_like(rows)?;
         self.binary(OpKind::Add, zeros, upright)
     }
 }

@@ -93,7 +93,9 @@ fn cubic(graph: &Graph, value: ValueId, x: ValueId, depth: usize) -> Option<Cubi
 
 fn product(left: Cubic, right: Cubic) -> Option<Cubic> {
     let mut terms = [0.0; 7];
-    (0..16).for_each(|pair| terms[pair / 4 + pair % 4] += left[pair / 4] * right[pair % 4]);
+    for pair in 0..16 {
+        terms[pair / 4 + pair % 4] += left[pair / 4] * right[pair % 4];
+    }
     (terms[4..] == [0.0; 3]).then(|| [terms[0], terms[1], terms[2], terms[3]])
 }
 
@@ -109,7 +111,8 @@ pub(super) fn logarithm(graph: &Graph, call: &Call) -> Option<Rewrite> {
         return None;
     }
     if let Some(softmax) = graph.made_by(inner, OpKind::Softmax) {
-        let (x, axis) = (softmax.op.arg("x")?, reduction::softmax_axis(&softmax).ok()?);
+        let x = softmax.op.arg("x")?;
+        let axis = reduction::softmax_axis(&softmax).ok()?;
         return Some(Rewrite::Difference(
             x,
             OpKind::ReduceLogSumExp,
@@ -117,8 +120,9 @@ pub(super) fn logarithm(graph: &Graph, call: &Call) -> Option<Rewrite> {
         ));
     }
     if let Some(sum) = graph.made_by(inner, OpKind::ReduceSum) {
-        let (x, axes, keep_dims) =
-            (graph.under(sum.op.arg("x")?, OpKind::Exp)?, sum.op.arg("axes"), sum.op.arg("keep_dims"));
+        let x = graph.under(sum.op.arg("x")?, OpKind::Exp)?;
+        let axes = sum.op.arg("axes");
+        let keep_dims = sum.op.arg("keep_dims");
         return Some(Rewrite::Op(OpKind::ReduceLogSumExp, args![x = x, axes = axes, keep_dims = keep_dims]));
     }
     let (power, _) = graph.with_number(inner, OpKind::Add).filter(|&(_, offset)| offset == 1.0)?;

@@ -17,7 +17,9 @@ pub fn prune(function: &Function) -> Function {
 }
 
 fn live_ops<'a>(function: &Function, block: &'a Block, live: &mut [bool]) -> Vec<std::borrow::Cow<'a, Op>> {
-    block.outputs.iter().for_each(|output| live[output.0] = true);
+    for output in block.outputs.iter() {
+        live[output.0] = true;
+    }
     let mut kept = Vec::new();
     for op in block.ops.iter().rev().filter(|op| op.kind != OpKind::Const) {
         let touches_state = op.operands().any(|operand| function[operand].ty.is_state());
@@ -30,7 +32,9 @@ fn live_ops<'a>(function: &Function, block: &'a Block, live: &mut [bool]) -> Vec
                     .collect();
                 op.to_mut().blocks[index].ops = ops;
             }
-            op.operands().for_each(|operand| live[operand.0] = true);
+            for operand in op.operands() {
+                live[operand.0] = true;
+            }
             kept.push(op);
         }
     }
@@ -63,7 +67,8 @@ impl Copier<'_> {
         let Self { function, part, copies } = self;
         let mut copy = |id: ValueId| {
             let value = function[id].clone();
-            let (is_inline, is_constant) = (value.name.is_empty(), value.constant.is_some());
+            let is_inline = value.name.is_empty();
+            let is_constant = value.constant.is_some();
             let copy = part.add_value(value.name, value.ty, value.constant);
             if is_constant && !is_inline {
                 part.body.ops.push(Op::new(OpKind::Const, Vec::new(), vec![copy], Default::default()));

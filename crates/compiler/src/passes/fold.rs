@@ -56,7 +56,9 @@ impl<'a> Source<'a> {
 
     fn bind(&mut self, values: &[ValueId], copies: &[ValueId]) -> Result<()> {
         super::check_result_count(copies.len(), values.len())?;
-        values.iter().zip(copies).for_each(|(value, &copy)| self.copies[value.0] = Some(copy));
+        for (value, &copy) in values.iter().zip(copies) {
+            self.copies[value.0] = Some(copy);
+        }
         Ok(())
     }
 }
@@ -182,12 +184,15 @@ impl Folder<'_> {
     /// Only the weight of a `linear` or a `conv` can stay compressed. A composite's parts decide for themselves.
     fn expand_weights(&mut self, op: &mut Op) -> Result<()> {
         let call = Call::new(self.builder.function(), op);
-        let (params, is_composite) = (call.definition()?.params, call.is_composite());
+        let params = call.definition()?.params;
+        let is_composite = call.is_composite();
         let streams = matches!(op.kind, OpKind::Linear | OpKind::Conv) && !self.is_in_block;
         for (name, values) in &mut op.args {
             let is_attribute = params.iter().any(|param| param.name == name && param.role == Role::Attribute);
             if is_attribute || !(is_composite || streams && name == "weight") {
-                values.iter_mut().for_each(|value| *value = self.dense(*value));
+                for value in values.iter_mut() {
+                    *value = self.dense(*value);
+                }
             }
         }
         Ok(())
@@ -262,7 +267,8 @@ impl Folder<'_> {
     }
 
     fn cond(&mut self, source: &mut Source, op: &Op) -> Result<Vec<ValueId>> {
-        let ([first, second], predicate) = (control::blocks(op)?, self.values(source, op.list("pred"))?);
+        let [first, second] = control::blocks(op)?;
+        let predicate = self.values(source, op.list("pred"))?;
         if let Some(holds) = self.decided(&predicate)? {
             return self.inline(source, if holds { first } else { second }, &[]);
         }
@@ -271,8 +277,8 @@ impl Folder<'_> {
     }
 
     fn while_loop(&mut self, source: &mut Source, op: &Op) -> Result<Vec<ValueId>> {
-        let ([condition, body], mut variables) =
-            (control::blocks(op)?, self.values(source, op.list("loop_vars"))?);
+        let [condition, body] = control::blocks(op)?;
+        let mut variables = self.values(source, op.list("loop_vars"))?;
         while let Some(spare) =
             self.state.spare_unrolling.checked_sub(1 + condition.ops.len() + body.ops.len())
         {

@@ -19,7 +19,8 @@ pub(super) fn idle(graph: &Graph, call: &Call) -> Option<Rewrite> {
 }
 
 pub(super) fn merged(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let (before, result) = (graph.producer(call.op.arg("x")?)?, call.result_type());
+    let before = graph.producer(call.op.arg("x")?)?;
+    let result = call.result_type();
     let x = before.op.arg("x")?;
     let is_undone = graph.ty(x) == result;
     match (before.op.kind, call.op.kind) {
@@ -54,7 +55,8 @@ fn holds_all(wide: DType, narrow: DType) -> bool {
     match (wide.is_float(), narrow.is_float()) {
         (true, true) => wide.bits() > narrow.bits(),
         (false, false) => {
-            let (wide, narrow) = (wide.integer_range(), narrow.integer_range());
+            let wide = wide.integer_range();
+            let narrow = narrow.integer_range();
             wide.contains(narrow.start()) && wide.contains(narrow.end())
         }
         _ => false,

@@ -74,7 +74,9 @@ pub fn infer_shapes(function: &Function, shapes: &[(&str, &[usize])]) -> Result<
     for op in function.computations() {
         let types = Call::new(&fixed, op).infer().in_op(function, op)?;
         check_result_count(types.len(), op.results.len()).in_op(function, op)?;
-        op.results.iter().zip(types).for_each(|(&result, ty)| fixed[result].ty = ty.into());
+        for (&result, ty) in op.results.iter().zip(types) {
+            fixed[result].ty = ty.into();
+        }
     }
     check_outputs(&fixed)?;
     check_memory(&fixed)?;

@@ -64,7 +64,8 @@ fn under_mean(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
         Some((sum, factor)) => (graph.made_by(sum, OpKind::ReduceSum)?, Some(factor)),
         None => (graph.made_by(value, OpKind::ReduceMean)?, None),
     };
-    let (x, axes) = (call.op.arg("x")?, reduction::axes(&call).ok()?);
+    let x = call.op.arg("x")?;
+    let axes = reduction::axes(&call).ok()?;
     let count: usize = axes.iter().map(|&axis| graph.ty(x).shape[axis]).product();
     let is_mean = factor.is_none_or(|factor| is_near(factor, (count as f64).recip(), graph.ty(x).dtype));
     (is_mean && call.flag("keep_dims").ok()?).then_some((x, axes))

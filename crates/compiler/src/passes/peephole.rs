@@ -45,13 +45,13 @@ pub(super) fn simplify(mut function: Function) -> Function {
     let ops = std::mem::take(&mut function.body.ops);
     let outputs: HashSet<_> = function.body.outputs.iter().copied().collect();
     let mut uses = HashMap::new();
-    ops.iter()
-        .flat_map(Op::operands)
-        .chain(outputs.iter().copied())
-        .for_each(|value| *uses.entry(value).or_default() += 1);
+    for value in ops.iter().flat_map(Op::operands).chain(outputs.iter().copied()) {
+        *uses.entry(value).or_default() += 1;
+    }
     let mut names: HashSet<_> = function.values.iter().map(|value| value.name.clone()).collect();
     let mut graph = Graph { function, producers: HashMap::new(), uses };
-    let (mut aliases, mut transposes) = (HashMap::new(), HashMap::new());
+    let mut aliases = HashMap::new();
+    let mut transposes = HashMap::new();
     for mut op in ops.into_iter().filter(|op| op.kind != OpKind::Const) {
         op.replace_operands(&|value| aliases.get(&value).copied().unwrap_or(value));
         let call = Call::new(&graph.function, &op);
@@ -108,7 +108,9 @@ impl Graph {
                 Arg::Absent => continue,
             };
             // The op that read these before may live on, so they never count as read by one op alone.
-            values.iter().for_each(|&value| *self.uses.entry(value).or_default() += 1);
+            for &value in values.iter() {
+                *self.uses.entry(value).or_default() += 1;
+            }
             op.args.retain(|(known, _)| known != name);
             op.args.push((name.into(), values));
         }

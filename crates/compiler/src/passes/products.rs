@@ -14,7 +14,8 @@ pub(super) fn constant_matmul(graph: &Graph, call: &Call) -> Option<Rewrite> {
         return None;
     }
     let (x, y) = arrangements(call).next()?;
-    let (matrix, product) = (graph.function.constant(y)?, Matmul::of(call).ok()?);
+    let matrix = graph.function.constant(y)?;
+    let product = Matmul::of(call).ok()?;
     if matrix.ty().rank() != 2 || product.transpose_x {
         return None;
     }
@@ -23,7 +24,8 @@ pub(super) fn constant_matmul(graph: &Graph, call: &Call) -> Option<Rewrite> {
 }
 
 pub(super) fn scale_and_bias(graph: &Graph, call: &Call) -> Option<Rewrite> {
-    let (kind, result) = (call.op.kind, call.result_type());
+    let kind = call.op.kind;
+    let result = call.result_type();
     if !matches!(kind, OpKind::Add | OpKind::Sub | OpKind::Mul | OpKind::RealDiv) || result.count() == 0 {
         return None;
     }
@@ -45,9 +47,9 @@ pub(super) fn scale_and_bias(graph: &Graph, call: &Call) -> Option<Rewrite> {
             _ => {}
         }
         let is_factor = matches!(kind, OpKind::Mul | OpKind::RealDiv);
-        bias.iter_mut()
-            .zip(&numbers)
-            .for_each(|(bias, number)| *bias = if is_factor { *bias * number } else { *bias + number });
+        for (bias, number) in bias.iter_mut().zip(&numbers) {
+            *bias = if is_factor { *bias * number } else { *bias + number };
+        }
         let bias = Tensor::from_numbers(result.with_shape([numbers.len()]), bias);
         let weight = if is_factor { Some(scaled_weight(graph, &product, &numbers)?) } else { None };
         let is_finite = bias.to_f32().iter().all(|bias| bias.is_finite());
@@ -64,7 +66,8 @@ fn scaled_weight(graph: &Graph, product: &Call, factors: &[f64]) -> Option<Tenso
     if weight.dtype() != product.result_type().dtype || is_shared && weight.count() > SMALL_WEIGHT {
         return None;
     }
-    let (shape, groups) = (weight.shape(), product.positive_or("groups", 1).ok()?);
+    let shape = weight.shape();
+    let groups = product.positive_or("groups", 1).ok()?;
     let is_transposed = product.op.kind == OpKind::ConvTranspose;
     let run: usize = shape[1 + usize::from(is_transposed)..].iter().product();
     let mut scaled = weight.to_f32().into_owned();
@@ -74,7 +77,9 @@ fn scaled_weight(graph: &Graph, product: &Call, factors: &[f64]) -> Option<Tenso
         } else {
             index
         };
-        numbers.iter_mut().for_each(|number| *number *= factors[channel] as f32);
+        for number in numbers.iter_mut() {
+            *number *= factors[channel] as f32;
+        }
     }
     let largest = scaled.iter().fold(0f32, |largest, number| largest.max(number.abs()));
     let range = if weight.dtype() == DType::Fp32 { 0.0..=f32::MAX } else { 2f32.powi(-8)..=65_504.0 };

@@ -17,16 +17,22 @@ pub fn shape_inputs(function: &Function) -> Vec<String> {
 
 fn mark(block: &Block, decides: &mut [bool]) {
     for op in block.ops.iter().rev() {
-        op.blocks.iter().for_each(|inner| mark(inner, decides));
+        for inner in op.blocks.iter() {
+            mark(inner, decides);
+        }
         let mut defined = op.results.iter().chain(op.blocks.iter().flat_map(|inner| &inner.inputs));
         // These read only their operand's shape.
         let reads_values = !matches!(op.kind, OpKind::Shape | OpKind::FillLike);
         if reads_values && defined.any(|value| decides[value.0]) {
-            op.operands().for_each(|operand| decides[operand.0] = true);
+            for operand in op.operands() {
+                decides[operand.0] = true;
+            }
         }
         let params = op.kind.definition().map_or(&[][..], |definition| definition.params);
         for param in params.iter().filter(|param| param.role == Role::Attribute) {
-            op.list(param.name).iter().for_each(|value| decides[value.0] = true);
+            for value in op.list(param.name).iter() {
+                decides[value.0] = true;
+            }
         }
     }
 }
@@ -51,10 +57,8 @@ pub fn specialize(function: &Function, values: &[(&str, &Tensor)]) -> Result<Fun
             special.add_value(String::new(), tensor.ty().clone().into(), Some(Literal::Tensor(tensor))),
         );
     }
-    special
-        .body
-        .ops
-        .iter_mut()
-        .for_each(|op| op.replace_operands(&|value| constants.get(&value).copied().unwrap_or(value)));
+    for op in special.body.ops.iter_mut() {
+        op.replace_operands(&|value| constants.get(&value).copied().unwrap_or(value));
+    }
     Ok(special)
 }

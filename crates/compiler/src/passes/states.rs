@@ -24,7 +24,8 @@ pub fn lift_states(function: &Function) -> Result<(Function, Vec<LiftedState>)> 
     let mut list = Vec::new();
     for state in states {
         let Type::State(content) = function[state].ty.clone() else { continue };
-        let (input, mut output) = (function[state].name.clone(), format!("{}_next", function[state].name));
+        let input = function[state].name.clone();
+        let mut output = format!("{}_next", function[state].name);
         while !names.insert(output.clone()) {
             output.push('_');
         }

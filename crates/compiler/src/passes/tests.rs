@@ -170,8 +170,9 @@ fn a_lifted_state_gives_what_the_state_does() {
     let stateful = function("state<fp32> s, fp32 x", body);
     let (lifted, list) = lift_states(&stateful).unwrap();
     assert_eq!(list, [LiftedState { input: "s".into(), output: "s_next".into() }]);
-    let (lifted, mut states, mut carried) =
-        (fix_shapes(&lifted, &[]).unwrap(), States::new(), Tensor::scalar(0f32));
+    let lifted = fix_shapes(&lifted, &[]).unwrap();
+    let mut states = States::new();
+    let mut carried = Tensor::scalar(0f32);
     for (x, expected) in
         [(2f32, 0f32), (3.0, 10.0), (1.0, 30.0)].map(|(x, y)| (Tensor::scalar(x), Tensor::scalar(y)))
     {

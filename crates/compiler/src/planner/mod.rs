@@ -167,7 +167,8 @@ impl Plan {
         analysis: &mut Analysis<'a>,
         parts: Vec<Part<'a>>,
     ) -> Vec<(Vec<&'a Op>, Vec<Refusal>)> {
-        let (mut entry, mut refused) = (entry(function), Vec::new());
+        let mut entry = entry(function);
+        let mut refused = Vec::new();
         let results = function
             .body
             .ops

@@ -72,7 +72,9 @@ fn programs<'a>(
     is_training: bool,
 ) -> Vec<Vec<&'a Op>> {
     let mut programs: Vec<Vec<_>> = Vec::new();
-    let (mut layers, mut bytes, mut baked) = (0, 0, HashSet::new());
+    let mut layers = 0;
+    let mut bytes = 0;
+    let mut baked = HashSet::new();
     for group in ops.chunk_by(|op, next| op.origin.layer.is_some() && op.origin.layer == next.origin.layer) {
         let is_layer = group[0].origin.layer.is_some();
         let add = |baked: &mut HashSet<_>| -> usize {
@@ -80,13 +82,12 @@ fn programs<'a>(
             new.map(|operand| analysis.baked_bytes(operand)).sum()
         };
         let training_ops = group.len() * usize::from(is_training);
-        let is_full = match is_layer {
-            true => {
-                layers == layers_per_program
-                    || (is_training && layers == 0)
-                    || (layers + 1) * training_ops > MOST_TRAINING_OPS
-            }
-            false => layers > 0,
+        let is_full = if is_layer {
+            layers == layers_per_program
+                || (is_training && layers == 0)
+                || (layers + 1) * training_ops > MOST_TRAINING_OPS
+        } else {
+            layers > 0
         };
         let added = add(&mut baked);
         if programs.is_empty() || is_full || (bytes > 0 && added > 0 && bytes + added > MAX_PROGRAM_BYTES / 2)

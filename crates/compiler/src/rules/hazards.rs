@@ -71,7 +71,8 @@ pub const RULES: &[Rule] = &[
         ],
         Test::Op(|site| {
             let length = |name| site.of(ATTENTION)?.shape(name)?.iter().rev().nth(1).copied();
-            let (queries, keys) = (length("query")?, length("key")?);
+            let queries = length("query")?;
+            let keys = length("key")?;
             let planes = site.shape("attn_mask").and_then(|mask| mask.iter().rev().nth(2));
             Some(queries.min(keys) >= 512 || queries.max(keys) >= 4096 || planes > Some(&1))
         }),

@@ -165,7 +165,8 @@ pub struct Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (origin, Rule { statement, id, fix, .. }) = (self.origin.to_string(), self.rule);
+        let origin = self.origin.to_string();
+        let Rule { statement, id, fix, .. } = self.rule;
         let colon = if origin.is_empty() { "" } else { ": " };
         write!(f, "{origin}{colon}{}: {statement} ({id}); {fix}", self.subject)
     }
@@ -210,12 +211,14 @@ pub fn enforce(function: &Function, chip: Chip) -> Result<()> {
 }
 
 fn findings(function: &Function, chip: Chip, rules: impl Iterator<Item = &'static Rule>) -> Vec<Finding> {
-    let (graph, body) = (Graph::new(function), &function.body);
+    let graph = Graph::new(function);
+    let body = &function.body;
     let sites: Vec<_> = function.computations().map(|op| graph.site(op)).collect();
     let mut findings = Vec::new();
     for (rule, severity) in rules.filter_map(|rule| Some((rule, rule.severity(chip)?))) {
         let mut report = |value: Option<ValueId>, op: Option<&Op>| {
-            let (origin, kind) = (op.map(|op| op.origin.clone()), op.map(|op| op.kind));
+            let origin = op.map(|op| op.origin.clone());
+            let kind = op.map(|op| op.kind);
             let subject = match (value.map(|value| &function[value]), kind.map(OpKind::name)) {
                 (Some(value), kind) => {
                     format!("{} `{}` is {}", kind.unwrap_or("input"), value.name, value.ty)

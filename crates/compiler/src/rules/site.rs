@@ -14,10 +14,15 @@ pub struct Graph<'a> {
 impl<'a> Graph<'a> {
     pub fn new(function: &'a Function) -> Self {
         let count = function.values.len();
-        let (mut producers, mut readers) = (vec![None; count], vec![Vec::new(); count]);
+        let mut producers = vec![None; count];
+        let mut readers = vec![Vec::new(); count];
         for op in &function.body.ops {
-            op.results.iter().for_each(|result| producers[result.0] = Some(op));
-            op.operands().for_each(|operand| readers[operand.0].push(op));
+            for result in op.results.iter() {
+                producers[result.0] = Some(op);
+            }
+            for operand in op.operands() {
+                readers[operand.0].push(op);
+            }
         }
         Self {
             function,

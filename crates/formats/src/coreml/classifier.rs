@@ -37,7 +37,8 @@ pub(super) fn replace(function: &mut Function) -> Result<()> {
         return Ok(());
     };
     let op = function.body.ops[position].clone();
-    let (labels, scores) = (classes(function, &op), op.arg("probabilities"));
+    let labels = classes(function, &op);
+    let scores = op.arg("probabilities");
     let (Some((scores, (dtype, _))), &[label, table], 1..) = (
         scores.and_then(|scores| Some((scores, function[scores].ty.dims()?))),
         &op.results[..],
@@ -64,8 +65,8 @@ pub(super) fn replace(function: &mut Function) -> Result<()> {
     } else {
         None
     };
-    let (shape, index_type) =
-        (inline(function, Tensor::new([1], vec![labels.len() as i32])), TensorType::new(DType::Int32, []));
+    let shape = inline(function, Tensor::new([1], vec![labels.len() as i32]));
+    let index_type = TensorType::new(DType::Int32, []);
     function[table].ty = TensorType::new(dtype, [labels.len()]).into();
     let mut steps = vec![step(OpKind::Reshape, &[("shape", shape), ("x", scores)], table)];
     if let Some(numbers) = numbers {

@@ -263,17 +263,16 @@ pub(super) fn note_flexible_shapes(function: &mut Function, inputs: &[schema::Fe
     let mut steps = Vec::new();
     for (name, shapes) in &stated {
         steps.resize(steps.len().max(shapes.enumerated.len()), Vec::new());
-        steps
-            .iter_mut()
-            .zip(&shapes.enumerated)
-            .for_each(|(step, shape)| step.push((Payload::Text(name.to_string()), list(shape))));
+        for (step, shape) in steps.iter_mut().zip(&shapes.enumerated) {
+            step.push((Payload::Text(name.to_string()), list(shape)));
+        }
     }
     let steps = steps
         .into_iter()
         .enumerate()
         .map(|(index, step)| (Payload::Text(format!("{index:08x}")), Payload::Dict(step)));
-    let (string, vector) =
-        (Type::from(TensorType::new(DType::String, [])), Type::Flexible(DType::Int32, vec![None]));
+    let string = Type::from(TensorType::new(DType::String, []));
+    let vector = Type::Flexible(DType::Int32, vec![None]);
     let dict = |value: Type| Type::Dict(Box::new(string.clone()), Box::new(value));
     let parts = [
         ("DefaultShapes", vector.clone(), by_input(&|shapes| Some(list(&shapes.default)))),

@@ -95,7 +95,8 @@ fn model(function: &Function) -> Result<schema::Model> {
 }
 
 fn feature(function: &Function, port: ValueId) -> Result<schema::Feature> {
-    let (name, ty) = (function[port].name.clone(), function.ty(port));
+    let name = function[port].name.clone();
+    let ty = function.ty(port);
     ensure!(ty.dtype == DType::Fp16, "a package is written with fp16 ports only, and `{name}` is {ty}");
     let shape = ty.shape.iter().map(|&extent| extent as i64).collect();
     let array = Some(schema::ArrayFeature { shape, dtype: FLOAT16_ARRAY, ..Default::default() });

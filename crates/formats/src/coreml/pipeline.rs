@@ -96,14 +96,18 @@ impl Joiner {
 }
 
 fn renumber(block: &mut Block, places: &[ValueId]) {
-    block.inputs.iter_mut().chain(&mut block.outputs).for_each(|value| *value = places[value.0]);
+    for value in block.inputs.iter_mut().chain(&mut block.outputs) {
+        *value = places[value.0];
+    }
     for op in &mut block.ops {
         op.args
             .iter_mut()
             .flat_map(|(_, values)| values)
             .chain(&mut op.results)
             .for_each(|value| *value = places[value.0]);
-        op.blocks.iter_mut().for_each(|inner| renumber(inner, places));
+        for inner in op.blocks.iter_mut() {
+            renumber(inner, places);
+        }
     }
 }
 
@@ -111,7 +115,8 @@ fn renumber(block: &mut Block, places: &[ValueId]) {
 fn make_names_unique(function: &mut Function) {
     let ports = function.body.inputs.iter().chain(&function.body.outputs).map(|port| port.0);
     let order: Vec<_> = ports.chain(0..function.values.len()).collect();
-    let (mut names, mut settled) = (HashSet::new(), HashSet::new());
+    let mut names = HashSet::new();
+    let mut settled = HashSet::new();
     for index in order.into_iter().filter(|&index| settled.insert(index)) {
         let name = &mut function.values[index].name;
         while !name.is_empty() && !names.insert(name.clone()) {

@@ -57,7 +57,8 @@ fn stage(model: Model) -> Result<Stage> {
             refusal,
         ));
     };
-    let (mut functions, inputs) = (Vec::new(), interface.inputs_by_function());
+    let mut functions = Vec::new();
+    let inputs = interface.inputs_by_function();
     for (name, source) in &source.functions {
         let mut function = function(name, source).at(|| format!("function {name:?}"))?;
         description::note_flexible_shapes(&mut function, inputs.of(name))?;

@@ -9,7 +9,8 @@ const MOST_ELEMENTS: usize = 1 << 31;
 
 /// Replaces each weight in a missing file, and says whether there was one.
 pub(super) fn fill(program: &mut Program, is_missing: impl Fn(&str) -> Result<bool>) -> Result<bool> {
-    let (mut wanted, mut files) = (Vec::new(), HashMap::new());
+    let mut wanted = Vec::new();
+    let mut files = HashMap::new();
     for (index, function) in program.functions.iter().enumerate() {
         for (value, content) in function.values.iter().enumerate() {
             let Some(Literal::Blob(blob)) = &content.constant else { continue };
@@ -27,7 +28,8 @@ pub(super) fn fill(program: &mut Program, is_missing: impl Fn(&str) -> Result<bo
         "{total} weights are missing, and at most {MOST_ELEMENTS} are made up; supply the weight file"
     );
     let uses: Vec<_> = program.functions.iter().map(uses).collect();
-    let (mut random, mut made) = (Random(1), HashMap::new());
+    let mut random = Random(1);
+    let mut made = HashMap::new();
     for (index, value, blob) in &wanted {
         let make = || random.tensor(&blob.ty, uses[*index].get(value).copied().unwrap_or(Use::Weight));
         let tensor = made.entry((&blob.path, blob.offset, &blob.ty)).or_insert_with(make).clone();

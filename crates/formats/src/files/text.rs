@@ -51,7 +51,8 @@ impl<R: Read> TextFile<R> {
         let text = self.with_line_feeds(text);
         let first_nul = text.find('\0');
         self.line += text[..first_nul.unwrap_or(text.len())].matches('\n').count();
-        let (path, line) = (self.path.display(), self.line);
+        let path = self.path.display();
+        let line = self.line;
         if first_nul.is_some() {
             bail!(
                 "{path}: line {line} holds a NUL character, so the file is binary, damaged, or UTF-16 without a \

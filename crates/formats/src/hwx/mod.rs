@@ -100,7 +100,8 @@ pub fn recognises(bytes: &[u8]) -> bool {
 pub fn read(bytes: &[u8]) -> Result<Hwx> {
     ensure!(recognises(bytes), "it is not an HWX file, which starts with the number {MAGIC:#X}");
     let file = View::new(bytes, "the file");
-    let (subtype, commands) = (file.u32(8)?, commands(file)?);
+    let subtype = file.u32(8)?;
+    let commands = commands(file)?;
     let of_kind = |kind| commands.iter().filter(move |command| command.0 == kind).map(|command| command.1);
     let mut hwx = Hwx { chip: chip(subtype), ..Hwx::default() };
     hwx.segments = of_kind(SEGMENT).map(|command| segment(file, command)).collect::<Result<_>>()?;
@@ -147,8 +148,9 @@ fn chip(subtype: u32) -> String {
 
 /// Each load command with its kind.
 fn commands(file: View<'_>) -> Result<Vec<(u32, View<'_>)>> {
-    let (table, mut commands, mut at) =
-        (file.part(HEADER, file.u32(20)?.into(), "the table of commands")?, Vec::new(), 0);
+    let table = file.part(HEADER, file.u32(20)?.into(), "the table of commands")?;
+    let mut commands = Vec::new();
+    let mut at = 0;
     for _ in 0..file.u32(16)? {
         let length = table.u32(at + 4)?.into();
         ensure!(length >= 8, "it is damaged: a command is {length} bytes long");
@@ -199,8 +201,10 @@ fn element_types(file: View, table: View) -> Result<HashMap<u32, String>> {
 }
 
 fn port(state: View, types: &HashMap<u32, String>, addresses: &HashMap<String, u64>) -> Result<HwxPort> {
-    let (name, code) = (state.text(state.u32(0x20)?.into(), LONGEST_NAME)?, state.u32(0x24)?);
-    let (mut shape, mut strides) = ([0; 4], [0; 4]);
+    let name = state.text(state.u32(0x20)?.into(), LONGEST_NAME)?;
+    let code = state.u32(0x24)?;
+    let mut shape = [0; 4];
+    let mut strides = [0; 4];
     for axis in 0..4 {
         (shape[axis], strides[axis]) =
             (state.u32(0x28 + 4 * axis as u64)?, state.u64(0x50 + 8 * axis as u64)?);

@@ -55,7 +55,9 @@ fn words(task: View, at: u64, count: u32) -> Result<Vec<u32>> {
 
 /// Up to H13: each descriptor names the next, and zeros fill the gap.
 pub(super) fn chained(text: View, mut length: Option<u64>) -> Result<Vec<HwxTask>> {
-    let (mut tasks, mut offset, end) = (Vec::new(), 0, text.bytes.len() as u64);
+    let mut tasks = Vec::new();
+    let mut offset = 0;
+    let end = text.bytes.len() as u64;
     while offset < end {
         let next = u64::from(text.u32(offset + NEXT)?);
         ensure!(
@@ -64,9 +66,11 @@ pub(super) fn chained(text: View, mut length: Option<u64>) -> Result<Vec<HwxTask
         );
         let next = if next == 0 { end } else { next };
         let task = text.part(offset, length.take().unwrap_or(u64::MAX).min(next - offset), "a task")?;
-        let (mut registers, mut at) = (Vec::new(), CHAINED_HEADER);
+        let mut registers = Vec::new();
+        let mut at = CHAINED_HEADER;
         while let Some(head) = task.u32(at).ok().filter(|&head| head != 0) {
-            let (address, count) = (head & 0x3FF_FFFF, (head >> 26) + 1);
+            let address = head & 0x3FF_FFFF;
+            let count = (head >> 26) + 1;
             let unit =
                 UNITS.iter().find(|(start, _)| (*start..start + 0x400).contains(&address)).map(|unit| unit.1);
             registers.push(HwxRegisters { address, unit, values: words(task, at + 4, count)? });
@@ -85,7 +89,8 @@ pub(super) fn chained(text: View, mut length: Option<u64>) -> Result<Vec<HwxTask
 
 /// From H14, as others report it: descriptors lie end to end on 16-byte boundaries, each with its length.
 pub(super) fn packed(text: View) -> Result<Vec<HwxTask>> {
-    let (mut tasks, mut offset) = (Vec::new(), 0);
+    let mut tasks = Vec::new();
+    let mut offset = 0;
     while let Ok(first) = text.u32(offset) {
         let bytes = 4 * u64::from(first >> 16 & 0x7FF);
         if bytes > 0 {
@@ -105,7 +110,8 @@ fn packed_runs(task: View, mut at: u64) -> Result<Vec<HwxRegisters>> {
     let mut runs = Vec::new();
     while at != task.bytes.len() as u64 {
         let head = task.u32(at)?;
-        let (address, is_masked) = (4 * (head & 0x7FFF), head >> 31 == 1);
+        let address = 4 * (head & 0x7FFF);
+        let is_masked = head >> 31 == 1;
         // A mask's bits stand for the registers after the first, which is always written.
         let mask = head >> 15 & 0xFFFF;
         let values = words(task, at + 4, 1 + if is_masked { mask.count_ones() } else { mask & 0x3F })?;

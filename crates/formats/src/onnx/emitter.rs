@@ -118,7 +118,9 @@ impl State {
 
     /// The positions of the ops, not yet evaluated, that a value is computed by, and the inputs that they read.
     fn ancestry(&self, value: ValueId) -> (BTreeSet<usize>, BTreeSet<usize>) {
-        let (mut ops, mut inputs, mut pending) = (BTreeSet::new(), BTreeSet::new(), vec![value]);
+        let mut ops = BTreeSet::new();
+        let mut inputs = BTreeSet::new();
+        let mut pending = vec![value];
         while let Some(value) = pending.pop() {
             match self.makers.get(&value) {
                 None if value.0 < self.input_names.len() => _ = inputs.insert(value.0),
@@ -315,7 +317,9 @@ impl Emitter {
         for op in ops.into_iter().map(|position| &state.function.body.ops[position]) {
             let call = Call::with_values(&state.function, op, &state.known);
             let results = call.evaluate().in_op(&state.function, op)?;
-            op.results.iter().zip(results).for_each(|(result, tensor)| state.known[result.0] = Some(tensor));
+            for (result, tensor) in op.results.iter().zip(results) {
+                state.known[result.0] = Some(tensor);
+            }
         }
         Ok(state.known[id.0].as_ref().expect("its ops have just run").cast(state.function.ty(id).dtype))
     }

@@ -97,11 +97,15 @@ impl File {
         self.graph.initializer.iter().for_each(&mut add);
         self.for_each_node(|node| {
             for attribute in &node.attribute {
-                attribute.t.iter().for_each(|tensor| add(tensor));
+                for tensor in attribute.t.iter() {
+                    add(tensor);
+                }
                 attribute.g.iter().flat_map(|graph| &graph.initializer).for_each(&mut add);
             }
         });
-        locations.iter().for_each(|location| self.store.note_input(location));
+        for location in locations.iter() {
+            self.store.note_input(location);
+        }
     }
 
     pub fn describe(&self) -> Description {
@@ -140,7 +144,8 @@ impl File {
     }
 
     fn unsupported(&self) -> Vec<String> {
-        let (functions, mut faults) = (walk::functions(&self.model), BTreeSet::new());
+        let functions = walk::functions(&self.model);
+        let mut faults = BTreeSet::new();
         self.for_each_node(|node| {
             if !functions.contains_key(&walk::function_key(node)) {
                 faults.extend(ops::lookup(node).err());
@@ -204,7 +209,8 @@ impl Model {
             }
             Result::<Vec<Port>>::Ok(checked)
         };
-        let (inputs, outputs) = (checked(inputs, "input")?, checked(outputs, "output")?);
+        let inputs = checked(inputs, "input")?;
+        let outputs = checked(outputs, "output")?;
         ensure!(!outputs.is_empty(), "the graph has no outputs");
         Ok(Self { file, inputs, outputs, names })
     }

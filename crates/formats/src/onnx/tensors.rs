@@ -86,7 +86,9 @@ impl Store {
     }
 
     pub fn note_input(&self, location: &str) {
-        self.folder.iter().for_each(|folder| output::note_input(&folder.join(location)));
+        for folder in self.folder.iter() {
+            output::note_input(&folder.join(location));
+        }
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
@@ -142,7 +144,8 @@ impl Store {
             None => Ok(default),
         };
         let location = field("location").ok_or_else(|| invalid!("its external data has no location"))?;
-        let (offset, length) = (number("offset", 0)?, number("length", needed)?);
+        let offset = number("offset", 0)?;
+        let length = number("length", needed)?;
         let file = self.file(location)?;
         file.window(offset, length).ok_or_else(|| {
             invalid!(
@@ -176,7 +179,8 @@ fn locate(folder: &Path, location: &str) -> Result<PathBuf> {
     ensure!(path.exists(), "the data file {} is missing; keep it with the model", path.display());
     let resolve =
         |path: &Path| path.canonicalize().map_err(|error| anekit_mil::Error::file("read", path, error));
-    let (target, home) = (resolve(&path)?, resolve(folder)?);
+    let target = resolve(&path)?;
+    let home = resolve(folder)?;
     if target.starts_with(&home) || is_in_hub_cache(&target, &home) { Ok(path) } else { Err(outside()) }
 }
 

@@ -57,7 +57,8 @@ struct Surroundings<'a> {
 
 /// Translates a model's main graph, and gives its outputs.
 pub fn model(file: &File, emitter: &Emitter, inputs: Vec<ValueId>) -> Result<Vec<ValueId>> {
-    let (functions, opset) = (&functions(&file.model), standard_opset(&file.model.opset_import)?);
+    let functions = &functions(&file.model);
+    let opset = standard_opset(&file.model.opset_import)?;
     let surroundings =
         Surroundings { store: &file.store, emitter, functions, opset, arguments: &[], depth: 0 };
     let root = Scope { surroundings, parent: None, items: HashMap::new() };
@@ -119,7 +120,9 @@ impl<'a> Scope<'a> {
                     _ if name.is_empty() => {}
                     None => bail!("{}: its output {index} is not supported", place()),
                     Some(item) => {
-                        item.tensor().into_iter().for_each(|id| self.surroundings.emitter.name(id, name));
+                        for id in item.tensor().into_iter() {
+                            self.surroundings.emitter.name(id, name);
+                        }
                         let earlier = self.items.insert(name, Some(item));
                         ensure!(earlier.is_none(), "{}: `{}` is defined twice", place(), name.escape_debug());
                     }

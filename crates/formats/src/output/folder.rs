@@ -97,7 +97,8 @@ impl Folder {
     }
 
     fn busy(&self) -> Error {
-        let (path, setting) = (self.path.display(), self.kind.setting);
+        let path = self.path.display();
+        let setting = self.kind.setting;
         invalid!("another process is writing in {path}; let it finish, or choose another {setting}")
     }
 
@@ -158,7 +159,8 @@ impl Folder {
         let parent = if self.place.exists() { &self.place } else { folder_of(&self.place) }.to_path_buf();
         self.make(&parent)?;
         let staging = Staging::within(&parent).map_err(|error| self.failure("", error))?;
-        let (path, setting) = (self.path.clone(), self.kind.setting);
+        let path = self.path.clone();
+        let setting = self.kind.setting;
         Ok(Draft { staging, is_inside: parent == self.place, names: Names::new(), path, setting })
     }
 

@@ -40,7 +40,9 @@ impl Inputs {
             watchers.push(Rc::downgrade(&inputs));
             inputs
         });
-        named.into_iter().for_each(|path| note_input(path.as_ref()));
+        for path in named.into_iter() {
+            note_input(path.as_ref());
+        }
         Self(inputs)
     }
 

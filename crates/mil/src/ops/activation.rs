@@ -14,8 +14,9 @@ macro_rules! spelt {
         OpDef::composite($params, |s| {
             let spell: fn(&mut Speller, ValueId, f64, f64) -> Result<ValueId> = $spell;
             s.call.float("x")?;
-            let (x, alpha, beta) =
-                (s.get("x")?, s.call.number_or("alpha", 1.0)?, s.call.number_or("beta", 0.0)?);
+            let x = s.get("x")?;
+            let alpha = s.call.number_or("alpha", 1.0)?;
+            let beta = s.call.number_or("beta", 0.0)?;
             Ok(vec![spell(s, x, alpha, beta)?])
         })
     };
@@ -33,7 +34,8 @@ pub(super) const CLIP: OpDef = OpDef::new(
             Ok(tensor) if tensor.dtype().is_integer() => tensor.integer(0),
             _ => bound as i128,
         };
-        let (low, high) = (exact("alpha", low), exact("beta", high));
+        let low = exact("alpha", low);
+        let high = exact("beta", high);
         call.exact_result(call.tensor("x")?.integers().map(|x| x.max(low).min(high)))
     },
 );
@@ -66,12 +68,14 @@ pub(super) const SCALED_TANH: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
 pub(super) const ELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
     let negative = s.with(OpKind::Minimum, x, 0.0)?;
     let decay = s.unary(OpKind::Exp, negative)?;
-    let (tail, positive) = (affine(s, decay, alpha, -alpha)?, s.unary(OpKind::Relu, x)?);
+    let tail = affine(s, decay, alpha, -alpha)?;
+    let positive = s.unary(OpKind::Relu, x)?;
     s.binary(OpKind::Add, positive, tail)
 });
 
 pub(super) const THRESHOLDED_RELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
-    let (is_below, zero) = (s.with(OpKind::Less, x, alpha)?, s.scalar(s.dtype(x), 0.0));
+    let is_below = s.with(OpKind::Less, x, alpha)?;
+    let zero = s.scalar(s.dtype(x), 0.0);
     s.op(OpKind::Select, args![cond = is_below, a = zero, b = x])
 });
 
@@ -81,16 +85,20 @@ pub(super) const THRESHOLD: OpDef = OpDef::composite(ALPHA, |s| {
 });
 
 pub(super) const PRELU: OpDef = OpDef::composite(&[tensor("x"), tensor("alpha")], |s| {
-    let (x, slope) = (s.get("x")?, s.per_channel("alpha", s.call.float("x")?.dtype)?);
+    let x = s.get("x")?;
+    let slope = s.per_channel("alpha", s.call.float("x")?.dtype)?;
     let negative = s.with(OpKind::Minimum, x, 0.0)?;
-    let (tail, positive) = (s.binary(OpKind::Mul, negative, slope)?, s.unary(OpKind::Relu, x)?);
+    let tail = s.binary(OpKind::Mul, negative, slope)?;
+    let positive = s.unary(OpKind::Relu, x)?;
     Ok(vec![s.binary(OpKind::Add, positive, tail)?])
 });
 
 pub(super) const SOFTPLUS_PARAMETRIC: OpDef =
     OpDef::composite(&[tensor("x"), tensor("alpha"), tensor("beta")], |s| {
         let dtype = s.call.float("x")?.dtype;
-        let (x, alpha, beta) = (s.get("x")?, s.per_channel("alpha", dtype)?, s.per_channel("beta", dtype)?);
+        let x = s.get("x")?;
+        let alpha = s.per_channel("alpha", dtype)?;
+        let beta = s.per_channel("beta", dtype)?;
         let scaled = s.binary(OpKind::Mul, x, beta)?;
         let softplus = s.unary(OpKind::Softplus, scaled)?;
         Ok(vec![s.binary(OpKind::Mul, softplus, alpha)?])

@@ -19,7 +19,10 @@ pub(super) const SCALED_DOT_PRODUCT_ATTENTION: OpDef = OpDef::composite(
 );
 
 fn attention(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (query, key, value, ty) = (s.get("query")?, s.get("key")?, s.get("value")?, s.call.float("query")?);
+    let query = s.get("query")?;
+    let key = s.get("key")?;
+    let value = s.get("value")?;
+    let ty = s.call.float("query")?;
     // Scaling first keeps the sums small.
     let query = s.with(OpKind::Mul, query, (ty.width() as f64).sqrt().recip())?;
     let mut scores = s.op(OpKind::Matmul, args![x = query, y = key, transpose_y = true])?;
@@ -39,7 +42,8 @@ fn attention(s: &mut Speller) -> Result<Vec<ValueId>> {
 pub(super) fn integer_matmul(s: &mut Speller) -> Result<Vec<ValueId>> {
     let product = Matmul::of(&s.call)?;
     let depth_last = |s: &mut Speller, name, shape: &[usize], swap: bool, spare: i32| {
-        let (operand, mut order) = (s.get(name)?, (0..shape.len()).collect::<Vec<_>>());
+        let operand = s.get(name)?;
+        let mut order = (0..shape.len()).collect::<Vec<_>>();
         if swap {
             order.swap(shape.len() - 2, shape.len() - 1);
         }
@@ -70,13 +74,15 @@ fn labels(text: &str, rank: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
         ensure!(text.bytes().all(|letter| letter.is_ascii_alphabetic()), "{text:?} must be letters");
         Ok(text.bytes().map(Label::from).collect::<Vec<_>>())
     };
-    let (first, last) = (letters(before)?, letters(after.unwrap_or_default())?);
+    let first = letters(before)?;
+    let last = letters(after.unwrap_or_default())?;
     let unnamed = if after.is_some() { rank(first.len() + last.len()) } else { 0 };
     Ok(first.into_iter().chain(shape::MAX_RANK - unnamed..shape::MAX_RANK).chain(last).collect())
 }
 
 fn einsum(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (equation, operands) = (s.call.text_or("equation", "")?.replace(' ', ""), s.list("values")?);
+    let equation = s.call.text_or("equation", "")?.replace(' ', "");
+    let operands = s.list("values")?;
     let (inputs, output) =
         equation.split_once("->").map_or((&*equation, None), |(inputs, output)| (inputs, Some(output)));
     ensure!(operands.len() <= MAX_OPERANDS, "has {} operands; the limit is {MAX_OPERANDS}", operands.len());
@@ -85,7 +91,8 @@ fn einsum(s: &mut Speller) -> Result<Vec<ValueId>> {
         "{equation:?} does not have {} operands",
         operands.len()
     );
-    let (mut terms, mut extents) = (Vec::new(), HashMap::new());
+    let mut terms = Vec::new();
+    let mut extents = HashMap::new();
     for (text, value) in inputs.split(',').zip(operands) {
         let shape = s.shape(value);
         let labels = labels(text, |named| shape.len().saturating_sub(named))?;
@@ -160,9 +167,10 @@ impl Term {
         let shape = s.shape(self.value);
         let (kept, dropped): (Vec<_>, Vec<_>) =
             (0..shape.len()).partition(|&axis| shape[axis] != 1 && needed.contains(&self.labels[axis]));
-        let value = match dropped.iter().all(|&axis| shape[axis] == 1) {
-            true => s.reshape(self.value, &kept.iter().map(|&axis| shape[axis]).collect::<Vec<_>>())?,
-            false => s.op(OpKind::ReduceSum, args![x = self.value, axes = &dropped[..]])?,
+        let value = if dropped.iter().all(|&axis| shape[axis] == 1) {
+            s.reshape(self.value, &kept.iter().map(|&axis| shape[axis]).collect::<Vec<_>>())?
+        } else {
+            s.op(OpKind::ReduceSum, args![x = self.value, axes = &dropped[..]])?
         };
         Ok(Self { value, labels: kept.into_iter().map(|axis| self.labels[axis]).collect() })
     }
@@ -192,9 +200,10 @@ impl Term {
                 &groups.map(|group| group.iter().map(|label| extents[label]).product()),
             )
         };
-        let (x, y) =
-            (matrix(s, &left, [&batch, &rows, &depth])?, matrix(s, &right, [&batch, &depth, &columns])?);
-        let (product, labels) = (s.binary(OpKind::Matmul, x, y)?, [batch, rows, columns].concat());
+        let x = matrix(s, &left, [&batch, &rows, &depth])?;
+        let y = matrix(s, &right, [&batch, &depth, &columns])?;
+        let product = s.binary(OpKind::Matmul, x, y)?;
+        let labels = [batch, rows, columns].concat();
         Ok(Self {
             value: s.reshape(product, &labels.iter().map(|label| extents[label]).collect::<Vec<_>>())?,
             labels,

@@ -23,7 +23,8 @@ pub(super) const READ_STATE: OpDef = OpDef::new(
 pub(super) const WRITE_STATE: OpDef = OpDef::new(
     &[param("input", Role::WrittenState), tensor("data")],
     |call| {
-        let (state, data) = (call.ty("input")?, call.ty("data")?);
+        let state = call.ty("input")?;
+        let data = call.ty("data")?;
         ensure!(state == data, "the state is {state}, but `data` is {data}");
         Ok(Vec::new())
     },
@@ -61,7 +62,8 @@ fn cond_type(call: &Call) -> Result<Vec<TensorType>> {
     check_predicate(&[call.ty("pred")?.clone()])?;
     let [first, second] = blocks(call.op)?;
     ensure!(first.inputs.is_empty() && second.inputs.is_empty(), "a branch takes no inputs");
-    let (first, second) = (types(call, &first.outputs)?, types(call, &second.outputs)?);
+    let first = types(call, &first.outputs)?;
+    let second = types(call, &second.outputs)?;
     ensure!(
         first == second,
         "the branches give {} and {}; they must agree, unless constants decide the condition",
@@ -72,7 +74,8 @@ fn cond_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn loop_type(call: &Call) -> Result<Vec<TensorType>> {
-    let ([condition, body], start) = (blocks(call.op)?, types(call, call.op.list("loop_vars"))?);
+    let [condition, body] = blocks(call.op)?;
+    let start = types(call, call.op.list("loop_vars"))?;
     check_predicate(&types(call, &condition.outputs)?)?;
     for variables in [&condition.inputs, &body.inputs, &body.outputs] {
         let later = types(call, variables)?;
@@ -130,7 +133,8 @@ impl Scope<'_> {
                 self.block(if holds(self.read(op.list("pred"))?) { first } else { second }, Vec::new())
             }
             OpKind::WhileLoop => {
-                let ([condition, body], mut variables) = (blocks(op)?, self.read(op.list("loop_vars"))?);
+                let [condition, body] = blocks(op)?;
+                let mut variables = self.read(op.list("loop_vars"))?;
                 while holds(self.block(condition, variables.clone())?) {
                     self.iterations += 1;
                     ensure!(

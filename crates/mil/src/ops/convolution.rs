@@ -59,8 +59,8 @@ impl Window {
     /// The windows as the op states them, with `custom` padding only, and `output` still to be worked out.
     fn stated(call: &Call, input: &[usize], kernel: &[usize]) -> Result<Vec<Self>> {
         let axes = input.len();
-        let (strides, dilations) =
-            (call.integers_or("strides", vec![1; axes])?, call.integers_or("dilations", vec![1; axes])?);
+        let strides = call.integers_or("strides", vec![1; axes])?;
+        let dilations = call.integers_or("dilations", vec![1; axes])?;
         ensure!(
             strides.iter().chain(&dilations).all(|&step| step > 0),
             "strides and dilations must be positive"
@@ -105,7 +105,8 @@ impl Window {
         let mut windows = Self::stated(call, input, kernel)?;
         for window in &mut windows {
             window.pad_same(call, window.input.div_ceil(window.stride))?;
-            let (padded, reach) = (window.pad_before + window.input + window.pad_after, window.reach());
+            let padded = window.pad_before + window.input + window.pad_after;
+            let reach = window.reach();
             let overhang = if call.flag("ceil_mode")? { window.stride - 1 } else { 0 };
             ensure!(
                 padded + overhang >= reach,
@@ -168,8 +169,9 @@ pub struct Conv {
 
 /// Checks a convolution's ranks, channels and bias, and gives its groups and output channels.
 pub(super) fn check_channels(call: &Call, is_transposed: bool) -> Result<(usize, usize)> {
-    let (x, weight, groups) =
-        (&call.float("x")?.shape, &call.float("weight")?.shape, call.positive_or("groups", 1)?);
+    let x = &call.float("x")?.shape;
+    let weight = &call.float("weight")?.shape;
+    let groups = call.positive_or("groups", 1)?;
     ensure!(
         matches!(x.len(), 3..=5) && weight.len() == x.len(),
         "`x` {x:?} and `weight` {weight:?} must have one rank, from 3 to 5"
@@ -209,7 +211,8 @@ impl Conv {
         groups: usize,
         windows: impl Fn(&Call, &[usize], &[usize]) -> Result<Vec<Window>>,
     ) -> Result<Self> {
-        let (x, weight) = (&call.ty("x")?.shape, &call.ty("weight")?.shape);
+        let x = &call.ty("x")?.shape;
+        let weight = &call.ty("weight")?.shape;
         let [height, width] = Window::planar(windows(call, &x[2..], &weight[2..])?)?;
         Ok(Self {
             batch: x[0],
@@ -242,7 +245,8 @@ impl Conv {
     pub fn sources(&self) -> Vec<Option<usize>> {
         let Self { height, width, .. } = self;
         let source = |index: usize| {
-            let (position, tap) = (index / self.taps(), index % self.taps());
+            let position = index / self.taps();
+            let tap = index % self.taps();
             Some(
                 height.source(position / width.output, tap / width.size)? * width.input
                     + width.source(position % width.output, tap % width.size)?,
@@ -259,12 +263,15 @@ impl Conv {
         group: usize,
         mut visit: impl FnMut(usize, usize),
     ) {
-        let (plane, mut at) = (self.height.input * self.width.input, 0);
+        let plane = self.height.input * self.width.input;
+        let mut at = 0;
         let first = (item * self.groups + group) * self.group_inputs;
         for window in sources.chunks_exact(self.taps()) {
             for channel in first..first + self.group_inputs {
                 for source in window {
-                    source.iter().for_each(|source| visit(at, channel * plane + source));
+                    for source in source.iter() {
+                        visit(at, channel * plane + source);
+                    }
                     at += 1;
                 }
             }
@@ -283,7 +290,8 @@ fn conv_type(call: &Call) -> Result<Vec<TensorType>> {
     if volume::is_volume(call) {
         return spelling::types(call);
     }
-    let (x, conv) = (call.ty("x")?, Conv::of(call)?);
+    let x = call.ty("x")?;
+    let conv = Conv::of(call)?;
     let mut shape = vec![conv.batch, conv.groups * conv.group_outputs];
     shape.extend((x.rank() == 4).then_some(conv.height.output));
     shape.push(conv.width.output);
@@ -292,7 +300,9 @@ fn conv_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn conv(call: &Call) -> Result<Vec<Tensor>> {
-    let (conv, x, weight) = (Conv::of(call)?, call.numbers("x")?, call.numbers("weight")?);
+    let conv = Conv::of(call)?;
+    let x = call.numbers("x")?;
+    let weight = call.numbers("weight")?;
     let bias = call.numbers_or("bias", 0.0, conv.groups * conv.group_outputs)?;
     let length = conv.patch_length();
     let mut result = Vec::new();
@@ -310,30 +320,31 @@ fn transposed_type(call: &Call) -> Result<Vec<TensorType>> {
     if volume::is_volume(call) {
         return spelling::types(call);
     }
-    let (x, conv @ Conv { height, width, .. }) = (call.ty("x")?, Conv::of_transposed(call)?);
+    let x = call.ty("x")?;
+    let conv @ Conv { height, width, .. } = Conv::of_transposed(call)?;
     crate::shape::checked_count(&[height.output, width.output, conv.patch_length()])?;
     let channels = [conv.batch, conv.groups * conv.group_inputs];
     Ok(vec![x.with_shape([&channels, &[height.input, width.input][4 - x.rank()..]].concat())])
 }
 
 fn transposed(call: &Call) -> Result<Vec<Tensor>> {
-    let (conv, x, weight) = (Conv::of_transposed(call)?, call.numbers("x")?, call.numbers("weight")?);
-    let (bias, plane) = (
-        call.numbers_or("bias", 0.0, conv.groups * conv.group_inputs)?,
-        conv.height.input * conv.width.input,
-    );
+    let conv = Conv::of_transposed(call)?;
+    let x = call.numbers("x")?;
+    let weight = call.numbers("weight")?;
+    let bias = call.numbers_or("bias", 0.0, conv.groups * conv.group_inputs)?;
+    let plane = conv.height.input * conv.width.input;
     let mut result: Vec<_> =
         (0..call.result_type().count()).map(|at| bias[at / plane % bias.len()]).collect();
-    let (sources, length) = (conv.sources(), conv.patch_length());
+    let sources = conv.sources();
+    let length = conv.patch_length();
     for (item, group) in (0..conv.batch).flat_map(|item| (0..conv.groups).map(move |group| (item, group))) {
         let mut patches = vec![0.0; conv.positions() * length];
         for channel in group * conv.group_outputs..(group + 1) * conv.group_outputs {
             let inputs = &x[(item * conv.groups * conv.group_outputs + channel) * conv.positions()..];
             for (patch, input) in patches.chunks_exact_mut(length).zip(inputs) {
-                patch
-                    .iter_mut()
-                    .zip(&weight[channel * length..])
-                    .for_each(|(sum, weight)| *sum += input * weight);
+                for (sum, weight) in patch.iter_mut().zip(&weight[channel * length..]) {
+                    *sum += input * weight;
+                }
             }
         }
         conv.for_patches(&sources, item, group, |patch, output| result[output] += patches[patch]);

@@ -17,7 +17,8 @@ pub(super) const FILL: OpDef =
 
 pub(super) const FILL_LIKE: OpDef =
     OpDef::composite(&[tensor("ref_tensor"), tensor("value").optional()], |s| {
-        let (shape, value) = (&s.call.ty("ref_tensor")?.shape, s.optional("value")?);
+        let shape = &s.call.ty("ref_tensor")?.shape;
+        let value = s.optional("value")?;
         Ok(vec![s.op(OpKind::Fill, args![shape = &shape[..], value = value])?])
     });
 
@@ -95,9 +96,11 @@ fn range_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn range(call: &Call) -> Result<Vec<Tensor>> {
-    let ([start, _, step], positions) = (range_operands(call)?, 0..call.result_type().count());
+    let [start, _, step] = range_operands(call)?;
+    let positions = 0..call.result_type().count();
     if start.dtype().is_float() {
-        let (start, step) = (start.to_f64()[0], step.to_f64()[0]);
+        let start = start.to_f64()[0];
+        let step = step.to_f64()[0];
         return call.result(positions.map(|at| start + at as f64 * step));
     }
     call.exact_result(positions.map(|at| start.integer(0) + at as i128 * step.integer(0)))
@@ -125,7 +128,8 @@ fn one_hot_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn one_hot(call: &Call) -> Result<Vec<Tensor>> {
-    let (indices, result) = (call.integers("indices")?, call.result_type());
+    let indices = call.integers("indices")?;
+    let result = call.result_type();
     let (_, size, after) = shape::around(&result.shape, hot_axis(call)?);
     let is_on = |at: usize| indices[at / (size * after) * after + at % after] == (at / after % size) as i64;
     Ok(vec![hot_values(call)?.take(&result.shape, (0..result.count()).map(|at| is_on(at).into()))])

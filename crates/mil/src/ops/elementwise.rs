@@ -192,7 +192,8 @@ fn cast_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 pub(super) fn broadcast_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, y) = (call.ty("x")?, call.ty("y")?);
+    let x = call.ty("x")?;
+    let y = call.ty("y")?;
     ensure!(x.dtype == y.dtype, "`x` is {x} and `y` is {y}; cast one to the other's type");
     Ok(vec![x.with_shape(shape::broadcast(&x.shape, &y.shape)?)])
 }
@@ -210,7 +211,8 @@ fn zip(
     floats: impl Fn(f64, f64) -> f64,
     integers: fn(i128, i128) -> Result<i128>,
 ) -> Result<Vec<Tensor>> {
-    let (x, y) = (broadcast_operand(call, "x")?, broadcast_operand(call, "y")?);
+    let x = broadcast_operand(call, "x")?;
+    let y = broadcast_operand(call, "y")?;
     if !call.result_type().dtype.is_integer() {
         return call.result(x.to_f64().into_iter().zip(y.to_f64()).map(|(x, y)| floats(x, y)));
     }

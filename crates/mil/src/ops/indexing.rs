@@ -66,7 +66,8 @@ fn resolve(index: i128, extent: usize) -> Result<usize> {
 
 /// How many leading axes `indices` shares with the data, which can be at most `limit`.
 fn batch_dims(call: &Call, data: &[usize], limit: usize) -> Result<usize> {
-    let (dims, indices) = (call.integer_or("batch_dims", 0)?, indices_shape(call)?);
+    let dims = call.integer_or("batch_dims", 0)?;
+    let indices = indices_shape(call)?;
     let is_shared =
         |&dims: &usize| dims <= limit && indices.get(..dims).is_some_and(|shared| data.starts_with(shared));
     match usize::try_from(dims).ok().filter(is_shared) {
@@ -77,7 +78,8 @@ fn batch_dims(call: &Call, data: &[usize], limit: usize) -> Result<usize> {
 
 /// The type of the whole slices of `data` that `indices` picks.
 fn picked_type(call: &Call, data: &str) -> Result<TensorType> {
-    let (x, axis) = (call.ty(data)?, call.axis_or("axis", 0, data)?);
+    let x = call.ty(data)?;
+    let axis = call.axis_or("axis", 0, data)?;
     let picks = &indices_shape(call)?[batch_dims(call, &x.shape, axis)?..];
     Ok(x.with_shape([&x.shape[..axis], picks, &x.shape[axis + 1..]].concat()))
 }
@@ -91,7 +93,8 @@ fn gather_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn gather(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, axis) = (call.tensor("x")?, call.axis_or("axis", 0, "x")?);
+    let x = call.tensor("x")?;
+    let axis = call.axis_or("axis", 0, "x")?;
     let (before, extent, after) = shape::around(x.shape(), axis);
     let rows =
         call.tensor("indices")?.integers().map(|index| resolve(index, extent)).collect::<Result<Vec<_>>>()?;
@@ -100,8 +103,11 @@ fn gather(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn batched_gather(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x, indices) = (s.call, s.get("x")?, s.get("indices")?);
-    let (shape, axis) = (s.shape(x), call.axis_or("axis", 0, "x")?);
+    let call = s.call;
+    let x = s.get("x")?;
+    let indices = s.get("indices")?;
+    let shape = s.shape(x);
+    let axis = call.axis_or("axis", 0, "x")?;
     let shared = batch_dims(&call, &shape, axis)?;
     let (batch, between, picks): (usize, usize, usize) = (
         shape[..shared].iter().product(),
@@ -109,21 +115,25 @@ fn batched_gather(s: &mut Speller) -> Result<Vec<ValueId>> {
         s.shape(indices)[shared..].iter().product(),
     );
     let after = shape::around(&shape, axis).2;
-    let (x, indices) =
-        (s.reshape(x, &[batch, between, shape[axis], after])?, s.reshape(indices, &[batch, 1, picks, 1])?);
+    let x = s.reshape(x, &[batch, between, shape[axis], after])?;
+    let indices = s.reshape(indices, &[batch, 1, picks, 1])?;
     let indices = s.broadcast(indices, &[batch, between, picks, after])?;
     let picked = s.op(OpKind::GatherAlongAxis, args![x = x, indices = indices, axis = 2])?;
     Ok(vec![s.reshape(picked, &picked_type(&call, "x")?.shape)?])
 }
 
 fn scatter_by_element(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (data, indices, updates) = (s.get("data")?, s.get("indices")?, s.get("updates")?);
-    let (shape, picks) = (s.shape(data), s.shape(indices).iter().product());
+    let data = s.get("data")?;
+    let indices = s.get("indices")?;
+    let updates = s.get("updates")?;
+    let shape = s.shape(data);
+    let picks = s.shape(indices).iter().product();
     let (before, extent, after) = shape::around(&shape, s.call.axis_or("axis", 0, "data")?);
-    let (data, updates) =
-        (s.reshape(data, &[before, extent, after])?, s.reshape(updates, &[before, picks, after])?);
+    let data = s.reshape(data, &[before, extent, after])?;
+    let updates = s.reshape(updates, &[before, picks, after])?;
     let indices = s.reshape(indices, &[1, picks, 1])?;
-    let (indices, mode) = (s.broadcast(indices, &[before, picks, after])?, s.optional("mode")?);
+    let indices = s.broadcast(indices, &[before, picks, after])?;
+    let mode = s.optional("mode")?;
     let updated = s.op(
         OpKind::ScatterAlongAxis,
         args![data = data, indices = indices, updates = updates, axis = 1, mode = mode],
@@ -132,7 +142,9 @@ fn scatter_by_element(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 fn along_axis_type(call: &Call, data: &str) -> Result<TensorType> {
-    let (x, indices, axis) = (call.ty(data)?, indices_shape(call)?, call.axis_or("axis", 0, data)?);
+    let x = call.ty(data)?;
+    let indices = indices_shape(call)?;
+    let axis = call.axis_or("axis", 0, data)?;
     ensure!(
         indices.len() == x.rank()
             && (0..x.rank()).all(|other| other == axis || indices[other] <= x.shape[other]),
@@ -144,8 +156,9 @@ fn along_axis_type(call: &Call, data: &str) -> Result<TensorType> {
 
 /// The place in the data that each index names, its other coordinates being the index's own.
 fn along_axis(call: &Call, data: &str) -> Result<Vec<usize>> {
-    let (shape, indices, axis) =
-        (&call.ty(data)?.shape, call.tensor("indices")?, call.axis_or("axis", 0, data)?);
+    let shape = &call.ty(data)?.shape;
+    let indices = call.tensor("indices")?;
+    let axis = call.axis_or("axis", 0, data)?;
     let mut strides = shape::strides(shape);
     let step = std::mem::take(&mut strides[axis]) as usize;
     let place = |(at, index)| {
@@ -155,7 +168,8 @@ fn along_axis(call: &Call, data: &str) -> Result<Vec<usize>> {
 }
 
 fn by_coordinates_type(call: &Call, data: &str) -> Result<TensorType> {
-    let (x, indices) = (call.ty(data)?, indices_shape(call)?);
+    let x = call.ty(data)?;
+    let indices = indices_shape(call)?;
     let Some((&depth, picks)) = indices.split_last() else { bail!("`indices` cannot be a scalar") };
     let named = batch_dims(call, &x.shape, picks.len())? + depth;
     ensure!(
@@ -168,8 +182,10 @@ fn by_coordinates_type(call: &Call, data: &str) -> Result<TensorType> {
 
 /// The places in the data of the slices that the last axis of `indices` gives the coordinates of.
 fn by_coordinates(call: &Call, data: &str) -> Result<Vec<usize>> {
-    let (shape, indices) = (&call.ty(data)?.shape, call.tensor("indices")?);
-    let (shared, depth) = (batch_dims(call, shape, shape.len())?, indices.ty().width());
+    let shape = &call.ty(data)?.shape;
+    let indices = call.tensor("indices")?;
+    let shared = batch_dims(call, shape, shape.len())?;
+    let depth = indices.ty().width();
     let picks_in_batch: usize = indices.shape()[shared..indices.ty().rank() - 1].iter().product();
     let run: usize = shape[shared + depth..].iter().product();
     let mut places = Vec::new();
@@ -234,7 +250,8 @@ impl Mode {
 }
 
 fn scatter_type(call: &Call, picked: TensorType) -> Result<Vec<TensorType>> {
-    let (data, updates) = (call.ty("data")?, call.ty("updates")?);
+    let data = call.ty("data")?;
+    let updates = call.ty("updates")?;
     Mode::of(call)?;
     let kind = |dtype: DType| if dtype.is_float() { DType::Fp32 } else { dtype };
     ensure!(
@@ -245,13 +262,14 @@ fn scatter_type(call: &Call, picked: TensorType) -> Result<Vec<TensorType>> {
 }
 
 fn scatter(call: &Call, places: Vec<usize>) -> Result<Vec<Tensor>> {
-    let (data, updates, mode) = (call.tensor("data")?, call.tensor("updates")?, Mode::of(call)?);
+    let data = call.tensor("data")?;
+    let updates = call.tensor("updates")?;
+    let mode = Mode::of(call)?;
     if data.dtype().is_float() {
         let mut numbers = data.to_f64();
-        places
-            .into_iter()
-            .zip(updates.to_f64())
-            .for_each(|(at, new)| numbers[at] = mode.floats(numbers[at], new));
+        for (at, new) in places.into_iter().zip(updates.to_f64()) {
+            numbers[at] = mode.floats(numbers[at], new);
+        }
         return call.result(numbers);
     }
     let mut integers: Vec<_> = data.integers().collect();

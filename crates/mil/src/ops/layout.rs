@@ -50,7 +50,8 @@ fn reshape(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn reshape_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, wanted) = (call.ty("x")?, call.integers("shape")?);
+    let x = call.ty("x")?;
+    let wanted = call.integers("shape")?;
     let mismatch =
         || crate::invalid!("cannot reshape {:?}, which has {} elements, to {wanted:?}", x.shape, x.count());
     // A 0 copies the dimension that is as far from the end, unless only a real 0 can keep `x` empty.
@@ -75,12 +76,15 @@ fn reshape_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn expand_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, axes) = (call.ty("x")?, call.integers("axes")?);
+    let x = call.ty("x")?;
+    let axes = call.integers("axes")?;
     ensure!(axes.len() <= shape::MAX_RANK, "too many axes");
     let mut axes = shape::axes(&axes, x.rank() + axes.len())?;
     axes.sort_unstable();
     let mut shape = x.shape.clone();
-    axes.into_iter().for_each(|axis| shape.insert(axis, 1));
+    for axis in axes.into_iter() {
+        shape.insert(axis, 1);
+    }
     Ok(vec![x.with_shape(shape)])
 }
 
@@ -138,7 +142,8 @@ pub fn spans(call: &Call) -> Result<Vec<Span>> {
     let from_end = |axis: usize, index: i64| if index < 0 { index + shape[axis] as i64 } else { index };
     match call.op.kind {
         OpKind::SliceBySize => {
-            let (begin, size) = (per_axis("begin", 0)?, per_axis("size", 0)?);
+            let begin = per_axis("begin", 0)?;
+            let size = per_axis("size", 0)?;
             let span = |axis| {
                 let start = from_end(axis, begin[axis]);
                 window(axis, start, if size[axis] == -1 { shape[axis] as i64 - start } else { size[axis] })
@@ -159,11 +164,15 @@ pub fn spans(call: &Call) -> Result<Vec<Span>> {
                 .collect()
         }
         _ => {
-            let (begin, end, stride) = (per_axis("begin", 0)?, per_axis("end", 0)?, per_axis("stride", 1)?);
-            let (open_begin, open_end) = (per_axis("begin_mask", 0)?, per_axis("end_mask", 0)?);
+            let begin = per_axis("begin", 0)?;
+            let end = per_axis("end", 0)?;
+            let stride = per_axis("stride", 1)?;
+            let open_begin = per_axis("begin_mask", 0)?;
+            let open_end = per_axis("end_mask", 0)?;
             let squeeze = per_axis("squeeze_mask", 0)?;
             let span = |axis: usize| {
-                let (extent, step) = (shape[axis] as i64, stride[axis]);
+                let extent = shape[axis] as i64;
+                let step = stride[axis];
                 if squeeze[axis] != 0 {
                     let start = if open_begin[axis] != 0 { 0 } else { from_end(axis, begin[axis]) };
                     return Ok(Span { squeezed: true, ..window(axis, start, 1)? });
@@ -201,7 +210,8 @@ pub fn concat_axis(call: &Call) -> Result<usize> {
 fn concat_type(call: &Call) -> Result<Vec<TensorType>> {
     // Scalars are joined as if they were vectors of one element.
     let as_vector = |ty: &TensorType| ty.with_shape(shape::with_rank(&ty.shape, 1));
-    let (first, axis) = (as_vector(call.ty("values")?), concat_axis(call)?);
+    let first = as_vector(call.ty("values")?);
+    let axis = concat_axis(call)?;
     let mut result = first.clone();
     for part in call.op.list("values")[1..].iter().map(|&part| as_vector(call.function.ty(part))) {
         let agree = |other: usize| other == axis || part.shape[other] == first.shape[other];

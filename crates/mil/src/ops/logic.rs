@@ -55,7 +55,8 @@ fn comparison_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn compare(call: &Call, holds: fn(Option<Ordering>) -> bool) -> Result<Vec<Tensor>> {
-    let (x, y) = (broadcast_operand(call, "x")?, broadcast_operand(call, "y")?);
+    let x = broadcast_operand(call, "x")?;
+    let y = broadcast_operand(call, "y")?;
     if x.dtype().is_float() {
         call.exact_result(x.to_f64().iter().zip(y.to_f64()).map(|(x, y)| holds(x.partial_cmp(&y)).into()))
     } else {
@@ -64,13 +65,16 @@ fn compare(call: &Call, holds: fn(Option<Ordering>) -> bool) -> Result<Vec<Tenso
 }
 
 fn select_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (condition, a, b) = (bools(call, "cond")?, call.ty("a")?, call.ty("b")?);
+    let condition = bools(call, "cond")?;
+    let a = call.ty("a")?;
+    let b = call.ty("b")?;
     ensure!(a.dtype == b.dtype, "`a` is {a} and `b` is {b}; cast one to the other's type");
     Ok(vec![a.with_shape(shape::broadcast(&condition.shape, &shape::broadcast(&a.shape, &b.shape)?)?)])
 }
 
 fn select(call: &Call) -> Result<Vec<Tensor>> {
-    let (condition, result) = (broadcast_operand(call, "cond")?, call.result_type());
+    let condition = broadcast_operand(call, "cond")?;
+    let result = call.result_type();
     let both = Tensor::end_to_end(&broadcast_operand(call, "a")?, &broadcast_operand(call, "b")?);
     let count = result.count();
     let chosen =

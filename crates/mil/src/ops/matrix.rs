@@ -21,7 +21,8 @@ pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
 }
 
 fn linear_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, weight) = (call.float("x")?, call.float("weight")?);
+    let x = call.float("x")?;
+    let weight = call.float("weight")?;
     ensure!(
         x.rank() > 0 && weight.rank() == 2 && weight.width() == x.width(),
         "`x` is {:?}, so `weight` must be [outputs, {}], not {:?}",
@@ -34,11 +35,14 @@ fn linear_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn linear(call: &Call) -> Result<Vec<Tensor>> {
-    let (depth, result) = (call.ty("x")?.width(), call.result_type());
-    let (x, weight) = (call.numbers("x")?, call.numbers("weight")?);
+    let depth = call.ty("x")?.width();
+    let result = call.result_type();
+    let x = call.numbers("x")?;
+    let weight = call.numbers("weight")?;
     let bias = call.numbers_or("bias", 0.0, result.width())?;
     call.result((0..result.count()).map(|index| {
-        let (row, column) = (index / result.width(), index % result.width());
+        let row = index / result.width();
+        let column = index % result.width();
         bias[column] + dot(&x[row * depth..][..depth], &weight[column * depth..][..depth])
     }))
 }
@@ -59,20 +63,22 @@ pub struct Matmul {
 
 impl Matmul {
     pub fn of(call: &Call) -> Result<Self> {
-        let (x, y) = (call.ty("x")?, call.ty("y")?);
+        let x = call.ty("x")?;
+        let y = call.ty("y")?;
         ensure!(x.dtype != crate::DType::Bool, "cannot multiply bools; cast them first");
         ensure!(x.dtype == y.dtype, "`x` is {x} and `y` is {y}; cast one to the other's type");
         ensure!(x.rank() > 0 && y.rank() > 0, "a scalar cannot be an operand; use mul");
         // A vector is a row on the left and, once transposed, a column on the right.
         let transpose_x = call.flag("transpose_x")? && x.rank() > 1;
         let transpose_y = call.flag("transpose_y")? || y.rank() == 1;
-        let (x_shape, y_shape) = (shape::with_rank(&x.shape, 2), shape::with_rank(&y.shape, 2));
+        let x_shape = shape::with_rank(&x.shape, 2);
+        let y_shape = shape::with_rank(&y.shape, 2);
         let split = |shape: &[usize], transposed: bool| {
             let (batch, matrix) = shape.split_at(shape.len() - 2);
             (batch.to_vec(), matrix[usize::from(transposed)], matrix[usize::from(!transposed)])
         };
-        let ((x_batch, rows, depth), (y_batch, y_depth, columns)) =
-            (split(&x_shape, transpose_x), split(&y_shape, transpose_y));
+        let (x_batch, rows, depth) = split(&x_shape, transpose_x);
+        let (y_batch, y_depth, columns) = split(&y_shape, transpose_y);
         ensure!(
             depth == y_depth,
             "cannot multiply {:?} by {:?}: the inner sizes are {depth} and {y_depth}",
@@ -98,7 +104,9 @@ impl Matmul {
 }
 
 fn matmul_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, y, product) = (call.ty("x")?, call.ty("y")?, Matmul::of(call)?);
+    let x = call.ty("x")?;
+    let y = call.ty("y")?;
+    let product = Matmul::of(call)?;
     let mut shape = product.batch;
     shape.extend((x.rank() > 1).then_some(product.rows));
     shape.extend((y.rank() > 1).then_some(product.columns));
@@ -108,9 +116,11 @@ fn matmul_type(call: &Call) -> Result<Vec<TensorType>> {
 fn matmul(call: &Call) -> Result<Vec<Tensor>> {
     let product @ Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
     let (x, y) = product.depth_last(call.tensor("x")?, call.tensor("y")?);
-    let (x, y) = (x.to_f64(), y.to_f64());
+    let x = x.to_f64();
+    let y = y.to_f64();
     call.result((0..call.result_type().count()).map(|index| {
-        let (row, column) = (index / columns, index / (rows * columns) * columns + index % columns);
+        let row = index / columns;
+        let column = index / (rows * columns) * columns + index % columns;
         dot(&x[row * depth..][..*depth], &y[column * depth..][..*depth])
     }))
 }

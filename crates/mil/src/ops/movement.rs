@@ -60,7 +60,8 @@ pub struct Pad {
 
 impl Pad {
     pub fn of(call: &Call) -> Result<Self> {
-        let (shape, listed) = (&call.ty("x")?.shape, call.integers("pad")?);
+        let shape = &call.ty("x")?.shape;
+        let listed = call.integers("pad")?;
         ensure!(
             listed.len().is_multiple_of(2)
                 && listed.len() <= 2 * shape.len()
@@ -85,8 +86,9 @@ impl Pad {
 
     /// For each position of a padded axis, the position that it copies, or `None` for the constant.
     pub fn sources(&self, axis: usize, extent: usize) -> impl Iterator<Item = Option<usize>> {
-        let ([before, after], extent, mode) =
-            (self.margins[axis].map(|margin| margin as i64), extent as i64, self.mode);
+        let [before, after] = self.margins[axis].map(|margin| margin as i64);
+        let extent = extent as i64;
+        let mode = self.mode;
         (-before..extent + after).map(move |at| match mode {
             PadMode::Constant => (0..extent).contains(&at).then_some(at as usize),
             PadMode::Replicate => Some(at.clamp(0, extent - 1) as usize),
@@ -110,10 +112,12 @@ fn pad_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn pad(call: &Call) -> Result<Vec<Tensor>> {
-    let (pad, mut x) = (Pad::of(call)?, call.tensor("x")?.clone());
-    let filler = match call.has("constant_val") {
-        true => call.tensor("constant_val")?.cast(x.dtype()).reshape([]),
-        false => Tensor::zeros(x.ty().with_shape([])),
+    let pad = Pad::of(call)?;
+    let mut x = call.tensor("x")?.clone();
+    let filler = if call.has("constant_val") {
+        call.tensor("constant_val")?.cast(x.dtype()).reshape([])
+    } else {
+        Tensor::zeros(x.ty().with_shape([]))
     };
     for (axis, &margins) in pad.margins.iter().enumerate().filter(|(_, margins)| **margins != [0, 0]) {
         let (outer, extent, run) = shape::around(x.shape(), axis);
@@ -155,8 +159,10 @@ fn tile(call: &Call) -> Result<Vec<Tensor>> {
 
 /// The result of `sliding_windows` as a view of `x`.
 fn windows(call: &Call) -> Result<(Vec<usize>, Vec<isize>)> {
-    let (mut shape, axis) = (call.ty("x")?.shape.clone(), call.axis_or("axis", 0, "x")?);
-    let (size, step) = (call.positive_or("size", 1)?, call.positive_or("stride", 1)?);
+    let mut shape = call.ty("x")?.shape.clone();
+    let axis = call.axis_or("axis", 0, "x")?;
+    let size = call.positive_or("size", 1)?;
+    let step = call.positive_or("stride", 1)?;
     ensure!(size <= shape[axis], "a window of {size} does not fit axis {axis} of {shape:?}");
     let mut strides = shape::strides(&shape);
     strides.insert(axis, strides[axis] * step as isize);
@@ -171,8 +177,11 @@ fn band_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn band(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, lower, upper) = (call.tensor("x")?, call.integer_or("lower", -1)?, call.integer_or("upper", -1)?);
-    let (rows, columns) = (x.shape()[x.ty().rank() - 2], x.ty().width());
+    let x = call.tensor("x")?;
+    let lower = call.integer_or("lower", -1)?;
+    let upper = call.integer_or("upper", -1)?;
+    let rows = x.shape()[x.ty().rank() - 2];
+    let columns = x.ty().width();
     let source = |at: usize| {
         let below = (at / columns % rows) as i64 - (at % columns) as i64;
         if (lower < 0 || below <= lower) && (upper < 0 || -below <= upper) { at } else { x.count() }
@@ -184,9 +193,11 @@ fn band(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn sequence_axes(call: &Call) -> Result<(usize, usize)> {
-    let (sequence, batch) = (call.axis_or("seq_axis", 0, "x")?, call.axis_or("batch_axis", 0, "x")?);
+    let sequence = call.axis_or("seq_axis", 0, "x")?;
+    let batch = call.axis_or("batch_axis", 0, "x")?;
     ensure!(sequence != batch, "`seq_axis` and `batch_axis` are both {batch}");
-    let (lengths, count) = (call.ty("lengths")?, call.ty("x")?.shape[batch]);
+    let lengths = call.ty("lengths")?;
+    let count = call.ty("x")?.shape[batch];
     ensure!(
         lengths.dtype.is_integer() && lengths.shape == [count],
         "`lengths` must be {count} integers, not {lengths}"
@@ -195,29 +206,33 @@ fn sequence_axes(call: &Call) -> Result<(usize, usize)> {
 }
 
 fn reverse_sequence(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, lengths, (sequence, batch)) =
-        (call.tensor("x")?, call.integers("lengths")?, sequence_axes(call)?);
-    let ((_, steps, step), (_, items, item)) =
-        (shape::around(x.shape(), sequence), shape::around(x.shape(), batch));
+    let x = call.tensor("x")?;
+    let lengths = call.integers("lengths")?;
+    let (sequence, batch) = sequence_axes(call)?;
+    let (_, steps, step) = shape::around(x.shape(), sequence);
+    let (_, items, item) = shape::around(x.shape(), batch);
     ensure!(
         lengths.iter().all(|length| (0..=steps as i64).contains(length)),
         "`lengths` must be from 0 to {steps}"
     );
     let source = |at: usize| {
-        let (position, length) = (at / step % steps, lengths[at / item % items] as usize);
+        let position = at / step % steps;
+        let length = lengths[at / item % items] as usize;
         if position < length { at - position * step + (length - 1 - position) * step } else { at }
     };
     Ok(vec![x.take(x.shape(), (0..x.count()).map(source))])
 }
 
 fn update_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (slice, update) = (layout::slice_type(call)?.remove(0), call.ty("update")?);
+    let slice = layout::slice_type(call)?.remove(0);
+    let update = call.ty("update")?;
     ensure!(slice == *update, "the slice is {slice}, but `update` is {update}");
     Ok(vec![call.ty("x")?.clone()])
 }
 
 fn update(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, update) = (call.tensor("x")?, call.tensor("update")?);
+    let x = call.tensor("x")?;
+    let update = call.tensor("update")?;
     let (lengths, start, steps) = Span::view(&layout::spans(call)?, x.shape());
     let mut sources: Vec<_> = (0..x.count()).collect();
     for at in 0..update.count() {

@@ -41,7 +41,9 @@ pub(super) const REDUCE_LOG_SUM: OpDef = OpDef::composite(REDUCTION, |s| {
 });
 
 fn sum_of(s: &mut Speller, kind: OpKind) -> Result<ValueId> {
-    let (x, axes, keep_dims) = (s.get("x")?, s.optional("axes")?, s.optional("keep_dims")?);
+    let x = s.get("x")?;
+    let axes = s.optional("axes")?;
+    let keep_dims = s.optional("keep_dims")?;
     let terms = s.unary(kind, x)?;
     s.op(OpKind::ReduceSum, args![x = terms, axes = axes, keep_dims = keep_dims])
 }
@@ -57,14 +59,18 @@ fn adjust(s: &mut Speller, kind: OpKind, x: ValueId, name: &str) -> Result<Value
 
 /// One scale and one shift for each channel, worked out in fp32 because a variance may be tiny.
 fn batch_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (x, dtype, epsilon) = (s.get("x")?, s.call.float("x")?.dtype, s.call.number("epsilon")?);
-    let (mean, variance) = (s.per_channel("mean", DType::Fp32)?, s.per_channel("variance", DType::Fp32)?);
+    let x = s.get("x")?;
+    let dtype = s.call.float("x")?.dtype;
+    let epsilon = s.call.number("epsilon")?;
+    let mean = s.per_channel("mean", DType::Fp32)?;
+    let variance = s.per_channel("variance", DType::Fp32)?;
     let scale = s.op(OpKind::Rsqrt, args![x = variance, epsilon = epsilon as f32])?;
     let scale = adjust(s, OpKind::Mul, scale, "gamma")?;
     let shift = s.binary(OpKind::Mul, mean, scale)?;
     let shift = s.with(OpKind::Mul, shift, -1.0)?;
     let shift = adjust(s, OpKind::Add, shift, "beta")?;
-    let (scale, shift) = (s.cast(scale, dtype)?, s.cast(shift, dtype)?);
+    let scale = s.cast(scale, dtype)?;
+    let shift = s.cast(shift, dtype)?;
     let scaled = s.binary(OpKind::Mul, x, scale)?;
     Ok(vec![s.binary(OpKind::Add, scaled, shift)?])
 }
@@ -77,7 +83,8 @@ fn spatial_shape(s: &Speller) -> Result<Vec<usize>> {
 
 fn instance_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
     let axes: Vec<_> = (2..spatial_shape(s)?.len()).collect();
-    let (x, epsilon) = (s.get("x")?, s.optional("epsilon")?);
+    let x = s.get("x")?;
+    let epsilon = s.optional("epsilon")?;
     let bare = s.op(OpKind::LayerNorm, args![x = x, axes = &axes[..], epsilon = epsilon])?;
     let scaled = adjust(s, OpKind::Mul, bare, "gamma")?;
     Ok(vec![adjust(s, OpKind::Add, scaled, "beta")?])
@@ -85,16 +92,20 @@ fn instance_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
 
 /// An `rms_norm`, for which lowering has a form whose squares cannot overflow.
 fn l2_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (x, shape) = (s.get("x")?, spatial_shape(s)?);
+    let x = s.get("x")?;
+    let shape = spatial_shape(s)?;
     let first = shape.len() - 3;
-    let (count, axes) = (shape[first..].iter().product::<usize>() as f64, [first, first + 1, first + 2]);
+    let count = shape[first..].iter().product::<usize>() as f64;
+    let axes = [first, first + 1, first + 2];
     let epsilon = s.call.number("epsilon")? / count.max(1.0);
     let bare = s.op(OpKind::RmsNorm, args![x = x, axes = axes, epsilon = epsilon as f32])?;
     Ok(vec![s.with(OpKind::Mul, bare, count.sqrt().recip())?])
 }
 
 fn local_response_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x, shape) = (s.call, s.get("x")?, spatial_shape(s)?);
+    let call = s.call;
+    let x = s.get("x")?;
+    let shape = spatial_shape(s)?;
     let size = call.positive_or("size", 1)?;
     let squares = s.unary(OpKind::Square, x)?;
     let channels_as_rows = s.reshape(squares, &[shape[0], 1, shape[1], shape[2..].iter().product()])?;

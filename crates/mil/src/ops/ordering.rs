@@ -50,7 +50,8 @@ pub(super) const TOPK: OpDef = OpDef::new(
 );
 
 fn cumulate<T: Copy + Default + std::ops::Add<Output = T>>(call: &Call, mut x: Vec<T>) -> Result<Vec<T>> {
-    let (exclusive, reverse) = (call.flag("exclusive")?, call.flag("reverse")?);
+    let exclusive = call.flag("exclusive")?;
+    let reverse = call.flag("reverse")?;
     for mut line in groups(call.ty("x")?, &[call.axis_or("axis", 0, "x")?]) {
         if reverse {
             line.reverse();
@@ -78,7 +79,8 @@ fn comparator(x: &Tensor, ascending: bool) -> impl Fn(&usize, &usize) -> Orderin
 }
 
 fn index_dtype(call: &Call, name: &str) -> Result<DType> {
-    let (text, extent) = (call.text_or(name, "int32")?, call.ty("x")?.shape[call.axis_or("axis", -1, "x")?]);
+    let text = call.text_or(name, "int32")?;
+    let extent = call.ty("x")?.shape[call.axis_or("axis", -1, "x")?];
     let holds = |dtype: &DType| {
         dtype.is_integer()
             && dtype.bits() >= 8
@@ -90,7 +92,8 @@ fn index_dtype(call: &Call, name: &str) -> Result<DType> {
 }
 
 fn extreme_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (mut shape, axis) = (call.ty("x")?.shape.clone(), call.axis_or("axis", -1, "x")?);
+    let mut shape = call.ty("x")?.shape.clone();
+    let axis = call.axis_or("axis", -1, "x")?;
     ensure!(shape[axis] > 0, "axis {axis} of {shape:?} is empty, so it has no extreme");
     shape.splice(axis..=axis, call.flag("keep_dims")?.then_some(1));
     Ok(vec![TensorType::new(index_dtype(call, "output_dtype")?, shape)])
@@ -104,8 +107,9 @@ fn extreme(call: &Call, smallest: bool) -> Result<Vec<Tensor>> {
 }
 
 fn top_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (mut values, axis, k) =
-        (call.ty("x")?.clone(), call.axis_or("axis", -1, "x")?, call.integer_or("k", 1)?);
+    let mut values = call.ty("x")?.clone();
+    let axis = call.axis_or("axis", -1, "x")?;
+    let k = call.integer_or("k", 1)?;
     ensure!(
         (0..=values.shape[axis] as i64).contains(&k),
         "cannot take {k} elements from axis {axis} of {values}"
@@ -117,11 +121,15 @@ fn top_type(call: &Call) -> Result<Vec<TensorType>> {
 
 /// The first elements in order along the axis, and their positions, as many as `indices` has room for.
 fn ranked(call: &Call, indices: &TensorType) -> Result<(Tensor, Tensor)> {
-    let (x, axis) = (call.tensor("x")?, call.axis_or("axis", -1, "x")?);
-    let (order, mut sources) = (comparator(x, call.flag("ascending")?), vec![0; indices.count()]);
+    let x = call.tensor("x")?;
+    let axis = call.axis_or("axis", -1, "x")?;
+    let order = comparator(x, call.flag("ascending")?);
+    let mut sources = vec![0; indices.count()];
     for (mut line, targets) in groups(x.ty(), &[axis]).into_iter().zip(groups(indices, &[axis])) {
         line.sort_by(&order);
-        targets.into_iter().zip(line).for_each(|(target, source)| sources[target] = source);
+        for (target, source) in targets.into_iter().zip(line) {
+            sources[target] = source;
+        }
     }
     let (_, extent, after) = shape::around(x.shape(), axis);
     let positions = sources.iter().map(|source| (source / after % extent) as i128);

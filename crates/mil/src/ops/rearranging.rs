@@ -16,7 +16,8 @@ pub(super) const STACK: OpDef =
 pub(super) const REVERSE: OpDef = OpDef::composite(&[tensor("x"), option("axes")], reverse);
 
 pub(super) const FLATTEN2D: OpDef = OpDef::composite(&[tensor("x"), option("axis")], |s| {
-    let (x, axis) = (s.get("x")?, s.call.integer_or("axis", 1)?);
+    let x = s.get("x")?;
+    let axis = s.call.integer_or("axis", 1)?;
     let dims = s.shape(x);
     let axis = if axis == dims.len() as i64 { dims.len() } else { shape::axis(axis, dims.len())? };
     Ok(vec![s.reshape(x, &[dims[..axis].iter().product(), dims[axis..].iter().product()])?])
@@ -54,7 +55,9 @@ pub(super) const BATCH_TO_SPACE: OpDef =
     OpDef::composite(&[tensor("x"), attribute("block_shape"), attribute("crops")], batch_to_space);
 
 fn split(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x, axis) = (s.call, s.get("x")?, s.call.axis_or("axis", 0, "x")?);
+    let call = s.call;
+    let x = s.get("x")?;
+    let axis = s.call.axis_or("axis", 0, "x")?;
     let extent = s.shape(x)[axis];
     ensure!(call.has("num_splits") || call.has("split_sizes"), "needs `num_splits` or `split_sizes`");
     let listed = call.has("split_sizes").then(|| call.integers("split_sizes")).transpose()?;
@@ -77,7 +80,8 @@ fn split(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 fn stack(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (first, parts) = (s.call.ty("values")?, s.list("values")?);
+    let first = s.call.ty("values")?;
+    let parts = s.list("values")?;
     let axis = shape::axis(s.call.integer_or("axis", 0)?, first.rank() + 1)?;
     let widen = |part| {
         ensure!(s.shape(part) == first.shape, "cannot stack {:?} and {:?}", first.shape, s.shape(part));
@@ -88,18 +92,22 @@ fn stack(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 fn reverse(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (x, axes) = (s.get("x")?, reduction::axes(&s.call)?);
+    let x = s.get("x")?;
+    let axes = reduction::axes(&s.call)?;
     let per_axis = |reversed: i32, kept: i32| -> Vec<i32> {
         (0..s.shape(x).len()).map(|axis| if axes.contains(&axis) { reversed } else { kept }).collect()
     };
-    let (begin, end, stride) = (per_axis(-1, 0), per_axis(i32::MIN, i32::MAX), per_axis(-1, 1));
+    let begin = per_axis(-1, 0);
+    let end = per_axis(i32::MIN, i32::MAX);
+    let stride = per_axis(-1, 1);
     Ok(vec![
         s.op(OpKind::SliceByIndex, args![x = x, begin = &begin[..], end = &end[..], stride = &stride[..]])?,
     ])
 }
 
 fn reshape_like(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, mut wanted) = (s.call, Vec::new());
+    let call = s.call;
+    let mut wanted = Vec::new();
     for (index, &reference) in call.op.list("ref_tensors").iter().enumerate() {
         let entry = |name| match call.op.list(name).get(index).map(|&id| call.value(id)).transpose()? {
             Some(number) if number.count() == 1 => Ok(number.to_f64()[0] as i64),
@@ -125,7 +133,8 @@ fn image(s: &mut Speller) -> Result<(ValueId, [usize; 4])> {
 
 /// Moves channels into square blocks of pixels. Every step has at most five axes, as the engine needs.
 fn spread(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<Vec<ValueId>> {
-    let ((mut x, shape @ [batch, all, height, width]), side) = (image(s)?, s.call.positive_or(name, 1)?);
+    let (mut x, shape @ [batch, all, height, width]) = image(s)?;
+    let side = s.call.positive_or(name, 1)?;
     let channels = all / (side * side);
     ensure!(
         channels * side * side == all,
@@ -140,8 +149,10 @@ fn spread(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<Vec<Val
 
 /// The inverse of [`spread`].
 fn gather_blocks(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<Vec<ValueId>> {
-    let ((x, shape @ [batch, channels, ..]), side) = (image(s)?, s.call.positive_or(name, 1)?);
-    let (height, width) = (shape[2] / side, shape[3] / side);
+    let (x, shape @ [batch, channels, ..]) = image(s)?;
+    let side = s.call.positive_or(name, 1)?;
+    let height = shape[2] / side;
+    let width = shape[3] / side;
     ensure!(
         shape[2..] == [height * side, width * side],
         "{shape:?} does not divide into blocks of {side} by {side}"
@@ -162,12 +173,14 @@ fn block_shape(s: &Speller) -> Result<[usize; 2]> {
 }
 
 fn space_to_batch(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let ((x, [batch, channels, ..]), [down, across]) = (image(s)?, block_shape(s)?);
+    let (x, [batch, channels, ..]) = image(s)?;
+    let [down, across] = block_shape(s)?;
     s.call.integers_or("paddings", vec![0; 4])?;
     let margins = s.call.tensor("paddings")?.reshape([4]);
     let padded = s.op(OpKind::Pad, args![x = x, pad = margins])?;
     let shape = s.shape(padded);
-    let (height, width) = (shape[2] / down, shape[3] / across);
+    let height = shape[2] / down;
+    let width = shape[3] / across;
     ensure!(
         shape[2..] == [height * down, width * across],
         "{shape:?} does not divide into blocks of {down} by {across}"
@@ -182,7 +195,8 @@ fn space_to_batch(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 fn batch_to_space(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let ((x, [all, channels, height, width]), [down, across]) = (image(s)?, block_shape(s)?);
+    let (x, [all, channels, height, width]) = image(s)?;
+    let [down, across] = block_shape(s)?;
     let batch = all / (down * across);
     ensure!(batch * down * across == all, "a batch of {all} does not make blocks of {down} by {across}");
     let result = [batch, channels, height * down, width * across];
@@ -194,7 +208,9 @@ fn batch_to_space(s: &mut Speller) -> Result<Vec<ValueId>> {
 
 /// A slice whose position is only known at run time, as gathers. Its shape must not depend on that position.
 pub(super) fn moving_slice(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, mut x, begin) = (s.call, s.get("x")?, s.get("begin")?);
+    let call = s.call;
+    let mut x = s.get("x")?;
+    let begin = s.get("begin")?;
     let rank = s.shape(x).len();
     ensure!(s.dtype(begin).is_integer() && s.shape(begin) == [rank], "`begin` must be {rank} integers");
     let sizes = call.integers_or("size", vec![0; rank])?;
@@ -208,10 +224,8 @@ pub(super) fn moving_slice(s: &mut Speller) -> Result<Vec<ValueId>> {
             continue;
         }
         let [zero, one, count] = [0, 1, size].map(|number| s.scalar(s.dtype(begin), number as f64));
-        let (start, offsets) = (
-            s.narrow(begin, 0, axis, 1)?,
-            s.op(OpKind::Range1d, args![start = zero, end = count, step = one])?,
-        );
+        let start = s.narrow(begin, 0, axis, 1)?;
+        let offsets = s.op(OpKind::Range1d, args![start = zero, end = count, step = one])?;
         let indices = s.binary(OpKind::Add, offsets, start)?;
         x = s.op(OpKind::Gather, args![x = x, indices = indices, axis = axis])?;
     }

@@ -17,7 +17,8 @@ macro_rules! layer {
             option("direction"), option("output_sequence"), option("activation"), $($param),*
         ];
         OpDef::composite(PARAMS, unroll).with_types(layer_type).with_macs(|call| {
-            let (layer, rows) = (Layer::of(call)?, call.ty("x")?.rows());
+            let layer = Layer::of(call)?;
+            let rows = call.ty("x")?.rows();
             Ok(layer.passes.len() * rows * (call.ty("weight_ih")?.count() + call.ty("weight_hh")?.count()))
         })
     }};
@@ -59,7 +60,8 @@ struct Layer {
 
 impl Layer {
     fn of(call: &Call) -> Result<Self> {
-        let (x, kind) = (call.float("x")?, call.op.kind);
+        let x = call.float("x")?;
+        let kind = call.op.kind;
         let [steps @ (1..), batch, inputs] = x.shape[..] else {
             bail!("`x` must be [steps, batch, inputs] with at least one step, not {:?}", x.shape)
         };
@@ -97,8 +99,10 @@ impl Layer {
 }
 
 fn layer_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, Layer { steps, batch, hidden, passes }) = (call.ty("x")?, Layer::of(call)?);
-    let (kept, width) = (if call.flag("output_sequence")? { steps } else { 1 }, passes.len() * hidden);
+    let x = call.ty("x")?;
+    let Layer { steps, batch, hidden, passes } = Layer::of(call)?;
+    let kept = if call.flag("output_sequence")? { steps } else { 1 };
+    let width = passes.len() * hidden;
     let mut types = vec![x.with_shape([kept, batch, width]), x.with_shape([batch, width])];
     types.extend(call.has("initial_c").then(|| x.with_shape([batch, width])));
     Ok(types)
@@ -114,7 +118,8 @@ fn unroll(s: &mut Speller) -> Result<Vec<ValueId>> {
         if backward {
             kept.reverse();
         }
-        let (count, joined) = (kept.len(), s.concat(kept, 0)?);
+        let count = kept.len();
+        let joined = s.concat(kept, 0)?;
         by_pass.push(
             [s.reshape(joined, &[count, batch, hidden])?, last].into_iter().chain(cell).collect::<Vec<_>>(),
         );
@@ -136,14 +141,17 @@ struct Cell {
 
 /// The hidden state after each step, in the order of running, and an LSTM's last cell state.
 fn one_direction(s: &mut Speller, layer: &Layer, index: usize) -> Result<(Vec<ValueId>, Option<ValueId>)> {
-    let (&Layer { steps, batch, hidden, .. }, (suffix, backward)) = (layer, layer.passes[index]);
-    let (x, ty) = (s.get("x")?, s.call.ty("x")?);
+    let &Layer { steps, batch, hidden, .. } = layer;
+    let (suffix, backward) = layer.passes[index];
+    let x = s.get("x")?;
+    let ty = s.call.ty("x")?;
     let operand =
         |s: &mut Speller, name: &str| s.optional(name)?.map(|value| s.cast(value, ty.dtype)).transpose();
     let initial = |s: &mut Speller, name| {
         operand(s, name)?.map(|state| s.narrow(state, 1, index * hidden, hidden)).transpose()
     };
-    let (mut h, mut c) = (initial(s, "initial_h")?.unwrap_or(x), initial(s, "initial_c")?);
+    let mut h = initial(s, "initial_h")?.unwrap_or(x);
+    let mut c = initial(s, "initial_c")?;
     let mut cell = Cell {
         hidden,
         weight: s.get(&format!("weight_hh{suffix}"))?,
@@ -154,7 +162,8 @@ fn one_direction(s: &mut Speller, layer: &Layer, index: usize) -> Result<(Vec<Va
         None if !s.call.flag("reset_after")? => cell.bias.take(),
         own => own,
     };
-    let (rows, weight) = (s.reshape(x, &[steps * batch, ty.width()])?, s.get(&format!("weight_ih{suffix}"))?);
+    let rows = s.reshape(x, &[steps * batch, ty.width()])?;
+    let weight = s.get(&format!("weight_ih{suffix}"))?;
     let inputs = s.op(OpKind::Linear, args![x = rows, weight = weight, bias = input_bias])?;
     let mut states = Vec::new();
     for step in 0..steps {
@@ -213,15 +222,19 @@ impl Cell {
             }
             activate(s, sum, "recurrent_activation")
         };
-        let (admit, keep, candidate) = (gate(s, 0, *c)?, gate(s, 1, *c)?, self.part(s, sums, 1, 3)?);
+        let admit = gate(s, 0, *c)?;
+        let keep = gate(s, 1, *c)?;
+        let candidate = self.part(s, sums, 1, 3)?;
         let candidate = activate(s, candidate, "cell_activation")?;
-        let (kept, admitted) = (s.binary(OpKind::Mul, keep, *c)?, s.binary(OpKind::Mul, admit, candidate)?);
+        let kept = s.binary(OpKind::Mul, keep, *c)?;
+        let admitted = s.binary(OpKind::Mul, admit, candidate)?;
         *c = s.binary(OpKind::Add, kept, admitted)?;
         if s.call.has("clip") {
             let limit = s.call.number_or("clip", 0.0)?;
             *c = s.clip(*c, -limit, limit)?;
         }
-        let (show, content) = (gate(s, 2, *c)?, activate(s, *c, "activation")?);
+        let show = gate(s, 2, *c)?;
+        let content = activate(s, *c, "activation")?;
         s.binary(OpKind::Mul, show, content)
     }
 
@@ -237,9 +250,10 @@ impl Cell {
             let sum = s.binary(OpKind::Add, product, input)?;
             activate(s, sum, activation)
         };
-        let (reset, update) = (product(s, 0, h)?, product(s, 2, h)?);
-        let (reset, update) =
-            (finish(s, 0, reset, "recurrent_activation")?, finish(s, 2, update, "recurrent_activation")?);
+        let reset = product(s, 0, h)?;
+        let update = product(s, 2, h)?;
+        let reset = finish(s, 0, reset, "recurrent_activation")?;
+        let update = finish(s, 2, update, "recurrent_activation")?;
         let remembered = if s.call.flag("reset_after")? {
             let whole = product(s, 1, h)?;
             s.binary(OpKind::Mul, reset, whole)?

@@ -96,7 +96,8 @@ fn log_sum_exp(group: &[f64]) -> f64 {
 }
 
 fn reduce(call: &Call, floats: fn(&[f64]) -> f64, integers: Option<Exact>) -> Result<Vec<Tensor>> {
-    let (x, groups) = (call.tensor("x")?, groups(call.ty("x")?, &axes(call)?));
+    let x = call.tensor("x")?;
+    let groups = groups(call.ty("x")?, &axes(call)?);
     if let Some(exact) = integers
         && !x.dtype().is_float()
     {
@@ -112,13 +113,19 @@ fn reduce(call: &Call, floats: fn(&[f64]) -> f64, integers: Option<Exact>) -> Re
 
 pub(super) fn softmax(group: &mut [f64]) {
     let top = largest(group);
-    group.iter_mut().for_each(|x| *x = (*x - top).exp());
+    for x in group.iter_mut() {
+        *x = (*x - top).exp();
+    }
     let total: f64 = group.iter().sum();
-    group.iter_mut().for_each(|x| *x /= total);
+    for x in group.iter_mut() {
+        *x /= total;
+    }
 }
 
 fn reduced_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, axes, keep) = (call.ty("x")?, axes(call)?, call.flag("keep_dims")?);
+    let x = call.ty("x")?;
+    let axes = axes(call)?;
+    let keep = call.flag("keep_dims")?;
     let extent = |axis| if axes.contains(&axis) { keep.then_some(1) } else { Some(x.shape[axis]) };
     Ok(vec![x.with_shape((0..x.rank()).filter_map(extent).collect::<Vec<_>>())])
 }
@@ -128,7 +135,9 @@ fn map_groups(call: &Call, axes: &[usize], update: impl Fn(&mut [f64])) -> Resul
     for group in groups(call.ty("x")?, axes) {
         let mut members: Vec<_> = group.iter().map(|&at| numbers[at]).collect();
         update(&mut members);
-        group.into_iter().zip(members).for_each(|(at, number)| numbers[at] = number);
+        for (at, number) in group.into_iter().zip(members) {
+            numbers[at] = number;
+        }
     }
     call.result(numbers)
 }
@@ -158,9 +167,11 @@ fn norm_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn norm(call: &Call) -> Result<Vec<Tensor>> {
-    let (norm, x) = (Norm::of(call)?, call.ty("x")?);
+    let norm = Norm::of(call)?;
+    let x = call.ty("x")?;
     let length = norm.axes.iter().map(|&axis| x.shape[axis]).product();
-    let (gamma, beta) = (call.numbers_or("gamma", 1.0, length)?, call.numbers_or("beta", 0.0, length)?);
+    let gamma = call.numbers_or("gamma", 1.0, length)?;
+    let beta = call.numbers_or("beta", 0.0, length)?;
     map_groups(call, &norm.axes, |group| {
         let centre = if norm.centred { mean(group) } else { 0.0 };
         let variance = group.iter().map(|x| (x - centre).powi(2)).sum::<f64>() / length as f64;

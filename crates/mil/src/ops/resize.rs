@@ -101,7 +101,9 @@ impl Grid {
     }
 
     fn tap(self, at: usize, input: usize, output: usize) -> Tap {
-        let (position, from, to) = (at as f64, input as f64, output as f64);
+        let position = at as f64;
+        let from = input as f64;
+        let to = output as f64;
         let place = match self {
             Self::NearestBelow => (at * input / output) as f64,
             Self::NearestCentre => ((2 * at + 1) * input / (2 * output)) as f64,
@@ -125,7 +127,8 @@ fn extents(call: &Call) -> Result<Vec<usize>> {
     };
     let extents: Vec<i64> = match call.op.kind {
         OpKind::Resize => {
-            let (count, wanted) = (call.positive_or("resized_dims", 1)?, call.integers("shape")?);
+            let count = call.positive_or("resized_dims", 1)?;
+            let wanted = call.integers("shape")?;
             ensure!(count <= wanted.len(), "`shape` {wanted:?} has fewer than {count} entries");
             let pairs = wanted[wanted.len() - count..].iter().zip(last(count)?);
             pairs.map(|(&new, &old)| if new == 0 { old as i64 } else { new }).collect()
@@ -151,7 +154,9 @@ fn extents(call: &Call) -> Result<Vec<usize>> {
 
 /// Each resized axis, with a tap for each of its new positions.
 pub fn taps(call: &Call) -> Result<Vec<(usize, Vec<Tap>)>> {
-    let (shape, extents, grid) = (&call.ty("x")?.shape, extents(call)?, Grid::of(call)?);
+    let shape = &call.ty("x")?.shape;
+    let extents = extents(call)?;
+    let grid = Grid::of(call)?;
     let line = |(axis, output): (usize, usize)| {
         (axis, (0..output).map(|at| grid.tap(at, shape[axis], output)).collect())
     };
@@ -159,20 +164,23 @@ pub fn taps(call: &Call) -> Result<Vec<(usize, Vec<Tap>)>> {
 }
 
 fn resize_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, extents) = (call.float("x")?, Grid::of(call).and(extents(call))?);
+    let x = call.float("x")?;
+    let extents = Grid::of(call).and(extents(call))?;
     Ok(vec![x.with_shape([&x.shape[..x.rank() - extents.len()], &extents].concat())])
 }
 
 fn resize(call: &Call) -> Result<Vec<Tensor>> {
-    let (mut x, mut shape) = (call.tensor("x")?.to_f32(), call.ty("x")?.shape.clone());
+    let mut x = call.tensor("x")?.to_f32();
+    let mut shape = call.ty("x")?.shape.clone();
     for (axis, taps) in taps(call)? {
         let (_, extent, run) = shape::around(&shape, axis);
         shape[axis] = taps.len();
         let mut resized = Vec::with_capacity(shape::checked_count(&shape)?);
         for block in x.chunks_exact(extent * run) {
             for tap in &taps {
-                let (low, high, share) =
-                    (&block[tap.low * run..][..run], &block[tap.high * run..], tap.share as f32);
+                let low = &block[tap.low * run..][..run];
+                let high = &block[tap.high * run..];
+                let share = tap.share as f32;
                 let blend =
                     |(&low, &high)| if share == 0.0 { low } else { low * (1.0 - share) + high * share };
                 resized.extend(low.iter().zip(high).map(blend));
@@ -184,7 +192,8 @@ fn resize(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn resample_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (x, coordinates) = (call.float("x")?, call.ty("coordinates")?);
+    let x = call.float("x")?;
+    let coordinates = call.ty("coordinates")?;
     Sampler::of(call)?;
     match (&x.shape[..], &coordinates.shape[..]) {
         (&[batch, channels, (1..), (1..)], &[items, height, width, 2]) if items == batch => {
@@ -232,7 +241,8 @@ impl<'a> Sampler<'a> {
             "normalized_zero_to_one" => scaled(coordinate),
             _ => scaled((coordinate + 1.0) / 2.0),
         };
-        let (place, extent) = (if self.is_nearest { place.round_ties_even() } else { place }, extent as i64);
+        let place = if self.is_nearest { place.round_ties_even() } else { place };
+        let extent = extent as i64;
         let pixel = |at: i64| match self.padding {
             "border" => Some(at.clamp(0, extent - 1) as usize),
             "reflection" if self.is_aligned || self.coordinates == "unnormalized" => {
@@ -245,20 +255,27 @@ impl<'a> Sampler<'a> {
             }
             _ => (0..extent).contains(&at).then_some(at as usize),
         };
-        let (below, share) = (place.floor() as i64, place - place.floor());
+        let below = place.floor() as i64;
+        let share = place - place.floor();
         [(pixel(below), 1.0 - share), (pixel(below.saturating_add(1)), share)]
     }
 }
 
 fn resample(call: &Call) -> Result<Vec<Tensor>> {
-    let (sampler, filler) = (Sampler::of(call)?, call.number_or("padding_value", 0.0)?);
-    let (x, coordinates, shape) = (call.numbers("x")?, call.numbers("coordinates")?, &call.ty("x")?.shape);
-    let (channels, height, width) = (shape[1], shape[2], shape[3]);
+    let sampler = Sampler::of(call)?;
+    let filler = call.number_or("padding_value", 0.0)?;
+    let x = call.numbers("x")?;
+    let coordinates = call.numbers("coordinates")?;
+    let shape = &call.ty("x")?.shape;
+    let channels = shape[1];
+    let height = shape[2];
+    let width = shape[3];
     let positions: usize = call.result_type().shape[2..].iter().product();
     call.result((0..call.result_type().count()).map(|at| {
         let plane = at / positions;
         let point = &coordinates[2 * (plane / channels * positions + at % positions)..];
-        let (rows, columns) = (sampler.pixels(point[1], height), sampler.pixels(point[0], width));
+        let rows = sampler.pixels(point[1], height);
+        let columns = sampler.pixels(point[0], width);
         let mut sum = 0.0;
         for (row, down) in rows {
             for (column, across) in columns {
@@ -279,14 +296,18 @@ fn resample(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn affine(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x, matrix) = (s.call, s.get("x")?, s.get("transform_matrix")?);
+    let call = s.call;
+    let x = s.get("x")?;
+    let matrix = s.get("transform_matrix")?;
     ensure!(
         call.text_or("coordinates_mode", "")? == "normalized_minus_one_to_one"
             && call.flag("align_corners")?,
         "only normalized_minus_one_to_one coordinates with aligned corners are defined"
     );
-    let (height, width) = (call.positive_or("output_height", 1)?, call.positive_or("output_width", 1)?);
-    let (shape, entries) = (s.shape(x), s.shape(matrix));
+    let height = call.positive_or("output_height", 1)?;
+    let width = call.positive_or("output_width", 1)?;
+    let shape = s.shape(x);
+    let entries = s.shape(matrix);
     ensure!(
         shape.len() == 4 && (entries == [1, 6] || entries == [shape[0], 6]),
         "`transform_matrix` must be [1, 6] or [batch, 6] for `x` {shape:?}, not {entries:?}"
@@ -302,7 +323,8 @@ fn affine(s: &mut Speller) -> Result<Vec<ValueId>> {
         let positions = s.op(OpKind::Range1d, args![start = 0f32, end = count as f32, step = 1f32])?;
         let positions = s.with(OpKind::Mul, positions, 2.0 / (count - 1).max(1) as f64)?;
         let positions = s.with(OpKind::Sub, positions, if count > 1 { 1.0 } else { 0.0 })?;
-        let (positions, column) = (s.reshape(positions, &spread)?, column(s, index)?);
+        let positions = s.reshape(positions, &spread)?;
+        let column = column(s, index)?;
         let term = s.binary(OpKind::Mul, positions, column)?;
         grid = s.binary(OpKind::Add, grid, term)?;
     }

@@ -186,7 +186,8 @@ impl Speller<'_> {
             return self.narrow(x, axis, start, count);
         }
         let mut end = self.shape(x);
-        let (mut begin, mut stride) = (vec![0; end.len()], vec![1; end.len()]);
+        let mut begin = vec![0; end.len()];
+        let mut stride = vec![1; end.len()];
         (begin[axis], end[axis], stride[axis]) = (start, start + (count - 1) * step + 1, step);
         self.op(OpKind::SliceByIndex, args![x = x, begin = &begin[..], end = &end[..], stride = &stride[..]])
     }

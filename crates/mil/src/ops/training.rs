@@ -89,7 +89,8 @@ fn like_gradient(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn logits_type<'a>(call: &Call<'a>) -> Result<&'a TensorType> {
-    let (logits, targets) = (call.float("logits")?, call.ty("targets")?);
+    let logits = call.float("logits")?;
+    let targets = call.ty("targets")?;
     ensure!(
         targets.dtype.is_integer()
             && logits.count() > 0
@@ -113,7 +114,8 @@ pub fn targets(call: &Call) -> Result<(Vec<Option<usize>>, f64)> {
 }
 
 fn cross_entropy(call: &Call) -> Result<Vec<Tensor>> {
-    let (logits, (targets, weight)) = (call.numbers("logits")?, targets(call)?);
+    let logits = call.numbers("logits")?;
+    let (targets, weight) = targets(call)?;
     let loss = |(row, target): (&[f64], Option<usize>)| {
         let top = row.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         Some(top + row.iter().map(|logit| (logit - top).exp()).sum::<f64>().ln() - row[target?])
@@ -124,7 +126,8 @@ fn cross_entropy(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn cross_entropy_grad(call: &Call) -> Result<Vec<Tensor>> {
-    let (mut logits, (targets, weight)) = (call.numbers("logits")?, targets(call)?);
+    let mut logits = call.numbers("logits")?;
+    let (targets, weight) = targets(call)?;
     let factor = weight * call.number_or("gradient", 1.0)?;
     for (row, target) in logits.chunks_mut(call.ty("logits")?.width()).zip(targets) {
         softmax(row);
@@ -136,7 +139,9 @@ fn cross_entropy_grad(call: &Call) -> Result<Vec<Tensor>> {
 }
 
 fn norm_grad(call: &Call) -> Result<Vec<Tensor>> {
-    let (norm, x, mut gradient) = (Norm::of(call)?, call.numbers("x")?, call.numbers("gradient")?);
+    let norm = Norm::of(call)?;
+    let x = call.numbers("x")?;
+    let mut gradient = call.numbers("gradient")?;
     for group in super::reduction::groups(call.ty("x")?, &norm.axes) {
         let mean =
             |term: &dyn Fn(usize) -> f64| group.iter().map(|&at| term(at)).sum::<f64>() / group.len() as f64;
@@ -144,17 +149,18 @@ fn norm_grad(call: &Call) -> Result<Vec<Tensor>> {
             if norm.centred { (mean(&|at| x[at]), mean(&|at| gradient[at])) } else { (0.0, 0.0) };
         let variance = mean(&|at| (x[at] - centre).powi(2)) + norm.epsilon;
         let along = mean(&|at| gradient[at] * (x[at] - centre)) / variance;
-        group.iter().for_each(|&at| {
+        for &at in group.iter() {
             gradient[at] = (gradient[at] - drift - along * (x[at] - centre)) / variance.sqrt()
-        });
+        }
     }
     call.result(gradient)
 }
 
 /// Adds the updates to `data`, which holds the operand of that name.
 pub fn scatter_into(call: &Call, data: &mut [f32]) -> Result<()> {
-    let (ty, indices, updates) =
-        (call.ty("data")?, call.integers("indices")?, call.tensor("updates")?.to_f32());
+    let ty = call.ty("data")?;
+    let indices = call.integers("indices")?;
+    let updates = call.tensor("updates")?.to_f32();
     let (_, extent, run) = shape::around(&ty.shape, shape::axis(call.integer_or("axis", 0)?, ty.rank())?);
     for (position, update) in updates.chunks(run.max(1)).enumerate() {
         let index = indices[position % indices.len()];
@@ -163,7 +169,9 @@ pub fn scatter_into(call: &Call, data: &mut [f32]) -> Result<()> {
             "the index {index} is outside an axis of {extent} elements"
         );
         let start = (position / indices.len() * extent + index.rem_euclid(extent as i64) as usize) * run;
-        data[start..].iter_mut().zip(update).for_each(|(sum, update)| *sum += update);
+        for (sum, update) in data[start..].iter_mut().zip(update) {
+            *sum += update;
+        }
     }
     Ok(())
 }

@@ -19,23 +19,31 @@ fn geometry_args(windows: [Window; 2]) -> Vec<(&'static str, Arg)> {
 
 /// A sum over the kernel's planes, with the depth moved into the batch.
 pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x, weight) = (s.call, s.get("x")?, s.get("weight")?);
-    let (is_transposed, shape, kernel) = (call.op.kind == OpKind::ConvTranspose, s.shape(x), s.shape(weight));
+    let call = s.call;
+    let x = s.get("x")?;
+    let weight = s.get("weight")?;
+    let is_transposed = call.op.kind == OpKind::ConvTranspose;
+    let shape = s.shape(x);
+    let kernel = s.shape(weight);
     let (groups, outputs) = check_channels(&call, is_transposed)?;
-    let windows = match is_transposed {
-        true => Window::transposed(&call, &shape[2..], &kernel[2..])?,
-        false => Window::all(&call, &shape[2..], &kernel[2..])?,
+    let windows = if is_transposed {
+        Window::transposed(&call, &shape[2..], &kernel[2..])?
+    } else {
+        Window::all(&call, &shape[2..], &kernel[2..])?
     };
-    let (depth, plane) = (windows[0], [windows[1], windows[2]]);
+    let depth = windows[0];
+    let plane = [windows[1], windows[2]];
     ensure!(depth.size <= MAX_DEPTH, "the kernel is {} deep; the limit is {MAX_DEPTH}", depth.size);
     let sizes =
         [depth, plane[0], plane[1]].map(|window| if is_transposed { window.input } else { window.output });
-    let (batch, channels) = (shape[0], shape[1]);
+    let batch = shape[0];
+    let channels = shape[1];
     crate::shape::checked_count(&[batch, outputs, sizes[0], sizes[1], sizes[2]])?;
     let x = s.shuffle(x, &shape, &[0, 2, 1, 3, 4], &[batch, shape[2], channels * shape[3] * shape[4]])?;
-    let (x, step) = match is_transposed {
-        true => (spaced(s, x, depth)?, 1),
-        false => (s.pad(x, 1, depth.pad_before, depth.pad_after)?, depth.stride),
+    let (x, step) = if is_transposed {
+        (spaced(s, x, depth)?, 1)
+    } else {
+        (s.pad(x, 1, depth.pad_before, depth.pad_after)?, depth.stride)
     };
     let mut sum = None;
     for tap in 0..depth.size {
@@ -55,13 +63,15 @@ pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
         let term = s.op(call.op.kind, operands)?;
         sum = Some(sum.map_or(Ok(term), |sum| s.binary(OpKind::Add, sum, term))?);
     }
-    let (sum, parts) = (sum.expect("a kernel is not empty"), [batch, sizes[0], outputs, sizes[1] * sizes[2]]);
+    let sum = sum.expect("a kernel is not empty");
+    let parts = [batch, sizes[0], outputs, sizes[1] * sizes[2]];
     Ok(vec![s.shuffle(sum, &parts, &[0, 2, 1, 3], &[batch, outputs, sizes[0], sizes[1], sizes[2]])?])
 }
 
 /// Puts zeros between and around the planes of `[batch, depth, rest]`, so that the flipped kernel slides by 1.
 fn spaced(s: &mut Speller, x: ValueId, depth: Window) -> Result<ValueId> {
-    let (shape, overhang) = (s.shape(x), (depth.size - 1) * depth.dilation);
+    let shape = s.shape(x);
+    let overhang = (depth.size - 1) * depth.dilation;
     let apart = s.reshape(x, &[shape[0], shape[1], 1, shape[2]])?;
     let apart = s.pad(apart, 2, 0, depth.stride - 1)?;
     let apart = s.reshape(apart, &[shape[0], shape[1] * depth.stride, shape[2]])?;
@@ -72,7 +82,8 @@ fn spaced(s: &mut Speller, x: ValueId, depth: Window) -> Result<ValueId> {
 
 /// Pools each plane and then along the depth, which comes to the same for maxima and for means.
 pub(super) fn pool(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x) = (s.call, s.get("x")?);
+    let call = s.call;
+    let x = s.get("x")?;
     let shape = s.shape(x);
     let windows = Window::all(&call, &shape[2..], &super::windows::kernel_sizes(&call)?)?;
     let pass = |s: &mut Speller, x, view: [usize; 4], windows: [Window; 2]| {

@@ -53,7 +53,8 @@ pub(super) fn kernel_sizes(call: &Call) -> Result<Vec<usize>> {
 
 /// The windows of a pooling op with one or two spatial axes, or of `unfold`.
 pub fn geometry(call: &Call) -> Result<Conv> {
-    let (x, groups) = (&call.float("x")?.shape, call.positive_or("groups", 1)?);
+    let x = &call.float("x")?.shape;
+    let groups = call.positive_or("groups", 1)?;
     ensure!(
         matches!(x.len(), 3 | 4) && x[1] > 0 && x[1].is_multiple_of(groups),
         "`x` {x:?} must be [batch, channels] and one or two more axes"
@@ -65,15 +66,18 @@ pub fn geometry(call: &Call) -> Result<Conv> {
 
 /// The root of each window's sum of squares, as a mean over windows that are all made whole with zeros.
 fn l2_pool(s: &mut Speller) -> Result<Vec<ValueId>> {
-    let (call, x) = (s.call, s.get("x")?);
-    let (shape, sizes) = (s.shape(x), kernel_sizes(&call)?);
+    let call = s.call;
+    let x = s.get("x")?;
+    let shape = s.shape(x);
+    let sizes = kernel_sizes(&call)?;
     ensure!(shape.len() >= 3, "`x` {shape:?} must be [batch, channels] and up to three more axes");
     let margins = |window: &Window| {
         let needed = (window.output - 1) * window.stride + window.size;
         [window.pad_before, needed.saturating_sub(window.pad_before + window.input)]
     };
     let pad: Vec<_> = Window::all(&call, &shape[2..], &sizes)?.iter().flat_map(margins).collect();
-    let (squares, strides) = (s.unary(OpKind::Square, x)?, s.optional("strides")?);
+    let squares = s.unary(OpKind::Square, x)?;
+    let strides = s.optional("strides")?;
     let mean = s.op(
         OpKind::AvgPool,
         args![x = squares, kernel_sizes = &sizes[..], strides = strides, pad_type = "custom", pad = &pad[..]],
@@ -85,7 +89,8 @@ fn l2_pool(s: &mut Speller) -> Result<Vec<ValueId>> {
 /// What the sum at an output position of `avg_pool` is divided by. An overhang under `ceil_mode` never counts.
 pub fn divisor(conv: &Conv, position: usize, skips_padding: bool) -> usize {
     let counted = |window: Window, position: usize| {
-        let (start, end) = (position * window.stride, window.pad_before + window.input);
+        let start = position * window.stride;
+        let end = window.pad_before + window.input;
         let (first, last) =
             if skips_padding { (window.pad_before, end) } else { (0, end + window.pad_after) };
         (start + window.size).min(last).saturating_sub(start.max(first))
@@ -97,28 +102,35 @@ fn pool_type(call: &Call) -> Result<Vec<TensorType>> {
     if volume::is_volume(call) {
         return spelling::types(call);
     }
-    let (x, Conv { height, width, .. }) = (call.ty("x")?, geometry(call)?);
+    let x = call.ty("x")?;
+    let Conv { height, width, .. } = geometry(call)?;
     Ok(vec![x.with_shape([&x.shape[..2], &[height.output, width.output][4 - x.rank()..]].concat())])
 }
 
 /// Calls `visit` with an output's index, an input's index and that input's share in the output.
 fn pool_shares(call: &Call, mut visit: impl FnMut(usize, usize, f32)) -> Result<()> {
-    let (conv, x) = (geometry(call)?, call.tensor("x")?.to_f32());
-    let (takes_largest, skips_padding) =
-        (call.forward_kind()? == OpKind::MaxPool, call.flag("exclude_padding_from_average")?);
+    let conv = geometry(call)?;
+    let x = call.tensor("x")?.to_f32();
+    let takes_largest = call.forward_kind()? == OpKind::MaxPool;
+    let skips_padding = call.flag("exclude_padding_from_average")?;
     let sources = conv.sources();
     let plane = conv.height.input * conv.width.input;
     for (index, inputs) in x.chunks_exact(plane).enumerate() {
         for (position, window) in sources.chunks_exact(conv.taps()).enumerate() {
-            let (output, seen) = (index * conv.positions() + position, window.iter().flatten().copied());
+            let output = index * conv.positions() + position;
+            let seen = window.iter().flatten().copied();
             if takes_largest {
                 let largest = seen.reduce(|best, next| {
                     if inputs[next] > inputs[best] || inputs[next].is_nan() { next } else { best }
                 });
-                largest.into_iter().for_each(|input| visit(output, index * plane + input, 1.0));
+                for input in largest.into_iter() {
+                    visit(output, index * plane + input, 1.0);
+                }
             } else {
                 let share = (divisor(&conv, position, skips_padding) as f32).recip();
-                seen.for_each(|input| visit(output, index * plane + input, share));
+                for input in seen {
+                    visit(output, index * plane + input, share);
+                }
             }
         }
     }
@@ -126,13 +138,15 @@ fn pool_shares(call: &Call, mut visit: impl FnMut(usize, usize, f32)) -> Result<
 }
 
 fn pool(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, mut result) = (call.tensor("x")?.to_f32(), vec![0f32; call.result_type().count()]);
+    let x = call.tensor("x")?.to_f32();
+    let mut result = vec![0f32; call.result_type().count()];
     pool_shares(call, |output, input, share| result[output] += share * x[input])?;
     Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
 }
 
 fn pool_grad(call: &Call) -> Result<Vec<Tensor>> {
-    let (gradient, mut result) = (call.tensor("gradient")?.to_f32(), vec![0f32; call.result_type().count()]);
+    let gradient = call.tensor("gradient")?.to_f32();
+    let mut result = vec![0f32; call.result_type().count()];
     pool_shares(call, |output, input, share| result[input] += share * gradient[output])?;
     Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
 }
@@ -144,7 +158,8 @@ fn unfold_type(call: &Call) -> Result<Vec<TensorType>> {
 
 /// Calls `visit` with each unfolded element's index and the index in `x` that it comes from.
 fn unfolded(conv: &Conv, mut visit: impl FnMut(usize, usize)) {
-    let (sources, size) = (conv.sources(), conv.positions() * conv.patch_length());
+    let sources = conv.sources();
+    let size = conv.positions() * conv.patch_length();
     for (block, (group, item)) in
         (0..conv.groups).flat_map(|group| (0..conv.batch).map(move |item| (group, item))).enumerate()
     {
@@ -153,13 +168,15 @@ fn unfolded(conv: &Conv, mut visit: impl FnMut(usize, usize)) {
 }
 
 fn unfold(call: &Call) -> Result<Vec<Tensor>> {
-    let (x, mut result) = (call.tensor("x")?.to_f32(), vec![0f32; call.result_type().count()]);
+    let x = call.tensor("x")?.to_f32();
+    let mut result = vec![0f32; call.result_type().count()];
     unfolded(&geometry(call)?, |patch, input| result[patch] = x[input]);
     Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
 }
 
 fn unfold_grad(call: &Call) -> Result<Vec<Tensor>> {
-    let (gradient, mut result) = (call.tensor("gradient")?.to_f32(), vec![0f32; call.result_type().count()]);
+    let gradient = call.tensor("gradient")?.to_f32();
+    let mut result = vec![0f32; call.result_type().count()];
     unfolded(&geometry(call)?, |patch, input| result[input] += gradient[patch]);
     Ok(vec![Tensor::new(call.result_type().shape.clone(), result)])
 }

@@ -44,7 +44,8 @@ pub struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     pub fn new(source: &'a str) -> Self {
         let mut lexer = Kind::lexer(source);
-        let (current, following) = (Self::lex(&mut lexer), Self::lex(&mut lexer));
+        let current = Self::lex(&mut lexer);
+        let following = Self::lex(&mut lexer);
         Self { lexer, current, following, depth: 0, line: 1, line_counted_to: 0 }
     }
 

@@ -86,7 +86,8 @@ impl Cursor<'_> {
 
     fn blob(&mut self, ty: TensorType) -> Result<Literal> {
         let keyword = self.advance();
-        let (mut path, mut offset) = (None, None);
+        let mut path = None;
+        let mut offset = None;
         self.list(["(", ")"], |cursor| {
             let field = cursor.take(Kind::Word, "`path` or `offset`")?;
             cursor.expect("=")?;

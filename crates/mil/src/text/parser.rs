@@ -122,9 +122,10 @@ impl<'a> Scope<'a> {
         let args = cursor.list(["(", ")"], |cursor| {
             let name = cursor.take(Kind::Word, "an argument's name")?.text.to_string();
             cursor.expect("=")?;
-            let values = match cursor.at("(") {
-                true => cursor.list(["(", ")"], |cursor| self.operand(cursor))?,
-                false => vec![self.operand(cursor)?],
+            let values = if cursor.at("(") {
+                cursor.list(["(", ")"], |cursor| self.operand(cursor))?
+            } else {
+                vec![self.operand(cursor)?]
             };
             Ok((name, values))
         })?;

@@ -27,7 +27,8 @@ type Sums<const ROWS: usize, const COLUMNS: usize> = [[f64; COLUMNS]; ROWS];
 
 /// By a left operand's exponent field, the least magnitude whose product with it counts.
 const THRESHOLDS: [f64; 32] = {
-    let (mut thresholds, mut field) = ([0.0; 32], 0);
+    let mut thresholds = [0.0; 32];
+    let mut field = 0;
     while field < 32 {
         let needed = LOWEST_EXPONENT_SUM - exponent(f16::from_bits(field << 10));
         if needed > exponent(f16::ZERO) {
@@ -124,7 +125,8 @@ struct Right<const COLUMNS: usize> {
 
 #[inline(always)]
 fn sums<const ROWS: usize, const COLUMNS: usize>(lanes: impl Lanes<COLUMNS>, block: &Block) -> Vec<f16> {
-    let (rows, panels) = (block.left.len() / block.depth, block.columns.div_ceil(COLUMNS));
+    let rows = block.left.len() / block.depth;
+    let panels = block.columns.div_ceil(COLUMNS);
     let mut sums = vec![[[ORIGIN; COLUMNS]; ROWS]; rows.div_ceil(ROWS) * panels];
     for (row, &bias) in block.biases.iter().enumerate() {
         let start = with_ceiling(ORIGIN + in_steps(factor(bias)));
@@ -145,10 +147,10 @@ fn sums<const ROWS: usize, const COLUMNS: usize>(lanes: impl Lanes<COLUMNS>, blo
             for (right, sums) in rights.iter().zip(sums) {
                 // An operand that is not finite gives an infinite or NaN bound, and so the careful loop.
                 let room = 0.99 * SUM_CEILING - f64::from(left.total * right.largest);
-                match sums.as_flattened().iter().fold(true, |safe, sum| safe & ((sum - ORIGIN).abs() < room))
-                {
-                    true => add(lanes, sums, &left, right, stretch.len()),
-                    false => add_with_ceiling(sums, &left, right, stretch.len()),
+                if sums.as_flattened().iter().fold(true, |safe, sum| safe & ((sum - ORIGIN).abs() < room)) {
+                    add(lanes, sums, &left, right, stretch.len())
+                } else {
+                    add_with_ceiling(sums, &left, right, stretch.len())
                 }
             }
         }
@@ -185,7 +187,8 @@ impl<const ROWS: usize> Left<ROWS> {
         depth: usize,
         stretch: Range<usize>,
     ) {
-        let (mut totals, used) = ([[0f32; LANES]; ROWS], stretch.len().next_multiple_of(LANES));
+        let mut totals = [[0f32; LANES]; ROWS];
+        let used = stretch.len().next_multiple_of(LANES);
         self.lowest = [telling_exponent(0); SIDE];
         for (index, row) in rows.chunks_exact(depth).enumerate().take(ROWS) {
             let bits = &mut self.bits[index][..used];
@@ -223,7 +226,9 @@ fn load_right<const COLUMNS: usize>(
     block: &Block,
     stretch: Range<usize>,
 ) {
-    let (mut halves, mut exponents, mut largest) = ([f16::ZERO; SIDE], [0; SIDE], [0u16; SIDE]);
+    let mut halves = [f16::ZERO; SIDE];
+    let mut exponents = [0; SIDE];
+    let mut largest = [0u16; SIDE];
     let width = rights.len() * COLUMNS;
     for (at, row) in (0..SIDE).zip(stretch) {
         (block.right)(row, &mut halves[..block.columns]);
@@ -267,8 +272,8 @@ fn add<const ROWS: usize, const COLUMNS: usize>(
         sums[row] = lanes.load(&target[row]);
     }
     for (run, ys) in right.values[..depth].chunks(RUN).enumerate().take(SIDE / RUN) {
-        let (lefts, rights) =
-            (&left.lowest.as_chunks::<RUN>().0[run], &right.lowest.as_chunks::<RUN>().0[run]);
+        let lefts = &left.lowest.as_chunks::<RUN>().0[run];
+        let rights = &right.lowest.as_chunks::<RUN>().0[run];
         let mut drops_any = false;
         for at in 0..RUN {
             drops_any |= lefts[at].wrapping_add(rights[at]) < LOWEST_EXPONENT_SUM as i16;
@@ -311,7 +316,8 @@ fn add_with_ceiling<const ROWS: usize, const COLUMNS: usize>(
     for (row, target) in sums.iter_mut().enumerate() {
         let mut sums = *target;
         for at in 0..depth.min(SIDE) {
-            let (x, least) = (left.values[row][at], threshold(left, row, at));
+            let x = left.values[row][at];
+            let least = threshold(left, row, at);
             for (sum, &y) in sums.iter_mut().zip(&right.values[at]) {
                 *sum = with_ceiling(*sum + if y.abs() >= least { x * y } else { 0.0 });
             }

@@ -86,7 +86,8 @@ impl Batch<'_> {
     pub fn multiply(self, threads: &Threads, left: &[f16], right: &[f16]) -> Vec<f16> {
         // Padding lanes and empty cache slots are equal columns at the end, so only the first is computed.
         let distinct = right.chunks_exact(self.columns).fold(1, |distinct, row| {
-            let (last, rest) = (row[self.columns - 1].to_bits(), &row[distinct - 1..]);
+            let last = row[self.columns - 1].to_bits();
+            let rest = &row[distinct - 1..];
             rest.iter().rposition(|half| half.to_bits() != last).map_or(distinct, |at| distinct + at + 1)
         });
         let rows = |index: usize, row: usize, first: usize, target: &mut [f16]| {
@@ -104,11 +105,13 @@ impl Batch<'_> {
     /// Computes the first `distinct` columns, and repeats the last of them.
     fn run(self, kernel: Kernel, threads: &Threads, left: &[f16], right: Rows, distinct: usize) -> Vec<f16> {
         let Self { biases, count, rows, depth, columns } = self;
-        let (down, across) = (rows.div_ceil(SIDE), distinct.div_ceil(SIDE));
+        let down = rows.div_ceil(SIDE);
+        let across = distinct.div_ceil(SIDE);
         let mut blocks = vec![Vec::new(); count * down * across];
         let width = |block: usize| SIDE.min(distinct - block % across * SIDE);
         threads.for_chunks(&mut blocks, 1, |block, sums| {
-            let (index, first_row) = (block / across / down, block / across % down * SIDE);
+            let index = block / across / down;
+            let first_row = block / across % down * SIDE;
             let matrix = &left[index * rows * depth % left.len()..][..rows * depth];
             let height = SIDE.min(rows - first_row);
             sums[0] = kernel.sums(&Block {
@@ -145,12 +148,14 @@ mod tests {
 
     #[test]
     fn every_kernel_gives_the_bits_of_the_model() {
-        let (threads, mut random) = (Threads::new(2), rand_chacha::ChaCha8Rng::seed_from_u64(0));
+        let threads = Threads::new(2);
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
         for case in 0..300 {
             let depth = random.random_range(1..300);
             let mut matrix = || {
                 // Magnitudes from subnormal to overflowing; few mantissa bits make ties common.
-                let (top, mask) = (random.random_range(1..26u16), [0x83FF, 0x8300][case % 2]);
+                let top = random.random_range(1..26u16);
+                let mask = [0x83FF, 0x8300][case % 2];
                 let mut rows: Vec<Vec<f16>> = Vec::new();
                 for _ in 0..random.random_range(1..if case % 50 == 0 { 270 } else { 22 }) {
                     let mut row: Vec<_> = (0..depth)
@@ -171,7 +176,8 @@ mod tests {
                 rows.extend(vec![last; case % 3]);
                 rows
             };
-            let (left, right) = (matrix(), matrix());
+            let left = matrix();
+            let right = matrix();
             let biases: Vec<_> = left.iter().map(|_| f16::from_bits(random.random())).collect();
             let biases = if case % 4 < 2 { &biases[..] } else { &[] };
             let sums = |(row, x): (usize, &Vec<f16>)| {
@@ -196,7 +202,8 @@ mod tests {
     #[test]
     fn rounding_picks_the_nearest_half_and_breaks_ties_outward() {
         for bits in 0..0x7BFF {
-            let (low, high) = (f16::from_bits(bits), f16::from_bits(bits + 1));
+            let low = f16::from_bits(bits);
+            let high = f16::from_bits(bits + 1);
             let middle = (low.to_f64() + high.to_f64()) / 2.0;
             assert_eq!(
                 [low.to_f64(), middle * 0.999_999, middle, -middle].map(round_ties_away),

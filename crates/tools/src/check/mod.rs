@@ -86,7 +86,9 @@ impl Check {
         if chips.is_empty() {
             chips.push(Chip::wrap(options.settings().chosen_chip()));
         }
-        chips.iter().for_each(|chip| options.settings().note_unknown_chip(*chip.inner()));
+        for chip in chips.iter() {
+            options.settings().note_unknown_chip(*chip.inner());
+        }
         Ok(Self { chips, findings: Vec::new(), plans: Vec::new(), model, text: None, estimate: None })
     }
 
@@ -173,7 +175,9 @@ impl Check {
 
     fn finish(mut self) -> Self {
         if let Some(text) = &self.text {
-            self.findings.iter_mut().for_each(|finding| text.locate(finding));
+            for finding in self.findings.iter_mut() {
+                text.locate(finding);
+            }
         }
         self.findings.sort_by_key(|finding| (finding.severity, finding.line));
         self

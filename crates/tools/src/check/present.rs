@@ -24,7 +24,8 @@ struct Merged<'a> {
 
 /// The items with equal keys, in the order of first appearance.
 fn grouped<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
-    let (mut groups, mut positions) = (Vec::new(), HashMap::new());
+    let mut groups = Vec::new();
+    let mut positions = HashMap::new();
     for item in items {
         let position = *positions.entry(key(&item)).or_insert_with(|| {
             groups.push(Vec::new());
@@ -129,7 +130,8 @@ impl Check {
         {
             Some((path, number, line)) => {
                 let end = line.floor_char_boundary(LINE_WIDTH);
-                let (shown, more) = (printable(&line[..end]), if end < line.len() { "..." } else { "" });
+                let shown = printable(&line[..end]);
+                let more = if end < line.len() { "..." } else { "" };
                 writeln!(
                     f,
                     "{margin}--> {}:{number}\n{margin} |\n{number} | {shown}{more}\n{margin} |",
@@ -169,8 +171,8 @@ impl fmt::Display for Check {
         }
         for plan in &self.plans {
             for entry in &plan.entries {
-                let (share, on_host) =
-                    (100.0 * entry.engine_mac_fraction, counted(entry.host_ops.len(), "op"));
+                let share = 100.0 * entry.engine_mac_fraction;
+                let on_host = counted(entry.host_ops.len(), "op");
                 let dispatches =
                     format!("{} dispatch{}", entry.dispatches, if entry.dispatches == 1 { "" } else { "es" });
                 writeln!(

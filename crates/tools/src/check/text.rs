@@ -24,7 +24,9 @@ pub struct Text {
 fn note_weight_files(path: &Path, text: &str) {
     let names: BTreeSet<_> =
         text.split('"').filter_map(|string| mil::blob::relative_path(string).ok()).collect();
-    names.iter().for_each(|name| output::note_input(&path.with_file_name(name)));
+    for name in names.iter() {
+        output::note_input(&path.with_file_name(name));
+    }
 }
 
 impl Text {
@@ -37,7 +39,8 @@ impl Text {
         }
         let text = files::read_text(&path)?;
         note_weight_files(&path, &text);
-        let (lines, program) = (text.lines().map(String::from).collect(), mil::text::parse(&text));
+        let lines = text.lines().map(String::from).collect();
+        let program = mil::text::parse(&text);
         let mut declarations = HashMap::new();
         let headers = (1..).zip(text.lines()).filter(|(_, line)| line.trim_start().starts_with("func "));
         for (function, (line, _)) in program.iter().flat_map(|program| &program.functions).zip(headers) {

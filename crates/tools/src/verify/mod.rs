@@ -260,7 +260,7 @@ fn foreseen(function: &Function, broken: Vec<rules::Finding>) -> Option<Divergen
     let name = value.map_or(&function.name, |value| &function[value].name);
     Some(Divergence {
         name: origin.scope.as_deref().unwrap_or(name).into(),
-        op: op.unwrap_or_else(|| if value.is_some() { "input" } else { "function" }.into()),
+        op: op.map_or(if value.is_some() { "input" } else { "function" }, |op| op.name()).into(),
         line: origin.line,
         cause: Cause::of_rule(rule),
         message: format!("{} ({}; {})", rule.statement, rule.id, rule.evidence),

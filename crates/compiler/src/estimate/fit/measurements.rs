@@ -78,7 +78,8 @@ impl Published {
     }
 
     fn program(&self) -> Result<Function> {
-        let (kind, port) = (self.text("kind"), DType::from_name(self.text("io_dtype")).unwrap());
+        let kind = self.text("kind");
+        let port = DType::from_name(self.text("io_dtype")).unwrap();
         let [batch, inputs, height, width] =
             ["batch", "cin", "height", "width"].map(|name| self.count_or(name, 1));
         let shape = match kind {
@@ -117,13 +118,15 @@ impl Published {
                 x = builder.op(OpKind::Quantize, args![input = x, scale = scale, output_dtype = "int8"])?;
                 x = builder.op(OpKind::Dequantize, args![input = x, scale = scale])?;
             }
-            let (strides, pad) = ([stride; 2], [self.count_or("pad", 0); 4]);
-            x = match is_conv {
-                true => builder.op(
+            let strides = [stride; 2];
+            let pad = [self.count_or("pad", 0); 4];
+            x = if is_conv {
+                builder.op(
                     OpKind::Conv,
                     args![x = x, weight = weight, strides = strides, pad_type = "custom", pad = pad],
-                )?,
-                false => builder.op(OpKind::Matmul, args![x = x, y = weight])?,
+                )?
+            } else {
+                builder.op(OpKind::Matmul, args![x = x, y = weight])?
             };
             if !self.text("activation").is_empty() {
                 x = builder.op(OpKind::from_name(self.text("activation")), args![x = x])?;
@@ -138,7 +141,8 @@ impl Published {
         match self.text("dtype") {
             "fp16" => Ok(builder.tensor(zeros(DType::Fp16, &shape))),
             "lut4" => {
-                let (indices, lut) = (zeros(DType::UInt8, &[count / 2]), zeros(DType::Fp16, &[16]));
+                let indices = zeros(DType::UInt8, &[count / 2]);
+                let lut = zeros(DType::Fp16, &[16]);
                 let shape = Tensor::new([shape.len()], shape.iter().map(|&extent| extent as u32).collect());
                 builder.op(OpKind::ConstexprLutToDense, args![indices = indices, lut = lut, shape = shape])
             }
@@ -154,7 +158,8 @@ impl Published {
                 )
             }
             _ => {
-                let (data, zero) = (zeros(DType::Int8, &shape), zeros(DType::Int8, &[]));
+                let data = zeros(DType::Int8, &shape);
+                let zero = zeros(DType::Int8, &[]);
                 let operands =
                     args![quantized_data = data, zero_point = zero, scale = anekit_mil::f16::ONE, axis = 0];
                 builder.op(OpKind::ConstexprAffineDequantize, operands)

@@ -59,7 +59,9 @@ fn fit(rows: &[&Measurement]) -> Vec<f64> {
             terms
         };
         let step = solve((0..logs.len()).map(equation).collect());
-        logs.iter_mut().zip(step).for_each(|(log, step)| *log -= 0.7 * step);
+        for (log, step) in logs.iter_mut().zip(step) {
+            *log -= 0.7 * step;
+        }
     }
     logs
 }
@@ -70,7 +72,9 @@ fn solve(mut rows: Vec<Vec<f64>>) -> Vec<f64> {
         let unit: Vec<_> = rows[pivot].iter().map(|term| term / rows[pivot][pivot]).collect();
         for row in &mut rows {
             let factor = row[pivot];
-            row.iter_mut().zip(&unit).for_each(|(term, unit)| *term -= factor * unit);
+            for (term, unit) in row.iter_mut().zip(&unit) {
+                *term -= factor * unit;
+            }
         }
         rows[pivot] = unit;
     }
@@ -80,7 +84,8 @@ fn solve(mut rows: Vec<Vec<f64>>) -> Vec<f64> {
 /// The residuals of the times and of the powers, each predicted by a fit that saw its workload on no chip.
 fn cross_validate(all: &[Measurement]) -> [Vec<f64>; 2] {
     let workloads: Vec<_> = BTreeSet::from_iter(all.iter().map(|row| &row.workload)).into_iter().collect();
-    let (mut times, mut powers) = (Vec::new(), Vec::new());
+    let mut times = Vec::new();
+    let mut powers = Vec::new();
     for fold in 0..FOLDS {
         let is_held_out =
             |row: &&Measurement| workloads.binary_search(&&row.workload).unwrap() % FOLDS == fold;

@@ -68,7 +68,8 @@ fn power(node: Node) -> Result<Value> {
 }
 
 fn shift(node: Node) -> Result<Value> {
-    let (x, places) = (integers(node, 0)?, integers(node, 1)?);
+    let x = integers(node, 0)?;
+    let places = integers(node, 1)?;
     let bits = x.dtype().bits() as f64;
     // A negative shift moves every bit out, as one that is too long does.
     let places = places.min(bits)?.only_where(places.at_least(0.0)?, bits)?;

@@ -18,7 +18,8 @@ fn by_head<'a>(node: Node<'a>, x: Value<'a>, heads: &str) -> Result<Value<'a>> {
     if x.rank() == 4 {
         return Ok(x);
     }
-    let ([batch, length, width], heads) = (x.dims()?, node.count(heads, None)?);
+    let [batch, length, width] = x.dims()?;
+    let heads = node.count(heads, None)?;
     x.reshape(&[batch, length, heads, width / heads])?.permute(&[0, 2, 1, 3])
 }
 
@@ -34,8 +35,10 @@ fn attention(node: Node) -> Result<Vec<Value>> {
         let new = by_head(node, node.input(input)?, "kv_num_heads")?;
         node.optional(input + 3)?.map_or(Ok(new), |past| concat(&[past, new], 2))
     };
-    let (keys, values) = (with_past(1)?, with_past(2)?);
-    let ([_, heads, _, size], [_, key_heads, _, _]) = (query.dims()?, keys.dims()?);
+    let keys = with_past(1)?;
+    let values = with_past(2)?;
+    let [_, heads, _, size] = query.dims()?;
+    let [_, key_heads, _, _] = keys.dims()?;
     ensure!(
         key_heads > 0 && heads.is_multiple_of(key_heads),
         "{heads} query heads cannot share {key_heads} key heads"
@@ -78,8 +81,8 @@ fn bias<'a>(node: Node<'a>, scores: Value<'a>) -> Result<Option<Value<'a>>> {
         let last = mask.shape_from_rank(1)?.len() - 1;
         terms.push(mask.extend(last, [0, keys.saturating_sub(mask.ty().width())], f64::NEG_INFINITY)?);
     }
-    let (mut query_positions, key_positions) =
-        (scores.positions(2, DType::Int64)?, scores.positions(3, DType::Int64)?);
+    let mut query_positions = scores.positions(2, DType::Int64)?;
+    let key_positions = scores.positions(3, DType::Int64)?;
     if let Some(past) = node.optional(4)? {
         query_positions = query_positions.add(past.dims::<4>()?[2] as f64)?;
     }
@@ -89,7 +92,8 @@ fn bias<'a>(node: Node<'a>, scores: Value<'a>) -> Result<Option<Value<'a>>> {
         query_positions = query_positions.add(lengths.sub(queries as f64)?)?;
         terms.push(barring(key_positions.below(lengths)?)?);
     }
-    let (behind, ahead) = (node.int("left_window_size", -1)?, node.int("right_window_size", -1)?);
+    let behind = node.int("left_window_size", -1)?;
+    let ahead = node.int("right_window_size", -1)?;
     ensure!(behind >= -1 && ahead >= -1, "a window's size must be -1 or more");
     let ahead = if node.flag("is_causal", false)? { 0 } else { ahead };
     if ahead >= 0 {
@@ -113,12 +117,15 @@ fn rotate(node: Node) -> Result<Value> {
             .map_or(node.input(input), |positions| node.input(input)?.gather(0, positions))?
             .insert_axis(1)
     };
-    let (cos, sin, part) = (table(1)?, table(2)?, x.narrow(3, 0, rotated)?);
+    let cos = table(1)?;
+    let sin = table(2)?;
+    let part = x.narrow(3, 0, rotated)?;
     // The two members of a pair are neighbours, or half the rotated part apart.
     let (pairs, axis) =
         if node.flag("interleaved", false)? { ([rotated / 2, 2], 4) } else { ([2, rotated / 2], 3) };
     let pairs = part.reshape(&[batch, heads, length, pairs[0], pairs[1]])?;
-    let (real, imaginary) = (pairs.pick(axis, 0)?, pairs.pick(axis, 1)?);
+    let real = pairs.pick(axis, 0)?;
+    let imaginary = pairs.pick(axis, 1)?;
     let turned = [real.mul(cos)?.sub(imaginary.mul(sin)?)?, real.mul(sin)?.add(imaginary.mul(cos)?)?];
     let turned =
         if axis == 3 { concat(&turned, 3)? } else { stack(&turned, axis)?.reshape(&part.shape())? };

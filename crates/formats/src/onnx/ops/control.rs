@@ -40,7 +40,8 @@ pub const OPS: &[Definition] = &[
     }),
     items("SplitToSequence", 2, "axis keepdims", split_to_sequence),
     op("ConcatFromSequence", 1, "axis new_axis", |node| {
-        let (parts, is_new) = (sequence(node)?, node.flag("new_axis", false)?);
+        let parts = sequence(node)?;
+        let is_new = node.flag("new_axis", false)?;
         let axis = shape::axis(
             node.required_int("axis")?,
             parts.first().map_or(1, |part| part.rank()) + usize::from(is_new),
@@ -87,12 +88,14 @@ fn split_to_sequence(node: Node) -> Result<Vec<Item>> {
 }
 
 fn branch(node: Node) -> Result<Vec<Item>> {
-    let (condition, take) = (node.input(0)?, |name| node.scope.graph(node.graph(name)?, Vec::new()));
+    let condition = node.input(0)?;
+    let take = |name| node.scope.graph(node.graph(name)?, Vec::new());
     if node.emitter.is_knowable(condition.id) {
         return take(if condition.known_number()? != 0.0 { "then_branch" } else { "else_branch" });
     }
     let choose = |(yes, no): (Item, Item)| {
-        let (yes, no) = (node.emitter.value(yes.tensor()?), node.emitter.value(no.tensor()?));
+        let yes = node.emitter.value(yes.tensor()?);
+        let no = node.emitter.value(no.tensor()?);
         ensure!(
             yes.ty() == no.ty(),
             "its branches give {} and {}, and a large input decides between them",
@@ -144,7 +147,8 @@ impl Passes {
 }
 
 fn repeat(node: Node) -> Result<Vec<Item>> {
-    let (mut passes, body) = (Passes::new(node, 2..node.items.len().max(2))?, node.graph("body")?);
+    let mut passes = Passes::new(node, 2..node.items.len().max(2))?;
+    let body = node.graph("body")?;
     let limit = node.optional(0)?.map_or(Ok(f64::INFINITY), Value::known_number)?;
     let mut condition =
         node.optional(1)?.map_or_else(|| node.emitter.table(DType::Bool, &[], |_| 1.0), Ok)?;
@@ -179,8 +183,8 @@ fn scan(node: Node) -> Result<Vec<Item>> {
         let x = x.move_axis(x.axis(setting("scan_input_axes", index)?)?, 0)?;
         if setting("scan_input_directions", index)? != 0 { x.reverse(0) } else { Ok(x) }
     };
-    let (inputs, mut passes) =
-        ((0..scanned).map(oriented).collect::<Result<Vec<_>>>()?, Passes::new(node, 0..first)?);
+    let inputs = (0..scanned).map(oriented).collect::<Result<Vec<_>>>()?;
+    let mut passes = Passes::new(node, 0..first)?;
     let length = inputs[0].shape()[0];
     ensure!(inputs.iter().all(|input| input.shape()[0] == length), "its scanned inputs differ in length");
     for step in 0..length {

@@ -28,7 +28,8 @@ pub const OPS: &[Definition] = &[
 
 /// The spatial extents of the input and of the kernel.
 fn spatial(node: Node, x: Value, weight: Value) -> Result<(Vec<usize>, Vec<usize>)> {
-    let (input, kernel) = (x.shape_from_rank(3)?.split_off(2), weight.shape_from_rank(3)?.split_off(2));
+    let input = x.shape_from_rank(3)?.split_off(2);
+    let kernel = weight.shape_from_rank(3)?.split_off(2);
     if let Some(declared) = node.ints("kernel_shape")? {
         ensure!(
             extents(&declared)? == kernel,
@@ -62,7 +63,8 @@ pub fn convolve<'a>(
 fn transposed(node: Node) -> Result<Value> {
     let [x, weight] = node.inputs()?;
     let (input, kernel) = spatial(node, x, weight)?;
-    let (window, auto_pad) = (Window::settings(node, &input, &kernel)?, auto_pad(node)?);
+    let window = Window::settings(node, &input, &kernel)?;
+    let auto_pad = auto_pad(node)?;
     let extra = node.sizes("output_padding", input.len(), 0)?;
     let wanted = node
         .ints("output_shape")?
@@ -74,7 +76,8 @@ fn transposed(node: Node) -> Result<Value> {
         input.len()
     );
     // What is cut from each end of the full result, and the positions added that no tap reaches.
-    let (mut cuts, mut margins) = (Vec::new(), vec![[0; 2]; 2]);
+    let mut cuts = Vec::new();
+    let mut margins = vec![[0; 2]; 2];
     for (axis, slide) in window.0.iter().enumerate() {
         let full = (slide.input - 1) * slide.stride + slide.reach() + extra[axis];
         let same = auto_pad.starts_with("SAME").then_some(slide.input * slide.stride);
@@ -86,7 +89,8 @@ fn transposed(node: Node) -> Result<Value> {
         cuts.extend([pads[0], pads[1].saturating_sub(extra[axis])]);
         margins.push([0, extra[axis].saturating_sub(pads[1]) + lacking]);
     }
-    let (bias, is_extended) = (node.optional(2)?, margins.iter().any(|&margin| margin != [0, 0]));
+    let bias = node.optional(2)?;
+    let is_extended = margins.iter().any(|&margin| margin != [0, 0]);
     let args = args![
         weight = weight,
         bias = if is_extended { None } else { bias },
@@ -105,8 +109,9 @@ fn transposed(node: Node) -> Result<Value> {
 
 fn causal(node: Node) -> Result<Vec<Value>> {
     let [x, weight] = node.inputs()?;
-    let ([batch, channels, length], [_, _, size], dilation) =
-        (x.dims()?, weight.dims()?, node.count("dilation", Some(1))?);
+    let [batch, channels, length] = x.dims()?;
+    let [_, _, size] = weight.dims()?;
+    let dilation = node.count("dilation", Some(1))?;
     let history = size.saturating_sub(1) * dilation;
     let past = node.optional(3)?.map_or_else(|| x.filled(&[batch, channels, history], 0.0), Ok)?;
     ensure!(
@@ -131,9 +136,11 @@ fn causal(node: Node) -> Result<Vec<Value>> {
 
 fn columns_to_image(node: Node) -> Result<Value> {
     let [x, image, block] = node.inputs()?;
-    let ([batch, rows, positions], image) = (x.dims()?, extents(&image.known_integers()?)?);
+    let [batch, rows, positions] = x.dims()?;
+    let image = extents(&image.known_integers()?)?;
     let window = Window::of(node, &image, &extents(&block.known_integers()?)?)?;
-    let (taps, plane) = (window.product(|slide| slide.size), window.product(|slide| slide.input));
+    let taps = window.product(|slide| slide.size);
+    let plane = window.product(|slide| slide.input);
     let places = window.places(node)?.permute(&[1, 0])?.reshape(&[1, 1, taps * positions])?;
     let columns = x.reshape(&[batch, rows / taps, taps * positions])?;
     let sums = scatter_along(x.filled(&[batch, rows / taps, plane + 1], 0.0)?, 2, places, columns, "add")?;

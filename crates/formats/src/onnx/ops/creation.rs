@@ -24,7 +24,8 @@ pub const OPS: &[Definition] = &[
     op("Size", 1, "", |node| Ok(node.emitter.tensor(Tensor::scalar(node.input(0)?.count() as i64)))),
     op("Range", 3, "stash_type", range),
     op("EyeLike", 1, "dtype k", |node| {
-        let (x, diagonal) = (node.input(0)?, node.int("k", 0)?);
+        let x = node.input(0)?;
+        let diagonal = node.int("k", 0)?;
         let [rows, columns] = x.dims()?;
         let is_one = |index: usize| (index % columns) as i64 - (index / columns) as i64 == diagonal;
         node.emitter
@@ -32,7 +33,8 @@ pub const OPS: &[Definition] = &[
     }),
     op("OneHot", 3, "axis", one_hot),
     op("NonZero", 1, "", |node| {
-        let (shape, found) = (shape::with_rank(&node.input(0)?.shape(), 1), nonzero(node.input(0)?)?);
+        let shape = shape::with_rank(&node.input(0)?.shape(), 1);
+        let found = nonzero(node.input(0)?)?;
         let strides = shape::strides(&shape);
         node.emitter.table(DType::Int64, &[shape.len(), found.len()], |index| {
             let axis = index / found.len();
@@ -71,7 +73,10 @@ fn constant(node: Node) -> Result<Value> {
 
 fn range(node: Node) -> Result<Value> {
     let [start, limit, step] = node.inputs()?.map(Value::known_number);
-    let (start, limit, step, dtype) = (start?, limit?, step?, node.input(0)?.dtype());
+    let start = start?;
+    let limit = limit?;
+    let step = step?;
+    let dtype = node.input(0)?.dtype();
     // In the operands' own precision, so that 0 to 0.3 by 0.1 has as many elements as it does elsewhere.
     let steps = Tensor::from_numbers(
         TensorType::new(if dtype == DType::Fp32 { dtype } else { DType::Fp64 }, []),
@@ -84,8 +89,8 @@ fn range(node: Node) -> Result<Value> {
 
 fn one_hot(node: Node) -> Result<Value> {
     let [indices, depth, values] = node.inputs()?;
-    let (axis, depth) =
-        (shape::axis(node.int("axis", -1)?, indices.rank() + 1)?, extents(&[depth.known_integer()?])?[0]);
+    let axis = shape::axis(node.int("axis", -1)?, indices.rank() + 1)?;
+    let depth = extents(&[depth.known_integer()?])?[0];
     let indices = indices.cast(DType::Int64)?.insert_axis(axis)?;
     let classes =
         node.emitter.table(DType::Int64, &[depth], |class| class as f64)?.along(axis, indices.rank())?;

@@ -68,13 +68,14 @@ pub const OPS: &[Definition] = &[
     }),
     op("Elu", 1, "alpha", |node| with_alpha(node.input(0)?, OpKind::Elu, node.float("alpha", 1.0)?)),
     op("Selu", 1, "alpha gamma", |node| {
-        let (alpha, gamma) =
-            (node.float("alpha", 1.673_263_192_176_818_8)?, node.float("gamma", 1.050_701_022_148_132_3)?);
+        let alpha = node.float("alpha", 1.673_263_192_176_818_8)?;
+        let gamma = node.float("gamma", 1.050_701_022_148_132_3)?;
         with_alpha(node.input(0)?, OpKind::Elu, alpha)?.mul(gamma)
     })
     .in_fp32(),
     op("Celu", 1, "alpha", |node| {
-        let (x, alpha) = (node.input(0)?, node.float("alpha", 1.0)?);
+        let x = node.input(0)?;
+        let alpha = node.float("alpha", 1.0)?;
         x.max(0.0)?.add(x.min(0.0)?.div(alpha)?.exp()?.sub(1.0)?.scale(alpha)?)
     })
     .in_fp32(),
@@ -150,11 +151,15 @@ fn gelu(node: Node) -> Result<Value> {
 
 fn clip(node: Node) -> Result<Value> {
     let x = node.input(0)?;
-    let bound = |name, input| match node.has(name) {
-        true => node.float(name, 0.0).map(|bound| Some(bound.beside(x))),
-        false => node.optional(input)?.map(|bound| bound.reshape(&[])).transpose(),
+    let bound = |name, input| {
+        if node.has(name) {
+            node.float(name, 0.0).map(|bound| Some(bound.beside(x)))
+        } else {
+            node.optional(input)?.map(|bound| bound.reshape(&[])).transpose()
+        }
     };
-    let (low, high) = (bound("min", 1)?, bound("max", 2)?);
+    let low = bound("min", 1)?;
+    let high = bound("max", 2)?;
     match (low.and_then(Value::constant_number), high.and_then(Value::constant_number)) {
         (Some(alpha), Some(beta)) if x.dtype().is_float() && alpha < beta => {
             x.apply(OpKind::Clip, args![alpha = low, beta = high])

@@ -60,7 +60,8 @@ fn corner<'a>(x: Value<'a>, indices: Value<'a>, axis: usize) -> Result<Value<'a>
 
 fn gather_nd(node: Node) -> Result<Value> {
     let [x, indices] = node.inputs()?;
-    let (shape, batches) = (indices.shape_from_rank(1)?, node.int("batch_dims", 0)?);
+    let shape = indices.shape_from_rank(1)?;
+    let batches = node.int("batch_dims", 0)?;
     let last = shape.len() - 1;
     ensure!((0..=last as i64).contains(&batches), "`batch_dims` is {batches}, but the indices are {shape:?}");
     // A batch axis is one more coordinate, which counts up.
@@ -78,7 +79,8 @@ fn scatter_mode(node: Node) -> Result<&'static str> {
 
 fn scatter_elements(node: Node) -> Result<Value> {
     let [data, indices, updates] = node.inputs()?;
-    let (axis, mode) = (data.axis(node.int("axis", 0)?)?, scatter_mode(node)?);
+    let axis = data.axis(node.int("axis", 0)?)?;
+    let mode = scatter_mode(node)?;
     if corner(data, indices, axis)?.shape() == data.shape() {
         return scatter_along(data, axis, indices, updates, mode);
     }
@@ -126,8 +128,8 @@ pub fn reverse_prefixes<'a>(
     batch_axis: usize,
     time_axis: usize,
 ) -> Result<Value<'a>> {
-    let (steps, lengths) =
-        (x.positions(time_axis, DType::Int64)?, lengths.cast(DType::Int64)?.along(batch_axis, x.rank())?);
+    let steps = x.positions(time_axis, DType::Int64)?;
+    let lengths = lengths.cast(DType::Int64)?.along(batch_axis, x.rank())?;
     let sources = lengths.sub(1.0)?.sub(steps)?.only_where(steps.below(lengths)?, steps)?;
     x.gather_along(time_axis, sources.expand(&x.shape())?)
 }

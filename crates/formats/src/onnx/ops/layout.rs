@@ -9,22 +9,28 @@ use crate::onnx::value::concat;
 pub const OPS: &[Definition] = &[
     op("Reshape", 2, "allowzero", reshape),
     op("Flatten", 1, "axis", |node| {
-        let (x, axis) = (node.input(0)?, node.int("axis", 1)?);
-        let (shape, axis) = (x.shape(), if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? });
+        let x = node.input(0)?;
+        let axis = node.int("axis", 1)?;
+        let shape = x.shape();
+        let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
         x.reshape(&[shape[..axis].iter().product(), shape[axis..].iter().product()])
     }),
     op("Squeeze", 2, "axes", squeeze),
     op("Unsqueeze", 2, "axes", |node| {
-        let (x, axes) = (node.input(0)?, node.required_list("axes", 1)?);
+        let x = node.input(0)?;
+        let axes = node.required_list("axes", 1)?;
         ensure!(
             axes.len() <= shape::MAX_RANK,
             "it adds {} axes; the limit is {}",
             axes.len(),
             shape::MAX_RANK
         );
-        let (mut axes, mut shape) = (shape::axes(&axes, x.rank() + axes.len())?, x.shape());
+        let mut axes = shape::axes(&axes, x.rank() + axes.len())?;
+        let mut shape = x.shape();
         axes.sort_unstable();
-        axes.into_iter().for_each(|axis| shape.insert(axis, 1));
+        for axis in axes.into_iter() {
+            shape.insert(axis, 1);
+        }
         x.reshape(&shape)
     }),
     op("Transpose", 1, "perm", |node| {
@@ -45,7 +51,8 @@ pub const OPS: &[Definition] = &[
     op("Pad", 4, "mode pads value", pad),
     op("CenterCropPad", 2, "axes", center),
     op("DepthToSpace", 1, "blocksize mode", |node| {
-        let (x, size) = (node.input(0)?, node.count("blocksize", None)?);
+        let x = node.input(0)?;
+        let size = node.count("blocksize", None)?;
         let [batch, channels, height, width] = x.dims()?;
         let depth = channels / (size * size);
         let blocks = match node.choice("mode", &["DCR", "CRD"])? {
@@ -56,7 +63,8 @@ pub const OPS: &[Definition] = &[
         blocks.reshape(&[batch, depth, height * size, width * size])
     }),
     op("SpaceToDepth", 1, "blocksize mode", |node| {
-        let (x, size) = (node.input(0)?, node.count("blocksize", None)?);
+        let x = node.input(0)?;
+        let size = node.count("blocksize", None)?;
         let [batch, channels, height, width] = x.dims()?;
         let order = if node.choice("mode", &["DCR", "CRD"])? == "DCR" {
             [0, 3, 5, 1, 2, 4]
@@ -78,8 +86,9 @@ pub const OPS: &[Definition] = &[
 ];
 
 fn reshape(node: Node) -> Result<Value> {
-    let (x, wanted, keeps_zero) =
-        (node.input(0)?, node.input(1)?.known_integers()?, node.flag("allowzero", false)?);
+    let x = node.input(0)?;
+    let wanted = node.input(1)?.known_integers()?;
+    let keeps_zero = node.flag("allowzero", false)?;
     let own = x.shape();
     let mismatch = || invalid!("cannot reshape {own:?}, which has {} elements, to {wanted:?}", x.count());
     let extent = |(axis, &extent): (usize, &i64)| match extent {
@@ -100,7 +109,8 @@ fn reshape(node: Node) -> Result<Value> {
 
 fn squeeze(node: Node) -> Result<Value> {
     let x = node.input(0)?;
-    let (own, axes) = (x.shape(), shape::axes(&node.list("axes", 1)?.unwrap_or_default(), x.rank())?);
+    let own = x.shape();
+    let axes = shape::axes(&node.list("axes", 1)?.unwrap_or_default(), x.rank())?;
     ensure!(axes.iter().all(|&axis| own[axis] == 1), "cannot drop the axes {axes:?} of {own:?}");
     let is_kept = |&axis: &usize| if axes.is_empty() { own[axis] != 1 } else { !axes.contains(&axis) };
     x.reshape(&(0..own.len()).filter(is_kept).map(|axis| own[axis]).collect::<Vec<_>>())
@@ -108,7 +118,8 @@ fn squeeze(node: Node) -> Result<Value> {
 
 fn split(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
-    let (axis, parts) = (x.axis(node.int("axis", 0)?)?, node.count("num_outputs", Some(node.outputs.len()))?);
+    let axis = x.axis(node.int("axis", 0)?)?;
+    let parts = node.count("num_outputs", Some(node.outputs.len()))?;
     ensure!(
         parts == node.outputs.len(),
         "`num_outputs` is {parts}, but it has {} outputs",
@@ -144,8 +155,9 @@ pub fn axes_or_first(x: Value, axes: Option<Vec<i64>>, count: usize) -> Result<V
 }
 
 fn slice(node: Node) -> Result<Value> {
-    let (x, starts, ends) =
-        (node.input(0)?, node.required_list("starts", 1)?, node.required_list("ends", 2)?);
+    let x = node.input(0)?;
+    let starts = node.required_list("starts", 1)?;
+    let ends = node.required_list("ends", 2)?;
     let axes = axes_or_first(x, node.list("axes", 3)?, starts.len())?;
     let steps = node.list("steps", 4)?.unwrap_or(vec![1; axes.len()]);
     ensure!(
@@ -153,11 +165,15 @@ fn slice(node: Node) -> Result<Value> {
         "its starts, ends and steps differ in length"
     );
     let own: Vec<_> = x.shape().into_iter().map(|extent| extent as i32).collect();
-    let (mut begin, mut end, mut stride) = (vec![0; own.len()], own.clone(), vec![1; own.len()]);
+    let mut begin = vec![0; own.len()];
+    let mut end = own.clone();
+    let mut stride = vec![1; own.len()];
     for (index, &axis) in axes.iter().enumerate() {
-        let (extent, step) = (i64::from(own[axis]), steps[index]);
+        let extent = i64::from(own[axis]);
+        let step = steps[index];
         let resolve = |position: i64| if position < 0 { position + extent } else { position };
-        let (start, stop) = (resolve(starts[index]), resolve(ends[index]));
+        let start = resolve(starts[index]);
+        let stop = resolve(ends[index]);
         let (start, stop) = match step {
             0 => bail!("a step cannot be 0"),
             1.. => (start.max(0).min(extent), stop.max(0).min(extent)),
@@ -173,7 +189,8 @@ fn slice(node: Node) -> Result<Value> {
 }
 
 fn pad(node: Node) -> Result<Value> {
-    let (mut x, pads) = (node.input(0)?, node.required_list("pads", 1)?);
+    let mut x = node.input(0)?;
+    let pads = node.required_list("pads", 1)?;
     let mode = node.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
     let axes = node.list("axes", 3)?.unwrap_or_else(|| (0..x.rank() as i64).collect());
     ensure!(pads.len() == 2 * axes.len(), "{} axes need {} pads, not {pads:?}", axes.len(), 2 * axes.len());
@@ -200,7 +217,8 @@ pub fn padded<'a>(mut x: Value<'a>, margins: &[[usize; 2]], mode: &str, fill: f6
     let is_short = (first..own.len()).all(|axis| margins[axis].iter().all(|&side| side < own[axis]));
     let is_native = mode == "constant" || (mode != "wrap" && first + 2 >= own.len() && is_short);
     if is_native && x.dtype().is_float() && x.count() > 0 {
-        let (pad, mode) = (margins[first..].as_flattened(), if mode == "edge" { "replicate" } else { mode });
+        let pad = margins[first..].as_flattened();
+        let mode = if mode == "edge" { "replicate" } else { mode };
         return x.apply(OpKind::Pad, args![pad = pad, mode = mode, constant_val = fill as f32]);
     }
     for (axis, &[before, after]) in margins.iter().enumerate().filter(|(_, margin)| **margin != [0, 0]) {
@@ -211,7 +229,8 @@ pub fn padded<'a>(mut x: Value<'a>, margins: &[[usize; 2]], mode: &str, fill: f6
         let extent = own[axis] as i64;
         ensure!(extent > 0, "an empty axis has nothing to repeat");
         let source = |index: usize| {
-            let (position, period) = (index as i64 - before as i64, (2 * extent - 2).max(1));
+            let position = index as i64 - before as i64;
+            let period = (2 * extent - 2).max(1);
             (match mode {
                 "edge" => position.clamp(0, extent - 1),
                 "wrap" => position.rem_euclid(extent),
@@ -224,7 +243,8 @@ pub fn padded<'a>(mut x: Value<'a>, margins: &[[usize; 2]], mode: &str, fill: f6
 }
 
 fn center(node: Node) -> Result<Value> {
-    let (mut x, wanted) = (node.input(0)?, extents(&node.input(1)?.known_integers()?)?);
+    let mut x = node.input(0)?;
+    let wanted = extents(&node.input(1)?.known_integers()?)?;
     let mut margins = vec![[0; 2]; x.rank()];
     for (axis, wanted) in axes_or_first(x, node.ints("axes")?, wanted.len())?.into_iter().zip(wanted) {
         let extent = x.shape()[axis];

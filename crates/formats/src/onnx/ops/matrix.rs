@@ -35,7 +35,8 @@ fn is_weight(value: Value) -> bool {
 
 /// The product as numpy defines it, in which a vector counts as a row on the left and a column on the right.
 pub fn product<'a>(node: Node<'a>, x: Value<'a>, y: Value<'a>) -> Result<Value<'a>> {
-    let (left, right) = (x.shape_from_rank(1)?, y.shape_from_rank(1)?);
+    let left = x.shape_from_rank(1)?;
+    let right = y.shape_from_rank(1)?;
     ensure!(
         left[left.len() - 1] == right[right.len().saturating_sub(2)],
         "cannot multiply {left:?} by {right:?}"
@@ -51,8 +52,9 @@ pub fn product<'a>(node: Node<'a>, x: Value<'a>, y: Value<'a>) -> Result<Value<'
 
 fn gemm(node: Node) -> Result<Value> {
     let [x, y] = node.inputs()?;
-    let (alpha, beta, is_transposed) =
-        (node.float("alpha", 1.0)?, node.float("beta", 1.0)?, node.flag("transB", false)?);
+    let alpha = node.float("alpha", 1.0)?;
+    let beta = node.float("beta", 1.0)?;
+    let is_transposed = node.flag("transB", false)?;
     let last = x.axis(-1)?;
     let x = if node.flag("transA", false)? { x.move_axis(last, last.saturating_sub(1))? } else { x };
     let right = y.dims::<2>()?;
@@ -175,7 +177,8 @@ fn einsum(node: Node) -> Result<Value> {
     let equation = node.text("equation")?.unwrap_or_default().replace(' ', "");
     let (texts, wanted) =
         equation.split_once("->").map_or((&*equation, None), |(texts, wanted)| (texts, Some(wanted)));
-    let (texts, inputs): (Vec<_>, _) = (texts.split(',').collect(), node.all_inputs()?);
+    let texts: Vec<_> = texts.split(',').collect();
+    let inputs = node.all_inputs()?;
     ensure!(texts.len() == inputs.len(), "the equation {equation:?} does not have {} terms", inputs.len());
     let mut terms = inputs
         .into_iter()

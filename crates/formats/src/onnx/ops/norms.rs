@@ -33,7 +33,8 @@ pub const OPS: &[Definition] = &[
     })
     .in_fp32(),
     op("LpNormalization", 1, "axis p", |node| {
-        let (x, order) = (node.input(0)?, node.int("p", 2)?);
+        let x = node.input(0)?;
+        let order = node.int("p", 2)?;
         ensure!(matches!(order, 1 | 2), "`p` must be 1 or 2, not {order}");
         let norm = x.reduce(
             if order == 1 { OpKind::ReduceL1Norm } else { OpKind::ReduceL2Norm },
@@ -60,7 +61,8 @@ fn over_last_axes<'a>(
     scale: Value<'a>,
     shift: Option<Value<'a>>,
 ) -> Result<Value<'a>> {
-    let (axes, epsilon) = (last_axes(node, x)?, node.float("epsilon", EPSILON)? as f32);
+    let axes = last_axes(node, x)?;
+    let epsilon = node.float("epsilon", EPSILON)? as f32;
     let fits = |factor: Value| factor.ty() == x.ty().with_shape(&x.shape()[axes[0]..]);
     if fits(scale) && shift.is_none_or(fits) {
         return x.apply(kind, args![axes = &axes[..], epsilon = epsilon, gamma = scale, beta = shift]);
@@ -98,8 +100,9 @@ fn batch(node: Node) -> Result<Vec<Value>> {
         return Ok(vec![normalize(mean, variance)?]);
     }
     let (own_mean, own_variance) = moments(x, &(0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())?;
-    let (own_mean, own_variance, momentum) =
-        (own_mean.flatten()?, own_variance.flatten()?, node.float("momentum", 0.9)?);
+    let own_mean = own_mean.flatten()?;
+    let own_variance = own_variance.flatten()?;
+    let momentum = node.float("momentum", 0.9)?;
     Ok(vec![
         normalize(own_mean, own_variance)?,
         mean.mul(momentum)?.add(own_mean.mul(1.0 - momentum)?)?,
@@ -128,7 +131,8 @@ fn grouped(node: Node, groups: usize) -> Result<Value> {
 }
 
 fn local_response(node: Node) -> Result<Value> {
-    let (x, size) = (node.input(0)?, node.count("size", None)?);
+    let x = node.input(0)?;
+    let size = node.count("size", None)?;
     let channels = x.shape_from_rank(2)?[1];
     ensure!(size <= WIDEST_RESPONSE, "its `size` is {size}; the limit is {WIDEST_RESPONSE}");
     // A window that reaches past every channel only adds more zeros.

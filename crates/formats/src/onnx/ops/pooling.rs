@@ -78,15 +78,18 @@ fn pooled_shape(x: Value, window: &Window) -> Vec<usize> {
 }
 
 fn largest(node: Node) -> Result<Vec<Value>> {
-    let (x, window) = (node.input(0)?, window(node)?);
+    let x = node.input(0)?;
+    let window = window(node)?;
     if is_native(x, &window) && !node.wants(1) {
         return Ok(vec![native(x, OpKind::MaxPool, &window, None)?]);
     }
-    let (taps, shape) = (gathered(node, x, &window, f64::NEG_INFINITY)?, pooled_shape(x, &window));
+    let taps = gathered(node, x, &window, f64::NEG_INFINITY)?;
+    let shape = pooled_shape(x, &window);
     let mut results = vec![taps.reduce(OpKind::ReduceMax, &[3])?.reshape(&shape)?];
     if node.wants(1) {
         // Each element's index is pooled beside it.
-        let (input, plane) = (window.each(|slide| slide.input), window.product(|slide| slide.input));
+        let input = window.each(|slide| slide.input);
+        let plane = window.product(|slide| slide.input);
         let mut strides = shape::strides(&input);
         if node.flag("storage_order", false)? {
             strides = shape::strides(&input.iter().rev().copied().collect::<Vec<_>>());
@@ -107,16 +110,17 @@ fn largest(node: Node) -> Result<Vec<Value>> {
 
 /// The mean over all taps, with zeros for the padding and the overhang.
 fn mean_with_padding<'a>(node: Node<'a>, x: Value<'a>, window: &Window) -> Result<Value<'a>> {
-    match is_native(x, window) {
-        true => native(x, OpKind::AvgPool, window, Some(false)),
-        false => gathered(node, x, window, 0.0)?
-            .reduce(OpKind::ReduceMean, &[3])?
-            .reshape(&pooled_shape(x, window)),
+    if is_native(x, window) {
+        native(x, OpKind::AvgPool, window, Some(false))
+    } else {
+        gathered(node, x, window, 0.0)?.reduce(OpKind::ReduceMean, &[3])?.reshape(&pooled_shape(x, window))
     }
 }
 
 fn average(node: Node) -> Result<Value> {
-    let (x, window, counts_padding) = (node.input(0)?, window(node)?, node.flag("count_include_pad", false)?);
+    let x = node.input(0)?;
+    let window = window(node)?;
+    let counts_padding = node.flag("count_include_pad", false)?;
     if is_native(x, &window) && (!counts_padding || window.0.iter().all(|slide| slide.overhang() == 0)) {
         return native(x, OpKind::AvgPool, &window, Some(!counts_padding));
     }

@@ -12,7 +12,8 @@ const INTEGERS: &str = "Integer types only";
 
 pub const OPS: &[Definition] = &[
     op("QuantizeLinear", 3, "axis block_size output_dtype precision saturate", |node| {
-        let (x, grid) = (node.input(0)?, Grid::of(node, 1, node.int("axis", 1)?)?);
+        let x = node.input(0)?;
+        let grid = Grid::of(node, 1, node.int("axis", 1)?)?;
         let dtype = grid.zero_point.map(Value::dtype).or(node.dtype("output_dtype")?).unwrap_or(DType::UInt8);
         grid.quantize(x, dtype)
     })
@@ -82,8 +83,8 @@ impl<'a> Grid<'a> {
         let compact = |value: Value| {
             value.constant().map(|tensor| if tensor.count() == 1 { tensor.reshape([]) } else { tensor })
         };
-        let (scale, zero_point) =
-            (compact(self.scale)?, self.zero_point.map_or(Some(None), |zero| compact(zero).map(Some))?);
+        let scale = compact(self.scale)?;
+        let zero_point = self.zero_point.map_or(Some(None), |zero| compact(zero).map(Some))?;
         let is_plain =
             self.block == 0 && scale.ty().rank() <= 1 && scale.to_f64().iter().all(|&scale| scale > 0.0);
         (is_plain && dtype.bits() == 8).then_some((scale, zero_point))
@@ -113,7 +114,8 @@ impl<'a> Grid<'a> {
             ];
             return x.emitter.op(OpKind::Quantize, args);
         }
-        let ((scale, zero_point), (low, high)) = (self.spread_over(x)?, dtype.integer_range().into_inner());
+        let (scale, zero_point) = self.spread_over(x)?;
+        let (low, high) = dtype.integer_range().into_inner();
         let codes = x
             .cast(DType::Fp32)?
             .div(scale)?
@@ -129,7 +131,8 @@ impl<'a> Grid<'a> {
         let has_one_type = self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype());
         let native = if has_one_type { self.native(codes.dtype()) } else { None };
         let Some((scale, zero_point)) = native else {
-            let ((scale, zero_point), floats) = (self.spread_over(codes)?, codes.cast(DType::Fp32)?);
+            let (scale, zero_point) = self.spread_over(codes)?;
+            let floats = codes.cast(DType::Fp32)?;
             return zero_point
                 .map_or(Ok(floats), |zero| floats.sub(zero))?
                 .mul(scale)?
@@ -159,8 +162,11 @@ fn dequantized(node: Node, input: usize, axis: i64) -> Result<Value> {
 /// them off the engine: they are far past its range.
 fn integer_product(node: Node) -> Result<Value> {
     const EXACT_DEPTH: usize = 256;
-    let (x, y) = (centred(node, 0, -2, DType::Fp64)?, centred(node, 1, -1, DType::Fp64)?);
-    let (x_axis, y_axis, depth) = (x.axis(-1)?, y.rank().saturating_sub(2), x.ty().width());
+    let x = centred(node, 0, -2, DType::Fp64)?;
+    let y = centred(node, 1, -1, DType::Fp64)?;
+    let x_axis = x.axis(-1)?;
+    let y_axis = y.rank().saturating_sub(2);
+    let depth = x.ty().width();
     ensure!(y.shape().get(y_axis) == Some(&depth), "cannot multiply {:?} by {:?}", x.shape(), y.shape());
     let part = |start: usize| {
         let length = EXACT_DEPTH.min(depth - start);
@@ -178,7 +184,8 @@ fn centred(node: Node, input: usize, axis: i64, dtype: DType) -> Result<Value> {
 fn quantize_to_own_range(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let extreme = |kind| x.flatten()?.reduce(kind, &[0])?.reshape(&[]);
-    let (low, high) = (extreme(OpKind::ReduceMin)?.min(0.0)?, extreme(OpKind::ReduceMax)?.max(0.0)?);
+    let low = extreme(OpKind::ReduceMin)?.min(0.0)?;
+    let high = extreme(OpKind::ReduceMax)?.max(0.0)?;
     let scale = high.sub(low)?.div(255.0)?.only_where(high.differs(low)?, 1.0)?;
     let zero_point = 0f64.beside(x).sub(low.div(scale)?)?.round()?.clamp(0.0, 255.0)?;
     let codes = Grid { scale, zero_point: Some(zero_point), axis: 0, block: 0 }.quantize(x, DType::UInt8)?;

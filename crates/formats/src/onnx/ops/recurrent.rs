@@ -45,7 +45,8 @@ impl Activation {
             names.len()
         );
         let [alphas, betas] = ["activation_alpha", "activation_beta"].map(|name| node.floats(name));
-        let (mut alphas, mut betas) = (alphas?.unwrap_or_default().iter(), betas?.unwrap_or_default().iter());
+        let mut alphas = alphas?.unwrap_or_default().iter();
+        let mut betas = betas?.unwrap_or_default().iter();
         let activation = |name: String| {
             let name = name.to_lowercase();
             let (alpha, beta) = match name.as_str() {
@@ -94,9 +95,10 @@ struct Cell<'a, 'b> {
 }
 
 fn affine<'a>(x: Value<'a>, (weight, bias): (Value<'a>, Option<Value<'a>>)) -> Result<Value<'a>> {
-    match weight.constant().is_some() && bias.is_none_or(|bias| bias.constant().is_some()) {
-        true => x.apply(OpKind::Linear, args![weight = weight, bias = bias]),
-        false => x.matmul_transposed(weight)?.add_optional(bias),
+    if weight.constant().is_some() && bias.is_none_or(|bias| bias.constant().is_some()) {
+        x.apply(OpKind::Linear, args![weight = weight, bias = bias])
+    } else {
+        x.matmul_transposed(weight)?.add_optional(bias)
     }
 }
 
@@ -108,16 +110,18 @@ impl<'a> Cell<'a, '_> {
 
     /// The next hidden state, and an LSTM's next cell state, from the input's share of the gates.
     fn step(&self, input: Value<'a>, state: &[Value<'a>]) -> Result<Vec<Value<'a>>> {
-        let (hidden, size) = (state[0], state[0].ty().width());
+        let hidden = state[0];
+        let size = state[0].ty().width();
         let recurrent = affine(hidden, self.recurrence[0])?;
         match self.kind {
             Kind::Plain => Ok(vec![self.activate(0, input.add(recurrent)?)?]),
             Kind::Gru => {
                 let [update, reset] =
                     self.activate(0, input.narrow(1, 0, 2 * size)?.add(recurrent)?)?.chunks(1)?;
-                let remembered = match self.node.flag("linear_before_reset", false)? {
-                    true => affine(hidden, self.recurrence[1])?.mul(reset)?,
-                    false => affine(hidden.mul(reset)?, self.recurrence[1])?,
+                let remembered = if self.node.flag("linear_before_reset", false)? {
+                    affine(hidden, self.recurrence[1])?.mul(reset)?
+                } else {
+                    affine(hidden.mul(reset)?, self.recurrence[1])?
                 };
                 let candidate = self.activate(1, input.narrow(1, 2 * size, size)?.add(remembered)?)?;
                 Ok(vec![candidate.add(update.mul(hidden.sub(candidate)?)?)?])
@@ -177,12 +181,13 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
         Kind::Lstm => (4, 2, &["Sigmoid", "Tanh", "Tanh"]),
     };
     let direction = node.choice("direction", &["forward", "reverse", "bidirectional"])?;
-    let (directions, batch_axis) =
-        (1 + usize::from(direction == "bidirectional"), usize::from(!node.flag("layout", false)?));
+    let directions = 1 + usize::from(direction == "bidirectional");
+    let batch_axis = usize::from(!node.flag("layout", false)?);
     let activations = Activation::all(node, defaults, directions)?;
     let [x, weights, recurrences] = node.inputs()?;
     let x = x.move_axis(batch_axis, 1)?;
-    let ([steps, batch, _], size) = (x.dims()?, node.count("hidden_size", Some(recurrences.ty().width()))?);
+    let [steps, batch, _] = x.dims()?;
+    let size = node.count("hidden_size", Some(recurrences.ty().width()))?;
     anekit_mil::ops::check_steps(steps)?;
     let expected = [directions, gates * size, size];
     ensure!(
@@ -229,10 +234,9 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
         let inputs = affine(oriented(x)?, (weights.pick(0, index)?, biases.map(|biases| biases[0])))?;
         let (outputs, last) =
             cell.run(inputs, (5..5 + states).map(initial).collect::<Result<_>>()?, lengths)?;
-        results
-            .iter_mut()
-            .zip([oriented(outputs)?].into_iter().chain(last))
-            .for_each(|(parts, part)| parts.push(part));
+        for (parts, part) in results.iter_mut().zip([oriented(outputs)?].into_iter().chain(last)) {
+            parts.push(part);
+        }
     }
     let outputs = stack(&results[0], 1)?;
     let outputs = if batch_axis == 0 { outputs.move_axis(2, 0) } else { Ok(outputs) };

@@ -66,7 +66,8 @@ fn reduce<'a>(
     empty: f64,
     run: fn(Value<'a>, &[usize]) -> Result<Value<'a>>,
 ) -> Result<Value<'a>> {
-    let (x, keep) = (node.input(0)?, node.flag("keepdims", true)?);
+    let x = node.input(0)?;
+    let keep = node.flag("keepdims", true)?;
     let mut axes = shape::axes(&node.list("axes", 1)?.unwrap_or_default(), x.rank())?;
     if axes.is_empty() && !node.flag("noop_with_empty_axes", false)? {
         axes.extend(0..x.rank());
@@ -89,17 +90,20 @@ pub fn first<'a>(x: Value<'a>, kind: OpKind, axis: usize) -> Result<Value<'a>> {
 fn position_of<'a>(node: Node<'a>, kind: OpKind) -> Result<Value<'a>> {
     let x = node.input(0)?;
     let axis = x.axis(node.int("axis", 0)?)?;
-    let position = match node.flag("select_last_index", false)? {
-        true => first(x.reverse(axis)?, kind, axis)?.taken_from(x.shape()[axis] as f64 - 1.0)?,
-        false => first(x, kind, axis)?,
+    let position = if node.flag("select_last_index", false)? {
+        first(x.reverse(axis)?, kind, axis)?.taken_from(x.shape()[axis] as f64 - 1.0)?
+    } else {
+        first(x, kind, axis)?
     };
     if node.flag("keepdims", true)? { position } else { position.pick(axis, 0)? }.cast(DType::Int64)
 }
 
 /// Before opset 13 these ops took all the axes from `axis` on as one.
 fn along_axis<'a>(node: Node<'a>, run: fn(Value<'a>, usize) -> Result<Value<'a>>) -> Result<Value<'a>> {
-    let (x, is_old) = (node.input(0)?, node.opset < 13);
-    let (axis, shape) = (x.axis(node.int("axis", if is_old { 1 } else { -1 })?)?, x.shape());
+    let x = node.input(0)?;
+    let is_old = node.opset < 13;
+    let axis = x.axis(node.int("axis", if is_old { 1 } else { -1 })?)?;
+    let shape = x.shape();
     if x.count() == 0 {
         return Ok(x);
     }

@@ -73,8 +73,11 @@ impl Method {
 
     /// Where an output position lies in the input.
     fn source(&self, axis: &Axis, position: usize) -> f64 {
-        let (position, input, output) = (position as f64, axis.input as f64, axis.output as f64);
-        let (centred, [start, end]) = ((position + 0.5) / axis.scale - 0.5, axis.region);
+        let position = position as f64;
+        let input = axis.input as f64;
+        let output = axis.output as f64;
+        let centred = (position + 0.5) / axis.scale - 0.5;
+        let [start, end] = axis.region;
         match self.mapping {
             "pytorch_half_pixel" | "align_corners" if axis.output == 1 => 0.0,
             "tf_crop_and_resize" if axis.output == 1 => (start + end) / 2.0 * (input - 1.0),
@@ -113,7 +116,9 @@ impl Method {
 
     /// The sources and weights of one output position.
     fn filter(&self, axis: &Axis, position: usize) -> Vec<(f64, f64)> {
-        let (source, taps, last) = (self.source(axis, position), self.taps(axis), axis.input as f64 - 1.0);
+        let source = self.source(axis, position);
+        let taps = self.taps(axis);
+        let last = axis.input as f64 - 1.0;
         let tap = |tap: usize| {
             let at = source.floor() + 1.0 - (taps / 2) as f64 + tap as f64;
             let distance = (at - source) / self.stretch(axis);
@@ -202,7 +207,8 @@ fn axes(node: Node, method: &Method) -> Result<Vec<Axis>> {
         "cannot resize {:?} by {targets:?}",
         x.shape()
     );
-    let (indices, own) = (axes_or_first(x, node.ints("axes")?, count)?, x.shape());
+    let indices = axes_or_first(x, node.ints("axes")?, count)?;
+    let own = x.shape();
     let region = if method.mapping == "tf_crop_and_resize" { given(1)? } else { None };
     ensure!(
         region.as_ref().is_none_or(|region| region.len() == 2 * count),
@@ -234,7 +240,8 @@ fn axes(node: Node, method: &Method) -> Result<Vec<Axis>> {
 }
 
 fn resize(node: Node) -> Result<Value> {
-    let (given, method) = (node.input(0)?, Method::of(node)?);
+    let given = node.input(0)?;
+    let method = Method::of(node)?;
     let axes = axes(node, &method)?;
     if let Some(result) = method.native(given, &axes)? {
         return Ok(result);

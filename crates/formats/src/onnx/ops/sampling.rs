@@ -37,12 +37,14 @@ impl Axis {
 
     /// The indices and weights that make up each sample, along a new last axis.
     fn taps<'a>(&self, coordinate: Value<'a>, mode: &str) -> Result<(Value<'a>, Value<'a>)> {
-        let position = match self.aligns_corners {
-            true => coordinate.add(1.0)?.mul((self.extent - 1.0) / 2.0)?,
-            false => coordinate.add(1.0)?.mul(self.extent)?.sub(1.0)?.mul(0.5)?,
+        let position = if self.aligns_corners {
+            coordinate.add(1.0)?.mul((self.extent - 1.0) / 2.0)?
+        } else {
+            coordinate.add(1.0)?.mul(self.extent)?.sub(1.0)?.mul(0.5)?
         };
         let position = if mode.ends_with("cubic") { position } else { self.padded(position)? };
-        let (below, fraction) = (position.floor()?, position.sub(position.floor()?)?);
+        let below = position.floor()?;
+        let fraction = position.sub(position.floor()?)?;
         let near = |x: Value<'a>| x.mul(SHARPNESS + 2.0)?.sub(SHARPNESS + 3.0)?.mul(x.square()?)?.add(1.0);
         let far = |x: Value<'a>| x.sub(5.0)?.mul(x)?.add(8.0)?.mul(x)?.sub(4.0)?.mul(SHARPNESS);
         let (first, weights) = match mode {
@@ -69,19 +71,20 @@ impl Axis {
 
 fn sample(node: Node) -> Result<Value> {
     let [x, grid] = node.inputs()?;
-    let (own, points) = (x.shape_from_rank(3)?, grid.shape());
-    let (batch, channels, axes) = (own[0], own[1], own.len() - 2);
+    let own = x.shape_from_rank(3)?;
+    let points = grid.shape();
+    let batch = own[0];
+    let channels = own[1];
+    let axes = own.len() - 2;
     let fits = points.len() == own.len() && points[0] == batch && points[axes + 1] == axes && x.count() > 0;
     ensure!(fits, "a grid of {points:?} does not fit a tensor of {own:?}");
     let mode = node.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;
-    let (aligns_corners, padding) = (
-        node.flag("align_corners", false)?,
-        node.choice("padding_mode", &["zeros", "border", "reflection"])?,
-    );
+    let aligns_corners = node.flag("align_corners", false)?;
+    let padding = node.choice("padding_mode", &["zeros", "border", "reflection"])?;
     let count = points[1..=axes].iter().product();
     let grid = grid.reshape(&[batch, 1, count, axes])?;
-    let (mut places, mut weights) =
-        (0f64.beside(grid).cast(DType::Int32)?.reshape(&[1; 4])?, 1f64.beside(grid).reshape(&[1; 4])?);
+    let mut places = 0f64.beside(grid).cast(DType::Int32)?.reshape(&[1; 4])?;
+    let mut weights = 1f64.beside(grid).reshape(&[1; 4])?;
     for (index, &extent) in own[2..].iter().enumerate() {
         // The grid lists the last axis first.
         let (indices, factors) = Axis { extent: extent as f64, aligns_corners, padding }
@@ -91,7 +94,8 @@ fn sample(node: Node) -> Result<Value> {
             places.mul(extent as f64)?.insert_axis(4)?.add(indices.insert_axis(3)?)?.reshape(&combined)?;
         weights = weights.insert_axis(4)?.mul(factors.insert_axis(3)?)?.reshape(&combined)?;
     }
-    let (taps, planes) = (places.ty().width(), x.reshape(&[batch, channels, x.count() / batch / channels])?);
+    let taps = places.ty().width();
+    let planes = x.reshape(&[batch, channels, x.count() / batch / channels])?;
     let samples =
         planes.gather_along(2, places.reshape(&[batch, 1, count * taps])?.tile(&[1, channels, 1])?)?;
     let terms = samples.cast(weights.dtype())?.reshape(&[batch, channels, count, taps])?.mul(weights)?;
@@ -99,16 +103,18 @@ fn sample(node: Node) -> Result<Value> {
 }
 
 fn affine_grid(node: Node) -> Result<Value> {
-    let (theta, size, aligns_corners) =
-        (node.input(0)?, extents(&node.input(1)?.known_integers()?)?, node.flag("align_corners", false)?);
+    let theta = node.input(0)?;
+    let size = extents(&node.input(1)?.known_integers()?)?;
+    let aligns_corners = node.flag("align_corners", false)?;
     let [batch, axes, _] = theta.dims()?;
     ensure!(size.len() == axes + 2, "matrices of {:?} do not fit a size of {size:?}", theta.shape());
-    let (spatial, strides) = (&size[2..], shape::strides(&size[2..]));
+    let spatial = &size[2..];
+    let strides = shape::strides(&size[2..]);
     let points = node.emitter.table(theta.dtype(), &[1, spatial.iter().product(), axes + 1], |index| {
         // Each point is its coordinates, last axis first, and then 1.
         let Some(axis) = axes.checked_sub(1 + index % (axes + 1)) else { return 1.0 };
-        let (position, extent) =
-            ((index / (axes + 1) / strides[axis] as usize % spatial[axis]) as f64, spatial[axis] as f64);
+        let position = (index / (axes + 1) / strides[axis] as usize % spatial[axis]) as f64;
+        let extent = spatial[axis] as f64;
         if aligns_corners {
             2.0 * position / (extent - 1.0).max(1.0) - 1.0
         } else {

@@ -39,15 +39,18 @@ fn window(node: Node, [constant, first, second]: [f64; 3]) -> Result<Value> {
 /// cut, or taken to continue with zeros, to make `length`. The inverse takes one side, and gives a real signal.
 fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> Result<Value> {
     let own = x.shape_from_rank(2)?;
-    let (axis, parts) = (own.len() - 2, own[own.len() - 1]);
+    let axis = own.len() - 2;
+    let parts = own[own.len() - 1];
     ensure!(matches!(parts, 1 | 2), "the last axis must hold 1 or 2 parts, but the shape is {own:?}");
     ensure!((1..=4096).contains(&length), "a transform's length must be from 1 to 4096, not {length}");
     let half = length / 2 + 1;
     let samples = own[axis].min(if is_inverse { half } else { length });
     let (bins, made) = if is_inverse { (length, 1) } else { (if is_one_sided { half } else { length }, 2) };
     let matrix = x.emitter.table(x.dtype(), &[samples * parts, bins * made], |index| {
-        let (row, column) = (index / (bins * made), index % (bins * made));
-        let (sample, bin) = (row / parts, column / made);
+        let row = index / (bins * made);
+        let column = index % (bins * made);
+        let sample = row / parts;
+        let bin = column / made;
         let angle =
             TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
         let (sin, cos) = angle.sin_cos();
@@ -61,13 +64,15 @@ fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> R
 }
 
 fn fourier(node: Node) -> Result<Value> {
-    let (x, is_inverse, is_one_sided) =
-        (node.input(0)?, node.flag("inverse", false)?, node.flag("onesided", false)?);
+    let x = node.input(0)?;
+    let is_inverse = node.flag("inverse", false)?;
+    let is_one_sided = node.flag("onesided", false)?;
     ensure!(!is_inverse || is_one_sided, "`inverse` is supported only with `onesided`");
     let axis = node
         .optional(2)?
         .map_or_else(|| node.int("axis", if node.opset < 20 { 1 } else { -2 }), Value::known_integer)?;
-    let (axis, last) = (x.axis(axis)?, x.shape_from_rank(2)?.len() - 2);
+    let axis = x.axis(axis)?;
+    let last = x.shape_from_rank(2)?.len() - 2;
     ensure!(axis <= last, "the last axis holds the parts of a number, so it cannot be transformed");
     let samples = x.shape()[axis];
     let default = if is_inverse { 2 * samples.saturating_sub(1) } else { samples };
@@ -81,7 +86,9 @@ fn fourier(node: Node) -> Result<Value> {
 }
 
 fn short_time(node: Node) -> Result<Value> {
-    let (x, step, window) = (node.input(0)?, length(node.input(1)?)?, node.optional(2)?);
+    let x = node.input(0)?;
+    let step = length(node.input(1)?)?;
+    let window = node.optional(2)?;
     let [_, samples, _] = x.dims()?;
     let size = node.optional(3)?.map_or(Ok(window.map_or(samples, Value::count)), length)?;
     ensure!(

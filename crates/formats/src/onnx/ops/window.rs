@@ -43,11 +43,9 @@ impl Window {
             !kernel.contains(&0) && !input.contains(&0),
             "neither the kernel {kernel:?} nor the input {input:?} may be empty"
         );
-        let (strides, dilations, pads) = (
-            node.sizes("strides", axes, 1)?,
-            node.sizes("dilations", axes, 1)?,
-            node.sizes("pads", 2 * axes, 0)?,
-        );
+        let strides = node.sizes("strides", axes, 1)?;
+        let dilations = node.sizes("dilations", axes, 1)?;
+        let pads = node.sizes("pads", 2 * axes, 0)?;
         shape::checked_count(kernel)?;
         let slide = |axis: usize| Slide {
             input: input[axis],
@@ -61,7 +59,8 @@ impl Window {
     }
 
     pub fn of(node: Node, input: &[usize], kernel: &[usize]) -> Result<Self> {
-        let (mut window, auto_pad) = (Self::settings(node, input, kernel)?, auto_pad(node)?);
+        let mut window = Self::settings(node, input, kernel)?;
+        let auto_pad = auto_pad(node)?;
         let rounds_up = node.flag("ceil_mode", false)? && auto_pad == "NOTSET";
         for slide in &mut window.0 {
             let needed = (slide.input.div_ceil(slide.stride) - 1) * slide.stride + slide.reach();
@@ -96,9 +95,13 @@ impl Window {
     /// For each output position and each tap, the row-major place in an input plane. Padding is at the place
     /// just past the plane's end.
     pub fn places<'a>(&self, node: Node<'a>) -> Result<Value<'a>> {
-        let (taps, plane) = (self.product(|slide| slide.size), self.product(|slide| slide.input));
+        let taps = self.product(|slide| slide.size);
+        let plane = self.product(|slide| slide.input);
         node.emitter.table(DType::Int32, &[self.product(|slide| slide.output), taps], |index| {
-            let (mut position, mut tap, mut place, mut stride) = (index / taps, index % taps, 0, 1);
+            let mut position = index / taps;
+            let mut tap = index % taps;
+            let mut place = 0;
+            let mut stride = 1;
             for slide in self.0.iter().rev() {
                 let source = slide.source(position % slide.output, tap % slide.size);
                 if !(0..slide.input as i64).contains(&source) {

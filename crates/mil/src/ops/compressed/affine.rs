@@ -19,7 +19,8 @@ pub struct Affine {
 impl Affine {
     /// `data` names the operand that they apply to.
     pub fn of(call: &Call, data: &str) -> Result<Self> {
-        let (ty, axis) = (call.ty(data)?, varying_axis(call, data)?);
+        let ty = call.ty(data)?;
+        let axis = varying_axis(call, data)?;
         let (_, channels, run) = axis.map_or((1, 1, ty.count()), |axis| shape::around(&ty.shape, axis));
         let each = |numbers: Vec<f32>| numbers.into_iter().cycle().take(channels).collect();
         let zeros =
@@ -30,13 +31,16 @@ impl Affine {
     fn apply(&self, numbers: &mut [f32], map: impl Fn(f32, f32, f32) -> f32) {
         let pairs = self.scales.iter().zip(&self.zeros).cycle();
         for (run, (&scale, &zero)) in numbers.chunks_mut(self.run.max(1)).zip(pairs) {
-            run.iter_mut().for_each(|number| *number = map(*number, scale, zero));
+            for number in run.iter_mut() {
+                *number = map(*number, scale, zero);
+            }
         }
     }
 }
 
 fn varying_axis(call: &Call, data: &str) -> Result<Option<usize>> {
-    let (data, mut varying) = (call.ty(data)?, None);
+    let data = call.ty(data)?;
+    let mut varying = None;
     for name in ["scale", "zero_point"].into_iter().filter(|name| call.has(name)) {
         match call.ty(name)?.shape[..] {
             [] | [1] => {}
@@ -105,7 +109,9 @@ pub fn blockwise(call: &Call, shape: &[usize], mut numbers: Vec<f32>) -> Result<
     let offsets =
         if call.has("offset") { codes::numbers(call.tensor("offset")?) } else { vec![0.0; scales.len()] };
     for (run, block) in codes::runs(scale.shape(), shape) {
-        numbers[run].iter_mut().for_each(|number| *number = (*number - offsets[block]) * scales[block]);
+        for number in numbers[run].iter_mut() {
+            *number = (*number - offsets[block]) * scales[block];
+        }
     }
     Ok(numbers)
 }

@@ -8,7 +8,8 @@ use crate::{DType, Result, Tensor, TensorType, ensure, shape};
 /// The unsigned fields of `bits` bits, at most 8, with the given positions in a bit stream.
 pub fn fields(bytes: &[u8], bits: usize, positions: Range<usize>) -> impl Iterator<Item = u8> + '_ {
     positions.map(move |position| {
-        let (first, shift) = (position * bits / 8, position * bits % 8);
+        let first = position * bits / 8;
+        let shift = position * bits % 8;
         let pair = u16::from_le_bytes([bytes[first], bytes.get(first + 1).copied().unwrap_or(0)]);
         (pair >> shift & ((1 << bits) - 1)) as u8
     })
@@ -16,14 +17,16 @@ pub fn fields(bytes: &[u8], bits: usize, positions: Range<usize>) -> impl Iterat
 
 /// All of a tensor's elements, whatever their width.
 pub fn numbers(tensor: &Tensor) -> Vec<f32> {
-    let (dtype, bits) = (tensor.dtype(), tensor.dtype().bits());
+    let dtype = tensor.dtype();
+    let bits = tensor.dtype().bits();
     if bits > 8 {
         return tensor.to_f32().into_owned();
     }
     let fields = fields(tensor.bytes(), bits, 0..tensor.count());
-    match dtype.is_signed_integer() {
-        true => fields.map(|field| f32::from((field << (8 - bits)) as i8 >> (8 - bits))).collect(),
-        false => fields.map(f32::from).collect(),
+    if dtype.is_signed_integer() {
+        fields.map(|field| f32::from((field << (8 - bits)) as i8 >> (8 - bits))).collect()
+    } else {
+        fields.map(f32::from).collect()
     }
 }
 
@@ -54,7 +57,8 @@ pub fn check_blocks(name: &str, blocks: &[usize], shape: &[usize]) -> Result<()>
 
 /// Each run of elements, in order, that lies within one block, with that block's index.
 pub fn runs<'a>(blocks: &'a [usize], shape: &'a [usize]) -> impl Iterator<Item = (Range<usize>, usize)> + 'a {
-    let (count, strides) = (shape.iter().product(), shape::strides(shape));
+    let count = shape.iter().product();
+    let strides = shape::strides(shape);
     let last_cut = blocks.iter().rposition(|&blocks| blocks > 1);
     let length = last_cut.map_or(count, |axis| shape[axis] / blocks[axis] * strides[axis] as usize);
     (0..count).step_by(length.max(1)).map(move |start| {

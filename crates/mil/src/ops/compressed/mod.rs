@@ -74,16 +74,18 @@ pub(super) const CONSTEXPR_SPARSE_BLOCKWISE_SHIFT_SCALE: OpDef = OpDef::new(
 );
 
 fn cast_type(call: &Call) -> Result<Vec<TensorType>> {
-    let (source, target) = (call.float("source_val")?, call.text_or("output_dtype", "")?);
+    let source = call.float("source_val")?;
+    let target = call.text_or("output_dtype", "")?;
     ensure!(target == "fp32", "`output_dtype` must be fp32, not {target:?}");
     Ok(vec![TensorType::new(DType::Fp32, source.shape.clone())])
 }
 
 /// A tensor of a declared type. As everywhere in plain evaluation, floats stay fp32.
 fn declared(ty: &TensorType, numbers: Vec<f32>) -> Tensor {
-    match ty.dtype.is_float() {
-        true => Tensor::new(ty.shape.clone(), numbers),
-        false => Tensor::from_numbers(ty.clone(), numbers.into_iter().map(f64::from)),
+    if ty.dtype.is_float() {
+        Tensor::new(ty.shape.clone(), numbers)
+    } else {
+        Tensor::from_numbers(ty.clone(), numbers.into_iter().map(f64::from))
     }
 }
 

@@ -16,11 +16,14 @@ fn mask_type(call: &Call, mask: &str, values: &str) -> Result<TensorType> {
 fn spread(call: &Call, mask: &str, values: &str) -> Result<(Vec<u8>, Vec<f32>)> {
     let count = mask_type(call, mask, values)?.count();
     let bits: Vec<_> = codes::fields(call.tensor(mask)?.bytes(), 1, 0..count).collect();
-    let (numbers, set) = (codes::numbers(call.tensor(values)?), bits.iter().filter(|&&bit| bit == 1).count());
+    let numbers = codes::numbers(call.tensor(values)?);
+    let set = bits.iter().filter(|&&bit| bit == 1).count();
     ensure!(numbers.len() == set, "`{mask}` has {set} bits set, but `{values}` has {} values", numbers.len());
     let mut dense = vec![0.0; count];
     let places = dense.iter_mut().zip(&bits).filter(|(_, bit)| **bit == 1);
-    places.zip(numbers).for_each(|((place, _), number)| *place = number);
+    for ((place, _), number) in places.zip(numbers) {
+        *place = number;
+    }
     Ok((bits, dense))
 }
 
@@ -57,12 +60,16 @@ pub fn looked_up_type(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 pub fn looked_up(call: &Call) -> Result<Vec<Tensor>> {
-    let (table, (bits, indices)) = (table(call)?, spread(call, "indices_mask", "indices_nonzero_data")?);
+    let table = table(call)?;
+    let (bits, indices) = spread(call, "indices_mask", "indices_nonzero_data")?;
     let indices: Vec<_> = indices.into_iter().map(|index| index as u8).collect();
-    let (mut repeated, place) = (vec![0; bits.len() * table.vector], table.places());
+    let mut repeated = vec![0; bits.len() * table.vector];
+    let place = table.places();
     for (index, &bit) in bits.iter().enumerate() {
         let (first, step) = place(index);
-        (0..table.vector).for_each(|part| repeated[first + part * step] = bit);
+        for part in 0..table.vector {
+            repeated[first + part * step] = bit;
+        }
     }
     mask_and_values(call, &repeated, table.look_up(call.tensor("lut")?, &indices))
 }

@@ -63,7 +63,8 @@ impl Compressed {
         let tensor = |name| call.tensor(name).ok();
         let data = match op.kind {
             OpKind::ConstexprLutToDense => {
-                let (table, lut) = (Table::of_dense(&call).ok()?, tensor("lut")?);
+                let table = Table::of_dense(&call).ok()?;
+                let lut = tensor("lut")?;
                 let is_one_table = table.indices.dtype == DType::UInt4 && lut.count() == 16;
                 let codes = Tensor::from_bytes(table.indices, tensor("indices")?.bytes().clone()).ok()?;
                 return is_one_table.then(|| Self { codes, coding: Coding::Table(lut.reshape([16])) });
@@ -123,14 +124,17 @@ impl Compressed {
                 scales.read_f32(first, &mut factors);
                 let rows = target.chunks_mut(depth).zip(self.codes.bytes()[positions].chunks(depth));
                 for ((row, codes), factor) in rows.zip(factors) {
-                    row.iter_mut()
-                        .zip(codes)
-                        .for_each(|(weight, &code)| *weight = f32::from(code as i8) * factor);
+                    for (weight, &code) in row.iter_mut().zip(codes) {
+                        *weight = f32::from(code as i8) * factor;
+                    }
                 }
             }
             Coding::Table(table) => {
-                let (table, codes) = (table.to_f32(), codes::fields(self.codes.bytes(), 4, positions));
-                target.iter_mut().zip(codes).for_each(|(weight, code)| *weight = table[usize::from(code)]);
+                let table = table.to_f32();
+                let codes = codes::fields(self.codes.bytes(), 4, positions);
+                for (weight, code) in target.iter_mut().zip(codes) {
+                    *weight = table[usize::from(code)];
+                }
             }
         }
     }
@@ -146,7 +150,9 @@ impl Compressed {
     pub fn narrow(&self, first: usize, outputs: usize) -> Self {
         let Coding::Scales(scales) = &self.coding else {
             let ty = self.codes.ty().with_shape([&[outputs], &self.codes.shape()[1..]].concat());
-            let (start, count, bytes) = (first * self.depth(), ty.count(), self.codes.bytes());
+            let start = first * self.depth();
+            let count = ty.count();
+            let bytes = self.codes.bytes();
             let is_whole_bytes = start % 2 == 0 && count % 2 == 0;
             let codes = match bytes.window(start / 2, count / 2) {
                 Some(window) if is_whole_bytes => {

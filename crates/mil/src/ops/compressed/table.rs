@@ -54,19 +54,22 @@ impl Table {
 
     /// Where the first number of an index's entry goes in the result, and the step to each next one.
     pub fn places(&self) -> impl Fn(usize) -> (usize, usize) + use<> {
-        let ((_, _, after), vector) = (shape::around(&self.indices.shape, self.vector_axis), self.vector);
+        let (_, _, after) = shape::around(&self.indices.shape, self.vector_axis);
+        let vector = self.vector;
         move |index| (if vector == 1 { index } else { index / after * after * vector + index % after }, after)
     }
 
     pub fn look_up(&self, lut: &Tensor, indices: &[u8]) -> Vec<f32> {
-        let (lut, place) = (codes::numbers(lut), self.places());
+        let lut = codes::numbers(lut);
+        let place = self.places();
         let mut result = vec![0.0; indices.len() * self.vector];
         for (run, block) in codes::runs(&self.blocks, &self.indices.shape) {
             for index in run {
-                let (entry, (first, step)) =
-                    (block * self.entries + usize::from(indices[index]), place(index));
-                (0..self.vector)
-                    .for_each(|part| result[first + part * step] = lut[entry * self.vector + part]);
+                let entry = block * self.entries + usize::from(indices[index]);
+                let (first, step) = place(index);
+                for part in 0..self.vector {
+                    result[first + part * step] = lut[entry * self.vector + part];
+                }
             }
         }
         result
@@ -79,7 +82,8 @@ pub fn dense_type(call: &Call) -> Result<Vec<TensorType>> {
 
 pub fn dense(call: &Call) -> Result<Vec<Tensor>> {
     let table = Table::of_dense(call)?;
-    let (bits, count) = (table.indices.dtype.bits(), table.indices.count());
+    let bits = table.indices.dtype.bits();
+    let count = table.indices.count();
     let indices: Vec<_> = codes::fields(call.tensor("indices")?.bytes(), bits, 0..count).collect();
     single(call, table.look_up(call.tensor("lut")?, &indices))
 }
