@@ -35,7 +35,8 @@ pub fn evaluate<E: Engine>(
         let size = ports.iter().map(|port| port.layout.bytes()).fold(MIN_SURFACE_BYTES, usize::max);
         ports.iter().map(|_| engine.surface(size)).collect::<Result<Vec<_>>>()
     };
-    let (inputs, outputs) = (surfaces(&ports.inputs)?, surfaces(&ports.outputs)?);
+    let inputs = surfaces(&ports.inputs)?;
+    let outputs = surfaces(&ports.outputs)?;
     for (port, surface) in ports.inputs.iter().zip(&inputs) {
         surface.write(|bytes| port.layout.write(&input(port), bytes))?;
     }
@@ -51,7 +52,8 @@ pub fn probe(port: &Port, bindings: &[Binding]) -> Tensor {
     let binding = bindings.iter().find(|binding| binding.port.name == port.name);
     let is_float = binding.map_or(port.layout.dtype, |binding| binding.value.ty.dtype).is_float();
     let mut random = rand_chacha::ChaCha8Rng::from_seed(blake3::hash(port.name.as_bytes()).into());
-    let (rows, width) = (port.layout.rows(), port.layout.width());
+    let rows = port.layout.rows();
+    let width = port.layout.width();
     let element = |index: usize| match (binding.map(|binding| &binding.view), index / width, index % width) {
         (Some(View::Placement), row, column) => f32::from(row == column),
         (Some(View::Mask { .. }), row, column) if column > row.max(width / 8) => f16::MIN.into(),
@@ -75,8 +77,8 @@ pub fn mismatch<E: Engine>(
         let loaded = simulator.function(&simulator.load(source)?.0, function)?;
         evaluate(&simulator, &loaded, |port| probe(port, bindings))
     };
-    let (actual, model) =
-        (evaluate(engine, loaded, |port| probe(port, bindings))?, simulate(simulator.clone())?);
+    let actual = evaluate(engine, loaded, |port| probe(port, bindings))?;
+    let model = simulate(simulator.clone())?;
     let runs = if model.values().any(|values| values.len() < FEW_ELEMENTS) { 3 } else { 1 };
     let noisy =
         (0..runs).map(|seed| simulate(simulator.clone().with_noise(seed))).collect::<Result<Vec<_>>>()?;
@@ -90,7 +92,8 @@ pub fn mismatch<E: Engine>(
         };
         let size = distance(&vec![0.0; expected.len()], expected);
         let spread = noisy.iter().map(|run| distance(&run[name], expected)).fold(0.0, f64::max);
-        let (error, bound) = (distance(actual, expected), RELATIVE * size + ABSOLUTE + MARGIN * spread);
+        let error = distance(actual, expected);
+        let bound = RELATIVE * size + ABSOLUTE + MARGIN * spread;
         (error > bound).then(|| {
             format!("output `{name}`, of size {size:.3}, is off by {error:.3}, where {bound:.3} is allowed")
         })

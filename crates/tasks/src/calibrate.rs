@@ -81,7 +81,8 @@ impl Samples {
                 _ => unreachable!("samples of the wrong kind do not fit"),
             }
         }
-        let (mut scaled, mut reasons) = (Vec::new(), HashMap::new());
+        let mut scaled = Vec::new();
+        let mut reasons = HashMap::new();
         for function in &job.functions {
             let Rescaled { function, on_host } = rescale(function, &mut calibration)?;
             reasons.insert(function.name.clone(), on_host);

@@ -1,7 +1,8 @@
 //! States, and shapes that are flexible or that an input decides, in MIL.
 
-use anekit::{Model, Tensor};
+use anekit::{Model, Options, Setting, Tensor};
 
+use crate::samples::assert_reset_clears_caches;
 use crate::{cpu, message, sim};
 
 const COUNTER: &str = r#"program(1.3) [] {
@@ -50,6 +51,36 @@ fn states_last_from_run_to_run_until_a_reset() {
         model.reset();
         assert_eq!(count(&mut model), 1.0);
     }
+}
+
+#[test]
+fn a_reset_clears_the_caches_of_attention_too() {
+    let folder = compiled(crate::samples::CACHED_ATTENTION);
+    for name in ["model.mil", "plan"] {
+        for options in [cpu(), sim("m4")] {
+            assert_reset_clears_caches(&mut Model::load(folder.path().join(name), &options).unwrap());
+        }
+    }
+}
+
+#[test]
+fn an_error_names_the_callers_setting_and_no_flag() {
+    let error = Model::from_mil(RANGED, &cpu().context(64)).err().unwrap();
+    assert_eq!(error.to_string(), "`context` only applies to a language model");
+    assert_eq!(error.settings().map(Setting::name).collect::<Vec<_>>(), ["context"]);
+    let as_variable = |setting: &Setting| format!("${}", setting.name().to_uppercase());
+    assert_eq!(error.spelt(as_variable), "$CONTEXT only applies to a language model");
+
+    let notes = std::sync::Arc::new(std::sync::Mutex::new(String::new()));
+    let heard = notes.clone();
+    let options = Options::new().spell_settings(as_variable).on_event(move |event| {
+        if let anekit::Event::Note(note) = event {
+            heard.lock().unwrap().push_str(note);
+        }
+    });
+    let folder = compiled(RANGED);
+    anekit::compile(folder.path().join("model.mil"), folder.path().join("again"), &options).unwrap();
+    assert!(notes.lock().unwrap().contains("using x=3, which $SHAPE changes"));
 }
 
 #[test]

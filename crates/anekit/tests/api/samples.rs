@@ -97,3 +97,25 @@ pub fn block_on<F: Future>(future: F) -> F::Output {
         }
     }
 }
+
+/// One step of attention, as a release wrote it. A query of zeros weighs alike all that it sees.
+pub const CACHED_ATTENTION: &str = r#"program(1.3) [] {
+    func main<ios18>(tensor<fp32, [1, 1, 64]> x, tensor<fp32, [1, 1, 64]> query, tensor<int32, [1, 1]> positions, state<tensor<fp32, [1, 32, 64]>> keys, state<tensor<fp32, [1, 32, 64]>> values) {
+        tensor<fp32, [1, 1, 64]> y = attention(heads = int32(2), key = x, key_cache = keys, positions = positions, query = query, value = x, value_cache = values);
+    } -> (y);
+}"#;
+
+/// Checks a model of [`CACHED_ATTENTION`], whose output is the mean of the values up to its position.
+pub fn assert_reset_clears_caches(model: &mut anekit::Model) {
+    let mean = |model: &mut anekit::Model, position: i32, value: f32| {
+        let filled = |number| Tensor::from_f32(&[1, 1, 64], vec![number; 64]).unwrap();
+        let positions = Tensor::from_i32(&[1, 1], vec![position]).unwrap();
+        let inputs = [("x", filled(value)), ("query", filled(0.0)), ("positions", positions)];
+        (model.run(&inputs).unwrap()["y"].to_f32()[0] * 10.0).round() / 10.0
+    };
+    assert_eq!([mean(model, 0, 6.0), mean(model, 1, 2.0)], [6.0, 4.0]);
+    model.reset();
+    assert_eq!(mean(model, 1, 2.0), 1.0, "on {}", model.device());
+    let on_engine = model.plan().is_some_and(|plan| plan.entries[0].engine_mac_fraction == 1.0);
+    assert_eq!(on_engine, model.device() != anekit::Device::Cpu);
+}

@@ -7,6 +7,7 @@ mod pinning;
 #[path = "../../../apple/tests/standin/process.rs"]
 mod process;
 mod queue;
+mod rejection;
 #[path = "../api/samples.rs"]
 mod samples;
 mod warm_start;
@@ -30,6 +31,14 @@ fn both_routes_equal_sim_on_every_function_and_odd_width() {
     };
     let expected = on(Engine::open(&Options::new().device(Device::Sim)).unwrap());
     ROUTES.into_iter().for_each(|route| assert_eq!(on(ane(route)), expected, "{route}"));
+}
+
+#[test]
+fn a_reset_clears_the_caches_on_both_routes() {
+    for route in ROUTES {
+        let options = Options::new().device(Device::Ane).runtime(route).placement(anekit::Placement::Engine);
+        assert_reset_clears_caches(&mut anekit::Model::from_mil(CACHED_ATTENTION, &options).unwrap());
+    }
 }
 
 #[test]

@@ -72,7 +72,8 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Option<(T, Vec<Bytes>)> {
     // A cache that is read-only still serves.
     let _ = seal(&file, checksum);
     let mut lines = body.split_inclusive(|&byte| byte == b'\n');
-    let (description, json) = (lines.next()?, lines.next()?);
+    let description = lines.next()?;
+    let json = lines.next()?;
     let (content, lengths): (T, Vec<usize>) = serde_json::from_slice(json).ok()?;
     let mut end = description.len() + json.len();
     let part = |length| {

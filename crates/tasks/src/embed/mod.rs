@@ -119,7 +119,8 @@ impl Embedder {
     pub fn embed_tokens(&mut self, rows: &[impl AsRef<[u32]>]) -> Result<Vec<Embedding>> {
         let rows: Vec<_> = rows.iter().map(AsRef::as_ref).collect();
         for row in &rows {
-            let (length, most) = (row.len(), self.max_tokens());
+            let length = row.len();
+            let most = self.max_tokens();
             ensure!((1..=most).contains(&length), "a text must have from 1 to {most} tokens, not {length}");
             if let Some(token) = row.iter().find(|&&token| token as usize >= self.vocabulary) {
                 bail!("there is no token {token} in the model's vocabulary of {}", self.vocabulary);

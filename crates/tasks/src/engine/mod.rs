@@ -136,10 +136,8 @@ impl Engine {
                 };
                 ports.iter().map(port).collect()
             };
-            let (inputs, outputs) = (
-                describe(&ports.inputs, &declared.body.inputs)?,
-                describe(&ports.outputs, &declared.body.outputs)?,
-            );
+            let inputs = describe(&ports.inputs, &declared.body.inputs)?;
+            let outputs = describe(&ports.outputs, &declared.body.outputs)?;
             Ok(Function { name: declared.name.clone(), program, inputs, outputs })
         };
         let functions: Vec<_> = parsed.functions.iter().map(function).collect::<mil::Result<_>>()?;

@@ -60,8 +60,14 @@ struct Flight {
 
 impl Queue {
     pub fn new(depth: usize, timeout: Duration) -> Self {
-        let (state, landed, work, chores) = Default::default();
-        Self(Arc::new(Shared { state, landed, work, chores, depth, timeout }))
+        Self(Arc::new(Shared {
+            state: Mutex::default(),
+            landed: Condvar::new(),
+            work: Condvar::new(),
+            chores: Condvar::new(),
+            depth,
+            timeout,
+        }))
     }
 
     pub fn depth(&self) -> usize {
@@ -165,8 +171,8 @@ impl Shared {
                 continue;
             };
             flight.needs_worker = false;
-            let (ticket, mut bound) =
-                (flight.ticket, flight.bound.take().expect("a waiting flight has its request"));
+            let ticket = flight.ticket;
+            let mut bound = flight.bound.take().expect("a waiting flight has its request");
             drop(state);
             let outcome = catch_unwind(AssertUnwindSafe(|| bound.run()));
             self.lock().flight(ticket).expect("a flight stays until it has landed").bound = Some(bound);

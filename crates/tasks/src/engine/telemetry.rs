@@ -83,7 +83,8 @@ impl PowerMeter {
     pub fn read(&mut self) -> Result<PowerReading> {
         let channels = self.meter.read()?;
         let duration = std::mem::replace(&mut self.since, Instant::now()).elapsed();
-        let (mut total, mut residency) = (0.0, Vec::new());
+        let mut total = 0.0;
+        let mut residency = Vec::new();
         for channel in channels {
             match channel {
                 Channel::Energy { joules, .. } => total += joules,

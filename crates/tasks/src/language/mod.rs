@@ -188,10 +188,12 @@ impl LanguageModel {
         let mut sampler = Sampler::new(options, &self.defaults)?;
         let prompt_tokens = self.tokens_that_fit(prompt)?;
         self.note_unsupported_settings();
-        let (mut all, mut text, mut pieces) =
-            (prompt_tokens.clone(), String::new(), self.tokenizer.stream(&prompt_tokens));
+        let mut all = prompt_tokens.clone();
+        let mut text = String::new();
+        let mut pieces = self.tokenizer.stream(&prompt_tokens);
         let uncached = all.len() - self.decoder.reusable(&all);
-        let (started, mut first_token) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut first_token = None;
         let mut stops = stop::Stops::new([&options.stop[..], &self.defaults.stop_strings].concat());
         let mut finish = loop {
             if all.len() - prompt_tokens.len() == options.max_tokens {
@@ -295,7 +297,8 @@ impl LanguageModel {
     fn score_tokens(&mut self, tokens: Vec<u32>) -> Result<Score> {
         ensure!(tokens.len() >= 2, "scoring needs at least 2 tokens, and there are {}", tokens.len());
         self.decoder.check_ids(&tokens)?;
-        let (inputs, context) = (&tokens[..tokens.len() - 1], self.context());
+        let inputs = &tokens[..tokens.len() - 1];
+        let context = self.context();
         if inputs.len() > context {
             self.options.note(format!(
                 "scoring {} tokens in windows of {context} that overlap by half",

@@ -115,8 +115,8 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(options: &GenerateOptions, defaults: &GenerationDefaults) -> Result<Self> {
-        let (temperature, top_p) =
-            (options.temperature.unwrap_or(defaults.temperature), options.top_p.unwrap_or(defaults.top_p));
+        let temperature = options.temperature.unwrap_or(defaults.temperature);
+        let top_p = options.top_p.unwrap_or(defaults.top_p);
         ensure!(
             (0.0..=f32::MAX).contains(&temperature),
             "{TEMPERATURE} must be 0 or more, not {temperature}"
@@ -184,7 +184,8 @@ impl Sampler {
             candidates.sort_unstable_by(likeliest_first);
         }
         if self.top_p < 1.0 {
-            let (whole, count) = (total(&candidates), candidates.len() as f64);
+            let whole = total(&candidates);
+            let count = candidates.len() as f64;
             // Tokens below this cannot be in the nucleus, and dropping them first makes the sort short.
             let floor = (whole * (1.0 - f64::from(self.top_p)) / count).min(1.0);
             candidates.retain(|candidate| candidate.0 >= floor);

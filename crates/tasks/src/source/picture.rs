@@ -29,7 +29,8 @@ pub fn is_picture(tensor: &Tensor) -> bool {
 
 /// A picture as `[1, channels, height, width]`, without its alpha.
 pub fn planes(picture: &Tensor, channels: Channels) -> Tensor {
-    let (shape, depth) = (picture.shape(), picture.ty().width());
+    let shape = picture.shape();
+    let depth = picture.ty().width();
     let pixels =
         || picture.bytes().chunks_exact(depth).map(|pixel| [0, 1, 2].map(|channel| pixel[channel % depth]));
     let ordered = |order: [usize; 3]| {

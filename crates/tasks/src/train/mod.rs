@@ -131,7 +131,8 @@ impl Trainer {
 
     /// Takes one step on the mean gradient of several batches. On an error the parameters are unchanged.
     pub fn step_over(&mut self, batches: &[&[(&str, Tensor)]]) -> Result<Step> {
-        let (learning_rate, loss_scale) = (self.settings.rate(self.steps), self.loss_scale());
+        let learning_rate = self.settings.rate(self.steps);
+        let loss_scale = self.loss_scale();
         let Gradients { loss, sums, factor, norm } = self.accumulate(batches)?;
         let skipped = !norm.is_finite();
         if skipped {
@@ -231,7 +232,9 @@ impl Trainer {
 
     fn accumulate(&mut self, batches: &[&[(&str, Tensor)]]) -> mil::Result<Gradients> {
         ensure!(!batches.is_empty(), "a step needs at least one batch");
-        let (mut loss, mut sums, mut overflowed) = (0.0, Vec::<mil::Tensor>::new(), false);
+        let mut loss = 0.0;
+        let mut sums = Vec::<mil::Tensor>::new();
+        let mut overflowed = false;
         for batch in batches {
             let arguments = self.arguments(batch, self.loss_scale())?;
             let Backward { loss: batch_loss, gradients, overflowed: batch_overflowed } =

@@ -59,7 +59,9 @@ impl Trainer {
         for (parameter, parts) in self.parameters.iter_mut().zip(parts) {
             parts.iter().enumerate().for_each(|(index, value)| parameter.set_part(index, value));
         }
-        (self.steps, self.skipped_steps, self.scaler) = (steps as usize, skipped_steps as usize, scaler);
+        self.steps = steps as usize;
+        self.skipped_steps = skipped_steps as usize;
+        self.scaler = scaler;
         Ok(())
     }
 }

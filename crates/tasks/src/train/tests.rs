@@ -47,7 +47,8 @@ fn worst_cosine(model: &mut Trainable, shape: [usize; 2], ids: &[i32]) -> f64 {
     let mut cpu = trainer(model, shape, "cpu", &settings);
     // One step moves LoRA off zero, where half its gradients vanish.
     cpu.step(&batch(ids)).unwrap();
-    let (state, expected) = (cpu.state(), cpu.gradients(&batch(ids)).unwrap());
+    let state = cpu.state();
+    let expected = cpu.gradients(&batch(ids)).unwrap();
     let mut worst = 1f64;
     for chip in ["m1", "m4"] {
         let mut sim = trainer(model, shape, chip, &settings);
@@ -55,7 +56,8 @@ fn worst_cosine(model: &mut Trainable, shape: [usize; 2], ids: &[i32]) -> f64 {
         sim.restore(|name| state.iter().find(|(known, _)| known == name).map(|(_, tensor)| tensor.clone()))
             .unwrap();
         for ((name, actual), (_, expected)) in sim.gradients(&batch(ids)).unwrap().iter().zip(&expected) {
-            let (length, expected_length) = (dot(actual, actual).sqrt(), dot(expected, expected).sqrt());
+            let length = dot(actual, actual).sqrt();
+            let expected_length = dot(expected, expected).sqrt();
             // A key's bias shifts all of a row's scores alike, so its true gradient is zero.
             if expected_length > 1e-6 {
                 assert!(

@@ -59,7 +59,8 @@ pub fn write(file: &mut dyn Write, position: &Position, mut state: Vec<(String, 
     let run = serde_json::to_string(position)?;
     let mut checksum = crc32fast::Hasher::new();
     checksum.update(run.as_bytes());
-    let (mut header, mut offset) = (json!({}), 0);
+    let mut header = json!({});
+    let mut offset = 0;
     for (name, tensor) in &state {
         let Some((_, dtype)) = DTYPES.iter().find(|(ours, _)| *ours == tensor.dtype()) else {
             return Err(io::Error::other(format!("`{name}` is {}, which it cannot hold", tensor.dtype())));

@@ -37,7 +37,8 @@ impl Corpus {
     pub fn read(data: &Path, encoder: Encoder, recipe: &Recipe, scratch: &Path) -> Result<Self> {
         let failed = |error| Error::file("keep the data's tokens in", scratch, error);
         let mut writer = BufWriter::new(tempfile::tempfile_in(scratch).map_err(failed)?);
-        let (mut length, mut checksum) = (0, crc32fast::Hasher::new());
+        let mut length = 0;
+        let mut checksum = crc32fast::Hasher::new();
         encoder.file(data, &mut |tokens| {
             let bytes: Vec<_> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
             length += tokens.len() as u64;
@@ -94,7 +95,9 @@ impl Corpus {
     /// Rows without a start, and positions past the end of the data, get targets that are ignored.
     fn batch(&self, recipe: &Recipe, starts: &[u64]) -> Result<Batch> {
         let size = recipe.batch * recipe.sequence;
-        let (mut tokens, mut targets, mut counted) = (vec![0; size], vec![IGNORED; size], 0);
+        let mut tokens = vec![0; size];
+        let mut targets = vec![IGNORED; size];
+        let mut counted = 0;
         for (row, &start) in starts.iter().enumerate() {
             let count = (self.length - start - 1).min(recipe.sequence as u64) as usize;
             let window = self

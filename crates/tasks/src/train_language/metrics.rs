@@ -54,7 +54,10 @@ impl Metrics {
     pub fn open(place: &Path, path: PathBuf, step: usize) -> Result<Self> {
         let open = || {
             let file = File::options().read(true).append(true).open(place)?;
-            let (mut reader, mut line, mut records, mut length) = (BufReader::new(&file), vec![], vec![], 0);
+            let mut reader = BufReader::new(&file);
+            let mut line = vec![];
+            let mut records = vec![];
+            let mut length = 0;
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 match serde_json::from_slice::<Record>(&line) {
                     Ok(record) if record.step <= step => records.push(record),

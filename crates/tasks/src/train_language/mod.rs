@@ -10,9 +10,9 @@ mod older_tokens;
 mod output;
 mod ownership;
 mod rows;
-mod session;
 mod settings;
 mod step_job;
+mod step_loop;
 
 use std::ops::ControlFlow;
 
@@ -24,10 +24,10 @@ use documents::Encoder;
 use metrics::Metrics;
 use model::Start;
 use output::{CHECKPOINT, METRICS, Output};
-use session::Session;
 use settings::Recipe;
 pub use settings::TrainingRun;
 pub use step_job::{StepJob, step_job};
+use step_loop::Loop;
 
 use crate::names::{DATA, LORA, MODEL, OUT, PARSE_SPECIAL_TOKENS, STEPS, TOKENIZER};
 use crate::{Cost, Device, Options, Result, Step, Trainer};
@@ -101,7 +101,7 @@ pub fn train_language_model(
     on_step: impl FnMut(&Progress) -> ControlFlow<()>,
 ) -> Result<TrainingSummary> {
     run.validate(options)?;
-    let out = run.out.as_ref().filter(|_| !run.dry_run);
+    let out = if run.dry_run { None } else { run.out.as_ref() };
     let mut output = out.map(|folder| Output::claim(folder, run, options)).transpose()?;
     let saved = find_checkpoint(run, options)?;
     // This comes after the checkpoint, which is the one file that a run both reads and replaces.
@@ -160,7 +160,7 @@ pub fn train_language_model(
     let metrics_place = output.begin(run.overwrite, start.export_names(), inputs)?;
     options.note(describe(&position, start.model.parameter_count(), corpus));
     let mut metrics = Metrics::open(&metrics_place, output.folder().join(METRICS), position.step)?;
-    let mut session = Session {
+    let mut steps = Loop {
         start: &start,
         corpus,
         output,
@@ -170,7 +170,7 @@ pub fn train_language_model(
         position: &mut position,
         metrics: &mut metrics,
     };
-    session.run(on_step)?;
+    steps.run(on_step)?;
     Ok(TrainingSummary {
         skipped_steps: trainer.skipped_steps(),
         interrupted: position.step < position.recipe.steps,

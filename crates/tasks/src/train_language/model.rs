@@ -59,7 +59,8 @@ impl Start {
             None => Self::pretrained(run, lora, seed, options)?,
         };
         start.model.notes.iter().for_each(|note| options.note(note));
-        let (needed, vocabulary) = (start.tokenizer.vocabulary_size(), start.model.vocabulary);
+        let needed = start.tokenizer.vocabulary_size();
+        let vocabulary = start.model.vocabulary;
         ensure!(
             needed <= vocabulary,
             "the tokenizer has {needed} tokens, but the model's vocabulary is {vocabulary}; name a {TOKENIZER} \

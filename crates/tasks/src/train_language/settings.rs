@@ -127,7 +127,8 @@ impl TrainingRun {
             let count = count.unwrap_or(1);
             ensure!((1..=most).contains(&count), "{setting} must be from 1 to {most}, not {count}");
         }
-        let (rate, held) = (self.learning_rate.unwrap_or(1.0), self.validation.unwrap_or(0.0));
+        let rate = self.learning_rate.unwrap_or(1.0);
+        let held = self.validation.unwrap_or(0.0);
         ensure!(rate > 0.0 && rate.is_finite(), "{LEARNING_RATE} must be a positive number, not {rate}");
         for (setting, number) in [(WEIGHT_DECAY, self.weight_decay), (CLIP, self.clip)] {
             let number = number.unwrap_or(0.0);
@@ -191,7 +192,8 @@ impl Recipe {
     }
 
     fn check_size(&self, start: &Start) -> Result<()> {
-        let (limit, tokens) = (start.model.max_context, self.batch * self.sequence);
+        let limit = start.model.max_context;
+        let tokens = self.batch * self.sequence;
         ensure!(
             self.sequence <= limit,
             "{SEQUENCE} is {}, but the model holds at most {limit} tokens",

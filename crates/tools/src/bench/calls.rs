@@ -79,7 +79,8 @@ impl Run {
                 seed: RandomState::new().hash_one(size),
                 ..Workload::conv(size, size, 1)
             };
-            let (workloads, began) = ([(); COLD_COMPILES].map(|()| fresh()), SystemTime::now());
+            let workloads = [(); COLD_COMPILES].map(|()| fresh());
+            let began = SystemTime::now();
             let [cold, cached] = ["matmul, cold", "matmul, cached"];
             let time = self.load_times(&workloads, false);
             self.add(cold).at(size as f64, "cubed").figure("ms", time);
@@ -142,7 +143,8 @@ mod tests {
         let bundle = cache.path().join("24E248/AB12/AB12.bundle/H16G.bundle");
         std::fs::create_dir_all(&bundle).unwrap();
         std::fs::write(bundle.join("H16G.e5"), [0; 2688]).unwrap();
-        let (now, minute) = (SystemTime::now(), Duration::from_secs(60));
+        let now = SystemTime::now();
+        let minute = Duration::from_secs(60);
         assert_eq!(e5_size(cache.path(), now - minute, BUNDLE_DEPTH), Some(2688));
         assert_eq!(e5_size(cache.path(), now + minute, BUNDLE_DEPTH), None);
     }

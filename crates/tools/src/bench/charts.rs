@@ -62,7 +62,9 @@ impl Benchmark {
             (Suite::Sram, 1) if workload.positions == SWEEP_POSITIONS => Some(workload.weight_bytes() / 1e6),
             _ => None,
         }));
-        if let Some(rated) = rated_tops(*self.chip.inner()).filter(|_| suite == Suite::Peak) {
+        if suite == Suite::Peak
+            && let Some(rated) = rated_tops(*self.chip.inner())
+        {
             let label = format!("Apple's rated {rated} TOPS for the {}", self.chip);
             series.push(Series::limit(label, Colour::Grey, [(1.0, rated), (256.0, rated)]));
         }
@@ -84,7 +86,8 @@ impl Benchmark {
         }
         series.push(self.published(|workload| Some(workload.intensity())));
         let machine = Machine::of(*self.chip.inner());
-        let (tflops, gb_per_s) = (machine.tflops(), machine.gb_per_s());
+        let tflops = machine.tflops();
+        let gb_per_s = machine.gb_per_s();
         let label = format!(
             "fitted fp16 roof of the {}: {} TFLOPS, {} GB/s",
             self.chip,

@@ -45,7 +45,8 @@ struct Fit {
 pub fn analyse(samples: &[Sample]) -> Option<Findings> {
     let (notches, clear): (Vec<Sample>, Vec<Sample>) = samples.iter().partition(|sample| sample.is_in_notch);
     let steps = LEAST_SIDE..=clear.len().checked_sub(LEAST_SIDE)?;
-    let (flat, stepped) = (best_fit(&clear, 0..=0)?, best_fit(&clear, steps)?);
+    let flat = best_fit(&clear, 0..=0)?;
+    let stepped = best_fit(&clear, steps)?;
     let slowdown = stepped.rates[1] / stepped.rates[0];
     let between = [clear[stepped.step - 1].size, clear[stepped.step].size];
     let is_knee = slowdown >= LEAST_SLOWDOWN && stepped.error <= MOST_ERROR_LEFT * flat.error;

@@ -173,7 +173,8 @@ pub fn bench(options: &Options, settings: &BenchOptions) -> Result<Benchmark> {
             Suite::Models => run.models(),
         }
     }
-    let (device, quick) = (run.device(), settings.quick);
+    let device = run.device();
+    let quick = settings.quick;
     Ok(Benchmark {
         device,
         chip: crate::Chip::wrap(chip),

@@ -40,7 +40,8 @@ impl Run {
             .per_second(1.0, "texts/s");
         let time = self.network(networks::classifier);
         self.add(&name("an image's class", "ResNet-18")).figure("ms", time).per_second(1.0, "images/s");
-        let (time, tokens) = (self.training(), training_size(is_small).1 as f64);
+        let time = self.training();
+        let tokens = training_size(is_small).1 as f64;
         self.add(&name("a training step", "Stories110M on 256 tokens"))
             .figure("ms", time)
             .per_second(tokens, "tokens/s");
@@ -71,7 +72,8 @@ impl Run {
         let Network { graph, input } = make(self.runs_small())?;
         let function = passes::fix_shapes(&program_of(&graph).functions[0], &[])?;
         let expected = self.expected(function, std::slice::from_ref(&input))?;
-        let (mut model, inputs) = (Model::from_graph(&graph, &options)?, [("x", Tensor::wrap(input))]);
+        let mut model = Model::from_graph(&graph, &options)?;
+        let inputs = [("x", Tensor::wrap(input))];
         compare(&model.run(&inputs)?["y"].to_f32(), &expected, self.tolerance())?;
         if self.device() == Device::Sim {
             let counted = EstimateOptions::new().host_copy(true);
@@ -105,7 +107,8 @@ impl Run {
         }
         let (length, new_tokens) = if self.settings.quick { (16, 4) } else { (256, 32) };
         let settings = GenerateOptions::new().temperature(0.0).ignore_eos(true).max_tokens(new_tokens);
-        let (mut letters, mut decodes) = (('a'..='z').cycle(), Vec::new());
+        let mut letters = ('a'..='z').cycle();
+        let mut decodes = Vec::new();
         let prefill = timing::sample(4 * self.budget(), || {
             // A prompt that began as the last one did would be found in the cache.
             let text: String =

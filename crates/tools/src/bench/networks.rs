@@ -36,9 +36,11 @@ pub fn smollm2(mut config: Value) -> Value {
 /// MiniLM-L6 on 128 tokens, with mean pooling.
 pub fn encoder(is_small: bool) -> Result<Network> {
     let (vocabulary, tokens, heads, layers) = if is_small { (100, 64, 2, 1) } else { (30522, 128, 12, 6) };
-    let (mut maker, width) = (Maker::new(), 32 * heads);
+    let mut maker = Maker::new();
+    let width = 32 * heads;
     let ids = maker.builder.input("x", TensorType::new(DType::Int32, [1, tokens]))?;
-    let (words, places) = (maker.weight(&[vocabulary, width], 1.0), maker.weight(&[tokens, width], 1.0));
+    let words = maker.weight(&[vocabulary, width], 1.0);
+    let places = maker.weight(&[tokens, width], 1.0);
     let embedded = maker.builder.op("gather", args![x = words, indices = ids, axis = 0])?;
     let mut x = maker.add_and_normalise(embedded, places)?;
     for layer in 0..layers {
@@ -110,7 +112,8 @@ impl Maker {
 
     fn conv(&mut self, x: ValueId, outputs: usize, kernel: usize, stride: usize) -> Result<ValueId> {
         let (weight, bias) = self.layer(&[outputs, self.builder.ty(x).shape[1], kernel, kernel]);
-        let (strides, pad) = ([stride; 2], [kernel / 2; 4]);
+        let strides = [stride; 2];
+        let pad = [kernel / 2; 4];
         self.builder.op(
             "conv",
             args![x = x, weight = weight, bias = bias, strides = strides, pad_type = "custom", pad = pad],
@@ -129,13 +132,15 @@ impl Maker {
 
     fn add_and_normalise(&mut self, x: ValueId, y: ValueId) -> Result<ValueId> {
         let width = self.builder.ty(x).width();
-        let (gamma, beta) = (self.weight(&[width], 1.0), self.weight(&[width], 0.1));
+        let gamma = self.weight(&[width], 1.0);
+        let beta = self.weight(&[width], 0.1);
         let sum = self.builder.op("add", args![x = x, y = y])?;
         self.builder.op("layer_norm", args![x = sum, axes = [2], gamma = gamma, beta = beta])
     }
 
     fn attention(&mut self, x: ValueId, heads: usize) -> Result<ValueId> {
-        let (tokens, width) = (self.builder.ty(x).rows(), self.builder.ty(x).width());
+        let tokens = self.builder.ty(x).rows();
+        let width = self.builder.ty(x).width();
         let mut project = || {
             let projected = self.linear(x, width)?;
             let split = self
@@ -143,7 +148,9 @@ impl Maker {
                 .op("reshape", args![x = projected, shape = [1, tokens, heads, width / heads]])?;
             self.builder.op("transpose", args![x = split, perm = [0, 2, 1, 3]])
         };
-        let (query, key, value) = (project()?, project()?, project()?);
+        let query = project()?;
+        let key = project()?;
+        let value = project()?;
         let builder = &mut self.builder;
         let scores = builder.op("matmul", args![x = query, y = key, transpose_y = true])?;
         let scores = builder.op("mul", args![x = scores, y = ((width / heads) as f32).sqrt().recip()])?;

@@ -75,10 +75,13 @@ impl Run {
     /// Watts and TFLOPS a watt. An interval in which the counters stood still joins the next.
     fn loaded_readings(&self, meter: &mut PowerMeter, workload: Workload) -> Result<Vec<[f64; 2]>> {
         let (mut loaded, case) = self.load_checked(workload)?;
-        let (mut readings, mut calls, mut seconds) = (Vec::new(), 0.0, 0.0);
+        let mut readings = Vec::new();
+        let mut calls = 0.0;
+        let mut seconds = 0.0;
         meter.read()?;
         for _ in 0..LOADED_INTERVALS {
-            let (began, before) = (Instant::now(), calls);
+            let began = Instant::now();
+            let before = calls;
             while calls == before || began.elapsed() < self.interval() {
                 loaded.call()?;
                 calls += 1.0;
@@ -87,7 +90,8 @@ impl Run {
             seconds += reading.duration.as_secs_f64();
             if let Some(joules) = reading.joules {
                 readings.push([joules / seconds, calls * workload.operations() / 1e12 / joules]);
-                (calls, seconds) = (0.0, 0.0);
+                calls = 0.0;
+                seconds = 0.0;
             }
         }
         loaded.check(&case).and(Ok(readings))

@@ -17,7 +17,8 @@ pub const PEAK_POSITIONS: usize = 4096;
 impl Run {
     /// Times each workload, from small to large, and gives the results of the curve.
     fn sweep(&mut self, name: &str, unit: &'static str, points: &[(f64, Workload)]) -> &mut [BenchResult] {
-        let (first, mut ms_per_operation) = (self.results.len(), 0.0);
+        let first = self.results.len();
+        let mut ms_per_operation = 0.0;
         let refusal = self.refusal(points[points.len() - 1].1);
         for &(size, workload) in points {
             let expected_ms = ms_per_operation * workload.operations();
@@ -67,7 +68,7 @@ impl Run {
 
     pub(super) fn peak(&mut self) {
         let depths: &[usize] = if self.settings.quick { &[1, 8] } else { &[1, 4, 16, 64, 128, 256] };
-        let rated = rated_tops(self.chip).filter(|_| self.device() != Device::Cpu);
+        let rated = if self.device() == Device::Cpu { None } else { rated_tops(self.chip) };
         for (weights, name) in [(Supply::Constant, "fp16"), (Supply::Int8, "int8 weights and activations")] {
             let point = |&depth| (depth as f64, Workload { weights, ..self.peak_workload(depth) });
             let results = self.sweep(name, "layers", &Vec::from_iter(depths.iter().map(point)));
@@ -80,16 +81,20 @@ impl Run {
     }
 
     pub(super) fn sram(&mut self) {
-        // 2896 and 4096 channels are in the notch, and their neighbours are not.
-        let (channels, positions, width, depth): (&[usize], &[usize], _, _) = match self.settings.quick {
-            true => (&[64, 96, 128, 192, 256, 384], &[64, 128, 192, 256, 384, 512], 64, 2),
-            false => (
-                &[512, 768, 1024, 1280, 1536, 2048, 2560, 2896, 3072, 3584, 4096, 4608, 5120, 6144],
-                &[512, 1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 32768],
-                256,
-                8,
-            ),
+        let quick = self.settings.quick;
+        let channels: &[usize] = if quick {
+            &[64, 96, 128, 192, 256, 384]
+        } else {
+            // 2896 and 4096 channels are in the notch, and their neighbours are not.
+            &[512, 768, 1024, 1280, 1536, 2048, 2560, 2896, 3072, 3584, 4096, 4608, 5120, 6144]
         };
+        let positions: &[usize] = if quick {
+            &[64, 128, 192, 256, 384, 512]
+        } else {
+            &[512, 1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 32768]
+        };
+        let width = if quick { 64 } else { 256 };
+        let depth = if quick { 2 } else { 8 };
         let weights = channels.iter().map(|&channels| Workload::conv(channels, SWEEP_POSITIONS, 1));
         self.working_set(
             "weights",

@@ -98,7 +98,8 @@ impl BenchResult {
     }
 
     pub(super) fn at(&mut self, size: f64, unit: &'static str) -> &mut Self {
-        (self.size, self.size_unit) = (Some(size), Some(unit));
+        self.size = Some(size);
+        self.size_unit = Some(unit);
         self
     }
 
@@ -106,7 +107,8 @@ impl BenchResult {
         match figure {
             Ok(Spread { median, low, high, samples }) => {
                 [self.median, self.low, self.high] = [median, low, high].map(Some);
-                (self.unit, self.samples) = (Some(unit), samples);
+                self.unit = Some(unit);
+                self.samples = samples;
             }
             Err(error) => self.error = Some(error.to_string()),
         }
@@ -115,7 +117,10 @@ impl BenchResult {
 
     /// Gives a time in milliseconds also as `amount` a second.
     pub(super) fn per_second(&mut self, amount: f64, unit: &'static str) -> &mut Self {
-        (self.rate, self.rate_unit) = self.median.map(|ms| (amount * 1e3 / ms, unit)).unzip();
+        if let Some(ms) = self.median {
+            self.rate = Some(amount * 1e3 / ms);
+            self.rate_unit = Some(unit);
+        }
         self
     }
 

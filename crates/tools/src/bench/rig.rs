@@ -61,7 +61,8 @@ impl Run {
 
     pub(super) fn load_program(&self, case: &Case) -> Result<Program> {
         let engine = self.engine.as_ref().expect("only the cpu has no engine");
-        let (parsed, mut stored) = (case.program(), case.program());
+        let parsed = case.program();
+        let mut stored = case.program();
         let weights = blob::store(&mut stored, WEIGHT_FILE, |tensor| tensor.count() > 16);
         Ok(load_unchecked(engine, &Source { text: text::print(&stored), weights }, &parsed)?)
     }

@@ -23,7 +23,8 @@ impl Spread {
         samples.sort_by(f64::total_cmp);
         let [low, median, high] = [0.1, 0.5, 0.9].map(|share| {
             let place = share * (samples.len() - 1) as f64;
-            let (below, above) = (samples[place.floor() as usize], samples[place.ceil() as usize]);
+            let below = samples[place.floor() as usize];
+            let above = samples[place.ceil() as usize];
             below + (above - below) * place.fract()
         });
         Self { median, low, high, samples: samples.len() }
@@ -55,7 +56,8 @@ pub fn sample(budget: Duration, mut figure: impl FnMut() -> Result<f64>) -> Resu
     for _ in (0..WARM_UP_CALLS).take_while(|&call| call == 0 || began.elapsed() < budget) {
         figure()?;
     }
-    let (began, mut samples) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut samples = Vec::new();
     while samples.len() < FEWEST_SAMPLES || (samples.len() < MOST_SAMPLES && began.elapsed() < budget) {
         samples.push(figure()?);
     }

@@ -152,7 +152,8 @@ impl Workload {
     fn int8_weight(&self, builder: &mut Builder, weight: &Tensor) -> Result<ValueId> {
         const CODE: i8 = 64;
         let codes = weight.to_f32().iter().map(|&number| if number > 0.0 { CODE } else { -CODE }).collect();
-        let (codes, scale) = (Tensor::new(weight.shape(), codes), self.magnitude() / f16::from(CODE));
+        let codes = Tensor::new(weight.shape(), codes);
+        let scale = self.magnitude() / f16::from(CODE);
         let operands =
             args![quantized_data = codes, zero_point = Tensor::scalar(0i8), scale = scale, axis = 0];
         builder.op("constexpr_affine_dequantize", operands)
@@ -167,8 +168,11 @@ impl Case {
         if output.shape() != input.shape() {
             return Err(Error::system(format!("the output has the wrong shape, {:?}", output.shape())));
         }
-        let (weight, input, output) = (self.weight.to_f32(), input.to_f32(), output.to_f32());
-        let (mut expected, mut actual) = (Vec::new(), Vec::new());
+        let weight = self.weight.to_f32();
+        let input = input.to_f32();
+        let output = output.to_f32();
+        let mut expected = Vec::new();
+        let mut actual = Vec::new();
         for position in (0..CHECKED_POSITIONS).map(|index| index * (positions - 1) / (CHECKED_POSITIONS - 1))
         {
             let index = |channel| match form {
@@ -193,12 +197,12 @@ pub fn compare(actual: &[f32], expected: &[f32], tolerance: f64) -> Result<()> {
     let error: f64 =
         actual.iter().zip(expected).map(|(actual, expected)| f64::from(actual - expected).powi(2)).sum();
     let error = (error / expected.iter().map(|&number| f64::from(number).powi(2)).sum::<f64>()).sqrt();
-    match actual.len() == expected.len() && error <= tolerance {
-        true => Ok(()),
-        false => Err(Error::system(format!(
-            "the output is wrong: its relative error is {error:.3}, where {tolerance:.3} is allowed"
-        ))),
+    if actual.len() == expected.len() && error <= tolerance {
+        return Ok(());
     }
+    Err(Error::system(format!(
+        "the output is wrong: its relative error is {error:.3}, where {tolerance:.3} is allowed"
+    )))
 }
 
 #[cfg(test)]

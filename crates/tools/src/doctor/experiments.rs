@@ -70,7 +70,8 @@ fn judge(error: f32, remark: &str) -> Finding {
 }
 
 fn convolution(options: &Options, route: Route) -> Finding {
-    let (engine, sample) = (open(options, on(route))?, Sample::convolutions(1, 33, 0)?);
+    let engine = open(options, on(route))?;
+    let sample = Sample::convolutions(1, 33, 0)?;
     let loaded = engine.load(&sample.source)?;
     let attributes = match (&engine, &loaded.0) {
         (AnyEngine::Ane(engine), anekit_runtime::any::Either::Ane(program)) => {
@@ -82,7 +83,8 @@ fn convolution(options: &Options, route: Route) -> Finding {
 }
 
 fn several_blobs(options: &Options) -> Finding {
-    let (engine, sample) = (open(options, on(Route::InMemory))?, Sample::convolutions(3, 64, 0)?);
+    let engine = open(options, on(Route::InMemory))?;
+    let sample = Sample::convolutions(3, 64, 0)?;
     judge(sample.error(&engine, &engine.load(&sample.source)?)?, " with three blobs in one file")
 }
 
@@ -115,7 +117,8 @@ fn handler(options: &Options, route: Route) -> Finding {
     }
     needs_the_runtime!(options);
     let engine = open(options, Settings { always_use_handlers: true, ..on(route) })?;
-    let (mut request, (sender, outcomes)) = (request(&engine)?, mpsc::channel());
+    let mut request = request(&engine)?;
+    let (sender, outcomes) = mpsc::channel();
     let bad = if route == Route::Client { Failed } else { Noted };
     if !engine.submit(&mut request, Arc::new(Relay(sender.into())), 0)? {
         return Ok((Noted, "requests take no handler, so threads stand in for the queue".into()));
@@ -145,7 +148,8 @@ fn aliasing(options: &Options) -> Finding {
     let engine = open(options, Settings { allow_aliasing: true, ..options.settings().for_apple() })?;
     let sample =
         Sample::new(&[("x", [1, 384, 1, 64])], |builder, x| builder.op("add", args![x = x[0], y = x[0]]))?;
-    let ((program, _), surface) = (engine.load(&sample.source)?, [engine.surface(MIN_SURFACE_BYTES)?]);
+    let (program, _) = engine.load(&sample.source)?;
+    let surface = [engine.surface(MIN_SURFACE_BYTES)?];
     surface[0].write(|bytes| bytes.as_chunks_mut().0.fill(f16::ONE.to_le_bytes()))?;
     let mut request = engine.bind(&program, &surface, &surface)?;
     let is_right = |bytes: &[u8]| {
@@ -167,8 +171,9 @@ fn client_cache(options: &Options) -> Finding {
     needs_the_runtime!(options);
     let fixed = Settings { fixed_key: Some(format!("doctor-{}", std::process::id())), ..on(Route::Client) };
     drop(anekit_apple::NeuralEngine::open(fixed.clone())?.load(&Sample::convolutions(1, 64, 1)?.source)?);
-    let (engine, changed, compiles) =
-        (open(options, fixed)?, Sample::convolutions(1, 64, 2)?, anekit_apple::usage().compiles);
+    let engine = open(options, fixed)?;
+    let changed = Sample::convolutions(1, 64, 2)?;
+    let compiles = anekit_apple::usage().compiles;
     let is_right = changed.error(&engine, &engine.load(&changed.source)?)? <= TOLERANCE;
     let seen =
         if anekit_apple::usage().compiles > compiles { "were compiled anew" } else { "counted as compiled" };
@@ -184,7 +189,8 @@ fn client_cache(options: &Options) -> Finding {
 fn power(options: &Options) -> Finding {
     needs_the_runtime!(options);
     let engine = open(options, options.settings().for_apple())?;
-    let (mut request, started) = (request(&engine)?, Instant::now());
+    let mut request = request(&engine)?;
+    let started = Instant::now();
     let reading = match PowerMeter::start() {
         Ok(mut meter) => {
             while started.elapsed() < Duration::from_secs(2) {
@@ -223,7 +229,8 @@ fn cycles(options: &Options, route: Route) -> Finding {
     const PATIENCE: Duration = Duration::from_secs(60);
     needs_the_runtime!(options);
     lift_limits()?;
-    let (engine, started) = (open(options, on(route))?, Instant::now());
+    let engine = open(options, on(route))?;
+    let started = Instant::now();
     let mut done = 0;
     while done < CYCLES && started.elapsed() < PATIENCE {
         if let Err(error) = engine.load(&Sample::convolutions(1, 64, done)?.source) {
@@ -238,7 +245,8 @@ fn loaded_at_once(options: &Options) -> Finding {
     const MOST: usize = 160;
     needs_the_runtime!(options);
     lift_limits()?;
-    let (engine, mut programs) = (open(options, options.settings().for_apple())?, Vec::new());
+    let engine = open(options, options.settings().for_apple())?;
+    let mut programs = Vec::new();
     while programs.len() < MOST {
         // A full engine shows as an eviction, by which the binding makes room.
         match engine.load(&Sample::convolutions(1, 64, programs.len())?.source) {

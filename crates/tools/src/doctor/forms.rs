@@ -27,7 +27,8 @@ const TOLERANCE: f32 = 0.02;
 pub fn run(options: &Options) -> Finding {
     let engine = open(options, options.settings().for_apple())?;
     let chip = options.settings().chosen_chip();
-    let (mut trusted, mut doubted) = (Vec::new(), Vec::new());
+    let mut trusted = Vec::new();
+    let mut doubted = Vec::new();
     for row in witness::rows() {
         let is_doubted = !witness::doubts(&Samples::new(&[row], chip)?.function, chip).is_empty();
         if is_doubted { &mut doubted } else { &mut trusted }.push(row);
@@ -36,7 +37,8 @@ pub fn run(options: &Options) -> Finding {
     let mut programs: VecDeque<_> = trusted.chunks(FORMS_PER_PROGRAM).chain(doubted.chunks(1)).collect();
     let mut faults = Vec::new();
     let mut compiled = 0;
-    let (budget, started) = (Limits::current()?.compiles, Instant::now());
+    let budget = Limits::current()?.compiles;
+    let started = Instant::now();
     while anekit_apple::usage().compiles < budget
         && started.elapsed() < PATIENCE
         && let Some(rows) = programs.pop_front()

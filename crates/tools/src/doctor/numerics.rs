@@ -118,7 +118,8 @@ pub fn sums(options: &Options) -> Finding {
     {
         let sample = conv(Tensor::new(kernel, small(kernel.iter().product(), 1009)), shape)?;
         let input = small(shape.iter().product(), 2003);
-        let (actual, model) = (run(&engine, &sample, &input)?, run(&simulator(options), &sample, &input)?);
+        let actual = run(&engine, &sample, &input)?;
+        let model = run(&simulator(options), &sample, &input)?;
         let unequal = actual.iter().zip(&model).filter(|(actual, model)| actual != model).count();
         differences.extend((unequal > 0).then(|| {
             format!("a {name} convolution differs from the model in {unequal} of {} elements", model.len())
@@ -136,8 +137,8 @@ pub fn tables(options: &Options) -> Finding {
         let input: Vec<_> = (0..ROWS * WIDTH).map(|at| lowest + at as f32 / 256.0).collect();
         let compare = || -> Result<String> {
             let sample = unary(kind, ROWS)?;
-            let (actual, model) =
-                (run(&engine, &sample, &input)?, run(&simulator(options), &sample, &input)?);
+            let actual = run(&engine, &sample, &input)?;
+            let model = run(&simulator(options), &sample, &input)?;
             let distances = || actual.iter().zip(&model).map(|(actual, model)| (actual - model).abs());
             let unequal = distances().filter(|&distance| distance != 0.0).count();
             Ok(format!("{kind} {unequal}, by up to {:.1e}", distances().fold(0.0, f32::max)))

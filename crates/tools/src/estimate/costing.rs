@@ -44,15 +44,30 @@ struct Layer {
 
 impl Costing {
     pub fn new(chip: Chip, route: Route, copies: Copies) -> Self {
-        let (steps, layers, named, dispatches, weight_bytes, unmeasured_ms) = Default::default();
         let machine = Machine::of(chip);
-        Self { chip, route, copies, machine, steps, layers, named, dispatches, weight_bytes, unmeasured_ms }
+        Self {
+            chip,
+            route,
+            copies,
+            machine,
+            steps: Vec::new(),
+            layers: Vec::new(),
+            named: HashMap::new(),
+            dispatches: 0,
+            weight_bytes: 0.0,
+            unmeasured_ms: 0.0,
+        }
     }
 
     pub fn as_is(&mut self, function: &Function) {
-        let inputs = function.arguments().filter(|_| self.copies.inputs);
-        let outputs = function.body.outputs.iter().copied().filter(|_| self.copies.outputs);
-        let types = inputs.chain(outputs).map(|port| function.ty(port));
+        let mut copied = Vec::new();
+        if self.copies.inputs {
+            copied.extend(function.arguments());
+        }
+        if self.copies.outputs {
+            copied.extend(&function.body.outputs);
+        }
+        let types = copied.into_iter().map(|port| function.ty(port));
         self.program(0, function, &[], types.map(|ty| ty.dtype.bytes(ty.count())).sum());
     }
 
@@ -158,7 +173,8 @@ impl Costing {
         layer.breakdown += part;
         layer.estimate.macs = layer.estimate.macs.saturating_add(macs);
         if (macs, part.total()) > layer.main_op {
-            (layer.main_op, layer.estimate.op) = ((macs, part.total()), kind.into());
+            layer.main_op = (macs, part.total());
+            layer.estimate.op = kind.into();
         }
         &mut layer.estimate
     }
@@ -236,8 +252,10 @@ fn bound_of(time: &Time) -> Bound {
 /// For each step, the bytes that the host writes into its surfaces and reads out of them.
 fn copied_bytes(plan: &Plan, entry: &Entry, copies: Copies) -> Vec<usize> {
     let given: HashSet<_> = entry.inputs.iter().map(|input| &input.name).collect();
-    let mut read: HashSet<_> =
-        entry.outputs.iter().filter(|_| copies.outputs).map(|output| &output.name).collect();
+    let mut read = HashSet::new();
+    if copies.outputs {
+        read.extend(entry.outputs.iter().map(|output| &output.name));
+    }
     let mut in_place = HashSet::new();
     let key = |binding: &Binding| (binding.value.name.clone(), binding.view.clone(), binding.port.ty.clone());
     let mut written = Vec::new();

@@ -82,8 +82,8 @@ fn placement(page: Page, estimate: &Estimate) -> Page {
 fn times(page: Page, estimate: &Estimate) -> Page {
     let bar = |layer: &LayerEstimate| Bar { value: layer.ms, colour: colour(layer.bound), tip: tip(layer) };
     let row = |layer: &LayerEstimate| {
-        let (step, share) =
-            (estimate.steps[layer.step].name(), format!("{:.1}%", 100.0 * layer.ms / estimate.ms));
+        let step = estimate.steps[layer.step].name();
+        let share = format!("{:.1}%", 100.0 * layer.ms / estimate.ms);
         vec![
             layer.name.clone(),
             layer.op.clone(),
@@ -120,7 +120,8 @@ fn roofline(page: Page, estimate: &Estimate) -> Page {
         }
     };
     let mut series = Vec::from(Bound::ALL.map(of_bound));
-    let (tflops, gb_per_s) = (estimate.chip_tflops, estimate.chip_gb_per_s);
+    let tflops = estimate.chip_tflops;
+    let gb_per_s = estimate.chip_gb_per_s;
     let label = format!("fitted roof: {} TFLOPS, {} GB/s", significant(tflops), significant(gb_per_s));
     series.push(roof(label, tflops, gb_per_s, series.iter().flat_map(|series| &series.points)));
     page.heading("Roofline").paragraph("Each layer that multiplies on the engine and reads memory.").plot(

@@ -71,8 +71,8 @@ impl fmt::Display for Estimate {
         writeln!(f, "{} on an {}: estimated, not measured\n", self.model, self.chip)?;
         self.summarise(f)?;
         if self.weight_bytes > 0 {
-            let (megabytes, ms) =
-                (significant(self.weight_bytes as f64 / 1e6), significant(self.weight_stream_ms));
+            let megabytes = significant(self.weight_bytes as f64 / 1e6);
+            let ms = significant(self.weight_stream_ms);
             writeln!(f, "  streaming its {megabytes} MB of weights once takes {ms} ms")?;
         }
         self.prefill.iter().try_for_each(|prefill| prefill.summarise(f))?;

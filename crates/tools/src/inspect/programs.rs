@@ -45,7 +45,9 @@ pub(super) fn of_core_ml(mut model: CoreMl) -> Result<ModelInfo> {
 
 /// Checks the weights that are there. Gives the size of all of them, and the files that are missing.
 fn load_present_weights(model: &mut CoreMl) -> Result<(usize, Vec<String>)> {
-    let (mut files, mut blobs, mut bytes) = (BTreeMap::new(), HashSet::new(), 0);
+    let mut files = BTreeMap::new();
+    let mut blobs = HashSet::new();
+    let mut bytes = 0;
     for literal in blob::literals(&mut model.program) {
         let Literal::Blob(blob) = literal else { continue };
         let name = blob::relative_path(&blob.path)?;

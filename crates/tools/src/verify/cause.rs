@@ -155,9 +155,11 @@ impl Fault {
 
     /// The fault of an op that the simulator has just run, if it has one.
     pub fn of(call: &Call, saturates: bool) -> Option<Self> {
-        let (kind, actual) = (call.op.kind.as_str(), call.value(*call.op.results.first()?).ok()?.to_f32());
+        let kind = call.op.kind.as_str();
+        let actual = call.value(*call.op.results.first()?).ok()?.to_f32();
         let exact = call.evaluate().ok()?.swap_remove(0);
-        let (expected, mut measure) = (exact.to_f32(), Measure::default());
+        let expected = exact.to_f32();
+        let mut measure = Measure::default();
         measure.add(&actual, &expected, kind == "add");
         let operand =
             |name| call.tensor(name).map(|operand| operand.to_f32().into_owned()).unwrap_or_default();
@@ -169,7 +171,8 @@ impl Fault {
         };
         let entered_finite = activations(call).all(|operand| largest(&operand.to_f32()).is_finite());
         let is_infinite = measure.overflowed || (entered_finite && actual.contains(&f32::INFINITY));
-        let (error, peak) = (measure.badness(), f64::from(largest(&expected)));
+        let error = measure.badness();
+        let peak = f64::from(largest(&expected));
         let [saturating, ceiling] = [saturating_peak(call, &exact).into(), SUM_CEILING].map(significant);
         let partial = |cause, detail: String| Self { cause, error, detail };
         Some(match kind {

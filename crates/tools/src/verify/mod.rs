@@ -18,7 +18,7 @@ use anekit_tasks::internal::{ReadOptions, Source, program_of};
 pub use cause::Cause;
 use cause::Fault;
 use search::Search;
-use watch::Bench;
+use watch::Comparison;
 use workload::Workload;
 
 use crate::names::{DEVICE_ANE, DEVICE_SIM, TOLERANCE};
@@ -143,7 +143,8 @@ pub struct Divergence {
 /// # Ok::<(), anekit::Error>(())
 /// ```
 pub fn verify(model: impl AsRef<Path>, options: &Options, settings: &VerifyOptions) -> Result<Verification> {
-    let (model, target) = (model.as_ref(), engine(options, settings)?);
+    let model = model.as_ref();
+    let target = engine(options, settings)?;
     Ok(compare(
         model.display().to_string(),
         Source::open(model, anekit_models::Wanted::Any, options)?,
@@ -214,15 +215,15 @@ fn compare(
     let plan = workload.job.plan(chip, options.settings())?;
     found.estimate = Estimate::of_plan(&found.model, &plan).ok();
     found.dispatches = plan.entries[0].dispatches();
-    let mut bench = Bench::new(&target, &workload, plan)?;
-    let simulated = bench.simulate(&[])?;
+    let mut comparison = Comparison::new(&target, &workload, plan)?;
+    let simulated = comparison.simulate(&[])?;
     let mut actual = None;
     if device == Device::Ane || stored.is_some() {
-        let plan = stored.as_ref().unwrap_or(bench.plan()).clone();
+        let plan = stored.as_ref().unwrap_or(comparison.plan()).clone();
         // Without functions, just this plan runs or fails.
         let job = || Ok(Job { stored: Some(plan), ..Job::new(Vec::new(), workload.job.purpose) });
         let (plan, mut runner) = target.load(job, &mut || false)?.expect("it is not cpu");
-        actual = Some(bench.outputs_of(&plan, &mut runner)?);
+        actual = Some(comparison.outputs_of(&plan, &mut runner)?);
     }
     let limit = ONE_OPS_SHARE * tolerance;
     let search = Search::new(&source, &workload.job.functions[0], &simulated, limit, options);
@@ -233,7 +234,7 @@ fn compare(
     let diverged = search.diverged_output(outputs, tolerance);
     let culprit = match search.culprit() {
         _ if stored.is_some() && search.diverged_output(outputs, limit).is_none() => None,
-        Some(culprit) => Some(search.explain(culprit, |suspects| Ok(bench.simulate(suspects)?.faults))?),
+        Some(culprit) => Some(search.explain(culprit, |suspects| Ok(comparison.simulate(suspects)?.faults))?),
         None => diverged.map(|output| (output, Fault::unexplained(stored.is_some()))),
     };
     let culprit = culprit.filter(|(_, fault)| diverged.is_some() || fault.error > limit);

@@ -116,7 +116,8 @@ fn table(f: &mut fmt::Formatter<'_>, title: &str, layers: &[&LayerAccuracy]) -> 
 
 impl fmt::Display for Verification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shown, all) = (self.telling_layers(), self.layers.len());
+        let shown = self.telling_layers();
+        let all = self.layers.len();
         if shown.len() < all {
             writeln!(
                 f,

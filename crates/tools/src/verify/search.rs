@@ -67,7 +67,9 @@ impl<'a> Search<'a> {
 
     /// The worst of the measured values that `value` is made from, and the unmeasured ones on the way to them.
     fn worst_source(&self, value: ValueId) -> (Option<ValueId>, Vec<ValueId>) {
-        let (mut between, mut sources, mut visited) = (vec![value], Vec::new(), HashSet::new());
+        let mut between = vec![value];
+        let mut sources = Vec::new();
+        let mut visited = HashSet::new();
         let mut next = 0;
         while let Some(&value) = between.get(next) {
             for operand in
@@ -107,8 +109,10 @@ impl<'a> Search<'a> {
             self.seen.is_cut_short && self.peak(value) > f16::MAX.into() && !is_exempt
         };
         let mut values = self.function.arguments().chain(self.results());
-        let last_resort = || self.function.body.outputs.first().copied().filter(|_| self.seen.is_cut_short);
-        let unheld = values.find(is_too_large).or_else(last_resort);
+        let mut unheld = values.find(is_too_large);
+        if unheld.is_none() && self.seen.is_cut_short {
+            unheld = self.function.body.outputs.first().copied();
+        }
         let overflowed =
             self.results().find(|&value| self.badness(value).is_infinite() || self.overflows_on_both(value));
         let is_bad = |&value: &ValueId| self.badness(value) > self.tolerance;
@@ -130,7 +134,9 @@ impl<'a> Search<'a> {
         }
         let mut suspects = Vec::new();
         let mut next = Some(culprit);
-        while let Some(value) = next.filter(|_| suspects.len() < MOST_SUSPECTS) {
+        while suspects.len() < MOST_SUSPECTS
+            && let Some(value) = next
+        {
             let (source, between) = self.worst_source(value);
             suspects.extend(between.into_iter().map(|suspect| (suspect, self.badness(value).min(1.0))));
             next = source.filter(|&source| self.badness(source) > ROUNDING);
@@ -200,9 +206,11 @@ impl<'a> Search<'a> {
 
     pub fn divergence(&self, value: ValueId, Fault { cause, detail, .. }: Fault) -> Divergence {
         let error = self.measure(value).map(Measure::error).filter(|error| error.is_finite());
-        let message = match error.filter(|_| !matches!(cause, Cause::Overflow | Cause::Unexplained)) {
-            Some(error) => format!("it is {} off: {detail}", percent(error)),
-            None => detail,
+        let message = match error {
+            Some(error) if !matches!(cause, Cause::Overflow | Cause::Unexplained) => {
+                format!("it is {} off: {detail}", percent(error))
+            }
+            _ => detail,
         };
         let line = self.makers.get(&value).and_then(|(_, op)| op.origin.line);
         Divergence {
@@ -218,7 +226,8 @@ impl<'a> Search<'a> {
     fn accuracy(&self, value: ValueId, measure: &Measure) -> LayerAccuracy {
         let load = self.seen.loads.get(&self.function[value].name).copied().unwrap_or(0.0);
         let headroom = load.max(measure.largest / f64::from(f16::MAX)).recip();
-        let (name, op) = (self.name(value), self.kind(value));
+        let name = self.name(value);
+        let op = self.kind(value);
         LayerAccuracy { name, op, error: measure.error(), largest: measure.largest, headroom, cause: None }
     }
 

@@ -32,7 +32,7 @@ pub struct Seen {
     pub faults: HashMap<String, Fault>,
 }
 
-pub struct Bench<'a> {
+pub struct Comparison<'a> {
     workload: &'a Workload,
     plan: Plan,
     references: Vec<Executable>,
@@ -40,7 +40,7 @@ pub struct Bench<'a> {
     watcher: Arc<Watcher>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Comparison<'a> {
     pub fn new(target: &Target, workload: &'a Workload, plan: Plan) -> Result<Self> {
         let prepare = |function: &Function| target.cpu.prepare_unfused(function.clone());
         let references = workload.job.functions.iter().map(prepare).collect::<Result<_>>()?;
@@ -62,7 +62,8 @@ impl<'a> Bench<'a> {
         let mut session = Session::default();
         let is_as_is = self.workload.job.as_written.is_some();
         for call in &self.workload.calls {
-            let (reference, entry) = (&self.references[call.entry], &self.plan.entries[call.entry]);
+            let reference = &self.references[call.entry];
+            let entry = &self.plan.entries[call.entry];
             let function = reference.function();
             let name = |value: ValueId| function[value].name.clone();
             let mut values: HashMap<_, _> =
@@ -252,7 +253,9 @@ impl State {
             *peak = peak.max(largest(&comparable(tensor, tokens, false).to_f32()));
         }
         self.outputs = function.body.outputs.iter().map(|&output| function[output].name.clone()).collect();
-        (self.expected, self.traces, self.tokens) = (values, traces, tokens);
+        self.expected = values;
+        self.traces = traces;
+        self.tokens = tokens;
     }
 }
 

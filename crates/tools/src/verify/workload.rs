@@ -98,9 +98,12 @@ fn seeded(function: &Function, seed: u64) -> Vec<Tensor> {
     let mut tensor = |name: &str, ty: &TensorType| {
         let is_one =
             !ty.dtype.is_float() && ["mask", "len"].iter().any(|word| name.to_lowercase().contains(word));
-        let number = |_| match ty.dtype.is_float() {
-            true => (0..3).map(|_| random.random_range(-1.0..1.0)).sum(),
-            false => f64::from(is_one || random.random()),
+        let number = |_| {
+            if ty.dtype.is_float() {
+                (0..3).map(|_| random.random_range(-1.0..1.0)).sum()
+            } else {
+                f64::from(is_one || random.random())
+            }
         };
         Tensor::from_numbers(ty.clone(), (0..ty.count()).map(number))
     };

@@ -15,7 +15,7 @@ use super::{Progress, curve};
 use crate::names::{LEARNING_RATE, OVERWRITE, RESUME, STEPS};
 use crate::{Error, ErrorKind, Options, Result, Trainer};
 
-pub struct Session<'a> {
+pub struct Loop<'a> {
     pub start: &'a Start,
     pub corpus: &'a Corpus,
     pub output: &'a mut Output,
@@ -27,7 +27,7 @@ pub struct Session<'a> {
     pub saved: usize,
 }
 
-impl Session<'_> {
+impl Loop<'_> {
     pub fn run(&mut self, mut on_step: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<()> {
         if self.position.step == 0 && self.start.is_pretrained {
             self.position.first_validation_loss = self.validate()?;
@@ -54,8 +54,10 @@ impl Session<'_> {
 
     fn step(&mut self) -> Result<Progress> {
         let began = Instant::now();
-        let (recipe, step) = (&self.position.recipe, self.position.step + 1);
-        let (steps, tokens) = (recipe.steps, recipe.step_tokens() as f64);
+        let recipe = &self.position.recipe;
+        let step = self.position.step + 1;
+        let steps = recipe.steps;
+        let tokens = recipe.step_tokens() as f64;
         let batches = self.corpus.training(recipe, step).collect::<mil::Result<Vec<_>>>()?;
         let batches: Vec<_> = batches.iter().map(|batch| &batch.inputs[..]).collect();
         let outcome = self.trainer.step_over(&batches)?;
@@ -70,7 +72,8 @@ impl Session<'_> {
     }
 
     fn validate(&mut self) -> Result<Option<f32>> {
-        let (mut sum, mut count) = (0.0, 0);
+        let mut sum = 0.0;
+        let mut count = 0;
         for batch in self.corpus.validation(&self.position.recipe) {
             let batch = batch?;
             sum += f64::from(self.trainer.loss(&batch.inputs)?) * batch.targets as f64;
@@ -138,7 +141,8 @@ impl Session<'_> {
             draft.write(CURVE, curve.as_bytes())
         })?;
         self.saved = self.position.step;
-        if let Some(loss) = self.position.validation_loss.filter(|_| self.saved < self.position.recipe.steps)
+        if self.saved < self.position.recipe.steps
+            && let Some(loss) = self.position.validation_loss
         {
             self.options.note(format!("saved step {}, with a validation loss of {loss:.4}", self.saved));
         }
