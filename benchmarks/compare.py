@@ -1,16 +1,18 @@
 """Times the CPU engine and its peers in turn, and prints each ratio beside its target as a Markdown table.
 
-Usage: python benchmarks/compare.py [--threads N] [--rounds N] [WORKLOAD ...]
+Usage: python benchmarks/compare.py [--threads N] [--rounds N] [--before BINARY] [WORKLOAD ...]
 
 Build with `cargo build --release` first, and install benchmarks/requirements.txt.
-Every turn is a new process.
+Every turn is a new process. With --before, an earlier build takes the place of the peers.
 """
 
 import argparse
+import math
 import os
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +42,11 @@ Turn = dict[Row, tuple[float, float]]
 class Bench:
     binary: Path
     threads: int
+    runs_peers: bool = True
 
     def peer(self, name: str) -> dict[str, float]:
+        if not self.runs_peers:
+            return defaultdict(lambda: math.nan)
         script = Path(__file__).with_name("peers.py")
         return dict(measure([sys.executable, str(script), name, str(self.threads)]).result)
 
@@ -122,6 +127,12 @@ WORKLOADS: dict[str, Callable[[Bench], Turn]] = {
 }
 
 
+def beside_earlier(workload: Callable[[Bench], Turn], now: Path, before: Path, threads: int) -> Turn:
+    earlier = workload(Bench(before, threads, runs_peers=False))
+    ours = workload(Bench(now, threads, runs_peers=False))
+    return {Row(row.work, row.unit, "before"): (ours[row][0], earlier[row][0]) for row in ours}
+
+
 def show(row: Row, pairs: list[tuple[float, float]]) -> None:
     ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
     ratios = spread([other / own if row.unit == "ms" else own / other for own, other in pairs], 2)
@@ -130,6 +141,7 @@ def show(row: Row, pairs: list[tuple[float, float]]) -> None:
 
 
 def add_workloads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--before", type=Path, metavar="BINARY", help="an earlier build to compare with")
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: all")
 
 
@@ -143,10 +155,16 @@ def main() -> None:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
     bench = Bench(arguments.anekit, arguments.threads)
+
+    def take_turn(name: str) -> Turn:
+        if arguments.before:
+            return beside_earlier(WORKLOADS[name], arguments.anekit, arguments.before, arguments.threads)
+        return WORKLOADS[name](bench)
+
     print(f"{arguments.threads} threads; medians of {arguments.rounds} rounds; above 1, anekit leads\n")
     print("| Work | anekit | Against | Ratio (range) | Target |\n|---|---|---|---|---|")
     for name in arguments.workloads or WORKLOADS:
-        turns = [WORKLOADS[name](bench) for _ in range(arguments.rounds)]
+        turns = [take_turn(name) for _ in range(arguments.rounds)]
         for row in turns[0]:
             show(row, [turn[row] for turn in turns])
 
