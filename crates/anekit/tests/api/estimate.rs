@@ -87,7 +87,7 @@ fn a_training_step_repeats_its_batches_and_updates_once() {
     assert!(four.ms > 3.0 * one.ms && four.ms < 4.0 * one.ms, "{} and {}", one.ms, four.ms);
     assert_eq!(four.layers.last().unwrap().name, "optimizer");
     assert_adds_up(&four);
-    assert!(message(step(&run, &sim("m4").as_is(true))).contains("--as-is does not apply to training"));
+    assert!(message(step(&run, &sim("m4").as_is(true))).contains("`as_is` does not apply to training"));
 }
 
 #[test]

@@ -97,7 +97,7 @@ fn generation_ends_at_the_context_or_when_asked() {
     let stopped = model.stream(&Prompt::raw("0"), &greedy(15), |_| ControlFlow::Break(())).unwrap();
     assert_eq!(stopped.finish, Finish::Stopped);
     let refusal = message(model.generate(&Prompt::raw("x".repeat(17)), &greedy(1)));
-    assert!(["17 tokens", "holds 16", "--context"].iter().all(|part| refusal.contains(part)), "{refusal}");
+    assert!(["17 tokens", "holds 16", "`context`"].iter().all(|part| refusal.contains(part)), "{refusal}");
 }
 
 #[test]

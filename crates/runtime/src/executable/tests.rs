@@ -102,12 +102,12 @@ fn caches_outlast_the_variant_that_wrote_them() -> Result<()> {
     let mut module = language_module(32)?;
     let rows = module.entries[0].rows.take().unwrap();
     module.entries[0].definition = rows.last_row;
-    let expected = alone(language_module(32)?, Device::Cpu, &[5, 9, 14], 20);
-    let largest = expected.iter().fold(0f32, |largest, logit| largest.max(logit.abs()));
     for device in [Device::Cpu, Device::Sim] {
+        let expected = alone(language_module(32)?, device, &[5, 9, 14], 20);
+        let largest = expected.iter().fold(0f32, |largest, logit| largest.max(logit.abs()));
         let actual = alone(module.clone(), device, &[5, 9, 14], 20);
         let error = actual.iter().zip(&expected).fold(0f32, |error, (a, b)| error.max((a - b).abs()));
-        assert!(error < 0.02 * largest, "{device}: {error} of {largest}");
+        assert!(error < 0.01 * largest, "{device}: {error} of {largest}");
     }
     Ok(())
 }
