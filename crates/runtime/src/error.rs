@@ -30,6 +30,26 @@ impl Error {
         }
     }
 
+    /// The id of the hardware rule that was broken, such as `R-DIM`.
+    pub fn rule(&self) -> Option<&str> {
+        self.0.rule()
+    }
+
+    /// The kind of the op at fault, such as `conv`.
+    pub fn op(&self) -> Option<&str> {
+        self.0.op().map(|op| op.name())
+    }
+
+    /// The layer or the value at fault.
+    pub fn name(&self) -> Option<&str> {
+        self.0.origin()?.scope.as_deref().or(self.0.value())
+    }
+
+    /// The line at fault in the MIL text, from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.0.origin()?.line
+    }
+
     /// The settings that the message names.
     pub fn settings(&self) -> impl Iterator<Item = &Setting> {
         self.0.message().settings()

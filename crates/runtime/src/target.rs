@@ -162,7 +162,8 @@ impl Target {
                 Ok(None)
             }
             Err(reason) if self.settings.device == Device::Ane && reason.kind() == ErrorKind::System => {
-                Err(Error::system(message!("{reason}; {DEVICE_CPU} runs without the engine")))
+                let message = message!("{reason}; {DEVICE_CPU} runs without the engine");
+                Err(reason.with_message(message))
             }
             loaded => loaded.map(Some),
         }

@@ -64,6 +64,21 @@ fn a_reset_clears_the_caches_of_attention_too() {
 }
 
 #[test]
+fn an_error_gives_its_rule_and_its_place_as_fields() {
+    let misspelt = COUNTER.replace("add(", "addd(");
+    let error = Model::from_mil(&misspelt, &cpu()).err().unwrap();
+    assert_eq!((error.op(), error.name(), error.line()), (Some("addd"), Some("y"), Some(4)));
+
+    let too_wide = r#"program(1.3) [] {
+        func main<ios18>(tensor<fp16, [1, 1, 1, 70000]> x) {
+            tensor<fp16, [1, 1, 1, 70000]> y = relu(x = x);
+        } -> (y);
+    }"#;
+    let error = Model::from_mil(too_wide, &sim("m1").as_is(true)).err().unwrap();
+    assert_eq!(error.rule(), Some("R-DIM"), "{error}");
+}
+
+#[test]
 fn an_error_names_the_callers_setting_and_no_flag() {
     let error = Model::from_mil(RANGED, &cpu().context(64)).err().unwrap();
     assert_eq!(error.to_string(), "`context` only applies to a language model");
