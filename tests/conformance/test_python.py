@@ -91,6 +91,51 @@ def test_a_missing_engine_is_a_device_error_or_a_note(caplog):
     assert anekit.load(affine()).device == "cpu" and "using cpu" in caplog.text
 
 
+DEFAULT_SHAPE = """[FlexibleShapeInformation = tuple<tuple<string, dict<string, tensor<int32, [?]>>>>(
+    (("DefaultShapes", {{"x", [3]}})))]"""
+
+
+def flexible(folder, attributes=""):
+    path = folder / "flexible.mil"
+    head = f"func main<ios18>(tensor<fp16, [?]> x) {attributes}"
+    path.write_text("program(1.3) { " + head + " { tensor<fp16, [?]> y = relu(x = x); } -> (y); }")
+    return path
+
+
+def train_briefly(folder, **keywords):
+    config, text = FIXTURES / "checkpoints/config.json", FIXTURES / "checkpoints/data.txt"
+    return anekit.train(config, text, folder, **{"steps": 1, "seq": 16, "batch": 1} | CPU | keywords)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda _: anekit.load(affine(), layers_per_program=0), "`layers_per_program` must be"),
+        (lambda _: anekit.verify(affine(), **CPU), 'use `device="sim"` or `device="ane"`'),
+        (lambda _: anekit.verify(affine(), text="Hi", device="sim"), "with `inputs`"),
+        (lambda _: anekit.LanguageModel(LLAMA, shapes={"x": [1]}, **CPU), "`shapes` does not apply"),
+        (lambda _: anekit.LanguageModel(LLAMA, **CPU).generate("Hi", top_p=2), "`top_p` must be"),
+        (lambda folder: anekit.estimate(flexible(folder)), 'with `shapes={"x": ...}`'),
+        (lambda folder: train_briefly(folder, lr=-1), "`lr` must be"),
+        (lambda folder: train_briefly(folder, context=8), "`context` does not apply to training; use `seq`"),
+        (lambda folder: [train_briefly(folder), train_briefly(folder, resume=True, seq=8)], "with `seq=16`"),
+    ],
+)
+def test_errors_name_keywords(call, words, tmp_path):
+    with pytest.raises(anekit.InputError) as raised:
+        call(tmp_path)
+    assert words in str(raised.value) and "--" not in str(raised.value)
+
+
+def test_notes_and_reports_name_keywords(caplog, tmp_path):
+    anekit.estimate(flexible(tmp_path, DEFAULT_SHAPE))
+    assert "which `shapes` changes" in caplog.text
+    on_host = anekit.Graph()
+    on_host.output("y", on_host.input("x", (4,), np.int32) + 1)
+    assert '`placement="engine"` tries the engine' in repr(anekit.verify(on_host, device="sim"))
+    assert "`.fields` and `.to_html()` have all" in repr(anekit.verify(LLAMA, text="Hi", device="sim"))
+
+
 def test_threads_share_a_model():
     model = anekit.load(affine(), **CPU)
     with ThreadPoolExecutor(8) as threads:

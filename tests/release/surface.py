@@ -74,7 +74,8 @@ def is_kept(name: str, build: Build) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("check", help="compare this working tree with the record")
+    checker = commands.add_parser("check", help="compare this working tree with the record")
+    checker.add_argument("--only", choices=PARTS, help="compare just this part")
     recorder = commands.add_parser("record", help="replace the record")
     recorder.add_argument("source", type=Path, help="a folder that holds the release's source")
     arguments = parser.parse_args()
@@ -86,7 +87,8 @@ def main() -> None:
             record(compile_workspace(arguments.source.resolve(), scratch))
             return
         build = compile_workspace(HERE.parents[1], scratch)
-        outcomes = [is_kept(name, build) for name in PARTS]
+        names = [arguments.only] if arguments.only else list(PARTS)
+        outcomes = [is_kept(name, build) for name in names]
     if not all(outcomes):
         sys.exit("error: part of the released interface is lost or changed; restore it")
 

@@ -6,6 +6,7 @@ mod language;
 mod model;
 mod reports;
 mod settings;
+mod spelling;
 mod task;
 mod training;
 

@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 
 use anekit::{EntrySummary, EstimateOptions, VerifyOptions};
+use anekit_mil::Message;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::arrays::tensors;
 use crate::graph::Source;
 use crate::settings::{configure, options, word};
+use crate::spelling::as_keyword;
 use crate::task::wait;
 
 /// As JSON, as text and as a page.
@@ -16,7 +18,7 @@ type Report = (String, String, String);
 
 macro_rules! report {
     ($result:expr) => {
-        $result.map(|result| (result.to_json(), result.to_string(), result.to_html()))
+        $result.map(|result| (result.to_json(), Message::of(&result).spelt(as_keyword), result.to_html()))
     };
 }
 

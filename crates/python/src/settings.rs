@@ -9,6 +9,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::spelling::as_keyword;
 use crate::task::{InputError, listen, raise};
 
 pub fn word<T: FromStr<Err = anekit::Error>>(word: String) -> PyResult<T> {
@@ -44,7 +45,7 @@ macro_rules! configure {
 pub(crate) use configure;
 
 pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
-    Ok(configure! { keywords, options = Options::new().on_event(listen);
+    Ok(configure! { keywords, options = Options::new().spell_settings(as_keyword).on_event(listen);
         device: String => options.device(word(device)?),
         runtime: String => options.runtime(word(runtime)?),
         chip: String => options.chip(word(chip)?),

@@ -12,6 +12,8 @@ use anekit::{ErrorKind, Event};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::spelling::as_keyword;
+
 pyo3::import_exception!(anekit._errors, InputError);
 pyo3::import_exception!(anekit._errors, DeviceError);
 
@@ -26,9 +28,10 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub fn raise(error: anekit::Error) -> PyErr {
+    let message = error.spelt(as_keyword);
     match error.kind() {
-        ErrorKind::Input => InputError::new_err(error.to_string()),
-        _ => DeviceError::new_err(error.to_string()),
+        ErrorKind::Input => InputError::new_err(message),
+        _ => DeviceError::new_err(message),
     }
 }
 

@@ -13,6 +13,7 @@ mod fields;
 mod reply;
 mod routes;
 mod service;
+mod spelling;
 mod worker;
 
 use std::io;

@@ -4,6 +4,8 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use crate::spelling::as_field_or_command;
+
 pub type Reply<T = Response> = Result<T, ApiError>;
 
 pub fn ok(body: Value) -> Reply {
@@ -60,11 +62,11 @@ impl ApiError {
 
 impl From<anekit::Error> for ApiError {
     fn from(error: anekit::Error) -> Self {
-        let is_input = error.kind() == anekit::ErrorKind::Input;
-        Self::new(
-            if is_input { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
-            error.to_string(),
-        )
+        let status = match error.kind() {
+            anekit::ErrorKind::Input => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error.spelt(as_field_or_command))
     }
 }
 
