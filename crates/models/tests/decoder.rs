@@ -90,8 +90,7 @@ fn greedy_tokens_match_transformers() {
 #[test]
 fn ops_read_back_from_text_get_their_layers_again() {
     let layers = |function: &Function| -> Vec<_> {
-        let computed = function.body.ops.iter().filter(|op| op.kind != "const");
-        computed.map(|op| (op.kind.to_string(), op.origin.layer)).collect()
+        function.computations().map(|op| (op.kind, op.origin.layer)).collect()
     };
     for (folder, _) in fixtures() {
         for function in Decoder::load(&folder, None).unwrap().program.functions {

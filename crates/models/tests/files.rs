@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 
 use anekit_formats::output;
-use anekit_mil::{Builder, DType, Program, Tensor, TensorType, args, blob, text};
+use anekit_mil::{Builder, DType, OpKind, Program, Tensor, TensorType, args, blob, text};
 use anekit_models::files;
 use common::assert_refused;
 use tempfile::TempDir;
@@ -57,7 +57,7 @@ fn a_program_is_loaded_with_its_weights() {
     let weight = Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0]);
     let mut builder = Builder::new("main");
     let x = builder.input("x", TensorType::new(DType::Fp32, [1, 2])).unwrap();
-    let y = builder.op("linear", args![x = x, weight = weight.clone()]).unwrap();
+    let y = builder.op(OpKind::Linear, args![x = x, weight = weight.clone()]).unwrap();
     builder.output("y", y).unwrap();
     let mut program = Program::new(vec![builder.finish()]);
     let weights = blob::store(&mut program, "weights.bin", |_| true);

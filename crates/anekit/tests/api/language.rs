@@ -108,3 +108,26 @@ fn a_seed_repeats_a_sample() {
     assert_eq!(sample(1), sample(1));
     assert_ne!(sample(1), sample(2));
 }
+
+#[test]
+fn a_context_too_long_for_the_engine_moves_only_attention_to_the_host() {
+    const CONTEXT: usize = 20_000;
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fixture("models/llama").read_dir().unwrap().flatten() {
+        std::fs::write(folder.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+    let path = folder.path().join("config.json");
+    let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    config["max_position_embeddings"] = CONTEXT.into();
+    std::fs::write(&path, config.to_string()).unwrap();
+
+    let expected = expected("llama");
+    let mut model = LanguageModel::load(folder.path(), &sim("m1").context(CONTEXT)).unwrap();
+    let logprobs = model.score(&expected.text, None).unwrap().logprobs;
+    assert!(mean_distance(&logprobs, &expected.logprobs) < 0.03);
+    assert_eq!(model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap().tokens, expected.greedy);
+    for entry in &model.plan().unwrap().entries {
+        let host_ops: Vec<_> = entry.host_ops.iter().map(|op| op.op.as_str()).collect();
+        assert!(host_ops.contains(&"attention") && !host_ops.contains(&"linear"), "{host_ops:?}");
+    }
+}

@@ -18,6 +18,8 @@ pub struct Observed {
     pub peak: f64,
     /// The median of the magnitudes that are not zero; the least such median of several samples.
     pub typical: f64,
+    /// The largest Euclidean length of a row, which bounds its products with other rows.
+    pub longest_row: f64,
 }
 
 /// By the values' names. A value that was always zero has no entry.
@@ -42,11 +44,17 @@ impl Calibration {
         let mut sizes: Vec<_> = sampled.filter(counts).chain([peak]).collect();
         let middle = (sizes.len() - 1) / 2;
         let typical = *sizes.select_nth_unstable_by(middle, f32::total_cmp).1;
-        self.merge(name, Observed { peak: peak.into(), typical: typical.into() });
+        let length = |row: &[f32]| row.iter().map(|&number| f64::from(number).powi(2)).sum::<f64>().sqrt();
+        let longest_row = numbers.chunks(tensor.ty().width()).map(length).fold(0.0, f64::max);
+        self.merge(name, Observed { peak: peak.into(), typical: typical.into(), longest_row });
     }
 
     fn merge(&mut self, name: &str, new: Observed) {
         let known = self.0.entry(name.into()).or_insert(new);
-        *known = Observed { peak: known.peak.max(new.peak), typical: known.typical.min(new.typical) };
+        *known = Observed {
+            peak: known.peak.max(new.peak),
+            typical: known.typical.min(new.typical),
+            longest_row: known.longest_row.max(new.longest_row),
+        };
     }
 }

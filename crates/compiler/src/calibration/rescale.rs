@@ -232,8 +232,11 @@ impl Scaler<'_> {
         while !self.names.insert(name.clone()) {
             name.push('_');
         }
-        if let Some(Observed { peak, typical }) = self.observed(value) {
-            self.calibration.merge(&name, Observed { peak: peak * scale, typical: typical * scale });
+        if let Some(Observed { peak, typical, longest_row }) = self.observed(value) {
+            self.calibration.merge(
+                &name,
+                Observed { peak: peak * scale, typical: typical * scale, longest_row: longest_row * scale },
+            );
         }
         self.function.add_value(name, self.source[value].ty.clone(), None)
     }
@@ -246,7 +249,7 @@ impl Scaler<'_> {
         let least = f16::MIN_POSITIVE.to_f64();
         let most = f16::MAX.to_f64();
         let fault = |value: ValueId| {
-            let Observed { peak, typical } = self.observed(value)?;
+            let Observed { peak, typical, .. } = self.observed(value)?;
             let name = &self.function[value].name;
             let is_scaled = value.0 >= self.source.values.len();
             if peak > most || (peak < least && !self.minor.contains(&value)) {
@@ -259,8 +262,27 @@ impl Scaler<'_> {
                     .then(|| format!("`{name}` spans more of a range on the sample data than fp16 has"))
             }
         };
-        let reason = op.results.iter().copied().chain(op.operands()).find_map(fault)?;
+        let reason = op
+            .results
+            .iter()
+            .copied()
+            .chain(op.operands())
+            .find_map(fault)
+            .or_else(|| self.score_obstacle(op))?;
         Some((self.function[*op.results.first()?].name.clone(), reason))
+    }
+
+    /// An attention's scores are no value of the function, so they are not observed. Its queries and keys bound them.
+    fn score_obstacle(&self, op: &Op) -> Option<String> {
+        if op.kind != OpKind::Attention {
+            return None;
+        }
+        let scale = Attention::of(&Call::new(&self.function, op)).ok()?.scale;
+        let query = self.observed(op.arg("query")?)?;
+        let key = self.observed(op.arg("key")?)?;
+        let bound = scale.abs() * query.longest_row * key.longest_row;
+        (bound > f16::MAX.to_f64())
+            .then(|| format!("its scores may reach {bound:.3e} on the sample data, which fp16 cannot hold"))
     }
 }
 

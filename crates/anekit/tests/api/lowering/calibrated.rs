@@ -75,6 +75,36 @@ fn a_layer_that_no_scale_suits_stays_on_the_host() -> Result<()> {
     Ok(())
 }
 
+/// Attention as exporters write it, over projections whose weights have the given sizes.
+fn attention([query, key, value]: [f32; 3]) -> Result<Case> {
+    let mut case = Case::new(5);
+    let x = case.input(&[6, 32])?;
+    let mut project = |size| {
+        let weight = case.parameter(&[32, 32], size)?;
+        case.graph.linear(x, weight, None)
+    };
+    let operands = [("x", project(query)?.into()), ("y", project(key)?.into()), ("transpose_y", true.into())];
+    let values = project(value)?;
+    let last = case.parameter(&[8, 32], value.recip())?;
+    let graph = &mut case.graph;
+    let scores = graph.op("matmul", operands)?;
+    let weights = graph.softmax(scores)?;
+    let attended = graph.matmul(weights, values)?;
+    let y = graph.linear(attended, last, None)?;
+    graph.output("y", y)?;
+    Ok(case)
+}
+
+#[test]
+fn attention_is_scaled_or_else_stays_on_the_host() -> Result<()> {
+    let (plan, _, error) = compile(&attention([6e4, 1e-6, 6e4])?, true)?;
+    assert!(error < 0.01 && plan.entries[0].host_ops.is_empty(), "{error} {plan:?}");
+    let (plan, _, error) = compile(&attention([300.0, 300.0, 1.0])?, true)?;
+    let host_ops: Vec<_> = plan.entries[0].host_ops.iter().map(|op| op.op.as_str()).collect();
+    assert!(error < 0.01 && host_ops == ["attention"], "{error} {plan:?}");
+    Ok(())
+}
+
 #[test]
 fn samples_that_say_nothing_are_refused() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
