@@ -29,8 +29,8 @@ fn objective<'a>(
     }
     let y = builder.op(kind, operands).unwrap();
     let weighted =
-        builder.op("mul", args![x = y, y = numbers(&builder.ty(y).shape.clone(), 50, true)]).unwrap();
-    let loss = builder.op("reduce_sum", args![x = weighted]).unwrap();
+        builder.op(OpKind::Mul, args![x = y, y = numbers(&builder.ty(y).shape.clone(), 50, true)]).unwrap();
+    let loss = builder.op(OpKind::ReduceSum, args![x = weighted]).unwrap();
     builder.output("loss", loss).unwrap();
     builder.finish()
 }

@@ -379,7 +379,7 @@ fn attention_is_the_same_as_its_spelling() {
         let mut case = Case::new(seed);
         let result = attention_over_tensors(&mut case).unwrap();
         let whole = case.builder.finish_with(vec![result]);
-        let spelt = Call::new(&whole, whole.body.ops.last().unwrap()).spelt().unwrap().function;
+        let spelt = Call::new(&whole, whole.body.ops.last().unwrap()).decomposed().unwrap().function;
         assert!(spelt.computations().all(|op| op.kind != OpKind::Attention));
         let expected = reference::evaluate(&spelt, &case.inputs, &mut reference::States::new()).unwrap();
         let actual = cpu.prepare(whole).unwrap().run(&case.inputs, &mut States::default()).unwrap();

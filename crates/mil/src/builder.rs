@@ -140,25 +140,20 @@ impl Builder {
     }
 
     /// Appends an op that has one result.
-    pub fn op(&mut self, kind: impl Into<OpKind>, args: Vec<(&str, Arg)>) -> Result<ValueId> {
-        let kind = kind.into();
+    pub fn op(&mut self, kind: OpKind, args: Vec<(&str, Arg)>) -> Result<ValueId> {
         let results = self.op_with_results(kind, args)?;
         ensure!(results.len() == 1, "{kind} has {} results where one was expected", results.len());
         Ok(results[0])
     }
 
-    pub fn op_with_results(
-        &mut self,
-        kind: impl Into<OpKind>,
-        args: Vec<(&str, Arg)>,
-    ) -> Result<Vec<ValueId>> {
+    pub fn op_with_results(&mut self, kind: OpKind, args: Vec<(&str, Arg)>) -> Result<Vec<ValueId>> {
         self.control(kind, args, Vec::new())
     }
 
     /// Appends a `cond` with its two branches, or a `while_loop` with its condition and its body.
     pub fn control(
         &mut self,
-        kind: impl Into<OpKind>,
+        kind: OpKind,
         mut args: Vec<(&str, Arg)>,
         blocks: Vec<Block>,
     ) -> Result<Vec<ValueId>> {

@@ -185,12 +185,12 @@ pub struct Op {
 
 impl Op {
     pub fn new(
-        kind: impl Into<OpKind>,
+        kind: OpKind,
         args: Vec<(String, Vec<ValueId>)>,
         results: Vec<ValueId>,
         origin: Origin,
     ) -> Self {
-        Self { kind: kind.into(), args, results, attributes: Vec::new(), blocks: Vec::new(), origin }
+        Self { kind, args, results, attributes: Vec::new(), blocks: Vec::new(), origin }
     }
 
     pub fn list(&self, name: &str) -> &[ValueId] {

@@ -87,6 +87,30 @@ fn faults_name_their_line_and_cause() {
 }
 
 #[test]
+fn an_error_carries_its_place_as_fields() {
+    let error = check("\ntensor<fp16, [1, 3]> y = relu(x = x);").unwrap_err();
+    assert_eq!(error.op(), Some(OpKind::Relu));
+    assert_eq!(error.value(), Some("y"));
+    assert_eq!(error.origin().unwrap().line, Some(3));
+    assert!(error.place().unwrap().complaint.to_string().starts_with("gives fp16"), "{error:?}");
+
+    let error = check("tensor<fp16, [1, -3]> y = relu(x = x);").unwrap_err();
+    assert_eq!(error.defect(), Some(anekit_mil::Defect::NegativeDimension));
+    assert_eq!(error.origin().unwrap().line, Some(2));
+}
+
+#[test]
+fn each_op_has_a_name_of_its_own() {
+    for kind in OpKind::all() {
+        assert_eq!(OpKind::from_name(kind.name()), kind);
+    }
+    let unknown = OpKind::from_name("never_heard_of");
+    assert_eq!(unknown.name(), "never_heard_of");
+    assert!(unknown.definition().is_none());
+    assert_ne!(unknown, OpKind::from_name("nor_this"));
+}
+
+#[test]
 fn the_builder_checks_types_at_the_call() {
     let mut builder = Builder::new("main");
     let x = builder.input("x", TensorType::new(DType::Fp32, [2, 3])).unwrap();

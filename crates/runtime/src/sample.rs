@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anekit_mil::device::{Engine, Port, Ports, Source};
 use anekit_mil::{
-    Arg, Builder, DType, Function, Program, Result, Tensor, TensorType, ValueId, args, reference,
+    Arg, Builder, DType, Function, OpKind, Program, Result, Tensor, TensorType, ValueId, args, reference,
 };
 
 use super::first_run;
@@ -25,7 +25,7 @@ pub fn pointwise(builder: &mut Builder, x: ValueId, weight: impl Into<Arg>) -> R
         weight = weight.into(),
         x = x
     ];
-    builder.op("conv", arguments)
+    builder.op(OpKind::Conv, arguments)
 }
 
 /// The weight of a 1x1 convolution that keeps its results near the size of its inputs. `variant` changes it.

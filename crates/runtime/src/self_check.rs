@@ -7,7 +7,7 @@
 //! additions, which every chip is known to take.
 
 use anekit_mil::device::Engine;
-use anekit_mil::{Builder, Context, DType, Error, Result, TensorType, args};
+use anekit_mil::{Builder, Context, DType, Error, OpKind, Result, TensorType, args};
 
 use super::sample::{Sample, pointwise, pointwise_weight};
 
@@ -24,9 +24,9 @@ fn sample() -> Result<Sample> {
     // The ports are in order of both name and size, which suits every report.
     let narrow = builder.input("in0", ty(NARROW))?;
     let wide = builder.input("in1", ty(WIDE))?;
-    let double = builder.op("add", args![x = narrow, y = narrow])?;
+    let double = builder.op(OpKind::Add, args![x = narrow, y = narrow])?;
     let product = pointwise(&mut builder, narrow, pointwise_weight(WIDE, NARROW, 0))?;
-    let sum = builder.op("add", args![x = product, y = wide])?;
+    let sum = builder.op(OpKind::Add, args![x = product, y = wide])?;
     builder.output("out0", double)?;
     builder.output("out1", sum)?;
     Ok(Sample::of(vec![builder.finish()]))

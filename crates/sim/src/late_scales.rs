@@ -18,9 +18,9 @@ pub fn rewrite(function: &mut Function) {
         };
         let result = op.results[0];
         let by_channel = [vec![scales.count()], vec![1; codes.ty().rank() - 2]].concat();
-        let mut later = vec![("mul", scales.clone())];
+        let mut later = vec![(OpKind::Mul, scales.clone())];
         later.extend(
-            op.arg("bias").and_then(|bias| function.constant(bias)).map(|bias| ("add", bias.clone())),
+            op.arg("bias").and_then(|bias| function.constant(bias)).map(|bias| (OpKind::Add, bias.clone())),
         );
         op.args.retain(|(name, _)| name != "weight" && name != "bias");
         op.args.push(("weight".into(), vec![constant(function, codes)]));

@@ -4,7 +4,9 @@ use anekit_compiler::{Chip, PlanOptions, plan, plan_as_is};
 use anekit_cpu::Threads;
 use anekit_mil::device::{Engine, Surface};
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{Builder, DType, Function, Program, Result, Tensor, TensorType, args, f16, reference};
+use anekit_mil::{
+    Builder, DType, Function, OpKind, Program, Result, Tensor, TensorType, args, f16, reference,
+};
 use anekit_sim::Simulator;
 
 /// One output of a product with a row of inputs, which a norm may come before.
@@ -15,13 +17,13 @@ fn product(codes: &[i8], scale: f32, after_norm: bool) -> Result<Function> {
     let weight = Compressed { codes: Tensor::new(shape, codes.to_vec()), coding };
     let y = if after_norm {
         let x = builder.input("x", TensorType::new(DType::Fp16, [1, codes.len()]))?;
-        let x = builder.op("rms_norm", args![x = x, axes = [1], epsilon = 0f32])?;
+        let x = builder.op(OpKind::RmsNorm, args![x = x, axes = [1], epsilon = 0f32])?;
         let weight = weight.reshape(&shape[..2]).emit(&mut builder)?;
-        builder.op("linear", args![x = x, weight = weight])?
+        builder.op(OpKind::Linear, args![x = x, weight = weight])?
     } else {
         let x = builder.input("x", TensorType::new(DType::Fp16, shape))?;
         let weight = weight.emit(&mut builder)?;
-        builder.op("conv", args![x = x, weight = weight])?
+        builder.op(OpKind::Conv, args![x = x, weight = weight])?
     };
     builder.output("y", y)?;
     Ok(builder.finish())

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anekit_mil::{
-    self as mil, Arg, Builder, Function, Literal, Op, Program, TensorType, ValueId, ensure, text,
+    self as mil, Arg, Builder, Function, Literal, Op, OpKind, Program, TensorType, ValueId, ensure, text,
 };
 
 use crate::{DType, Result, Tensor};
@@ -112,7 +112,7 @@ impl Graph {
             )),
         };
         let arguments = arguments.into_iter().map(argument).collect::<Result<_>>()?;
-        let id = self.builder.op(kind, arguments)?;
+        let id = self.builder.op(anekit_mil::OpKind::from_name(kind), arguments)?;
         Ok(self.wrap(id))
     }
 
@@ -183,8 +183,10 @@ impl Graph {
             function.body.inputs.retain(|input| input != id);
             function[*id].constant = Some(Literal::Tensor(value.clone()));
         }
-        let constants =
-            self.parameters.iter().map(|(id, _)| Op::new("const", Vec::new(), vec![*id], Default::default()));
+        let constants = self
+            .parameters
+            .iter()
+            .map(|(id, _)| Op::new(OpKind::Const, Vec::new(), vec![*id], Default::default()));
         function.body.ops.splice(0..0, constants);
         Program::new(vec![function])
     }

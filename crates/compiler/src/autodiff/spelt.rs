@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anekit_mil::ops::{Call, Spelt};
+use anekit_mil::ops::{Call, Decomposed};
 use anekit_mil::{Arg, Builder, Literal, Result, ValueId};
 
 /// Appends the spelling of `call`, an op of one result. `operands` are its own, as values of `builder`.
@@ -13,7 +13,7 @@ pub fn inline(builder: &mut Builder, call: &Call, operands: Vec<(&str, Arg)>) ->
             outer.extend(call.op.list(name).iter().copied().zip(values));
         }
     }
-    let Spelt { function, arguments } = call.spelt()?;
+    let Decomposed { function, arguments } = call.decomposed()?;
     let inputs = function.body.inputs.iter().copied();
     let mut copies: HashMap<_, _> = inputs.zip(arguments.iter().map(|argument| outer[argument])).collect();
     for op in function.computations() {

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::ops::{Call, Class, Role, Spelt, control};
+use anekit_mil::ops::{Call, Class, Decomposed, Role, control};
 use anekit_mil::{
     Arg, Block, Builder, Context, Function, Literal, Op, OpKind, Origin, Result, TensorType, ValueId, args,
     ensure, invalid,
@@ -174,7 +174,7 @@ impl Folder<'_> {
         let call = Call::new(self.builder.function(), &copy);
         let types = call.infer()?;
         if call.is_composite() {
-            let Spelt { function, arguments } = call.spelt()?;
+            let Decomposed { function, arguments } = call.decomposed()?;
             return self.inline(&mut Source::new(&function, false), &function.body, &arguments);
         }
         let results = self.builder.append(copy, types);

@@ -1,23 +1,23 @@
-//! Activations with parameters. Most are spelt in the plain elementwise ops.
+//! Activations with parameters. Most are decomposed into the plain elementwise ops.
 
+use super::decomposition::Decomposer;
 use super::elementwise::{bounds, like_x, map};
-use super::spelling::Speller;
 use super::{OpDef, Param, attribute, like_float_x, number, option, tensor};
 use crate::{OpKind, Result, ValueId, args};
 
 const ALPHA: &[Param] = &[tensor("x"), attribute("alpha")];
 const ALPHA_BETA: &[Param] = &[tensor("x"), attribute("alpha"), attribute("beta")];
 
-/// An activation spelt from `x` and the numbers `alpha` and `beta`.
-macro_rules! spelt {
-    ($params:expr, $spell:expr) => {
+/// An activation built from `x` and the numbers `alpha` and `beta`.
+macro_rules! composite {
+    ($params:expr, $decompose:expr) => {
         OpDef::composite($params, |s| {
-            let spell: fn(&mut Speller, ValueId, f64, f64) -> Result<ValueId> = $spell;
+            let decompose: fn(&mut Decomposer, ValueId, f64, f64) -> Result<ValueId> = $decompose;
             s.call.float("x")?;
             let x = s.get("x")?;
             let alpha = s.call.number_or("alpha", 1.0)?;
             let beta = s.call.number_or("beta", 0.0)?;
-            Ok(vec![spell(s, x, alpha, beta)?])
+            Ok(vec![decompose(s, x, alpha, beta)?])
         })
     };
 }
@@ -49,23 +49,23 @@ pub(super) const LEAKY_RELU: OpDef = OpDef::new(
     },
 );
 
-pub(super) const RELU6: OpDef = spelt!(&[tensor("x")], |s, x, _, _| s.clip(x, 0.0, 6.0));
+pub(super) const RELU6: OpDef = composite!(&[tensor("x")], |s, x, _, _| s.clip(x, 0.0, 6.0));
 pub(super) const LINEAR_ACTIVATION: OpDef =
-    spelt!(&[tensor("x"), attribute("alpha"), option("beta")], affine);
-pub(super) const SIGMOID_HARD: OpDef = spelt!(ALPHA_BETA, hard_sigmoid);
+    composite!(&[tensor("x"), attribute("alpha"), option("beta")], affine);
+pub(super) const SIGMOID_HARD: OpDef = composite!(ALPHA_BETA, hard_sigmoid);
 
-pub(super) const CLAMPED_RELU: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
+pub(super) const CLAMPED_RELU: OpDef = composite!(ALPHA_BETA, |s, x, alpha, beta| {
     let leaky = s.op(OpKind::LeakyRelu, args![x = x, alpha = alpha as f32])?;
     s.with(OpKind::Minimum, leaky, beta)
 });
 
-pub(super) const SCALED_TANH: OpDef = spelt!(ALPHA_BETA, |s, x, alpha, beta| {
+pub(super) const SCALED_TANH: OpDef = composite!(ALPHA_BETA, |s, x, alpha, beta| {
     let scaled = s.with(OpKind::Mul, x, beta)?;
     let tanh = s.unary(OpKind::Tanh, scaled)?;
     s.with(OpKind::Mul, tanh, alpha)
 });
 
-pub(super) const ELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
+pub(super) const ELU: OpDef = composite!(ALPHA, |s, x, alpha, _| {
     let negative = s.with(OpKind::Minimum, x, 0.0)?;
     let decay = s.unary(OpKind::Exp, negative)?;
     let tail = affine(s, decay, alpha, -alpha)?;
@@ -73,7 +73,7 @@ pub(super) const ELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
     s.binary(OpKind::Add, positive, tail)
 });
 
-pub(super) const THRESHOLDED_RELU: OpDef = spelt!(ALPHA, |s, x, alpha, _| {
+pub(super) const THRESHOLDED_RELU: OpDef = composite!(ALPHA, |s, x, alpha, _| {
     let is_below = s.with(OpKind::Less, x, alpha)?;
     let zero = s.scalar(s.dtype(x), 0.0);
     s.op(OpKind::Select, args![cond = is_below, a = zero, b = x])
@@ -104,12 +104,12 @@ pub(super) const SOFTPLUS_PARAMETRIC: OpDef =
         Ok(vec![s.binary(OpKind::Mul, softplus, alpha)?])
     });
 
-fn affine(s: &mut Speller, x: ValueId, alpha: f64, beta: f64) -> Result<ValueId> {
+fn affine(s: &mut Decomposer, x: ValueId, alpha: f64, beta: f64) -> Result<ValueId> {
     let scaled = s.with(OpKind::Mul, x, alpha)?;
     s.with(OpKind::Add, scaled, beta)
 }
 
-pub(super) fn hard_sigmoid(s: &mut Speller, x: ValueId, alpha: f64, beta: f64) -> Result<ValueId> {
+pub(super) fn hard_sigmoid(s: &mut Decomposer, x: ValueId, alpha: f64, beta: f64) -> Result<ValueId> {
     let line = affine(s, x, alpha, beta)?;
     s.clip(line, 0.0, 1.0)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Class, OpDef, OpKind, Role, spelling};
+use super::{Class, OpDef, OpKind, Role, decomposition};
 use crate::{
     DType, Function, Literal, Op, Result, Tensor, TensorType, ValueId, bail, ensure, invalid, shape,
 };
@@ -16,7 +16,7 @@ pub struct Call<'a> {
     pub op: &'a Op,
     /// Run-time values by index. Constants are found in the function instead.
     values: &'a [Option<Tensor>],
-    /// The values within a branch, a loop or a spelling.
+    /// The values within a branch, a loop or a decomposition.
     locals: Option<&'a HashMap<ValueId, Tensor>>,
 }
 
@@ -125,7 +125,7 @@ impl<'a> Call<'a> {
             let results = self.op.results.iter().filter_map(|&result| self.function[result].ty.tensor());
             shape::check_memory(WORKING_BYTES * results.map(TensorType::count).sum::<usize>())?;
         }
-        if self.is_composite() { spelling::evaluate(self) } else { (self.definition()?.evaluate)(self) }
+        if self.is_composite() { decomposition::evaluate(self) } else { (self.definition()?.evaluate)(self) }
     }
 
     pub fn macs(&self) -> usize {

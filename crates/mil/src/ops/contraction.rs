@@ -1,9 +1,9 @@
-//! Products that are spelt in `matmul`: Einstein sums and MIL's attention.
+//! Products that are decomposed into `matmul`: Einstein sums and MIL's attention.
 
 use std::collections::HashMap;
 
+use super::decomposition::Decomposer;
 use super::matrix::Matmul;
-use super::spelling::Speller;
 use super::{OpDef, Role, attribute, param, tensor};
 use crate::{DType, OpKind, Result, ValueId, args, bail, ensure, shape};
 
@@ -18,7 +18,7 @@ pub(super) const SCALED_DOT_PRODUCT_ATTENTION: OpDef = OpDef::composite(
     attention,
 );
 
-fn attention(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn attention(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let query = s.get("query")?;
     let key = s.get("key")?;
     let value = s.get("value")?;
@@ -39,9 +39,9 @@ fn attention(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 /// An exact product of integers, which the float kernels cannot give.
-pub(super) fn integer_matmul(s: &mut Speller) -> Result<Vec<ValueId>> {
+pub(super) fn integer_matmul(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let product = Matmul::of(&s.call)?;
-    let depth_last = |s: &mut Speller, name, shape: &[usize], swap: bool, spare: i32| {
+    let depth_last = |s: &mut Decomposer, name, shape: &[usize], swap: bool, spare: i32| {
         let operand = s.get(name)?;
         let mut order = (0..shape.len()).collect::<Vec<_>>();
         if swap {
@@ -80,7 +80,7 @@ fn labels(text: &str, rank: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
     Ok(first.into_iter().chain(shape::MAX_RANK - unnamed..shape::MAX_RANK).chain(last).collect())
 }
 
-fn einsum(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn einsum(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let equation = s.call.text_or("equation", "")?.replace(' ', "");
     let operands = s.list("values")?;
     let (inputs, output) =
@@ -144,7 +144,7 @@ fn einsum(s: &mut Speller) -> Result<Vec<ValueId>> {
 
 impl Term {
     /// Takes the diagonal wherever a label occurs twice.
-    fn without_repeats(mut self, s: &mut Speller) -> Result<Self> {
+    fn without_repeats(mut self, s: &mut Decomposer) -> Result<Self> {
         while let Some((first, second)) = (0..self.labels.len()).find_map(|second| {
             Some((self.labels[..second].iter().position(|&label| label == self.labels[second])?, second))
         }) {
@@ -163,7 +163,7 @@ impl Term {
     }
 
     /// Sums over the axes that are not `needed`, and drops those of extent 1, which only broadcast.
-    fn summed(self, s: &mut Speller, needed: &[Label]) -> Result<Self> {
+    fn summed(self, s: &mut Decomposer, needed: &[Label]) -> Result<Self> {
         let shape = s.shape(self.value);
         let (kept, dropped): (Vec<_>, Vec<_>) =
             (0..shape.len()).partition(|&axis| shape[axis] != 1 && needed.contains(&self.labels[axis]));
@@ -176,13 +176,13 @@ impl Term {
     }
 
     /// Puts the axes in the order of `labels`, and views the result as `shape`.
-    fn arranged(&self, s: &mut Speller, labels: &[Label], shape: &[usize]) -> Result<ValueId> {
+    fn arranged(&self, s: &mut Decomposer, labels: &[Label], shape: &[usize]) -> Result<ValueId> {
         let order: Vec<_> =
             labels.iter().filter_map(|label| self.labels.iter().position(|own| own == label)).collect();
         s.shuffle(self.value, &s.shape(self.value), &order, shape)
     }
 
-    fn times(self, s: &mut Speller, right: Self, needed: &[Label]) -> Result<Self> {
+    fn times(self, s: &mut Decomposer, right: Self, needed: &[Label]) -> Result<Self> {
         let left = self.summed(s, &[needed, &right.labels].concat())?;
         let extents: HashMap<_, _> = [&left, &right]
             .iter()
@@ -193,7 +193,7 @@ impl Term {
         let (batch, depth): (Vec<_>, Vec<_>) = shared.into_iter().partition(|label| needed.contains(label));
         let columns: Vec<_> =
             right.labels.iter().copied().filter(|label| !left.labels.contains(label)).collect();
-        let matrix = |s: &mut Speller, term: &Self, groups: [&[Label]; 3]| {
+        let matrix = |s: &mut Decomposer, term: &Self, groups: [&[Label]; 3]| {
             term.arranged(
                 s,
                 &groups.concat(),

@@ -1,7 +1,7 @@
 //! Convolution and transposed convolution.
 
 use super::matrix::dot;
-use super::{Call, OpDef, Param, option, spelling, tensor, volume};
+use super::{Call, OpDef, Param, decomposition, option, tensor, volume};
 use crate::{Result, Tensor, TensorType, bail, ensure};
 
 macro_rules! conv_params {
@@ -16,12 +16,12 @@ macro_rules! conv_params {
 
 pub(super) const CONV: OpDef = OpDef::new(conv_params![], conv_type, conv)
     .with_macs(|call| Ok(call.result_type().count() * shape_after_first(call, "weight")?))
-    .spelt_when(volume::is_volume, volume::conv);
+    .decomposed_when(volume::is_volume, volume::conv);
 
 pub(super) const CONV_TRANSPOSE: OpDef =
     OpDef::new(conv_params![option("output_shape")], transposed_type, transposed)
         .with_macs(|call| Ok(call.ty("x")?.count() * shape_after_first(call, "weight")?))
-        .spelt_when(volume::is_volume, volume::conv);
+        .decomposed_when(volume::is_volume, volume::conv);
 
 fn shape_after_first(call: &Call, name: &str) -> Result<usize> {
     Ok(call.ty(name)?.shape.iter().skip(1).product())
@@ -288,7 +288,7 @@ impl Conv {
 
 fn conv_type(call: &Call) -> Result<Vec<TensorType>> {
     if volume::is_volume(call) {
-        return spelling::types(call);
+        return decomposition::types(call);
     }
     let x = call.ty("x")?;
     let conv = Conv::of(call)?;
@@ -318,7 +318,7 @@ fn conv(call: &Call) -> Result<Vec<Tensor>> {
 
 fn transposed_type(call: &Call) -> Result<Vec<TensorType>> {
     if volume::is_volume(call) {
-        return spelling::types(call);
+        return decomposition::types(call);
     }
     let x = call.ty("x")?;
     let conv @ Conv { height, width, .. } = Conv::of_transposed(call)?;

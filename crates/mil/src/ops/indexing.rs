@@ -1,6 +1,6 @@
 //! Gathers and scatters. A negative index counts from the end, and one outside its axis is an error.
 
-use super::spelling::Speller;
+use super::decomposition::Decomposer;
 use super::{Call, OpDef, Param, option, tensor, training};
 use crate::{DType, OpKind, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
 
@@ -18,7 +18,7 @@ pub(super) const GATHER: OpDef = OpDef::new(
     gather_type,
     gather,
 )
-.spelt_when(|call| call.integer_or("batch_dims", 0).is_ok_and(|dims| dims != 0), batched_gather);
+.decomposed_when(|call| call.integer_or("batch_dims", 0).is_ok_and(|dims| dims != 0), batched_gather);
 
 pub(super) const GATHER_ALONG_AXIS: OpDef = OpDef::new(
     &[tensor("x"), tensor("indices"), option("axis"), option("validate_indices")],
@@ -35,7 +35,7 @@ pub(super) const GATHER_ND: OpDef = OpDef::new(
 /// Adding floats is the gradient of `gather`, which devices have kernels for.
 pub(super) const SCATTER: OpDef =
     OpDef::new(SCATTER_PARAMS, |call| scatter_type(call, rows_type(call)?), training::scatter_add)
-        .spelt_when(
+        .decomposed_when(
             |call| !(Mode::of(call).is_ok_and(|mode| mode == Mode::Add) && call.float("data").is_ok()),
             scatter_by_element,
         );
@@ -102,7 +102,7 @@ fn gather(call: &Call) -> Result<Vec<Tensor>> {
     Ok(vec![x.take_runs(&call.result_type().shape, starts, after)])
 }
 
-fn batched_gather(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn batched_gather(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let indices = s.get("indices")?;
@@ -122,7 +122,7 @@ fn batched_gather(s: &mut Speller) -> Result<Vec<ValueId>> {
     Ok(vec![s.reshape(picked, &picked_type(&call, "x")?.shape)?])
 }
 
-fn scatter_by_element(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn scatter_by_element(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let data = s.get("data")?;
     let indices = s.get("indices")?;
     let updates = s.get("updates")?;

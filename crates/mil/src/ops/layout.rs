@@ -1,6 +1,6 @@
 //! Ops that move elements without changing them.
 
-use super::{Call, OpDef, Role, attribute, option, param, rearranging, spelling, tensor};
+use super::{Call, OpDef, Role, attribute, decomposition, option, param, rearranging, tensor};
 use crate::{DType, OpKind, Result, Tensor, TensorType, ensure, shape};
 
 pub(super) const RESHAPE: OpDef = OpDef::new(&[tensor("x"), attribute("shape")], reshape_type, reshape);
@@ -13,10 +13,10 @@ pub(super) const TRANSPOSE: OpDef = OpDef::new(&[tensor("x"), attribute("perm")]
 
 pub(super) const SLICE_BY_SIZE: OpDef = OpDef::new(
     &[tensor("x"), tensor("begin"), attribute("size")],
-    |call| if is_moving(call) { spelling::types(call) } else { slice_type(call) },
+    |call| if is_moving(call) { decomposition::types(call) } else { slice_type(call) },
     slice,
 )
-.spelt_when(is_moving, rearranging::moving_slice);
+.decomposed_when(is_moving, rearranging::moving_slice);
 
 pub(super) const SLICE_BY_INDEX: OpDef = OpDef::new(
     &[

@@ -14,7 +14,7 @@ pub(super) const MATMUL: OpDef = OpDef::new(
     matmul,
 )
 .with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth))
-.spelt_when(|call| call.ty("x").is_ok_and(|x| x.dtype.is_integer()), super::contraction::integer_matmul);
+.decomposed_when(|call| call.ty("x").is_ok_and(|x| x.dtype.is_integer()), super::contraction::integer_matmul);
 
 pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
     left.iter().zip(right).map(|(left, right)| left * right).sum()

@@ -11,6 +11,7 @@ mod contraction;
 pub mod control;
 pub mod convolution;
 mod creation;
+mod decomposition;
 pub mod elementwise;
 mod indexing;
 mod kind;
@@ -24,7 +25,6 @@ mod rearranging;
 mod recurrent;
 pub mod reduction;
 pub mod resize;
-mod spelling;
 mod table;
 pub mod training;
 pub mod transformer;
@@ -32,10 +32,10 @@ mod volume;
 pub mod windows;
 
 pub use call::Call;
+pub use decomposition::Decomposed;
+use decomposition::{Decompose, Decomposition};
 pub use kind::{Class, Magnitude, UnknownName};
 pub use recurrent::check_steps;
-pub use spelling::Spelt;
-use spelling::{Spell, Spelling};
 pub use table::{FAMILIES, OpKind};
 
 use crate::{Result, Tensor, TensorType};
@@ -49,8 +49,8 @@ pub struct OpDef {
     /// Counts multiply-adds.
     macs: fn(&Call) -> Result<usize>,
     /// The op in simpler ones. Where it applies, it takes the place of `evaluate`.
-    spelling: Option<Spelling>,
-    /// Whether the spelling always applies.
+    decomposition: Option<Decomposition>,
+    /// Whether the decomposition always applies.
     is_composite: bool,
 }
 
@@ -60,20 +60,21 @@ impl OpDef {
         infer: fn(&Call) -> Result<Vec<TensorType>>,
         evaluate: fn(&Call) -> Result<Vec<Tensor>>,
     ) -> Self {
-        Self { params, infer, evaluate, macs: |_| Ok(0), spelling: None, is_composite: false }
+        Self { params, infer, evaluate, macs: |_| Ok(0), decomposition: None, is_composite: false }
     }
 
-    /// An op that its spelling defines.
-    const fn composite(params: &'static [Param], spell: Spell) -> Self {
-        let definition = Self::new(params, spelling::types, spelling::evaluate).with_macs(spelling::macs);
-        Self { is_composite: true, ..definition.spelt_when(|_| true, spell) }
+    /// An op that its decomposition defines.
+    const fn composite(params: &'static [Param], decompose: Decompose) -> Self {
+        let definition =
+            Self::new(params, decomposition::types, decomposition::evaluate).with_macs(decomposition::macs);
+        Self { is_composite: true, ..definition.decomposed_when(|_| true, decompose) }
     }
 
-    const fn spelt_when(self, applies: fn(&Call) -> bool, spell: Spell) -> Self {
-        Self { spelling: Some(Spelling { applies, spell }), ..self }
+    const fn decomposed_when(self, applies: fn(&Call) -> bool, decompose: Decompose) -> Self {
+        Self { decomposition: Some(Decomposition { applies, decompose }), ..self }
     }
 
-    /// Gives a composite a type rule that is quicker than spelling it.
+    /// Gives a composite a type rule that is quicker than decomposing it.
     const fn with_types(self, infer: fn(&Call) -> Result<Vec<TensorType>>) -> Self {
         Self { infer, ..self }
     }

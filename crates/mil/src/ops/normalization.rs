@@ -1,7 +1,7 @@
-//! The norms and reductions that are spelt in simpler ones.
+//! The norms and reductions that are decomposed into simpler ones.
 
+use super::decomposition::Decomposer;
 use super::reduction::NORM_EPSILON;
-use super::spelling::Speller;
 use super::{OpDef, Param, attribute, number, option, tensor};
 use crate::{DType, OpKind, Result, ValueId, args, ensure};
 
@@ -40,7 +40,7 @@ pub(super) const REDUCE_LOG_SUM: OpDef = OpDef::composite(REDUCTION, |s| {
     Ok(vec![s.op(OpKind::Log, args![x = sum, epsilon = 0f32])?])
 });
 
-fn sum_of(s: &mut Speller, kind: OpKind) -> Result<ValueId> {
+fn sum_of(s: &mut Decomposer, kind: OpKind) -> Result<ValueId> {
     let x = s.get("x")?;
     let axes = s.optional("axes")?;
     let keep_dims = s.optional("keep_dims")?;
@@ -49,7 +49,7 @@ fn sum_of(s: &mut Speller, kind: OpKind) -> Result<ValueId> {
 }
 
 /// Applies the operand `name`, if there is one, to each channel.
-fn adjust(s: &mut Speller, kind: OpKind, x: ValueId, name: &str) -> Result<ValueId> {
+fn adjust(s: &mut Decomposer, kind: OpKind, x: ValueId, name: &str) -> Result<ValueId> {
     if !s.call.has(name) {
         return Ok(x);
     }
@@ -58,7 +58,7 @@ fn adjust(s: &mut Speller, kind: OpKind, x: ValueId, name: &str) -> Result<Value
 }
 
 /// One scale and one shift for each channel, worked out in fp32 because a variance may be tiny.
-fn batch_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn batch_norm(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let x = s.get("x")?;
     let dtype = s.call.float("x")?.dtype;
     let epsilon = s.call.number("epsilon")?;
@@ -75,13 +75,13 @@ fn batch_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
     Ok(vec![s.binary(OpKind::Add, scaled, shift)?])
 }
 
-fn spatial_shape(s: &Speller) -> Result<Vec<usize>> {
+fn spatial_shape(s: &Decomposer) -> Result<Vec<usize>> {
     let shape = &s.call.float("x")?.shape;
     ensure!(shape.len() >= 3, "`x` needs at least 3 axes, but is {shape:?}");
     Ok(shape.clone())
 }
 
-fn instance_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn instance_norm(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let axes: Vec<_> = (2..spatial_shape(s)?.len()).collect();
     let x = s.get("x")?;
     let epsilon = s.optional("epsilon")?;
@@ -91,7 +91,7 @@ fn instance_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 /// An `rms_norm`, for which lowering has a form whose squares cannot overflow.
-fn l2_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn l2_norm(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let x = s.get("x")?;
     let shape = spatial_shape(s)?;
     let first = shape.len() - 3;
@@ -102,7 +102,7 @@ fn l2_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
     Ok(vec![s.with(OpKind::Mul, bare, count.sqrt().recip())?])
 }
 
-fn local_response_norm(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn local_response_norm(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let shape = spatial_shape(s)?;

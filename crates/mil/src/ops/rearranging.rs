@@ -1,6 +1,6 @@
-//! Layout ops that are spelt in reshapes, transposes, slices and joins.
+//! Layout ops that are decomposed into reshapes, transposes, slices and joins.
 
-use super::spelling::Speller;
+use super::decomposition::Decomposer;
 use super::{OpDef, Role, attribute, option, param, reduction, tensor};
 use crate::{OpKind, Result, ValueId, args, bail, ensure, shape};
 
@@ -54,7 +54,7 @@ pub(super) const SPACE_TO_BATCH: OpDef =
 pub(super) const BATCH_TO_SPACE: OpDef =
     OpDef::composite(&[tensor("x"), attribute("block_shape"), attribute("crops")], batch_to_space);
 
-fn split(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn split(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let axis = s.call.axis_or("axis", 0, "x")?;
@@ -79,7 +79,7 @@ fn split(s: &mut Speller) -> Result<Vec<ValueId>> {
     sizes.into_iter().map(|size| part(size as usize)).collect()
 }
 
-fn stack(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn stack(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let first = s.call.ty("values")?;
     let parts = s.list("values")?;
     let axis = shape::axis(s.call.integer_or("axis", 0)?, first.rank() + 1)?;
@@ -91,7 +91,7 @@ fn stack(s: &mut Speller) -> Result<Vec<ValueId>> {
     Ok(vec![s.concat(parts, axis)?])
 }
 
-fn reverse(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn reverse(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let x = s.get("x")?;
     let axes = reduction::axes(&s.call)?;
     let per_axis = |reversed: i32, kept: i32| -> Vec<i32> {
@@ -105,7 +105,7 @@ fn reverse(s: &mut Speller) -> Result<Vec<ValueId>> {
     ])
 }
 
-fn reshape_like(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn reshape_like(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let mut wanted = Vec::new();
     for (index, &reference) in call.op.list("ref_tensors").iter().enumerate() {
@@ -123,7 +123,7 @@ fn reshape_like(s: &mut Speller) -> Result<Vec<ValueId>> {
     Ok(vec![s.reshape(x, &wanted)?])
 }
 
-fn image(s: &mut Speller) -> Result<(ValueId, [usize; 4])> {
+fn image(s: &mut Decomposer) -> Result<(ValueId, [usize; 4])> {
     let x = s.get("x")?;
     match s.shape(x).try_into() {
         Ok(shape) => Ok((x, shape)),
@@ -132,7 +132,7 @@ fn image(s: &mut Speller) -> Result<(ValueId, [usize; 4])> {
 }
 
 /// Moves channels into square blocks of pixels. Every step has at most five axes, as the engine needs.
-fn spread(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<Vec<ValueId>> {
+fn spread(s: &mut Decomposer, name: &str, blocks_outermost: bool) -> Result<Vec<ValueId>> {
     let (mut x, shape @ [batch, all, height, width]) = image(s)?;
     let side = s.call.positive_or(name, 1)?;
     let channels = all / (side * side);
@@ -148,7 +148,7 @@ fn spread(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<Vec<Val
 }
 
 /// The inverse of [`spread`].
-fn gather_blocks(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<Vec<ValueId>> {
+fn gather_blocks(s: &mut Decomposer, name: &str, blocks_outermost: bool) -> Result<Vec<ValueId>> {
     let (x, shape @ [batch, channels, ..]) = image(s)?;
     let side = s.call.positive_or(name, 1)?;
     let height = shape[2] / side;
@@ -165,14 +165,14 @@ fn gather_blocks(s: &mut Speller, name: &str, blocks_outermost: bool) -> Result<
     Ok(vec![x])
 }
 
-fn block_shape(s: &Speller) -> Result<[usize; 2]> {
+fn block_shape(s: &Decomposer) -> Result<[usize; 2]> {
     match s.call.integers("block_shape")?[..] {
         [down @ 1..=0xFFFF, across @ 1..=0xFFFF] => Ok([down as usize, across as usize]),
         ref other => bail!("`block_shape` must be two positive counts, not {other:?}"),
     }
 }
 
-fn space_to_batch(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn space_to_batch(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let (x, [batch, channels, ..]) = image(s)?;
     let [down, across] = block_shape(s)?;
     s.call.integers_or("paddings", vec![0; 4])?;
@@ -194,7 +194,7 @@ fn space_to_batch(s: &mut Speller) -> Result<Vec<ValueId>> {
     )?])
 }
 
-fn batch_to_space(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn batch_to_space(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let (x, [all, channels, height, width]) = image(s)?;
     let [down, across] = block_shape(s)?;
     let batch = all / (down * across);
@@ -207,7 +207,7 @@ fn batch_to_space(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 /// A slice whose position is only known at run time, as gathers. Its shape must not depend on that position.
-pub(super) fn moving_slice(s: &mut Speller) -> Result<Vec<ValueId>> {
+pub(super) fn moving_slice(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let mut x = s.get("x")?;
     let begin = s.get("begin")?;

@@ -1,9 +1,9 @@
-//! LSTM, GRU and plain recurrent layers, spelt by unrolling.
+//! LSTM, GRU and plain recurrent layers, decomposed by unrolling.
 //!
 //! `x` is `[steps, batch, inputs]`. The input's share in every gate is one product over all steps.
 
 use super::activation::hard_sigmoid;
-use super::spelling::Speller;
+use super::decomposition::Decomposer;
 use super::{Call, OpDef, Param, option, tensor};
 use crate::{OpKind, Result, TensorType, ValueId, args, bail, ensure};
 
@@ -108,7 +108,7 @@ fn layer_type(call: &Call) -> Result<Vec<TensorType>> {
     Ok(types)
 }
 
-fn unroll(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn unroll(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let layer @ Layer { batch, hidden, passes, .. } = Layer::of(&s.call)?;
     let mut by_pass = Vec::new();
     for (index, &(_, backward)) in passes.iter().enumerate() {
@@ -140,14 +140,14 @@ struct Cell {
 }
 
 /// The hidden state after each step, in the order of running, and an LSTM's last cell state.
-fn one_direction(s: &mut Speller, layer: &Layer, index: usize) -> Result<(Vec<ValueId>, Option<ValueId>)> {
+fn one_direction(s: &mut Decomposer, layer: &Layer, index: usize) -> Result<(Vec<ValueId>, Option<ValueId>)> {
     let &Layer { steps, batch, hidden, .. } = layer;
     let (suffix, backward) = layer.passes[index];
     let x = s.get("x")?;
     let ty = s.call.ty("x")?;
     let operand =
-        |s: &mut Speller, name: &str| s.optional(name)?.map(|value| s.cast(value, ty.dtype)).transpose();
-    let initial = |s: &mut Speller, name| {
+        |s: &mut Decomposer, name: &str| s.optional(name)?.map(|value| s.cast(value, ty.dtype)).transpose();
+    let initial = |s: &mut Decomposer, name| {
         operand(s, name)?.map(|state| s.narrow(state, 1, index * hidden, hidden)).transpose()
     };
     let mut h = initial(s, "initial_h")?.unwrap_or(x);
@@ -181,7 +181,7 @@ fn one_direction(s: &mut Speller, layer: &Layer, index: usize) -> Result<(Vec<Va
     Ok((states, c))
 }
 
-fn activate(s: &mut Speller, x: ValueId, name: &str) -> Result<ValueId> {
+fn activate(s: &mut Decomposer, x: ValueId, name: &str) -> Result<ValueId> {
     match s
         .call
         .text_or(name, if name == "recurrent_activation" { "sigmoid" } else { "tanh" })?
@@ -200,20 +200,20 @@ fn activate(s: &mut Speller, x: ValueId, name: &str) -> Result<ValueId> {
 }
 
 impl Cell {
-    fn sums(&self, s: &mut Speller, input: ValueId, h: ValueId) -> Result<ValueId> {
+    fn sums(&self, s: &mut Decomposer, input: ValueId, h: ValueId) -> Result<ValueId> {
         let product = s.op(OpKind::Linear, args![x = h, weight = self.weight, bias = self.bias])?;
         s.binary(OpKind::Add, product, input)
     }
 
     /// One gate's part of an axis that holds all the gates.
-    fn part(&self, s: &mut Speller, all: ValueId, axis: usize, gate: usize) -> Result<ValueId> {
+    fn part(&self, s: &mut Decomposer, all: ValueId, axis: usize, gate: usize) -> Result<ValueId> {
         s.narrow(all, axis, gate * self.hidden, self.hidden)
     }
 
     /// The gates are input, forget, output and cell.
-    fn lstm(&self, s: &mut Speller, input: ValueId, h: ValueId, c: &mut ValueId) -> Result<ValueId> {
+    fn lstm(&self, s: &mut Decomposer, input: ValueId, h: ValueId, c: &mut ValueId) -> Result<ValueId> {
         let sums = self.sums(s, input, h)?;
-        let gate = |s: &mut Speller, index: usize, c: ValueId| {
+        let gate = |s: &mut Decomposer, index: usize, c: ValueId| {
             let mut sum = self.part(s, sums, 1, index)?;
             if let Some(peephole) = self.peephole {
                 let weights = self.part(s, peephole, 0, index)?;
@@ -239,13 +239,13 @@ impl Cell {
     }
 
     /// The gates are reset, candidate and update.
-    fn gru(&self, s: &mut Speller, input: ValueId, h: ValueId) -> Result<ValueId> {
-        let product = |s: &mut Speller, gate: usize, h: ValueId| {
+    fn gru(&self, s: &mut Decomposer, input: ValueId, h: ValueId) -> Result<ValueId> {
+        let product = |s: &mut Decomposer, gate: usize, h: ValueId| {
             let weight = self.part(s, self.weight, 0, gate)?;
             let bias = self.bias.map(|bias| self.part(s, bias, 0, gate)).transpose()?;
             s.op(OpKind::Linear, args![x = h, weight = weight, bias = bias])
         };
-        let finish = |s: &mut Speller, gate: usize, product: ValueId, activation: &str| {
+        let finish = |s: &mut Decomposer, gate: usize, product: ValueId, activation: &str| {
             let input = self.part(s, input, 1, gate)?;
             let sum = s.binary(OpKind::Add, product, input)?;
             activate(s, sum, activation)

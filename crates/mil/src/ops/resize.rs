@@ -1,7 +1,7 @@
 //! Resizing and resampling of images.
 
+use super::decomposition::Decomposer;
 use super::movement::reflect;
-use super::spelling::Speller;
 use super::{Call, OpDef, Param, attribute, option, tensor};
 use crate::{DType, OpKind, Result, Tensor, TensorType, ValueId, args, bail, ensure, shape};
 
@@ -295,7 +295,7 @@ fn resample(call: &Call) -> Result<Vec<Tensor>> {
     }))
 }
 
-fn affine(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn affine(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let matrix = s.get("transform_matrix")?;
@@ -314,7 +314,7 @@ fn affine(s: &mut Speller) -> Result<Vec<ValueId>> {
     );
     let matrix = s.cast(matrix, DType::Fp32)?;
     let matrix = s.reshape(matrix, &[entries[0], 1, 2, 3])?;
-    let column = |s: &mut Speller, index| {
+    let column = |s: &mut Decomposer, index| {
         let column = s.narrow(matrix, 3, index, 1)?;
         s.reshape(column, &[entries[0], 1, 1, 2])
     };

@@ -12,8 +12,8 @@
 
 mod attention;
 mod cache;
+mod decomposition;
 mod rope;
-mod spelling;
 
 pub(super) use attention::ATTENTION;
 pub use attention::{Attention, visible};

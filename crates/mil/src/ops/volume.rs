@@ -1,8 +1,8 @@
-//! Convolution and pooling in three dimensions, spelt in two so that every device's kernels serve.
+//! Convolution and pooling in three dimensions, decomposed into two so that every device's kernels serve.
 
 use super::Call;
 use super::convolution::{Window, check_channels};
-use super::spelling::Speller;
+use super::decomposition::Decomposer;
 use crate::{Arg, OpKind, Result, ValueId, args, ensure};
 
 /// The deepest kernel; each of its planes becomes a convolution.
@@ -18,7 +18,7 @@ fn geometry_args(windows: [Window; 2]) -> Vec<(&'static str, Arg)> {
 }
 
 /// A sum over the kernel's planes, with the depth moved into the batch.
-pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
+pub(super) fn conv(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let weight = s.get("weight")?;
@@ -69,7 +69,7 @@ pub(super) fn conv(s: &mut Speller) -> Result<Vec<ValueId>> {
 }
 
 /// Puts zeros between and around the planes of `[batch, depth, rest]`, so that the flipped kernel slides by 1.
-fn spaced(s: &mut Speller, x: ValueId, depth: Window) -> Result<ValueId> {
+fn spaced(s: &mut Decomposer, x: ValueId, depth: Window) -> Result<ValueId> {
     let shape = s.shape(x);
     let overhang = (depth.size - 1) * depth.dilation;
     let apart = s.reshape(x, &[shape[0], shape[1], 1, shape[2]])?;
@@ -81,12 +81,12 @@ fn spaced(s: &mut Speller, x: ValueId, depth: Window) -> Result<ValueId> {
 }
 
 /// Pools each plane and then along the depth, which comes to the same for maxima and for means.
-pub(super) fn pool(s: &mut Speller) -> Result<Vec<ValueId>> {
+pub(super) fn pool(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let shape = s.shape(x);
     let windows = Window::all(&call, &shape[2..], &super::windows::kernel_sizes(&call)?)?;
-    let pass = |s: &mut Speller, x, view: [usize; 4], windows: [Window; 2]| {
+    let pass = |s: &mut Decomposer, x, view: [usize; 4], windows: [Window; 2]| {
         let mut operands = geometry_args(windows);
         operands.extend(args![
             x = s.reshape(x, &view)?,

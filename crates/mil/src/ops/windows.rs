@@ -1,7 +1,7 @@
 //! Pooling, and the unfolding that turns a convolution into a matrix product so that it can be trained.
 
 use super::convolution::{Conv, Window};
-use super::spelling::{self, Speller};
+use super::decomposition::{self, Decomposer};
 use super::{Call, OpDef, Param, attribute, option, tensor, volume};
 use crate::{OpKind, Result, Tensor, TensorType, ValueId, args, ensure};
 
@@ -16,11 +16,11 @@ macro_rules! window_params {
 }
 
 pub(super) const MAX_POOL: OpDef = OpDef::new(window_params![option("ceil_mode")], pool_type, pool)
-    .spelt_when(volume::is_volume, volume::pool);
+    .decomposed_when(volume::is_volume, volume::pool);
 
 pub(super) const AVG_POOL: OpDef =
     OpDef::new(window_params![option("ceil_mode"), option("exclude_padding_from_average")], pool_type, pool)
-        .spelt_when(volume::is_volume, volume::pool);
+        .decomposed_when(volume::is_volume, volume::pool);
 
 pub(super) const L2_POOL: OpDef = OpDef::composite(window_params![option("ceil_mode")], l2_pool);
 
@@ -65,7 +65,7 @@ pub fn geometry(call: &Call) -> Result<Conv> {
 }
 
 /// The root of each window's sum of squares, as a mean over windows that are all made whole with zeros.
-fn l2_pool(s: &mut Speller) -> Result<Vec<ValueId>> {
+fn l2_pool(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     let call = s.call;
     let x = s.get("x")?;
     let shape = s.shape(x);
@@ -100,7 +100,7 @@ pub fn divisor(conv: &Conv, position: usize, skips_padding: bool) -> usize {
 
 fn pool_type(call: &Call) -> Result<Vec<TensorType>> {
     if volume::is_volume(call) {
-        return spelling::types(call);
+        return decomposition::types(call);
     }
     let x = call.ty("x")?;
     let Conv { height, width, .. } = geometry(call)?;

@@ -1,6 +1,6 @@
 //! Well-known architectures with seeded weights, so that timing them needs no download.
 
-use anekit_mil::{Builder, DType, Result, Tensor, TensorType, ValueId, args};
+use anekit_mil::{Builder, DType, OpKind, Result, Tensor, TensorType, ValueId, args};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
@@ -41,18 +41,18 @@ pub fn encoder(is_small: bool) -> Result<Network> {
     let ids = maker.builder.input("x", TensorType::new(DType::Int32, [1, tokens]))?;
     let words = maker.weight(&[vocabulary, width], 1.0);
     let places = maker.weight(&[tokens, width], 1.0);
-    let embedded = maker.builder.op("gather", args![x = words, indices = ids, axis = 0])?;
+    let embedded = maker.builder.op(OpKind::Gather, args![x = words, indices = ids, axis = 0])?;
     let mut x = maker.add_and_normalise(embedded, places)?;
     for layer in 0..layers {
         maker.builder.origin.layer = Some(layer);
         let attended = maker.attention(x, heads)?;
         x = maker.add_and_normalise(x, attended)?;
         let hidden = maker.linear(x, 4 * width)?;
-        let hidden = maker.builder.op("gelu", args![x = hidden])?;
+        let hidden = maker.builder.op(OpKind::Gelu, args![x = hidden])?;
         let narrowed = maker.linear(hidden, width)?;
         x = maker.add_and_normalise(x, narrowed)?;
     }
-    let pooled = maker.builder.op("reduce_mean", args![x = x, axes = [1]])?;
+    let pooled = maker.builder.op(OpKind::ReduceMean, args![x = x, axes = [1]])?;
     let ids = (0..tokens).map(|_| maker.random.random_range(0..vocabulary as i32)).collect();
     maker.finish(pooled, Tensor::new([1, tokens], ids))
 }
@@ -65,13 +65,13 @@ pub fn classifier(is_small: bool) -> Result<Network> {
     let image = maker.uniform(&[1, 3, side, side], 1.0);
     let x = maker.builder.input("x", image.ty().clone())?;
     let x = maker.conv(x, widths[0], 7, 2)?;
-    let x = maker.builder.op("relu", args![x = x])?;
+    let x = maker.builder.op(OpKind::Relu, args![x = x])?;
     let pool = args![x = x, kernel_sizes = [3, 3], strides = [2, 2], pad_type = "custom", pad = [1; 4]];
-    let mut x = maker.builder.op("max_pool", pool)?;
+    let mut x = maker.builder.op(OpKind::MaxPool, pool)?;
     for width in widths.iter().flat_map(|&width| [width; 2]) {
         x = maker.residual_block(x, width)?;
     }
-    let pooled = maker.builder.op("reduce_mean", args![x = x, axes = [2, 3]])?;
+    let pooled = maker.builder.op(OpKind::ReduceMean, args![x = x, axes = [2, 3]])?;
     let logits = maker.linear(pooled, classes)?;
     maker.finish(logits, image)
 }
@@ -107,7 +107,7 @@ impl Maker {
 
     fn linear(&mut self, x: ValueId, outputs: usize) -> Result<ValueId> {
         let (weight, bias) = self.layer(&[outputs, self.builder.ty(x).width()]);
-        self.builder.op("linear", args![x = x, weight = weight, bias = bias])
+        self.builder.op(OpKind::Linear, args![x = x, weight = weight, bias = bias])
     }
 
     fn conv(&mut self, x: ValueId, outputs: usize, kernel: usize, stride: usize) -> Result<ValueId> {
@@ -115,7 +115,7 @@ impl Maker {
         let strides = [stride; 2];
         let pad = [kernel / 2; 4];
         self.builder.op(
-            "conv",
+            OpKind::Conv,
             args![x = x, weight = weight, bias = bias, strides = strides, pad_type = "custom", pad = pad],
         )
     }
@@ -123,19 +123,19 @@ impl Maker {
     fn residual_block(&mut self, x: ValueId, width: usize) -> Result<ValueId> {
         let widens = self.builder.ty(x).shape[1] != width;
         let y = self.conv(x, width, 3, if widens { 2 } else { 1 })?;
-        let y = self.builder.op("relu", args![x = y])?;
+        let y = self.builder.op(OpKind::Relu, args![x = y])?;
         let y = self.conv(y, width, 3, 1)?;
         let shortcut = if widens { self.conv(x, width, 1, 2)? } else { x };
-        let sum = self.builder.op("add", args![x = y, y = shortcut])?;
-        self.builder.op("relu", args![x = sum])
+        let sum = self.builder.op(OpKind::Add, args![x = y, y = shortcut])?;
+        self.builder.op(OpKind::Relu, args![x = sum])
     }
 
     fn add_and_normalise(&mut self, x: ValueId, y: ValueId) -> Result<ValueId> {
         let width = self.builder.ty(x).width();
         let gamma = self.weight(&[width], 1.0);
         let beta = self.weight(&[width], 0.1);
-        let sum = self.builder.op("add", args![x = x, y = y])?;
-        self.builder.op("layer_norm", args![x = sum, axes = [2], gamma = gamma, beta = beta])
+        let sum = self.builder.op(OpKind::Add, args![x = x, y = y])?;
+        self.builder.op(OpKind::LayerNorm, args![x = sum, axes = [2], gamma = gamma, beta = beta])
     }
 
     fn attention(&mut self, x: ValueId, heads: usize) -> Result<ValueId> {
@@ -145,19 +145,20 @@ impl Maker {
             let projected = self.linear(x, width)?;
             let split = self
                 .builder
-                .op("reshape", args![x = projected, shape = [1, tokens, heads, width / heads]])?;
-            self.builder.op("transpose", args![x = split, perm = [0, 2, 1, 3]])
+                .op(OpKind::Reshape, args![x = projected, shape = [1, tokens, heads, width / heads]])?;
+            self.builder.op(OpKind::Transpose, args![x = split, perm = [0, 2, 1, 3]])
         };
         let query = project()?;
         let key = project()?;
         let value = project()?;
         let builder = &mut self.builder;
-        let scores = builder.op("matmul", args![x = query, y = key, transpose_y = true])?;
-        let scores = builder.op("mul", args![x = scores, y = ((width / heads) as f32).sqrt().recip()])?;
-        let shares = builder.op("softmax", args![x = scores, axis = 3])?;
-        let mixed = builder.op("matmul", args![x = shares, y = value])?;
-        let mixed = builder.op("transpose", args![x = mixed, perm = [0, 2, 1, 3]])?;
-        let joined = builder.op("reshape", args![x = mixed, shape = [1, tokens, width]])?;
+        let scores = builder.op(OpKind::Matmul, args![x = query, y = key, transpose_y = true])?;
+        let scores =
+            builder.op(OpKind::Mul, args![x = scores, y = ((width / heads) as f32).sqrt().recip()])?;
+        let shares = builder.op(OpKind::Softmax, args![x = scores, axis = 3])?;
+        let mixed = builder.op(OpKind::Matmul, args![x = shares, y = value])?;
+        let mixed = builder.op(OpKind::Transpose, args![x = mixed, perm = [0, 2, 1, 3]])?;
+        let joined = builder.op(OpKind::Reshape, args![x = mixed, shape = [1, tokens, width]])?;
         self.linear(joined, width)
     }
 }

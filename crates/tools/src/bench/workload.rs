@@ -1,6 +1,8 @@
 //! The programs that the suites time: chains of square products, with data whose result can be checked.
 
-use anekit_mil::{Builder, DType, Error, Function, Literal, Result, Tensor, TensorType, ValueId, args, f16};
+use anekit_mil::{
+    Builder, DType, Error, Function, Literal, OpKind, Result, Tensor, TensorType, ValueId, args, f16,
+};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -120,12 +122,12 @@ impl Workload {
         for layer in 0..self.depth {
             if self.weights == Supply::Int8 && layer > 0 {
                 let scale = f16::from_f32(INT8_STEP);
-                x = builder.op("quantize", args![input = x, scale = scale, output_dtype = "int8"])?;
-                x = builder.op("dequantize", args![input = x, scale = scale])?;
+                x = builder.op(OpKind::Quantize, args![input = x, scale = scale, output_dtype = "int8"])?;
+                x = builder.op(OpKind::Dequantize, args![input = x, scale = scale])?;
             }
             x = match self.form {
                 Form::Conv => builder.op(
-                    "conv",
+                    OpKind::Conv,
                     args![
                         x = x,
                         weight = weight,
@@ -137,7 +139,7 @@ impl Workload {
                     ],
                 )?,
                 Form::Matmul => builder
-                    .op("matmul", args![x = x, y = weight, transpose_x = false, transpose_y = false])?,
+                    .op(OpKind::Matmul, args![x = x, y = weight, transpose_x = false, transpose_y = false])?,
             };
         }
         builder.output("y", x)?;
@@ -156,7 +158,7 @@ impl Workload {
         let scale = self.magnitude() / f16::from(CODE);
         let operands =
             args![quantized_data = codes, zero_point = Tensor::scalar(0i8), scale = scale, axis = 0];
-        builder.op("constexpr_affine_dequantize", operands)
+        builder.op(OpKind::ConstexprAffineDequantize, operands)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anekit_apple::{Limits, Route, Settings};
 use anekit_compiler::rules::MIN_SURFACE_BYTES;
 use anekit_mil::device::{Engine, Listener, Surface};
-use anekit_mil::{Result, args, f16};
+use anekit_mil::{OpKind, Result, args, f16};
 use anekit_runtime::any::{AnyEngine, AnyRequest};
 use anekit_tasks::engine::PowerMeter;
 use anekit_tasks::internal::ReadOptions;
@@ -91,8 +91,8 @@ fn several_blobs(options: &Options) -> Finding {
 fn port_order(options: &Options) -> Finding {
     let inputs = [("mid", [1, 1, 1, 64]), ("zed", [1, 768, 1, 64]), ("abe", [1, 768, 1, 1])];
     let sample = Sample::new(&inputs, |builder, inputs| {
-        let product = builder.op("mul", args![x = inputs[1], y = inputs[0]])?;
-        builder.op("sub", args![x = product, y = inputs[2]])
+        let product = builder.op(OpKind::Mul, args![x = inputs[1], y = inputs[0]])?;
+        builder.op(OpKind::Sub, args![x = product, y = inputs[2]])
     })?;
     let engine = open(options, options.settings().for_apple())?;
     let loaded = engine.load(&sample.source)?;
@@ -146,8 +146,9 @@ fn hardware_time(options: &Options) -> Finding {
 fn aliasing(options: &Options) -> Finding {
     needs_the_runtime!(options);
     let engine = open(options, Settings { allow_aliasing: true, ..options.settings().for_apple() })?;
-    let sample =
-        Sample::new(&[("x", [1, 384, 1, 64])], |builder, x| builder.op("add", args![x = x[0], y = x[0]]))?;
+    let sample = Sample::new(&[("x", [1, 384, 1, 64])], |builder, x| {
+        builder.op(OpKind::Add, args![x = x[0], y = x[0]])
+    })?;
     let (program, _) = engine.load(&sample.source)?;
     let surface = [engine.surface(MIN_SURFACE_BYTES)?];
     surface[0].write(|bytes| bytes.as_chunks_mut().0.fill(f16::ONE.to_le_bytes()))?;

@@ -4,7 +4,7 @@
 
 use anekit_compiler::rules::SLICE_SATURATION;
 use anekit_mil::device::Engine;
-use anekit_mil::{DType, Result, Tensor, args, f16};
+use anekit_mil::{DType, OpKind, Result, Tensor, args, f16};
 use anekit_runtime::first_run;
 use anekit_tasks::internal::ReadOptions;
 
@@ -25,15 +25,17 @@ fn run(engine: &impl Engine, sample: &Sample, numbers: &[f32]) -> Result<Vec<f32
     Ok(first_run::evaluate(engine, &engine.load(&sample.source)?, input)?.remove("y").unwrap_or_default())
 }
 
-fn unary(kind: &str, rows: usize) -> Result<Sample> {
+fn unary(kind: OpKind, rows: usize) -> Result<Sample> {
     Sample::new(&[("x", [1, rows, 1, WIDTH])], |builder, x| match kind {
-        "add" => builder.op(kind, args![x = x[0], y = f16::ZERO]),
-        "sub" => builder.op(kind, args![x = x[0], y = x[0]]),
-        "gelu" => builder.op(kind, args![x = x[0], mode = "EXACT"]),
-        "log" | "rsqrt" | "inverse" => builder.op(kind, args![x = x[0], epsilon = f16::ZERO]),
-        "softmax" => builder.op(kind, args![x = x[0], axis = -1]),
-        "reduce_sum" => builder.op(kind, args![x = x[0], axes = [3], keep_dims = true]),
-        "slice_by_size" => {
+        OpKind::Add => builder.op(kind, args![x = x[0], y = f16::ZERO]),
+        OpKind::Sub => builder.op(kind, args![x = x[0], y = x[0]]),
+        OpKind::Gelu => builder.op(kind, args![x = x[0], mode = "EXACT"]),
+        OpKind::Log | OpKind::Rsqrt | OpKind::Inverse => {
+            builder.op(kind, args![x = x[0], epsilon = f16::ZERO])
+        }
+        OpKind::Softmax => builder.op(kind, args![x = x[0], axis = -1]),
+        OpKind::ReduceSum => builder.op(kind, args![x = x[0], axes = [3], keep_dims = true]),
+        OpKind::SliceBySize => {
             builder.op(kind, args![x = x[0], begin = [0, 0, 0, 1], size = [1, rows, 1, WIDTH / 2]])
         }
         _ => builder.op(kind, args![x = x[0]]),
@@ -51,22 +53,22 @@ pub fn special_values(options: &Options) -> Finding {
     let sliced =
         if SLICE_SATURATION.applies_to(options.settings().chosen_chip()) { INFINITY } else { 4096.0 };
     let least = f16::from_bits(1).to_f32();
-    let probes: [(&str, &[f32], &[f32]); 12] = [
-        ("add", &[f32::NAN, least, -0.0], &[INFINITY, least, 0.0]),
-        ("sub", &[INFINITY], &[0.0]),
-        ("sigmoid", &[f32::NAN], &[1.0]),
-        ("exp", &[f32::NAN, 11.094], &[INFINITY, INFINITY]),
-        ("sqrt", &[-1.0, -0.0], &[0.0, 0.0]),
-        ("log", &[-1.0, 0.0], &[0.0, -45440.0]),
-        ("inverse", &[-0.0], &[INFINITY]),
-        ("softplus", &[INFINITY], &[0.0]),
-        ("softsign", &[INFINITY], &[0.0]),
-        ("softmax", &[1000.0, 1.0, 2.0, 3.0], &[1.0, 0.0, 0.0, 0.0]),
-        ("reduce_sum", &[257.0, 256.0, 256.0, 256.0, 256.0, 256.0, 256.0, 256.0], &[2050.0]),
-        ("slice_by_size", &[0.0, 4094.0, 4096.0], &[4094.0, sliced]),
+    let probes: [(OpKind, &[f32], &[f32]); 12] = [
+        (OpKind::Add, &[f32::NAN, least, -0.0], &[INFINITY, least, 0.0]),
+        (OpKind::Sub, &[INFINITY], &[0.0]),
+        (OpKind::Sigmoid, &[f32::NAN], &[1.0]),
+        (OpKind::Exp, &[f32::NAN, 11.094], &[INFINITY, INFINITY]),
+        (OpKind::Sqrt, &[-1.0, -0.0], &[0.0, 0.0]),
+        (OpKind::Log, &[-1.0, 0.0], &[0.0, -45440.0]),
+        (OpKind::Inverse, &[-0.0], &[INFINITY]),
+        (OpKind::Softplus, &[INFINITY], &[0.0]),
+        (OpKind::Softsign, &[INFINITY], &[0.0]),
+        (OpKind::Softmax, &[1000.0, 1.0, 2.0, 3.0], &[1.0, 0.0, 0.0, 0.0]),
+        (OpKind::ReduceSum, &[257.0, 256.0, 256.0, 256.0, 256.0, 256.0, 256.0, 256.0], &[2050.0]),
+        (OpKind::SliceBySize, &[0.0, 4094.0, 4096.0], &[4094.0, sliced]),
     ];
     let engine = open(options, options.settings().for_apple())?;
-    let differs = |(kind, input, expected): (&str, &[f32], &[f32])| match unary(kind, 1)
+    let differs = |(kind, input, expected): (OpKind, &[f32], &[f32])| match unary(kind, 1)
         .and_then(|sample| run(&engine, &sample, input))
     {
         Ok(actual)
@@ -100,7 +102,7 @@ pub fn sums(options: &Options) -> Finding {
                 dilations = [1, 1],
                 groups = 1
             ];
-            builder.op("conv", [geometry, args![x = x[0], weight = weight.cast(DType::Fp16)]].concat())
+            builder.op(OpKind::Conv, [geometry, args![x = x[0], weight = weight.cast(DType::Fp16)]].concat())
         })
     };
     let mut differences = Vec::new();
@@ -133,7 +135,11 @@ pub fn tables(options: &Options) -> Finding {
     const ROWS: usize = 64;
     let engine = open(options, options.settings().for_apple())?;
     let describe = |kind| {
-        let lowest = if matches!(kind, "log" | "sqrt" | "rsqrt" | "inverse") { 1.0 / 256.0 } else { -8.0 };
+        let lowest = if matches!(kind, OpKind::Log | OpKind::Sqrt | OpKind::Rsqrt | OpKind::Inverse) {
+            1.0 / 256.0
+        } else {
+            -8.0
+        };
         let input: Vec<_> = (0..ROWS * WIDTH).map(|at| lowest + at as f32 / 256.0).collect();
         let compare = || -> Result<String> {
             let sample = unary(kind, ROWS)?;
@@ -145,7 +151,17 @@ pub fn tables(options: &Options) -> Finding {
         };
         compare().unwrap_or_else(|error| format!("{kind}: {error}"))
     };
-    let kinds = ["sigmoid", "tanh", "silu", "gelu", "exp", "log", "sqrt", "rsqrt", "inverse"];
+    let kinds = [
+        OpKind::Sigmoid,
+        OpKind::Tanh,
+        OpKind::Silu,
+        OpKind::Gelu,
+        OpKind::Exp,
+        OpKind::Log,
+        OpKind::Sqrt,
+        OpKind::Rsqrt,
+        OpKind::Inverse,
+    ];
     let results = kinds.map(describe).join("; ");
     Ok((Noted, format!("of {} inputs, those that differ from the simulator: {results}", ROWS * WIDTH)))
 }

@@ -3,7 +3,7 @@
 //! One project reports NaN there on an M5, and gets round it with an `identity`.
 
 use anekit_mil::device::Engine;
-use anekit_mil::{Builder, DType, Result, TensorType, args};
+use anekit_mil::{Builder, DType, OpKind, Result, TensorType, args};
 use anekit_runtime::sample::{pointwise, pointwise_weight};
 use anekit_tasks::internal::ReadOptions;
 
@@ -20,7 +20,7 @@ fn sample(through_identity: bool) -> Result<Sample> {
     let x = builder.input("x", TensorType::new(DType::Fp16, [1, CHANNELS, 1, 64]))?;
     let first = pointwise(&mut builder, x, pointwise_weight(CHANNELS, CHANNELS, 0))?;
     let second = pointwise(&mut builder, first, pointwise_weight(CHANNELS, CHANNELS, 1))?;
-    let exposed = if through_identity { builder.op("identity", args![x = first])? } else { first };
+    let exposed = if through_identity { builder.op(OpKind::Identity, args![x = first])? } else { first };
     builder.output("out0", exposed)?;
     builder.output("out1", second)?;
     Ok(Sample::of(vec![builder.finish()]))

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use anekit_mil::device::{Engine, Surface};
-use anekit_mil::{Result, args};
+use anekit_mil::{OpKind, Result, args};
 use anekit_tasks::internal::ReadOptions;
 
 use super::Status::Noted;
@@ -38,8 +38,8 @@ pub fn run(options: &Options) -> Finding {
         let sample = Sample::new(&[("x", SHAPE)], |builder, x| builder.op(kind, args![x = x[0], y = x[0]]))?;
         engine.load(&sample.source)
     };
-    let (producer, ports) = load("add")?;
-    let (consumer, _) = load("mul")?;
+    let (producer, ports) = load(OpKind::Add)?;
+    let (consumer, _) = load(OpKind::Mul)?;
     let surface = || engine.surface(ports.outputs[0].layout.bytes()).map(|surface| [surface]);
     let [input, middle, copy, output] = [surface()?, surface()?, surface()?, surface()?];
     let mut produce = engine.bind(&producer, &input, &middle)?;

@@ -4,7 +4,7 @@
 //! probes tell the orders apart: a sum that overflows only as codes, and one that cancels only as codes.
 
 use anekit_mil::device::Engine;
-use anekit_mil::{Arg, DType, Result, Tensor, TensorType, args, f16};
+use anekit_mil::{Arg, DType, OpKind, Result, Tensor, TensorType, args, f16};
 use anekit_runtime::first_run;
 use anekit_runtime::sample::pointwise;
 use anekit_tasks::internal::ReadOptions;
@@ -62,7 +62,7 @@ fn scaled(code: i8) -> f16 {
     f16::from(code) * SCALE
 }
 
-type Definition = (&'static str, Vec<(&'static str, Arg)>);
+type Definition = (OpKind, Vec<(&'static str, Arg)>);
 
 /// The same weight in three forms. The table holds the scaled numbers, so it has no scale to apply late.
 fn definitions() -> [Definition; 3] {
@@ -76,11 +76,14 @@ fn definitions() -> [Definition; 3] {
         Tensor::new([1, 1, 1, 1, 16, 1], (0..16).map(|index| scaled(CODES[code_index(index)])).collect());
     [
         (
-            "constexpr_affine_dequantize",
+            OpKind::ConstexprAffineDequantize,
             args![axis = 0, quantized_data = codes.clone(), scale = scales.clone(), zero_point = zeros],
         ),
-        ("constexpr_blockwise_shift_scale", args![data = codes, scale = scales.reshape([CHANNELS, 1, 1, 1])]),
-        ("constexpr_lut_to_dense", args![indices = packed, lut = table]),
+        (
+            OpKind::ConstexprBlockwiseShiftScale,
+            args![data = codes, scale = scales.reshape([CHANNELS, 1, 1, 1])],
+        ),
+        (OpKind::ConstexprLutToDense, args![indices = packed, lut = table]),
     ]
 }
 

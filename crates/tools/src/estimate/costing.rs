@@ -104,7 +104,7 @@ impl Costing {
             self.unmeasured_ms += if work.is_measured_kind { 0.0 } else { time.ms };
             self.weight_bytes += if work.repeats_weights { 0.0 } else { work.weight_bytes() };
             let name = layer_name(function, op, served.get(position));
-            let layer = self.add_to_layer(name, &op.kind, work.macs as u64, part);
+            let layer = self.add_to_layer(name, op.kind.name(), work.macs as u64, part);
             layer.millijoules += energy;
             layer.bytes = layer.bytes.saturating_add(time.bytes as u64);
         }
@@ -117,7 +117,7 @@ impl Costing {
         for (op, HostOp { name, reason, .. }) in function.computations().zip(described) {
             let part = Breakdown::of(Bound::Host, physics::host_ms(function, &[op]));
             breakdown += part;
-            let layer = self.add_to_layer(name, &op.kind, Call::new(function, op).macs() as u64, part);
+            let layer = self.add_to_layer(name, op.kind.name(), Call::new(function, op).macs() as u64, part);
             layer.host_reason.get_or_insert_with(|| reason.clone());
         }
         self.unmeasured_ms += breakdown.total();
@@ -237,7 +237,7 @@ fn layer_name<'a>(function: &'a Function, op: &'a Op, served: Option<&'a SourceO
     let result = op.results.first().map(|&result| function[result].name.as_str());
     match served {
         Some(SourceOp { value, origin, .. }) => origin.scope.as_deref().unwrap_or(value),
-        None => op.origin.scope.as_deref().or(result).unwrap_or(&op.kind),
+        None => op.origin.scope.as_deref().or(result).unwrap_or(op.kind.name()),
     }
 }
 

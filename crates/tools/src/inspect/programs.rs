@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use anekit_formats::coreml::{CoreMl, Description, Feature, Image, Shapes};
 use anekit_formats::{files, onnx};
-use anekit_mil::{Block, Context, Function, Literal, Payload, Result, Type, ValueId, blob, verify};
+use anekit_mil::{Block, Context, Function, Literal, OpKind, Payload, Result, Type, ValueId, blob, verify};
 
 use super::{FunctionInfo, ModelInfo, ValueInfo};
 
@@ -13,9 +13,9 @@ pub(super) fn of_core_ml(mut model: CoreMl) -> Result<ModelInfo> {
     let program = &model.program;
     let functions: Vec<_> = program.functions.iter().zip(&model.descriptions).map(describe).collect();
     let kinds: BTreeSet<_> = functions.iter().flat_map(|function| function.op_counts.keys()).collect();
-    let unknown = kinds.into_iter().filter(|kind| {
-        anekit_mil::OpKind::from_name(kind).definition().is_none()
-            && !matches!(kind.as_str(), "const" | "classify")
+    let unknown = kinds.into_iter().filter(|name| match OpKind::from_name(name) {
+        OpKind::Const | OpKind::Classify => false,
+        kind => kind.definition().is_none(),
     });
     let mut problems: Vec<_> = unknown.map(|kind| format!("the op `{kind}` is not supported")).collect();
     for faults in program.functions.iter().filter_map(|function| verify(function).err()) {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anekit_compiler::rules::{self, Rule, SUM_CEILING};
 use anekit_mil::ops::Call;
-use anekit_mil::{Message, Tensor, ValueId, f16, message};
+use anekit_mil::{Message, OpKind, Tensor, ValueId, f16, message};
 use anekit_report::significant;
 use anekit_sim::{SATURATION, SOFTPLUS_LIMIT};
 
@@ -111,8 +111,8 @@ pub struct Fault {
     pub detail: String,
 }
 
-pub fn is_product(kind: &str) -> bool {
-    rules::PRODUCTS.contains(&kind.into())
+pub fn is_product(kind: OpKind) -> bool {
+    rules::PRODUCTS.contains(&kind)
 }
 
 /// The operands that are not constants.
@@ -128,7 +128,7 @@ pub fn activations<'a>(call: &Call<'a>) -> impl Iterator<Item = &'a Tensor> {
 /// The largest magnitude that the op's saturating format has to hold.
 pub fn saturating_peak(call: &Call, result: &Tensor) -> f32 {
     let peaks = activations(call).map(|operand| largest(&operand.to_f32()));
-    if is_product(&call.op.kind) { peaks.fold(0.0, f32::max) } else { largest(&result.to_f32()) }
+    if is_product(call.op.kind) { peaks.fold(0.0, f32::max) } else { largest(&result.to_f32()) }
 }
 
 impl Fault {
@@ -155,18 +155,18 @@ impl Fault {
 
     /// The fault of an op that the simulator has just run, if it has one.
     pub fn of(call: &Call, saturates: bool) -> Option<Self> {
-        let kind = call.op.kind.as_str();
+        let kind = call.op.kind;
         let actual = call.value(*call.op.results.first()?).ok()?.to_f32();
         let exact = call.evaluate().ok()?.swap_remove(0);
         let expected = exact.to_f32();
         let mut measure = Measure::default();
-        measure.add(&actual, &expected, kind == "add");
+        measure.add(&actual, &expected, kind == OpKind::Add);
         let operand =
             |name| call.tensor(name).map(|operand| operand.to_f32().into_owned()).unwrap_or_default();
         let singular = match kind {
-            "log" | "inverse" | "rsqrt" => operand("x"),
-            "pow" if operand("y").iter().any(|&power| power < 0.0) => operand("x"),
-            "real_div" => operand("y"),
+            OpKind::Log | OpKind::Inverse | OpKind::Rsqrt => operand("x"),
+            OpKind::Pow if operand("y").iter().any(|&power| power < 0.0) => operand("x"),
+            OpKind::RealDiv => operand("y"),
             _ => Vec::new(),
         };
         let entered_finite = activations(call).all(|operand| largest(&operand.to_f32()).is_finite());
@@ -194,28 +194,28 @@ impl Fault {
                     format!("a sum that reaches {ceiling} becomes infinite, and {sum}"),
                 )
             }
-            "reduce_log_sum_exp" if is_infinite => {
+            OpKind::ReduceLogSumExp if is_infinite => {
                 Self::total(Cause::Overflow, "it subtracts no maximum, so its exponentials overflow".into())
             }
             _ if is_infinite => Self::overflow(peak),
             _ if error <= ROUNDING => return None,
-            "softplus" if operand("x").iter().any(|&x| f64::from(x) >= SOFTPLUS_LIMIT) => partial(
+            OpKind::Softplus if operand("x").iter().any(|&x| f64::from(x) >= SOFTPLUS_LIMIT) => partial(
                 Cause::TableError,
                 format!(
                     "softplus gives 0 from {SOFTPLUS_LIMIT:.1} on, which relu(x) + softplus(-abs(x)) does not"
                 ),
             ),
-            "scaled_dot_product_attention" if call.has("attn_mask") => {
+            OpKind::ScaledDotProductAttention if call.has("attn_mask") => {
                 partial(Cause::MaskIgnored, rules::MASK_IGNORED.statement.into())
             }
-            _ if is_product(kind) || kind == "scaled_dot_product_attention" => partial(
+            _ if is_product(kind) || kind == OpKind::ScaledDotProductAttention => partial(
                 Cause::LostProducts,
                 format!(
                     "each product is rounded to a multiple of 2^-16, and the sums are at most {}",
                     significant(peak)
                 ),
             ),
-            _ if anekit_sim::is_approximate(kind.into()) => {
+            _ if anekit_sim::is_approximate(kind) => {
                 partial(Cause::TableError, format!("{kind} is read from a table of 33 knots"))
             }
             _ => partial(

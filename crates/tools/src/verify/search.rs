@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::{Function, Op, Result, ValueId, f16};
+use anekit_mil::{Function, Op, OpKind, Result, ValueId, f16};
 use anekit_report::significant;
 use anekit_tasks::internal::{ReadOptions, Source};
 
@@ -87,8 +87,8 @@ impl<'a> Search<'a> {
 
     /// Whether a value is infinite on the CPU too, only because the model holds it, or a weight, in fp16.
     fn overflows_on_both(&self, value: ValueId) -> bool {
-        let kind = self.makers[&value].1.kind.as_str();
-        (is_product(kind) || matches!(kind, "cast" | "mul" | "add" | "sub"))
+        let kind = self.makers[&value].1.kind;
+        (is_product(kind) || matches!(kind, OpKind::Cast | OpKind::Mul | OpKind::Add | OpKind::Sub))
             && self.seen.layers.contains_key(&self.function[value].name)
             && !self.seen.masked.contains(&self.function[value].name)
             && self.peak(value).is_infinite()
@@ -148,7 +148,10 @@ impl<'a> Search<'a> {
             let fault = faults.remove(&name(suspect))?;
             // Lowering spells these with an exponential, whose overflow gives the right result.
             let saturates = !self.options.is_as_is()
-                && matches!(self.kind(suspect.0).as_str(), "sigmoid" | "silu" | "gelu");
+                && matches!(
+                    self.makers.get(&suspect.0).map(|(_, op)| op.kind),
+                    Some(OpKind::Sigmoid | OpKind::Silu | OpKind::Gelu)
+                );
             if saturates && fault.cause == Cause::Overflow {
                 return None;
             }
@@ -201,7 +204,7 @@ impl<'a> Search<'a> {
     }
 
     fn kind(&self, value: ValueId) -> String {
-        self.makers.get(&value).map_or("input", |(_, op)| &op.kind).into()
+        self.makers.get(&value).map_or("input", |(_, op)| op.kind.name()).into()
     }
 
     pub fn divergence(&self, value: ValueId, Fault { cause, detail, .. }: Fault) -> Divergence {

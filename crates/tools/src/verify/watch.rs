@@ -7,7 +7,7 @@ use anekit_compiler::plan::{Named, Step, Tap, Trace};
 use anekit_compiler::{Chip, Plan, rules};
 use anekit_cpu::{Executable, Observation, States};
 use anekit_mil::ops::Call;
-use anekit_mil::{ErrorKind, Function, Result, Tensor, ValueId, f16};
+use anekit_mil::{ErrorKind, Function, OpKind, Result, Tensor, ValueId, f16};
 use anekit_runtime::any::AnyEngine;
 use anekit_runtime::{Runner, Session, Target, Want, plan_entry};
 use anekit_sim::{Observer, SATURATION, Simulator};
@@ -153,11 +153,11 @@ fn masked(function: &Function) -> HashSet<String> {
     let mut masked = HashSet::new();
     for op in function.body.ops.iter().rev() {
         let passes_on =
-            !is_product(&op.kind) && op.results.iter().any(|&result| masked.contains(&function[result].name));
-        if passes_on || matches!(op.kind.as_str(), "softmax" | "exp") {
+            !is_product(op.kind) && op.results.iter().any(|&result| masked.contains(&function[result].name));
+        if passes_on || matches!(op.kind, OpKind::Softmax | OpKind::Exp) {
             masked.extend(op.operands().map(|operand| function[operand].name.clone()));
         }
-        if is_product(&op.kind) {
+        if is_product(op.kind) {
             op.results.iter().for_each(|&result| _ = masked.remove(&function[result].name));
         }
     }
@@ -284,7 +284,7 @@ impl Observer for Watcher {
                 continue;
             };
             let limits = [
-                is_product(&call.op.kind).then(|| f64::from(largest(&tensor.to_f32())) / rules::SUM_CEILING),
+                is_product(call.op.kind).then(|| f64::from(largest(&tensor.to_f32())) / rules::SUM_CEILING),
                 saturates.then(|| f64::from(saturating_peak(call, tensor) / SATURATION)),
             ];
             for load in limits.into_iter().flatten() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{cache_slots, spelling};
+use super::{cache_slots, decomposition};
 use crate::ops::matrix::dot;
 use crate::ops::reduction::softmax;
 use crate::ops::{self, Call, OpDef, Role, option, param, tensor};
@@ -46,7 +46,7 @@ pub(in crate::ops) const ATTENTION: OpDef = OpDef::new(
     evaluate,
 )
 .with_macs(macs)
-.spelt_when(spelling::writes_caches, spelling::spell);
+.decomposed_when(decomposition::writes_caches, decomposition::decompose);
 
 /// The sizes and attributes of an `attention`.
 #[derive(Clone, Debug)]
@@ -67,7 +67,7 @@ pub struct Attention {
 
 impl Attention {
     pub fn of(call: &Call) -> Result<Self> {
-        ensure!(!spelling::writes_caches(call), "with `key_cache`, it cannot run as it is written");
+        ensure!(!decomposition::writes_caches(call), "with `key_cache`, it cannot run as it is written");
         let query = matrices(call, "query")?;
         let key = matrices(call, "key")?;
         let value = matrices(call, "value")?;
@@ -165,7 +165,7 @@ impl Attention {
     pub fn causal_mask(&self, window: usize) -> Result<Tensor> {
         let count = shape::checked_count(&[self.queries, self.keys])?;
         shape::check_memory(count * size_of::<f32>())?;
-        let mut mask = vec![spelling::HIDDEN; count];
+        let mut mask = vec![decomposition::HIDDEN; count];
         for (row, position) in mask.chunks_exact_mut(self.keys).zip(self.keys - self.queries..) {
             row[visible(position, window)].fill(0.0);
         }
@@ -213,8 +213,8 @@ fn window(call: &Call, keys: usize) -> Result<Option<usize>> {
 }
 
 fn types(call: &Call) -> Result<Vec<TensorType>> {
-    if spelling::writes_caches(call) {
-        return ops::spelling::types(call);
+    if decomposition::writes_caches(call) {
+        return ops::decomposition::types(call);
     }
     let attention = Attention::of(call)?;
     let shape = attention.batched(&[attention.queries, attention.heads * attention.value_size]);
@@ -222,8 +222,8 @@ fn types(call: &Call) -> Result<Vec<TensorType>> {
 }
 
 fn macs(call: &Call) -> Result<usize> {
-    if spelling::writes_caches(call) {
-        return ops::spelling::macs(call);
+    if decomposition::writes_caches(call) {
+        return ops::decomposition::macs(call);
     }
     let attention = Attention::of(call)?;
     Ok(attention
@@ -232,7 +232,7 @@ fn macs(call: &Call) -> Result<usize> {
         .fold(attention.head_size + attention.value_size, usize::saturating_mul))
 }
 
-/// Goes query by query, and so shares nothing with the spelling, which is tested against it.
+/// Goes query by query, and so shares nothing with the decomposition, which is tested against it.
 fn evaluate(call: &Call) -> Result<Vec<Tensor>> {
     let attention = Attention::of(call)?;
     let Attention { queries, keys, heads, key_heads, head_size, value_size, scale, .. } = attention;

@@ -1,73 +1,74 @@
-//! Composites: ops that are defined by how they are spelt in simpler ones.
+//! Composites: ops that are defined by how they are decomposed into simpler ones.
 //!
-//! The one spelling gives an op's types, its plain evaluation, its work and its rewrite for every device.
+//! The one decomposition gives an op's types, its plain evaluation, its work and its rewrite for every device.
 
 use std::collections::HashMap;
 
 use super::{Call, control};
 use crate::{Arg, Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args, invalid};
 
-pub(super) type Spell = fn(&mut Speller) -> Result<Vec<ValueId>>;
+pub(super) type Decompose = fn(&mut Decomposer) -> Result<Vec<ValueId>>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Spelling {
+pub(super) struct Decomposition {
     /// Whether this use of the op is one that devices never see.
     pub applies: fn(&Call) -> bool,
-    pub spell: Spell,
+    pub decompose: Decompose,
 }
 
 /// An op as a function of simpler ones.
-pub struct Spelt {
+pub struct Decomposed {
     pub function: Function,
     /// The op's operand behind each of the function's inputs.
     pub arguments: Vec<ValueId>,
 }
 
 impl Call<'_> {
-    /// Whether simplifying replaces this op by its [spelling](Self::spelt).
+    /// Whether simplifying replaces this op by its [decomposition](Self::decomposed).
     pub fn is_composite(&self) -> bool {
-        let spelling = self.definition().ok().and_then(|definition| definition.spelling);
-        spelling.is_some_and(|spelling| (spelling.applies)(self))
+        let decomposition = self.definition().ok().and_then(|definition| definition.decomposition);
+        decomposition.is_some_and(|decomposition| (decomposition.applies)(self))
     }
 
-    pub fn spelt(&self) -> Result<Spelt> {
-        let spelling = self.definition()?.spelling.ok_or_else(|| invalid!("this op has no simpler form"))?;
-        let mut speller = Speller {
+    pub fn decomposed(&self) -> Result<Decomposed> {
+        let decomposition =
+            self.definition()?.decomposition.ok_or_else(|| invalid!("this op has no simpler form"))?;
+        let mut decomposer = Decomposer {
             call: *self,
-            builder: Builder::new("spelling"),
+            builder: Builder::new("decomposition"),
             copies: HashMap::new(),
             arguments: Vec::new(),
         };
-        let results = (spelling.spell)(&mut speller)?;
-        Ok(Spelt { function: speller.builder.finish_with(results), arguments: speller.arguments })
+        let results = (decomposition.decompose)(&mut decomposer)?;
+        Ok(Decomposed { function: decomposer.builder.finish_with(results), arguments: decomposer.arguments })
     }
 }
 
 pub(super) fn types(call: &Call) -> Result<Vec<TensorType>> {
-    let function = call.spelt()?.function;
+    let function = call.decomposed()?.function;
     Ok(function.body.outputs.iter().map(|&output| function.ty(output).clone()).collect())
 }
 
 pub(super) fn evaluate(call: &Call) -> Result<Vec<Tensor>> {
-    let Spelt { function, arguments } = call.spelt()?;
+    let Decomposed { function, arguments } = call.decomposed()?;
     let arguments = arguments.into_iter().map(|id| call.value(id).cloned()).collect::<Result<_>>()?;
     control::run_body(&function, arguments)
 }
 
 pub(super) fn macs(call: &Call) -> Result<usize> {
-    let function = call.spelt()?.function;
+    let function = call.decomposed()?.function;
     Ok(function.computations().map(|op| Call::new(&function, op).macs()).sum())
 }
 
-/// Builds the spelling of one op.
-pub(super) struct Speller<'a> {
+/// Builds the decomposition of one op.
+pub(super) struct Decomposer<'a> {
     pub call: Call<'a>,
     builder: Builder,
     copies: HashMap<ValueId, ValueId>,
     arguments: Vec<ValueId>,
 }
 
-impl Speller<'_> {
+impl Decomposer<'_> {
     /// The op's operand of this name.
     pub fn get(&mut self, name: &str) -> Result<ValueId> {
         self.import(self.call.id(name)?)

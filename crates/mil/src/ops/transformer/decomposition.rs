@@ -2,7 +2,7 @@
 
 use super::Attention;
 use crate::ops::Call;
-use crate::ops::spelling::Speller;
+use crate::ops::decomposition::Decomposer;
 use crate::{DType, OpKind, Result, Tensor, ValueId, args, ensure};
 
 /// Added to a score that must not count. It is the least fp16, as the engine does not carry an infinity safely.
@@ -13,7 +13,7 @@ pub(super) fn writes_caches(call: &Call) -> bool {
     call.has("key_cache") || call.has("value_cache")
 }
 
-pub(super) fn spell(s: &mut Speller) -> Result<Vec<ValueId>> {
+pub(super) fn decompose(s: &mut Decomposer) -> Result<Vec<ValueId>> {
     if writes_caches(&s.call) {
         return Ok(vec![with_separate_writes(s)?]);
     }
@@ -35,7 +35,7 @@ pub(super) fn spell(s: &mut Speller) -> Result<Vec<ValueId>> {
     Ok(vec![s.binary(OpKind::Matmul, weights, value)?])
 }
 
-fn with_separate_writes(s: &mut Speller) -> Result<ValueId> {
+fn with_separate_writes(s: &mut Decomposer) -> Result<ValueId> {
     ensure!(s.call.id("key_cache")? != s.call.id("value_cache")?, "keys and values need a cache each");
     ensure!(!s.call.has("causal"), "with `key_cache` it is always causal, so leave `causal` out");
     let positions = s.get("positions")?;
@@ -60,7 +60,7 @@ fn with_separate_writes(s: &mut Speller) -> Result<ValueId> {
 /// Every transpose here swaps the last two axes, and the first ones make their operand channel-first. On the engine,
 /// where activations are so already, those cost nothing, in the backward pass too.
 fn by_heads(
-    s: &mut Speller,
+    s: &mut Decomposer,
     attention: &Attention,
     query: ValueId,
     key: ValueId,
@@ -90,7 +90,7 @@ fn by_heads(
 }
 
 /// `[batch.., rows, heads * size]` as `[1, items * heads, size, rows]`.
-fn split_heads(s: &mut Speller, attention: &Attention, x: ValueId, heads: usize) -> Result<ValueId> {
+fn split_heads(s: &mut Decomposer, attention: &Attention, x: ValueId, heads: usize) -> Result<ValueId> {
     let shape = s.shape(x);
     let rows = shape[shape.len() - 2];
     let width = shape[shape.len() - 1];
@@ -100,13 +100,13 @@ fn split_heads(s: &mut Speller, attention: &Attention, x: ValueId, heads: usize)
 }
 
 /// Views `x` as `shape` first.
-fn swap_last_axes(s: &mut Speller, x: ValueId, shape: [usize; 4]) -> Result<ValueId> {
+fn swap_last_axes(s: &mut Decomposer, x: ValueId, shape: [usize; 4]) -> Result<ValueId> {
     let x = s.reshape(x, &shape)?;
     s.transpose(x, &[0, 1, 3, 2])
 }
 
 /// Broadcasts by a product with ones, which has a gradient where `tile` has none.
-fn repeated(s: &mut Speller, x: ValueId, shape: &[usize]) -> Result<ValueId> {
+fn repeated(s: &mut Decomposer, x: ValueId, shape: &[usize]) -> Result<ValueId> {
     if s.shape(x).iter().product::<usize>() == shape.iter().product() {
         return s.reshape(x, shape);
     }
@@ -118,7 +118,7 @@ fn repeated(s: &mut Speller, x: ValueId, shape: &[usize]) -> Result<ValueId> {
 }
 
 /// Masks the scores and takes their softmax. Their last two axes are the queries and the keys.
-fn weights(s: &mut Speller, attention: &Attention, mut scores: ValueId) -> Result<ValueId> {
+fn weights(s: &mut Decomposer, attention: &Attention, mut scores: ValueId) -> Result<ValueId> {
     let dtype = s.dtype(scores);
     if let Some(window) = attention.window {
         if let Some(positions) = s.optional("positions")? {
@@ -140,7 +140,7 @@ fn weights(s: &mut Speller, attention: &Attention, mut scores: ValueId) -> Resul
 }
 
 fn mask_from_positions(
-    s: &mut Speller,
+    s: &mut Decomposer,
     attention: &Attention,
     positions: ValueId,
     window: usize,
