@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
+use anekit_compiler::plan::HostOp;
 use anekit_compiler::witness::{self, Samples};
 use anekit_compiler::{Chip, Plan, PlanOptions, passes, plan, rules, written};
 use anekit_mil::{Function, Program, text};
@@ -150,4 +151,48 @@ fn forms_that_were_refused_or_never_tried_have_no_row() {
         let forms = witness::forms(&text::parse(&program).unwrap().functions[0]);
         assert!(forms.iter().any(|(_, form)| form.row().is_none()), "{op}");
     }
+}
+
+/// The content of each fenced block of `docs/lowering.md` that is in this language.
+fn manual_blocks(language: &str) -> Vec<String> {
+    let manual =
+        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/lowering.md")).unwrap();
+    let fence = format!("```{language}\n");
+    let starts = manual.split(&fence).skip(1);
+    starts.map(|rest| rest.split_once("```").unwrap().0.to_string()).collect()
+}
+
+/// A program's ops as the manual shows them, without the lines of constants and the `name` attributes.
+fn abridged(program: &str) -> String {
+    let mut lines = String::new();
+    for line in program.lines().map(str::trim).filter(|line| !line.contains("= const()")) {
+        if let Some((op, _)) = line.split_once("[name = ") {
+            writeln!(lines, "    {op};").unwrap();
+        } else if line.starts_with("func ") || line.starts_with("} ->") {
+            writeln!(lines, "{line}").unwrap();
+        }
+    }
+    lines
+}
+
+#[test]
+fn the_manual_shows_its_example_as_it_is_lowered() {
+    let [graph, lowered] = &manual_blocks("mil")[..] else { panic!("the manual has a graph and a program") };
+    let function = passes::fix_shapes(&text::parse(graph).unwrap().functions[0], &[]).unwrap();
+    let plan = plan(&[function], &PlanOptions::new(Chip::base(4))).unwrap();
+    let program = &plan.programs[0].text;
+    let steps = serde_json::to_value(&plan.entries[0].steps).unwrap();
+    assert!(*lowered == abridged(program), "the program is:\n{}", abridged(program));
+    let shown: serde_json::Value = serde_json::from_str(&manual_blocks("json")[0]).unwrap();
+    assert!(shown == steps, "the steps are:\n{steps:#}");
+}
+
+#[test]
+fn a_host_op_that_was_stored_without_its_rule_keeps_it() {
+    let rule = |reason: &str| {
+        let stored = serde_json::json!({"name": "y", "op": "tan", "reason": reason});
+        serde_json::from_value::<HostOp>(stored).unwrap().rule
+    };
+    assert_eq!(rule("the engine has no tan (R-OP)").as_deref(), Some("R-OP"));
+    assert_eq!(rule("it would need tile(reps, x)"), None);
 }
