@@ -32,7 +32,7 @@ impl Error {
 
     /// The id of the hardware rule that was broken, such as `R-DIM`.
     pub fn rule(&self) -> Option<&str> {
-        self.0.rule()
+        anekit_compiler::rules::id_of(&self.0)
     }
 
     /// The kind of the op at fault, such as `conv`.
