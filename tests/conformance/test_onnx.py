@@ -65,6 +65,7 @@ CASES = [
         w=normal(4, 5),
         b=normal(5),
     ),
+    *(case(13, "y = Det (x)", x) for x in (normal(1, 1), normal(2, 3, 7, 7), np.ones((2, 4, 4), np.float32))),
     case(13, "y = MatMul (x, w)  y2 = MatMul (v, w)", IMAGE, w=normal(6, 5), v=normal(6)),
     case(13, 'y = Einsum <equation="...ij,jk,kk->...ki"> (x, a, b)', IMAGE, a=normal(6, 3), b=normal(3, 3)),
     case(13, 'y = Einsum <equation="bchw,wc"> (x, a)', IMAGE, a=normal(6, 4)),
@@ -173,6 +174,22 @@ def test_a_global_average_pool_of_14_by_14_stays_on_the_engine(tmp_path):
             "entries"
         ]
         assert (entry["main"]["dispatches"], entry["main"]["host_ops"]) == (1, [])
+
+
+@pytest.mark.parametrize("chip", ["m1", "m4"])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (70, 2, 2), (2, 5, 3, 3), (5, 4, 4)], ids=str)
+def test_a_small_determinant_runs_on_the_engine(tmp_path, chip, shape):
+    x = 4 * normal(*shape)
+    model = save(tmp_path / "model.onnx", 13, "y = Det (x)", x, {})
+    flags = ["--chip", chip, "--placement", "engine"]
+    entry = anekit("compile", model, "-o", tmp_path / "plan", *flags)["entries"]["main"]
+    assert (entry["dispatches"], len(entry["host_ops"])) == ((1, 0) if shape[-1] <= 3 else (0, 1))
+
+    (expected,) = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    actual = run(model, {"x": x}, "--device", "sim", *flags)["y"]
+    # Terms cancel, so the error follows the largest that a term can be.
+    largest_term = np.abs(x).max(axis=-1).prod(axis=-1)
+    assert actual.shape == expected.shape and np.all(np.abs(actual - expected) <= 0.01 * largest_term)
 
 
 def save_graph(path, text, **constants):

@@ -16,7 +16,7 @@ from command import attempt
 PLAIN = {
     getattr(TensorProto, name) for name in ["FLOAT", "FLOAT16", "BOOL", "INT8", "UINT8", "INT32", "INT64"]
 }
-LEAST_PASSES = 1095
+LEAST_PASSES = 1097
 
 
 def plain_cases():

@@ -1,6 +1,7 @@
 //! Every gradient rule against finite differences of the plain evaluation.
 
 use anekit_compiler::autodiff::differentiate;
+use anekit_compiler::{Chip, PlanOptions, plan};
 use anekit_mil::{Arg, Builder, DType, Function, OpKind, Tensor, TensorType, args, reference};
 
 /// Distinct numbers from 0.2 to 1.2 in magnitude, so that no step crosses a kink or a tie.
@@ -193,6 +194,34 @@ fn movement() {
         &[("x", &[1, 3, 8])],
         args![cos = numbers(&[1, 3, 4], 1, true), sin = numbers(&[1, 3, 4], 2, true)],
     );
+}
+
+#[test]
+fn determinants() {
+    for shape in [&[1, 1][..], &[2, 2], &[2, 3, 3], &[2, 1, 4, 4]] {
+        check(OpKind::Det, &[("x", shape)], vec![]);
+    }
+}
+
+#[test]
+fn the_gradient_of_a_determinant_is_pytorchs_and_fits_the_engine() {
+    let mut builder = Builder::new("main");
+    let x = builder.input("x", TensorType::new(DType::Fp32, [3, 3])).unwrap();
+    let loss = builder.op(OpKind::Det, args![x = x]).unwrap();
+    builder.output("loss", loss).unwrap();
+    let backward = differentiate(&builder.finish(), &["x"]).unwrap();
+
+    // The expected numbers are those of `torch.linalg.det` and its `backward`.
+    let x = Tensor::new([3, 3], vec![0.5f32, -1.0, 2.0, 1.5, 0.25, -0.75, -2.0, 1.0, 3.0]);
+    let results =
+        reference::evaluate(&backward, &[x, Tensor::scalar(1f32)], &mut Default::default()).unwrap();
+    assert_eq!(*results[0].to_f32(), [7.75]);
+    assert_eq!(*results[1].to_f32(), [1.5, -3.0, 2.0, 5.0, 5.5, 1.5, 0.25, 3.375, 1.625]);
+
+    let options = PlanOptions { force_engine: true, training: true, ..PlanOptions::new(Chip::base(4)) };
+    let plan = plan(&[backward], &options).unwrap();
+    let on_host: Vec<_> = plan.entries[0].host_ops().collect();
+    assert!(on_host.is_empty(), "{on_host:?}");
 }
 
 #[test]

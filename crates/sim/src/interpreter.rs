@@ -285,6 +285,7 @@ fn kernel(call: &Call) -> Option<Kernel> {
         | OpKind::ResizeBilinear
         | OpKind::Resize
         | OpKind::Resample
+        | OpKind::Det
         | OpKind::ReduceProd
         | OpKind::ReduceL2Norm
         | OpKind::RmsNorm

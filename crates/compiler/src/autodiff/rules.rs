@@ -3,7 +3,7 @@
 use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::movement::{Pad, PadMode};
 use anekit_mil::ops::{Call, layout, reduction};
-use anekit_mil::{Error, OpKind, Result, ValueId, args, ensure, invalid, not_primitive};
+use anekit_mil::{Error, OpKind, Result, Tensor, ValueId, args, ensure, invalid, not_primitive};
 
 use super::Tape;
 
@@ -35,6 +35,7 @@ impl Tape {
             OpKind::ReduceMax | OpKind::ReduceMin => self.give(x, |tape| tape.extreme(call, gradient)),
             OpKind::Linear => self.linear(call, gradient),
             OpKind::Matmul => self.matmul(call, gradient),
+            OpKind::Det => self.give(x, |tape| tape.determinant(call, gradient)),
             OpKind::Concat => self.concat(call, gradient),
             OpKind::Gather => self.gather(call, gradient),
             OpKind::Rope => self.rope(call, gradient),
@@ -392,6 +393,35 @@ impl Tape {
     }
 
     /// Adds straight into what the table has so far, which for a tied head is a whole table.
+    /// The derivative by an entry is its cofactor. Unlike the inverse, cofactors exist for a singular matrix too.
+    fn determinant(&mut self, call: &Call, gradient: ValueId) -> Result<ValueId> {
+        let size = call.ty("x")?.width();
+        let matrices = call.result_type().count();
+        let gradient = self.reshape(gradient, &[matrices, 1, 1])?;
+        if size <= 1 {
+            let ones = self.filled(gradient, &[size, size], 1.0);
+            return self.binary(OpKind::Mul, gradient, ones);
+        }
+        // Row `i` of this table lists every index but `i`.
+        let mut others = Vec::new();
+        let mut signs = Vec::new();
+        for index in 0..size as i32 {
+            others.extend((0..size as i32).filter(|&other| other != index));
+            signs.extend((0..size as i32).map(|other| if (index + other) % 2 == 0 { 1.0 } else { -1.0 }));
+        }
+        let others = self.builder.tensor(Tensor::new([size, size - 1], others));
+        let signs = self.builder.tensor(Tensor::from_numbers(call.ty("x")?.with_shape([size, size]), signs));
+
+        let x = self.reshape(call.id("x")?, &[matrices, size, size])?;
+        let rows = self.builder.op(OpKind::Gather, args![x = x, indices = others, axis = 1])?;
+        let entries = self.builder.op(OpKind::Gather, args![x = rows, indices = others, axis = 3])?;
+        // The axes become: matrix, row left out, column left out, row, column.
+        let submatrices = self.builder.op(OpKind::Transpose, args![x = entries, perm = [0, 1, 3, 2, 4]])?;
+        let minors = self.unary(OpKind::Det, submatrices)?;
+        let cofactors = self.binary(OpKind::Mul, minors, signs)?;
+        self.binary(OpKind::Mul, cofactors, gradient)
+    }
+
     fn gather(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         let table = call.id("x")?;
         let data =

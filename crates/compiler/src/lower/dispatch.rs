@@ -28,6 +28,7 @@ impl Lowerer<'_, '_> {
             OpKind::RmsNorm | OpKind::LayerNorm => self.norm(call),
             OpKind::NormGrad => self.norm_grad(call),
             OpKind::Softmax => self.softmax(call),
+            OpKind::Det => self.determinant(call),
             OpKind::Cumsum => self.cumsum(call),
             OpKind::Transpose => self.transpose(call),
             OpKind::Concat => self.concat(call),

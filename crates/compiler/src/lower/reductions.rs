@@ -1,7 +1,7 @@
 //! Softmax and reductions, in forms that cannot overflow on the way to a result that fits.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{OpKind, Result, ValueId, args};
+use anekit_mil::{OpKind, Result, ValueId, args, ensure};
 
 use super::Lowerer;
 use super::axes::Placed;
@@ -13,6 +13,8 @@ use crate::rules::SOFTMAX_LENGTH;
 
 /// Dividing by a longer count before summing would push ordinary numbers among the subnormals.
 const LONGEST_SHRUNK_MEAN: usize = 256;
+/// The terms of a determinant grow as the factorial of its size, and so does what fp16 loses as they cancel.
+const LARGEST_EXPANDED_MATRIX: usize = 3;
 
 impl Lowerer<'_, '_> {
     pub(super) fn softmax(&mut self, call: &Call) -> Result<Storage> {
@@ -83,6 +85,49 @@ impl Lowerer<'_, '_> {
             x.tensor = self.unary(OpKind::Abs, x.tensor)?;
         }
         self.storage_of(x)
+    }
+
+    /// Expands by cofactors, since elimination would have to choose its pivots at run time.
+    pub(super) fn determinant(&mut self, call: &Call) -> Result<Storage> {
+        let size = call.ty("x")?.width();
+        ensure!(
+            size <= LARGEST_EXPANDED_MATRIX,
+            "the determinant of a matrix of more than {LARGEST_EXPANDED_MATRIX} rows needs pivoting"
+        );
+        // The matrices lie along the width, so that taking an entry never cuts the last axis.
+        let matrices = call.result_type().count();
+        let layout = Layout::ordered(&[matrices, size, size], &[1, 2, 0]);
+        let x = self.arranged(call.id("x")?, &layout, [1, size, size, matrices])?;
+
+        // A determinant is linear in each row. With every row within 1, no product of entries can overflow.
+        let (bounded, divisors) = self.normalise(x, &[2])?;
+        let mut result = self.minor(bounded, &Vec::from_iter(0..size))?;
+        for row in 0..size {
+            let divisor = self.narrow(divisors, 1, row, 1)?;
+            result = self.binary(OpKind::Mul, result, divisor)?;
+        }
+        Ok(Storage::Plain(result))
+    }
+
+    /// The determinant of these columns, and as many of the last rows, of `[1, rows, columns, matrices]`.
+    fn minor(&mut self, x: ValueId, columns: &[usize]) -> Result<ValueId> {
+        let top_row = self.narrow(x, 1, self.shape(x)[1] - columns.len(), 1)?;
+        let term = |this: &mut Self, place: usize| {
+            let entry = this.narrow(top_row, 2, columns[place], 1)?;
+            let mut others = columns.to_vec();
+            others.remove(place);
+            if others.is_empty() {
+                return Ok(entry);
+            }
+            let minor = this.minor(x, &others)?;
+            this.binary(OpKind::Mul, entry, minor)
+        };
+        let mut sum = term(self, 0)?;
+        for place in 1..columns.len() {
+            let next = term(self, place)?;
+            sum = self.binary(if place % 2 == 0 { OpKind::Add } else { OpKind::Sub }, sum, next)?;
+        }
+        Ok(sum)
     }
 
     fn reduce_safely(&mut self, kind: OpKind, x: ValueId, axis: usize) -> Result<ValueId> {

@@ -1,7 +1,7 @@
-//! Matrix products.
+//! Matrix products and determinants.
 
 use super::{Call, OpDef, option, tensor};
-use crate::{Result, Tensor, TensorType, ensure, shape};
+use crate::{Result, Tensor, TensorType, bail, ensure, shape};
 
 /// Unlike MIL's, this `linear` takes weights of any float type, so that they stay as they were stored.
 pub(super) const LINEAR: OpDef =
@@ -15,6 +15,52 @@ pub(super) const MATMUL: OpDef = OpDef::new(
 )
 .with_macs(|call| Ok(call.result_type().count() * Matmul::of(call)?.depth))
 .decomposed_when(|call| call.ty("x").is_ok_and(|x| x.dtype.is_integer()), super::contraction::integer_matmul);
+
+/// Not MIL's: the determinant of each square matrix in the last two axes.
+pub(super) const DET: OpDef = OpDef::new(&[tensor("x")], det_type, det)
+    .with_macs(|call| Ok(call.ty("x")?.count() * call.ty("x")?.width() / 3));
+
+fn det_type(call: &Call) -> Result<Vec<TensorType>> {
+    let x = call.float("x")?;
+    match &x.shape[..] {
+        [batch @ .., rows, columns] if rows == columns => Ok(vec![x.with_shape(batch)]),
+        shape => bail!("the last two axes of `x` must hold square matrices, but its shape is {shape:?}"),
+    }
+}
+
+fn det(call: &Call) -> Result<Vec<Tensor>> {
+    let size = call.ty("x")?.width();
+    let mut numbers = call.numbers("x")?;
+    let matrices = 0..call.result_type().count();
+    call.result(matrices.map(|index| eliminate(&mut numbers[index * size * size..][..size * size], size)))
+}
+
+/// Gives a matrix's determinant by Gaussian elimination, with the largest entry of each column as its pivot.
+fn eliminate(matrix: &mut [f64], size: usize) -> f64 {
+    let mut product = 1.0;
+    for column in 0..size {
+        let magnitude = |row: usize| matrix[row * size + column].abs();
+        let largest = (column..size).max_by(|&a, &b| magnitude(a).total_cmp(&magnitude(b))).unwrap_or(column);
+        if largest != column {
+            for at in 0..size {
+                matrix.swap(largest * size + at, column * size + at);
+            }
+            product = -product;
+        }
+        let pivot = matrix[column * size + column];
+        if pivot == 0.0 {
+            return 0.0;
+        }
+        product *= pivot;
+        for row in column + 1..size {
+            let factor = matrix[row * size + column] / pivot;
+            for at in column..size {
+                matrix[row * size + at] -= factor * matrix[column * size + at];
+            }
+        }
+    }
+    product
+}
 
 pub(super) fn dot(left: &[f64], right: &[f64]) -> f64 {
     left.iter().zip(right).map(|(left, right)| left * right).sum()

@@ -101,6 +101,7 @@ op_table! {
         primitive {
             Linear = "linear", matrix::LINEAR, Product, Other;
             Matmul = "matmul", matrix::MATMUL, Product, Other;
+            Det = "det", matrix::DET, Reduction, Other;
         }
         composite {
             Einsum = "einsum", contraction::EINSUM, Product;

@@ -8,6 +8,7 @@ use crate::onnx::emitter::Quantized;
 pub const OPS: &[Definition] = &[
     op("MatMul", 2, "", |node| product(node, node.input(0)?, node.input(1)?)),
     op("Gemm", 3, "alpha beta transA transB", gemm),
+    op("Det", 1, "", |node| node.input(0)?.unary(OpKind::Det)),
     op("Einsum", ANY, "equation", einsum),
 ];
 
