@@ -1,4 +1,4 @@
-//! The ops. Each has a row in the [`table`], and a definition in its family's file: its parameters, type rule,
+//! The ops. Each has a row in the `table`, and a definition in its family's file: its parameters, type rule,
 //! plain evaluation and work.
 //!
 //! Names and meanings are MIL's (see coremltools' op reference), except for the composites in

@@ -108,7 +108,7 @@ impl Run {
             let (ms, mut loaded) =
                 milliseconds(|| self.load(&case).and_then(|mut loaded| loaded.call().and(Ok(loaded))))?;
             if is_last_use && let Loaded::Engine(request) = &loaded {
-                anekit_tasks::internal::purge_on_unload(&request);
+                anekit_tasks::internal::purge_on_unload(request);
             }
             loaded.check(&case).and(Ok(ms))
         };

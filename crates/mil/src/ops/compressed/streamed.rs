@@ -153,7 +153,7 @@ impl Compressed {
             let start = first * self.depth();
             let count = ty.count();
             let bytes = self.codes.bytes();
-            let is_whole_bytes = start % 2 == 0 && count % 2 == 0;
+            let is_whole_bytes = start.is_multiple_of(2) && count.is_multiple_of(2);
             let codes = match bytes.window(start / 2, count / 2) {
                 Some(window) if is_whole_bytes => {
                     Tensor::from_bytes(ty, window).expect("the window holds the channels")
