@@ -48,6 +48,11 @@ pub struct Meter {
 
 // SAFETY: subscriptions and samples belong to no thread, and are only used through `&mut self`.
 unsafe impl Send for Meter {}
+// SAFETY: other modules can do nothing with a shared reference, as `read` is the one method that they can call.
+unsafe impl Sync for Meter {}
+// So that code which holds a meter compiles alike on a Mac and elsewhere, where it has no fields.
+impl std::panic::UnwindSafe for Meter {}
+impl std::panic::RefUnwindSafe for Meter {}
 
 impl Meter {
     pub fn start() -> Result<Self> {
