@@ -12,11 +12,12 @@ use crate::{cpu, fixture, message, sim};
 fn version_1_plans_still_load() {
     let expected = expected("mistral");
     for options in [cpu(), sim("m1")] {
-        let mut model = LanguageModel::load(fixture("plans/v1-language"), &options).unwrap();
-        assert_eq!(
-            model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap().tokens,
-            expected.greedy
-        );
+        // In the first, `attention` names its caches. The second writes them with `cache_write`.
+        for name in ["plans/v1-language", "plans/v1-cache-write"] {
+            let mut model = LanguageModel::load(fixture(name), &options).unwrap();
+            let generation = model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap();
+            assert_eq!(generation.tokens, expected.greedy, "{name}");
+        }
         for name in ["plans/v1-graph", "plans/v1-checksums"] {
             let mut model = Model::load(fixture(name), &options).unwrap();
             let outputs = model.run(&[("rows", Tensor::from_i32(&[2], vec![2, 0]).unwrap())]).unwrap();
