@@ -2,7 +2,6 @@
 
 use std::io;
 
-use crate::console;
 use crate::flags::as_flag;
 
 pub enum Failure {
@@ -17,17 +16,6 @@ pub enum Failure {
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 impl Failure {
-    pub fn report(self) -> u8 {
-        let (message, code) = match self {
-            Self::AnswerIsNo => return 1,
-            Self::Input(message) => (message, 2),
-            Self::System(message) => (message, 3),
-            Self::OutputClosed => return 0,
-        };
-        console::say(format_args!("error: {message}"));
-        code
-    }
-
     /// The outcome of printing an answer. A no must reach the exit code even if nobody read it all.
     pub fn unless_yes(is_yes: bool, printed: Outcome) -> Outcome {
         match printed {

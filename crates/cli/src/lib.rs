@@ -110,5 +110,17 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Completions(arguments) => commands::completions::run(arguments),
         Command::Cache(arguments) => cache::run(arguments, &settings),
     };
-    outcome.map_or_else(Failure::report, |()| 0)
+    outcome.map_or_else(report_failure, |()| 0)
+}
+
+/// Says what went wrong, and gives the exit code.
+fn report_failure(failure: Failure) -> u8 {
+    let (message, code) = match failure {
+        Failure::AnswerIsNo => return 1,
+        Failure::Input(message) => (message, 2),
+        Failure::System(message) => (message, 3),
+        Failure::OutputClosed => return 0,
+    };
+    console::say(format_args!("error: {message}"));
+    code
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anekit_mil::{Result, bail};
 
-use crate::decoder::{self, CONFIG_FILE};
-use crate::encoder;
+use crate::checkpoint::CONFIG_FILE;
 use crate::json::{Keys, name_list};
+use crate::{decoder, encoder};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {

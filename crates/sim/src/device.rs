@@ -9,7 +9,8 @@ use anekit_mil::device::{Engine, Layout, Port, Ports, Source, Surface};
 use anekit_mil::{Error, Function, Result, ValueId, ensure, invalid, text, verify};
 
 use crate::interpreter::Interpreter;
-use crate::machine::Machine;
+use crate::machine::{Machine, Observer};
+use crate::noise::Noise;
 
 /// How many requests of one program Apple's runtime holds in flight.
 const QUEUE_DEPTH: usize = 127;
@@ -19,7 +20,7 @@ const GARBAGE: u8 = 0x7A;
 
 #[derive(Clone)]
 pub struct Simulator {
-    pub(crate) machine: Machine,
+    machine: Machine,
 }
 
 /// One of a program's functions.
@@ -41,6 +42,26 @@ pub struct Request {
 impl Simulator {
     pub fn new(chip: Chip, threads: Threads) -> Self {
         Self { machine: Machine::new(chip, threads) }
+    }
+
+    /// A chip as far from our model as a healthy real one may be: each table function errs by up to its
+    /// published worst error, and each convolution by as much as the M5's do. A seed names one such chip,
+    /// which always gives the same result for the same input.
+    pub fn with_noise(mut self, seed: u64) -> Self {
+        self.machine.noise = Some(Noise(seed));
+        self
+    }
+
+    /// A chip that sums the codes of int8 weights and applies their scale afterwards, as one report suggests.
+    pub fn with_late_scales(mut self) -> Self {
+        self.machine.scales_late = true;
+        self
+    }
+
+    /// Shows `observer` every op of the programs that are loaded from now on.
+    pub fn with_observer(mut self, observer: Arc<dyn Observer>) -> Self {
+        self.machine.observer = Some(observer);
+        self
     }
 }
 

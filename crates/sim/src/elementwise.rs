@@ -1,31 +1,18 @@
 //! Elementwise ops. They keep the whole fp16 range, subnormals included, and round ties away from zero.
 
 use anekit_cpu::Threads;
-use anekit_mil::halves::{narrow, widen};
+use anekit_mil::halves::widen;
 use anekit_mil::ops::Call;
 use anekit_mil::ops::elementwise::Gelu;
 use anekit_mil::shape::BroadcastRows;
 use anekit_mil::{Result, Tensor, f16};
-use half::slice::HalfFloatSliceExt;
 
+use crate::fp16::{halves, operand, store};
 use crate::functions::{self, Lookup, Unary};
-use crate::interpreter::{halves, operand};
 use crate::machine::Machine;
 
 const TASK_ELEMENTS: usize = 1 << 14;
 const BLOCK: usize = 512;
-
-/// Rounds results to fp16. What IEEE 754 calls invalid gives zero (N-INVALID), and zero has no sign.
-pub fn store(floats: &mut [f32], target: &mut [f16]) {
-    // Setting the last bit moves a tie outward, and no other number across one.
-    for float in &mut *floats {
-        *float = f32::from_bits(float.to_bits() | u32::from(float.is_finite()));
-    }
-    narrow(floats, target);
-    for bits in target.reinterpret_cast_mut() {
-        *bits = if (1..=0x7C00).contains(&(*bits & 0x7FFF)) { *bits } else { 0 };
-    }
-}
 
 /// Generic over the operation, so that each gets a loop of its own that can be vectorised.
 pub fn binary(machine: &Machine, call: &Call, operation: impl Fn(f32, f32) -> f32 + Sync) -> Result<Tensor> {

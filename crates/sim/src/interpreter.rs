@@ -8,8 +8,8 @@ use anekit_mil::{
     Context, DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, f16, not_primitive, reference,
 };
 
-use crate::elementwise::{self, store};
-use crate::elementwise::{binary, unary};
+use crate::elementwise::{self, binary, unary};
+use crate::fp16::{admit, operand, rounded};
 use crate::functions::Unary;
 use crate::machine::Machine;
 use crate::{late_scales, products, reductions};
@@ -154,36 +154,6 @@ fn is_baked(function: &Function, op: &Op) -> bool {
     op.results.first().is_some_and(|&result| function[result].constant.is_some())
 }
 
-/// A tensor as the engine reads it: a NaN is positive infinity (N-NAN), and zero has no sign (N-ZERO).
-fn admit(tensor: &Tensor) -> Tensor {
-    if !tensor.dtype().is_float() {
-        return tensor.clone();
-    }
-    let tensor = tensor.cast(DType::Fp16);
-    let entered = |half: f16| match half.to_bits() {
-        0x8000 => f16::ZERO,
-        bits if bits & 0x7FFF > 0x7C00 => f16::INFINITY,
-        _ => half,
-    };
-    if halves(&tensor).iter().fold(true, |same, &half| same & (entered(half).to_bits() == half.to_bits())) {
-        return tensor;
-    }
-    Tensor::new(tensor.shape(), halves(&tensor).iter().copied().map(entered).collect())
-}
-
-/// An exact result as the engine stores it.
-pub fn rounded(tensor: &Tensor) -> Tensor {
-    match tensor.dtype() {
-        // An op that gives fp16 has only moved its operands' elements.
-        dtype if dtype == DType::Fp16 || !dtype.is_float() => tensor.clone(),
-        _ => {
-            let mut result = vec![f16::ZERO; tensor.count()];
-            store(&mut tensor.to_f32().into_owned(), &mut result);
-            Tensor::new(tensor.shape(), result)
-        }
-    }
-}
-
 fn saturate(tensor: &Tensor) -> Tensor {
     let limit =
         |&half: &f16| if half.to_f32().abs() > SATURATION { f16::INFINITY.copysign(half) } else { half };
@@ -191,16 +161,6 @@ fn saturate(tensor: &Tensor) -> Tensor {
         Some(halves) => Tensor::new(tensor.shape(), halves.iter().map(limit).collect()),
         None => tensor.clone(),
     }
-}
-
-pub fn halves(tensor: &Tensor) -> &[f16] {
-    tensor.as_slice().expect("the simulator holds every float as fp16")
-}
-
-/// An operand in fp16, even if it is a constant of another type.
-pub fn operand(call: &Call, name: &str) -> Result<Tensor> {
-    let tensor = call.tensor(name)?;
-    Ok(if tensor.dtype() == DType::Fp16 { tensor.clone() } else { admit(&tensor.cast(DType::Fp16)) })
 }
 
 /// The chip's own arithmetic for an op. An op without any is given the exact result, rounded.

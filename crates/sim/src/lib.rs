@@ -6,6 +6,7 @@
 
 mod device;
 mod elementwise;
+mod fp16;
 mod functions;
 mod interpreter;
 mod late_scales;

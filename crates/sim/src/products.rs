@@ -7,7 +7,7 @@ use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::{Result, Tensor, f16, shape};
 
 use crate::elementwise::zip;
-use crate::interpreter::{halves, operand, rounded};
+use crate::fp16::{halves, operand, rounded};
 use crate::mac::{Batch, dot};
 use crate::machine::Machine;
 use crate::reductions::softmax_of_rows;

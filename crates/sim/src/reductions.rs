@@ -5,9 +5,8 @@ use anekit_mil::halves::widen;
 use anekit_mil::ops::{Call, reduction};
 use anekit_mil::{OpKind, Result, Tensor, f16};
 
-use crate::elementwise::store;
+use crate::fp16::{halves, operand, rounded, store};
 use crate::functions::{Lookup, Unary};
-use crate::interpreter::{halves, operand, rounded};
 use crate::mac::round_ties_away;
 use crate::machine::Machine;
 

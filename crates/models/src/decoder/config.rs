@@ -7,12 +7,10 @@ use serde_json::Value;
 
 use super::families::{self, HEAD, Names};
 use super::rope::Rope;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{CONFIG_FILE, Checkpoint};
 use crate::json::{Keys, name_list};
 use crate::layers::{Activation, Norm, Parameters};
 use crate::text::is_generation_key;
-
-pub const CONFIG_FILE: &str = "config.json";
 
 pub struct Config {
     pub names: &'static Names,

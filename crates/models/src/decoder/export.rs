@@ -8,9 +8,8 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
 use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
-use super::config::CONFIG_FILE;
 use super::trainable::Lora;
-use crate::checkpoint::SINGLE_FILE;
+use crate::checkpoint::{CONFIG_FILE, SINGLE_FILE};
 use crate::json::name_list;
 use crate::layers::lora::layer_of;
 use crate::layers::{ParameterInput, Shape, transpose};

@@ -13,18 +13,18 @@ mod trainable;
 
 use std::path::{Path, PathBuf};
 
-use anekit_mil::{Context, Program, Result, ensure};
-
-use crate::checkpoint::{self, Checkpoint};
-use crate::files;
 pub use adapter::Adapter;
 use adapter::Saved;
-pub(crate) use config::{CONFIG_FILE, Config};
+use anekit_mil::{Context, Program, Result, ensure};
+pub(crate) use config::Config;
 pub(crate) use families::model_types;
 use forward::{Rows, forward};
 pub use numbering::number_layers;
 use tables::Tables;
 pub use trainable::{Lora, Trainable};
+
+use crate::checkpoint::{self, CONFIG_FILE, Checkpoint};
+use crate::files;
 
 const DEFAULT_CONTEXT: usize = 2048;
 

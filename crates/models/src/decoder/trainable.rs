@@ -6,9 +6,9 @@ use anekit_mil::{Context, DType, Function, Result, Setting, Tensor, bail, ensure
 use serde_json::{Value, json};
 
 use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
-use super::config::{CONFIG_FILE, Config};
+use super::config::Config;
 use super::{config_path, export, forward, random};
-use crate::checkpoint::{Checkpoint, SINGLE_FILE};
+use crate::checkpoint::{CONFIG_FILE, Checkpoint, SINGLE_FILE};
 use crate::json::Keys;
 use crate::layers::lora::{LowRank, NARROW};
 use crate::layers::{ParameterInput, Parameters, Shape};

@@ -10,16 +10,14 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use anekit_mil::{Context, Function, Result, ensure};
-
 pub(crate) use config::{Config, Family, model_types};
+use modules::Modules;
 pub use modules::transformer_folder;
 pub use settings::TextSettings;
 
-use crate::checkpoint::Checkpoint;
-use crate::decoder::CONFIG_FILE;
+use crate::checkpoint::{CONFIG_FILE, Checkpoint};
 use crate::json::{Keys, name_list};
 use crate::layers::Parameters;
-use modules::Modules;
 
 /// The inputs, each int32 `[batch, length]`, under transformers' names.
 pub const TOKENS: &str = "input_ids";

@@ -8,8 +8,7 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::settings::{self, MODEL_FILE, TRANSFORMER_FILES, TextSettings};
-use crate::checkpoint::{Checkpoint, SINGLE_FILE};
-use crate::decoder::CONFIG_FILE;
+use crate::checkpoint::{CONFIG_FILE, Checkpoint, SINGLE_FILE};
 use crate::files;
 use crate::json::Keys;
 use crate::layers::{Activation, Linear};

@@ -17,10 +17,10 @@ use std::path::{Path, PathBuf};
 
 use anekit_formats::output::note_input;
 use anekit_mil::{Result, ensure};
-
-use crate::Wanted;
 use id::ModelId;
 use settings::Settings;
+
+use crate::Wanted;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event<'a> {

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{GENERATION_FILE, TOKENIZER_FILE, Tokenizer};
-use crate::decoder::CONFIG_FILE;
+use crate::checkpoint::CONFIG_FILE;
 use crate::files;
 use crate::json::Keys;
 

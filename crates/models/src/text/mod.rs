@@ -20,7 +20,7 @@ pub(crate) use generation::is_generation_key;
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;
 
-use crate::decoder::CONFIG_FILE;
+use crate::checkpoint::CONFIG_FILE;
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE};
-use crate::decoder::CONFIG_FILE;
+use crate::checkpoint::CONFIG_FILE;
 use crate::files;
 use crate::json::Keys;
 

@@ -9,7 +9,6 @@ mod lanes;
 use anekit_compiler::rules::SUM_CEILING;
 use anekit_cpu::Threads;
 use anekit_mil::f16;
-
 use block::{Block, Kernel, SIDE};
 
 /// A product vanishes if its operands' exponents add up to less than this.
