@@ -112,7 +112,7 @@ impl Graph {
             )),
         };
         let arguments = arguments.into_iter().map(argument).collect::<Result<_>>()?;
-        let id = self.builder.op(anekit_mil::OpKind::from_name(kind), arguments)?;
+        let id = self.builder.op(OpKind::from_name(kind), arguments)?;
         Ok(self.wrap(id))
     }
 

@@ -67,6 +67,26 @@ fn a_cnn_has_the_same_gradients_on_the_engine_and_learns_there() -> Result<()> {
 }
 
 #[test]
+fn the_gradient_of_a_determinant_on_the_engine_is_pytorchs() -> Result<()> {
+    let matrix = Tensor::from_f32(&[3, 3], vec![0.5, -1.0, 2.0, 1.5, 0.25, -0.75, -2.0, 1.0, 3.0])?;
+    // From `torch.linalg.det` and its `backward`.
+    let expected = [1.5, -3.0, 2.0, 5.0, 5.5, 1.5, 0.25, 3.375, 1.625];
+    let mut graph = Graph::new();
+    let matrix = graph.parameter("matrix", &matrix)?;
+    let loss = graph.op("det", [("x", matrix.into())])?;
+    for chip in ["m1", "m4"] {
+        let mut trainer = Trainer::new(&graph, loss, &sim(chip), &TrainOptions::new())?;
+        assert_eq!(trainer.cost().unwrap().engine_mac_fraction, 1.0, "{chip}");
+        let gradient = trainer.gradients(&[])?[0].1.to_f32();
+        assert_eq!(gradient.len(), expected.len());
+        for (actual, expected) in gradient.into_iter().zip(expected) {
+            assert!((actual - expected).abs() < 0.02, "{chip}: {actual} for {expected}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn an_overflow_that_cancels_itself_still_skips_the_step() -> Result<()> {
     // The gradient that reaches the norm is 100 times the loss scale. Infinity minus itself would be 0 inside it.
     let mut graph = Graph::new();

@@ -392,7 +392,6 @@ impl Tape {
         })
     }
 
-    /// Adds straight into what the table has so far, which for a tied head is a whole table.
     /// The derivative by an entry is its cofactor. Unlike the inverse, cofactors exist for a singular matrix too.
     fn determinant(&mut self, call: &Call, gradient: ValueId) -> Result<ValueId> {
         let size = call.ty("x")?.width();
@@ -422,6 +421,7 @@ impl Tape {
         self.binary(OpKind::Mul, cofactors, gradient)
     }
 
+    /// Adds straight into what the table has so far, which for a tied head is a whole table.
     fn gather(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         let table = call.id("x")?;
         let data =
