@@ -87,6 +87,10 @@ impl Checkpoint {
             "the tensor `{name}` is {:?}, but config.json implies {shape:?}; check that they belong together",
             entry.shape
         );
+        ensure!(
+            entry.used || all_finite(dtype, &entry.bytes),
+            "the tensor `{name}` holds a NaN or an infinity; the weights are damaged, so download or export them again"
+        );
         entry.used = true;
         Ok((TensorType::new(dtype, shape), entry.bytes.clone()))
     }
@@ -94,6 +98,23 @@ impl Checkpoint {
     pub fn unused(&self) -> impl Iterator<Item = &str> {
         self.entries.iter().filter(|(_, entry)| !entry.used).map(|(name, _)| name.as_str())
     }
+}
+
+/// A number is not finite if all the bits of its exponent are set. Without an early exit, the loop is vectorised.
+fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
+    if dtype == DType::Fp32 {
+        return bytes
+            .as_chunks()
+            .0
+            .iter()
+            .fold(true, |finite, &word| finite & f32::from_le_bytes(word).is_finite());
+    }
+    let exponent = if dtype == DType::Fp16 { 0x7C00 } else { 0x7F80 };
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .fold(true, |finite, &word| finite & (u16::from_le_bytes(word) & exponent != exponent))
 }
 
 fn damaged(file: &Bytes, error: SafeTensorError) -> Error {
