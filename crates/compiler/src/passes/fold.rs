@@ -6,12 +6,14 @@ use std::collections::{HashMap, HashSet};
 use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::ops::{Call, Class, Decomposed, Role, control};
 use anekit_mil::{
-    Arg, Block, Builder, Context, Function, Literal, Op, OpKind, Origin, Result, TensorType, ValueId, args,
-    ensure, invalid,
+    Arg, Block, Builder, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType,
+    ValueId, args, ensure, f16, invalid,
 };
 
-/// Plain evaluation is slow, so a heavier product is left for a device.
-const MOST_FOLDED_MACS: usize = 1 << 20;
+/// Plain evaluation is slow. Heavy products of constants may take this many multiply-adds in all, and any more are
+/// left for the host.
+const MOST_FOLDED_MACS: usize = 1 << 28;
+const HEAVY_MACS: usize = 1 << 20;
 /// How many elements folding may add to a function's constants, as `fill` and `tile` do.
 const MOST_ADDED_ELEMENTS: usize = 1 << 26;
 /// How many ops unrolling may copy. What is left of a loop then runs on the host.
@@ -31,6 +33,7 @@ pub(super) fn fold(function: &Function) -> Result<Function> {
         state: &mut State {
             compressed: HashMap::new(),
             spare_elements: MOST_ADDED_ELEMENTS,
+            spare_macs: MOST_FOLDED_MACS,
             spare_unrolling: MOST_UNROLLED_OPS,
             most_ops: 4 * function.values.len() + MOST_ADDED_OPS,
         },
@@ -67,6 +70,7 @@ struct State {
     /// Weights left compressed, each with its dense constant once something has needed that.
     compressed: HashMap<ValueId, (Compressed, Option<ValueId>)>,
     spare_elements: usize,
+    spare_macs: usize,
     spare_unrolling: usize,
     most_ops: usize,
 }
@@ -171,6 +175,7 @@ impl Folder<'_> {
         let args = args.collect::<Result<_>>()?;
         let mut copy = Op::new(op.kind, args, Vec::new(), self.builder.origin.clone());
         self.expand_weights(&mut copy)?;
+        self.restore_mask_factor(&mut copy);
         let call = Call::new(self.builder.function(), &copy);
         let types = call.infer()?;
         if call.is_composite() {
@@ -198,6 +203,21 @@ impl Folder<'_> {
         Ok(())
     }
 
+    /// Converting `(1 - keep) * finfo.min` to fp16 makes the factor minus infinity, and 0 times that is a NaN. The least
+    /// number of fp16 does what the model meant.
+    fn restore_mask_factor(&mut self, op: &mut Op) {
+        if op.kind != OpKind::Mul {
+            return;
+        }
+        for operand in op.args.iter_mut().flat_map(|(_, operands)| operands) {
+            let Some(factor) = self.builder.function().constant(*operand) else { continue };
+            if factor.as_slice().is_some_and(|halves: &[f16]| halves.contains(&f16::NEG_INFINITY)) {
+                let finite = factor.to_f32().iter().map(|number| number.max(f16::MIN.into())).collect();
+                *operand = self.builder.tensor(Tensor::new(factor.shape(), finite).cast(DType::Fp16));
+            }
+        }
+    }
+
     fn dense(&mut self, value: ValueId) -> ValueId {
         match self.state.compressed.get_mut(&value) {
             Some((weight, dense)) => {
@@ -218,8 +238,12 @@ impl Folder<'_> {
         let call = Call::new(function, op);
         let is_known =
             op.kind == OpKind::Shape || op.operands().all(|operand| function[operand].constant.is_some());
-        if !is_known || call.macs() >= MOST_FOLDED_MACS {
+        if !is_known {
             return Ok(None);
+        }
+        if call.macs() >= HEAVY_MACS {
+            let Some(spare) = self.state.spare_macs.checked_sub(call.macs()) else { return Ok(None) };
+            self.state.spare_macs = spare;
         }
         let elements = |values: &mut dyn Iterator<Item = ValueId>| {
             values.map(|value| function.ty(value).count()).sum::<usize>()
