@@ -3,7 +3,7 @@
 Notes, such as which device `auto` chose and why, go to the logger `anekit`.
 """
 
-from ._errors import DeviceError, Error, InputError
+from ._errors import AccuracyWarning, DeviceError, Error, InputError
 from ._graph import Graph, Value
 from ._language import Embedder, Generation, LanguageModel, Sampling, Score, Stream
 from ._model import HostOp, Model, Plan, Port, compile, load
@@ -16,6 +16,7 @@ from ._training import Step, Trainer, TrainingSummary, train
 __version__ = VERSION
 
 __all__ = [
+    "AccuracyWarning",
     "Check",
     "DeviceError",
     "Divergence",

@@ -1,4 +1,7 @@
-"""The exceptions."""
+"""The exceptions, and the one warning."""
+
+import warnings
+from collections.abc import Iterable
 
 
 class Error(Exception):
@@ -17,3 +20,15 @@ class DeviceError(Error, RuntimeError):
     """The device, the network or the operating system failed."""
 
     __module__ = "anekit"
+
+
+class AccuracyWarning(RuntimeWarning):
+    """The engine's answer is not the CPU's. The message names the layer and the way out."""
+
+    __module__ = "anekit"
+
+
+def warn_of(messages: Iterable[str]) -> None:
+    """Warns at the line that called the caller."""
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, AccuracyWarning, stacklevel=3)

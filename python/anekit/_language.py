@@ -1,12 +1,12 @@
 """Language models and sentence encoders."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TypeAlias, TypedDict, Unpack
 
 from . import _native
 from ._arrays import Array
-from ._errors import InputError
+from ._errors import InputError, warn_of
 from ._options import Options, Path
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, str]]
@@ -34,6 +34,7 @@ class Generation:
     finish: str
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
+    warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text
@@ -46,6 +47,7 @@ class Score:
     tokens: list[int]
     logprobs: list[float]
     perplexity: float
+    warnings: list[str] = field(default_factory=list)
 
 
 class Stream:
@@ -67,6 +69,7 @@ class Stream:
             if not has_ended:
                 return str(fields["text"])
             self.result = Generation(**fields)
+            warn_of(self.result.warnings)
             raise StopIteration
         except BaseException:
             self.close()
@@ -114,7 +117,9 @@ class LanguageModel:
 
     def score(self, text: str, max_tokens: int | None = None) -> Score:
         """How likely the model finds a text."""
-        return Score(*self._native.score(text, max_tokens))
+        score = Score(*self._native.score(text, max_tokens))
+        warn_of(score.warnings)
+        return score
 
 
 class Embedder:
@@ -129,7 +134,9 @@ class Embedder:
         """One vector for a text, or a row for each of several."""
         task = self._native.embed([texts] if isinstance(texts, str) else list(texts))
         try:
-            rows: Array = task.next()[1]
+            result: tuple[Array, list[str]] = task.next()[1]
         finally:
             task.stop()
+        rows, warnings = result
+        warn_of(warnings)
         return rows.reshape(-1) if isinstance(texts, str) else rows

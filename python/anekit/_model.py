@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from . import _native
 from ._arrays import Array
-from ._errors import InputError
+from ._errors import InputError, warn_of
 from ._graph import Graph
-from ._options import Options, Path
+from ._options import Options, Path, Samples, native_samples
 from ._tuples import Extensible
 
 
@@ -78,7 +78,9 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Every output by name. An input of another type is converted if its values fit."""
-        return self._native.run(dict(inputs))
+        outputs, warnings = self._native.run(dict(inputs))
+        warn_of(warnings)
+        return outputs
 
     def __call__(self, /, *ordered: ArrayLike, **named: ArrayLike) -> Any:
         """The one output, or a tuple of several, as a PyTorch module would give."""
@@ -89,7 +91,9 @@ class Model:
                 raise InputError(f"input `{name}` is given twice")
             if name is not None:
                 named[name] = value
-        outputs = tuple(self._native.run(named).values())
+        by_name, warnings = self._native.run(named)
+        warn_of(warnings)
+        outputs = tuple(by_name.values())
         return outputs[0] if len(outputs) == 1 else outputs
 
     def reset(self) -> None:
@@ -124,6 +128,8 @@ def load(model: Path | Graph, **options: Unpack[Options]) -> Model:
     return Model(model, **options)
 
 
-def compile(model: Path, out: Path, **options: Unpack[Options]) -> list[Plan]:
-    """Compiles a model for a chip, into a folder that loads on any device."""
-    return [_plan(entry) for entry in _native.compile(model, out, dict(options))]
+def compile(
+    model: Path, out: Path, *, inputs: Samples | None = None, **options: Unpack[Options]
+) -> list[Plan]:
+    """Compiles a model for a chip, into a folder that loads on any device. `inputs` fix its scales."""
+    return [_plan(entry) for entry in _native.compile(model, out, native_samples(inputs), dict(options))]

@@ -4,7 +4,24 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias, TypedDict
 
+from numpy.typing import ArrayLike
+
+from ._errors import InputError
+
 Path: TypeAlias = str | os.PathLike[str]
+Samples: TypeAlias = str | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
+"""A text for a language model. For a graph, the inputs of one call or of several."""
+
+
+def native_samples(samples: Samples | None) -> str | list[dict[str, ArrayLike]] | None:
+    if samples is None or isinstance(samples, str):
+        return samples
+    calls = [samples] if isinstance(samples, Mapping) else samples
+    if not isinstance(calls, Sequence) or not all(isinstance(call, Mapping) for call in calls):
+        raise InputError(
+            "`inputs` is a text, a dict of arrays by their inputs' names, or a list of such dicts"
+        )
+    return [dict(call) for call in calls]
 
 
 class Options(TypedDict, total=False):
@@ -14,6 +31,7 @@ class Options(TypedDict, total=False):
     runtime: Literal["auto", "in-memory", "client"]
     chip: str
     placement: Literal["auto", "engine"]
+    guard: Literal["on", "off"]
     weights: Literal["stored", "fp16", "int8", "int4"]
     threads: int
     context: int

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from . import _native
 from ._model import Source, source_of
-from ._options import Options
+from ._options import Options, Samples, native_samples
 from ._tuples import Extensible
 
 
@@ -96,10 +96,19 @@ class Estimate(_Report):
         self.bound: str = self.fields["bound"]
 
 
-def check(model: Source, chips: str | Sequence[str] = (), **options: Unpack[Options]) -> Check:
-    """Puts a model to the rules of each of `chips`, or else of the one chip of the options."""
+def check(
+    model: Source,
+    chips: str | Sequence[str] = (),
+    *,
+    inputs: Samples | None = None,
+    **options: Unpack[Options],
+) -> Check:
+    """Puts a model to the rules of each of `chips`, or else of the one chip of the options.
+
+    Only with `inputs` are the ranges of its values judged.
+    """
     names = [chips] if isinstance(chips, str) else list(chips)
-    return Check(_native.check(source_of(model), names, dict(options)))
+    return Check(_native.check(source_of(model), names, native_samples(inputs), dict(options)))
 
 
 def verify(
@@ -119,11 +128,11 @@ def verify(
 def estimate(
     model: Source,
     *,
+    inputs: Samples | None = None,
     route: Literal["in-memory", "e5rt"] | None = None,
     host_copy: bool | None = None,
     **options: Unpack[Options],
 ) -> Estimate:
-    """Predicts the time and energy of one call."""
-    return Estimate(
-        _native.estimate(source_of(model), {"route": route, "host_copy": host_copy}, dict(options))
-    )
+    """Predicts the time and energy of one call, by the plan that `inputs` would get if there are any."""
+    own = {"route": route, "host_copy": host_copy}
+    return Estimate(_native.estimate(source_of(model), native_samples(inputs), own, dict(options)))

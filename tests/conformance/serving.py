@@ -42,7 +42,8 @@ class Server:
 
 @contextlib.contextmanager
 def serve(*flags, descriptors=None):
-    command = [BINARY, "serve", "--port", "0", "--device", "cpu", "--json", *map(str, flags)]
+    device = [] if "--device" in flags else ["--device", "cpu"]
+    command = [BINARY, "serve", "--port", "0", *device, "--json", *map(str, flags)]
     if descriptors:
         command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$0" "$@"', *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -23,7 +23,7 @@
 
 #[doc(inline)]
 pub use anekit_runtime::{
-    Cache, CacheEntry, Chip, Device, EntrySummary, Error, ErrorKind, Event, HostOp, OpTime, Placement,
+    Cache, CacheEntry, Chip, Device, EntrySummary, Error, ErrorKind, Event, Guard, HostOp, OpTime, Placement,
     PlanSummary, Profile, Result, Runtime, Setting,
 };
 #[doc(inline)]

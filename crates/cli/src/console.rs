@@ -1,4 +1,4 @@
-//! Results go to stdout; notes and progress go to stderr.
+//! Results go to stdout; notes, warnings and progress go to stderr.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -47,6 +47,10 @@ pub struct Reporter {
 impl Reporter {
     pub fn show(&self, event: Event) {
         let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let say_beside_bar = |line| {
+            let bar = current.as_ref().map_or_else(ProgressBar::hidden, |(_, bar)| bar.clone());
+            bar.suspend(|| say(line))
+        };
         let (label, done, total, counter) = match event {
             Event::Download { file, done, total, .. } => {
                 (format!("downloading {file}"), done, total, "{bytes}/{total_bytes} {bytes_per_sec} {eta}")
@@ -54,10 +58,8 @@ impl Reporter {
             Event::Compile { done, total, .. } => {
                 ("loading programs".into(), done as u64, total as u64, "{pos}/{len}")
             }
-            Event::Note(note) => {
-                let bar = current.as_ref().map_or_else(ProgressBar::hidden, |(_, bar)| bar.clone());
-                return bar.suspend(|| say(format_args!("note: {note}")));
-            }
+            Event::Note(note) => return say_beside_bar(format!("note: {note}")),
+            Event::Warning(warning) => return say_beside_bar(format!("warning: {warning}")),
             _ => return,
         };
         if current.as_ref().is_none_or(|(shown, _)| *shown != label) {

@@ -6,7 +6,7 @@ pub fn as_flag(setting: &Setting) -> String {
     let flag = match setting.name() {
         "destination" => "output".into(),
         "learning_rate" => "lr".into(),
-        "samples" => "calibrate".into(),
+        "samples" => "input".into(),
         "sequence" => "seq".into(),
         "to_html" => "report".into(),
         "to_json" => "json".into(),

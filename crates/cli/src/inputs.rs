@@ -2,11 +2,45 @@
 
 use std::path::Path;
 
-use anekit::{Prompt, Tensor};
+use anekit::{Options, Prompt, Samples, Tensor};
 use anekit_formats::files;
 
 use crate::failure::{Failure, Outcome};
 use crate::{arrays, pictures};
+
+/// For the commands that plan a model without running it.
+#[derive(clap::Args)]
+pub struct SampleFlag {
+    /// Sample data, for shapes, branches and ranges: FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text
+    /// file
+    #[arg(long, short, value_name = "INPUT")]
+    input: Vec<String>,
+}
+
+impl SampleFlag {
+    pub fn options(&self, options: Options) -> Outcome<Options> {
+        with_samples(options, &self.input)
+    }
+}
+
+/// A name that comes again starts the next sample.
+pub fn with_samples(options: Options, flags: &[String]) -> Outcome<Options> {
+    if flags.is_empty() {
+        return Ok(options);
+    }
+    if let Some(text) = text(flags)? {
+        return Ok(options.samples(Samples::text(text)));
+    }
+    let inputs = read(flags)?;
+    let mut calls: Vec<Vec<(&str, Tensor)>> = Vec::new();
+    for (name, tensor) in inputs.named() {
+        match calls.last_mut().filter(|call| call.iter().all(|(other, _)| *other != name)) {
+            Some(call) => call.push((name, tensor)),
+            None => calls.push(vec![(name, tensor)]),
+        }
+    }
+    Ok(options.samples(Samples::arrays(calls)))
+}
 
 pub struct Inputs(Vec<(String, Tensor)>);
 

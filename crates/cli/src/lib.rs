@@ -19,7 +19,6 @@ mod signals;
 use std::ffi::OsString;
 
 use clap::Parser;
-
 use commands::{
     bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, perplexity, run, train,
     verify,

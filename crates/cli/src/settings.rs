@@ -1,6 +1,6 @@
 //! The flags that every command takes.
 
-use anekit::{Chip, Device, Options, Placement, Runtime, Weights};
+use anekit::{Chip, Device, Guard, Options, Placement, Runtime, Weights};
 
 use crate::console::Reporter;
 use crate::flags::as_flag;
@@ -20,6 +20,9 @@ pub struct Settings {
     /// auto keeps work too small for a dispatch on the host; engine does not
     #[arg(long, global = true, default_value_t)]
     placement: Placement,
+    /// on checks the engine against the CPU whenever the inputs' range is new, and repairs the plan; off does not
+    #[arg(long, global = true, default_value_t)]
+    guard: Guard,
     /// How many tokens a language model holds [default: 2048, capped by the model]
     #[arg(long, global = true, value_name = "N")]
     context: Option<usize>,
@@ -62,7 +65,7 @@ impl Settings {
     pub fn options_without_context(&self) -> Options {
         let reporter = Reporter::default();
         let mut options = Options::new().device(self.device).placement(self.placement).weights(self.weights);
-        options = options.runtime(self.runtime).cache(!self.no_cache);
+        options = options.guard(self.guard).runtime(self.runtime).cache(!self.no_cache);
         options = given(options, self.chip.first().copied(), Options::chip);
         options = given(options, self.layers_per_program, Options::layers_per_program);
         options = given(options, self.function.as_ref(), Options::function);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anekit_mil::{Function, Op};
 
 use crate::Chip;
-use crate::calibration::Calibration;
+use crate::calibration::Scales;
 
 /// Says why an op must stay on the host although it can be lowered, if it must.
 pub type Veto = Arc<dyn Fn(&Function, &Op) -> Option<String> + Send + Sync>;
@@ -25,7 +25,9 @@ pub struct PlanOptions {
     pub training: bool,
     pub vetoes: Vec<Veto>,
     /// What sample data showed, for fixed scales in place of those taken at run time.
-    pub calibration: Option<Arc<Calibration>>,
+    pub scales: Option<Arc<Scales>>,
+    /// Each program also returns the largest magnitude of a few of its values.
+    pub watch: bool,
 }
 
 impl PlanOptions {
@@ -38,7 +40,8 @@ impl PlanOptions {
             outputs_are_logits: false,
             training: false,
             vetoes: Vec::new(),
-            calibration: None,
+            scales: None,
+            watch: false,
         }
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! The serialised form of [`Entry`] is part of `plan.json`, which users keep: extend it, never change it.
 
+use std::collections::BTreeMap;
+
 use anekit_mil::device::Source;
 use anekit_mil::{Function, Origin, TensorType};
 use serde::{Deserialize, Serialize};
@@ -18,6 +20,8 @@ pub struct Plan {
     /// For each program, every run of portable ops that was lowered to it. Empty in a plan that was loaded
     /// or taken as it is.
     pub sources: Vec<Vec<Run>>,
+    /// Its one program is its author's, and was not lowered.
+    pub is_as_written: bool,
 }
 
 /// The portable ops that one engine step came from.
@@ -63,16 +67,18 @@ pub enum Step {
     },
 }
 
-/// How an engine step answers to the portable graph. Empty in a plan that was loaded.
-#[derive(Clone, Debug, Default)]
+/// How an engine step answers to the model's graph, by the names of its values. Older compiled folders have none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Trace {
     /// One for each of the program's computations, in order.
     pub ops: Vec<SourceOp>,
     pub taps: Vec<Tap>,
+    /// In a plan with fixed scales, the magnitude at which each value overflows.
+    pub ceilings: BTreeMap<String, f64>,
 }
 
 /// The portable op that one of the engine's was made for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SourceOp {
     /// The name of its first result.
     pub value: String,
@@ -81,15 +87,32 @@ pub struct SourceOp {
 }
 
 /// Where a portable value can be read inside a program.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tap {
     pub value: Named,
     /// The names of the engine's values that hold it.
     pub tiles: Vec<String>,
-    /// As in [`View::Channels`]; with `None`, the elements are in their own order.
-    pub rows: Option<usize>,
+    pub order: Order,
+    /// What the value has been multiplied by.
+    pub scale: f64,
     /// It is a mask, or masked scores, so numbers below the range of fp16 are clamped on purpose.
     pub saturates: bool,
+}
+
+/// The order in which a [`Tap`]'s tiles hold its value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    Plain,
+    /// As in [`View::Channels`].
+    Channels {
+        rows: usize,
+    },
+    /// The value in this shape, with its axes in this order.
+    Permuted {
+        shape: Vec<usize>,
+        axes: Vec<usize>,
+    },
 }
 
 /// A change to an op that the chip would have rejected or got wrong as it was written.
@@ -162,6 +185,8 @@ pub enum View {
     CacheUpdate { positions: String },
     /// The largest magnitude that the program met, whatever the value named: infinite after an overflow.
     Peak,
+    /// One row, whose element `i` holds the largest magnitude of `values[i]`, under whatever scale the program has it.
+    Peaks { values: Vec<String> },
 }
 
 impl Plan {
@@ -172,11 +197,32 @@ impl Plan {
         host_functions: Vec<Function>,
         entries: Vec<Entry>,
     ) -> Self {
-        Self { chip, programs, host_functions, entries, sources: Vec::new() }
+        Self { chip, programs, host_functions, entries, sources: Vec::new(), is_as_written: false }
+    }
+
+    /// Those of all the engine's steps, entry by entry. They are stored apart from the entries.
+    pub fn traces(&self) -> impl Iterator<Item = &Trace> {
+        self.entries.iter().flat_map(Entry::traces)
+    }
+
+    pub fn restore_traces(&mut self, traces: Vec<Trace>) {
+        let mut traces = traces.into_iter();
+        for step in self.entries.iter_mut().flat_map(|entry| &mut entry.steps) {
+            if let Step::Engine { trace, .. } = step {
+                *trace = traces.next().unwrap_or_default();
+            }
+        }
     }
 }
 
 impl Entry {
+    pub fn traces(&self) -> impl Iterator<Item = &Trace> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Engine { trace, .. } => Some(trace),
+            Step::Host { .. } => None,
+        })
+    }
+
     pub fn dispatches(&self) -> usize {
         self.steps.iter().filter(|step| matches!(step, Step::Engine { .. })).count()
     }
@@ -194,6 +240,13 @@ impl Entry {
             Step::Host { ops, .. } => &ops[..],
             Step::Engine { .. } => &[],
         })
+    }
+}
+
+impl View {
+    /// Whether the port holds magnitudes, and not a value.
+    pub fn is_peak(&self) -> bool {
+        matches!(self, Self::Peak | Self::Peaks { .. })
     }
 }
 

@@ -50,9 +50,10 @@ impl Plan {
                             binding.port.name
                         );
                     }
-                    values.0.extend(
-                        outputs.iter().map(|binding| (binding.value.name.clone(), binding.value.ty.clone())),
-                    );
+                    let made = outputs.iter().filter(|binding| !binding.view.is_peak());
+                    values
+                        .0
+                        .extend(made.map(|binding| (binding.value.name.clone(), binding.value.ty.clone())));
                 }
             }
         }
@@ -91,7 +92,7 @@ impl Values {
             }
             View::Placement | View::Mask { .. } => is_half && self.positions(&value.name).is_some(),
             View::Cache { positions } => is_half && self.positions(positions).is_some(),
-            View::CacheUpdate { .. } | View::Peak => false,
+            View::CacheUpdate { .. } | View::Peak | View::Peaks { .. } => false,
         }
     }
 
@@ -101,7 +102,7 @@ impl Values {
         inputs: &[Binding],
         outputs: &[Binding],
     ) -> bool {
-        let tiles = || outputs.iter().filter(|other| other.value.name == value.name);
+        let tiles = || outputs.iter().filter(|other| other.value.name == value.name && !other.view.is_peak());
         let is_new = !self.0.contains_key(&value.name) && tiles().all(|tile| tile.value.ty == value.ty);
         match view {
             View::Plain => is_new && tiles().count() == 1 && port.ty.count() == value.ty.count(),
@@ -126,6 +127,8 @@ impl Values {
                     && inputs.iter().any(is_its_cache)
                     && self.positions(positions).is_some_and(|rows| rows <= port.ty.width())
             }
+            View::Peak => port.ty.dtype == DType::Fp16,
+            View::Peaks { values } => port.ty.dtype == DType::Fp16 && port.ty.count() >= values.len(),
             _ => false,
         }
     }

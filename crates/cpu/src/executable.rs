@@ -63,6 +63,10 @@ impl Cpu {
         Self { watcher: Some(Arc::new(watcher)), ..self }
     }
 
+    pub fn unwatched(&self) -> Self {
+        Self { watcher: None, ..self.clone() }
+    }
+
     /// Prepares a function whose shapes are fixed.
     pub fn prepare(&self, mut function: Function) -> Result<Executable> {
         let channel_last = channel_last::rewrite(&mut function)?;

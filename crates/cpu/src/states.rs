@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 
-use anekit_mil::TensorType;
+use anekit_mil::{Tensor, TensorType};
 
 use crate::gemm::{PANEL, packed_length};
 
@@ -20,14 +20,36 @@ impl States {
         self.0.get(name)
     }
 
+    /// The slots of a cache up to the last that is not zero, as `[slots, channels]`.
+    pub fn rows(&self, name: &str) -> Option<Tensor> {
+        let cache = self.0.get(name)?;
+        let [.., width] = cache.layout.shape();
+        let mut numbers = cache.to_rows();
+        let rows = numbers.iter().rposition(|&number| number != 0.0).map_or(0, |last| last / width + 1);
+        numbers.truncate(rows * width);
+        Some(Tensor::new([rows, width], numbers))
+    }
+
+    /// Makes a cache of type `ty` whose first slots hold `rows`, which must fit.
+    pub fn insert(&mut self, name: &str, ty: &TensorType, rows: &Tensor) {
+        self.remove(name);
+        let mut numbers = rows.to_f32().into_owned();
+        numbers.resize(ty.count(), 0.0);
+        let layout = CacheLayout::new(ty, Packing::Values, 1);
+        self.in_layout(name, layout).write(&numbers, &layout.every_slot());
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
     /// The cache of this name, repacked if it has another layout. One of another size starts again as zeros.
     pub(crate) fn in_layout(&mut self, name: &str, layout: CacheLayout) -> &mut Cache {
         let known = self.0.get(name);
         if known.is_none_or(|known| known.layout != layout) {
             let mut cache = Cache { layout, floats: AlignedFloats::zeros(layout.length()) };
             if let Some(known) = known.filter(|known| known.layout.shape() == layout.shape()) {
-                let every_slot: Vec<_> = (0..layout.items).flat_map(|_| 0..layout.slots).map(Some).collect();
-                cache.write(&known.to_rows(), &every_slot);
+                cache.write(&known.to_rows(), &layout.every_slot());
             }
             self.0.insert(name.into(), cache);
         }
@@ -64,6 +86,10 @@ impl CacheLayout {
     /// The shape of the state.
     pub fn shape(&self) -> [usize; 3] {
         [self.items, self.slots, self.heads * self.head_size]
+    }
+
+    fn every_slot(&self) -> Vec<Option<usize>> {
+        (0..self.items).flat_map(|_| 0..self.slots).map(Some).collect()
     }
 
     fn head_length(&self) -> usize {

@@ -235,7 +235,7 @@ impl Op {
 }
 
 /// Where an op came from. Passes hand it on, so that any message can name the user's line or layer.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Origin {
     pub line: Option<usize>,
     /// A layer path such as `model.layers.3.mlp.down_proj`.

@@ -4,6 +4,7 @@
 //! So a module holds no functions, but a [`Definition`] of each, which gives the function for any shapes. All of those
 //! share their weights, since a tensor is shared when it is cloned, and they share states by name.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,50 @@ pub struct Entry {
     pub definition: Arc<dyn Definition>,
     /// Present if the entry reads a sequence some rows at a time, so that a call may be padded.
     pub rows: Option<Rows>,
+    /// Present if the model reads text, so that it can be tried before a user gives it any.
+    pub built_in: Option<BuiltIn>,
+}
+
+/// Makes sample calls of the functions that a device is to compile.
+pub type BuiltIn = Arc<dyn Fn(&[Function]) -> Result<Vec<Trial>> + Send + Sync>;
+
+/// What key/value caches hold, by name, as `[slots, channels]`. Slots past those are zeros.
+pub type Caches = HashMap<String, Tensor>;
+
+/// Calls that follow one another in one session, on which a plan is made and compared with the CPU.
+#[derive(Clone)]
+pub struct Trial {
+    /// As they are before the first call.
+    pub caches: Caches,
+    pub calls: Vec<Invocation>,
+    /// The calls are too many to simulate, so they only run on the CPU.
+    pub is_for_ranges_only: bool,
+}
+
+/// A call of one of the functions that a device compiles.
+#[derive(Clone)]
+pub struct Invocation {
+    pub entry: usize,
+    pub arguments: Vec<Tensor>,
+    /// For an entry with [`Rows`], how many are not padding.
+    pub rows: Option<usize>,
+}
+
+impl Trial {
+    pub fn new(calls: Vec<Invocation>) -> Self {
+        Self { caches: Caches::new(), calls, is_for_ranges_only: false }
+    }
+
+    pub fn after(caches: Caches, call: Invocation) -> Self {
+        Self { caches, ..Self::new(vec![call]) }
+    }
+}
+
+impl Invocation {
+    /// Of the only function.
+    pub fn new(arguments: Vec<Tensor>) -> Self {
+        Self { entry: 0, arguments, rows: None }
+    }
 }
 
 /// Makes one function for any shapes that it allows.
@@ -93,7 +138,7 @@ pub struct CarriedState {
 impl Module {
     /// A module of one entry, without states.
     pub fn new(name: &str, definition: Arc<dyn Definition>, purpose: Purpose) -> Self {
-        let entry = Entry { name: name.into(), definition, rows: None };
+        let entry = Entry { name: name.into(), definition, rows: None, built_in: None };
         Self { entries: vec![entry], purpose, carried: Vec::new(), shapes_kept: 1, as_written: None }
     }
 }

@@ -16,6 +16,8 @@ use crate::task::{Task, lock, record, wait};
 /// Between so many texts, an embedder looks whether it was told to stop.
 const CHUNK: usize = 64;
 
+type ScoreFields = (Vec<u32>, Vec<f32>, f64, Vec<String>);
+
 #[pyclass(frozen, module = "anekit._native")]
 pub struct LanguageModel {
     model: Arc<Mutex<anekit::LanguageModel>>,
@@ -80,6 +82,7 @@ impl LanguageModel {
                 tokens,
                 prefill_tokens_per_s,
                 decode_tokens_per_s,
+                warnings,
                 ..
             } = generation;
             let finish = match generation.finish {
@@ -89,21 +92,24 @@ impl LanguageModel {
                 Finish::StopSequence => "stop",
                 _ => "stopped",
             };
-            Ok(record!(text, prompt_tokens, tokens, finish, prefill_tokens_per_s, decode_tokens_per_s))
+            Ok(record!(
+                text,
+                prompt_tokens,
+                tokens,
+                finish,
+                prefill_tokens_per_s,
+                decode_tokens_per_s,
+                warnings
+            ))
         })
     }
 
-    fn score(
-        &self,
-        py: Python,
-        text: String,
-        max_tokens: Option<usize>,
-    ) -> PyResult<(Vec<u32>, Vec<f32>, f64)> {
+    fn score(&self, py: Python, text: String, max_tokens: Option<usize>) -> PyResult<ScoreFields> {
         let model = self.model.clone();
         wait(py, move || {
             lock(&model)
                 .score(&text, max_tokens)
-                .map(|score| (score.tokens, score.logprobs, score.perplexity))
+                .map(|score| (score.tokens, score.logprobs, score.perplexity, score.warnings))
         })
     }
 }
@@ -135,11 +141,15 @@ impl Embedder {
         let width = self.dimensions;
         Task::start(move |_, stop| {
             let mut numbers = Vec::new();
+            let mut warnings = Vec::new();
             for texts in texts.chunks(CHUNK).take_while(|_| !stop.load(Ordering::Relaxed)) {
-                numbers.extend(lock(&model).embed(texts)?.into_iter().flat_map(|embedding| embedding.vector));
+                for embedding in lock(&model).embed(texts)? {
+                    numbers.extend(embedding.vector);
+                    warnings.extend(embedding.warnings);
+                }
             }
             let matrix = Tensor::from_f32(&[numbers.len() / width, width], numbers)?;
-            Ok(Box::new(move |py| array(py, &matrix)))
+            Ok(Box::new(move |py| Ok((array(py, &matrix)?, warnings).into_pyobject(py)?.into_any())))
         })
     }
 }

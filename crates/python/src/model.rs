@@ -75,7 +75,11 @@ impl Model {
         })
     }
 
-    fn run<'py>(&self, py: Python<'py>, inputs: &Bound<PyDict>) -> PyResult<Bound<'py, PyDict>> {
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &Bound<PyDict>,
+    ) -> PyResult<(Bound<'py, PyDict>, Vec<String>)> {
         let inputs = tensors(inputs)?;
         let run_if_brief = || {
             let mut state = self.state.try_lock().ok()?;
@@ -88,7 +92,7 @@ impl Model {
                 wait(py, move || lock(&state).run(&inputs))?
             }
         };
-        arrays(py, outputs.iter())
+        Ok((arrays(py, outputs.iter())?, outputs.warnings().into()))
     }
 
     fn reset(&self, py: Python) {

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anekit::{EntrySummary, EstimateOptions, VerifyOptions};
+use anekit::{EntrySummary, EstimateOptions, Options, Samples, VerifyOptions};
 use anekit_mil::Message;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arrays::tensors;
+use crate::arrays::{borrowed, tensors};
 use crate::graph::Source;
 use crate::settings::{configure, options, word};
 use crate::spelling::as_keyword;
@@ -30,9 +30,33 @@ pub fn entry(entry: &EntrySummary) -> Entry {
     (entry.name.clone(), entry.dispatches, entry.engine_mac_fraction, host_ops.collect())
 }
 
+/// Sample data.
+#[derive(FromPyObject)]
+pub enum Inputs<'py> {
+    Text(String),
+    Calls(Vec<Bound<'py, PyDict>>),
+}
+
+fn with_samples(options: Options, inputs: Option<Inputs>) -> PyResult<Options> {
+    Ok(match inputs {
+        None => options,
+        Some(Inputs::Text(text)) => options.samples(Samples::text(text)),
+        Some(Inputs::Calls(calls)) => {
+            let calls = calls.iter().map(tensors).collect::<PyResult<Vec<_>>>()?;
+            options.samples(Samples::arrays(calls.iter().map(borrowed)))
+        }
+    })
+}
+
 #[pyfunction]
-pub fn check(py: Python, source: Source, chips: Vec<String>, keywords: &Bound<PyDict>) -> PyResult<Report> {
-    let options = options(keywords)?;
+pub fn check(
+    py: Python,
+    source: Source,
+    chips: Vec<String>,
+    inputs: Option<Inputs>,
+    keywords: &Bound<PyDict>,
+) -> PyResult<Report> {
+    let options = with_samples(options(keywords)?, inputs)?;
     let chips = chips.into_iter().map(word).collect::<PyResult<Vec<_>>>()?;
     wait(py, move || {
         report!(source.with(
@@ -71,6 +95,7 @@ pub fn verify(
 pub fn estimate(
     py: Python,
     source: Source,
+    inputs: Option<Inputs>,
     own: &Bound<PyDict>,
     keywords: &Bound<PyDict>,
 ) -> PyResult<Report> {
@@ -78,7 +103,7 @@ pub fn estimate(
         route: String => settings.route(word(route)?),
         host_copy: bool => settings.host_copy(host_copy),
     };
-    let options = options(keywords)?;
+    let options = with_samples(options(keywords)?, inputs)?;
     wait(py, move || {
         report!(source.with(
             |path| anekit::estimate(path, &options, &settings),
@@ -88,7 +113,13 @@ pub fn estimate(
 }
 
 #[pyfunction]
-pub fn compile(py: Python, model: PathBuf, out: PathBuf, keywords: &Bound<PyDict>) -> PyResult<Vec<Entry>> {
-    let options = options(keywords)?;
+pub fn compile(
+    py: Python,
+    model: PathBuf,
+    out: PathBuf,
+    inputs: Option<Inputs>,
+    keywords: &Bound<PyDict>,
+) -> PyResult<Vec<Entry>> {
+    let options = with_samples(options(keywords)?, inputs)?;
     wait(py, move || Ok(anekit::compile(model, out, &options)?.entries.iter().map(entry).collect()))
 }

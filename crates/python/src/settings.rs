@@ -50,6 +50,7 @@ pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
         runtime: String => options.runtime(word(runtime)?),
         chip: String => options.chip(word(chip)?),
         placement: String => options.placement(word(placement)?),
+        guard: String => options.guard(word(guard)?),
         weights: String => options.weights(word(weights)?),
         threads: usize => options.threads(threads),
         context: usize => options.context(context),

@@ -6,14 +6,12 @@ use anekit::Setting;
 pub fn as_keyword(setting: &Setting) -> String {
     let keyword = match setting.name() {
         "destination" => "out",
-        "input" => "inputs",
+        "input" | "samples" => "inputs",
         "learning_rate" => "lr",
         "sequence" => "seq",
         "shape" => "shapes",
         "to_html" => ".to_html()",
         "to_json" => ".fields",
-        // The package has no keyword for this, but it includes the command.
-        "samples" => return "`anekit compile --calibrate`".into(),
         name => name,
     };
     let Some(value) = setting.value() else { return format!("`{keyword}`") };

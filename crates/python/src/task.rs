@@ -37,7 +37,7 @@ pub fn raise(error: anekit::Error) -> PyErr {
 
 pub fn listen(event: Event) {
     match event {
-        Event::Note(note) => lock(&NOTES).push(note.into()),
+        Event::Note(note) | Event::Warning(note) => lock(&NOTES).push(note.into()),
         Event::Download { file, done: 0, total, .. } => {
             lock(&NOTES).push(format!("downloading {file} ({} MB)", total.div_ceil(1 << 20)))
         }

@@ -2,6 +2,8 @@
 
 use anekit_mil::Tensor;
 
+use crate::guard::Gauge;
+
 /// The part of a call's outputs that the caller needs. Each device does as little as gives that.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Want {
@@ -14,8 +16,16 @@ pub enum Want {
     Nothing,
 }
 
+#[derive(Default)]
 pub struct Outcome {
     pub outputs: Vec<Tensor>,
     /// A value of a training step left the range of fp16.
     pub overflowed: bool,
+    /// Why the outputs are not to be trusted.
+    pub warnings: Vec<String>,
+    /// The share of the multiply-adds that the engine did.
+    pub engine_mac_fraction: f64,
+    /// The call also ran on the CPU, to be compared.
+    pub was_checked: bool,
+    pub(crate) gauges: Vec<Gauge>,
 }

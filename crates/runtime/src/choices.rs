@@ -70,6 +70,17 @@ choice! {
 }
 
 choice! {
+    /// Whether the engine's answers are compared with the CPU's.
+    Guard, "guard" {
+        /// A call whose magnitudes are new also runs on the CPU, and the plan is fitted to it.
+        #[default]
+        On = "on",
+        /// Nothing is compared or watched, and a plan allows for any input that fp16 holds.
+        Off = "off",
+    }
+}
+
+choice! {
     /// Which of Apple's two private interfaces reaches the Neural Engine.
     Runtime, "runtime" {
         /// The in-memory one, and the client where that is missing or refuses a program's files.

@@ -8,7 +8,7 @@ use anekit_compiler::Chip;
 use anekit_mil::{Message, Result, Setting, ensure};
 
 use crate::names::{LAYERS_PER_PROGRAM, THREADS};
-use crate::{Device, Placement, Profile, Runtime};
+use crate::{Device, Guard, Placement, Profile, Runtime};
 
 const MOST_THREADS: usize = 1024;
 
@@ -16,8 +16,10 @@ const MOST_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// A choice made on the user's behalf, or a warning.
+    /// A choice made on the user's behalf, or something else worth knowing.
     Note(&'a str),
+    /// The engine's answer is not the CPU's. The result of the call has the same text.
+    Warning(&'a str),
     /// Progress in fetching a file.
     #[non_exhaustive]
     Download {
@@ -46,6 +48,7 @@ pub struct Settings {
     pub runtime: Runtime,
     pub chip: Option<Chip>,
     pub placement: Placement,
+    pub guard: Guard,
     pub threads: Option<usize>,
     pub layers_per_program: Option<usize>,
     pub no_cache: bool,
@@ -98,6 +101,10 @@ impl Settings {
 
     pub fn note(&self, note: impl Display) {
         self.emit(Event::Note(&self.spelt(note)));
+    }
+
+    pub fn warn(&self, warning: &str) {
+        self.emit(Event::Warning(warning));
     }
 
     /// Says so if a plan is to be made by rules that were not written for its chip.

@@ -1,11 +1,14 @@
 //! Chooses a device, and loads jobs onto it if it is an engine.
 
+use std::sync::{Arc, Once};
+
 use anekit_apple::NeuralEngine;
 use anekit_compiler::Plan;
 use anekit_cpu::{Cpu, Threads};
 use anekit_mil::{Error, ErrorKind, Result, message};
 
 use crate::any::AnyEngine;
+use crate::cache::{Cache, Key};
 use crate::loader::{Loader, MakeRoom};
 use crate::names::{DEVICE_CPU, DEVICE_SIM};
 use crate::{Device, Job, PlanSummary, Runner, Settings, self_check, summarise};
@@ -17,6 +20,7 @@ pub struct Target {
     pub threads: Threads,
     kind: Kind,
     settings: Settings,
+    noted_chip: Arc<Once>,
 }
 
 #[derive(Clone)]
@@ -87,7 +91,16 @@ impl Target {
         if let Some(profile) = settings.profile.clone() {
             cpu = cpu.watched(move |step| profile.record(step));
         }
-        Self { cpu, threads, kind, settings }
+        Self { cpu, threads, kind, settings, noted_chip: Arc::new(Once::new()) }
+    }
+
+    pub(crate) fn simulator(settings: &Settings) -> Self {
+        Self::new(Kind::Sim, settings.clone())
+    }
+
+    /// For work that is no part of a user's call.
+    pub(crate) fn without_profile(&self) -> Self {
+        Self { cpu: self.cpu.unwatched(), ..self.clone() }
     }
 
     /// Opens the Neural Engine, which must pass its self-check.
@@ -107,8 +120,12 @@ impl Target {
         }
     }
 
+    pub(crate) fn is_engine(&self) -> bool {
+        !matches!(self.kind, Kind::Cpu)
+    }
+
     pub fn capabilities(&self) -> Capabilities {
-        let is_engine = !matches!(self.kind, Kind::Cpu);
+        let is_engine = self.is_engine();
         Capabilities { computes_in_fp16: is_engine, compiles_each_shape: is_engine }
     }
 
@@ -118,16 +135,13 @@ impl Target {
 
     /// Plans a job and loads it on the engine. `None` means that it is to run on the CPU, which `auto` also turns to
     /// if the engine will not take it.
-    pub fn load(
-        &mut self,
-        job: impl FnOnce() -> Result<Job>,
-        make_room: MakeRoom,
-    ) -> Result<Option<(Plan, Runner<AnyEngine>)>> {
-        self.on_engine(|target| {
-            let job = job()?;
-            let chip = job.stored.as_ref().map(|plan| plan.chip);
-            target.loader_for(chip)?.job(&job, &target.cpu, make_room)
-        })
+    pub fn load(&mut self, job: Job, make_room: MakeRoom) -> Result<Option<(Plan, Runner<AnyEngine>)>> {
+        self.on_engine(|target| target.loader_for(job.stored.as_ref())?.job(&job, &target.cpu, make_room))
+    }
+
+    /// Where the ranges in which a job has been checked on this engine are kept, if there is a cache.
+    pub(crate) fn shelf(&mut self, job: &Job) -> Result<Option<(Cache, Key)>> {
+        Ok(self.on_engine(|target| Ok(target.loader_for(job.stored.as_ref())?.shelf(job)))?.flatten())
     }
 
     /// As [`load`](Self::load), but without making surfaces. Gives the plan and the bytes that the host would copy.
@@ -143,11 +157,13 @@ impl Target {
         self.loader_for(None)
     }
 
-    fn loader_for(&self, chip: Option<anekit_compiler::Chip>) -> Result<Loader<'_>> {
+    fn loader_for(&self, stored: Option<&Plan>) -> Result<Loader<'_>> {
         let ane = match &self.kind {
             Kind::Ane(engine) => Some(engine.clone()),
             Kind::Cpu | Kind::Sim => None,
         };
+        let chip = stored.map_or_else(|| self.settings.chosen_chip(), |plan| plan.chip);
+        self.noted_chip.call_once(|| self.settings.note_unknown_chip(chip));
         Loader::new(ane, chip, &self.threads, &self.settings)
     }
 

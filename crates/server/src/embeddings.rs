@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::fields::Fields;
-use crate::reply::{ApiError, Reply, ok};
+use crate::reply::{ApiError, Reply, ok, with_warnings};
 use crate::service::Shared;
 use crate::worker::{CancelOnDrop, Worker};
 
@@ -76,12 +76,13 @@ pub async fn embed(State(service): Shared, body: Body) -> Reply {
         data.push(json!({"object": "embedding", "index": index, "embedding": vector}));
     }
     let tokens: usize = embeddings.iter().map(|embedding| embedding.tokens).sum();
-    ok(json!({
+    let body = json!({
         "object": "list",
         "model": worker.name,
         "data": data,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }))
+    });
+    ok(with_warnings(body, embeddings.iter().flat_map(|embedding| &embedding.warnings)))
 }
 
 fn embed_until_cancelled(

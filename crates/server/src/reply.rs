@@ -77,3 +77,12 @@ impl IntoResponse for ApiError {
             .into_response()
     }
 }
+
+/// OpenAI's format has no such field, so it is only there if the engine's answer is not to be trusted.
+pub fn with_warnings<'a>(mut body: Value, warnings: impl IntoIterator<Item = &'a String>) -> Value {
+    let distinct: std::collections::BTreeSet<_> = warnings.into_iter().collect();
+    if !distinct.is_empty() {
+        body["warnings"] = json!(distinct);
+    }
+    body
+}

@@ -1,24 +1,17 @@
-//! Choosing a plan's scales from sample data.
+//! A user's sample data, as the calls from which a plan gets its shapes and its scales.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use anekit_compiler::calibration::{Calibration, Rescaled, rescale};
-use anekit_compiler::{LANES, Plan, PlanOptions};
-use anekit_cpu::{Cpu, Executable, States, Threads};
-use anekit_mil::{self as mil, Context, Function, Op, Result, bail, ensure};
+use anekit_mil::module::{Definition, Invocation, Trial};
+use anekit_mil::{self as mil, Context, Result, bail, ensure};
+use anekit_models::Tokenizer;
 use anekit_runtime::Job;
 
-use crate::names::{AS_IS, SAMPLES};
-use crate::source::{LanguageSource, Source, text_inputs};
-use crate::{Options, Tensor};
+use crate::Tensor;
+use crate::source::{GraphSource, LanguageSource, Source};
 
 /// More text than this adds time and little else.
 const MOST_TOKENS: usize = 4096;
-/// Decoding repeats the arithmetic of prefill, so a few tokens suffice for whatever it has of its own.
-const MOST_DECODED: usize = 8;
 
-/// Data like that which a model will be given, for [`compile_calibrated`](crate::compile_calibrated).
+/// Data like that which a model will be given, for [`Options::samples`](crate::Options::samples).
 #[derive(Clone, Debug)]
 pub struct Samples(Content);
 
@@ -42,113 +35,67 @@ impl Samples {
         Self(Content::Text(text.into()))
     }
 
-    /// Refuses samples of the wrong kind, and gives a graph the shapes of the first call.
-    pub(crate) fn fit(&self, source: &mut Source) -> Result<()> {
-        match (&self.0, source) {
-            (Content::Text(_), Source::Language(_)) => Ok(()),
-            (Content::Arrays(calls), Source::Graph(graph)) => {
-                ensure!(!calls.is_empty(), "there is no sample to calibrate with");
-                graph.fix_as(&borrowed(&calls[0]))
-            }
-            (Content::Text(_), Source::Graph(_)) => bail!("{SAMPLES} takes arrays for this model, not text"),
-            (Content::Arrays(_), Source::Language(_)) => {
-                bail!("{SAMPLES} takes a text for a language model, not arrays")
-            }
+    /// The data of each call of a graph, in the order and the types of its inputs.
+    pub(crate) fn admitted(&self, graph: &GraphSource) -> Result<Vec<Vec<mil::Tensor>>> {
+        let Content::Arrays(calls) = &self.0 else {
+            bail!("this model takes arrays as its samples, not text")
+        };
+        ensure!(!calls.is_empty(), "there is no sample to calibrate with");
+        let admit = |(index, call): (usize, &Vec<(String, Tensor)>)| {
+            let named: Vec<_> = call.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
+            let data = graph.admit(&named);
+            if calls.len() == 1 { data } else { data.at(|| format!("sample {}", index + 1)) }
+        };
+        calls.iter().enumerate().map(admit).collect()
+    }
+
+    /// The job for these samples. A graph's interface learns the values that its function now holds for.
+    pub(crate) fn job(&self, source: &mut Source) -> Result<Job> {
+        match source {
+            Source::Graph(graph) => self.graph_job(graph),
+            Source::Language(language) => Ok(Job { samples: self.reading(language)?, ..language.job()? }),
         }
     }
 
-    /// Runs the job's functions on the samples, and plans them by what that shows.
-    pub(crate) fn plan(
-        &self,
-        source: &Source,
-        job: &Job,
-        mut planning: PlanOptions,
-        options: &Options,
-    ) -> Result<Plan> {
-        ensure!(job.as_written.is_none(), "{SAMPLES} changes a program, so it cannot go with {AS_IS}");
-        let cpu = Cpu::new(Threads::new(options.settings.thread_count()));
-        let mut calibration = Calibration::default();
-        for function in &job.functions {
-            let mut watcher = Watcher::new(&cpu, function, &mut calibration)?;
-            match (&self.0, source) {
-                (Content::Text(text), Source::Language(language)) => watcher.read(language, text)?,
-                (Content::Arrays(calls), Source::Graph(graph)) => {
-                    for (index, call) in calls.iter().enumerate() {
-                        let data = graph.admit(&borrowed(call)).at(|| format!("sample {}", index + 1))?;
-                        watcher.run(&graph.interface.first_arguments(function, &data))?;
-                    }
-                }
-                _ => unreachable!("samples of the wrong kind do not fit"),
+    fn graph_job(&self, graph: &mut GraphSource) -> Result<Job> {
+        let calls = self.admitted(graph)?;
+        let shapes: Vec<_> = calls[0].iter().map(|tensor| tensor.shape().to_vec()).collect();
+        let fixed = graph.fix(&shapes, &calls[0])?.required()?;
+        for &input in &fixed.deciding {
+            graph.interface.inputs[input].decided = Some(calls[0][input].to_f64());
+        }
+        let mut trials = Vec::new();
+        for (index, data) in calls.iter().enumerate() {
+            for ((port, tensor), shape) in graph.interface.inputs.iter().zip(data).zip(&shapes) {
+                let name = port.name().escape_debug();
+                let place = || format!("sample {}", index + 1);
+                let (found, wanted) = (tensor.shape(), shape);
+                ensure!(
+                    found == wanted,
+                    "{}: input `{name}` is {found:?}, but in the first it is {wanted:?}",
+                    place()
+                );
+                let is_all_nan = tensor.count() > 0 && tensor.to_f32().iter().all(|number| number.is_nan());
+                ensure!(
+                    !is_all_nan,
+                    "the sample of `{name}` is all NaN, so it says nothing of the model's range"
+                );
+                port.check_decided(tensor).at(place)?;
             }
+            trials.push(Trial::new(vec![Invocation::new(
+                graph.interface.first_arguments(&fixed.function, data),
+            )]));
         }
-        let mut scaled = Vec::new();
-        let mut reasons = HashMap::new();
-        for function in &job.functions {
-            let Rescaled { function, on_host } = rescale(function, &mut calibration)?;
-            reasons.insert(function.name.clone(), on_host);
-            scaled.push(function);
-        }
-        planning.calibration = Some(Arc::new(calibration));
-        planning.vetoes.push(Arc::new(move |function: &Function, op: &Op| {
-            reasons.get(&function.name)?.get(&function[*op.results.first()?].name).cloned()
-        }));
-        Job::new(scaled, job.purpose).plan_with(&planning)
-    }
-}
-
-fn borrowed(call: &[(String, Tensor)]) -> Vec<(&str, Tensor)> {
-    call.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect()
-}
-
-/// Runs a function on `cpu`, and notes the size of every value.
-struct Watcher<'a> {
-    executable: Executable,
-    states: States,
-    calibration: &'a mut Calibration,
-}
-
-impl<'a> Watcher<'a> {
-    fn new(cpu: &Cpu, function: &Function, calibration: &'a mut Calibration) -> Result<Self> {
-        Ok(Self {
-            executable: cpu.prepare_unfused(function.clone())?,
-            states: States::default(),
-            calibration,
-        })
+        Ok(Job { samples: trials, ..graph.job(&fixed.function) })
     }
 
-    fn run(&mut self, arguments: &[mil::Tensor]) -> Result<()> {
-        let function = self.executable.function();
-        for (input, tensor) in function.arguments().zip(arguments) {
-            let has_nan = tensor.dtype().is_float() && tensor.to_f32().iter().any(|number| number.is_nan());
-            ensure!(
-                !has_nan,
-                "the sample of `{}` holds a NaN, so it says nothing of the model's range",
-                function[input].name
-            );
-            self.calibration.observe(&function[input].name, tensor);
-        }
-        let outputs = self.executable.run_observed(arguments, &mut self.states, &mut |seen| {
-            for (&value, tensor) in seen.results.iter().zip(seen.tensors) {
-                self.calibration.observe(&function[value].name, tensor);
-            }
-        });
-        outputs.map(drop)
-    }
-
-    /// Feeds a text to an entry of a language model, starting afresh whenever the context is full.
-    fn read(&mut self, language: &LanguageSource, text: &str) -> Result<()> {
+    fn reading(&self, language: &LanguageSource) -> Result<Vec<Trial>> {
+        let Content::Text(text) = &self.0 else {
+            bail!("a language model takes a text as its sample, not arrays")
+        };
         let tokens =
-            anekit_models::Tokenizer::load(&language.folder)?.encode_start([Ok(text)], true, MOST_TOKENS)?;
+            Tokenizer::load(&language.folder)?.encode_start([Ok(text.as_str())], true, MOST_TOKENS)?;
         ensure!(!tokens.is_empty(), "the text to calibrate with is empty");
-        let function = self.executable.function();
-        let width = function.arguments().next().map_or(LANES, |tokens| function.ty(tokens).count());
-        let tokens = &tokens[..tokens.len().min(if width == 1 { MOST_DECODED } else { MOST_TOKENS })];
-        for window in tokens.chunks(language.limits.context) {
-            self.states = States::default();
-            for (index, chunk) in window.chunks(width).enumerate() {
-                self.run(&text_inputs(chunk, index * width, width))?;
-            }
-        }
-        Ok(())
+        Ok(language.reader().trials(&tokens))
     }
 }

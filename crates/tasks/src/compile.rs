@@ -9,6 +9,7 @@ use anekit_models::{TEXT_FILES, TOKENIZER_FILE, Tokenizer, Wanted};
 use anekit_runtime::folder::{self, Contents, TextFile};
 use anekit_runtime::summarise;
 
+use crate::names::{AS_IS, SAMPLES};
 use crate::source::Source;
 use crate::{Options, PlanSummary, Result, Samples};
 
@@ -17,34 +18,32 @@ use crate::{Options, PlanSummary, Result, Samples};
 /// This needs no Mac. [`Model::load`](crate::Model::load) and [`LanguageModel::load`](crate::LanguageModel::load)
 /// open the result on any device. `destination` must be new, empty or an earlier result, of which only the files
 /// that anekit wrote are replaced.
+///
+/// The plan is not changed afterwards, so give [`Options::samples`] like the data that it will meet. A model that
+/// reads text is also tried on some that is built in.
 pub fn compile(
     model: impl AsRef<Path>,
     destination: impl AsRef<Path>,
     options: &Options,
 ) -> Result<PlanSummary> {
-    write_plan(model.as_ref(), destination.as_ref(), None, options)
+    write_plan(model.as_ref(), destination.as_ref(), options)
 }
 
-/// As [`compile`], with scales chosen by running the model on `samples`.
-///
-/// Values that fp16 could not hold are carried times a power of two, and a layer that no scale suits stays on the
-/// host. Products lose the scaling that they otherwise do at run time, which makes them faster, and are then safe
-/// for activations up to four times the largest in the samples.
+/// As [`compile`] with [`Options::samples`].
 pub fn compile_calibrated(
     model: impl AsRef<Path>,
     destination: impl AsRef<Path>,
     samples: &Samples,
     options: &Options,
 ) -> Result<PlanSummary> {
-    write_plan(model.as_ref(), destination.as_ref(), Some(samples), options)
+    compile(model, destination, &options.clone().samples(samples.clone()))
 }
 
-fn write_plan(
-    model: &Path,
-    destination: &Path,
-    samples: Option<&Samples>,
-    options: &Options,
-) -> Result<PlanSummary> {
+fn write_plan(model: &Path, destination: &Path, options: &Options) -> Result<PlanSummary> {
+    ensure!(
+        options.samples.is_none() || !options.as_is,
+        "{SAMPLES} changes a program, so it cannot go with {AS_IS}"
+    );
     ensure!(
         options.adapter.is_none(),
         "a compiled folder cannot hold an adapter; give the adapter when loading the original model"
@@ -56,15 +55,11 @@ fn write_plan(
     let chip = options.settings.chosen_chip();
     options.settings.note_unknown_chip(chip);
     let text_files = text_files(&source)?;
-    if let Some(samples) = samples {
-        samples.fit(&mut source)?;
+    let mut job = source.job(options)?;
+    if job.samples.is_empty() {
+        job = source.with_built_in_samples(job, options)?;
     }
-    let job = source.job()?;
-    let planning = job.plan_options(chip, &options.settings);
-    let plan = match samples {
-        Some(samples) => samples.plan(&source, &job, planning, options)?,
-        None => job.plan_with(&planning)?,
-    };
+    let plan = job.plan(chip, &options.settings)?;
     let contents = match source {
         Source::Graph(graph) => {
             let program = anekit_mil::Program::new(job.functions);

@@ -6,7 +6,7 @@ use anekit_runtime::Settings;
 
 use crate::engine::{self, Engine, Request};
 use crate::graph::NamedParameter;
-pub use crate::source::{BUCKETS, GraphSource, LanguageSource, SCORE, Source, text_inputs};
+pub use crate::source::{BUCKETS, GraphSource, LanguageSource, SCORE, Source};
 pub use crate::train_language::{StepJob, step_job};
 use crate::{Graph, Options, Result, TrainOptions, Trainer, Weights};
 
@@ -26,6 +26,8 @@ pub trait ReadOptions: Sized {
     fn chosen_weights(&self) -> Weights;
     fn without_chip(&self) -> Self;
     fn without_context(&self) -> Self;
+    /// For the model as it is stored, which is opened a second time and so has nothing new to say.
+    fn for_reference(&self) -> Self;
 }
 
 impl ReadOptions for Options {
@@ -65,6 +67,10 @@ impl ReadOptions for Options {
 
     fn without_context(&self) -> Self {
         Self { context: None, ..self.clone() }
+    }
+
+    fn for_reference(&self) -> Self {
+        self.clone().weights(Weights::Stored).on_event(|_| {})
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anekit_mil::{self as mil, bail, invalid};
 use anekit_models::Wanted;
-use anekit_runtime::{Executable, Session, Target, Want, Wrapper};
+use anekit_runtime::{Executable, Outcome, Session, Target, Want, Wrapper};
 
 use crate::names::DEVICE_CPU;
 use crate::source::{GraphSource, Source};
@@ -22,7 +22,12 @@ pub struct Model {
 
 /// A model's outputs, in order. Index it by name.
 #[derive(Clone, Debug)]
-pub struct Outputs(Vec<(String, Tensor)>);
+pub struct Outputs {
+    tensors: Vec<(String, Tensor)>,
+    warnings: Vec<String>,
+    engine_mac_fraction: f64,
+    was_checked: bool,
+}
 
 impl Outputs {
     /// The output of this name.
@@ -32,7 +37,22 @@ impl Outputs {
 
     /// Each output with its name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// Why these are not the CPU's answer, with the layer at fault. As a rule there are none.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The share of this call's multiply-adds that the engine did.
+    pub fn engine_mac_fraction(&self) -> f64 {
+        self.engine_mac_fraction
+    }
+
+    /// Whether the call had magnitudes that were new, and so also ran on the CPU to be compared.
+    pub fn was_checked(&self) -> bool {
+        self.was_checked
     }
 }
 
@@ -84,10 +104,15 @@ impl Model {
     pub(crate) fn new(mut source: GraphSource, target: Target, shapes_kept: usize) -> Result<Self> {
         let module = mil::Module { shapes_kept, ..source.module() };
         let mut executable = Executable::new(module, source.stored.take(), target);
-        if let Some(shapes) = source.settled_shapes()? {
+        let session = Session::default();
+        if let Some(samples) = &source.options.samples {
+            for data in samples.admitted(&source)? {
+                executable.prepare(&session, MAIN, &data, Want::All)?;
+            }
+        } else if let Some(shapes) = source.settled_shapes()? {
             executable.prepare_shapes(MAIN, &shapes)?;
         }
-        Ok(Self { source, executable, session: Session::default() })
+        Ok(Self { source, executable, session })
     }
 
     /// Where the model runs; never [`Device::Auto`].
@@ -120,13 +145,13 @@ impl Model {
         self.session.reset();
     }
 
-    /// Compiles the model for these inputs without running it, which [`run`](Self::run) otherwise does whenever
-    /// a shape changes.
+    /// Compiles the model for these inputs, and on an engine checks it on them, which [`run`](Self::run) otherwise does
+    /// whenever a shape or a range is new. The states do not change.
     pub fn prepare(&mut self, inputs: &[(&str, Tensor)]) -> Result<()> {
-        Ok(self.executable.prepare(MAIN, &self.source.admit(inputs)?, Want::All)?)
+        Ok(self.executable.prepare(&self.session, MAIN, &self.source.admit(inputs)?, Want::All)?)
     }
 
-    /// How the model is laid out on the engine. `None` on the CPU, and until flexible inputs have a shape.
+    /// How the model was last laid out on the engine. `None` on the CPU, and until flexible inputs have a shape.
     pub fn plan(&self) -> Option<&PlanSummary> {
         self.executable.plan()
     }
@@ -136,10 +161,12 @@ impl Model {
     /// States keep their contents from one run to the next, until [`reset`](Self::reset).
     pub fn run(&mut self, inputs: &[(&str, Tensor)]) -> Result<Outputs> {
         let data = self.source.admit(inputs)?;
-        let results = self.executable.call(&mut self.session, MAIN, &data, Want::All)?.outputs;
+        let Outcome { outputs, warnings, engine_mac_fraction, was_checked, .. } =
+            self.executable.call(&mut self.session, MAIN, &data, Want::All)?;
         let names = self.outputs().iter().map(|port| port.name().to_string());
-        let outputs = Outputs(names.zip(results.into_iter().map(Tensor::wrap)).collect());
-        if self.executable.capabilities().computes_in_fp16 {
+        let tensors = names.zip(outputs.into_iter().map(Tensor::wrap)).collect();
+        let outputs = Outputs { tensors, warnings, engine_mac_fraction, was_checked };
+        if !self.executable.is_guarded() && self.executable.capabilities().computes_in_fp16 {
             self.note_infinity(&outputs);
         }
         Ok(outputs)

@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anekit_mil::ensure;
-use anekit_runtime::{Chip, Device, Event, Placement, Profile, Runtime, Setting, Settings, Wrapper, choice};
+use anekit_runtime::{
+    Chip, Device, Event, Guard, Placement, Profile, Runtime, Setting, Settings, Wrapper, choice,
+};
 
-use crate::names::{ADAPTER, AS_IS, CONTEXT, FUNCTION, LAYERS_PER_PROGRAM, SHAPE, WEIGHTS};
+use crate::Samples;
+use crate::names::{ADAPTER, AS_IS, CONTEXT, FUNCTION, LAYERS_PER_PROGRAM, SAMPLES, SHAPE, WEIGHTS};
 
 choice! {
     /// The form in which the weights of linear layers and convolutions are kept.
@@ -34,6 +37,7 @@ pub struct Options {
     pub(crate) adapter: Option<PathBuf>,
     pub(crate) function: Option<String>,
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
+    pub(crate) samples: Option<Samples>,
     pub(crate) as_is: bool,
     pub(crate) parse_special_tokens: bool,
 }
@@ -66,6 +70,20 @@ impl Options {
     pub fn placement(mut self, placement: Placement) -> Self {
         self.settings.placement = placement;
         self
+    }
+
+    /// Whether the engine's answers are compared with the CPU's. By default they are.
+    pub fn guard(mut self, guard: Guard) -> Self {
+        self.settings.guard = guard;
+        self
+    }
+
+    /// Data like that which the model will be given.
+    ///
+    /// [`compile`](crate::compile()), `check` and `estimate` take shapes, branches and ranges from it, and so describe
+    /// the plan that such data would get. [`Model::load`](crate::Model::load) [prepares](crate::Model::prepare) for it.
+    pub fn samples(self, samples: Samples) -> Self {
+        Self { samples: Some(samples), ..self }
     }
 
     /// The type in which weight matrices are kept.
@@ -136,7 +154,7 @@ impl Options {
         self
     }
 
-    /// Calls `listener` with notes and progress.
+    /// Calls `listener` with notes, warnings and progress.
     pub fn on_event(mut self, listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
         self.settings.listener = Some(Arc::new(listener));
         self
@@ -166,6 +184,7 @@ impl Options {
             (CONTEXT, self.context.is_some()),
             (FUNCTION, self.function.is_some()),
             (LAYERS_PER_PROGRAM, self.settings.layers_per_program.is_some()),
+            (SAMPLES, self.samples.is_some()),
             (SHAPE, !self.shapes.is_empty()),
             (WEIGHTS, self.weights != Weights::Stored),
         ];

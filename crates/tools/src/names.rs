@@ -5,7 +5,6 @@ pub use anekit_tasks::internal::names::*;
 
 pub const INPUTS: Setting = Setting::new("input");
 pub const PACKAGE: Setting = Setting::new("package");
-pub const PLACEMENT_ENGINE: Setting = Setting::with("placement", "engine");
 pub const TOLERANCE: Setting = Setting::new("tolerance");
 pub const TRACE: Setting = Setting::new("trace");
 

@@ -1,8 +1,13 @@
 //! Values at which the chip's plain forms go wrong, and which lowering must get right.
 
-use anekit::{DType, Graph, Model, Options, Result, Tensor, Value};
+use anekit::{DType, Graph, Guard, Model, Options, Result, Tensor, Value};
 
-use crate::{message, sim};
+use crate::message;
+
+/// The guard would repair a fault in lowering before these tests saw it.
+fn sim(chip: &str) -> Options {
+    crate::sim(chip).guard(Guard::Off)
+}
 
 fn run(
     options: &Options,

@@ -1,7 +1,7 @@
 //! Faults that users of other tools hit: `verify` names each as it is written, and finds none once lowered.
 
 use anekit::{
-    Cause, DType, Graph, Options, Result, Tensor, Value, Verification, VerifyOptions, verify_graph,
+    Cause, DType, Graph, Guard, Options, Result, Tensor, Value, Verification, VerifyOptions, verify_graph,
 };
 
 use crate::{fixture, sim};
@@ -32,8 +32,10 @@ fn assert_fault(options: &Options, x: &Tensor, build: Build, op: &str, cause: Ca
 #[track_caller]
 fn assert_repaired(chip: &str, x: &Tensor, build: Build, op: &str, cause: Cause) {
     assert_fault(&sim(chip).as_is(true), x, build, op, cause);
-    let lowered = verified(&sim(chip), x, build);
-    assert!(lowered.ok() && !lowered.layers.is_empty(), "{lowered}");
+    for guard in [Guard::Off, Guard::On] {
+        let lowered = verified(&sim(chip).guard(guard), x, build);
+        assert!(lowered.ok() && !lowered.layers.is_empty(), "{lowered}");
+    }
 }
 
 /// An op that Apple's compiler only takes with an epsilon.
@@ -193,11 +195,12 @@ fn blames_the_op_that_makes_an_error_and_not_the_one_that_shows_it() {
         "linear",
         Cause::LostProducts,
     );
-    // Infinity in, 1 out: the output is right, and only by luck.
+    // Infinity in, 1 out: the overflow reaches no output, and only the layer shows it.
     let hidden: Build = &|g, x| g.mul(x, x).and_then(|squares| unary(g, "tanh", squares));
-    assert_fault(&as_is, &halves(&[1, 4], &[300.0]), hidden, "mul", Cause::Overflow);
+    let found = verified(&as_is, &halves(&[1, 4], &[300.0]), hidden);
+    assert!(found.ok() && found.layers[0].error.is_infinite(), "{found}");
     let unheld = Tensor::from_f32(&[1, 2], vec![1e6, 1.0]).unwrap();
-    assert_fault(&sim("m4"), &unheld, &|g, x| g.relu(x), "input", Cause::Overflow);
+    assert_fault(&sim("m4").guard(Guard::Off), &unheld, &|g, x| g.relu(x), "input", Cause::Overflow);
 }
 
 #[test]

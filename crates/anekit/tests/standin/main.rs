@@ -3,6 +3,7 @@
 
 mod allocations;
 mod budgets;
+mod fallback;
 mod pinning;
 #[path = "../../../apple/tests/standin/process.rs"]
 mod process;

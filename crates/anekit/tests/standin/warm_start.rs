@@ -94,7 +94,7 @@ fn a_cached_plan_and_a_compiled_folder_are_not_hashed_again() {
         anekit::compile(&path, &compiled, &options()).unwrap();
         let_files_settle();
         for (model, mapped) in [(path, ".anekit-entry"), (compiled, "weights/weight.bin")] {
-            drop(Model::load(&model, &options()).unwrap());
+            last_output(&mut Model::load(&model, &options()).unwrap());
             let compiles = Usage::current().compiles;
             // Apple's runtime reads what it is given, so the count is taken just before the program's load.
             let (sender, counts) = std::sync::mpsc::channel();

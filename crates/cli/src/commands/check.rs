@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::console::print_line;
 use crate::failure::{Failure, Outcome};
+use crate::inputs::SampleFlag;
 use crate::report::ReportFlag;
 use crate::settings::Settings;
 
@@ -15,12 +16,15 @@ pub struct Arguments {
     #[arg(long)]
     as_is: bool,
     #[command(flatten)]
+    samples: SampleFlag,
+    #[command(flatten)]
     report: ReportFlag,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let report = arguments.report.claim(&[&arguments.model])?;
-    let check = anekit::check(&arguments.model, &settings.chip, &settings.options().as_is(arguments.as_is))?;
+    let options = arguments.samples.options(settings.options().as_is(arguments.as_is))?;
+    let check = anekit::check(&arguments.model, &settings.chip, &options)?;
     report.save(|| check.to_html())?;
     Failure::unless_yes(
         check.ok(),

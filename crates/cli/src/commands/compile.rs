@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use anekit::{EntrySummary, Samples, Tensor};
+use anekit::EntrySummary;
 use anekit_formats::output::Inputs;
 use serde_json::{Map, json};
 
 use crate::console::print_line;
 use crate::escapes;
 use crate::failure::Outcome;
+use crate::inputs::{SampleFlag, with_samples};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -21,21 +22,19 @@ pub struct Arguments {
     /// Keep a MIL program as it is written, without lowering
     #[arg(long)]
     as_is: bool,
-    /// Choose scales from sample data: FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text file
-    #[arg(long, value_name = "INPUT", conflicts_with = "as_is")]
+    #[command(flatten)]
+    samples: SampleFlag,
+    /// The same as --input
+    #[arg(long, value_name = "INPUT", conflicts_with_all = ["as_is", "input"])]
     calibrate: Vec<String>,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
-    let Arguments { model, output, calibrate, .. } = &arguments;
+    let Arguments { model, output, .. } = &arguments;
     // The samples are read here, and are inputs of the library's call all the same.
     let _inputs = Inputs::watch([model]);
-    let options = settings.options().as_is(arguments.as_is);
-    let plan = if calibrate.is_empty() {
-        anekit::compile(model, output, &options)?
-    } else {
-        anekit::compile_calibrated(model, output, &samples(calibrate)?, &options)?
-    };
+    let options = arguments.samples.options(settings.options().as_is(arguments.as_is))?;
+    let plan = anekit::compile(model, output, &with_samples(options, &arguments.calibrate)?)?;
     if settings.json {
         let entries: Map<_, _> =
             plan.entries.iter().map(|entry| (entry.name.clone(), describe(entry))).collect();
@@ -60,22 +59,6 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         }
     }
     Ok(())
-}
-
-/// A name that comes again starts the next sample.
-fn samples(flags: &[String]) -> Outcome<Samples> {
-    if let Some(text) = crate::inputs::text(flags)? {
-        return Ok(Samples::text(text));
-    }
-    let inputs = crate::inputs::read(flags)?;
-    let mut calls: Vec<Vec<(&str, Tensor)>> = Vec::new();
-    for (name, tensor) in inputs.named() {
-        match calls.last_mut().filter(|call| call.iter().all(|(other, _)| *other != name)) {
-            Some(call) => call.push((name, tensor)),
-            None => calls.push(vec![(name, tensor)]),
-        }
-    }
-    Ok(Samples::arrays(calls))
 }
 
 fn describe(entry: &EntrySummary) -> serde_json::Value {

@@ -1,5 +1,6 @@
 //! `anekit embed`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anekit::{Embedder, Tensor};
@@ -47,11 +48,13 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         say(format_args!("note: texts cut at the model's limit of {} tokens: {cut}", embedder.max_tokens()));
     }
     let tokens: Vec<_> = embeddings.iter().map(|embedding| embedding.tokens as i32).collect();
+    let warnings: BTreeSet<_> = embeddings.iter().flat_map(|embedding| embedding.warnings.clone()).collect();
     let vectors: Vec<_> = embeddings.into_iter().map(|embedding| embedding.vector).collect();
     let mut summary = json!({
         "tokens": tokens,
         "dimensions": embedder.dimensions(),
         "device": embedder.device().to_string(),
+        "warnings": warnings,
     });
     match &output {
         Some(file) => {

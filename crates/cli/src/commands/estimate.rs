@@ -6,6 +6,7 @@ use anekit::{EstimateOptions, Route, TrainingRun};
 
 use crate::console::print_line;
 use crate::failure::Outcome;
+use crate::inputs::SampleFlag;
 use crate::report::ReportFlag;
 use crate::settings::{Settings, given};
 
@@ -23,9 +24,11 @@ pub struct Arguments {
     #[arg(long)]
     host_copy: bool,
     #[command(flatten)]
+    samples: SampleFlag,
+    #[command(flatten)]
     report: ReportFlag,
     /// Cost a training step. MODEL may then also be tiny, stories110m or a config.json
-    #[arg(long, conflicts_with = "as_is")]
+    #[arg(long, conflicts_with_all = ["as_is", "input"])]
     train: bool,
     /// Tokens in a training sequence [default: as for train]
     #[arg(long, value_name = "N", requires = "train")]
@@ -52,7 +55,7 @@ impl Arguments {
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let report = arguments.report.claim(&[&arguments.model])?;
-    let options = settings.options().as_is(arguments.as_is);
+    let options = arguments.samples.options(settings.options().as_is(arguments.as_is))?;
     let counted = EstimateOptions::new().route(arguments.route).host_copy(arguments.host_copy);
     let estimate = if arguments.train {
         anekit::estimate_training(&arguments.training_run(), &options, &counted)?

@@ -166,6 +166,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         "device": model.device().to_string(),
         "prefill_tokens_per_s": generation.prefill_tokens_per_s,
         "decode_tokens_per_s": generation.decode_tokens_per_s,
+        "warnings": generation.warnings,
     });
     if let Some(timings) = &timings {
         result["profile"] = timings.json();

@@ -37,6 +37,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         "tokens": score.tokens,
         "logprobs": score.logprobs,
         "perplexity": score.perplexity,
+        "warnings": score.warnings,
         "device": model.device().to_string(),
     }))
 }

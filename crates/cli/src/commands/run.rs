@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anekit::{Device, Model, Tensor};
+use anekit::{Device, Model, Samples, Tensor};
 use serde_json::{Map, json};
 
 use crate::console::print_line;
@@ -40,15 +40,16 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let inputs = inputs::read(&arguments.input)?;
     let inputs = inputs.named();
     let options = arguments.profile.options(settings.options().as_is(arguments.as_is));
-    let mut model = Model::load(&arguments.model, &options)?;
-    // This keeps compilation out of the timed calls.
-    model.prepare(&inputs)?;
+    // This keeps compiling and checking out of the timed calls.
+    let mut model = Model::load(&arguments.model, &options.samples(Samples::arrays([inputs.clone()])))?;
+    let mut warnings = Vec::new();
     let mut times = Vec::new();
     let (outputs, timings) = arguments.profile.watch(|| {
         loop {
             let started = Instant::now();
             let outputs = model.run(&inputs);
             times.push(started.elapsed().as_secs_f64() * 1e3);
+            warnings.extend(outputs.iter().flat_map(|outputs| outputs.warnings().to_vec()));
             if outputs.is_err() || times.len() == arguments.repeat.get() {
                 break outputs;
             }
@@ -64,12 +65,18 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         arrays::write_npz(file, outputs.iter())?;
     }
     if settings.json {
-        let outputs: Map<_, _> = outputs
+        warnings.dedup();
+        let described: Map<_, _> = outputs
             .iter()
             .map(|(name, tensor)| (name.into(), describe(tensor, arguments.output.is_none())))
             .collect();
-        let mut result =
-            json!({"device": model.device().to_string(), "outputs": outputs, "median_ms": median_ms});
+        let mut result = json!({
+            "device": model.device().to_string(),
+            "outputs": described,
+            "median_ms": median_ms,
+            "warnings": warnings,
+            "engine_mac_fraction": outputs.engine_mac_fraction(),
+        });
         if let Some(timings) = &timings {
             result["profile"] = timings.json();
         }

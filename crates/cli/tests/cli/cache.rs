@@ -34,7 +34,11 @@ fn a_plan_is_made_once_for_each_chip_and_again_when_damaged() {
         (scratch.path().join("caché 1"), Fixture::named("llama").expected["greedy"].clone());
     let run = || assert_eq!(generate(&cache).json()["tokens"], expected);
     std::thread::scope(|scope| drop([scope.spawn(run), scope.spawn(run)]));
-    let [entry] = &entries(&cache)[..] else { panic!("one plan was expected") };
+    let plans = || {
+        let is_plan = |path: &PathBuf| path.file_name().unwrap().to_string_lossy().starts_with("plan-");
+        entries(&cache).into_iter().filter(is_plan).collect::<Vec<_>>()
+    };
+    let [entry] = &plans()[..] else { panic!("one plan was expected") };
     let inode = entry.metadata().unwrap().ino();
     let content = fs::read(entry).unwrap();
     run();
@@ -49,7 +53,7 @@ fn a_plan_is_made_once_for_each_chip_and_again_when_damaged() {
     }
     generate(&cache).words("--chip m1").json();
     generate(&cache).words("--chip m2 --no-cache").json();
-    assert_eq!(entries(&cache).len(), 2);
+    assert_eq!(plans().len(), 2);
 }
 
 #[test]

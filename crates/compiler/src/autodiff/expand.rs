@@ -2,9 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::ops::Call;
 use anekit_mil::ops::convolution::Conv;
-use anekit_mil::ops::{elementwise, reduction};
+use anekit_mil::ops::{Call, elementwise, reduction};
 use anekit_mil::{Arg, Builder, Context, Function, OpKind, Result, Tensor, ValueId, args, invalid};
 
 type Operands<'a> = Vec<(&'a str, Arg)>;

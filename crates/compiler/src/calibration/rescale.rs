@@ -1,294 +1,327 @@
-//! Rewrites a function so that values which fp16 cannot hold are carried times a power of two.
+//! Rewrites a function so that its values are carried times powers of two that suit fp16 and the engine's sums.
 //!
-//! Most ops commute with a scale, and weights absorb one. Where an op needs the true value, a `mul` restores it;
-//! if fp16 cannot hold that, the `mul` and the op are for the host.
+//! Most ops commute with a scale, and weights absorb one, so a chain of convolutions needs no op for it. Where an op
+//! needs the true value, a `mul` restores it; if fp16 cannot hold that, the `mul` and the op are for the host.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
-use anekit_mil::ops::compressed::Compressed;
+use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::Attention;
-use anekit_mil::ops::{Call, Magnitude};
-use anekit_mil::{DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType, ValueId, f16};
+use anekit_mil::{DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, args};
 
-use super::{Calibration, HEADROOM, Observed};
+use super::groups::{Groups, PRODUCTS, Span, by_number, is_scalable, tied_operands, tied_values};
+use super::obstacles::obstacles;
+use super::versions::{ScaledWeights, Versions};
+use super::{Observed, REPAIRED, Scales};
 use crate::passes;
 use crate::scores::Scores;
 
-/// Peaks within this range need no scale.
-const COMFORTABLE: std::ops::RangeInclusive<f64> = 1.0 / 1024.0..=32768.0;
-/// The largest factor that a constant of every float type holds.
-const LARGEST_FACTOR: f64 = 16384.0;
+/// A score this far below 0 is masked out, and how far does not matter.
+const MASKED: f64 = 1024.0;
 
-pub struct Rescaled {
-    pub function: Function,
-    /// The names of the results of ops that no scale suits, with the reason.
-    pub on_host: HashMap<String, String>,
-}
-
-/// The new function gives the same results. Its new values are added to `calibration`.
-pub fn rescale(source: &Function, calibration: &mut Calibration) -> Result<Rescaled> {
-    let mut function = source.clone();
-    function.body.ops.clear();
-    let masks = Scores::of(source).masks;
-    let names = source.values.iter().map(|value| value.name.clone()).collect();
-
-    let mut scaler = Scaler {
-        source,
-        function,
-        calibration,
-        masks,
-        names,
-        versions: HashMap::new(),
-        minor: HashSet::new(),
-    };
+/// The new function gives the same results. What lowering must know of it is added to `scales`.
+pub fn rescale(
+    source: &Function,
+    on_host: &BTreeSet<String>,
+    scales: &mut Scales,
+    weights: &mut ScaledWeights,
+) -> Result<Function> {
+    let scores = Scores::of(source).all;
+    disregard_masks(source, &scores, scales);
+    let is_repaired =
+        |op: &Op| op.results.first().is_some_and(|&result| on_host.contains(&source[result].name));
+    let is_score = |op: &Op| op.results.first().is_some_and(|result| scores.contains(result));
+    let groups = Groups::new(source, &scales.calibration, |op| is_repaired(op) || is_score(op));
+    let mut scaler =
+        Scaler { source, groups, versions: Versions::new(source, scales, weights), scores: &scores };
+    let mut repaired = Vec::new();
     for op in &source.body.ops {
-        scaler.op(op)?;
+        scaler.versions.origin = op.origin.clone();
+        if !is_repaired(op) {
+            scaler.op(op)?;
+            continue;
+        }
+        // The host undoes the operands' scales too, as the engine would round an input that it passed through.
+        let first = scaler.versions.function.body.ops.len();
+        scaler.push_unscaled(op);
+        repaired.extend(scaler.versions.function.body.ops[first..].iter().map(|op| op.results[0]));
     }
     for &output in &source.body.outputs {
-        scaler.at(output, 1.0, &Origin::default());
+        scaler.versions.unscaled(output);
     }
-    let on_host = scaler.function.computations().filter_map(|op| scaler.obstacle(op)).collect();
-    Ok(Rescaled { function: passes::prune(&scaler.function), on_host })
+    let function = scaler.versions.function;
+    scales
+        .on_host
+        .extend(repaired.into_iter().map(|result| (function[result].name.clone(), REPAIRED.into())));
+    let function = passes::prune(&function);
+    scales.on_host.extend(obstacles(&function, scales));
+    Ok(function)
+}
+
+/// Lowering clamps a mask, so its hugely negative numbers are no part of a value's range.
+fn disregard_masks(source: &Function, scores: &HashSet<ValueId>, scales: &mut Scales) {
+    let products = source.computations().filter(|op| Call::new(source, op).macs() > 0);
+    let sums: HashSet<_> = products.flat_map(|op| &op.results).collect();
+    for score in scores.iter().filter(|score| !sums.contains(score)) {
+        if let Some(observed) = scales.calibration.0.get_mut(&source[*score].name) {
+            let peak = observed.highest.max(observed.peak.min(MASKED));
+            *observed = Observed { peak, typical: observed.typical.min(peak), ..*observed };
+        }
+    }
 }
 
 struct Scaler<'a> {
     source: &'a Function,
-    /// Starts with the source's values, each of which stands for itself unscaled.
-    function: Function,
-    calibration: &'a mut Calibration,
-    masks: HashSet<ValueId>,
-    names: HashSet<String>,
-    /// A source value's scales so far, first the one that it was made with, and the value that holds each.
-    versions: HashMap<ValueId, Vec<(f64, ValueId)>>,
-    /// Terms of a sum, which may underflow beside larger ones.
-    minor: HashSet<ValueId>,
+    groups: Groups,
+    versions: Versions<'a>,
+    /// These stay unscaled.
+    scores: &'a HashSet<ValueId>,
 }
 
-/// The power of four that suits a peak, so that its square root is a power of two.
-fn scale_for(peak: f64) -> f64 {
-    let target = match peak {
-        _ if peak == 0.0 || COMFORTABLE.contains(&peak) => return 1.0,
-        ..1.0 => 16.0,
-        _ => COMFORTABLE.end() / HEADROOM,
-    };
-    4f64.powf((target / peak).log(4.0).floor())
+/// How one op is to be scaled.
+struct Form {
+    /// An operand that is not named is unscaled.
+    operands: Vec<(&'static str, f64)>,
+    /// An attribute's new value.
+    attribute: Option<(&'static str, f64)>,
+    result: f64,
 }
 
-/// The operands with whose common scale an op's result scales.
-fn proportional(kind: OpKind) -> &'static [&'static str] {
-    match kind.magnitude() {
-        Magnitude::Proportional(operands) => operands,
-        Magnitude::Bounded => &["x"],
-        Magnitude::Other => &[],
+impl Form {
+    fn new(operands: &[(&'static str, f64)], result: f64) -> Self {
+        Self { operands: operands.into(), attribute: None, result }
+    }
+
+    fn with(self, name: &'static str, number: f64) -> Self {
+        Self { attribute: Some((name, number)), ..self }
+    }
+
+    fn scale_of(&self, name: &str) -> f64 {
+        self.operands.iter().find(|(scaled, _)| *scaled == name).map_or(1.0, |&(_, scale)| scale)
     }
 }
 
 impl Scaler<'_> {
-    fn observed(&self, value: ValueId) -> Option<Observed> {
-        if self.masks.contains(&value) {
-            return None;
-        }
-        self.calibration.get(&self.function[value].name)
-    }
-
-    fn peak(&self, value: ValueId) -> f64 {
-        self.observed(value).map_or(0.0, |observed| observed.peak)
+    fn span(&self, value: ValueId) -> Span {
+        Span::of(self.versions.scales.observed(&self.source[value].name))
     }
 
     /// The scale at which a value is best read: the one that it has, unless that leaves it out of range.
-    fn scale(&self, value: ValueId) -> f64 {
-        let made_with = self.versions.get(&value).map_or(1.0, |versions| versions[0].0);
-        made_with * scale_for(made_with * self.peak(value))
+    fn reading_scale(&mut self, value: ValueId) -> f64 {
+        let span = self.span(value);
+        let first = self.versions.first_scale(value);
+        if span.suits(first) {
+            return first;
+        }
+        let shared = self.groups.scale(value, first);
+        if span.suits(shared) { shared } else { span.ideal() }
+    }
+
+    fn operand_scale(&mut self, call: &Call, name: &str) -> Result<f64> {
+        Ok(self.reading_scale(call.id(name)?))
+    }
+
+    /// The scale for a result that would come out at `natural` if its operands were taken as they are.
+    fn result_scale(&mut self, result: ValueId, natural: f64) -> f64 {
+        if self.scores.contains(&result) {
+            return 1.0;
+        }
+        let shared = self.groups.scale(result, natural);
+        if self.span(result).suits(natural) { natural } else { shared }
+    }
+
+    fn free_scale(&mut self, result: ValueId) -> f64 {
+        if self.scores.contains(&result) { 1.0 } else { self.groups.free_scale(result) }
     }
 
     fn op(&mut self, op: &Op) -> Result<()> {
-        let call = Call::new(self.source, op);
-        let mut new = op.clone();
-        let is_float = |value: ValueId| self.source[value].ty.tensor().is_some_and(|ty| ty.dtype.is_float());
-        let is_constant = |name| op.arg(name).is_some_and(|value| self.source.constant(value).is_some());
-        let &[result] = &op.results[..] else {
-            self.push(new, &[], 1.0);
+        let call = &Call::new(self.source, op);
+        if self.absorb_factor(call) {
             return Ok(());
+        }
+        let is_float = |name| op.arg(name).is_none_or(|value| is_scalable(self.source, value));
+        let form = match (&op.results[..], tied_values(self.source, op)) {
+            ([result], Some(values)) if !self.scores.contains(result) => Some(self.tied(op, &values)),
+            (&[result], None) if is_scalable(self.source, result) && is_float("x") && is_float("query") => {
+                self.form(call, result)?
+            }
+            _ => None,
         };
-        let wanted = scale_for(self.peak(result));
-        let operand_scale = |name| op.arg(name).map_or(1.0, |value| self.scale(value));
-        let x = operand_scale("x");
-        let y = operand_scale("y");
-        let terms = proportional(op.kind);
-        let (scales, scale): (Vec<(&str, f64)>, f64) = match op.kind {
-            _ if !is_float(result) || op.arg("x").is_some_and(|x| !is_float(x)) => (Vec::new(), 1.0),
-            _ if self.masks.contains(&result) => (Vec::new(), 1.0),
-            OpKind::Linear | OpKind::Conv | OpKind::ConvTranspose => {
-                (vec![("x", x), ("weight", wanted / x), ("bias", wanted)], wanted)
+        match form {
+            Some(form) if form.result != 1.0 || form.operands.iter().any(|&(_, scale)| scale != 1.0) => {
+                self.push_scaled(op, &form)
             }
-            OpKind::Mul | OpKind::Matmul if is_constant("y") => (vec![("x", x), ("y", wanted / x)], wanted),
-            OpKind::Mul | OpKind::Matmul => (vec![("x", wanted / y), ("y", y)], wanted),
-            OpKind::RealDiv => (vec![("x", wanted * y), ("y", y)], wanted),
-            OpKind::Square => (vec![("x", wanted.sqrt())], wanted),
-            OpKind::Sqrt => (vec![("x", x)], x.sqrt()),
-            OpKind::Rsqrt => {
-                self.scale_attribute(&mut new, "epsilon", call.number("epsilon")?, x);
-                (vec![("x", x)], x.sqrt().recip())
-            }
-            OpKind::LayerNorm | OpKind::RmsNorm => {
-                self.scale_attribute(&mut new, "epsilon", call.number("epsilon")?, x * x);
-                (vec![("x", x)], 1.0)
-            }
-            OpKind::Attention => {
-                let [query, key, value] = ["query", "key", "value"].map(operand_scale);
-                self.scale_attribute(&mut new, "scale", Attention::of(&call)?.scale, (query * key).recip());
-                (vec![("query", query), ("key", key), ("value", value)], value)
-            }
-            _ if terms.is_empty() => (Vec::new(), 1.0),
-            _ => {
-                let operands = terms.iter().flat_map(|name| op.list(name));
-                let common =
-                    scale_for(operands.chain([&result]).map(|&value| self.peak(value)).fold(0.0, f64::max));
-                (terms.iter().map(|&name| (name, common)).collect(), common)
-            }
-        };
-        self.push(new, &scales, scale);
+            _ => self.push_unscaled(op),
+        }
         Ok(())
     }
 
-    fn scale_attribute(&mut self, op: &mut Op, name: &str, number: f64, factor: f64) {
-        if factor != 1.0 {
-            let scaled = self.constant(Tensor::scalar((number * factor) as f32));
-            op.args.retain(|(known, _)| known != name);
-            op.args.push((name.into(), vec![scaled]));
+    /// Drops a product with one positive number, if the result may as well be carried times its inverse. That saves the
+    /// op, and an error that all the elements would share.
+    fn absorb_factor(&mut self, call: &Call) -> bool {
+        let Some((x, factor)) = by_number(call) else { return false };
+        let result = call.op.results[0];
+        if !is_scalable(self.source, result)
+            || self.scores.contains(&result)
+            || self.source.ty(x) != call.result_type()
+        {
+            return false;
         }
+        let present = self.reading_scale(x);
+        let scale = present / factor;
+        let is_absorbed = factor > 0.0
+            && scale != 1.0
+            && self.span(result).suits(scale)
+            && self.groups.adopt(result, scale);
+        if is_absorbed {
+            let x = self.versions.at(x, present, DType::Fp32);
+            let same = self.versions.make(result, scale);
+            self.versions.push(OpKind::Identity, args![x = x], same);
+        }
+        is_absorbed
     }
 
-    /// Appends an op whose named operands have the given scales, its others none, and its result `scale`.
-    fn push(&mut self, mut op: Op, scales: &[(&str, f64)], scale: f64) {
-        // Blocks refer to the values that they capture by their own names.
-        if !op.blocks.is_empty() {
-            for operand in op.operands() {
-                self.at(operand, 1.0, &op.origin);
-            }
-        }
-        let is_sum = proportional(op.kind).len() > 1 || op.kind == OpKind::Concat;
-        for (name, operands) in &mut op.args {
-            let scale = scales.iter().find(|(scaled, _)| scaled == name).map_or(1.0, |&(_, scale)| scale);
-            for operand in operands {
-                *operand = if matches!(name.as_str(), "weight" | "bias") && scale != 1.0 {
-                    self.weight(*operand, scale).unwrap_or_else(|| self.at(*operand, scale, &op.origin))
-                } else {
-                    self.at(*operand, scale, &op.origin)
-                };
-                self.minor.extend(is_sum.then_some(*operand));
-            }
-        }
-        if scale != 1.0 {
-            let scaled = self.variant(op.results[0], scale);
-            self.versions.insert(std::mem::replace(&mut op.results[0], scaled), vec![(scale, scaled)]);
-        }
-        self.function.body.ops.push(op);
+    /// An op whose operands and result all have their group's scale.
+    fn tied(&mut self, op: &Op, values: &[ValueId]) -> Form {
+        let computed = values.iter().find(|&&value| !self.versions.is_baked(value));
+        let scale = computed.map_or(1.0, |&value| self.groups.scale(value, self.versions.first_scale(value)));
+        let operands: Vec<_> = tied_operands(op).iter().map(|&name| (name, scale)).collect();
+        Form::new(&operands, if values.contains(&op.results[0]) { scale } else { 1.0 })
     }
 
-    /// Constant weights times `scale`, in fp32, which a product takes whatever the type of its input.
-    fn weight(&mut self, value: ValueId, scale: f64) -> Option<ValueId> {
-        let dense = self
-            .source
-            .constant(value)
-            .cloned()
-            .or_else(|| Some(Compressed::of(self.source, value)?.dense()))?;
-        Some(self.constant(times(&dense, scale, DType::Fp32)))
-    }
-
-    /// A source value times `scale`.
-    fn at(&mut self, value: ValueId, scale: f64, origin: &Origin) -> ValueId {
-        let versions = self.versions.get(&value).cloned().unwrap_or(vec![(1.0, value)]);
-        if let Some(&(_, known)) = versions.iter().find(|(known, _)| *known == scale) {
-            return known;
-        }
-        let (mut present, mut held) = versions[0];
-        let dtype = self.source.ty(value).dtype;
-        if let Some(tensor) = self.source.constant(value) {
-            return self.constant(times(tensor, scale, dtype));
-        }
-        let limit = if dtype == DType::Fp16 { LARGEST_FACTOR } else { f32::MAX.into() };
-        while present != scale {
-            let factor = (scale / present).clamp(limit.recip(), limit);
-            present *= factor;
-            let result = if scale == 1.0 && present == 1.0 { value } else { self.variant(value, present) };
-            let factor = self.constant(times(&Tensor::scalar(1f32), factor, dtype));
-            let args =
-                vec![("x".into(), vec![std::mem::replace(&mut held, result)]), ("y".into(), vec![factor])];
-            self.function.body.ops.push(Op::new(OpKind::Mul, args, vec![result], origin.clone()));
-        }
-        self.versions.entry(value).or_insert(versions).push((scale, held));
-        held
-    }
-
-    /// A new value for a source value times `scale`.
-    fn variant(&mut self, value: ValueId, scale: f64) -> ValueId {
-        let mut name = format!(
-            "{}_{}{}",
-            self.source[value].name,
-            if scale < 1.0 { "down" } else { "up" },
-            scale.log2().abs()
-        );
-        while !self.names.insert(name.clone()) {
-            name.push('_');
-        }
-        if let Some(Observed { peak, typical, longest_row }) = self.observed(value) {
-            self.calibration.merge(
-                &name,
-                Observed { peak: peak * scale, typical: typical * scale, longest_row: longest_row * scale },
-            );
-        }
-        self.function.add_value(name, self.source[value].ty.clone(), None)
-    }
-
-    fn constant(&mut self, tensor: Tensor) -> ValueId {
-        self.function.add_value(String::new(), tensor.ty().clone().into(), Some(Literal::Tensor(tensor)))
-    }
-
-    fn obstacle(&self, op: &Op) -> Option<(String, String)> {
-        let least = f16::MIN_POSITIVE.to_f64();
-        let most = f16::MAX.to_f64();
-        let fault = |value: ValueId| {
-            let Observed { peak, typical, .. } = self.observed(value)?;
-            let name = &self.function[value].name;
-            let is_scaled = value.0 >= self.source.values.len();
-            if peak > most || (peak < least && !self.minor.contains(&value)) {
-                Some(format!(
-                    "`{name}` reaches {peak:.3e} on the sample data, which fp16 cannot hold, and no scale applies here"
-                ))
-            } else {
-                let is_too_wide = is_scaled && typical < least && peak > COMFORTABLE.end() / HEADROOM / 4.0;
-                is_too_wide
-                    .then(|| format!("`{name}` spans more of a range on the sample data than fp16 has"))
-            }
+    fn form(&mut self, call: &Call, result: ValueId) -> Result<Option<Form>> {
+        let number = |name| {
+            let constant = self.source.constant(call.op.arg(name)?)?;
+            (constant.count() == 1).then(|| constant.to_f64()[0])
         };
-        let reason = op
-            .results
-            .iter()
-            .copied()
-            .chain(op.operands())
-            .find_map(fault)
-            .or_else(|| self.score_obstacle(op))?;
-        Some((self.function[*op.results.first()?].name.clone(), reason))
+        Ok(Some(match call.op.kind {
+            kind if PRODUCTS.contains(&kind) => self.product(call, result)?,
+            OpKind::Mul | OpKind::Matmul => self.multiplication(call, result)?,
+            OpKind::RealDiv => self.quotient(call, result)?,
+            OpKind::Square => self.power(call, result, 2.0)?,
+            OpKind::Sqrt => self.power(call, result, 0.5)?,
+            OpKind::Pow => match number("y") {
+                None | Some(0.0) => return Ok(None),
+                Some(exponent) => self.power(call, result, exponent)?,
+            },
+            kind @ (OpKind::Rsqrt | OpKind::Inverse) => {
+                let form = self.power(call, result, if kind == OpKind::Rsqrt { -0.5 } else { -1.0 })?;
+                let epsilon = call.number("epsilon")? * form.scale_of("x");
+                form.with("epsilon", epsilon)
+            }
+            // Taking a scale off again costs digits near 1, so this is only for values that need one.
+            OpKind::Log if !self.span(call.id("x")?).suits(1.0) => {
+                let x = self.operand_scale(call, "x")?;
+                Form::new(&[("x", x)], 1.0).with("epsilon", call.number("epsilon")? * x)
+            }
+            OpKind::LayerNorm | OpKind::RmsNorm => {
+                let x = self.operand_scale(call, "x")?;
+                Form::new(&[("x", x)], 1.0).with("epsilon", call.number("epsilon")? * x * x)
+            }
+            OpKind::Attention => {
+                let query = self.operand_scale(call, "query")?;
+                let key = self.operand_scale(call, "key")?;
+                let value = self.operand_scale(call, "value")?;
+                let scale = Attention::of(call)?.scale / (query * key);
+                Form::new(&[("query", query), ("key", key), ("value", value)], value).with("scale", scale)
+            }
+            _ => return Ok(None),
+        }))
     }
 
-    /// An attention's scores are no value of the function, so they are not observed. Its queries and keys bound them.
-    fn score_obstacle(&self, op: &Op) -> Option<String> {
-        if op.kind != OpKind::Attention {
-            return None;
+    fn product(&mut self, call: &Call, result: ValueId) -> Result<Form> {
+        let x = self.operand_scale(call, "x")?;
+        if self.versions.is_baked(call.id("weight")?) {
+            let wanted = self.free_scale(result);
+            return Ok(Form::new(&[("x", x), ("weight", wanted / x), ("bias", wanted)], wanted));
         }
-        let scale = Attention::of(&Call::new(&self.function, op)).ok()?.scale;
-        let query = self.observed(op.arg("query")?)?;
-        let key = self.observed(op.arg("key")?)?;
-        let bound = scale.abs() * query.longest_row * key.longest_row;
-        (bound > f16::MAX.to_f64())
-            .then(|| format!("its scores may reach {bound:.3e} on the sample data, which fp16 cannot hold"))
+        let mut form = self.balanced(call, ["x", "weight"], result)?;
+        form.operands.push(("bias", form.result));
+        Ok(form)
     }
-}
 
-fn times(tensor: &Tensor, factor: f64, dtype: DType) -> Tensor {
-    Tensor::from_numbers(
-        TensorType::new(dtype, tensor.shape()),
-        tensor.to_f64().into_iter().map(|number| number * factor),
-    )
+    fn multiplication(&mut self, call: &Call, result: ValueId) -> Result<Form> {
+        for [varying, fixed] in [["x", "y"], ["y", "x"]] {
+            let Some(constant) = self.source.constant(call.id(fixed)?) else { continue };
+            // The engine takes one number of any size, but a tensor's small elements would lose digits.
+            if constant.count() == 1 || !self.span(result).suits(self.operand_scale(call, varying)?) {
+                let x = self.operand_scale(call, varying)?;
+                let wanted = self.free_scale(result);
+                return Ok(Form::new(&[(varying, x), (fixed, wanted / x)], wanted));
+            }
+        }
+        self.balanced(call, ["x", "y"], result)
+    }
+
+    /// Two factors as they are if their product is then in range, and else with equal peaks.
+    fn balanced(&mut self, call: &Call, names: [&'static str; 2], result: ValueId) -> Result<Form> {
+        let [left, right] = names;
+        let mut x = self.operand_scale(call, left)?;
+        let y = self.operand_scale(call, right)?;
+        let wanted = self.result_scale(result, x * y);
+        let ratio = self.span(call.id(right)?).peak() / self.span(call.id(left)?).peak();
+        if wanted != x * y && ratio.is_normal() {
+            x = (wanted * ratio).sqrt().log2().round().exp2();
+        }
+        Ok(Form::new(&[(left, x), (right, wanted / x)], wanted))
+    }
+
+    fn quotient(&mut self, call: &Call, result: ValueId) -> Result<Form> {
+        let x = self.operand_scale(call, "x")?;
+        let y = self.operand_scale(call, "y")?;
+        let wanted = self.result_scale(result, x / y);
+        Ok(Form::new(&[("x", x), ("y", x / wanted)], wanted))
+    }
+
+    fn power(&mut self, call: &Call, result: ValueId, exponent: f64) -> Result<Form> {
+        let x = self.operand_scale(call, "x")?;
+        let natural = x.powf(exponent);
+        // A root narrows a range, so it is the operand that the scale must suit.
+        let wanted = if exponent.abs() < 1.0 { natural } else { self.result_scale(result, natural) };
+        let x = if wanted == natural { x } else { wanted.powf(exponent.recip()).log2().round().exp2() };
+        Ok(Form::new(&[("x", x)], x.powf(exponent)))
+    }
+
+    fn push_unscaled(&mut self, op: &Op) {
+        // This covers the values that blocks capture too.
+        for operand in op.operands() {
+            self.versions.unscaled(operand);
+        }
+        self.versions.function.body.ops.push(op.clone());
+    }
+
+    fn push_scaled(&mut self, op: &Op, form: &Form) {
+        let mut new = op.clone();
+        if let Some((name, _)) = form.attribute {
+            new.args.retain(|(known, _)| known != name);
+        }
+        if op.kind == OpKind::Cast {
+            new.kind = OpKind::Identity;
+            new.args.retain(|(name, _)| name == "x");
+        }
+        for (name, operands) in &mut new.args {
+            let scale = form.scale_of(name);
+            for operand in operands {
+                *operand = match name.as_str() {
+                    _ if !is_scalable(self.source, *operand) => self.versions.unscaled(*operand),
+                    "weight" => self.versions.weights(*operand, scale),
+                    _ => self.versions.at(*operand, scale, DType::Fp32),
+                };
+            }
+        }
+        if let Some((name, number)) = form.attribute {
+            let attribute = self.versions.constant(Literal::Tensor(Tensor::scalar(number as f32)));
+            new.args.push((name.into(), vec![attribute]));
+        }
+        let result = op.results[0];
+        if op.kind == OpKind::Log {
+            let shifted = self.versions.scratch(result, "shifted");
+            self.versions.function.body.ops.push(Op { results: vec![shifted], ..new });
+            return self.versions.shifted(shifted, -form.scale_of("x").ln(), result);
+        }
+        if is_scalable(self.source, result) {
+            new.results[0] = self.versions.make(result, form.result);
+        }
+        self.versions.function.body.ops.push(new);
+    }
 }

@@ -12,10 +12,8 @@ use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{
     Context, DType, Function, Op, OpKind, Result, Setting, Tensor, TensorType, ValueId, ensure, f16,
 };
-
-pub use int4::InputStatistics;
-
 pub(crate) use expansion::Int8Op;
+pub use int4::InputStatistics;
 use rayon::ThreadPoolBuilder;
 use rayon::iter::{ParallelBridge, ParallelIterator};
 

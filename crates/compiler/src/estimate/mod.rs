@@ -12,11 +12,11 @@ mod work;
 
 use anekit_mil::ops::{Call, Class};
 use anekit_mil::{Function, Op};
-
-use crate::Chip;
 pub use machine::{Machine, Route, Time};
 pub use published::{Published, rated_tops};
 pub use work::{Work, is_in_notch, work};
+
+use crate::Chip;
 
 /// Nobody has timed our `cpu` engine on a Mac, so the host's speeds are round guesses for one fast core.
 const HOST_MACS_PER_MS: f64 = 50e6;

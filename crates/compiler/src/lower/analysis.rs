@@ -8,7 +8,7 @@ use anekit_mil::ops::{Call, Class, Magnitude};
 use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f16};
 
 use super::range::Range;
-use super::{LANES, ports};
+use super::{LANES, ports, watch};
 use crate::PlanOptions;
 use crate::calibration::Observed;
 use crate::fp16::to_fp16;
@@ -24,6 +24,8 @@ pub struct Analysis<'a> {
     /// Values that lead to an op which works channel-first, and so are best brought in that way.
     prefer_channels: HashSet<ValueId>,
     pub(super) scores: Scores,
+    /// The values from which those to watch are chosen.
+    pub(super) at_risk: HashSet<ValueId>,
     pub(super) compressed: HashMap<ValueId, Compressed>,
     /// These get no step of their own, and are lowered with the attention that reads them.
     pub writes: InPlaceWrites,
@@ -41,12 +43,14 @@ impl<'a> Analysis<'a> {
         let is_padded = options.training
             || has(&[OpKind::CacheWrite, OpKind::Rope])
             || !has(&[OpKind::Transpose, OpKind::Conv, OpKind::Attention]);
+        let scores = Scores::of(source);
         Self {
             source,
             options,
             lane_multiple: if is_padded { LANES } else { 1 },
             prefer_channels: prefer_channels(source, options),
-            scores: Scores::of(source),
+            at_risk: watch::values_at_risk(source, &scores),
+            scores,
             compressed: Compressed::all(source),
             writes: InPlaceWrites::of(source),
             producers: source
@@ -91,7 +95,13 @@ impl<'a> Analysis<'a> {
 
     /// What sample data showed of a value.
     pub(super) fn observed(&self, value: ValueId) -> Option<Observed> {
-        self.options.calibration.as_ref()?.get(&self.source[value].name)
+        self.options.scales.as_ref()?.observed(&self.source[value].name)
+    }
+
+    /// The name of the model's value that a value holds, and what that has been multiplied by.
+    pub fn original(&self, value: ValueId) -> (&'a str, f64) {
+        let name = &self.source[value].name;
+        self.options.scales.as_ref().map_or((name, 1.0), |scales| scales.original(name))
     }
 
     /// An op that only moves elements, or drops some, keeps their bound.

@@ -11,6 +11,7 @@ use super::range::{Range, scale_for};
 use super::storage::Storage;
 use super::{LANES, Lowerer};
 use crate::plan::View;
+use crate::rules::SUM_CEILING;
 
 /// The keys or the values.
 #[derive(Clone, Copy)]
@@ -71,6 +72,7 @@ impl Lowerer<'_, '_> {
             Some(Range::AtMost(bound)) => scale_for(*bound).max(0.5),
             _ => 0.5,
         };
+        self.note_ceiling(value.x, SUM_CEILING / weight_scale.max(1.0));
         let operands = Operands { query: call.id("query")?, keys, values, placement, mask, weight_scale };
         if attention.queries == 1 {
             self.decode(attention, &operands)

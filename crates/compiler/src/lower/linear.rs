@@ -8,15 +8,12 @@ use super::Lowerer;
 use super::dynamic::COLUMN_TOTAL;
 use super::kernel::{Kernel, Scaling};
 use super::layout::{Layout, factors};
-use super::range::{Range, step_noise};
+use super::range::Range;
 use super::storage::Storage;
-use crate::calibration::HEADROOM;
 use crate::rules::MAX_EXTENT;
 
 /// A bias counts toward the ceiling of a sum. Up to this, it fits into the room that the scale leaves.
 const LARGEST_OWN_BIAS: f64 = 8192.0;
-/// Half the distance between neighbouring fp16 numbers, relative to their size.
-const ROUNDING: f64 = 1.0 / 2048.0;
 
 /// The input of a product, and the scale under which none of its sums can overflow.
 pub struct Bounded {
@@ -126,14 +123,7 @@ impl Lowerer<'_, '_> {
         let known = self.analysis.ranges.get(&call.id("x")?);
         let known = known.filter(|range| matches!(range, Range::Near(_)) || (is_by_row && range.is_by_row()));
         let fixed = known.and_then(|range| self.scaling(kernel, range).ok());
-        let calibrated = || {
-            let [input, result] =
-                [call.id("x").ok()?, call.op.results[0]].map(|value| self.analysis.observed(value));
-            let range = Range::Near(HEADROOM * input?.peak);
-            let scaling = self.scaling(kernel, &range).ok()?;
-            (step_noise(kernel.depth(), scaling.total()) <= ROUNDING * result?.typical).then_some(scaling)
-        };
-        if let Some(scaling) = fixed.or_else(calibrated) {
+        if let Some(scaling) = fixed.or_else(|| self.fixed_scaling(call, kernel)) {
             return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
         }
         let ((x, divisors), range) = if self.analysis.options.training && is_by_row {

@@ -9,6 +9,7 @@ use super::axes::Placed;
 use super::layout::{Layout, engine_shape};
 use super::range::{Range, scale_for};
 use super::storage::Storage;
+use crate::rules::SUM_CEILING;
 
 /// A batch of matrices on the engine, and whether the product must transpose them.
 #[derive(Clone, Copy)]
@@ -47,16 +48,17 @@ impl Lowerer<'_, '_> {
         }
         // Values that came channel-first are mixed into a result that is channel-first again.
         let is_flipped = !self.layout(weight)?.is_plain();
-        let result = match self.analysis.ranges.get(&source) {
-            Some(Range::TotalAtMost(1.0)) if !product.transpose_x && !self.analysis.options.training => {
-                let (values, restore) = self.mixable(weight, y)?;
-                let sums = self.oriented(x, values, is_flipped)?;
-                restore.apply(self, sums, is_flipped)?
-            }
-            _ if is_flipped => {
-                self.normalised_product(y.tensor, x.tensor, [!y.is_transposed, !x.is_transposed])?
-            }
-            _ => self.normalised_product(x.tensor, y.tensor, [x.is_transposed, y.is_transposed])?,
+        let is_mixture = matches!(self.analysis.ranges.get(&source), Some(Range::TotalAtMost(1.0)));
+        let result = if is_mixture && !product.transpose_x && !self.analysis.options.training {
+            let (values, restore) = self.mixable(weight, y)?;
+            let sums = self.oriented(x, values, is_flipped)?;
+            restore.apply(self, sums, is_flipped)?
+        } else if let Some(result) = self.fixed_product(call, [x, y], product.depth, is_flipped)? {
+            result
+        } else if is_flipped {
+            self.normalised_product(y.tensor, x.tensor, [!y.is_transposed, !x.is_transposed])?
+        } else {
+            self.normalised_product(x.tensor, y.tensor, [x.is_transposed, y.is_transposed])?
         };
         self.product_storage(&product, result, is_flipped)
     }
@@ -124,11 +126,15 @@ impl Lowerer<'_, '_> {
     /// Scales values that are to be mixed by weights which add up to 1. No sum is larger than a value, and
     /// unscaled, their products with small weights would vanish.
     pub(super) fn mixable(&mut self, value: ValueId, y: Factor) -> Result<(Factor, Unscaling)> {
+        // Under a looser bound than this, the values may be far smaller than it says.
+        let known = self.analysis.ranges.get(&value).map(|range| scale_for(range.largest()));
         let (tensor, unscaling) =
-            match self.analysis.ranges.get(&value).map(|range| scale_for(range.largest())) {
-                // Under a looser bound than this, the values may be far smaller than it says.
-                Some(scale @ 16.0..) => (y.tensor, Unscaling { scale, divisor: None }),
-                _ => {
+            match known.filter(|&scale| scale >= 16.0).or_else(|| self.mixing_scale(value)) {
+                Some(scale) => {
+                    self.note_ceiling(value, SUM_CEILING / scale);
+                    (y.tensor, Unscaling { scale, divisor: None })
+                }
+                None => {
                     let (bounded, divisor) =
                         self.normalise(y.tensor, &[if y.is_transposed { 3 } else { 2 }])?;
                     (bounded, Unscaling { scale: scale_for(1.0), divisor: Some(divisor) })

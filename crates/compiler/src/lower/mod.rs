@@ -14,6 +14,7 @@ mod dispatch;
 mod dynamic;
 mod elementwise;
 mod emit;
+mod fixed;
 mod functions;
 mod kernel;
 mod layout;
@@ -34,13 +35,14 @@ mod slices;
 mod storage;
 mod transposes;
 mod vectors;
+mod watch;
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::ops::Call;
-use anekit_mil::{Builder, Error, Function, Op, OpKind, Result, ValueId, ensure};
-
 pub use analysis::Analysis;
+use anekit_mil::ops::Call;
+use anekit_mil::{Builder, Error, Function, Op, OpKind, Result, ValueId, ensure, f16};
+pub use range::least_precise_scale;
 use record::Record;
 use storage::{Copies, Storage};
 
@@ -181,6 +183,9 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         if self.analysis.options.training && !self.magnitudes.is_empty() {
             self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
         }
+        if self.analysis.options.watch && !self.is_trial {
+            self.export_peaks(ops).map_err(|error| vec![refusal(None, error)])?;
+        }
         self.return_outputs().map_err(|error| vec![refusal(None, error)])?;
         self.finish()
     }
@@ -205,6 +210,9 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             self.repaired("R-RANK", "its axes are folded into four");
         }
         self.analysis.pass_on_range(call);
+        for value in op.operands().chain([op.results[0]]) {
+            self.note_ceiling(value, f16::MAX.into());
+        }
         self.copies.insert(op.results[0], vec![storage]);
         Ok(())
     }
@@ -245,9 +253,10 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         let faults = faults(&function, self.chip());
         if !faults.is_empty() {
             let sources: HashMap<_, _> =
-                function.computations().map(|op| op.results[0]).zip(&trace.ops).collect();
+                function.computations().map(|op| op.results[0]).zip(self.served(&function)).collect();
             let refusal = |(value, reason): (Option<ValueId>, Reason)| Refusal {
-                value: value.and_then(|value| Some(sources.get(&value)?.value.clone())),
+                value: value
+                    .and_then(|value| Some(self.source()[sources.get(&value)?.results[0]].name.clone())),
                 reason,
             };
             return Err(faults.into_iter().map(refusal).collect());

@@ -98,7 +98,7 @@ impl Lowerer<'_, '_> {
             // An infinity in the gradient would cancel itself below, so it is looked for first.
             this.magnitude(gradient, &[axis], 0.0)?;
             if norm.centred {
-                let mean = this.mean(gradient, axis)?;
+                let mean = this.mean(gradient, &[axis])?;
                 gradient = this.binary(OpKind::Sub, gradient, mean)?;
             }
             let terms = this.binary(OpKind::Mul, gradient, unit)?;
@@ -157,7 +157,7 @@ impl Lowerer<'_, '_> {
         if norm.centred {
             // Halved, so that the distance from the mean fits too.
             (x, root_epsilon) = (self.scale(x, 0.5)?, root_epsilon / 2.0);
-            let mean = axes.iter().try_fold(x, |x, &axis| self.mean(x, axis))?;
+            let mean = axes.iter().try_fold(x, |x, &axis| self.mean(x, &[axis]))?;
             x = self.binary(OpKind::Sub, x, mean)?;
         }
         let magnitude = self.magnitude(x, axes, root_epsilon)?;

@@ -26,7 +26,8 @@ impl Lowerer<'_, '_> {
         let takes_largest = call.op.kind == OpKind::MaxPool;
         let skips_padding = !takes_largest && call.flag("exclude_padding_from_average")?;
         let shape = [geometry.batch, geometry.group_inputs, height.input, width.input];
-        let mut x = self.plain_as(call.id("x")?, shape)?;
+        let source = call.id("x")?;
+        let mut x = self.plain_as(source, shape)?;
         let largest = if takes_largest { MAX_POOL_WIDTH } else { LARGEST_AVERAGE };
         if height.size.max(width.size) > largest {
             self.repaired("R-POOL", "it is done one axis at a time, without a large window");
@@ -38,10 +39,13 @@ impl Lowerer<'_, '_> {
                 self.recount(y, &geometry, skips_padding)?
             }));
         }
+        if is_global(height) && is_global(width) && !takes_largest {
+            return self.exact_mean(source, x, &[2, 3]).map(Storage::Plain);
+        }
         for (axis, window) in [(2, height), (3, width)] {
             x = match (is_global(window), takes_largest) {
                 (true, true) => self.reduce(OpKind::ReduceMax, x, axis)?,
-                (true, false) => self.exact_mean(x, axis)?,
+                (true, false) => self.exact_mean(source, x, &[axis])?,
                 (false, true) => self.long_maximum(x, axis, window)?,
                 (false, false) => {
                     let along = Conv { height: point(1), width: window, ..geometry };

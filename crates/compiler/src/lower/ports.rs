@@ -62,7 +62,11 @@ impl Lowerer<'_, '_> {
         Ok(input)
     }
 
-    pub(super) fn output(&mut self, value: ValueId, view: View, mut result: ValueId) -> Result<()> {
+    pub(super) fn output(&mut self, value: ValueId, view: View, result: ValueId) -> Result<()> {
+        self.return_as(Named::of(self.source(), value), view, result)
+    }
+
+    pub(super) fn return_as(&mut self, value: Named, view: View, mut result: ValueId) -> Result<()> {
         // A port needs a computed value of its own.
         if self.builder.is_port(result) {
             result = self.copy(result)?;
@@ -70,7 +74,7 @@ impl Lowerer<'_, '_> {
         let port =
             Named { name: format!("out_{:03}", self.outputs.len()), ty: self.builder.ty(result).clone() };
         self.returned.push((result, self.source_op().expect("an output is asked for by an op")));
-        self.outputs.push(Binding { port, value: Named::of(self.source(), value), view });
+        self.outputs.push(Binding { port, value, view });
         Ok(())
     }
 

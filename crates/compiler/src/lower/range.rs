@@ -43,7 +43,10 @@ pub fn scale_for(worst_sum: f64) -> f64 {
     (SUM_BUDGET / worst_sum).log2().floor().exp2().min(LARGEST_SCALE)
 }
 
-/// The standard deviation that the accumulator's step adds to a sum of `depth` products under `scale`.
-pub fn step_noise(depth: usize, scale: f64) -> f64 {
-    (depth as f64 / 12.0).sqrt() / 65536.0 / scale
+/// The least scale under which the accumulator's step disturbs a sum of `depth` products no more than rounding it to
+/// fp16 does, if such sums are of the size `typical`.
+pub fn least_precise_scale(depth: usize, typical: f64) -> f64 {
+    const STEP: f64 = 1.0 / 65536.0;
+    const ROUNDING: f64 = 1.0 / 2048.0;
+    (depth as f64 / 12.0).sqrt() * STEP / (ROUNDING * typical)
 }

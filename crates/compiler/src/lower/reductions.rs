@@ -1,7 +1,7 @@
 //! Softmax and reductions, in forms that cannot overflow on the way to a result that fits.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{OpKind, Result, ValueId, args, ensure};
+use anekit_mil::{OpKind, Result, ValueId, args, ensure, f16};
 
 use super::Lowerer;
 use super::axes::Placed;
@@ -77,7 +77,12 @@ impl Lowerer<'_, '_> {
             return Err(no_arithmetic(dtype));
         }
         let (mut x, along) = self.grouped(call.id("x")?, &axes)?;
-        x.tensor = along.into_iter().try_fold(x.tensor, |x, axis| self.reduce_safely(kind, x, axis))?;
+        x.tensor = if kind == OpKind::ReduceMean {
+            self.repaired("R-MEAN", "it is a sum, scaled so that it cannot overflow");
+            self.exact_mean(call.id("x")?, x.tensor, &along)?
+        } else {
+            along.into_iter().try_fold(x.tensor, |x, axis| self.reduce_safely(kind, x, axis))?
+        };
         for &axis in axes.iter() {
             x.shape[axis] = 1;
         }
@@ -132,10 +137,6 @@ impl Lowerer<'_, '_> {
 
     fn reduce_safely(&mut self, kind: OpKind, x: ValueId, axis: usize) -> Result<ValueId> {
         match kind {
-            OpKind::ReduceMean => {
-                self.repaired("R-MEAN", "it is a sum, scaled so that it cannot overflow");
-                self.exact_mean(x, axis)
-            }
             OpKind::ReduceL2Norm => self.length(x, axis),
             OpKind::ReduceLogSumExp => self.log_sum_exp(x, axis),
             _ => self.reduce(kind, x, axis),
@@ -143,19 +144,29 @@ impl Lowerer<'_, '_> {
     }
 
     /// Scales down before summing, by a power of two so that nothing is rounded twice.
-    pub(super) fn mean(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
-        let length = self.shape(x)[axis];
+    pub(super) fn mean(&mut self, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        let length: usize = axes.iter().map(|&axis| self.shape(x)[axis]).product();
         let divisor = length.next_power_of_two() as f64;
         let small = self.scale(x, divisor.recip())?;
-        let sum = self.reduce(OpKind::ReduceSum, small, axis)?;
+        let sum = axes.iter().try_fold(small, |x, &axis| self.reduce(OpKind::ReduceSum, x, axis))?;
         self.scale(sum, divisor / length as f64)
     }
 
-    /// A mean that keeps its precision however small the terms are.
-    pub(super) fn exact_mean(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
+    /// A mean that keeps its precision however small the terms are. `x` holds the portable value `source`.
+    pub(super) fn exact_mean(&mut self, source: ValueId, x: ValueId, axes: &[usize]) -> Result<ValueId> {
+        let length: usize = axes.iter().map(|&axis| self.shape(x)[axis]).product();
+        // A subnormal term loses digits, and so would the factor that makes it.
+        let stays_normal = |typical: f64| typical.min(1.0) / length as f64 >= f16::MIN_POSITIVE.into();
+        if self.trusted(source).is_some_and(|observed| stays_normal(observed.typical)) {
+            return self.mean(x, axes);
+        }
+        axes.iter().try_fold(x, |x, &axis| self.exact_mean_along(x, axis))
+    }
+
+    fn exact_mean_along(&mut self, x: ValueId, axis: usize) -> Result<ValueId> {
         let length = self.shape(x)[axis];
         if length <= LONGEST_SHRUNK_MEAN {
-            return self.mean(x, axis);
+            return self.mean(x, &[axis]);
         }
         let (bounded, divisor) = self.normalise(x, &[axis])?;
         let sum = self.reduce(OpKind::ReduceSum, bounded, axis)?;

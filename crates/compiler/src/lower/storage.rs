@@ -26,6 +26,14 @@ impl Storage {
         Self::Channels { rows, tiles: vec![tile] }
     }
 
+    /// The engine's tensors that hold the value.
+    pub fn tensors(&self) -> &[ValueId] {
+        match self {
+            Self::Plain(x) | Self::Permuted(x, _) => std::slice::from_ref(x),
+            Self::Channels { tiles, .. } => tiles,
+        }
+    }
+
     /// The storage of the result when each element is treated alone.
     pub fn map(self, mut apply: impl FnMut(ValueId) -> Result<ValueId>) -> Result<Self> {
         Ok(match self {

@@ -19,7 +19,6 @@ use anekit_mil::ops::Call;
 use anekit_mil::{
     Context, DType, Function, OpKind, Result, Setting, TensorType, Type, ValueId, bail, ensure, shape,
 };
-
 pub use attention::fuse_attention;
 pub use extract::{extract, prune};
 pub use finish::finished;

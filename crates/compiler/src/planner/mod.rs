@@ -13,7 +13,7 @@ use anekit_mil::{Context, DType, Function, Op, Program, Result, Setting, ValueId
 use self::partition::Part;
 use self::placement::{HostStates, Placement};
 use crate::lower::{self, Analysis, Reason, Refusal};
-use crate::plan::{Binding, Entry, HostOp, Named, Plan, Run, SourceOp, Step, Trace, View};
+use crate::plan::{Binding, Entry, HostOp, Named, Order, Plan, Run, SourceOp, Step, Tap, Trace, View};
 use crate::{Chip, PlanOptions, passes, rules};
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).
@@ -39,6 +39,7 @@ fn plan_entries(functions: &[Function], options: &PlanOptions, host_states: &mut
         // Each round moves at least one op to the host or halves a program, so the rounds end.
         loop {
             if !options.force_engine {
+                placement.drop_preludes();
                 placement.drop_islands(&analysis);
             }
             analysis.restart();
@@ -115,7 +116,7 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
         return Err(error.with_message(advice));
     }
     rules::enforce(function, chip)?;
-    let mut plan = Plan::new(chip, Vec::new(), Vec::new(), Vec::new());
+    let mut plan = Plan { is_as_written: true, ..Plan::new(chip, Vec::new(), Vec::new(), Vec::new()) };
     let functions = vec![Function { name: "main".into(), ..function.clone() }];
     let program = plan.add_program(Program {
         functions,
@@ -129,9 +130,15 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
             .collect()
     };
     let mut entry = Entry { engine_macs: macs(function, function.computations()), ..entry(fixed) };
+    // Each value is its own.
+    let tap = |&result: &ValueId| {
+        let value = Named::of(function, result);
+        Tap { tiles: vec![value.name.clone()], value, order: Order::Plain, scale: 1.0, saturates: false }
+    };
     let trace = Trace {
+        taps: function.computations().flat_map(|op| &op.results).map(tap).collect(),
         ops: function.computations().map(|op| SourceOp::of(function, op)).collect(),
-        taps: Vec::new(),
+        ..Trace::default()
     };
     entry.steps.push(Step::Engine {
         program,
@@ -216,7 +223,7 @@ impl Plan {
             baked.filter_map(|value| analysis.producer(value)).chain(ops.iter().copied()).collect();
         self.host_functions.push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
         let describe = |(op, reason): (&&Op, Reason)| {
-            let name = op.origin.scope.as_deref().unwrap_or(&function[op.results[0]].name).to_string();
+            let name = op.origin.scope.as_deref().unwrap_or(analysis.original(op.results[0]).0).to_string();
             HostOp { name, op: op.kind.to_string(), reason: reason.text, rule: reason.rule.map(String::from) }
         };
         Step::Host {

@@ -12,6 +12,10 @@ use super::PlanOptions;
 use crate::lower::{self, Analysis, Reason};
 use crate::{estimate, rules};
 
+const TOO_LITTLE: &str = "too little work to repay a dispatch";
+/// An op is light if it takes the host less than this share of a dispatch.
+const LIGHT: f64 = 0.1;
+
 /// The states that the host keeps, by name, each with the reason.
 pub type HostStates = HashMap<String, Reason>;
 
@@ -61,8 +65,10 @@ impl<'a> Placement<'a> {
     /// A veto on a write is one on the attention that does it.
     fn veto(&self, op: &Op, analysis: &Analysis) -> Option<Reason> {
         let mut ops = std::iter::once(op).chain(writes_of(op, analysis));
-        ops.find_map(|op| self.options.vetoes.iter().find_map(|veto| veto(self.function, op)))
-            .map(Reason::from)
+        let by_data =
+            |op: &Op| self.options.scales.as_ref()?.host_reason(&self.function[*op.results.first()?].name);
+        let by_caller = |op: &Op| self.options.vetoes.iter().find_map(|veto| veto(self.function, op));
+        ops.find_map(|op| by_data(op).cloned().or_else(|| by_caller(op))).map(Reason::from)
     }
 
     fn state_obstacle(&self, index: usize, host_states: &HostStates) -> Option<Reason> {
@@ -145,6 +151,32 @@ impl<'a> Placement<'a> {
         Some((ops, reasons))
     }
 
+    /// Moves to the host the light ops between the inputs and its own, such as the making of a mask. On the engine they
+    /// would cut a program in two.
+    pub fn drop_preludes(&mut self) {
+        let function = self.function;
+        let mut late: HashSet<ValueId> = HashSet::new();
+        for (op, operands) in self.ops.iter().zip(&self.operands) {
+            let is_light = Call::new(function, op).macs() == 0
+                && estimate::host_ms(function, &[op]) < LIGHT * estimate::dispatch_ms(self.options.chip);
+            if !is_light || operands.iter().any(|id| late.contains(id) || function[*id].ty.is_state()) {
+                late.extend(&op.results);
+            }
+        }
+        let mut feeds_host = HashSet::new();
+        for (index, op) in self.ops.iter().enumerate().rev() {
+            if op.results.iter().any(|result| late.contains(result)) {
+                continue;
+            }
+            if op.results.iter().any(|result| feeds_host.contains(result)) {
+                self.reasons[index].get_or_insert_with(|| TOO_LITTLE.into());
+            }
+            if self.reasons[index].is_some() {
+                feeds_host.extend(op.operands());
+            }
+        }
+    }
+
     /// Moves to the host each stage of the engine's that costs more to dispatch than it saves.
     pub fn drop_islands(&mut self, analysis: &Analysis) {
         let stages = self.stages();
@@ -170,7 +202,7 @@ impl<'a> Placement<'a> {
                 + estimate::engine_ms(self.function, &ops, chip);
             if on_engine > estimate::host_ms(self.function, &ops) {
                 for &index in members {
-                    self.reasons[index] = Some("too little work to repay a dispatch".into());
+                    self.reasons[index] = Some(TOO_LITTLE.into());
                 }
             }
         }

@@ -17,7 +17,6 @@ use std::collections::HashSet;
 use std::fmt;
 
 use anekit_mil::{Defect, Error, Function, Op, OpKind, Origin, Place, Result, TensorType, ValueId, invalid};
-
 pub use hazards::{INT8_RANGE, MASK_IGNORED, PRODUCTS, SLICE_CONCAT, SLICE_SATURATION, SUM_CEILING};
 pub(crate) use operands::ROUNDINGS;
 pub use ops::{SLICE_INPUT, SQUARE};

@@ -1,8 +1,9 @@
 //! Limits on tensors, kernels and windows.
 
+use anekit_mil::{Defect, OpKind};
+
 use super::site::Site;
 use super::{ALL, MAX_CHANNELS, MAX_DEPTH, MAX_EXTENT, MAX_POOL_WIDTH, Rule, Test};
-use anekit_mil::{Defect, OpKind};
 
 const TILE: &str = "split the tensor into tiles";
 const TURN: &str = "put the long side on the height";

@@ -12,7 +12,6 @@ use std::fmt;
 use std::sync::LazyLock;
 
 use anekit_mil::{Function, OpKind, ValueId};
-
 pub use classes::{
     LARGEST_AVERAGE, LARGEST_DILATED_KERNEL, LARGEST_GROUPED_KERNEL, LARGEST_KERNEL, MOST_BRANCHES,
     MOST_DILATION, MOST_PADDING, MOST_STRIDE, MOST_TERMS, MOST_TERMS_BY_CONSTANT, SWAPS,

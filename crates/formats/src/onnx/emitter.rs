@@ -306,10 +306,9 @@ impl Emitter {
         if let Some(&input) = inputs.iter().find(|&&input| state.known[input].is_none()) {
             self.lacked_data.set(true);
             bail!(
-                "a shape or a branch here depends on the values of input `{}`; `run` and `verify` take them \
-                 from {}, and for other commands it must be an initializer",
+                "a shape or a branch here depends on the values of input `{}`; give them with {}",
                 state.input_names[input],
-                Setting::new("input")
+                Setting::new("samples")
             );
         }
         state.deciding.extend(inputs);

@@ -1,4 +1,4 @@
-//! Plans, first-run verdicts, rejected ops and the digests of weights, kept between runs.
+//! Plans, the ranges in which they were checked, first-run verdicts, rejected ops and the digests of weights, kept between runs.
 //!
 //! Each entry is one file, named after what it depends on. It is written beside its place and then renamed, so
 //! processes need no lock to share the cache, and it carries a checksum, so a damaged one is just a miss.
@@ -36,7 +36,7 @@ pub struct Cache {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// `plan`, `verdict`, `rejections` or `digests`.
+    /// `plan`, `ranges`, `verdict`, `rejections` or `digests`.
     pub kind: String,
     /// What it holds, in a few words.
     pub description: String,

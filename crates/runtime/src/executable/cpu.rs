@@ -6,6 +6,7 @@ use anekit_mil::{Function, Result, Tensor};
 
 use super::Backend;
 use super::signature::{Request, Signature};
+use crate::guard::Context;
 use crate::host::HostFunction;
 use crate::{Outcome, Session, Want};
 
@@ -36,11 +37,17 @@ impl Backend for OnCpu {
         self.scope == scope(request.want) && self.signature.fits(request)
     }
 
-    fn run(&mut self, arguments: &[Tensor], want: Want, session: &mut Session) -> Result<Outcome> {
+    fn run(
+        &mut self,
+        arguments: &[Tensor],
+        want: Want,
+        session: &mut Session,
+        _: &mut Context,
+    ) -> Result<Outcome> {
         let mut outputs = self.function.run(arguments, session)?;
         if want == Want::Nothing {
             outputs.clear();
         }
-        Ok(Outcome { outputs, overflowed: false })
+        Ok(Outcome { outputs, ..Outcome::default() })
     }
 }

@@ -19,6 +19,7 @@ use self::cpu::OnCpu;
 use self::plan::OnEngine;
 pub use self::plan::{pad, plan_entry};
 use self::signature::{Request, Signature};
+use crate::guard::Context;
 use crate::{Capabilities, Job, Outcome, PlanSummary, Session, Target, Want};
 
 pub struct Executable {
@@ -28,6 +29,8 @@ pub struct Executable {
     target: Target,
     /// The most recently used is first.
     variants: Vec<Variant>,
+    /// How many ops on the host the last note told of.
+    noted: Option<usize>,
 }
 
 struct Variant {
@@ -38,7 +41,22 @@ struct Variant {
 trait Backend: Send {
     fn serves(&self, request: &Request) -> bool;
     /// Takes the function's arguments, the carried states among them.
-    fn run(&mut self, arguments: &[Tensor], want: Want, session: &mut Session) -> Result<Outcome>;
+    fn run(
+        &mut self,
+        arguments: &[Tensor],
+        want: Want,
+        session: &mut Session,
+        context: &mut Context,
+    ) -> Result<Outcome>;
+
+    /// Does whatever a run with these arguments would do first.
+    fn prepare(&mut self, _arguments: &[Tensor], _session: &Session, _context: &mut Context) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_guarded(&self) -> bool {
+        false
+    }
 
     /// For a plan, its summary and the bytes that the host copies in a call.
     fn plan(&self) -> Option<(&PlanSummary, u64)> {
@@ -49,7 +67,7 @@ trait Backend: Send {
 impl Executable {
     /// Nothing is compiled until shapes are known.
     pub fn new(module: Module, stored: Option<Plan>, target: Target) -> Self {
-        Self { module, stored, target, variants: Vec::new() }
+        Self { module, stored, target, variants: Vec::new(), noted: None }
     }
 
     pub fn target(&self) -> &Target {
@@ -58,6 +76,11 @@ impl Executable {
 
     pub fn capabilities(&self) -> Capabilities {
         self.target.capabilities()
+    }
+
+    /// Whether the variant that was used last compares the engine's answers with the CPU's.
+    pub fn is_guarded(&self) -> bool {
+        self.variants.first().is_some_and(|variant| variant.backend.is_guarded())
     }
 
     /// The plan that was used last. `None` on the CPU, and until there is one.
@@ -86,20 +109,18 @@ impl Executable {
         let shapes = shapes.iter().map(Vec::as_slice).collect();
         let request = Request { entry, shapes, data: &[], want: Want::All };
         match self.fix(&request)? {
-            Fixing::Done(fixed) => self.add_variant(&request, fixed),
-            Fixing::NeedsData(_) => Ok(()),
+            Fixing::Done(fixed) => self.add_variant(&request, fixed)?,
+            Fixing::NeedsData(_) => {}
         }
+        self.note_host_ops();
+        Ok(())
     }
 
     /// Makes an entry ready for a call like this one, which [`call`](Self::call) otherwise does itself.
-    pub fn prepare(&mut self, entry: usize, data: &[Tensor], want: Want) -> Result<()> {
-        let request = Request { entry, shapes: data.iter().map(Tensor::shape).collect(), data, want };
-        if let Some(index) = self.variants.iter().position(|variant| variant.backend.serves(&request)) {
-            self.variants[..=index].rotate_right(1);
-            return Ok(());
-        }
-        let fixed = self.fix(&request)?.required()?;
-        self.add_variant(&request, fixed)
+    pub fn prepare(&mut self, session: &Session, entry: usize, data: &[Tensor], want: Want) -> Result<()> {
+        self.with_variant(entry, data, want, |Variant { carried, backend }, context| {
+            backend.prepare(&carried.arguments(data, session), session, context)
+        })
     }
 
     /// Calls one of the module's entries, by its index, on a tensor for each input that is not a state.
@@ -110,14 +131,36 @@ impl Executable {
         data: &[Tensor],
         want: Want,
     ) -> Result<Outcome> {
-        self.prepare(entry, data, want)?;
-        let Variant { carried, backend } = &mut self.variants[0];
-        let arguments = carried.arguments(data, session);
-        let mut outcome = backend.run(&arguments, want, session)?;
-        if want == Want::All {
-            carried.keep(&mut outcome.outputs, session);
+        self.with_variant(entry, data, want, |Variant { carried, backend }, context| {
+            let arguments = carried.arguments(data, session);
+            let mut outcome = backend.run(&arguments, want, session, context)?;
+            if want == Want::All {
+                carried.keep(&mut outcome.outputs, session);
+            }
+            Ok(outcome)
+        })
+    }
+
+    /// Gives `work` the variant for a call, and leave to drop the others if it must load a plan.
+    fn with_variant<T>(
+        &mut self,
+        entry: usize,
+        data: &[Tensor],
+        want: Want,
+        work: impl FnOnce(&mut Variant, &mut Context) -> Result<T>,
+    ) -> Result<T> {
+        let request = Request { entry, shapes: data.iter().map(Tensor::shape).collect(), data, want };
+        let known = self.variants.iter().position(|variant| variant.backend.serves(&request));
+        if known.is_none() {
+            let fixed = self.fix(&request)?.required()?;
+            self.add_variant(&request, fixed)?;
         }
-        Ok(outcome)
+        let mut variant = self.variants.remove(known.unwrap_or(0));
+        let make_room = &mut || self.variants.pop().is_some();
+        let done = work(&mut variant, &mut Context { target: &mut self.target, make_room });
+        self.variants.insert(0, variant);
+        self.note_host_ops();
+        done
     }
 
     fn fix(&self, request: &Request) -> Result<Fixing> {
@@ -133,40 +176,48 @@ impl Executable {
     fn add_variant(&mut self, request: &Request, fixed: Fixed) -> Result<()> {
         // The engine limits how many programs are loaded at once, so the old ones go first.
         self.variants.truncate(self.module.shapes_kept - 1);
-        let is_first = self.variants.is_empty();
         let carried = Carried::new(&fixed.function, &self.module.carried);
         let backend = self.backend(request, fixed)?;
         self.variants.insert(0, Variant { carried, backend });
-        if is_first && self.module.purpose == Purpose::Graph {
-            self.note_host_ops();
-        }
         Ok(())
     }
 
     /// The one fork between the CPU and the engines.
     fn backend(&mut self, request: &Request, fixed: Fixed) -> Result<Box<dyn Backend>> {
         let entry = &self.module.entries[request.entry];
-        let signature = Signature::new(request, &fixed.deciding);
-        let job = || match &entry.rows {
-            Some(rows) => Job::of_buckets(&self.module, entry, rows, self.stored.clone()),
-            None => Ok(Job::of_function(&self.module, entry, &fixed.function, self.stored.clone())),
-        };
-        let mut drop_oldest = || self.variants.pop().is_some();
-        match self.target.load(job, &mut drop_oldest)? {
-            Some((plan, runner)) => Ok(Box::new(OnEngine::new(entry, signature, &plan, runner)?)),
-            None => Ok(Box::new(OnCpu::new(&self.target.cpu, signature, fixed.function, request.want)?)),
+        let signature = || Signature::new(request, &fixed.deciding);
+        if self.target.is_engine() {
+            let job = match &entry.rows {
+                Some(rows) => Job::of_buckets(&self.module, entry, rows, self.stored.clone())?,
+                None => Job::of_function(&self.module, entry, &fixed.function, self.stored.clone()),
+            };
+            let context =
+                &mut Context { target: &mut self.target, make_room: &mut || self.variants.pop().is_some() };
+            if let Some(backend) = OnEngine::new(entry, signature(), job, !request.data.is_empty(), context)?
+            {
+                return Ok(Box::new(backend));
+            }
         }
+        Ok(Box::new(OnCpu::new(&self.target.cpu, signature(), fixed.function, request.want)?))
     }
 
-    fn note_host_ops(&self) {
-        let Some(entry) = self.plan().and_then(|plan| plan.entries.first()) else { return };
-        let Some(first) = entry.host_ops.first() else { return };
-        self.target.settings().note(format_args!(
-            "ops on the host: {}, first {} `{}`, because {}; compile lists them all",
-            entry.host_ops.len(),
-            first.op,
-            first.name,
-            first.reason
-        ));
+    /// Says so when a graph's plan has other ops on the host than the last one had.
+    fn note_host_ops(&mut self) {
+        let entry = self.plan().and_then(|plan| plan.entries.first());
+        let Some(ops) = entry.filter(|_| self.module.purpose == Purpose::Graph).map(|entry| &entry.host_ops)
+        else {
+            return;
+        };
+        let Some(first) = ops.first() else { return };
+        if self.noted != Some(ops.len()) {
+            self.target.settings().note(format_args!(
+                "ops on the host: {}, first {} `{}`, because {}; compile lists them all",
+                ops.len(),
+                first.op,
+                first.name,
+                first.reason
+            ));
+            self.noted = Some(ops.len());
+        }
     }
 }

@@ -1,80 +1,121 @@
 //! A variant on an engine, which is slow to compile. So it serves every call that it can, padding those with rows.
 
 use anekit_compiler::Plan;
-use anekit_mil::module::Entry;
+use anekit_mil::module::{Entry, Invocation, Rows};
 use anekit_mil::{Result, Tensor, invalid};
 
 use super::Backend;
 use super::signature::{Request, Signature};
 use crate::any::AnyEngine;
-use crate::{Outcome, PlanSummary, Runner, Session, Want, summarise};
+use crate::guard::{Context, Guarded};
+use crate::{Job, Outcome, PlanSummary, Runner, Session, Want, summarise};
 
 pub struct OnEngine {
     signature: Signature,
-    sizes: Sizes,
-    runner: Runner<AnyEngine>,
-    summary: PlanSummary,
+    /// Present if calls of any length are padded. The job then has a function for each bucket.
+    rows: Option<Rows>,
+    plans: Plans,
 }
 
-enum Sizes {
-    /// The plan's entry for just the signature's shapes.
-    Exact { entry: usize },
-    /// The largest is first.
-    Padded { buckets: Vec<Bucket>, padding: Vec<i32> },
-}
-
-struct Bucket {
-    rows: usize,
-    /// Its entry in the plan.
-    entry: usize,
+enum Plans {
+    Guarded(Box<Guarded>),
+    /// `entries` has the plan's entry for each of the job's functions.
+    One {
+        runner: Box<Runner<AnyEngine>>,
+        entries: Vec<usize>,
+        summary: PlanSummary,
+    },
 }
 
 impl OnEngine {
-    pub fn new(entry: &Entry, signature: Signature, plan: &Plan, runner: Runner<AnyEngine>) -> Result<Self> {
-        let sizes = match &entry.rows {
-            None => Sizes::Exact { entry: plan_entry(plan, &entry.name)? },
-            Some(rows) => {
-                let mut buckets = Vec::new();
-                for bucket in &rows.buckets {
-                    buckets.push(Bucket { rows: bucket.rows, entry: plan_entry(plan, bucket.name)? });
-                }
-                Sizes::Padded { buckets, padding: rows.padding.clone() }
+    /// `None` if the target has turned to the CPU. Without data, some plan is loaded all the same.
+    pub fn new(
+        entry: &Entry,
+        signature: Signature,
+        job: Job,
+        has_data: bool,
+        context: &mut Context,
+    ) -> Result<Option<Self>> {
+        let plans = if job.is_guarded(context.target.settings()) {
+            let job = job.with_built_in_samples(entry, context.target.settings())?;
+            let loads_now = !has_data || !job.samples.is_empty();
+            let mut guarded = Guarded::new(job, context)?;
+            if loads_now {
+                guarded.load(context)?;
             }
+            Plans::Guarded(guarded.into())
+        } else {
+            let names: Vec<_> = job.functions.iter().map(|function| function.name.clone()).collect();
+            let Some((plan, runner)) = context.target.load(job, context.make_room)? else { return Ok(None) };
+            let entries = names.iter().map(|name| plan_entry(&plan, name)).collect::<Result<_>>()?;
+            Plans::One { runner: runner.into(), entries, summary: summarise(&plan) }
         };
-        Ok(Self { signature, sizes, runner, summary: summarise(plan) })
+        Ok(context.target.is_engine().then(|| Self { signature, rows: entry.rows.clone(), plans }))
+    }
+
+    /// The call of one of the job's functions that does for these arguments.
+    fn invocation(&self, arguments: &[Tensor]) -> Result<Invocation> {
+        let Some(Rows { buckets, padding, .. }) = &self.rows else {
+            return Ok(Invocation::new(arguments.into()));
+        };
+        let rows = arguments[0].count();
+        let smallest = buckets.iter().rposition(|bucket| bucket.rows >= rows);
+        let entry = smallest.ok_or_else(|| invalid!("the plan cannot take {rows} rows in one call"))?;
+        Ok(Invocation { entry, arguments: pad(arguments, padding, buckets[entry].rows), rows: Some(rows) })
     }
 }
 
 impl Backend for OnEngine {
     fn serves(&self, request: &Request) -> bool {
-        match self.sizes {
-            Sizes::Exact { .. } => self.signature.fits(request),
-            Sizes::Padded { .. } => self.signature.entry == request.entry,
+        match self.rows {
+            None => self.signature.fits(request),
+            Some(_) => self.signature.entry == request.entry,
         }
     }
 
-    fn run(&mut self, arguments: &[Tensor], want: Want, session: &mut Session) -> Result<Outcome> {
-        let (buckets, padding) = match &self.sizes {
-            Sizes::Exact { entry } => return self.runner.run(*entry, arguments, want, session),
-            Sizes::Padded { buckets, padding } => (buckets, padding),
+    fn prepare(&mut self, arguments: &[Tensor], session: &Session, context: &mut Context) -> Result<()> {
+        let call = self.invocation(arguments)?;
+        match &mut self.plans {
+            Plans::Guarded(guarded) => guarded.prepare(call, session, context),
+            Plans::One { .. } => Ok(()),
+        }
+    }
+
+    fn run(
+        &mut self,
+        arguments: &[Tensor],
+        want: Want,
+        session: &mut Session,
+        context: &mut Context,
+    ) -> Result<Outcome> {
+        let call = self.invocation(arguments)?;
+        let padded = call.rows.map(|rows| (rows, call.arguments[0].count()));
+        let mut outcome = match &mut self.plans {
+            Plans::Guarded(guarded) => guarded.run(call, want, session, context)?,
+            Plans::One { runner, entries, .. } => {
+                runner.run(entries[call.entry], &call.arguments, want, session)?
+            }
         };
-        let rows = arguments[0].count();
-        let smallest = buckets.iter().rfind(|bucket| bucket.rows >= rows);
-        let bucket = smallest.ok_or_else(|| invalid!("the plan cannot take {rows} rows in one call"))?;
-        let padded = pad(arguments, padding, bucket.rows);
-        let mut outcome = self.runner.run(bucket.entry, &padded, want, session)?;
+        let Some((rows, bucket)) = padded else { return Ok(outcome) };
         let first = if want == Want::LastRow { rows - 1 } else { 0 };
         for output in &mut outcome.outputs {
-            if output.shape().get(1) != Some(&bucket.rows) {
-                return Err(invalid!("the plan gives {:?} for {} rows", output.shape(), bucket.rows));
+            if output.shape().get(1) != Some(&bucket) {
+                return Err(invalid!("the plan gives {:?} for {bucket} rows", output.shape()));
             }
             *output = output.narrow(1, first, rows - first);
         }
         Ok(outcome)
     }
 
+    fn is_guarded(&self) -> bool {
+        matches!(self.plans, Plans::Guarded(_))
+    }
+
     fn plan(&self) -> Option<(&PlanSummary, u64)> {
-        Some((&self.summary, self.runner.host_bytes()))
+        match &self.plans {
+            Plans::Guarded(guarded) => guarded.plan(),
+            Plans::One { runner, summary, .. } => Some((summary, runner.host_bytes())),
+        }
     }
 }
 

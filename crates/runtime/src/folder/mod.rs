@@ -5,6 +5,7 @@
 //! programs/NNN/model.mil           one for each program on the engine
 //! programs/NNN/weights/weight.bin
 //! host/graph.mil, host/weights.bin the portable graph, for `cpu`, and the plan's host steps
+//! host/traces.json                 where the model's values lie in the programs
 //! tokenizer.json, ...              for a language model
 //! ```
 
@@ -12,6 +13,7 @@ mod checksums;
 mod refusal;
 mod save;
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use anekit_compiler::plan::Entry;
@@ -29,8 +31,10 @@ use crate::Settings;
 
 pub const MANIFEST: &str = "plan.json";
 const FORMAT: &str = "anekit-plan";
-const VERSION: u64 = 1;
+/// Version 2 added ports that return magnitudes, and inputs that are bound to their values.
+const VERSION: u64 = 2;
 const HOST_GRAPH: &str = "host/graph.mil";
+const TRACES: &str = "host/traces.json";
 const HOST_WEIGHTS: &str = "host/weights.bin";
 
 /// What a folder holds. `I` describes a graph's inputs and outputs as its user knows them.
@@ -58,6 +62,8 @@ struct Manifest<I> {
     #[serde(default)]
     files: Checksums,
     entries: Vec<Entry>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    as_written: bool,
 }
 
 /// How many tokens a language model holds, and the most that it could.
@@ -80,6 +86,10 @@ pub fn damaged(folder: &Path, how: impl std::fmt::Display) -> Error {
     invalid!("{} is damaged ({how}); compile the model again", folder.join(MANIFEST).display())
 }
 
+fn is_known(version: &serde_json::Value) -> bool {
+    version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version))
+}
+
 fn read_header(folder: &Path) -> Result<serde_json::Value> {
     let manifest: serde_json::Value = serde_json::from_str(&files::read_text(&folder.join(MANIFEST))?)
         .map_err(|error| damaged(folder, error))?;
@@ -87,12 +97,27 @@ fn read_header(folder: &Path) -> Result<serde_json::Value> {
     Ok(manifest)
 }
 
+/// MIL's text has no place for the layer that an op belongs to, which warnings and reports name.
+fn restore_origins(program: &mut Program, plan: &Plan) {
+    for (function, entry) in program.functions.iter_mut().zip(&plan.entries) {
+        let traced = entry.traces().flat_map(|trace| &trace.ops);
+        let origins: HashMap<_, _> = traced.map(|op| (&op.value, &op.origin)).collect();
+        for op in &mut function.body.ops {
+            let origin = op.results.first().and_then(|result| origins.get(&function.values[result.0].name));
+            if let Some(origin) = origin {
+                op.origin.scope.clone_from(&origin.scope);
+                op.origin.layer = origin.layer;
+            }
+        }
+    }
+}
+
 pub fn load<I: DeserializeOwned>(folder: &Path, settings: &Settings) -> Result<Contents<I>> {
     let manifest = read_header(folder)?;
     let version = &manifest["version"];
     ensure!(
-        version == VERSION,
-        "{} has format version {version}, and this anekit reads {VERSION}; upgrade anekit",
+        is_known(version),
+        "{} has format version {version}, and this anekit reads up to {VERSION}; upgrade anekit",
         folder.display()
     );
     let manifest: Manifest<I> = serde_json::from_value(manifest).map_err(|error| damaged(folder, error))?;
@@ -111,7 +136,12 @@ pub fn load<I: DeserializeOwned>(folder: &Path, settings: &Settings) -> Result<C
         program.functions.split_off(portable.ok_or_else(|| damaged(folder, "host steps are missing"))?);
     let host_functions =
         host_functions.iter().map(|function| passes::fix_shapes(function, &[])).collect::<Result<_>>()?;
-    let plan = Plan::new(manifest.chip, programs, host_functions, manifest.entries);
+    let mut plan = Plan::new(manifest.chip, programs, host_functions, manifest.entries);
+    plan.is_as_written = manifest.as_written;
+    if let Some(traces) = checked.get(TRACES) {
+        plan.restore_traces(serde_json::from_slice(traces).map_err(|error| damaged(folder, error))?);
+    }
+    restore_origins(&mut program, &plan);
     plan.validate().map_err(|error| damaged(folder, error))?;
     Ok(Contents { program, plan, language: manifest.language, interface: manifest.interface })
 }

@@ -9,7 +9,9 @@ use anekit_mil::{Bytes, Program, Result, blob, invalid, text};
 use serde::Serialize;
 
 use super::checksums::Checksums;
-use super::{Contents, FORMAT, HOST_GRAPH, HOST_WEIGHTS, MANIFEST, Manifest, VERSION, program_files};
+use super::{
+    Contents, FORMAT, HOST_GRAPH, HOST_WEIGHTS, MANIFEST, Manifest, TRACES, VERSION, is_known, program_files,
+};
 
 pub const COMPILED: Kind = Kind { name: "a compiled model", setting: &crate::names::DESTINATION, own_files };
 
@@ -37,7 +39,7 @@ pub struct TextFile {
 fn own_files(folder: &Path) -> Option<Names> {
     let path = Some(folder.join(MANIFEST)).filter(|path| path.is_file())?;
     let manifest: serde_json::Value = serde_json::from_reader(BufReader::new(File::open(path).ok()?)).ok()?;
-    if manifest["format"] != FORMAT || manifest["version"] != VERSION {
+    if manifest["format"] != FORMAT || !is_known(&manifest["version"]) {
         return None;
     }
     let mut names = Names::from([MANIFEST.into()]);
@@ -98,6 +100,8 @@ pub fn draft(
     let weights = blob::store(&mut host, "weights.bin", |tensor| tensor.count() > 16);
     writer.write(HOST_WEIGHTS, &weights)?;
     writer.write(HOST_GRAPH, &Bytes::new(text::print(&host)))?;
+    let traces = serde_json::to_vec(&plan.traces().collect::<Vec<_>>()).map_err(unstorable)?;
+    writer.write(TRACES, &Bytes::new(traces))?;
     for file in text_files {
         writer.copy(file)?;
     }
@@ -113,9 +117,12 @@ pub fn draft(
         host_functions: plan.host_functions.len(),
         files: checksums,
         entries: plan.entries.clone(),
+        as_written: plan.is_as_written,
     };
-    let json =
-        serde_json::to_vec_pretty(&manifest).map_err(|error| invalid!("cannot store the plan: {error}"))?;
-    draft.write(MANIFEST, &json)?;
+    draft.write(MANIFEST, &serde_json::to_vec_pretty(&manifest).map_err(unstorable)?)?;
     Ok(draft)
+}
+
+fn unstorable(error: serde_json::Error) -> anekit_mil::Error {
+    invalid!("cannot store the plan: {error}")
 }

@@ -62,12 +62,10 @@ impl<'a> Loader<'a> {
     /// Without `ane`, it loads onto a simulator of `chip`.
     pub(crate) fn new(
         ane: Option<anekit_apple::NeuralEngine>,
-        chip: Option<Chip>,
+        chip: Chip,
         threads: &Threads,
         settings: &'a Settings,
     ) -> Result<Self> {
-        let chip = chip.unwrap_or_else(|| settings.chosen_chip());
-        settings.note_unknown_chip(chip);
         let (engine, machine) = match ane {
             None => (AnyEngine::Sim(Simulator::new(chip, threads.clone())), format!("sim {chip}")),
             Some(engine) => {
@@ -177,11 +175,11 @@ impl<'a> Loader<'a> {
                 Err(failure) => return Err(failure.error),
             }
         }
-        let mut plan_options = job.plan_options(self.chip, self.settings);
+        let (functions, mut plan_options) = job.planning(self.chip, self.settings)?;
         plan_options.vetoes.extend(self.remembered_veto());
         let mut rejections = 0;
         loop {
-            let plan = job.plan_with(&plan_options)?;
+            let plan = job.plan_with(&functions, &plan_options)?;
             let Err(failure) = self.place(&plan, residents, make_room) else {
                 if let Some(key) = &key {
                     self.cache_plan(key, &plan);
@@ -195,7 +193,7 @@ impl<'a> Loader<'a> {
                 return Err(failure.error);
             }
             let run = &plan.sources[failure.program][0];
-            self.work_round(failure.error, &job.functions[run.entry], run, &mut plan_options)?;
+            self.work_round(failure.error, &functions[run.entry], run, &mut plan_options)?;
             rejections += 1;
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
-use anekit_compiler::plan::Entry;
+use anekit_compiler::plan::{Entry, Trace};
 use anekit_compiler::{Chip, Plan, passes};
 use anekit_mil::module::Purpose;
 use anekit_mil::{BlobRef, Literal, Program, Tensor, blob, device, text};
@@ -19,6 +19,7 @@ struct Stored {
     chip: Chip,
     programs: Vec<StoredProgram>,
     entries: Vec<Entry>,
+    traces: Vec<Trace>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +49,24 @@ fn origins(program: &Program) -> String {
 impl Loader<'_> {
     /// The key of the plan that lowering a job would give, if there is a cache.
     pub(super) fn plan_key(&self, job: &Job) -> Option<Key> {
+        let tuning = serde_json::to_string(&job.tuning).ok()?;
+        self.key("plan", job, &[&tuning, &job.is_guarded(self.settings).to_string()])
+    }
+
+    /// The cache, and the key of the ranges in which a job has been checked.
+    pub(crate) fn shelf(&self, job: &Job) -> Option<(Cache, Key)> {
+        let cache = self.cache.clone()?;
+        let programs = job.stored.iter().flat_map(|plan| &plan.programs);
+        cache.learn_digests(
+            &programs.clone().map(|source| &source.weights).collect::<Vec<_>>(),
+            &self.threads,
+            self.settings,
+        );
+        let stored: String = programs.map(device::Source::digest).collect();
+        Some((cache, self.key("ranges", job, &[&stored])?))
+    }
+
+    fn key(&self, kind: &str, job: &Job, more: &[&str]) -> Option<Key> {
         let cache = self.cache.as_ref()?;
         let mut program = job.as_written.clone().unwrap_or_else(|| Program::new(job.functions.clone()));
         self.name_weights_by_digest(&mut program, cache);
@@ -60,7 +79,11 @@ impl Loader<'_> {
         let placement = self.settings.placement.to_string();
         let layers = self.settings.layers_per_program.unwrap_or(0).to_string();
         let printed = text::print(&program);
-        Some(Key::new("plan", &[&self.machine, treatment, &placement, &layers, &printed, &origins(&program)]))
+        let origins = origins(&program);
+        Some(Key::new(
+            kind,
+            &[&[&self.machine, treatment, &placement, &layers, &printed, &origins], more].concat(),
+        ))
     }
 
     /// Replaces each weight by a reference to its digest, so that the program's text is short and still says it all.
@@ -104,7 +127,8 @@ impl Loader<'_> {
                 .map(|function| passes::fix_shapes(function, &[]).ok())
                 .collect::<Option<_>>()?;
         }
-        let plan = Plan::new(stored.chip, programs, host_functions, stored.entries);
+        let mut plan = Plan::new(stored.chip, programs, host_functions, stored.entries);
+        plan.restore_traces(stored.traces);
         plan.validate().is_ok().then_some(plan)
     }
 
@@ -127,7 +151,8 @@ impl Loader<'_> {
         }
         let names: Vec<_> = plan.entries.iter().map(|entry| entry.name.as_str()).collect();
         let description = format!("{} for {}; programs: {}", names.join(" and "), plan.chip, programs.len());
-        let stored = Stored { chip: plan.chip, programs, entries: plan.entries.clone() };
+        let traces = plan.traces().cloned().collect();
+        let stored = Stored { chip: plan.chip, programs, entries: plan.entries.clone(), traces };
         cache.put(key, &description, &stored, &parts, self.settings);
     }
 }

@@ -114,7 +114,7 @@ impl Assignment {
         let read = produced
             .iter()
             .map(binding)
-            .filter(|binding| binding.view == View::Peak || on_host.contains(&binding.value.name));
+            .filter(|binding| binding.view.is_peak() || on_host.contains(&binding.value.name));
         written().chain(read).map(|binding| binding.port.ty.dtype.bytes(binding.port.ty.count()) as u64).sum()
     }
 

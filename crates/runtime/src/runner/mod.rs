@@ -41,6 +41,8 @@ pub struct Runner<E: Engine> {
     slots: Vec<Slot<E::Surface>>,
     caches: Vec<CacheSlot<E::Surface>>,
     host_bytes: u64,
+    /// Whether a call notes the magnitudes that the host can see.
+    keeps_watch: bool,
 }
 
 /// A slot whose surface is that of a session's cache.
@@ -99,12 +101,17 @@ impl<E: Engine> Runner<E> {
             slots,
             caches,
             host_bytes: assignment.host_bytes(plan),
+            keeps_watch: false,
         };
         runner.bind()?;
         for function in &plan.host_functions {
             runner.host.push(HostFunction::new(cpu, function.clone())?);
         }
         Ok(runner)
+    }
+
+    pub(crate) fn keep_watch(&mut self) {
+        self.keeps_watch = true;
     }
 
     /// See [`Assignment::host_bytes`].
@@ -126,7 +133,7 @@ impl<E: Engine> Runner<E> {
             schedule.input_shapes.iter().eq(inputs.iter().map(Tensor::shape)),
             "the inputs do not have the shapes that the plan was made for"
         );
-        let mut call = Transfers::new(&mut self.slots, schedule, inputs, self.purpose);
+        let mut call = Transfers::new(&mut self.slots, schedule, inputs, self.purpose, self.keeps_watch);
         for stage in schedule.stages_for(want) {
             match stage {
                 Stage::Host { function, inputs, outputs } => {
@@ -152,7 +159,13 @@ impl<E: Engine> Runner<E> {
         for &(value, dtype) in schedule.outputs_for(want) {
             outputs.push(call.get(value)?.cast(dtype));
         }
-        Ok(Outcome { outputs, overflowed: call.overflowed })
+        Ok(Outcome {
+            outputs,
+            overflowed: call.overflowed,
+            engine_mac_fraction: schedule.engine_mac_fraction,
+            gauges: call.gauges.unwrap_or_default(),
+            ..Outcome::default()
+        })
     }
 
     /// Gives the session caches of its own that fit this plan, and binds the requests to them.
@@ -160,8 +173,7 @@ impl<E: Engine> Runner<E> {
         for place in &mut self.caches {
             let slot = &mut self.slots[place.slot];
             let name = &slot.binding.value.name;
-            let held = session.engine_cache(name)?;
-            let (id, surface) = match held {
+            let (id, surface) = match session.engine_cache(name) {
                 Some(cache)
                     if Arc::strong_count(cache) == 1
                         && cache.layout == slot.layout
@@ -169,14 +181,14 @@ impl<E: Engine> Runner<E> {
                 {
                     (cache.id, cache.surface.clone())
                 }
-                // There is none yet, or it is shared with a clone, or it was made for another plan.
+                // There is none here yet, or it is shared with a clone, or it was made for another plan.
                 _ => {
                     let mut own = match place.unclaimed.take() {
                         Some(cache) => cache,
                         None => EngineCache::new(&self.engine, slot.layout, place.bytes)?,
                     };
-                    if let Some(cache) = held {
-                        own.copy_from(cache).at(|| format!("the state `{name}`"))?;
+                    if let Some(rows) = session.take_cache(name)? {
+                        own.fill(&rows).at(|| format!("the state `{name}`"))?;
                     }
                     let attached = (own.id, own.surface.clone());
                     session.set_engine_cache(name, own);

@@ -13,6 +13,7 @@ pub struct Schedule {
     /// The name of each value. The entry's inputs are first.
     pub values: Vec<String>,
     pub input_shapes: Vec<Vec<usize>>,
+    pub engine_mac_fraction: f64,
     stages: Vec<Stage>,
     outputs: Vec<(usize, DType)>,
     /// How many stages it takes to bring the caches up to date.
@@ -122,6 +123,7 @@ impl Schedule {
         Self {
             values: numbering.names,
             input_shapes: entry.inputs.iter().map(|input| input.ty.shape.clone()).collect(),
+            engine_mac_fraction: entry.engine_mac_fraction(),
             stages,
             outputs,
             stages_for_caches,
@@ -160,7 +162,9 @@ impl Stage {
             Self::Host { outputs, .. } => outputs.contains(&value),
             Self::Engine(dispatch) => dispatch.outputs.iter().any(|port| {
                 let (binding, _) = &assignment.slots[port.slot];
-                port.value == value && !matches!(binding.view, View::Peak | View::CacheUpdate { .. })
+                port.value == value
+                    && !binding.view.is_peak()
+                    && !matches!(binding.view, View::CacheUpdate { .. })
             }),
         }
     }

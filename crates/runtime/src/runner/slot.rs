@@ -110,7 +110,7 @@ impl<S: Surface> Slot<S> {
         })
     }
 
-    /// The first `rows` lanes of a cache update, as `[channels, rows]`.
+    /// The first `rows` lanes, as `[channels, rows]`.
     pub fn read_lanes(&self, rows: usize) -> Result<Tensor> {
         self.surface.read(|bytes| self.layout.read(bytes, rows))
     }

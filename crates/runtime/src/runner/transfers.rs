@@ -9,6 +9,7 @@ use anekit_mil::{Result, Tensor, invalid};
 
 use super::schedule::{Port, Schedule};
 use super::slot::Slot;
+use crate::guard::Gauge;
 use crate::session::EngineCache;
 use crate::{Session, convert_faithfully};
 
@@ -22,7 +23,11 @@ pub struct Transfers<'a, S> {
     on_engine: Vec<Vec<usize>>,
     /// For each slot, whether it holds this call's value.
     is_current: Vec<bool>,
+    /// How many of the values are the entry's inputs.
+    inputs: usize,
     pub overflowed: bool,
+    /// If the call is watched, the magnitudes that the programs returned, and those of the values that changed sides.
+    pub gauges: Option<Vec<Gauge>>,
 }
 
 impl<'a, S: Surface> Transfers<'a, S> {
@@ -31,6 +36,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
         schedule: &'a Schedule,
         inputs: &[Tensor],
         purpose: Purpose,
+        is_watched: bool,
     ) -> Self {
         let names = &schedule.values;
         let mut on_host: Vec<_> = inputs.iter().cloned().map(Some).collect();
@@ -42,7 +48,9 @@ impl<'a, S: Surface> Transfers<'a, S> {
             purpose,
             on_host,
             on_engine: vec![Vec::new(); names.len()],
+            inputs: inputs.len(),
             overflowed: false,
+            gauges: is_watched.then(Vec::new),
         }
     }
 
@@ -54,10 +62,18 @@ impl<'a, S: Surface> Transfers<'a, S> {
     pub fn get(&mut self, value: usize) -> Result<Tensor> {
         let tiles = std::mem::take(&mut self.on_engine[value]);
         if !tiles.is_empty() {
-            self.on_host[value] = Some(self.read(tiles)?);
+            let content = self.read(tiles)?;
+            self.watch(value, &content);
+            self.on_host[value] = Some(content);
         }
         let content = self.on_host[value].clone();
         content.ok_or_else(|| invalid!("the plan reads `{}` before it is made", self.names[value]))
+    }
+
+    fn watch(&mut self, value: usize, content: &Tensor) {
+        if let Some(gauges) = &mut self.gauges {
+            gauges.extend(Gauge::of_value(&self.names[value], content));
+        }
     }
 
     fn read(&self, mut tiles: Vec<usize>) -> Result<Tensor> {
@@ -78,6 +94,9 @@ impl<'a, S: Surface> Transfers<'a, S> {
         }
         self.is_current[port.slot] = true;
         let content = self.get(port.value)?;
+        if port.value >= self.inputs && self.slots[port.slot].binding.view != View::Saturated {
+            self.watch(port.value, &content);
+        }
         let slot = &mut self.slots[port.slot];
         if let View::Cache { .. } = slot.binding.view {
             return cache(session, &slot.binding.value.name)?.vacate(&content);
@@ -98,7 +117,16 @@ impl<'a, S: Surface> Transfers<'a, S> {
     /// Takes note of what a dispatch left in an output.
     pub fn collect(&mut self, port: &Port, session: &mut Session<S>) -> Result<()> {
         self.is_current[port.slot] = true;
-        match self.slots[port.slot].binding.view {
+        match &self.slots[port.slot].binding.view {
+            View::Peaks { values } => {
+                if let Some(gauges) = &mut self.gauges {
+                    let peaks = self.slots[port.slot].read()?;
+                    let sizes = peaks.to_f32();
+                    gauges.extend(
+                        values.iter().zip(&*sizes).map(|(name, size)| Gauge::of_peak(name, size.abs())),
+                    );
+                }
+            }
             View::Peak => {
                 let peaks = self.slots[port.slot].read()?;
                 self.overflowed |= peaks.to_f32().iter().any(|peak| !peak.is_finite());
@@ -116,7 +144,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
 }
 
 /// The runner has made each of the plan's caches the session's own.
-fn cache<'a, S>(session: &'a mut Session<S>, name: &str) -> Result<&'a mut EngineCache<S>> {
-    let cache = session.engine_cache(name)?.and_then(Arc::get_mut);
+fn cache<'a, S: Surface>(session: &'a mut Session<S>, name: &str) -> Result<&'a mut EngineCache<S>> {
+    let cache = session.engine_cache(name).and_then(Arc::get_mut);
     cache.ok_or_else(|| invalid!("the plan writes the cache `{name}`, which none of its programs reads"))
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anekit_mil::device::{Engine, Layout, Surface};
 use anekit_mil::ops::transformer::cache_slots;
-use anekit_mil::{DType, Result, Tensor, TensorType, ensure};
+use anekit_mil::{DType, Result, Tensor, TensorType};
 
 pub struct EngineCache<S> {
     /// Differs between any two caches, so that a runner can tell which one its requests are bound to.
@@ -24,18 +24,22 @@ impl<S: Surface> EngineCache<S> {
         Ok(Self { id, surface: engine.surface(bytes)?, layout, bytes, filled: 0 })
     }
 
-    /// Takes over what `other` holds. This cache must be new.
-    pub fn copy_from(&mut self, other: &Self) -> Result<()> {
-        ensure!(
-            self.layout.extents == other.layout.extents,
-            "its shape follows that of the inputs; keep to one shape, or reset the model between them"
-        );
-        if other.filled == 0 {
+    /// The slots that have been written, as `[slots, channels]`.
+    pub fn rows(&self) -> Result<Tensor> {
+        if self.filled == 0 {
+            return Ok(Tensor::zeros(TensorType::new(DType::Fp16, [0, self.layout.rows()])));
+        }
+        self.surface.read(|bytes| self.layout.read(bytes, self.filled).transpose())
+    }
+
+    /// Fills the first slots from `[slots, channels]`. This cache must be new.
+    pub fn fill(&mut self, rows: &Tensor) -> Result<()> {
+        super::check_fit(rows, self.layout.width(), self.layout.rows())?;
+        self.filled = rows.shape()[0];
+        if self.filled == 0 {
             return Ok(());
         }
-        let columns = other.surface.read(|bytes| other.layout.read(bytes, other.filled))?;
-        self.filled = other.filled;
-        self.surface.write(|bytes| self.layout.write(&columns, bytes))
+        self.surface.write(|bytes| self.layout.write(&rows.cast(DType::Fp16).transpose(), bytes))
     }
 
     /// Zeroes the columns that are about to be written again, since the engine adds to them.

@@ -5,15 +5,19 @@ mod engine_cache;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use anekit_mil::{Error, Result, Tensor, TensorType, invalid};
+use anekit_compiler::plan::Named;
+use anekit_mil::device::Surface;
+use anekit_mil::module::Caches;
+use anekit_mil::{Context, Result, Tensor, TensorType, ensure};
 pub use engine_cache::EngineCache;
 
 use crate::any::AnySurface;
 
 /// The states of one conversation or stream, by name. They start as zeros.
 ///
-/// A state lies wherever the op that uses it runs, and in that device's layout, so that no call copies it. A clone is
-/// another conversation that goes on from the same point. To go back in one, call with earlier positions again.
+/// A state lies wherever the op that uses it runs, and in that device's layout, so that no call copies it. If a plan
+/// has that op on the other side, the state moves. A clone is another conversation that goes on from the same point. To
+/// go back in one, call with earlier positions again.
 #[derive(Clone)]
 pub struct Session<S = AnySurface> {
     carried: HashMap<String, Tensor>,
@@ -21,6 +25,8 @@ pub struct Session<S = AnySurface> {
     names_on_host: HashSet<String>,
     /// Clones share these until one of them writes.
     on_engine: HashMap<String, Arc<EngineCache<S>>>,
+    /// The caches that no op has used yet on either side.
+    unplaced: Caches,
 }
 
 impl<S> Default for Session<S> {
@@ -30,11 +36,12 @@ impl<S> Default for Session<S> {
             on_host: anekit_cpu::States::default(),
             names_on_host: HashSet::new(),
             on_engine: HashMap::new(),
+            unplaced: Caches::new(),
         }
     }
 }
 
-impl<S> Session<S> {
+impl<S: Surface> Session<S> {
     /// Sets every state to zeros.
     pub fn reset(&mut self) {
         *self = Self::default();
@@ -52,25 +59,54 @@ impl<S> Session<S> {
         self.carried.insert(name.into(), content);
     }
 
-    /// The CPU's caches, for a function that uses those of these names.
-    pub(crate) fn host_caches(&mut self, names: &[String]) -> Result<&mut anekit_cpu::States> {
-        for name in names {
-            if self.on_engine.contains_key(name) {
-                return Err(changed_sides(name));
+    /// A session whose caches hold this much already.
+    pub(crate) fn with_caches(caches: &Caches) -> Self {
+        Self { unplaced: caches.clone(), ..Self::default() }
+    }
+
+    /// A copy of what the caches hold, wherever they are.
+    pub(crate) fn caches(&self) -> Result<Caches> {
+        let mut caches = self.unplaced.clone();
+        for name in &self.names_on_host {
+            caches.extend(self.on_host.rows(name).map(|rows| (name.clone(), rows)));
+        }
+        for (name, cache) in &self.on_engine {
+            caches.insert(name.clone(), cache.rows()?);
+        }
+        Ok(caches)
+    }
+
+    /// Takes a cache from wherever it is.
+    pub(crate) fn take_cache(&mut self, name: &str) -> Result<Option<Tensor>> {
+        if self.names_on_host.remove(name) {
+            let rows = self.on_host.rows(name);
+            self.on_host.remove(name);
+            return Ok(rows);
+        }
+        match self.on_engine.remove(name) {
+            Some(cache) => cache.rows().map(Some),
+            None => Ok(self.unplaced.remove(name)),
+        }
+    }
+
+    /// The CPU's caches, for a function that uses these.
+    pub(crate) fn host_caches(&mut self, caches: &[Named]) -> Result<&mut anekit_cpu::States> {
+        for Named { name, ty } in caches {
+            if self.names_on_host.contains(name) {
+                continue;
             }
-            if !self.names_on_host.contains(name) {
-                self.names_on_host.insert(name.clone());
+            if let Some(rows) = self.take_cache(name)? {
+                check_fit(&rows, ty.rows(), ty.width()).at(|| format!("the state `{name}`"))?;
+                self.on_host.insert(name, ty, &rows);
             }
+            self.names_on_host.insert(name.clone());
         }
         Ok(&mut self.on_host)
     }
 
-    /// One of the engine's caches, unless it has not been used yet.
-    pub(crate) fn engine_cache(&mut self, name: &str) -> Result<Option<&mut Arc<EngineCache<S>>>> {
-        if self.names_on_host.contains(name) {
-            return Err(changed_sides(name));
-        }
-        Ok(self.on_engine.get_mut(name))
+    /// One of the caches that are on the engine.
+    pub(crate) fn engine_cache(&mut self, name: &str) -> Option<&mut Arc<EngineCache<S>>> {
+        self.on_engine.get_mut(name)
     }
 
     pub(crate) fn set_engine_cache(&mut self, name: &str, cache: EngineCache<S>) {
@@ -78,9 +114,10 @@ impl<S> Session<S> {
     }
 }
 
-fn changed_sides(name: &str) -> Error {
-    invalid!(
-        "the state `{name}` is on the engine for one shape of the inputs and on the host for another; keep to one \
-         shape, or reset the model between them"
-    )
+fn check_fit(rows: &Tensor, slots: usize, channels: usize) -> Result<()> {
+    ensure!(
+        rows.ty().width() == channels && rows.shape()[0] <= slots,
+        "its shape follows that of the inputs; keep to one shape, or reset the model between them"
+    );
+    Ok(())
 }

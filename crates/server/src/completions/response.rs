@@ -7,7 +7,7 @@ use anekit::{Finish, Generation};
 use serde_json::{Value, json};
 
 use super::request::CompletionRequest;
-use crate::reply::{ApiError, Reply, now};
+use crate::reply::{ApiError, Reply, now, with_warnings};
 
 /// What the model's thread tells the client's task.
 pub enum Update {
@@ -38,6 +38,7 @@ pub struct ResponseBuilder {
     /// Its text so far, or `None` before its first piece.
     text: Option<String>,
     usage: Usage,
+    warnings: Vec<String>,
 }
 
 impl ResponseBuilder {
@@ -62,6 +63,7 @@ impl ResponseBuilder {
             index: 0,
             text: None,
             usage: Usage::default(),
+            warnings: Vec::new(),
         }
     }
 
@@ -91,6 +93,7 @@ impl ResponseBuilder {
             self.usage.cached += generation.cached_tokens;
         }
         self.usage.completion += generation.tokens.len();
+        self.warnings.extend_from_slice(&generation.warnings);
 
         let reason = match generation.finish {
             Finish::MaxTokens | Finish::Context => "length",
@@ -132,7 +135,7 @@ impl ResponseBuilder {
                 "prompt_tokens_details": {"cached_tokens": cached},
             });
         }
-        body
+        with_warnings(body, &self.warnings)
     }
 
     /// A choice as an event, followed by the closing events if it is the last.

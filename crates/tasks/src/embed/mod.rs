@@ -10,9 +10,9 @@ use anekit_models::{Tokenizer, Wanted};
 use anekit_runtime::Target;
 use batches::{Batch, Shapes};
 
-use crate::names::SHAPE;
+use crate::names::{SAMPLES, SHAPE};
 use crate::source::Source;
-use crate::{Device, Model, Options, Result, Tensor};
+use crate::{Device, Model, Options, Outputs, Result, Tensor};
 
 /// Turns texts into vectors with a BERT-family encoder, pooled as the model's sentence-transformers files say.
 ///
@@ -43,6 +43,8 @@ pub struct Embedding {
     pub tokens: usize,
     /// Whether the text was cut at [`Embedder::max_tokens`].
     pub truncated: bool,
+    /// Why the engine's answer is not the CPU's, with the layer at fault. As a rule there are none.
+    pub warnings: Vec<String>,
 }
 
 impl Embedder {
@@ -51,10 +53,9 @@ impl Embedder {
 
     /// Loads a model by Hugging Face id, downloading it if need be, or from a Hugging Face or compiled folder.
     pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        ensure!(
-            options.shapes.is_empty(),
-            "{SHAPE} does not apply to embedding, which chooses shapes by the texts"
-        );
+        if let Some(setting) = options.given(&[SHAPE, SAMPLES]) {
+            bail!("{setting} does not apply to embedding, which chooses shapes by the texts");
+        }
         let target = Target::choose(&options.settings)?;
         let refusal =
             || invalid!("{} is not a text encoder; {}", model.as_ref().display(), Wanted::Encoder.advice());
@@ -129,21 +130,23 @@ impl Embedder {
         let lengths: Vec<_> = rows.iter().map(|row| row.len()).collect();
         let mut embeddings: Vec<_> = lengths
             .iter()
-            .map(|&tokens| Embedding { vector: Vec::new(), tokens, truncated: false })
+            .map(|&tokens| Embedding { vector: Vec::new(), tokens, truncated: false, warnings: Vec::new() })
             .collect();
         for batch in self.shapes.group(&lengths) {
-            let vectors = self.run(&batch, &rows)?;
+            let outputs = self.run(&batch, &rows)?;
+            let vectors = outputs[EMBEDDING].to_f32();
             for (&text, vector) in batch.texts.iter().zip(vectors.chunks(self.dimensions)) {
                 // The engine's fp16 leaves a unit vector's length off in the fourth digit.
                 let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt();
                 let divisor = if self.settings.is_normalized && length > 0.0 { length } else { 1.0 };
                 embeddings[text].vector = vector.iter().map(|x| x / divisor).collect();
+                embeddings[text].warnings = outputs.warnings().into();
             }
         }
         Ok(embeddings)
     }
 
-    fn run(&mut self, batch: &Batch, rows: &[&[u32]]) -> Result<Vec<f32>> {
+    fn run(&mut self, batch: &Batch, rows: &[&[u32]]) -> Result<Outputs> {
         let [count, length] = batch.shape;
         // Spare rows repeat the last text, so that no row is all padding.
         let token =
@@ -161,6 +164,6 @@ impl Embedder {
         };
         let inputs = self.model.input_names().into_iter().map(input).collect::<Result<Vec<_>>>()?;
         let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
-        Ok(self.model.run(&inputs)?[EMBEDDING].to_f32())
+        self.model.run(&inputs)
     }
 }

@@ -20,6 +20,8 @@ pub struct Decoder {
     vocabulary: usize,
     /// The tokens whose keys and values are in the session.
     cached: Vec<u32>,
+    /// For each call that had one, where its tokens began in `cached`, and its warning.
+    warnings: Vec<(usize, String)>,
 }
 
 impl Decoder {
@@ -31,9 +33,10 @@ impl Decoder {
             adapter: source.adapter,
             vocabulary,
             cached: Vec::new(),
+            warnings: Vec::new(),
         };
         let one_token = decoder.inputs(&[0]);
-        decoder.executable.prepare(SCORE, &one_token, Want::LastRow)?;
+        decoder.executable.prepare(&decoder.session, SCORE, &one_token, Want::LastRow)?;
         Ok(decoder)
     }
 
@@ -43,6 +46,15 @@ impl Decoder {
 
     pub fn plan(&self) -> Option<&PlanSummary> {
         self.executable.plan()
+    }
+
+    /// Adds to `known` the warnings of the calls that made what is cached, since whatever follows rests on that.
+    pub fn add_warnings(&self, known: &mut Vec<String>) {
+        for (_, warning) in &self.warnings {
+            if !known.contains(warning) {
+                known.push(warning.clone());
+            }
+        }
     }
 
     pub fn set_adapter(&mut self, folder: &Path) -> Result<()> {
@@ -117,6 +129,9 @@ impl Decoder {
         self.check_ids(tokens)?;
         let inputs = self.inputs(tokens);
         let outcome = self.executable.call(&mut self.session, SCORE, &inputs, want)?;
+        let start = self.cached.len();
+        self.warnings.retain(|&(first, _)| first < start);
+        self.warnings.extend(outcome.warnings.into_iter().map(|warning| (start, warning)));
         let mut logits = Vec::new();
         if let Some(output) = outcome.outputs.first() {
             ensure!(

@@ -19,7 +19,7 @@ pub use prompt::{Message, Prompt};
 pub use sampler::GenerateOptions;
 use sampler::{Sampler, log_probability};
 
-use crate::names::CONTEXT;
+use crate::names::{CONTEXT, SAMPLES};
 use crate::source::Source;
 use crate::{Device, Options, PlanSummary, Result};
 
@@ -83,6 +83,8 @@ pub struct Generation {
     pub prefill_tokens_per_s: Option<f64>,
     /// New tokens each second, after the first. `None` if there was only one.
     pub decode_tokens_per_s: Option<f64>,
+    /// Why the engine's answer is not the CPU's, with the layer at fault. As a rule there are none.
+    pub warnings: Vec<String>,
 }
 
 /// How likely a model finds a text.
@@ -95,6 +97,8 @@ pub struct Score {
     pub logprobs: Vec<f32>,
     /// `exp` of the negated mean of those.
     pub perplexity: f64,
+    /// As in a [`Generation`].
+    pub warnings: Vec<String>,
 }
 
 /// Reads a text file as people save them: UTF-8 with or without a BOM, or UTF-16 with one. CRLF and CR
@@ -110,6 +114,10 @@ impl LanguageModel {
     /// Loads a model by Hugging Face id, downloading it if need be, or from a Hugging Face or compiled folder.
     pub fn load(model: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let model = model.as_ref();
+        ensure!(
+            options.samples.is_none(),
+            "{SAMPLES} does not apply to loading a language model, which has its own"
+        );
         let target = Target::choose(&options.settings)?;
         let source = match Source::open(model, Wanted::LanguageModel, options)? {
             Source::Language(source) => source,
@@ -237,7 +245,10 @@ impl LanguageModel {
         if !rest.is_empty() && finish != Finish::Stopped {
             let _ = on_text(&rest);
         }
+        let mut warnings = Vec::new();
+        self.decoder.add_warnings(&mut warnings);
         Ok(Generation {
+            warnings,
             text: text + &rest,
             cached_tokens: prompt_tokens.len() - uncached,
             prompt_tokens,
@@ -306,14 +317,16 @@ impl LanguageModel {
             ));
         }
         let mut logprobs = Vec::with_capacity(inputs.len());
+        let mut warnings = Vec::new();
         while logprobs.len() < inputs.len() {
             let start = logprobs.len().saturating_sub(context / 2);
             let window = &inputs[start..inputs.len().min(start + context)];
             self.decoder.all_logits(window, logprobs.len() - start, |logits| {
                 logprobs.push(log_probability(logits, tokens[logprobs.len() + 1]))
             })?;
+            self.decoder.add_warnings(&mut warnings);
         }
         let mean = logprobs.iter().map(|&logprob| f64::from(logprob)).sum::<f64>() / logprobs.len() as f64;
-        Ok(Score { tokens, logprobs, perplexity: (-mean).exp() })
+        Ok(Score { tokens, logprobs, perplexity: (-mean).exp(), warnings })
     }
 }

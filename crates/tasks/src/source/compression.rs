@@ -8,9 +8,6 @@ use anekit_mil::{Function, OpKind, Result, Tensor};
 
 use crate::{Options, Weights};
 
-/// A little of many kinds of text, which shows where in each layer a language model's signal is strong.
-pub const SAMPLE: &str = include_str!("sample.txt");
-
 pub fn settings(options: &Options) -> Option<Settings> {
     let format = match options.weights {
         Weights::Stored => return None,

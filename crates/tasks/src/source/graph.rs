@@ -7,10 +7,11 @@ use anekit_compiler::{Plan, passes};
 use anekit_formats::{coreml, onnx};
 use anekit_mil::module::{CarriedState, Purpose};
 use anekit_mil::{Function, Module, Program, Result, bail, ensure};
+use anekit_models::TOKENIZER_FILE;
 use anekit_models::encoder::Encoder;
 use anekit_runtime::{Job, folder};
 
-use super::Interface;
+use super::{Interface, built_in};
 use crate::names::{ADAPTER, AS_IS, CONTEXT, FUNCTION, WEIGHTS};
 use crate::{Options, Weights};
 
@@ -23,7 +24,7 @@ pub struct GraphSource {
     pub stored: Option<Plan>,
     pub(super) format: Arc<Format>,
     /// Those that change the graph are applied each time that its shapes are fixed.
-    pub(super) options: Options,
+    pub(crate) options: Options,
 }
 
 pub(super) enum Format {
@@ -133,11 +134,18 @@ impl GraphSource {
 
     pub fn module(&self) -> Module {
         let definition = Self { stored: None, ..self.clone() };
-        Module {
+        let mut module = Module {
             carried: self.interface.states.clone(),
             as_written: self.as_written().cloned(),
             ..Module::new("main", Arc::new(definition), Purpose::Graph)
+        };
+        // An encoder may come without its tokenizer, for those who bring their own tokens.
+        if let Some((folder, settings)) = self.text_folder.clone().zip(self.interface.text.clone())
+            && folder.join(TOKENIZER_FILE).is_file()
+        {
+            module.entries[0].built_in = Some(built_in::of_encoder(folder, settings));
         }
+        module
     }
 
     /// The job for `fixed`, which is the graph with its shapes fixed.

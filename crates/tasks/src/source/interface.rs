@@ -19,6 +19,9 @@ pub struct Port {
     dtype: mil::DType,
     dims: Option<Vec<Option<usize>>>,
     pub(crate) image: Option<Channels>,
+    /// The values with which it decided a shape or a branch when the model was compiled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) decided: Option<Vec<f64>>,
 }
 
 impl Port {
@@ -44,7 +47,14 @@ impl Port {
     }
 
     pub(crate) fn new(name: &str, dtype: mil::DType, dims: Vec<Option<usize>>) -> Self {
-        Self { name: name.into(), identifier: name.into(), dtype, dims: Some(dims), image: None }
+        Self {
+            name: name.into(),
+            identifier: name.into(),
+            dtype,
+            dims: Some(dims),
+            image: None,
+            decided: None,
+        }
     }
 
     pub(crate) fn fixed_shape(&self) -> Option<Vec<usize>> {
@@ -88,7 +98,19 @@ impl Port {
                 fit => fit.map(|()| given.clone())?,
             },
         };
-        convert_faithfully(&tensor, self.dtype).at(place)
+        let tensor = convert_faithfully(&tensor, self.dtype).at(place)?;
+        self.check_decided(&tensor)?;
+        Ok(tensor)
+    }
+
+    pub(crate) fn check_decided(&self, given: &mil::Tensor) -> Result<()> {
+        let Some(decided) = self.decided.as_ref().filter(|decided| **decided != given.to_f64()) else {
+            return Ok(());
+        };
+        bail!(
+            "input `{}` decides a shape or a branch, and this plan is for {decided:?}; compile one for each value",
+            self.name.escape_debug()
+        )
     }
 }
 
@@ -161,6 +183,7 @@ impl Interface {
             dtype: port.dtype,
             dims: port.ty().and_then(|ty| Some(ty.dims()?.1)),
             image: None,
+            decided: None,
         };
         let [inputs, outputs] = [&model.inputs, &model.outputs].map(|ports| ports.iter().map(port).collect());
         Self { inputs, outputs, ..Self::default() }
@@ -186,6 +209,7 @@ impl Interface {
         {
             port.name = known.name.clone();
             port.image = known.image;
+            port.decided = known.decided.clone();
         }
         Ok(Self { inputs: fixed.inputs, outputs: fixed.outputs, ..self.clone() })
     }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anekit_compiler::{LANES, Plan, compress, passes};
 use anekit_mil::module::{Bucket, Definition, Fixed, Fixing, Purpose, Rows};
 use anekit_mil::{Function, Module, Program, Result, Tensor, bail, invalid};
-use anekit_models::{Adapter, Decoder, Tokenizer};
+use anekit_models::{Adapter, Decoder};
 use anekit_runtime::folder::Limits;
 use anekit_runtime::{Job, pad};
 
+use super::built_in::{self, Reader};
 use super::compression;
 use crate::names::{AS_IS, FUNCTION, SHAPE};
 use crate::{Options, Weights};
@@ -104,6 +105,10 @@ impl LanguageSource {
         self.adapter.as_ref().map_or(&[], Adapter::values)
     }
 
+    pub fn reader(&self) -> Reader {
+        Reader { context: self.limits.context, adapter_values: self.adapter_values().into() }
+    }
+
     pub fn module(&self) -> Result<Module> {
         let score = ForTokens(self.declared(SCORE)?.clone());
         let next = ForTokens(self.declared(NEXT)?.clone());
@@ -115,6 +120,8 @@ impl LanguageSource {
             most: MOST_ROWS,
             last_row: Arc::new(next),
         });
+        module.entries[0].built_in =
+            Some(built_in::of_language_model(self.folder.clone(), self.vocabulary()?, self.reader()));
         Ok(module)
     }
 
@@ -129,12 +136,8 @@ impl LanguageSource {
         let Some(mut settings) = compression::settings(options) else { return Ok(()) };
         if options.weights == Weights::Int4 {
             settings.spares_outputs = true;
-            match Tokenizer::load(&self.folder)
-                .and_then(|tokenizer| tokenizer.encode(compression::SAMPLE, true))
-            {
-                Ok(mut tokens) => {
-                    let vocabulary = self.vocabulary()?;
-                    tokens.retain(|&token| (token as usize) < vocabulary);
+            match built_in::sample_tokens(&self.folder, self.vocabulary()?) {
+                Ok(tokens) => {
                     // The text is read in as many pieces as the context requires.
                     let count = tokens.len().min(self.limits.context).max(1);
                     let calls = tokens

@@ -1,5 +1,6 @@
 //! What a model's name or path leads to: one of the ways to make a module, and perhaps a plan already made for it.
 
+mod built_in;
 mod compression;
 mod graph;
 mod interface;
@@ -120,12 +121,25 @@ impl Source {
         }
     }
 
-    /// The job for any kind of model, when there is no data to take shapes from.
-    pub fn job(&self) -> Result<Job> {
-        match self {
-            Self::Graph(graph) => Ok(graph.job(&graph.fix_by_default()?)),
-            Self::Language(language) => language.job(),
+    /// The job for any kind of model, with its shapes and its samples from the options if they have any.
+    pub fn job(&mut self, options: &Options) -> Result<Job> {
+        match (&options.samples, &*self) {
+            (Some(samples), _) => {
+                let job = samples.job(self)?;
+                self.with_built_in_samples(job, options)
+            }
+            (None, Self::Graph(graph)) => Ok(graph.job(&graph.fix_by_default()?)),
+            (None, Self::Language(language)) => language.job(),
         }
+    }
+
+    /// Adds the text on which a model is tried when it is loaded, if it reads text.
+    pub fn with_built_in_samples(&self, job: Job, options: &Options) -> Result<Job> {
+        let module = match self {
+            Self::Graph(graph) => graph.module(),
+            Self::Language(language) => language.module()?,
+        };
+        job.with_built_in_samples(&module.entries[0], &options.settings)
     }
 
     /// The user's name for an input or an output of a function. Any other name is returned as it is.

@@ -10,7 +10,7 @@ use anekit_models::encoder::Encoder;
 use super::compression::compress_weights;
 use super::graph::{Format, GraphSource};
 use crate::Tensor;
-use crate::names::SHAPE;
+use crate::names::{SAMPLES, SHAPE};
 
 /// How many tokens an encoder takes when nothing says.
 const DEFAULT_TOKENS: usize = 128;
@@ -50,8 +50,7 @@ impl GraphSource {
             && let Some(name) = names.first()
         {
             return Ok(Fixing::NeedsData(invalid!(
-                "a shape depends on the values of input `{name}`; `run` and `verify` take them from their inputs, \
-                 and for anything else it must be a constant"
+                "a shape depends on the values of input `{name}`; give them with {SAMPLES}"
             )));
         }
         let values: Vec<_> =
@@ -85,15 +84,6 @@ impl GraphSource {
             );
         }
         Ok(shapes)
-    }
-
-    /// Fixes the inputs that the options leave open at the shapes of this data.
-    pub(crate) fn fix_as(&mut self, inputs: &[(&str, Tensor)]) -> Result<()> {
-        let data = self.admit(inputs)?;
-        for (port, tensor) in self.interface.inputs.iter().zip(&data) {
-            self.options.shapes.push((port.name().into(), tensor.shape().into()));
-        }
-        Ok(())
     }
 
     fn check_shape(&self, input: usize, shape: &[usize]) -> Result<()> {

@@ -26,7 +26,8 @@ use anekit_tasks::internal::ReadOptions;
 pub use results::{BenchResult, Benchmark};
 
 use crate::names::{
-    ADAPTER, AS_IS, CHIP, CONTEXT, DEVICE_SIM, FUNCTION, LAYERS_PER_PROGRAM, PACKAGE, SHAPE, TRACE, WEIGHTS,
+    ADAPTER, AS_IS, CHIP, CONTEXT, DEVICE_SIM, FUNCTION, LAYERS_PER_PROGRAM, PACKAGE, SAMPLES, SHAPE, TRACE,
+    WEIGHTS,
 };
 use crate::{Device, Options, Result};
 
@@ -115,7 +116,7 @@ impl BenchOptions {
             ensure!(self.includes(Suite::Models), "{setting} belongs to the models suite; name that too");
         }
         ensure!(
-            options.first_given(&[SHAPE, FUNCTION, ADAPTER, AS_IS]).is_none(),
+            options.first_given(&[SHAPE, FUNCTION, ADAPTER, AS_IS, SAMPLES]).is_none(),
             "bench makes its own programs, so {SHAPE}, {FUNCTION}, {ADAPTER} and {AS_IS} do not apply"
         );
         Ok(())

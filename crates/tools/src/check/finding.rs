@@ -18,6 +18,9 @@ const HOST: &str = "HOST";
 /// The `rule` of a form that Apple's compiler is not known to accept.
 const UNWITNESSED: &str = "UNWITNESSED";
 
+/// The `rule` of a plan that is wrong on the samples.
+const WRONG: &str = "WRONG";
+
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -41,7 +44,7 @@ impl fmt::Display for Severity {
 #[non_exhaustive]
 pub struct Finding {
     /// An id such as `R-DIM`; `TYPE` for an ill-formed op; `HOST` for one on the host for no rule's sake;
-    /// `UNWITNESSED` for a form that Apple's compiler is not known to accept.
+    /// `UNWITNESSED` for a form that Apple's compiler is not known to accept; `WRONG` for a wrong answer on the samples.
     pub rule: String,
     /// How much it matters.
     pub severity: Severity,
@@ -151,6 +154,11 @@ impl Finding {
         })
     }
 
+    pub(super) fn of_wrong_answer(warning: String, chip: Chip) -> Self {
+        let fix = "`anekit verify` gives the error of each layer, and the cause".into();
+        Self { name: "main".into(), fix, ..Self::new(WRONG, Severity::Warning, chip, warning) }
+    }
+
     /// A compiled folder with a refused form runs all the same, so this is only a note.
     pub(super) fn of_stored_refusal(refusal: &Refusal, chip: Chip) -> Self {
         let gist = format!("{refusal}, so the folder is lowered again from its graph when it is loaded");
@@ -180,7 +188,7 @@ impl Finding {
                         evidence: evidence.map(String::from),
                         ..Self::new(UNWITNESSED, Severity::Note, chip, reason)
                     };
-                    // A compiled folder does not record which layer an op serves.
+                    // An older compiled folder does not record which layer an op serves.
                     findings.push(match value.and_then(|value| served.get(&value)) {
                         Some(SourceOp { value, origin, op }) => finding.about_op(origin, value, op),
                         None => {

@@ -9,13 +9,13 @@ use std::path::Path;
 use anekit_compiler::{Plan, rules};
 use anekit_mil as mil;
 use anekit_runtime::folder::{Refusal, program_folder};
-use anekit_runtime::{Wrapper, summarise};
+use anekit_runtime::{Setting, Wrapper, summarise};
 use anekit_tasks::internal::{ReadOptions, Source, program_of};
 pub use finding::{Finding, Severity};
 pub(crate) use present::printable;
 use text::Text;
 
-use crate::names::CHIP;
+use crate::names::{CHIP, SAMPLES};
 use crate::{Chip, Estimate, Graph, Options, PlanSummary, Result};
 
 /// What [`check`] found. It displays as a compiler's diagnostics do.
@@ -28,14 +28,17 @@ pub struct Check {
     pub findings: Vec<Finding>,
     /// How the model is laid out on each chip that takes it.
     pub plans: Vec<PlanSummary>,
+    /// Whether the model was run on [samples](Options::samples). If not, nothing is known of its values' ranges.
+    pub ranges_judged: bool,
     model: String,
     text: Option<Text>,
     /// For the report's charts, of the first of the plans.
     estimate: Option<Estimate>,
+    spelling: fn(&Setting) -> String,
 }
 
 /// Says whether each of `chips` will take a model: with none, the chip in `options`. It needs neither a Mac
-/// nor the model's weight files.
+/// nor the model's weight files. With [`Options::samples`], it also says whether the answer would be right.
 ///
 /// With [`Options::as_is`] the program is judged as it is written. Otherwise it is lowered, and notes say
 /// what that repaired, what stays on the host and which forms have no witness. A model that fails gives `Ok`, with errors among its findings.
@@ -89,14 +92,24 @@ impl Check {
         for chip in chips.iter() {
             options.settings().note_unknown_chip(*chip.inner());
         }
-        Ok(Self { chips, findings: Vec::new(), plans: Vec::new(), model, text: None, estimate: None })
+        Ok(Self {
+            chips,
+            findings: Vec::new(),
+            plans: Vec::new(),
+            ranges_judged: false,
+            model,
+            text: None,
+            estimate: None,
+            spelling: options.settings().spelling.unwrap_or(Setting::to_string),
+        })
     }
 
     fn examine(&mut self, source: mil::Result<Source>, options: &Options) -> mil::Result<()> {
         let Some(mut source) = self.unless_refused(source, &self.chips.clone())? else { return Ok(()) };
         if let Some(plan) = source.stored() {
             let Some(refusal) = Refusal::of(plan, plan.chip) else {
-                return self.examine_stored(plan, options);
+                self.examine_stored(plan, options)?;
+                return self.judge_stored_ranges(source, options);
             };
             self.findings.extend(self.chips.iter().map(|&chip| Finding::of_stored_refusal(&refusal, chip)));
             source.take_stored();
@@ -115,9 +128,12 @@ impl Check {
         if chips.is_empty() {
             return Ok(());
         }
-        let Some(job) = self.unless_refused(source.job(), &chips)? else { return Ok(()) };
+        let Some(job) = self.unless_refused(source.job(options), &chips)? else { return Ok(()) };
         for chip in chips {
-            if let Some(plan) = self.unless_refused(job.plan(*chip.inner(), options.settings()), &[chip])? {
+            let planned = job.plan_and_warning(*chip.inner(), options.settings());
+            if let Some((plan, warning)) = self.unless_refused(planned, &[chip])? {
+                self.ranges_judged = !job.samples.is_empty();
+                self.findings.extend(warning.map(|warning| Finding::of_wrong_answer(warning, chip)));
                 if !options.is_as_is() {
                     self.findings.extend(Finding::of_doubts(&plan, chip)?);
                 }
@@ -151,6 +167,20 @@ impl Check {
             self.findings.extend(Finding::of_doubts(plan, chip)?);
             self.add_plan(plan, chip);
         }
+        Ok(())
+    }
+
+    /// A stored plan is simulated on the chip that it is for.
+    fn judge_stored_ranges(&mut self, mut source: Source, options: &Options) -> mil::Result<()> {
+        if options.first_given(&[SAMPLES]).is_none() {
+            return Ok(());
+        }
+        let (_, warning) =
+            source.job(options)?.plan_and_warning(*self.chips[0].inner(), options.settings())?;
+        for &chip in &self.chips {
+            self.findings.extend(warning.clone().map(|warning| Finding::of_wrong_answer(warning, chip)));
+        }
+        self.ranges_judged = true;
         Ok(())
     }
 

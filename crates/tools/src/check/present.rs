@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
 
+use anekit_mil::message;
 use anekit_report::Page;
 use serde_json::json;
 
 use super::{Check, Finding, Severity};
 use crate::Chip;
 use crate::estimate::add_estimate;
+use crate::names::SAMPLES;
 
 /// How many places of one kind are shown in full, and how many more by name.
 const ERRORS_SHOWN: usize = 20;
@@ -50,7 +52,7 @@ pub fn printable(text: &str) -> String {
 }
 
 impl Check {
-    /// One JSON object, with `ok`, `chips`, `findings` and `plans`.
+    /// One JSON object, with `ok`, `chips`, `findings`, `plans` and `ranges_judged`.
     pub fn to_json(&self) -> String {
         let finding =
             |Finding { rule, severity, chip, name, op, line, message, fix, evidence, .. }: &Finding| {
@@ -69,13 +71,17 @@ impl Check {
         });
         let chips: Vec<_> = self.chips.iter().map(Chip::to_string).collect();
         let findings: Vec<_> = self.findings.iter().map(finding).collect();
-        json!({"ok": self.ok(), "chips": chips, "findings": findings, "plans": plans.collect::<Vec<_>>()})
+        let plans: Vec<_> = plans.collect();
+        json!({"ok": self.ok(), "chips": chips, "findings": findings, "plans": plans, "ranges_judged": self.ranges_judged})
             .to_string()
     }
 
     /// A self-contained page: the findings, and where each layer runs on the first chip that takes the model.
     pub fn to_html(&self) -> String {
         let mut page = Page::new("Check", &self.model).verdict(self.ok(), &self.verdict());
+        if let Some(caveat) = self.caveat() {
+            page = page.paragraph(&caveat);
+        }
         let merged = self.merged();
         for (severity, caption) in [
             (Severity::Error, "Errors"),
@@ -90,6 +96,11 @@ impl Check {
             page = page.table(caption, &["Rule", "Chips", "Line", "Finding", "Fix", "Evidence"], rows);
         }
         self.estimate.iter().fold(page, add_estimate).finish()
+    }
+
+    fn caveat(&self) -> Option<String> {
+        let caveat = message!("ranges were not judged, as that takes data; {SAMPLES} gives it");
+        (!self.ranges_judged && !self.plans.is_empty()).then(|| caveat.spelt(self.spelling))
     }
 
     fn merged(&self) -> Vec<Merged<'_>> {
@@ -182,6 +193,7 @@ impl fmt::Display for Check {
                 )?;
             }
         }
+        self.caveat().iter().try_for_each(|caveat| writeln!(f, "{caveat}"))?;
         f.write_str(&self.verdict())
     }
 }

@@ -217,6 +217,7 @@ impl Costing {
             steps: self.steps,
             layers: layers.collect(),
             prefill: None,
+            caveat: None,
         }
     }
 }

@@ -17,6 +17,7 @@ pub(crate) use results::as_text;
 pub use results::{Bound, Breakdown, Estimate, LayerEstimate, StepEstimate};
 pub(crate) use sections::add_estimate;
 
+use crate::names::SAMPLES;
 use crate::{Graph, Options, Result};
 
 choice! {
@@ -63,7 +64,7 @@ impl EstimateOptions {
 /// Predicts one call of a model: for a language model one new token, with [`Estimate::prefill`] beside it.
 pub fn estimate(model: impl AsRef<Path>, options: &Options, settings: &EstimateOptions) -> Result<Estimate> {
     let source = Source::open_for_analysis(model.as_ref(), options)?;
-    Ok(of_source(&model.as_ref().display().to_string(), &source, options, *settings)?)
+    Ok(of_source(&model.as_ref().display().to_string(), source, options, *settings)?)
 }
 
 /// Predicts one call of a graph built in Rust.
@@ -83,7 +84,7 @@ pub fn estimate(model: impl AsRef<Path>, options: &Options, settings: &EstimateO
 /// ```
 pub fn estimate_graph(graph: &Graph, options: &Options, settings: &EstimateOptions) -> Result<Estimate> {
     let source = Source::of_program(program_of(graph), options)?;
-    Ok(of_source("graph", &source, options, *settings)?)
+    Ok(of_source("graph", source, options, *settings)?)
 }
 
 /// Predicts one step of a training run, with the optimiser's update. The run needs no data and no folder.
@@ -103,15 +104,20 @@ pub fn estimate_training(
 
 fn of_source(
     name: &str,
-    source: &Source,
+    mut source: Source,
     options: &Options,
     settings: EstimateOptions,
 ) -> mil::Result<Estimate> {
     let chip = options.settings().chosen_chip();
     options.settings().note_unknown_chip(chip);
-    let job = source.job()?;
+    let job = source.job(options)?;
     let Some(program) = &job.as_written else {
-        return of_plan(name, &job.plan(chip, options.settings())?, settings);
+        let estimate = of_plan(name, &job.plan(chip, options.settings())?, settings)?;
+        let is_blind = job.samples.is_empty() && job.stored.is_none() && job.is_guarded(options.settings());
+        let caveat = format_args!(
+            "this plan allows for any input; with {SAMPLES} it is the leaner one that a run makes"
+        );
+        return Ok(Estimate { caveat: is_blind.then(|| options.settings().spelt(caveat)), ..estimate });
     };
     if let Err(refusal) = rules::enforce(&program.functions[0], chip) {
         options

@@ -53,6 +53,8 @@ pub struct Estimate {
     pub layers: Vec<LayerEstimate>,
     /// For a language model, one chunk of a prompt.
     pub prefill: Option<Box<Estimate>>,
+    #[serde(skip)]
+    pub(super) caveat: Option<String>,
 }
 
 /// One program on the engine, or one run of ops on the host.

@@ -76,6 +76,7 @@ impl fmt::Display for Estimate {
             writeln!(f, "  streaming its {megabytes} MB of weights once takes {ms} ms")?;
         }
         self.prefill.iter().try_for_each(|prefill| prefill.summarise(f))?;
+        self.caveat.iter().try_for_each(|caveat| writeln!(f, "{caveat}"))?;
         write!(f, "\n{:>9}  {:<17}  step", "ms", "bound")?;
         for step in self.steps.iter().take(LISTED_STEPS) {
             write!(f, "\n{:>9}  {:<17}  {}", significant(step.ms), step.bound, step.name())?;

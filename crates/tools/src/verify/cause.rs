@@ -6,10 +6,12 @@ use anekit_compiler::rules::{self, Rule, SUM_CEILING};
 use anekit_mil::ops::Call;
 use anekit_mil::{Message, OpKind, Tensor, ValueId, f16, message};
 use anekit_report::significant;
+use anekit_runtime::compare::{Measure, largest};
 use anekit_sim::{SATURATION, SOFTPLUS_LIMIT};
+use anekit_tasks::internal::ReadOptions;
 
-use super::measure::{Measure, largest};
-use crate::names::{AS_IS, SAMPLES, TOLERANCE};
+use crate::names::{AS_IS, GUARD_OFF, PLACEMENT_ENGINE, SAMPLES, TOLERANCE, WEIGHTS};
+use crate::{Guard, Options, Placement};
 
 /// Rounding once to fp16 errs by less than this.
 pub const ROUNDING: f64 = 0.0005;
@@ -44,6 +46,10 @@ pub enum Cause {
     Rejected,
     /// The device or the stored plan goes wrong where the simulated layers do not.
     Unexplained,
+    /// The weights were compressed, and the model as it is stored gives another answer.
+    Compression,
+    /// An output has no finite number on the CPU, so nothing can be said of the engine's.
+    NothingCompared,
 }
 
 impl fmt::Display for Cause {
@@ -75,21 +81,38 @@ impl Cause {
             Self::BlockScales => ["per-block int8 weights", rules::BLOCK_SCALES.fix],
             Self::Rounding => ["fp16 rounding", "avoid small differences of large values"],
             Self::Rejected => ["rejected by the chip", "see `anekit check --as-is`"],
+            Self::Compression => ["compressed weights", "keep the weights in more bits"],
+            Self::NothingCompared => {
+                ["nothing to compare", "verify on inputs for which the model's outputs are finite"]
+            }
             Self::Unexplained => {
                 ["unexplained", "compile the original model again; on a Mac, run `anekit doctor`"]
             }
         }
     }
 
-    pub(super) fn fix(self, as_is: bool) -> Message {
+    pub(super) fn fix(self, options: &Options, is_stored: bool) -> Message {
         let [_, fix] = self.texts();
+        let settings = options.settings();
         match self {
-            Self::Rounding => message!("{fix}, or raise {TOLERANCE} if this is near enough"),
-            Self::Rejected | Self::Unexplained => fix.into(),
-            _ if as_is => message!("{fix}; or drop {AS_IS}, so that lowering picks a safe form"),
-            _ => {
+            Self::Rejected | Self::Unexplained | Self::NothingCompared => fix.into(),
+            Self::Compression => {
+                message!("{fix} with {WEIGHTS}, or raise {TOLERANCE} if this is near enough")
+            }
+            Self::Rounding if options.is_as_is() => {
+                message!("{fix}, or raise {TOLERANCE} if this is near enough")
+            }
+            _ if options.is_as_is() => message!("{fix}; or drop {AS_IS}, so that lowering picks a safe form"),
+            _ if is_stored => {
                 message!("{fix}; or compile with {SAMPLES}, which rescales the layer or keeps it on the host")
             }
+            _ if settings.guard == Guard::Off => {
+                message!("{fix}; or drop {GUARD_OFF}, so that the layer is rescaled or kept on the host")
+            }
+            _ if settings.placement == Placement::Engine => {
+                message!("{fix}; or drop {PLACEMENT_ENGINE}, so that the host can take the ops at fault")
+            }
+            _ => message!("{fix}, or raise {TOLERANCE} if this is near enough"),
         }
     }
 
@@ -127,8 +150,8 @@ pub fn activations<'a>(call: &Call<'a>) -> impl Iterator<Item = &'a Tensor> {
 
 /// The largest magnitude that the op's saturating format has to hold.
 pub fn saturating_peak(call: &Call, result: &Tensor) -> f32 {
-    let peaks = activations(call).map(|operand| largest(&operand.to_f32()));
-    if is_product(call.op.kind) { peaks.fold(0.0, f32::max) } else { largest(&result.to_f32()) }
+    let peaks = activations(call).map(largest);
+    if is_product(call.op.kind) { peaks.fold(0.0, f32::max) } else { largest(result) }
 }
 
 impl Fault {
@@ -145,22 +168,22 @@ impl Fault {
         Self::total(Cause::Overflow, format!("{reach}, and fp16 ends at {}", f16::MAX))
     }
 
-    pub fn unexplained(is_stored: bool) -> Self {
-        let who = if is_stored { "the stored plan" } else { "this Mac's engine" };
-        Self::total(
-            Cause::Unexplained,
-            format!("{who} gets it wrong, though a simulation of the model does not"),
-        )
+    pub fn unexplained(has_layers: bool) -> Self {
+        let detail = if has_layers {
+            "this Mac's engine gets it wrong, though a simulation of the model does not"
+        } else {
+            "the stored plan gets it wrong, and does not record where its layers are"
+        };
+        Self::total(Cause::Unexplained, detail.into())
     }
 
     /// The fault of an op that the simulator has just run, if it has one.
     pub fn of(call: &Call, saturates: bool) -> Option<Self> {
         let kind = call.op.kind;
-        let actual = call.value(*call.op.results.first()?).ok()?.to_f32();
+        let actual = call.value(*call.op.results.first()?).ok()?;
         let exact = call.evaluate().ok()?.swap_remove(0);
-        let expected = exact.to_f32();
         let mut measure = Measure::default();
-        measure.add(&actual, &expected, kind == OpKind::Add);
+        measure.add(actual, &exact, kind == OpKind::Add);
         let operand =
             |name| call.tensor(name).map(|operand| operand.to_f32().into_owned()).unwrap_or_default();
         let singular = match kind {
@@ -169,10 +192,10 @@ impl Fault {
             OpKind::RealDiv => operand("y"),
             _ => Vec::new(),
         };
-        let entered_finite = activations(call).all(|operand| largest(&operand.to_f32()).is_finite());
-        let is_infinite = measure.overflowed || (entered_finite && actual.contains(&f32::INFINITY));
+        let entered_finite = activations(call).all(|operand| largest(operand).is_finite());
+        let is_infinite = measure.overflowed || (entered_finite && actual.to_f32().contains(&f32::INFINITY));
         let error = measure.badness();
-        let peak = f64::from(largest(&expected));
+        let peak = f64::from(largest(&exact));
         let [saturating, ceiling] = [saturating_peak(call, &exact).into(), SUM_CEILING].map(significant);
         let partial = |cause, detail: String| Self { cause, error, detail };
         Some(match kind {

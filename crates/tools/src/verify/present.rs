@@ -4,15 +4,15 @@ use std::fmt;
 
 use anekit_mil::message;
 use anekit_report::{Page, significant};
+use anekit_runtime::compare::percent;
 use serde_json::json;
 
-use super::search::percent;
 use super::sections::{Accuracy, add_accuracy};
-use super::{Divergence, LayerAccuracy, Verification};
-use crate::Device;
+use super::{Cause, Divergence, LayerAccuracy, Verification};
 use crate::check::printable;
 use crate::estimate::add_estimate;
 use crate::names::{JSON, PLACEMENT_ENGINE, REPORT};
+use crate::{Device, HostOp};
 
 /// A longer list of layers is cut down to the worst by error and the worst by headroom.
 const MOST_ROWS: usize = 24;
@@ -26,9 +26,14 @@ impl Verification {
         });
         let [outputs, layers] =
             [&self.outputs, &self.layers].map(|all| all.iter().map(layer).collect::<Vec<_>>());
+        let host_op =
+            |HostOp { name, op, reason, .. }: &HostOp| json!({"name": name, "op": op, "reason": reason});
+        let host_ops: Vec<_> = self.host_ops.iter().map(host_op).collect();
         json!({
             "ok": self.ok(), "device": self.device.to_string(), "chip": self.chip.to_string(),
-            "tolerance": self.tolerance, "dispatches": self.dispatches, "first_divergence": divergence, "outputs": outputs, "layers": layers,
+            "tolerance": self.tolerance, "dispatches": self.dispatches,
+            "engine_mac_fraction": self.engine_mac_fraction, "host_ops": host_ops,
+            "first_divergence": divergence, "outputs": outputs, "layers": layers,
         })
         .to_string()
     }
@@ -70,6 +75,9 @@ impl Verification {
             );
         };
         let line = line.map(|line| format!(" (line {line})")).unwrap_or_default();
+        if *cause == Cause::NothingCompared {
+            return format!("{engine} cannot be compared with cpu from {op} `{name}`{line} on: {cause}");
+        }
         format!("{engine} diverges from cpu at {op} `{name}`{line}: {cause}")
     }
 
@@ -127,6 +135,14 @@ impl fmt::Display for Verification {
         }
         table(f, "layer (simulated)", &shown)?;
         table(f, "output", &self.outputs.iter().collect::<Vec<_>>())?;
+        if let Some(HostOp { name, op, reason, .. }) = self.host_ops.last().filter(|_| self.dispatches > 0) {
+            let share = percent(self.engine_mac_fraction);
+            let count = self.host_ops.len();
+            let line = format!(
+                "{share} of multiply-adds on the engine; ops on the host: {count}, last {op} `{name}`, because {reason}"
+            );
+            writeln!(f, "{}", printable(&line))?;
+        }
         f.write_str(&printable(&self.verdict()))?;
         match &self.first_divergence {
             Some(Divergence { message, fix, .. }) => {

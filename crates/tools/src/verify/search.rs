@@ -1,19 +1,18 @@
 //! Follows an error back from the outputs to the op that makes it.
 //!
-//! An inner value can be far off, relative to its size, and do no harm: a small difference of large numbers
-//! is. So only an overflow counts wherever it is; any other error must reach an output.
+//! An inner value can be far off, or overflow, and do no harm: a small difference of large numbers is, and the
+//! exponential inside a sigmoid does. So an error counts only if it reaches an output.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use anekit_mil::{Function, Op, OpKind, Result, ValueId, f16};
-use anekit_report::significant;
+use anekit_mil::{DType, Function, OpKind, Result, ValueId, f16};
+use anekit_runtime::compare::{Flow, Measure, Measures, Seen, percent};
 use anekit_tasks::internal::{ReadOptions, Source};
 
 use super::cause::{Cause, Fault, ROUNDING, is_product};
-use super::measure::{Measure, Measures};
-use super::watch::Seen;
+use super::watch::Findings;
 use super::{Divergence, LayerAccuracy};
-use crate::Options;
+use crate::{Options, Weights};
 
 /// Each suspect is computed again exactly, which is slow.
 const MOST_SUSPECTS: usize = 12;
@@ -22,105 +21,74 @@ const EXPLAINED: f64 = 0.25;
 
 pub struct Search<'a> {
     source: &'a Source,
-    function: &'a Function,
-    seen: &'a Seen,
-    tolerance: f64,
+    flow: Flow<'a>,
+    findings: &'a Findings,
     options: &'a Options,
-    /// The op that makes each value, with its position.
-    makers: HashMap<ValueId, (usize, &'a Op)>,
 }
 
 impl<'a> Search<'a> {
     pub fn new(
         source: &'a Source,
         function: &'a Function,
-        seen: &'a Seen,
-        tolerance: f64,
+        pass: &'a (Seen, Findings),
         options: &'a Options,
     ) -> Self {
-        let ops = function.computations().enumerate();
-        let makers =
-            ops.flat_map(|(at, op)| op.results.iter().map(move |&result| (result, (at, op)))).collect();
-        Self { source, function, seen, tolerance, options, makers }
+        Self { source, flow: Flow::new(function, &pass.0), findings: &pass.1, options }
     }
 
-    fn measure(&self, value: ValueId) -> Option<&'a Measure> {
-        let name = &self.function[value].name;
-        self.seen.layers.get(name).or_else(|| self.seen.outputs.get(name))
-    }
-
-    fn badness(&self, value: ValueId) -> f64 {
-        self.measure(value).map_or(0.0, Measure::badness)
-    }
-
-    fn peak(&self, value: ValueId) -> f64 {
-        self.seen.peaks.get(&self.function[value].name).map_or(0.0, |&peak| peak.into())
-    }
-
-    fn operands(&self, value: ValueId) -> impl Iterator<Item = ValueId> + 'a {
-        self.makers.get(&value).map(|&(_, op)| op).into_iter().flat_map(Op::operands)
-    }
-
-    fn results(&self) -> impl Iterator<Item = ValueId> + 'a {
-        self.function.computations().flat_map(|op| op.results.iter().copied())
-    }
-
-    /// The worst of the measured values that `value` is made from, and the unmeasured ones on the way to them.
-    fn worst_source(&self, value: ValueId) -> (Option<ValueId>, Vec<ValueId>) {
-        let mut between = vec![value];
-        let mut sources = Vec::new();
-        let mut visited = HashSet::new();
-        let mut next = 0;
-        while let Some(&value) = between.get(next) {
-            for operand in
-                self.operands(value).filter(|&id| self.makers.contains_key(&id) && visited.insert(id))
-            {
-                if self.measure(operand).is_some() { &mut sources } else { &mut between }.push(operand);
-            }
-            next += 1;
-        }
-        (
-            sources.into_iter().max_by(|&one, &other| self.badness(one).total_cmp(&self.badness(other))),
-            between,
-        )
+    fn identifier(&self, value: ValueId) -> &'a String {
+        &self.flow.function[value].name
     }
 
     /// Whether a value is infinite on the CPU too, only because the model holds it, or a weight, in fp16.
     fn overflows_on_both(&self, value: ValueId) -> bool {
-        let kind = self.makers[&value].1.kind;
-        (is_product(kind) || matches!(kind, OpKind::Cast | OpKind::Mul | OpKind::Add | OpKind::Sub))
-            && self.seen.layers.contains_key(&self.function[value].name)
-            && !self.seen.masked.contains(&self.function[value].name)
-            && self.peak(value).is_infinite()
-            && self.operands(value).all(|operand| self.peak(operand).is_finite())
+        let Some(op) = self.flow.maker(value) else { return false };
+        let is_too_large = |value| self.flow.peak(value) > f16::MAX.into();
+        // An infinity that a division or a logarithm makes is not for want of range.
+        let grows =
+            is_product(op.kind) || matches!(op.kind, OpKind::Cast | OpKind::Mul | OpKind::Add | OpKind::Sub);
+        self.flow.function.ty(value).dtype == DType::Fp16
+            && !self.flow.seen.masked.contains(self.identifier(value))
+            && is_too_large(value)
+            && (grows || self.flow.peak(value).is_finite())
+            && !op.operands().any(is_too_large)
     }
 
     pub fn diverged_output(&self, outputs: &Measures, tolerance: f64) -> Option<ValueId> {
         let has_diverged = |&output: &ValueId| {
-            outputs.get(&self.function[output].name).is_some_and(|measure| measure.badness() > tolerance)
+            outputs.get(self.identifier(output)).is_some_and(|measure| measure.badness() > tolerance)
         };
-        self.function.body.outputs.iter().copied().find(has_diverged)
+        self.flow.function.body.outputs.iter().copied().find(has_diverged)
     }
 
     /// The first value that goes wrong in the simulator.
-    pub fn culprit(&self) -> Option<ValueId> {
-        let is_too_large = |&value: &ValueId| {
-            let is_exempt = self.seen.masked.contains(&self.function[value].name);
-            self.seen.is_cut_short && self.peak(value) > f16::MAX.into() && !is_exempt
+    pub fn culprit(&self, tolerance: f64) -> Option<ValueId> {
+        let reaches_an_output = self.flow.seen.pass.outputs.values().any(|output| output.skipped > 0);
+        let on_both = self.flow.results().find(|&value| reaches_an_output && self.overflows_on_both(value));
+        self.flow
+            .first_wrong(tolerance)
+            .into_iter()
+            .chain(on_both)
+            .min_by_key(|&value| self.flow.position(value))
+    }
+
+    /// Where an output stops being finite on the CPU, if that leaves nothing of it to compare.
+    pub fn unjudged(&self, outputs: &Measures) -> Option<(ValueId, Fault)> {
+        let function = self.flow.function;
+        let is_empty = function.body.outputs.iter().all(|&output| function.ty(output).count() == 0);
+        let is_unjudged = |&&output: &&ValueId| {
+            is_empty || outputs.get(self.identifier(output)).is_some_and(Measure::is_unjudged)
         };
-        let mut values = self.function.arguments().chain(self.results());
-        let mut unheld = values.find(is_too_large);
-        if unheld.is_none() && self.seen.is_cut_short {
-            unheld = self.function.body.outputs.first().copied();
-        }
-        let overflowed =
-            self.results().find(|&value| self.badness(value).is_infinite() || self.overflows_on_both(value));
-        let is_bad = |&value: &ValueId| self.badness(value) > self.tolerance;
-        let origin = |output| {
-            std::iter::successors(Some(output), |&value| self.worst_source(value).0.filter(is_bad)).last()
+        let output = *function.body.outputs.iter().find(is_unjudged)?;
+        let source = |&value: &ValueId| {
+            self.flow.operands(value).find(|&operand| self.flow.peak(operand).is_infinite())
         };
-        let origins = self.function.body.outputs.iter().copied().filter(is_bad).filter_map(origin);
-        origins.chain(overflowed).chain(unheld).min_by_key(|value| self.makers.get(value).map(|&(at, _)| at))
+        let first = std::iter::successors(Some(output), source).last()?;
+        let name = self.source.port_name(self.identifier(output));
+        Some((
+            first,
+            Fault::total(Cause::NothingCompared, format!("output `{name}` has no finite number on the CPU")),
+        ))
     }
 
     /// Finds the culprit's fault, or that of an op shortly before it whose error it magnifies.
@@ -129,7 +97,8 @@ impl<'a> Search<'a> {
         culprit: ValueId,
         examine: impl FnOnce(&[String]) -> Result<HashMap<String, Fault>>,
     ) -> Result<(ValueId, Fault)> {
-        if self.measure(culprit).is_none() || self.overflows_on_both(culprit) {
+        let flow = &self.flow;
+        if flow.measure(culprit).is_none() || self.overflows_on_both(culprit) {
             return Ok((culprit, self.plain_fault(culprit)));
         }
         let mut suspects = Vec::new();
@@ -137,61 +106,76 @@ impl<'a> Search<'a> {
         while suspects.len() < MOST_SUSPECTS
             && let Some(value) = next
         {
-            let (source, between) = self.worst_source(value);
-            suspects.extend(between.into_iter().map(|suspect| (suspect, self.badness(value).min(1.0))));
-            next = source.filter(|&source| self.badness(source) > ROUNDING);
+            let sources = flow.sources(value);
+            next = flow.worst_of(&sources.measured).filter(|&source| flow.badness(source) > ROUNDING);
+            suspects
+                .extend(sources.between.into_iter().map(|suspect| (suspect, flow.badness(value).min(1.0))));
         }
         suspects.truncate(MOST_SUSPECTS);
-        let name = |&(suspect, _): &(ValueId, f64)| self.function[suspect].name.clone();
+        let name = |&(suspect, _): &(ValueId, f64)| self.identifier(suspect).clone();
         let mut faults = examine(&suspects.iter().map(name).collect::<Vec<_>>())?;
         let explains = |suspect: &(ValueId, f64)| {
             let fault = faults.remove(&name(suspect))?;
             // Lowering spells these with an exponential, whose overflow gives the right result.
-            let saturates = !self.options.is_as_is()
-                && matches!(
-                    self.makers.get(&suspect.0).map(|(_, op)| op.kind),
-                    Some(OpKind::Sigmoid | OpKind::Silu | OpKind::Gelu)
-                );
+            let is_gate = |kind| matches!(kind, OpKind::Sigmoid | OpKind::Silu | OpKind::Gelu);
+            let saturates =
+                !self.options.is_as_is() && flow.maker(suspect.0).is_some_and(|op| is_gate(op.kind));
             if saturates && fault.cause == Cause::Overflow {
                 return None;
             }
-            let measured = self.measure(suspect.0).map_or(suspect.1, |measure| measure.error().min(1.0));
+            let measured = flow.measure(suspect.0).map_or(suspect.1, |measure| measure.error().min(1.0));
             (fault.error >= EXPLAINED * measured).then_some((suspect.0, fault))
         };
-        Ok(suspects.iter().find_map(explains).unwrap_or_else(|| (culprit, self.plain_fault(culprit))))
+        let found = suspects.iter().find_map(explains);
+        let compressed = || suspects.iter().find_map(|&(suspect, _)| self.compression(suspect));
+        Ok(found.or_else(compressed).unwrap_or_else(|| (culprit, self.plain_fault(culprit))))
+    }
+
+    /// A product that the engine computes well from its weights, where those are not the model's own.
+    fn compression(&self, value: ValueId) -> Option<(ValueId, Fault)> {
+        let weights = self.options.chosen_weights();
+        self.flow.function.constant(self.flow.maker(value)?.arg("weight")?)?;
+        let detail = format!("its weights have been rounded to {weights}");
+        [Weights::Int8, Weights::Int4]
+            .contains(&weights)
+            .then_some((value, Fault { cause: Cause::Compression, error: 0.0, detail }))
     }
 
     /// What the CPU's values alone say of an op that the simulator computes well enough.
     fn plain_fault(&self, value: ValueId) -> Fault {
+        let flow = &self.flow;
         let is_infinite = |id| {
-            self.function.constant(id).is_some_and(|weight| weight.to_f32().iter().any(|x| x.is_infinite()))
+            flow.function.constant(id).is_some_and(|weight| weight.to_f32().iter().any(|x| x.is_infinite()))
         };
-        let is_tiny = |id| self.peak(id) > 0.0 && self.peak(id) < f16::MIN_POSITIVE.into();
-        if let Some(weight) =
-            self.operands(value).find(|&operand| self.peak(value).is_infinite() && is_infinite(operand))
-        {
-            let name = &self.function[weight].name;
+        let on_engine = |id| flow.peak(id) * flow.seen.scales.get(self.identifier(id)).unwrap_or(&1.0);
+        let is_tiny = |id| on_engine(id) > 0.0 && on_engine(id) < f16::MIN_POSITIVE.into();
+        let infinite_weight =
+            flow.operands(value).find(|&operand| flow.peak(value).is_infinite() && is_infinite(operand));
+        if let Some(weight) = infinite_weight {
+            let name = self.identifier(weight);
             Fault::total(
                 Cause::Overflow,
                 format!("its constant `{name}` is infinite, as fp16 ends at {}", f16::MAX),
             )
-        } else if self.peak(value) > f16::MAX.into()
-            || self.badness(value).is_infinite()
-            || self.seen.is_cut_short
+        } else if on_engine(value) > f16::MAX.into()
+            || flow.badness(value).is_infinite()
+            || flow.seen.is_cut_short()
         {
-            Fault::overflow(self.peak(value))
-        } else if self.operands(value).chain([value]).any(is_tiny) {
+            Fault::overflow(flow.peak(value))
+        } else if flow.operands(value).chain([value]).any(is_tiny) {
             Fault::total(
                 Cause::Underflow,
                 format!("it has values below {:.1e}, where fp16 loses digits", f16::MIN_POSITIVE),
             )
         } else {
-            let detail = match self.worst_source(value).0 {
-                Some(source) => format!(
-                    "it takes over an error of {} from `{}`",
-                    percent(self.badness(source)),
-                    self.name(source)
-                ),
+            let detail = match flow.worst_of(&flow.sources(value).measured) {
+                Some(source) => {
+                    format!(
+                        "it takes over an error of {} from `{}`",
+                        percent(flow.badness(source)),
+                        self.name(source)
+                    )
+                }
                 None => "it magnifies the rounding of its operands to fp16".into(),
             };
             Fault { cause: Cause::Rounding, error: 0.0, detail }
@@ -199,39 +183,45 @@ impl<'a> Search<'a> {
     }
 
     fn name(&self, value: ValueId) -> String {
-        let scope = self.makers.get(&value).and_then(|(_, op)| op.origin.scope.as_deref());
-        scope.map_or_else(|| self.source.port_name(&self.function[value].name).to_string(), String::from)
+        self.source.port_name(self.flow.name(value)).into()
     }
 
-    fn kind(&self, value: ValueId) -> String {
-        self.makers.get(&value).map_or("input", |(_, op)| op.kind.name()).into()
-    }
-
-    pub fn divergence(&self, value: ValueId, Fault { cause, detail, .. }: Fault) -> Divergence {
-        let error = self.measure(value).map(Measure::error).filter(|error| error.is_finite());
-        let message = match error {
-            Some(error) if !matches!(cause, Cause::Overflow | Cause::Unexplained) => {
-                format!("it is {} off: {detail}", percent(error))
+    pub fn divergence(
+        &self,
+        value: ValueId,
+        Fault { cause, detail, .. }: Fault,
+        is_stored: bool,
+    ) -> Divergence {
+        let measure = self.flow.measure(value).filter(|measure| measure.error().is_finite());
+        let message = match measure {
+            Some(measure)
+                if !matches!(cause, Cause::Overflow | Cause::Unexplained | Cause::NothingCompared) =>
+            {
+                format!("it {}: {detail}", measure.describe())
             }
             _ => detail,
         };
-        let line = self.makers.get(&value).and_then(|(_, op)| op.origin.line);
         Divergence {
             name: self.name(value),
-            op: self.kind(value),
-            line,
+            op: self.flow.kind(value).into(),
+            line: self.flow.maker(value).and_then(|op| op.origin.line),
             cause,
             message,
-            fix: self.options.settings().spelt(cause.fix(self.options.is_as_is())),
+            fix: self.options.settings().spelt(cause.fix(self.options, is_stored)),
         }
     }
 
     fn accuracy(&self, value: ValueId, measure: &Measure) -> LayerAccuracy {
-        let load = self.seen.loads.get(&self.function[value].name).copied().unwrap_or(0.0);
-        let headroom = load.max(measure.largest / f64::from(f16::MAX)).recip();
-        let name = self.name(value);
-        let op = self.kind(value);
-        LayerAccuracy { name, op, error: measure.error(), largest: measure.largest, headroom, cause: None }
+        let load = self.findings.loads.get(self.identifier(value)).copied().unwrap_or(0.0);
+        let scale = self.flow.seen.scales.get(self.identifier(value)).copied().unwrap_or(1.0);
+        LayerAccuracy {
+            name: self.name(value),
+            op: self.flow.kind(value).into(),
+            error: measure.error(),
+            largest: measure.largest(),
+            headroom: load.max(scale * measure.largest() / f64::from(f16::MAX)).recip(),
+            cause: None,
+        }
     }
 
     pub fn layers(&self, culprit: Option<&(ValueId, Fault)>) -> Vec<LayerAccuracy> {
@@ -239,24 +229,20 @@ impl<'a> Search<'a> {
             let cause = culprit.filter(|(culprit, _)| *culprit == value).map(|(_, fault)| fault.cause);
             Some(LayerAccuracy {
                 cause,
-                ..self.accuracy(value, self.seen.layers.get(&self.function[value].name)?)
+                ..self.accuracy(value, self.flow.seen.layers.get(self.identifier(value))?)
             })
         };
-        self.results().filter_map(layer).collect()
+        self.flow.results().filter_map(layer).collect()
     }
 
     pub fn outputs(&self, outputs: &Measures) -> Vec<LayerAccuracy> {
         let output = |&value: &ValueId| {
-            let name = &self.function[value].name;
+            let name = self.identifier(value);
             Some(LayerAccuracy {
-                name: self.source.port_name(name).to_string(),
+                name: self.source.port_name(name).into(),
                 ..self.accuracy(value, outputs.get(name)?)
             })
         };
-        self.function.body.outputs.iter().filter_map(output).collect()
+        self.flow.function.body.outputs.iter().filter_map(output).collect()
     }
-}
-
-pub fn percent(share: f64) -> String {
-    if share.is_finite() { format!("{}%", significant(100.0 * share)) } else { "overflow".into() }
 }

@@ -1,10 +1,10 @@
 //! The calls that a model is verified on.
 
-use anekit_compiler::Plan;
+use anekit_mil::module::{Invocation, Trial};
 use anekit_mil::{Function, Result, Tensor, TensorType, ensure};
 use anekit_models::Tokenizer;
 use anekit_runtime::Job;
-use anekit_tasks::internal::{BUCKETS, GraphSource, LanguageSource, ReadOptions, Source, text_inputs};
+use anekit_tasks::internal::{GraphSource, LanguageSource, ReadOptions, Source};
 use rand::{Rng, SeedableRng};
 
 use super::VerifyOptions;
@@ -16,52 +16,43 @@ const PARAGRAPH: &str = "The lighthouse stood on the last rock of the cape. Each
     Nobody knew, and she";
 
 pub struct Workload {
+    /// If the model is guarded, this has the samples from which a run would get its plan.
     pub job: Job,
-    pub calls: Vec<Invocation>,
-}
-
-pub struct Invocation {
-    pub entry: usize,
-    pub arguments: Vec<Tensor>,
-    /// For a language model, how many rows hold tokens and not padding.
-    pub tokens: Option<usize>,
+    pub trial: Trial,
 }
 
 impl Workload {
-    /// Also takes the plan out of a compiled source, so that the job is to make a new one.
-    pub fn new(
-        source: &mut Source,
-        options: &Options,
-        settings: &VerifyOptions,
-    ) -> Result<(Self, Option<Plan>)> {
-        let stored = source.take_stored();
-        let workload = match source {
-            Source::Graph(graph) => Self::of_graph(graph, settings)?,
+    pub fn new(source: &Source, options: &Options, settings: &VerifyOptions) -> Result<Self> {
+        let (mut job, calls) = match source {
+            Source::Graph(graph) => of_graph(graph, settings)?,
             Source::Language(language) => {
                 ensure!(settings.inputs.is_empty(), "a language model is verified on text, not on arrays");
-                let calls = reading(language, options, settings.text.as_deref())?;
-                Self { job: language.job()?, calls }
+                (language.job()?, reading(language, options, settings.text.as_deref())?)
             }
         };
-        Ok((workload, stored))
+        let trial = Trial::new(calls);
+        if job.is_guarded(options.settings()) && job.stored.is_none() {
+            job = source.with_built_in_samples(job, options)?;
+            // A run would only watch these calls if the model has been tried on built-in text.
+            let is_for_ranges_only = !job.samples.is_empty();
+            job.samples.push(Trial { is_for_ranges_only, ..trial.clone() });
+        }
+        Ok(Self { job, trial })
     }
+}
 
-    fn of_graph(graph: &GraphSource, settings: &VerifyOptions) -> Result<Self> {
-        ensure!(
-            settings.text.is_none(),
-            "only a language model takes text; give this one arrays, with {INPUTS}"
-        );
-        let (function, arguments) = if settings.inputs.is_empty() {
-            let function = graph.fix_by_default()?;
-            let arguments = seeded(&function, settings.seed);
-            (function, arguments)
-        } else {
-            let inputs: Vec<_> =
-                settings.inputs.iter().map(|(name, tensor)| (&name[..], tensor.clone())).collect();
-            graph.bind(&inputs)?
-        };
-        Ok(Self { job: graph.job(&function), calls: vec![Invocation { entry: 0, arguments, tokens: None }] })
-    }
+fn of_graph(graph: &GraphSource, settings: &VerifyOptions) -> Result<(Job, Vec<Invocation>)> {
+    ensure!(settings.text.is_none(), "only a language model takes text; give this one arrays, with {INPUTS}");
+    let (function, arguments) = if settings.inputs.is_empty() {
+        let function = graph.fix_by_default()?;
+        let arguments = seeded(&function, settings.seed);
+        (function, arguments)
+    } else {
+        let inputs: Vec<_> =
+            settings.inputs.iter().map(|(name, tensor)| (&name[..], tensor.clone())).collect();
+        graph.bind(&inputs)?
+    };
+    Ok((graph.job(&function), vec![Invocation::new(arguments)]))
 }
 
 /// Reads a text as generation would: all but the last token in chunks, and the last as a step of decoding.
@@ -77,19 +68,7 @@ fn reading(language: &LanguageSource, options: &Options, text: Option<&str>) -> 
         options.settings().note(format_args!("only the first {context} tokens of the text fit {CONTEXT}"));
     }
     tokens.truncate(context);
-    let (prompt, last) = tokens.split_at(tokens.len() - 1);
-    let chunks = prompt.chunks(BUCKETS[0].rows).map(|chunk| (0, chunk)).chain([(1, last)]);
-    let mut start = 0;
-    let call = |(entry, chunk): (usize, &[u32])| {
-        let text = text_inputs(chunk, start, BUCKETS[entry].rows);
-        start += chunk.len();
-        Invocation {
-            entry,
-            arguments: [&text, language.adapter_values()].concat(),
-            tokens: Some(chunk.len()),
-        }
-    };
-    Ok(chunks.map(call).collect())
+    Ok(language.reader().calls(&tokens, 1))
 }
 
 /// Floats are about standard normal. Integers are 0 or 1, which any table has rows for. A mask hides nothing.

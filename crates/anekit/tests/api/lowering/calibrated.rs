@@ -1,6 +1,6 @@
 //! Scales chosen from sample data.
 
-use anekit::{Graph, Model, PlanSummary, Result, Samples, Tensor, Value};
+use anekit::{Graph, Guard, Model, PlanSummary, Result, Samples, Tensor, Value};
 
 use super::{Case, cpu, sim};
 use crate::message;
@@ -9,7 +9,7 @@ use crate::message;
 fn compile(case: &Case, is_calibrated: bool) -> Result<(PlanSummary, String, f64)> {
     let folder = tempfile::tempdir().unwrap();
     let (model, compiled, options) =
-        (folder.path().join("model.mil"), folder.path().join("compiled"), sim("m4"));
+        (folder.path().join("model.mil"), folder.path().join("compiled"), sim("m4").guard(Guard::Off));
     std::fs::write(&model, case.graph.to_mil()).unwrap();
     let summary = match is_calibrated {
         true => anekit::compile_calibrated(&model, &compiled, &Samples::arrays([case.batch()]), &options)?,

@@ -156,7 +156,7 @@ fn weights_that_no_scale_fits_stay_on_the_host_with_a_reason() -> Result<()> {
         (graph.input("x", DType::Fp32, &[1, 1])?, graph.constant(&Tensor::from_f32(&[1, 1], vec![1e12])?));
     let positive = graph.relu(x)?;
     graph.linear(positive, weight, None).and_then(|y| graph.output("y", y))?;
-    let mut model = Model::from_graph(&graph, &sim("m4"))?;
+    let mut model = Model::from_graph(&graph, &sim("m4").guard(anekit::Guard::Off))?;
     let entry = model.plan().unwrap().entries[0].clone();
     assert!(entry.dispatches == 1 && entry.host_ops[0].reason.contains("too large for fp16"), "{entry:?}");
     let input = [("x", Tensor::from_f32(&[1, 1], vec![2.0])?)];

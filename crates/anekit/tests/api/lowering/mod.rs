@@ -4,9 +4,10 @@ mod calibrated;
 mod files;
 mod forms;
 mod functions;
+mod guarded;
 mod spatial;
 
-use anekit::{DType, Graph, Model, Result, Tensor, TrainOptions, Trainer, Value};
+use anekit::{DType, Graph, Guard, Model, Result, Tensor, TrainOptions, Trainer, Value};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
@@ -23,21 +24,39 @@ const CHIPS: [&str; 6] = ["m1", "m2", "m3", "m4", "m5", "m6"];
 /// The worst error allowed in any element, as a share of the output's largest magnitude or of 1 if that is larger.
 const BOUND: f32 = 0.02;
 
+/// How many random graphs to try. `ANEKIT_SEEDS` asks for more.
+fn seeds(usual: u64) -> u64 {
+    std::env::var("ANEKIT_SEEDS").map_or(usual, |count| count.parse().unwrap())
+}
+
 fn integers(numbers: &[usize]) -> anekit::Operand {
     numbers.iter().map(|&number| number as i32).collect::<Vec<_>>().into()
 }
 
-/// Runs a graph as one program of the engine's, with nothing on the host, and compares it with `cpu`.
+/// Runs a graph as one program of the engine's, with nothing on the host, and compares it with `cpu`. That is done both
+/// with the scales that allow for any input and with those that the guard fixes.
 ///
 /// A form that is refused, or that the table of witnesses lacks, would have left its op on the host.
 fn assert_agrees(graph: &Graph, inputs: &[(&str, Tensor)], chip: &str, bound: f32, case: &str) {
-    let context = || format!("{case} on {chip}:\n{}", graph.to_mil());
+    for guard in [Guard::Off, Guard::On] {
+        let context = || format!("{case} on {chip}, guard {guard}:\n{}", graph.to_mil());
+        assert_agrees_with(graph, inputs, &sim(chip).guard(guard), bound, context);
+    }
+}
+
+fn assert_agrees_with(
+    graph: &Graph,
+    inputs: &[(&str, Tensor)],
+    options: &anekit::Options,
+    bound: f32,
+    context: impl Fn() -> String,
+) {
     let expected = Model::from_graph(graph, &cpu()).unwrap().run(inputs).unwrap();
     let mut model =
-        Model::from_graph(graph, &sim(chip)).unwrap_or_else(|error| panic!("{error}: {}", context()));
+        Model::from_graph(graph, options).unwrap_or_else(|error| panic!("{error}: {}", context()));
     let entry = model.plan().unwrap().entries[0].clone();
     assert!(entry.dispatches == 1 && entry.host_ops.is_empty(), "{entry:?}: {}", context());
-    let check = anekit::check_graph(graph, &[], &sim(chip)).unwrap();
+    let check = anekit::check_graph(graph, &[], options).unwrap();
     assert!(check.findings.iter().all(|finding| finding.rule != "UNWITNESSED"), "{check}: {}", context());
     for ((name, actual), (_, expected)) in model.run(inputs).unwrap().iter().zip(expected.iter()) {
         assert_eq!((actual.shape(), actual.dtype()), (expected.shape(), expected.dtype()), "{}", context());

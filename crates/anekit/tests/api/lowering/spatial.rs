@@ -197,7 +197,7 @@ impl Case {
 
 #[test]
 fn sim_stays_close_to_cpu_on_every_chip() {
-    let seeds = std::env::var("ANEKIT_SEEDS").map_or(500, |count| count.parse().unwrap());
+    let seeds = super::seeds(500);
     let failed: Vec<_> =
         (0..seeds).filter(|&seed| std::panic::catch_unwind(|| compare(seed).unwrap()).is_err()).collect();
     assert!(failed.is_empty(), "seeds {failed:?}");

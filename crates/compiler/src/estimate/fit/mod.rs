@@ -7,9 +7,10 @@ mod measurements;
 
 use std::collections::BTreeSet;
 
+use measurements::Measurement;
+
 use super::Machine;
 use super::constants::{Constants, INTERVAL_NAMES, PerChip, Shared, fitted_interval, priors};
-use measurements::Measurement;
 
 const FOLDS: usize = 10;
 const ITERATIONS: usize = 20;
