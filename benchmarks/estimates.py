@@ -1,6 +1,6 @@
 """Sets `anekit estimate` beside the times that ANEForge published for whole models on an M5 Pro.
 
-Only shapes matter to an estimate, so the image models are exported with random weights.
+An estimate goes by shapes and hardly by values, so the image models are exported with random weights.
 """
 
 import argparse
@@ -10,6 +10,8 @@ import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 # ANEForge's MiniLM benchmark embeds one sentence of this many tokens.
 SENTENCE_TOKENS = 14
@@ -26,21 +28,25 @@ def classifier(name: str) -> Any:
 
 
 def model_arguments(name: str, folder: Path) -> list[str]:
-    """The model's ONNX file, and any flags that fix its shapes."""
+    """The model's ONNX file, and the inputs that give its shapes and its scales."""
+    given = folder / "inputs.npz"
     if name == "MiniLM-L6":
         from huggingface_hub import hf_hub_download
 
-        inputs = ["input_ids", "attention_mask", "token_type_ids"]
-        shapes = [f"--shape={port}=1x{SENTENCE_TOKENS}" for port in inputs]
-        return [hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), *shapes]
+        ones = np.ones((1, SENTENCE_TOKENS), np.int64)
+        np.savez(given, input_ids=2000 + 7 * ones.cumsum(1), attention_mask=ones, token_type_ids=0 * ones)
+        return [hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), f"--input={given}"]
+    np.savez(given, image=np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32))
     path = folder / f"{name.replace('/', '')}.onnx"
     if not path.exists():
         import torch
 
         image = torch.zeros(1, 3, 224, 224)
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(classifier(name).eval(), (image,), path, dynamo=False, opset_version=17)
-    return [str(path)]
+            torch.onnx.export(
+                classifier(name).eval(), (image,), path, input_names=["image"], dynamo=False, opset_version=17
+            )
+    return [str(path), f"--input={given}"]
 
 
 def main() -> None:
