@@ -108,6 +108,7 @@ fn a_cached_plan_and_a_compiled_folder_are_not_hashed_again() {
             assert_eq!(Usage::current().compiles, compiles);
         }
         let entries = Cache::open().unwrap().entries().unwrap();
-        assert_eq!(entries.iter().filter(|entry| entry.kind == "digests").count(), 2);
+        // Of the model, of the folder's files, and of the folder's graph, which the guard's ranges go by.
+        assert_eq!(entries.iter().filter(|entry| entry.kind == "digests").count(), 3);
     });
 }
