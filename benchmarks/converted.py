@@ -4,7 +4,6 @@ It also counts the forms without a witness in their plans for every chip. Prints
 and exits with 1 if a model misses a target. The exports are kept in FOLDER.
 """
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import hub_models
 import numpy as np
 
-from measuring import measure
+from measuring import measure, model_arguments
 
 LEAST_COSINE = {"cpu": 0.9999, "sim": 0.999}
 LEAST_ENGINE_SHARE = 0.99
@@ -50,13 +49,7 @@ def report(anekit: Path, model: Path) -> bool:
 
 
 def main() -> None:
-    release = Path(__file__).resolve().parents[1] / "target" / "release" / "anekit"
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(hub_models.CASES))
-    parser.add_argument("--anekit", type=Path, default=release, help="default: the release build")
-    arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
+    arguments = model_arguments(__doc__, list(hub_models.CASES))
     for name in arguments.names:
         hub_models.export(name, arguments.folder)
     print("| Model | Cosine on `cpu` | Cosine on `sim` | Work on the engine | Dispatches | Unwitnessed |")

@@ -3,7 +3,6 @@
 Prints Markdown tables, and exits with 1 if a model misses a target. The models are kept in FOLDER.
 """
 
-import argparse
 import re
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import numpy as np
 import onnxruntime
 import stock_models
 
-from measuring import measure
+from measuring import measure, model_arguments
 
 CHIPS = ("m1", "m4")
 MOST_ERROR = 0.02
@@ -81,14 +80,8 @@ def report_leanness(anekit: Path, name: str, folder: Path, scratch: Path) -> boo
 
 
 def main() -> None:
-    release = Path(__file__).resolve().parents[1] / "target" / "release" / "anekit"
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(stock_models.MODELS))
-    parser.add_argument("--anekit", type=Path, default=release, help="default: the release build")
-    arguments = parser.parse_args()
+    arguments = model_arguments(__doc__, list(stock_models.MODELS))
     anekit, folder = arguments.anekit, arguments.folder
-    folder.mkdir(parents=True, exist_ok=True)
     onnxruntime.set_default_logger_severity(3)
     with tempfile.TemporaryDirectory() as scratch:
         print(

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+RELEASE = Path(__file__).resolve().parents[1] / "target" / "release" / "anekit"
+
 
 @dataclass
 class Run:
@@ -53,13 +55,23 @@ def add_peer(parser: argparse.ArgumentParser) -> None:
 def parse_arguments(
     description: str | None, add_own: Callable[[argparse.ArgumentParser], None] = add_peer
 ) -> argparse.Namespace:
-    release = Path(__file__).resolve().parents[1] / "target" / "release" / "anekit"
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     add_own(parser)
     parser.add_argument("--threads", type=int, default=os.cpu_count() or 1, help="default: all cores")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each side; default: 5")
-    parser.add_argument("--anekit", type=Path, default=release, help="default: the release build")
+    parser.add_argument("--anekit", type=Path, default=RELEASE, help="default: the release build")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def model_arguments(description: str, names: list[str]) -> argparse.Namespace:
+    """The command line of a script that keeps these models in a folder, and runs all or some of them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=names)
+    parser.add_argument("--anekit", type=Path, default=RELEASE, help="default: the release build")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     return arguments
