@@ -28,6 +28,10 @@ pub struct PlanOptions {
     pub scales: Option<Arc<Scales>>,
     /// Each program also returns the largest magnitude of a few of its values.
     pub watch: bool,
+    /// Each entry gets programs of its own, and so its own copy of the weights, in place of functions in shared ones.
+    pub separate_programs: bool,
+    /// The plan is only to be costed, so no weight is read, and the programs name weights that they do not hold.
+    pub outline: bool,
 }
 
 impl PlanOptions {
@@ -42,6 +46,8 @@ impl PlanOptions {
             vetoes: Vec::new(),
             scales: None,
             watch: false,
+            separate_programs: false,
+            outline: false,
         }
     }
 }

@@ -60,6 +60,9 @@ pub enum Step {
     Host { function: usize, ops: Vec<HostOp> },
     Engine {
         program: usize,
+        /// Which of the program's functions, if it has several.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        function: Option<String>,
         inputs: Vec<Binding>,
         outputs: Vec<Binding>,
         #[serde(skip)]

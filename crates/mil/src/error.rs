@@ -23,6 +23,8 @@ pub enum Fault {
     Crashed,
     /// The program compiled, but the driver refused it though there was room; a smaller one may pass.
     Unloadable,
+    /// A program of several functions was refused, which each may not be alone.
+    SeveralFunctions,
     /// macOS refused the staged files; the other route may work.
     BadBundle,
     /// Too many or too large programs are loaded, in any process.

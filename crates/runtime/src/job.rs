@@ -24,11 +24,21 @@ pub struct Job {
     pub samples: Vec<Trial>,
     /// What such calls have shown.
     pub tuning: Option<Tuning>,
+    /// See [`PlanOptions::separate_programs`].
+    pub separate_programs: bool,
 }
 
 impl Job {
     pub fn new(functions: Vec<Function>, purpose: Purpose) -> Self {
-        Self { functions, purpose, as_written: None, stored: None, samples: Vec::new(), tuning: None }
+        Self {
+            functions,
+            purpose,
+            as_written: None,
+            stored: None,
+            samples: Vec::new(),
+            tuning: None,
+            separate_programs: false,
+        }
     }
 
     /// The job for an entry, of which `fixed` is the function for one set of shapes.
@@ -86,6 +96,7 @@ impl Job {
             outputs_are_logits: self.purpose == Purpose::Language,
             training: self.purpose == Purpose::Training,
             watch: self.is_guarded(settings),
+            separate_programs: self.separate_programs,
             ..PlanOptions::new(chip)
         };
         let Some(tuning) = &self.tuning else { return Ok((Cow::Borrowed(&self.functions), options)) };

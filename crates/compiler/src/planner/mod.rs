@@ -142,6 +142,7 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
     };
     entry.steps.push(Step::Engine {
         program,
+        function: None,
         inputs: bind(&entry.inputs),
         outputs: bind(&entry.outputs),
         trace,
@@ -197,7 +198,7 @@ impl Plan {
                     self.sources[program].push(run(&indices, self.entries.len(), &ops));
                     entry.engine_macs += macs;
                     entry.repairs.extend(repairs);
-                    entry.steps.push(Step::Engine { program, inputs, outputs, trace });
+                    entry.steps.push(Step::Engine { program, function: None, inputs, outputs, trace });
                 }
                 Err(refusals) => refused.push((ops, refusals)),
             }

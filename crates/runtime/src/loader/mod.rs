@@ -20,7 +20,7 @@ use crate::any::{AnyEngine, Loaded};
 use crate::cache::Cache;
 use crate::folder::{Refusal, note_lowering_again};
 use crate::names::{AS_IS, CHIP, LAYERS_PER_PROGRAM};
-use crate::runner::Assignment;
+use crate::runner::{Assignment, dispatched};
 use crate::settings::own_chip;
 use crate::{Event, Job, Runner, Settings};
 
@@ -115,7 +115,8 @@ impl<'a> Loader<'a> {
     pub(crate) fn rehearse(&self, job: &Job) -> Result<(Plan, u64)> {
         let (plan, residents) = self.compile(|residents| self.find_plan(job, residents, &mut || false))?;
         let (programs, _pins) = residents.into_parts();
-        let ports: Vec<_> = programs.iter().map(|(_, ports)| ports.clone()).collect();
+        let ports: Vec<_> =
+            dispatched(&self.engine, &plan, &programs)?.into_iter().map(|(_, ports)| ports).collect();
         let host_bytes = Assignment::new(&plan, &ports)?.host_bytes(&plan);
         Ok((plan, host_bytes))
     }

@@ -30,15 +30,14 @@ struct Key {
 }
 
 impl Assignment {
+    /// `ports` has those of each dispatch of each entry.
     pub fn new(plan: &Plan, ports: &[Ports]) -> Result<Self> {
         let mut sides = Vec::new();
         for (index, entry) in plan.entries.iter().enumerate() {
             for step in &entry.steps {
-                if let Step::Engine { program, inputs, outputs, .. } = step {
-                    sides.extend([
-                        (index, &ports[*program].inputs, inputs),
-                        (index, &ports[*program].outputs, outputs),
-                    ]);
+                if let Step::Engine { inputs, outputs, .. } = step {
+                    let ports = &ports[sides.len() / 2];
+                    sides.extend([(index, &ports.inputs, inputs), (index, &ports.outputs, outputs)]);
                 }
             }
         }

@@ -14,7 +14,7 @@ mod transfers;
 use std::sync::Arc;
 
 use anekit_compiler::Plan;
-use anekit_compiler::plan::View;
+use anekit_compiler::plan::{Step, View};
 use anekit_cpu::Cpu;
 use anekit_mil::device::{Engine, PinGuard, Ports};
 use anekit_mil::module::Purpose;
@@ -35,7 +35,8 @@ pub struct Runner<E: Engine> {
     _pins: Vec<PinGuard>,
     /// One for each dispatch of each entry. Empty while they are still to be bound to the slots' surfaces.
     requests: Vec<E::Request>,
-    programs: Vec<E::Program>,
+    /// The function that each of those dispatches runs.
+    functions: Vec<E::Program>,
     host: Vec<HostFunction>,
     schedules: Vec<Schedule>,
     slots: Vec<Slot<E::Surface>>,
@@ -69,8 +70,8 @@ impl<E: Engine> Runner<E> {
         purpose: Purpose,
         loaded: Vec<(E::Program, Ports)>,
     ) -> Result<Self> {
-        let (programs, ports): (Vec<_>, Vec<_>) = loaded.into_iter().unzip();
-        let pins = programs.iter().map(|program| engine.pin(program)).collect::<Result<_>>()?;
+        let pins = loaded.iter().map(|(program, _)| engine.pin(program)).collect::<Result<_>>()?;
+        let (functions, ports): (Vec<_>, Vec<_>) = dispatched(&engine, plan, &loaded)?.into_iter().unzip();
         let assignment = Assignment::new(plan, &ports)?;
         let mut slots = Vec::new();
         let mut caches = Vec::new();
@@ -95,7 +96,7 @@ impl<E: Engine> Runner<E> {
             purpose,
             _pins: pins,
             requests: Vec::new(),
-            programs,
+            functions,
             host: Vec::new(),
             schedules: Schedule::all(plan, &assignment),
             slots,
@@ -213,9 +214,8 @@ impl<E: Engine> Runner<E> {
         };
         let mut requests = Vec::new();
         for dispatch in self.schedules.iter().flat_map(Schedule::dispatches) {
-            let program = &self.programs[dispatch.program];
             requests.push(self.engine.bind(
-                program,
+                &self.functions[dispatch.request],
                 &surfaces(&dispatch.inputs),
                 &surfaces(&dispatch.outputs),
             )?);
@@ -223,4 +223,19 @@ impl<E: Engine> Runner<E> {
         self.requests = requests;
         Ok(())
     }
+}
+
+/// The function of `programs` that each dispatch of each entry runs, with its ports.
+pub(crate) fn dispatched<E: Engine>(
+    engine: &E,
+    plan: &Plan,
+    programs: &[(E::Program, Ports)],
+) -> Result<Vec<(E::Program, Ports)>> {
+    let mut functions = Vec::new();
+    for step in plan.entries.iter().flat_map(|entry| &entry.steps) {
+        if let Step::Engine { program, function, .. } = step {
+            functions.push(engine.function(&programs[*program].0, function.as_deref().unwrap_or("main"))?);
+        }
+    }
+    Ok(functions)
 }

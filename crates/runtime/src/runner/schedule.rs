@@ -28,7 +28,6 @@ pub enum Stage {
 }
 
 pub struct Dispatch {
-    pub program: usize,
     /// Its place among the dispatches of all the entries.
     pub request: usize,
     pub inputs: Vec<Port>,
@@ -102,12 +101,12 @@ impl Schedule {
                         outputs: numbering.values(function, function.body.outputs.iter().copied()),
                     }
                 }
-                Step::Engine { program, .. } => {
+                Step::Engine { .. } => {
                     let request = *dispatches;
                     *dispatches += 1;
                     let inputs = numbering.ports(&assignment.sides[2 * request], assignment);
                     let outputs = numbering.ports(&assignment.sides[2 * request + 1], assignment);
-                    Stage::Engine(Dispatch { program, request, inputs, outputs })
+                    Stage::Engine(Dispatch { request, inputs, outputs })
                 }
             };
             if uses_caches(plan, step) {

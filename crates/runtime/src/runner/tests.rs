@@ -47,17 +47,17 @@ impl Engine for Watched<Simulator> {
     type Request = <Simulator as Engine>::Request;
 
     fn load(&self, source: &device::Source) -> Result<(Self::Program, Ports)> {
+        self.inner.load(source)
+    }
+
+    fn function(&self, program: &Self::Program, name: &str) -> Result<(Self::Program, Ports)> {
         // Reversed, so that binding by position would go wrong.
-        let (program, mut ports) = self.inner.load(source)?;
+        let (program, mut ports) = self.inner.function(program, name)?;
         assert!(
             [&ports.inputs, &ports.outputs].iter().all(|ports| ports.is_sorted_by_key(|port| &port.name))
         );
         ports.inputs.reverse();
         Ok((program, ports))
-    }
-
-    fn function(&self, program: &Self::Program, name: &str) -> Result<(Self::Program, Ports)> {
-        self.inner.function(program, name)
     }
 
     fn surface(&self, bytes: usize) -> Result<Memory> {
