@@ -24,6 +24,8 @@ RATES = {"prefill": "prefill_tokens_per_s", "decode": "decode_tokens_per_s"}
 
 def generate(binary: Path, threads: int, prompt: str, tokens: int, *flags: str) -> Run:
     settings = f"--model {MODEL} --device cpu --threads {threads} --max-tokens {tokens} --temperature 0"
+    # A peer does not speculate.
+    settings += " --draft off"
     return measure([str(binary), "generate", prompt, *settings.split(), "--ignore-eos", "--json", *flags])
 
 

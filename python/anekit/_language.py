@@ -35,6 +35,7 @@ class Generation:
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
     warnings: list[str] = field(default_factory=list)
+    decode_passes: int = 0
 
     def __str__(self) -> str:
         return self.text
@@ -84,7 +85,7 @@ class Stream:
 class LanguageModel:
     """A causal language model, by Hugging Face id or folder, or from a compiled folder.
 
-    A prompt that continues the last one is only computed from where they part. Threads take turns.
+    A prompt that continues any of the last few is only computed from where they part. Threads take turns.
     """
 
     def __init__(self, model: Path = _native.DEFAULT_LANGUAGE_MODEL, **options: Unpack[Options]) -> None:

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     weights: Literal["stored", "fp16", "int8", "int4"]
     threads: int
     context: int
+    draft: Path
     adapter: Path
     layers_per_program: int
     function: str

@@ -131,8 +131,9 @@ def estimate(
     inputs: Samples | None = None,
     route: Literal["in-memory", "e5rt"] | None = None,
     host_copy: bool | None = None,
+    position: int | None = None,
     **options: Unpack[Options],
 ) -> Estimate:
     """Predicts the time and energy of one call, by the plan that `inputs` would get if there are any."""
-    own = {"route": route, "host_copy": host_copy}
+    own = {"route": route, "host_copy": host_copy, "position": position}
     return Estimate(_native.estimate(source_of(model), native_samples(inputs), own, dict(options)))

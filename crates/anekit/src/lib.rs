@@ -28,10 +28,10 @@ pub use anekit_runtime::{
 };
 #[doc(inline)]
 pub use anekit_tasks::{
-    Cost, DType, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph, LanguageModel, Message,
-    Model, Operand, Options, Outputs, Port, Progress, Prompt, Samples, Score, Step, Tensor, TrainOptions,
-    Trainer, TrainingRun, TrainingSummary, Value, Weights, compile, compile_calibrated, engine, read_text,
-    train_language_model,
+    Batch, Cost, DType, Draft, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph,
+    LanguageModel, Message, Model, Operand, Options, Outputs, Port, Progress, Prompt, Samples, Score, Step,
+    Tensor, TrainOptions, Trainer, TrainingRun, TrainingSummary, Value, Weights, compile, compile_calibrated,
+    engine, read_text, train_language_model,
 };
 #[doc(inline)]
 pub use anekit_tools::{

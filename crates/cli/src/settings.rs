@@ -23,7 +23,8 @@ pub struct Settings {
     /// on checks the engine against the CPU whenever the inputs' range is new, and repairs the plan; off does not
     #[arg(long, global = true, default_value_t)]
     guard: Guard,
-    /// How many tokens a language model holds [default: 2048, capped by the model]
+    /// How many tokens a language model holds [default: 2048; for generate, chat and serve up to 8192, as the model and
+    /// the memory allow]
     #[arg(long, global = true, value_name = "N")]
     context: Option<usize>,
     /// How many layers share one program on the engine [default: a fifth of them, at least 3]

@@ -21,7 +21,7 @@ mod validate;
 pub mod witness;
 
 pub use chip::{Chip, Tier};
-pub use lower::LANES;
+pub use lower::{DECODE_LANES, LANES};
 pub use options::{PlanOptions, Veto};
 pub use passes::finished;
 pub use plan::Plan;

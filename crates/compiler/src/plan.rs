@@ -182,6 +182,8 @@ pub enum View {
     Placement,
     /// From positions: row `s` is 0 at the slots that it attends to and hugely negative elsewhere.
     Mask { window: usize },
+    /// From an attention's `visible`: row `s` is 0 at the slots that it names and hugely negative elsewhere.
+    Visible,
     /// A cache, `[1, channels, 1, slots]`. It must be zero at the slots that `positions` names.
     Cache { positions: String },
     /// New columns for a cache, which the host stores at the slots that `positions` names.

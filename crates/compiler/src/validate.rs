@@ -91,6 +91,7 @@ impl Values {
                     && first_channel.saturating_add(port.ty.rows()) <= value.ty.count() / rows
             }
             View::Placement | View::Mask { .. } => is_half && self.positions(&value.name).is_some(),
+            View::Visible => is_half && is_made && value.ty.dtype == DType::Int32,
             View::Cache { positions } => is_half && self.positions(positions).is_some(),
             View::CacheUpdate { .. } | View::Peak | View::Peaks { .. } => false,
         }

@@ -9,6 +9,7 @@ mod executable;
 mod fusion;
 mod gemm;
 mod kernels;
+mod memory;
 mod optimizer;
 mod pointwise;
 mod states;
@@ -19,6 +20,7 @@ mod winograd;
 
 pub use executable::{Cpu, Executable, Observation};
 pub use gemm::Isa;
+pub use memory::physical_memory;
 pub use optimizer::{AdamW, sum_of_squares};
 pub use states::States;
 pub use threads::Threads;

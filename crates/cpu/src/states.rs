@@ -20,23 +20,17 @@ impl States {
         self.0.get(name)
     }
 
-    /// The slots of a cache up to the last that is not zero, as `[slots, channels]`.
+    /// The slots of a cache up to the last that has been written, as `[slots, channels]`.
     pub fn rows(&self, name: &str) -> Option<Tensor> {
         let cache = self.0.get(name)?;
         let [.., width] = cache.layout.shape();
-        let mut numbers = cache.to_rows();
-        let rows = numbers.iter().rposition(|&number| number != 0.0).map_or(0, |last| last / width + 1);
-        numbers.truncate(rows * width);
-        Some(Tensor::new([rows, width], numbers))
+        Some(Tensor::new([cache.filled, width], cache.first_rows(cache.filled)))
     }
 
     /// Makes a cache of type `ty` whose first slots hold `rows`, which must fit.
     pub fn insert(&mut self, name: &str, ty: &TensorType, rows: &Tensor) {
         self.remove(name);
-        let mut numbers = rows.to_f32().into_owned();
-        numbers.resize(ty.count(), 0.0);
-        let layout = CacheLayout::new(ty, Packing::Values, 1);
-        self.in_layout(name, layout).write(&numbers, &layout.every_slot());
+        self.in_layout(name, CacheLayout::new(ty, Packing::Values, 1)).fill(&rows.to_f32());
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -47,9 +41,9 @@ impl States {
     pub(crate) fn in_layout(&mut self, name: &str, layout: CacheLayout) -> &mut Cache {
         let known = self.0.get(name);
         if known.is_none_or(|known| known.layout != layout) {
-            let mut cache = Cache { layout, floats: AlignedFloats::zeros(layout.length()) };
+            let mut cache = Cache { layout, floats: AlignedFloats::zeros(layout.length()), filled: 0 };
             if let Some(known) = known.filter(|known| known.layout.shape() == layout.shape()) {
-                cache.write(&known.to_rows(), &layout.every_slot());
+                cache.fill(&known.first_rows(known.filled));
             }
             self.0.insert(name.into(), cache);
         }
@@ -88,10 +82,6 @@ impl CacheLayout {
         [self.items, self.slots, self.heads * self.head_size]
     }
 
-    fn every_slot(&self) -> Vec<Option<usize>> {
-        (0..self.items).flat_map(|_| 0..self.slots).map(Some).collect()
-    }
-
     fn head_length(&self) -> usize {
         match self.packing {
             Packing::Keys => packed_length(self.head_size, self.slots),
@@ -121,6 +111,8 @@ impl CacheLayout {
 pub struct Cache {
     layout: CacheLayout,
     floats: AlignedFloats,
+    /// The rows from here on, counted through all the items, have never been written.
+    filled: usize,
 }
 
 impl Cache {
@@ -134,29 +126,47 @@ impl Cache {
 
     /// Stores each of `rows`, `[items, rows, width]`, in its slot if it has one.
     pub fn write(&mut self, rows: &[f32], slots: &[Option<usize>]) {
+        let [items, _, width] = self.layout.shape();
+        let rows_per_item = slots.len() / items;
+        for (index, row) in rows.chunks_exact(width).enumerate() {
+            if let Some(slot) = slots[index] {
+                self.write_row(index / rows_per_item, slot, row);
+            }
+        }
+    }
+
+    /// Stores the first rows of the state.
+    fn fill(&mut self, rows: &[f32]) {
+        let [_, slots, width] = self.layout.shape();
+        for (index, row) in rows.chunks_exact(width).enumerate() {
+            self.write_row(index / slots, index % slots, row);
+        }
+    }
+
+    fn write_row(&mut self, item: usize, slot: usize, row: &[f32]) {
         let layout = self.layout;
-        let rows_per_item = slots.len() / layout.items;
-        for (index, row) in rows.chunks_exact(layout.heads * layout.head_size).enumerate() {
-            let Some(slot) = slots[index] else { continue };
-            for (head, channels) in row.chunks_exact(layout.head_size).enumerate() {
-                let packed = &mut self.floats[layout.head_start(index / rows_per_item, head)..];
-                for (channel, &number) in channels.iter().enumerate() {
-                    packed[layout.place(slot, channel)] = number;
-                }
+        self.filled = self.filled.max(item * layout.slots + slot + 1);
+        for (head, channels) in row.chunks_exact(layout.head_size).enumerate() {
+            let packed = &mut self.floats[layout.head_start(item, head)..];
+            for (channel, &number) in channels.iter().enumerate() {
+                packed[layout.place(slot, channel)] = number;
             }
         }
     }
 
     /// The numbers in the order of the state's own shape.
     pub fn to_rows(&self) -> Vec<f32> {
+        self.first_rows(self.layout.items * self.layout.slots)
+    }
+
+    fn first_rows(&self, count: usize) -> Vec<f32> {
         let layout = self.layout;
         let mut rows = Vec::new();
-        for item in 0..layout.items {
-            for slot in 0..layout.slots {
-                for head in 0..layout.heads {
-                    let packed = self.head(item, head);
-                    rows.extend((0..layout.head_size).map(|channel| packed[layout.place(slot, channel)]));
-                }
+        for index in 0..count {
+            for head in 0..layout.heads {
+                let packed = self.head(index / layout.slots, head);
+                let slot = index % layout.slots;
+                rows.extend((0..layout.head_size).map(|channel| packed[layout.place(slot, channel)]));
             }
         }
         rows

@@ -96,24 +96,40 @@ pub struct Fixed {
     pub deciding: Vec<usize>,
 }
 
-/// The sizes of an entry whose first inputs are `[1, rows]`, and whose outputs are `[1, rows, ...]`.
+/// The sizes of an entry whose first inputs, and whose outputs, are `[1, rows, ...]`.
 #[derive(Clone)]
 pub struct Rows {
-    /// What each of those inputs holds in a padding row, which must leave no trace in the states.
-    pub padding: Vec<i32>,
-    /// The sizes to compile, for a device that compiles each one. The largest is first.
+    /// What each of those inputs holds in a padding row, which must leave no trace in the states. `None` repeats the
+    /// last row, so that padding has no magnitudes of its own.
+    pub padding: Vec<Option<i32>>,
+    /// The sizes to compile, for a device that compiles each one.
     pub buckets: Vec<Bucket>,
-    /// The most rows in a call on a device that takes any number.
-    pub most: usize,
-    /// The same function with the outputs of the last row alone, which spares such a device the others.
+    /// Each bucket gets programs of its own, for an engine that refuses several functions in one.
+    pub separate_programs: bool,
+    /// The same function with the outputs of the last row alone, which spares any other device the rest.
     pub last_row: Arc<dyn Definition>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Bucket {
     /// Its name in a plan.
-    pub name: &'static str,
-    pub rows: usize,
+    pub name: String,
+    /// Those of the inputs that have rows.
+    pub shapes: Vec<Vec<usize>>,
+}
+
+impl Bucket {
+    pub fn rows(&self) -> usize {
+        self.shapes[0][1]
+    }
+
+    /// Whether padding can give these arguments the bucket's shapes.
+    pub fn holds(&self, arguments: &[Tensor]) -> bool {
+        let holds = |(shape, argument): (&Vec<usize>, &Tensor)| {
+            argument.shape()[1] <= shape[1] && argument.shape()[2..] == shape[2..]
+        };
+        self.shapes.iter().zip(arguments).all(holds)
+    }
 }
 
 /// What a module is for, as far as that changes how it is planned or run.

@@ -23,9 +23,15 @@ struct Entry {
 #[derive(Default)]
 pub struct Checkpoint {
     entries: BTreeMap<String, Entry>,
+    /// It stands for weights that are not at hand.
+    pub is_blank: bool,
 }
 
 impl Checkpoint {
+    pub fn blank() -> Self {
+        Self { is_blank: true, ..Self::default() }
+    }
+
     pub fn open(folder: &Path) -> Result<Self> {
         let mut checkpoint = Self::default();
         for path in weight_files(folder)? {

@@ -82,6 +82,7 @@ impl LanguageModel {
                 tokens,
                 prefill_tokens_per_s,
                 decode_tokens_per_s,
+                decode_passes,
                 warnings,
                 ..
             } = generation;
@@ -99,6 +100,7 @@ impl LanguageModel {
                 finish,
                 prefill_tokens_per_s,
                 decode_tokens_per_s,
+                decode_passes,
                 warnings
             ))
         })

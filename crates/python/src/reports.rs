@@ -102,6 +102,7 @@ pub fn estimate(
     let settings = configure! { own, settings = EstimateOptions::new();
         route: String => settings.route(word(route)?),
         host_copy: bool => settings.host_copy(host_copy),
+        position: usize => settings.position(position),
     };
     let options = with_samples(options(keywords)?, inputs)?;
     wait(py, move || {

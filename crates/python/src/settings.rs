@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anekit::Options;
+use anekit::{Draft, Options};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -54,6 +54,7 @@ pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
         weights: String => options.weights(word(weights)?),
         threads: usize => options.threads(threads),
         context: usize => options.context(context),
+        draft: PathBuf => options.draft(draft.to_str().and_then(|word| word.parse().ok()).unwrap_or(Draft::Model(draft))),
         adapter: PathBuf => options.adapter(adapter),
         layers_per_program: usize => options.layers_per_program(layers_per_program),
         function: String => options.function(function),

@@ -1,6 +1,6 @@
 //! What a caller asks of one call, and what it gets.
 
-use anekit_mil::Tensor;
+use anekit_mil::{Result, Tensor, ensure};
 
 use crate::guard::Gauge;
 
@@ -12,6 +12,11 @@ pub enum Want {
     FirstOutput,
     /// Of an entry that has [`Rows`](anekit_mil::module::Rows), the last row of each output.
     LastRow,
+    /// Of such an entry's plan, the rows that are not padding, or the last of them.
+    Rows {
+        first: usize,
+        count: usize,
+    },
     /// Only the change to the key/value caches.
     Nothing,
 }
@@ -28,4 +33,14 @@ pub struct Outcome {
     /// The call also ran on the CPU, to be compared.
     pub was_checked: bool,
     pub(crate) gauges: Vec<Gauge>,
+}
+
+/// What [`Want::Rows`] asks of an output.
+pub fn rows_of(output: &Tensor, first: usize, count: usize) -> Result<Tensor> {
+    let shape = output.shape();
+    ensure!(
+        shape.get(1).is_some_and(|&rows| first + count <= rows),
+        "the plan gives {shape:?} for {count} rows"
+    );
+    Ok(output.narrow(1, first, count))
 }

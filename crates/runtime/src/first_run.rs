@@ -56,8 +56,10 @@ pub fn probe(port: &Port, bindings: &[Binding]) -> Tensor {
     let width = port.layout.width();
     let element = |index: usize| match (binding.map(|binding| &binding.view), index / width, index % width) {
         (Some(View::Placement), row, column) => f32::from(row == column),
-        (Some(View::Mask { .. }), row, column) if column > row.max(width / 8) => f16::MIN.into(),
-        (Some(View::Mask { .. }), ..) => 0.0,
+        (Some(View::Mask { .. } | View::Visible), row, column) if column > row.max(width / 8) => {
+            f16::MIN.into()
+        }
+        (Some(View::Mask { .. } | View::Visible), ..) => 0.0,
         _ if is_float => random.random_range(-1.0..1.0),
         _ => random.random::<bool>().into(),
     };

@@ -26,6 +26,8 @@ pub struct Job {
     pub tuning: Option<Tuning>,
     /// See [`PlanOptions::separate_programs`].
     pub separate_programs: bool,
+    /// See [`PlanOptions::outline`].
+    pub outline: bool,
 }
 
 impl Job {
@@ -38,6 +40,7 @@ impl Job {
             samples: Vec::new(),
             tuning: None,
             separate_programs: false,
+            outline: false,
         }
     }
 
@@ -51,11 +54,10 @@ impl Job {
     pub fn of_buckets(module: &Module, entry: &Entry, rows: &Rows, stored: Option<Plan>) -> Result<Self> {
         let mut functions = Vec::new();
         for bucket in &rows.buckets {
-            let shapes = vec![vec![1, bucket.rows]; rows.padding.len()];
-            let fixed = entry.definition.fix(&shapes, &[])?.required()?;
-            functions.push(Function { name: bucket.name.into(), ..fixed.function });
+            let fixed = entry.definition.fix(&bucket.shapes, &[])?.required()?;
+            functions.push(Function { name: bucket.name.clone(), ..fixed.function });
         }
-        Ok(Self { stored, ..Self::new(functions, module.purpose) })
+        Ok(Self { stored, separate_programs: rows.separate_programs, ..Self::new(functions, module.purpose) })
     }
 
     /// Adds the entry's built-in samples, if it has any and is to be guarded.
@@ -97,6 +99,7 @@ impl Job {
             training: self.purpose == Purpose::Training,
             watch: self.is_guarded(settings),
             separate_programs: self.separate_programs,
+            outline: self.outline,
             ..PlanOptions::new(chip)
         };
         let Some(tuning) = &self.tuning else { return Ok((Cow::Borrowed(&self.functions), options)) };

@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use anekit_apple::NeuralEngine;
 use anekit_compiler::Plan;
 use anekit_cpu::{Cpu, Threads};
-use anekit_mil::{Error, ErrorKind, Result, message};
+use anekit_mil::{Error, ErrorKind, Fault, Result, message};
 
 use crate::any::AnyEngine;
 use crate::cache::{Cache, Key};
@@ -172,6 +172,8 @@ impl Target {
             return Ok(None);
         }
         match work(self) {
+            // The caller has another way to try.
+            Err(reason) if reason.fault() == Some(Fault::SeveralFunctions) => Err(reason),
             Err(reason) if self.settings.device == Device::Auto => {
                 self.settings.note(format_args!("using cpu instead: {reason}"));
                 self.kind = Kind::Cpu;

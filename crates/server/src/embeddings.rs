@@ -1,5 +1,8 @@
 //! `/v1/embeddings`.
 
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anekit::{Embedder, Embedding};
@@ -45,6 +48,20 @@ impl Encoding {
     }
 }
 
+pub type EmbeddingTask = Box<dyn FnOnce(&mut Embedder) + Send>;
+
+impl Worker<EmbeddingTask> {
+    /// Requests take turns, and at most `max_queue` may wait.
+    pub fn for_embeddings(name: &Path, mut model: Embedder, max_queue: usize) -> io::Result<Self> {
+        Self::start(name, model.device(), max_queue, move |queue| {
+            while let Some(job) = queue.wait() {
+                // A panic has been printed by the time it is caught, and its client gets a 500.
+                let _ = catch_unwind(AssertUnwindSafe(|| (job.task)(&mut model)));
+            }
+        })
+    }
+}
+
 pub async fn embed(State(service): Shared, body: Body) -> Reply {
     let mut fields = Fields::read(body, service.max_body).await?;
     let name = fields.text("model")?;
@@ -61,9 +78,10 @@ pub async fn embed(State(service): Shared, body: Body) -> Reply {
     let cancel = CancelOnDrop::default();
     let is_cancelled = cancel.flag();
     let (sender, receiver) = oneshot::channel();
-    worker.submit(&cancel, move |embedder| {
-        let _ = sender.send(embed_until_cancelled(embedder, &texts, &is_cancelled));
-    })?;
+    let task = move |embedder: &mut Embedder| {
+        _ = sender.send(embed_until_cancelled(embedder, &texts, &is_cancelled))
+    };
+    worker.submit(&cancel, Box::new(task))?;
     let embeddings = receiver.await.map_err(|_| ApiError::lost())??;
     let width = embeddings[0].vector.len();
     if dimensions.is_some_and(|asked| asked != width) {

@@ -1,7 +1,7 @@
 //! Internal to `anekit`: nothing here is a stable interface, though the routes are.
 //!
 //! OpenAI's HTTP API over the models that were named at the start. No request can load another. One thread
-//! serves HTTP. Each model has a thread of its own, and takes requests from a bounded queue in turn.
+//! serves HTTP. Each model has a thread of its own, and takes requests from a bounded queue.
 
 #![forbid(unsafe_code)]
 

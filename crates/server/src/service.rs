@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use anekit::{Embedder, LanguageModel};
 use axum::extract::State;
 use serde_json::Value;
 
+use crate::completions::CompletionTask;
+use crate::embeddings::EmbeddingTask;
 use crate::worker::Worker;
 
 /// The models that are served, and what is asked of a request.
 pub struct Service {
-    pub language: Option<Worker<LanguageModel>>,
-    pub embedder: Option<Worker<Embedder>>,
+    pub language: Option<Worker<CompletionTask>>,
+    pub embedder: Option<Worker<EmbeddingTask>>,
     pub api_key: Option<String>,
     /// In bytes.
     pub max_body: usize,

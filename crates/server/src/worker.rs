@@ -1,7 +1,6 @@
 //! A model on a thread of its own, behind a bounded queue.
 
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
@@ -15,18 +14,39 @@ use crate::reply::{ApiError, Reply, now};
 /// As much as a main thread has.
 const STACK: usize = 8 << 20;
 
-struct Job<M> {
-    run: Box<dyn FnOnce(&mut M) + Send>,
+pub(crate) struct Job<T> {
+    pub task: T,
     is_cancelled: Arc<AtomicBool>,
     /// A clone of [`Worker::pending`], which counts the job until it is dropped.
     _pending: Arc<()>,
 }
 
-pub struct Worker<M> {
+/// The model's end of the queue. It skips a job whose client has left.
+pub(crate) struct Queue<T>(mpsc::Receiver<Job<T>>);
+
+impl<T> Queue<T> {
+    /// `None` once the server has stopped.
+    pub fn wait(&self) -> Option<Job<T>> {
+        self.0.iter().find(Job::is_wanted)
+    }
+
+    pub fn poll(&self) -> Option<Job<T>> {
+        self.0.try_iter().find(Job::is_wanted)
+    }
+}
+
+impl<T> Job<T> {
+    fn is_wanted(&self) -> bool {
+        !self.is_cancelled.load(Ordering::Relaxed)
+    }
+}
+
+/// A model that does tasks of the type `T`.
+pub struct Worker<T> {
     pub(crate) name: String,
     device: Device,
     started: u64,
-    jobs: mpsc::SyncSender<Job<M>>,
+    jobs: mpsc::SyncSender<Job<T>>,
     pending: Arc<()>,
 }
 
@@ -46,18 +66,16 @@ impl Drop for CancelOnDrop {
     }
 }
 
-impl<M: Send + 'static> Worker<M> {
+impl<T: Send + 'static> Worker<T> {
     /// Starts the model's thread. At most `max_queue` requests may wait for it.
-    pub fn start(name: &Path, device: Device, mut model: M, max_queue: usize) -> io::Result<Self> {
-        let (jobs, queue) = mpsc::sync_channel::<Job<M>>(max_queue);
-        let work = move || {
-            for job in queue {
-                if !job.is_cancelled.load(Ordering::Relaxed) {
-                    // A panic has been printed by the time it is caught, and its client gets a 500.
-                    let _ = catch_unwind(AssertUnwindSafe(|| (job.run)(&mut model)));
-                }
-            }
-        };
+    pub(crate) fn start(
+        name: &Path,
+        device: Device,
+        max_queue: usize,
+        serve: impl FnOnce(Queue<T>) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::sync_channel(max_queue);
+        let work = move || serve(Queue(queue));
         std::thread::Builder::new().name("anekit-model".into()).stack_size(STACK).spawn(work)?;
         Ok(Self {
             name: name.to_string_lossy().into(),
@@ -91,13 +109,8 @@ impl<M: Send + 'static> Worker<M> {
         name == self.name || Path::new(&self.name).file_name().is_some_and(|last| last == name)
     }
 
-    /// Queues a job, which is skipped if the client has left by its turn.
-    pub(crate) fn submit(
-        &self,
-        cancel: &CancelOnDrop,
-        run: impl FnOnce(&mut M) + Send + 'static,
-    ) -> Reply<()> {
-        let job = Job { run: Box::new(run), is_cancelled: cancel.flag(), _pending: self.pending.clone() };
+    pub(crate) fn submit(&self, cancel: &CancelOnDrop, task: T) -> Reply<()> {
+        let job = Job { task, is_cancelled: cancel.flag(), _pending: self.pending.clone() };
         self.jobs.try_send(job).map_err(|_| {
             let message =
                 "the queue is full; try again soon, or lengthen it with `anekit serve --max-queue N`";

@@ -96,6 +96,6 @@ impl Samples {
         let tokens =
             Tokenizer::load(&language.folder)?.encode_start([Ok(text.as_str())], true, MOST_TOKENS)?;
         ensure!(!tokens.is_empty(), "the text to calibrate with is empty");
-        Ok(language.reader().trials(&tokens))
+        Ok(language.reader()?.trials(&tokens))
     }
 }

@@ -6,7 +6,7 @@ use anekit_runtime::Settings;
 
 use crate::engine::{self, Engine, Request};
 use crate::graph::NamedParameter;
-pub use crate::source::{BUCKETS, GraphSource, LanguageSource, SCORE, Source};
+pub use crate::source::{GraphSource, Ladder, LanguageSource, SCORE, Source};
 pub use crate::train_language::{StepJob, step_job};
 use crate::{Graph, Options, Result, TrainOptions, Trainer, Weights};
 

@@ -25,7 +25,9 @@ pub use calibrate::Samples;
 pub use compile::{compile, compile_calibrated};
 pub use embed::{Embedder, Embedding};
 pub use graph::{Graph, Operand, Value};
-pub use language::{Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text};
+pub use language::{
+    Batch, Draft, Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text,
+};
 pub use model::{Model, Outputs};
 pub use options::{Options, Weights};
 pub use source::Port;

@@ -5,6 +5,7 @@ pub use anekit_runtime::names::*;
 
 pub const ADAPTER: Setting = Setting::new("adapter");
 pub const CONTEXT: Setting = Setting::new("context");
+pub const DRAFT: Setting = Setting::new("draft");
 pub const FUNCTION: Setting = Setting::new("function");
 pub const MODEL: Setting = Setting::new("model");
 pub const PARSE_SPECIAL_TOKENS: Setting = Setting::new("parse_special_tokens");

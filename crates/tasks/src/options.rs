@@ -9,8 +9,8 @@ use anekit_runtime::{
     Chip, Device, Event, Guard, Placement, Profile, Runtime, Setting, Settings, Wrapper, choice,
 };
 
-use crate::Samples;
-use crate::names::{ADAPTER, AS_IS, CONTEXT, FUNCTION, LAYERS_PER_PROGRAM, SAMPLES, SHAPE, WEIGHTS};
+use crate::names::{ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, LAYERS_PER_PROGRAM, SAMPLES, SHAPE, WEIGHTS};
+use crate::{Draft, Samples};
 
 choice! {
     /// The form in which the weights of linear layers and convolutions are kept.
@@ -34,6 +34,8 @@ pub struct Options {
     pub(crate) settings: Settings,
     pub(crate) weights: Weights,
     pub(crate) context: Option<usize>,
+    pub(crate) most_context: Option<usize>,
+    pub(crate) draft: Draft,
     pub(crate) adapter: Option<PathBuf>,
     pub(crate) function: Option<String>,
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
@@ -100,6 +102,18 @@ impl Options {
     /// How many tokens a language model holds. By default 2048; never more than the model allows.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
+    }
+
+    /// Asks for as much of this context as the model allows, and as fits in half of the machine's memory with it.
+    ///
+    /// Memory does not lower it below 2048. A compiled folder keeps its own, and [`context`](Self::context) overrides it.
+    pub fn context_up_to(self, tokens: usize) -> Self {
+        Self { most_context: Some(tokens), ..self }
+    }
+
+    /// Where a language model gets its guesses at the next tokens. By default it looks them up in the text so far.
+    pub fn draft(self, draft: Draft) -> Self {
+        Self { draft, ..self }
     }
 
     /// Applies the LoRA adapter in a folder, written by training or by PEFT, to a language model.
@@ -172,7 +186,7 @@ impl Options {
 
     pub(crate) fn validate(&self) -> anekit_mil::Result<()> {
         self.settings.validate()?;
-        ensure!(self.context != Some(0), "{CONTEXT} must be at least 1");
+        ensure!(self.context.or(self.most_context) != Some(0), "{CONTEXT} must be at least 1");
         Ok(())
     }
 
@@ -182,6 +196,7 @@ impl Options {
             (ADAPTER, self.adapter.is_some()),
             (AS_IS, self.as_is),
             (CONTEXT, self.context.is_some()),
+            (DRAFT, self.draft != Draft::default()),
             (FUNCTION, self.function.is_some()),
             (LAYERS_PER_PROGRAM, self.settings.layers_per_program.is_some()),
             (SAMPLES, self.samples.is_some()),

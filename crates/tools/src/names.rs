@@ -5,6 +5,7 @@ pub use anekit_tasks::internal::names::*;
 
 pub const INPUTS: Setting = Setting::new("input");
 pub const PACKAGE: Setting = Setting::new("package");
+pub const POSITION: Setting = Setting::new("position");
 pub const TOLERANCE: Setting = Setting::new("tolerance");
 pub const TRACE: Setting = Setting::new("trace");
 

@@ -12,7 +12,7 @@ use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, or a compiled folder
+    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, a compiled folder, or a language model's config.json
     model: PathBuf,
     /// Cost a MIL program as it is written, without lowering
     #[arg(long)]
@@ -23,6 +23,9 @@ pub struct Arguments {
     /// Also count copying the inputs into surfaces and the outputs out of them
     #[arg(long)]
     host_copy: bool,
+    /// For a language model, cost a token after this many others [default: 0]
+    #[arg(long, value_name = "N", conflicts_with = "train")]
+    position: Option<usize>,
     #[command(flatten)]
     samples: SampleFlag,
     #[command(flatten)]
@@ -57,6 +60,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let report = arguments.report.claim(&[&arguments.model])?;
     let options = arguments.samples.options(settings.options().as_is(arguments.as_is))?;
     let counted = EstimateOptions::new().route(arguments.route).host_copy(arguments.host_copy);
+    let counted = given(counted, arguments.position, EstimateOptions::position);
     let estimate = if arguments.train {
         anekit::estimate_training(&arguments.training_run(), &options, &counted)?
     } else {

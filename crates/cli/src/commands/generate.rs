@@ -7,7 +7,7 @@ use anekit::{Finish, GenerateOptions, Generation, LanguageModel, Message, Option
 use anekit_formats::files;
 use serde_json::json;
 
-use super::{ModelFlag, SpecialTokensFlag};
+use super::{DecodingFlags, ModelFlag, SpecialTokensFlag};
 use crate::console::{print_line, print_verbatim, say};
 use crate::failure::{Failure, Outcome};
 use crate::profile::ProfileFlag;
@@ -32,6 +32,8 @@ pub struct GenerationFlags {
     model: ModelFlag,
     #[command(flatten)]
     special_tokens: SpecialTokensFlag,
+    #[command(flatten)]
+    decoding: DecodingFlags,
     /// A system message to put first
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -71,7 +73,7 @@ pub fn refuse_oversized(bytes: usize) -> Outcome {
 
 impl GenerationFlags {
     pub fn load(&self, options: Options) -> Outcome<LanguageModel> {
-        self.model.load_with(self.special_tokens.options(options))
+        self.model.load_with(self.special_tokens.options(self.decoding.options(options)))
     }
 
     /// The conversation before the user's first message.
@@ -166,6 +168,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         "device": model.device().to_string(),
         "prefill_tokens_per_s": generation.prefill_tokens_per_s,
         "decode_tokens_per_s": generation.decode_tokens_per_s,
+        "decode_passes": generation.decode_passes,
         "warnings": generation.warnings,
     });
     if let Some(timings) = &timings {

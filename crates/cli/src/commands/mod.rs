@@ -19,7 +19,7 @@ pub mod verify;
 
 use std::path::PathBuf;
 
-use anekit::{LanguageModel, Options};
+use anekit::{Draft, LanguageModel, Options};
 
 use crate::failure::Outcome;
 use crate::settings::{Settings, given};
@@ -42,6 +42,23 @@ impl ModelFlag {
     fn load_with(&self, options: Options) -> Outcome<LanguageModel> {
         let options = given(options, self.adapter.as_ref(), Options::adapter);
         Ok(LanguageModel::load(&self.model, &options)?)
+    }
+}
+
+/// The context of the commands that generate, unless --context sets it.
+const LONG_CONTEXT: usize = 8192;
+
+#[derive(clap::Args)]
+pub struct DecodingFlags {
+    /// Where guesses at the next tokens come from: the text so far, a small model with the same tokenizer, or nowhere.
+    /// They change the speed and not the text
+    #[arg(long, value_name = "lookup|MODEL|off", default_value = "lookup")]
+    draft: Draft,
+}
+
+impl DecodingFlags {
+    fn options(&self, options: Options) -> Options {
+        options.draft(self.draft.clone()).context_up_to(LONG_CONTEXT)
     }
 }
 

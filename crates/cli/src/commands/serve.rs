@@ -9,7 +9,7 @@ use anekit::{Embedder, LanguageModel, Options};
 use anekit_server::{Limits, Server, Service, Worker};
 use serde_json::json;
 
-use super::SpecialTokensFlag;
+use super::{DecodingFlags, SpecialTokensFlag};
 use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::{Settings, given};
@@ -39,6 +39,9 @@ pub struct Arguments {
     /// The largest request body
     #[arg(long, value_name = "BYTES", default_value = "1048576")]
     max_body: NonZeroUsize,
+    /// How many requests the language model answers at once, in the same passes
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
+    parallel: u8,
     /// How many requests may wait for each model
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     max_queue: u16,
@@ -50,6 +53,8 @@ pub struct Arguments {
     idle_timeout: u32,
     #[command(flatten)]
     special_tokens: SpecialTokensFlag,
+    #[command(flatten)]
+    decoding: DecodingFlags,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
@@ -96,17 +101,23 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
     let only_embeds = arguments.embed.is_some() && arguments.model.is_none() && arguments.adapter.is_none();
     if !only_embeds {
         let name = arguments.model.as_deref().unwrap_or(LanguageModel::DEFAULT.as_ref());
-        let options = arguments.special_tokens.options(settings.options());
+        let options = arguments.special_tokens.options(arguments.decoding.options(settings.options()));
         let options = given(options, arguments.adapter.as_ref(), Options::adapter);
         let model = LanguageModel::load(name, &options)?;
-        language = Some(Worker::start(name, model.device(), model, max_queue).map_err(no_thread)?);
+        language = Some(
+            Worker::for_completions(name, model, arguments.parallel.into(), max_queue).map_err(no_thread)?,
+        );
     }
     let mut embedder = None;
     if let Some(name) = &arguments.embed {
         // Beside a language model, --context is meant for that one.
-        let options = if only_embeds { settings.options() } else { settings.options_without_context() };
+        let options = if only_embeds {
+            arguments.decoding.options(settings.options())
+        } else {
+            settings.options_without_context()
+        };
         let model = Embedder::load(name, &options)?;
-        embedder = Some(Worker::start(name, model.device(), model, max_queue).map_err(no_thread)?);
+        embedder = Some(Worker::for_embeddings(name, model, max_queue).map_err(no_thread)?);
     }
     Ok(Service { language, embedder, api_key: arguments.api_key.clone(), max_body: arguments.max_body.get() })
 }

@@ -73,6 +73,14 @@ impl Observed {
 pub struct Calibration(BTreeMap<String, Observed>);
 
 impl Calibration {
+    /// For a model that cannot be run: every value is of a size that needs no scale.
+    pub fn assumed(function: &Function) -> Self {
+        let ordinary =
+            Observed { peak: 64.0, highest: 64.0, typical: 4.0, longest_row: 256.0, has_nan: false };
+        let results = function.computations().flat_map(|op| &op.results);
+        Self(results.map(|&result| (function[result].name.clone(), ordinary)).collect())
+    }
+
     pub fn get(&self, name: &str) -> Option<Observed> {
         self.0.get(name).copied()
     }

@@ -8,7 +8,7 @@ use anekit_mil::ops::{Call, Class, Magnitude};
 use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f16};
 
 use super::range::Range;
-use super::{LANES, ports, watch};
+use super::{DECODE_LANES, LANES, ports, watch};
 use crate::PlanOptions;
 use crate::calibration::Observed;
 use crate::fp16::to_fp16;
@@ -19,7 +19,7 @@ use crate::scores::Scores;
 pub struct Analysis<'a> {
     pub(super) source: &'a Function,
     pub(super) options: &'a PlanOptions,
-    /// What the width of a channel-first tensor is a multiple of.
+    /// What the width of a channel-first port is a multiple of.
     pub(super) lane_multiple: usize,
     /// Values that lead to an op which works channel-first, and so are best brought in that way.
     prefer_channels: HashSet<ValueId>,
@@ -87,6 +87,12 @@ impl<'a> Analysis<'a> {
         let is_fit =
             || !self.is_baked(value) && !self.is_mask(value) && self.source.ty(value).rows() <= MAX_EXTENT;
         self.prefer_channels.contains(&value) && is_fit()
+    }
+
+    /// Whether an op is an attention over caches with few queries.
+    pub(super) fn decodes(&self, op: &Op) -> bool {
+        let has_caches = op.operands().any(|operand| self.writes.get(operand).is_some());
+        has_caches && self.source.ty(op.results[0]).rows() <= DECODE_LANES
     }
 
     pub(super) fn is_mask(&self, value: ValueId) -> bool {
@@ -161,7 +167,7 @@ fn prefer_channels(source: &Function, options: &PlanOptions) -> HashSet<ValueId>
             OpKind::Linear | OpKind::RmsNorm | OpKind::NormGrad => &["x", "gradient"],
             OpKind::LayerNorm if normalises_last_axis(&Call::new(source, op)) => &["x"],
             OpKind::Rope | OpKind::CacheWrite => &["x", "cos", "sin"],
-            OpKind::Attention if op.arg("positions").is_some() => &["query"],
+            OpKind::Attention if op.arg("positions").or(op.arg("visible")).is_some() => &["query"],
             OpKind::Matmul if options.training && is_by_matrix() && is_transposed() => &["x", "y"],
             OpKind::Matmul if options.training && is_by_matrix() => &["x"],
             _ if !op.results.iter().any(|result| preferred.contains(result)) => &[],

@@ -49,7 +49,7 @@ impl Lowerer<'_, '_> {
     }
 
     fn uncached_attention(&mut self, call: &Call, attention: &Attention) -> Result<Storage> {
-        ensure!(!call.has("positions"), "it has positions, but writes no caches");
+        ensure!(!call.has("positions") && !call.has("visible"), "it has positions, but writes no caches");
         self.repaired("R-MAC-RANGE", "its values are scaled so that small attention weights count");
         let values = call.id("value")?;
         let mut query = self.by_head(call.id("query")?, attention, attention.heads)?;

@@ -52,6 +52,8 @@ use crate::{Chip, estimate, rules, witness};
 
 /// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
 pub const LANES: usize = 64;
+/// Inside a program that decodes, they are this wide. It is the narrowest that Apple's own models use.
+pub const DECODE_LANES: usize = 8;
 
 pub struct Lowered {
     pub function: Function,
@@ -97,6 +99,8 @@ pub struct Refusal {
 struct Lowerer<'a, 'k> {
     analysis: &'k mut Analysis<'a>,
     builder: Builder,
+    /// What the width of a channel-first tensor is a multiple of.
+    lane_multiple: usize,
     copies: HashMap<ValueId, Copies>,
     /// Ops already made, by kind and operands, so that asking twice costs nothing.
     made: HashMap<(String, Vec<ValueId>), ValueId>,
@@ -133,6 +137,7 @@ pub fn lower<'a>(
 impl<'a, 'k> Lowerer<'a, 'k> {
     fn new(analysis: &'k mut Analysis<'a>, is_trial: bool) -> Self {
         Self {
+            lane_multiple: analysis.lane_multiple,
             analysis,
             builder: Builder::new("main"),
             copies: HashMap::new(),
@@ -163,6 +168,9 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             value: value.map(|&value| source[value].name.clone()),
             reason: error.into(),
         };
+        if ops.iter().any(|op| self.analysis.decodes(op)) {
+            self.lane_multiple = DECODE_LANES;
+        }
         let mut refusals = Vec::new();
         for &op in ops {
             self.attribute_to(op);

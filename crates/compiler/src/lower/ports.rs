@@ -43,10 +43,25 @@ impl Lowerer<'_, '_> {
         Ok(self.copies.get(&value).cloned().unwrap_or_default())
     }
 
-    /// An input port that holds a view of a value. Ports are numbered, so their sorted and declared orders agree.
+    /// A view of a value, from a port of this shape, without the lanes that the program has no use for.
     pub(super) fn input(&mut self, value: ValueId, view: View, shape: [usize; 4]) -> Result<ValueId> {
+        let lanes = if let View::Channels { rows, .. } = view { self.lanes(rows) } else { shape[3] };
+        let port = self.port(value, view, shape)?;
+        self.narrow(port, 3, 0, lanes)
+    }
+
+    /// Repeats the lanes of a channel-first tensor until it has a width that every report on ports accepts.
+    pub(super) fn as_wide_as_a_port(&mut self, x: ValueId) -> Result<ValueId> {
+        let [.., lanes] = self.shape(x);
+        let width = lanes.next_multiple_of(self.analysis.lane_multiple);
+        let repeated = self.repeat(x, 3, width.div_ceil(lanes))?;
+        self.narrow(repeated, 3, 0, width)
+    }
+
+    /// Ports are numbered, so their sorted and declared orders agree.
+    fn port(&mut self, value: ValueId, view: View, shape: [usize; 4]) -> Result<ValueId> {
         let value = Named::of(self.source(), value);
-        if !matches!(view, View::Placement | View::Mask { .. }) {
+        if !matches!(view, View::Placement | View::Mask { .. } | View::Visible) {
             check_type(value.ty.dtype)?;
         }
         let is_same = |binding: &Binding| {
@@ -102,16 +117,11 @@ impl Lowerer<'_, '_> {
     /// Returns a value as it was first stored, if the host can read that.
     pub(super) fn export(&mut self, value: ValueId) -> Result<Vec<Binding>> {
         let first = self.outputs.len();
-        let is_stood_up = self.lanes(1) > 1 && self.is_vector(self.source().ty(value));
-        let storage = if is_stood_up {
-            Storage::channels(1, self.channels(value, 1)?)
-        } else {
-            self.any_storage(value)?
-        };
-        match storage {
+        match self.any_storage(value)? {
             Storage::Channels { rows, tiles } if self.shape(tiles[0])[3] > 1 || tiles.len() > 1 => {
                 let mut first_channel = 0;
                 for tile in tiles {
+                    let tile = self.as_wide_as_a_port(tile)?;
                     self.output(value, View::Channels { rows, first_channel }, tile)?;
                     first_channel += self.shape(tile)[1];
                 }

@@ -1,61 +1,86 @@
-//! Rotary embedding, from slices and joins along the channels.
+//! Rotary embedding. A channel's partner is half a head above or below it, and slicing inside each head is not a
+//! proven form.
 
 use anekit_mil::ops::Call;
-use anekit_mil::{OpKind, Result, Tensor, ValueId, ensure};
+use anekit_mil::{OpKind, Result, Tensor, ValueId, args, ensure};
 
 use super::Lowerer;
 use super::storage::Storage;
 
 impl Lowerer<'_, '_> {
-    /// A channel's partner is half a head above or below it. Slicing inside each head is not a proven
-    /// form, so all channels are rolled both ways and each roll gets a sine that is zero where it is wrong.
     pub(super) fn rope(&mut self, call: &Call) -> Result<Storage> {
         let ty = call.ty("x")?;
         ensure!(ty.shape[0] == 1, "it has a batch");
-        let head_size = call.ty("cos")?.width();
-        let heads = ty.width() / head_size;
-        // A vector has each half of a head along the width, so a head is two channels.
-        let is_vector = self.is_vector(ty);
-        let head_channels = if is_vector { 2 } else { head_size };
-        let width = if is_vector { head_size / 2 } else { self.lanes(ty.rows()) };
-        let channels = heads * head_channels;
-        let by_head = [1, heads, head_channels, width];
-
-        let mut operand = |name, channels| {
-            if is_vector {
-                self.plain_as(call.id(name)?, [1, channels, 1, width])
-            } else {
-                self.channels(call.id(name)?, ty.rows())
-            }
+        let x = self.channels(call.id("x")?, ty.rows())?;
+        let cos = self.channels(call.id("cos")?, ty.rows())?;
+        let sin = self.channels(call.id("sin")?, ty.rows())?;
+        // A convolution rounds to the step of its sums. Scores can bear that, but a gradient cannot.
+        let rotated = if self.source().states().next().is_some() {
+            self.rotate_by_convolution(x, cos, sin)?
+        } else {
+            self.rotate_by_rolls(x, cos, sin)?
         };
-        let x = operand("x", channels)?;
-        let cos = operand("cos", head_channels)?;
-        let sin = operand("sin", head_channels)?;
+        Ok(Storage::channels(ty.rows(), rotated))
+    }
 
-        let mut sum = self.times_table(x, cos, by_head)?;
-        let half = head_channels / 2;
+    /// Each head is a group of a convolution that fetches every channel's partner, with its sign.
+    fn rotate_by_convolution(&mut self, x: ValueId, cos: ValueId, sin: ValueId) -> Result<ValueId> {
+        let [_, channels, ..] = self.shape(x);
+        let [_, head_size, ..] = self.shape(cos);
+        let heads = channels / head_size;
+        let weight = self.once(format!("partners in {heads} heads of {head_size}"), &[], |this| {
+            let half = head_size / 2;
+            let mut weights = vec![0f32; channels * head_size];
+            for (channel, row) in weights.chunks_exact_mut(head_size).enumerate() {
+                row[(channel + half) % head_size] = if channel % head_size < half { -1.0 } else { 1.0 };
+            }
+            this.constant(&Tensor::new([weights.len()], weights), [channels, head_size, 1, 1])
+        })?;
+        let arguments = args![
+            strides = [1, 1],
+            pad_type = "valid",
+            pad = [0; 4],
+            dilations = [1, 1],
+            groups = heads,
+            x = x,
+            weight = weight
+        ];
+        let partners = self.emit(OpKind::Conv, arguments)?;
+
+        // The tables are repeated once in a program, which spares every layer its reshapes.
+        let cos = self.repeat(cos, 1, heads)?;
+        let sin = self.repeat(sin, 1, heads)?;
+        let own = self.binary(OpKind::Mul, x, cos)?;
+        let others = self.binary(OpKind::Mul, partners, sin)?;
+        self.binary(OpKind::Add, own, others)
+    }
+
+    /// All channels are rolled both ways, and each roll gets a sine that is zero where it is wrong.
+    fn rotate_by_rolls(&mut self, x: ValueId, cos: ValueId, sin: ValueId) -> Result<ValueId> {
+        let [_, channels, ..] = self.shape(x);
+        let [_, head_size, ..] = self.shape(cos);
+        let half = head_size / 2;
+        let mut sum = self.times_table(x, cos)?;
         for (shift, signs) in [(half, [-1f32, 0.0]), (channels - half, [0.0, 1.0])] {
             let parts = [self.narrow(x, 1, shift, channels - shift)?, self.narrow(x, 1, 0, shift)?];
             let rolled = self.join(&parts, 1)?;
             let signed_sin = self.once(format!("signs {signs:?}"), &[sin], |this| {
-                let signs = Tensor::new([head_size], signs.map(|sign| vec![sign; head_size / 2]).concat());
-                let signs = this.constant(&signs, [1, head_channels, 1, head_size / head_channels])?;
+                let signs = Tensor::new([head_size], signs.map(|sign| vec![sign; half]).concat());
+                let signs = this.constant(&signs, [1, head_size, 1, 1])?;
                 this.binary(OpKind::Mul, sin, signs)
             })?;
-            let term = self.times_table(rolled, signed_sin, by_head)?;
+            let term = self.times_table(rolled, signed_sin)?;
             sum = self.binary(OpKind::Add, sum, term)?;
         }
-        if is_vector {
-            return Ok(Storage::Plain(sum));
-        }
-        Ok(Storage::channels(ty.rows(), self.reshape(sum, [1, channels, 1, width])?))
+        self.reshape(sum, self.shape(x))
     }
 
     /// Multiplies each head of `x` by the same table.
-    fn times_table(&mut self, x: ValueId, table: ValueId, by_head: [usize; 4]) -> Result<ValueId> {
-        let [_, _, head_channels, width] = by_head;
-        let x = self.reshape(x, by_head)?;
-        let table = self.reshape(table, [1, 1, head_channels, width])?;
+    fn times_table(&mut self, x: ValueId, table: ValueId) -> Result<ValueId> {
+        let [_, channels, ..] = self.shape(x);
+        let [_, head_size, _, lanes] = self.shape(table);
+        let x = self.reshape(x, [1, channels / head_size, head_size, lanes])?;
+        let table = self.reshape(table, [1, 1, head_size, lanes])?;
         self.binary(OpKind::Mul, x, table)
     }
 }

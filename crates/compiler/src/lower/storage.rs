@@ -51,7 +51,7 @@ pub type Copies = Vec<Storage>;
 
 impl Lowerer<'_, '_> {
     pub(super) fn lanes(&self, rows: usize) -> usize {
-        rows.next_multiple_of(self.analysis.lane_multiple)
+        rows.next_multiple_of(self.lane_multiple)
     }
 
     /// The rows of the channel-first storage in which a value was made or is best brought in, if any.
@@ -222,11 +222,10 @@ impl Lowerer<'_, '_> {
                 Ok(this.builder.tensor(padded.transpose().reshape(shape)))
             });
         } else if copies.is_empty() && !self.analysis.is_mask(value) {
-            self.input(value, View::Channels { rows, first_channel: 0 }, shape)?
+            let port = [1, channels, 1, rows.next_multiple_of(self.analysis.lane_multiple)];
+            self.input(value, View::Channels { rows, first_channel: 0 }, port)?
         } else if lanes == rows {
             self.arranged(value, &Layout::channels(rows, channels), shape)?
-        } else if rows == 1 && self.is_vector(self.source().ty(value)) {
-            self.stand_up(value, lanes)?
         } else {
             let padding = self.builder.tensor(padding().reshape([1, lanes - rows, 1, channels]));
             let plain = self.plain_as(value, [1, rows, 1, channels])?;

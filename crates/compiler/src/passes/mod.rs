@@ -9,6 +9,7 @@ mod fold;
 mod layout;
 mod norms;
 mod peephole;
+mod pools;
 mod products;
 mod specialize;
 mod states;
@@ -22,6 +23,7 @@ use anekit_mil::{
 pub use attention::fuse_attention;
 pub use extract::{extract, prune};
 pub use finish::finished;
+pub use pools::{CachePool, cache_pools, pool_caches};
 pub use specialize::{shape_inputs, specialize};
 pub use states::{LiftedState, lift_states};
 

@@ -14,9 +14,10 @@ mod attention;
 mod cache;
 mod decomposition;
 mod rope;
+pub mod visible;
 
 pub(super) use attention::ATTENTION;
-pub use attention::{Attention, visible};
+pub use attention::{Attention, causal_keys};
 pub(super) use cache::CACHE_WRITE;
 pub use cache::{CacheWrite, InPlaceWrites, cache_slots};
 pub(super) use rope::ROPE;

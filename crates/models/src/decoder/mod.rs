@@ -44,6 +44,26 @@ pub struct Decoder {
     pub vocabulary: usize,
     /// What the user should be told, though it did not stop the loading.
     pub notes: Vec<String>,
+    /// It was made from its config alone, and its weights are blanks.
+    pub is_outline: bool,
+}
+
+/// What a model's config says of the memory that it will take.
+pub struct Sizes {
+    /// Of its matrices.
+    pub parameters: usize,
+    pub max_context: usize,
+    /// The keys and values of one token in one layer.
+    token_elements: usize,
+    windows: Vec<Option<usize>>,
+}
+
+impl Sizes {
+    pub fn cache_elements(&self, context: usize) -> usize {
+        let tokens: usize =
+            self.windows.iter().map(|window| window.map_or(context, |window| window.min(context))).sum();
+        tokens.saturating_mul(self.token_elements)
+    }
 }
 
 impl Decoder {
@@ -53,9 +73,48 @@ impl Decoder {
 
     /// Loads a model, with the LoRA adapter in the folder `adapter` if there is one.
     pub fn load_adapted(folder: &Path, context: Option<usize>, adapter: Option<&Path>) -> Result<Self> {
+        Self::build(folder, &config_path(folder)?, || Checkpoint::open(folder), context, adapter)
+    }
+
+    /// The model that a config describes, to be costed and never run.
+    pub fn outline(config: &Path, context: Option<usize>) -> Result<Self> {
+        Self::build(config, config, || Ok(Checkpoint::blank()), context, None)
+    }
+
+    /// The config that `model` is, or that it holds without any weights.
+    pub fn lone_config(model: &Path) -> Option<PathBuf> {
+        let is_json = model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        if is_json && model.is_file() {
+            return Some(model.into());
+        }
+        Some(model.join(CONFIG_FILE)).filter(|config| config.is_file() && !checkpoint::has_weights(model))
+    }
+
+    pub fn sizes(folder: &Path) -> Result<Sizes> {
+        let config = Config::read(&config_path(folder)?, &mut Vec::new())?;
+        let Config { hidden, heads, key_heads, head_size, intermediate, vocabulary, .. } = config;
+        let widenings = 2 + usize::from(config.names.gate.is_some());
+        let layer = 2 * (heads + key_heads) * head_size + widenings * intermediate;
+        let tables = 2 - usize::from(config.tied_head);
+        Ok(Sizes {
+            parameters: hidden.saturating_mul(config.blocks.len() * layer + tables * vocabulary),
+            max_context: config.max_context,
+            token_elements: 2 * key_heads * head_size,
+            windows: config.blocks.iter().map(|block| block.window).collect(),
+        })
+    }
+
+    /// `folder` is what errors name.
+    fn build(
+        folder: &Path,
+        config: &Path,
+        open: impl FnOnce() -> Result<Checkpoint>,
+        context: Option<usize>,
+        adapter: Option<&Path>,
+    ) -> Result<Self> {
         ensure!(context != Some(0), "the context must be at least 1 token");
         let mut notes = Vec::new();
-        let config = Config::read(&config_path(folder)?, &mut notes)?;
+        let config = Config::read(config, &mut notes)?;
         let max_context = config.max_context;
         if let Some(asked) = context.filter(|&asked| asked > max_context) {
             notes
@@ -63,7 +122,8 @@ impl Decoder {
         }
         let context = context.unwrap_or(DEFAULT_CONTEXT).min(max_context);
 
-        let checkpoint = Checkpoint::open(folder)?;
+        let checkpoint = open()?;
+        let is_outline = checkpoint.is_blank;
         let mut parameters = config.parameters(checkpoint, &mut notes).at(|| folder.display())?;
         let mut saved = None;
         if let Some(path) = adapter {
@@ -82,7 +142,7 @@ impl Decoder {
         let adapter = saved
             .map(|(path, saved, tables)| saved.fill(inputs, tables).at(|| path.display()))
             .transpose()?;
-        Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
+        Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes, is_outline })
     }
 }
 

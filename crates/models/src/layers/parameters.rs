@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anekit_mil::{DType, Result, Tensor};
+use anekit_mil::{DType, Result, Tensor, TensorType, shape};
 
 use super::input::{ParameterInput, Part, Shape};
 use super::lora::LowRank;
@@ -140,6 +140,9 @@ impl Parameters {
 }
 
 pub fn read(checkpoint: &mut Checkpoint, name: &str, shape: Shape, part: Part) -> Result<Tensor> {
+    if checkpoint.is_blank {
+        return blank(shape);
+    }
     let (ty, bytes) = checkpoint.get(name, &shape.stored(part))?;
     match shape {
         Shape::Vector { length } => {
@@ -154,4 +157,14 @@ pub fn read(checkpoint: &mut Checkpoint, name: &str, shape: Shape, part: Part) -
             Tensor::from_bytes(ty.with_shape([outputs, inputs]), transpose(&bytes, ty.width(), columns))
         }
     }
+}
+
+/// Zeros that nothing reads take no memory.
+fn blank(shape: Shape) -> Result<Tensor> {
+    let ty = match shape {
+        Shape::Vector { length } => TensorType::new(DType::Fp32, [length]),
+        Shape::Matrix { outputs, inputs, .. } => TensorType::new(DType::Bf16, [outputs, inputs]),
+    };
+    shape::check_memory(ty.dtype.bytes(shape::checked_count(&ty.shape)?))?;
+    Ok(Tensor::zeros(ty))
 }

@@ -95,15 +95,6 @@ impl Executable {
         Some(bytes)
     }
 
-    /// The most rows that one call of an entry takes.
-    pub fn most_rows(&self, entry: usize) -> usize {
-        match &self.module.entries[entry].rows {
-            Some(rows) if self.capabilities().compiles_each_shape => rows.buckets[0].rows,
-            Some(rows) => rows.most,
-            None => usize::MAX,
-        }
-    }
-
     /// Makes an entry ready for inputs of these shapes, unless their values are needed too.
     pub fn prepare_shapes(&mut self, entry: usize, shapes: &[Vec<usize>]) -> Result<()> {
         let shapes = shapes.iter().map(Vec::as_slice).collect();

@@ -59,9 +59,11 @@ impl OnEngine {
             return Ok(Invocation::new(arguments.into()));
         };
         let rows = arguments[0].count();
-        let smallest = buckets.iter().rposition(|bucket| bucket.rows >= rows);
-        let entry = smallest.ok_or_else(|| invalid!("the plan cannot take {rows} rows in one call"))?;
-        Ok(Invocation { entry, arguments: pad(arguments, padding, buckets[entry].rows), rows: Some(rows) })
+        let fitting = buckets.iter().enumerate().filter(|(_, bucket)| bucket.holds(arguments));
+        let smallest = fitting.min_by_key(|(_, bucket)| bucket.rows());
+        let (entry, bucket) =
+            smallest.ok_or_else(|| invalid!("the plan cannot take {rows} rows in one call"))?;
+        Ok(Invocation { entry, arguments: pad(arguments, padding, bucket.rows()), rows: Some(rows) })
     }
 }
 
@@ -89,22 +91,17 @@ impl Backend for OnEngine {
         context: &mut Context,
     ) -> Result<Outcome> {
         let call = self.invocation(arguments)?;
-        let padded = call.rows.map(|rows| (rows, call.arguments[0].count()));
-        let mut outcome = match &mut self.plans {
-            Plans::Guarded(guarded) => guarded.run(call, want, session, context)?,
-            Plans::One { runner, entries, .. } => {
-                runner.run(entries[call.entry], &call.arguments, want, session)?
-            }
+        let want = match (want, call.rows) {
+            (Want::All, Some(rows)) => Want::Rows { first: 0, count: rows },
+            (Want::LastRow, Some(rows)) => Want::Rows { first: rows - 1, count: 1 },
+            _ => want,
         };
-        let Some((rows, bucket)) = padded else { return Ok(outcome) };
-        let first = if want == Want::LastRow { rows - 1 } else { 0 };
-        for output in &mut outcome.outputs {
-            if output.shape().get(1) != Some(&bucket) {
-                return Err(invalid!("the plan gives {:?} for {bucket} rows", output.shape()));
+        match &mut self.plans {
+            Plans::Guarded(guarded) => guarded.run(call, want, session, context),
+            Plans::One { runner, entries, .. } => {
+                runner.run(entries[call.entry], &call.arguments, want, session)
             }
-            *output = output.narrow(1, first, rows - first);
         }
-        Ok(outcome)
     }
 
     fn is_guarded(&self) -> bool {
@@ -125,13 +122,14 @@ pub fn plan_entry(plan: &Plan, name: &str) -> Result<usize> {
     index.ok_or_else(|| invalid!("the plan has no entry `{name}`"))
 }
 
-/// Lengthens each of the first arguments to `[1, rows]` with its number in `padding`.
-pub fn pad(arguments: &[Tensor], padding: &[i32], rows: usize) -> Vec<Tensor> {
+/// Lengthens each of the first arguments to `[1, rows, ...]`, as [`Rows::padding`] says.
+pub fn pad(arguments: &[Tensor], padding: &[Option<i32>], rows: usize) -> Vec<Tensor> {
     let mut padded = arguments.to_vec();
-    for (argument, &filler) in padded.iter_mut().zip(padding) {
-        let mut numbers: Vec<_> = argument.integers().map(|number| number as i32).collect();
-        numbers.resize(rows, filler);
-        *argument = Tensor::new([1, rows], numbers);
+    for (argument, filler) in padded.iter_mut().zip(padding) {
+        let given = argument.shape()[1];
+        let last = argument.narrow(1, given - 1, 1);
+        let row = filler.map_or(last.clone(), |filler| Tensor::new(last.shape(), vec![filler; last.count()]));
+        *argument = Tensor::concat(&[vec![argument.clone()], vec![row; rows - given]].concat(), 1);
     }
     padded
 }

@@ -24,11 +24,12 @@ pub fn language_module(context: usize) -> Result<Module> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/models/llama");
     let program = Decoder::load(&folder, Some(context))?.program;
     let definition = |name| Arc::new(ForRows(program.function(name).unwrap().clone()));
+    let bucket = |name: &str, rows| Bucket { name: name.into(), shapes: vec![vec![1, rows]; 2] };
     let mut module = Module::new("main", definition("score"), Purpose::Language);
     module.entries[0].rows = Some(Rows {
-        padding: vec![0, -1],
-        buckets: vec![Bucket { name: "prefill", rows: LANES }, Bucket { name: "decode", rows: 1 }],
-        most: 8,
+        padding: vec![None, Some(-1)],
+        buckets: vec![bucket("prefill", LANES), bucket("decode", 1)],
+        separate_programs: false,
         last_row: definition("next"),
     });
     Ok(module)

@@ -21,6 +21,7 @@ pub use check::tune;
 pub use ranges::Gauge;
 
 use crate::cache::{Cache, Key};
+use crate::call::rows_of;
 use crate::host::HostFunction;
 use crate::loader::MakeRoom;
 use crate::names::{AS_IS, DEVICE_CPU, PLACEMENT_ENGINE, SAMPLES};
@@ -239,11 +240,15 @@ impl Guarded {
                 place.insert(HostFunction::new(&context.target.cpu, self.job.functions[call.entry].clone())?)
             }
         };
-        let outputs = function.run(&call.arguments, session)?;
-        Ok(Outcome {
-            outputs: if want == Want::Nothing { Vec::new() } else { outputs },
-            ..Outcome::default()
-        })
+        let all = function.run(&call.arguments, session)?;
+        let outputs = match want {
+            Want::Nothing => Vec::new(),
+            Want::Rows { first, count } => {
+                all.iter().map(|output| rows_of(output, first, count)).collect::<Result<_>>()?
+            }
+            _ => all,
+        };
+        Ok(Outcome { outputs, ..Outcome::default() })
     }
 
     fn has_caches(&self) -> bool {
@@ -252,6 +257,9 @@ impl Guarded {
 
     fn input_gauges(&mut self, call: &Invocation) -> Vec<Gauge> {
         let mut gauges = Vec::new();
+        if self.job.functions.len() > 1 {
+            gauges.push(Gauge::of_entry(call.entry));
+        }
         for (index, argument) in call.arguments.iter().enumerate() {
             if self.job.purpose != Purpose::Language {
                 gauges.extend(Gauge::of_input(index, argument));

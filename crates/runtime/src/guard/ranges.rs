@@ -37,6 +37,11 @@ impl Gauge {
         Self { name: format!("peak of {name}"), size, kind: Kind::Inner }
     }
 
+    /// Each of a plan's entries has functions of its own, so a check of one says nothing of another.
+    pub fn of_entry(entry: usize) -> Self {
+        Self { name: format!("entry {entry}"), size: 1.0, kind: Kind::Flag }
+    }
+
     /// For a value that the host has.
     pub fn of_value(name: &str, tensor: &Tensor) -> Option<Self> {
         tensor.dtype().is_float().then(|| Self {

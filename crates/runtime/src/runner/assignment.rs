@@ -134,12 +134,15 @@ impl Assignment {
         sizes
     }
 
-    /// A cache has a slot for each set of positions that it is read with, and one surface for them all.
-    fn slots_of_caches(&self) -> HashMap<&str, Vec<usize>> {
+    /// A cache of one size has a slot for each set of positions that it is read with, and one surface for them all.
+    fn slots_of_caches(&self) -> HashMap<(&str, &[usize]), Vec<usize>> {
         let mut caches: HashMap<_, Vec<_>> = HashMap::new();
         for (slot, (binding, _)) in self.slots.iter().enumerate() {
             if is_cache(binding) {
-                caches.entry(binding.value.name.as_str()).or_default().push(slot);
+                caches
+                    .entry((binding.value.name.as_str(), &binding.port.ty.shape[..]))
+                    .or_default()
+                    .push(slot);
             }
         }
         caches

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anekit_compiler::Plan;
 use anekit_compiler::plan::{Binding, Entry, Step, View};
+use anekit_mil::device::Layout;
 use anekit_mil::{DType, Function, ValueId};
 
 use super::Assignment;
@@ -14,12 +15,21 @@ pub struct Schedule {
     pub values: Vec<String>,
     pub input_shapes: Vec<Vec<usize>>,
     pub engine_mac_fraction: f64,
+    /// What each of its slots is to be.
+    pub places: Vec<Place>,
     stages: Vec<Stage>,
     outputs: Vec<(usize, DType)>,
     /// How many stages it takes to bring the caches up to date.
     stages_for_caches: usize,
     /// How many it takes to make the first output.
     stages_for_first_output: usize,
+}
+
+pub struct Place {
+    pub binding: Binding,
+    pub layout: Layout,
+    /// The size of its surface.
+    pub bytes: usize,
 }
 
 pub enum Stage {
@@ -29,7 +39,7 @@ pub enum Stage {
 
 pub struct Dispatch {
     /// Its place among the dispatches of all the entries.
-    pub request: usize,
+    pub function: usize,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
 }
@@ -44,6 +54,8 @@ pub struct Port {
 struct Numbering {
     indices: HashMap<String, usize>,
     names: Vec<String>,
+    /// The assignment's slots that this entry uses.
+    slots: Vec<usize>,
 }
 
 impl Numbering {
@@ -66,7 +78,11 @@ impl Numbering {
                 View::Cache { positions } | View::CacheUpdate { positions } => positions,
                 _ => &value.name,
             };
-            ports.push(Port { slot, value: self.index(name) });
+            let own = self.slots.iter().position(|&known| known == slot).unwrap_or_else(|| {
+                self.slots.push(slot);
+                self.slots.len() - 1
+            });
+            ports.push(Port { slot: own, value: self.index(name) });
         }
         ports
     }
@@ -106,20 +122,28 @@ impl Schedule {
                     *dispatches += 1;
                     let inputs = numbering.ports(&assignment.sides[2 * request], assignment);
                     let outputs = numbering.ports(&assignment.sides[2 * request + 1], assignment);
-                    Stage::Engine(Dispatch { request, inputs, outputs })
+                    Stage::Engine(Dispatch { function: request, inputs, outputs })
                 }
             };
             if uses_caches(plan, step) {
                 stages_for_caches = stages.len() + 1;
             }
             if stages_for_first_output == 0
-                && first_output.is_some_and(|value| stage.makes(value, assignment))
+                && first_output.is_some_and(|value| {
+                    stage.makes(value, |slot| &assignment.slots[numbering.slots[slot]].0)
+                })
             {
                 stages_for_first_output = stages.len() + 1;
             }
             stages.push(stage);
         }
+        let sizes = assignment.sizes();
+        let place = |&slot: &usize| {
+            let (binding, layout) = assignment.slots[slot].clone();
+            Place { binding, layout, bytes: sizes[slot] }
+        };
         Self {
+            places: numbering.slots.iter().map(place).collect(),
             values: numbering.names,
             input_shapes: entry.inputs.iter().map(|input| input.ty.shape.clone()).collect(),
             engine_mac_fraction: entry.engine_mac_fraction(),
@@ -137,9 +161,20 @@ impl Schedule {
         })
     }
 
+    /// The name and the layout of each cache that the engine reads.
+    pub fn caches(&self) -> impl Iterator<Item = (&str, Layout)> {
+        let caches = self.places.iter().filter(|place| matches!(place.binding.view, View::Cache { .. }));
+        caches.map(|place| (place.binding.value.name.as_str(), place.layout))
+    }
+
+    /// Which of its dispatch's outputs a slot is.
+    pub fn output_position(&self, slot: usize) -> Option<usize> {
+        self.dispatches().find_map(|dispatch| dispatch.outputs.iter().position(|port| port.slot == slot))
+    }
+
     pub fn stages_for(&self, want: Want) -> &[Stage] {
         match want {
-            Want::All | Want::LastRow => &self.stages,
+            Want::All | Want::LastRow | Want::Rows { .. } => &self.stages,
             Want::FirstOutput => &self.stages[..self.stages_for_first_output],
             Want::Nothing => &self.stages[..self.stages_for_caches],
         }
@@ -148,7 +183,7 @@ impl Schedule {
     /// The value and the type of each output that is wanted.
     pub fn outputs_for(&self, want: Want) -> &[(usize, DType)] {
         match want {
-            Want::All | Want::LastRow => &self.outputs,
+            Want::All | Want::LastRow | Want::Rows { .. } => &self.outputs,
             Want::FirstOutput => &self.outputs[..self.outputs.len().min(1)],
             Want::Nothing => &[],
         }
@@ -156,11 +191,11 @@ impl Schedule {
 }
 
 impl Stage {
-    fn makes(&self, value: usize, assignment: &Assignment) -> bool {
+    fn makes<'a>(&self, value: usize, binding_of: impl Fn(usize) -> &'a Binding) -> bool {
         match self {
             Self::Host { outputs, .. } => outputs.contains(&value),
             Self::Engine(dispatch) => dispatch.outputs.iter().any(|port| {
-                let (binding, _) = &assignment.slots[port.slot];
+                let binding = binding_of(port.slot);
                 port.value == value
                     && !binding.view.is_peak()
                     && !matches!(binding.view, View::CacheUpdate { .. })

@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use anekit_compiler::plan::{Binding, View};
 use anekit_mil::device::{Layout, Surface};
-use anekit_mil::ops::transformer::{cache_slots, visible};
-use anekit_mil::{Context, Result, Tensor, f16, message};
+use anekit_mil::ops::transformer::{cache_slots, causal_keys, visible};
+use anekit_mil::{Context, Result, Tensor, f16, invalid, message};
 
 use crate::convert_faithfully;
 use crate::names::DEVICE_CPU;
@@ -22,6 +22,8 @@ pub struct Slot<S> {
     pub binding: Binding,
     /// For a placement or a mask, the columns that are set in each row.
     marked: Vec<Range<usize>>,
+    /// For a mask that is made from `visible`, the words that it shows.
+    shown: Vec<i32>,
     /// The tensor last given to [`Slot::keep`].
     kept: Option<Tensor>,
 }
@@ -32,12 +34,16 @@ impl<S: Surface> Slot<S> {
         if let View::Placement | View::Mask { .. } = binding.view {
             marked = vec![0..0; layout.rows()];
         }
-        if let View::Mask { .. } = binding.view {
+        let mut shown = Vec::new();
+        if binding.view == View::Visible {
+            shown = vec![0; layout.rows() * layout.width().div_ceil(visible::WORD)];
+        }
+        if let View::Mask { .. } | View::Visible = binding.view {
             surface.write(|bytes| {
                 (0..layout.rows()).for_each(|row| fill(&layout, bytes, row, 0..layout.width(), HIDDEN))
             })?;
         }
-        Ok(Self { surface, layout, binding, marked, kept: None })
+        Ok(Self { surface, layout, binding, marked, shown, kept: None })
     }
 
     /// Writes the view of `value` unless it is there already, as an adapter's matrices are from token to token.
@@ -58,8 +64,9 @@ impl<S: Surface> Slot<S> {
             }
             // A padding row sees one slot, so that its softmax stays finite.
             View::Mask { window } => {
-                return self.mark(value, [HIDDEN, f16::ZERO], |slot| visible(slot.unwrap_or(0), window));
+                return self.mark(value, [HIDDEN, f16::ZERO], |slot| causal_keys(slot.unwrap_or(0), window));
             }
+            View::Visible => return self.show(value),
             View::Channels { rows, first_channel } => value
                 .reshape([rows, value.count() / rows])
                 .narrow(1, first_channel, self.layout.rows())
@@ -102,6 +109,28 @@ impl<S: Surface> Slot<S> {
         })
     }
 
+    fn show(&mut self, value: &Tensor) -> Result<()> {
+        let words: &[i32] = value.as_slice().ok_or_else(|| invalid!("`visible` must be int32"))?;
+        let queries: Vec<_> = words.chunks(value.ty().width()).collect();
+        let width = self.layout.width();
+        self.surface.write(|bytes| {
+            for (row, shown) in self.shown.chunks_mut(width.div_ceil(visible::WORD)).enumerate() {
+                // A lane of padding sees what the last query does.
+                let wanted = queries[row.min(queries.len() - 1)];
+                let (columns, _) = bytes[self.layout.row_start(row)..].as_chunks_mut::<2>();
+                for (word, (old, &new)) in
+                    shown.iter_mut().zip(wanted).enumerate().filter(|(_, (old, new))| **old != **new)
+                {
+                    for key in word * visible::WORD..width.min((word + 1) * visible::WORD) {
+                        columns[key] =
+                            if visible::shows(wanted, key) { f16::ZERO } else { HIDDEN }.to_le_bytes();
+                    }
+                    *old = new;
+                }
+            }
+        })
+    }
+
     /// Reads the view back: a whole value, or `[rows, channels]` of one.
     pub fn read(&self) -> Result<Tensor> {
         self.surface.read(|bytes| match self.binding.view {
@@ -110,9 +139,9 @@ impl<S: Surface> Slot<S> {
         })
     }
 
-    /// The first `rows` lanes, as `[channels, rows]`.
-    pub fn read_lanes(&self, rows: usize) -> Result<Tensor> {
-        self.surface.read(|bytes| self.layout.read(bytes, rows))
+    /// Some lanes, as `[channels, count]`.
+    pub fn read_lanes(&self, first: usize, count: usize) -> Result<Tensor> {
+        self.surface.read(|bytes| self.layout.read(&bytes[self.layout.dtype.bytes(first)..], count))
     }
 }
 

@@ -9,6 +9,7 @@ use anekit_mil::{Result, Tensor, invalid};
 
 use super::schedule::{Port, Schedule};
 use super::slot::Slot;
+use crate::call::rows_of;
 use crate::guard::Gauge;
 use crate::session::EngineCache;
 use crate::{Session, convert_faithfully};
@@ -68,6 +69,25 @@ impl<'a, S: Surface> Transfers<'a, S> {
         }
         let content = self.on_host[value].clone();
         content.ok_or_else(|| invalid!("the plan reads `{}` before it is made", self.names[value]))
+    }
+
+    /// Some rows of a value of `[1, rows, ...]`. Logits are large, so no more is read from the engine than that.
+    pub fn get_rows(&mut self, value: usize, first: usize, count: usize) -> Result<Tensor> {
+        let mut tiles = Vec::new();
+        for slot in self.on_engine[value].iter().map(|&slot| &self.slots[slot]) {
+            if let View::Channels { rows, first_channel } = slot.binding.view
+                && matches!(slot.binding.value.ty.shape[..], [1, own, _] if own == rows && first + count <= rows)
+            {
+                tiles.push((first_channel, slot.read_lanes(first, count)?.transpose()));
+            }
+        }
+        if tiles.is_empty() {
+            return rows_of(&self.get(value)?, first, count);
+        }
+        tiles.sort_by_key(|&(first_channel, _)| first_channel);
+        let rows = Tensor::concat(&Vec::from_iter(tiles.into_iter().map(|(_, tile)| tile)), 1);
+        self.watch(value, &rows);
+        Ok(rows.reshape([1, count, rows.ty().width()]))
     }
 
     fn watch(&mut self, value: usize, content: &Tensor) {
@@ -134,7 +154,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
             View::CacheUpdate { .. } => {
                 let positions = self.get(port.value)?;
                 let slot = &self.slots[port.slot];
-                let columns = slot.read_lanes(positions.count())?;
+                let columns = slot.read_lanes(0, positions.count())?;
                 cache(session, &slot.binding.value.name)?.store(&positions, &columns)?;
             }
             _ => self.on_engine[port.value].push(port.slot),

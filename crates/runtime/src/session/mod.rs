@@ -60,12 +60,12 @@ impl<S: Surface> Session<S> {
     }
 
     /// A session whose caches hold this much already.
-    pub(crate) fn with_caches(caches: &Caches) -> Self {
+    pub fn with_caches(caches: &Caches) -> Self {
         Self { unplaced: caches.clone(), ..Self::default() }
     }
 
     /// A copy of what the caches hold, wherever they are.
-    pub(crate) fn caches(&self) -> Result<Caches> {
+    pub fn caches(&self) -> Result<Caches> {
         let mut caches = self.unplaced.clone();
         for name in &self.names_on_host {
             caches.extend(self.on_host.rows(name).map(|rows| (name.clone(), rows)));

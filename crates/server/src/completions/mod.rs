@@ -2,11 +2,10 @@
 
 mod request;
 mod response;
+mod serving;
 
 use std::convert::Infallible;
-use std::ops::ControlFlow;
 
-use anekit::{LanguageModel, Prompt};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
@@ -14,10 +13,11 @@ use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
 use request::CompletionRequest;
 use response::{ResponseBuilder, Update, event};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+pub use serving::CompletionTask;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::fields::Fields;
-use crate::reply::{ApiError, Reply, ok};
+use crate::reply::{Reply, ok};
 use crate::service::{Service, Shared};
 use crate::worker::{CancelOnDrop, Worker};
 
@@ -41,11 +41,7 @@ async fn answer(service: &Service, body: Body, parse: fn(Fields) -> Reply<Comple
     request.options = request.options.cancel_on(cancel.flag());
     // Unbounded, so that a slow reader never holds up the model. The context bounds what goes into it.
     let (sender, updates) = unbounded_channel();
-    worker.submit(&cancel, move |model| {
-        if let Err(error) = generate(model, &request, &sender) {
-            let _ = sender.send(Update::Failed(error));
-        }
-    })?;
+    worker.submit(&cancel, CompletionTask { request, updates: sender, started: 0 })?;
 
     let completion = Completion { response, updates, _cancel: cancel };
     if is_streamed { completion.stream().await } else { completion.collect().await }
@@ -89,50 +85,4 @@ impl Completion {
         let choice = self.response.advance(self.updates.recv().await)?;
         Ok(self.response.events(choice))
     }
-}
-
-/// Runs on the model's thread.
-fn generate(
-    model: &mut LanguageModel,
-    request: &CompletionRequest,
-    updates: &UnboundedSender<Update>,
-) -> Reply<()> {
-    // Whatever can be refused is refused before a stream has begun.
-    let field = if request.is_chat { "messages" } else { "prompt" };
-    for (prompt, _) in &request.prompts {
-        check_length(model, prompt, field)?;
-    }
-    let send = |update| {
-        if updates.send(update).is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    };
-    for (prompt, echo) in &request.prompts {
-        for answer in 0..request.answers_each as u64 {
-            let mut options = request.options.clone();
-            if let Some(seed) = request.seed {
-                options = options.seed(seed.wrapping_add(answer));
-            }
-            if !echo.is_empty() {
-                let _ = send(Update::Text(echo.clone()));
-            }
-            let generation = model.stream(prompt, &options, |text| send(Update::Text(text.into())))?;
-            if send(Update::Ended(generation.into())).is_break() {
-                return Ok(());
-            }
-        }
-    }
-    Ok(())
-}
-
-fn check_length(model: &LanguageModel, prompt: &Prompt, field: &str) -> Reply<()> {
-    let context = model.context();
-    let count = match model.count_tokens(prompt)? {
-        Some(tokens) if tokens <= context => return Ok(()),
-        Some(tokens) => tokens.to_string(),
-        None => "far too many".into(),
-    };
-    let problem = format!(
-        "has {count} tokens, but the context holds {context}; shorten it, or raise the limit with \
-         `anekit serve --context N`"
-    );
-    Err(ApiError::field(field, problem).code("context_length_exceeded"))
 }

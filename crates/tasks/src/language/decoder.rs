@@ -1,60 +1,70 @@
-//! Turns tokens into logits on any device, in chunks, keeping track of what the cache holds.
+//! Turns the tokens of one or more conversations into logits, on any device.
 
 use std::path::Path;
 
-use anekit_mil::{Error, Result, Tensor, bail, ensure, message};
+use anekit_mil::{Error, Fault, Result, bail, ensure, message};
 use anekit_models::Adapter;
 use anekit_runtime::{Executable, Session, Target, Want};
 
+use super::conversations::{Conversations, Id};
 use crate::names::{ADAPTER, DEVICE_CPU};
-use crate::source::{LanguageSource, text_inputs};
+use crate::source::{Ladder, LanguageSource};
 use crate::{Device, PlanSummary};
 
 /// A language model's module has one entry.
 const SCORE: usize = 0;
 
 pub struct Decoder {
+    pub conversations: Conversations,
+    pub vocabulary: usize,
+    pub context: usize,
     executable: Executable,
-    session: Session,
     adapter: Option<Adapter>,
-    vocabulary: usize,
-    /// The tokens whose keys and values are in the session.
-    cached: Vec<u32>,
-    /// For each call that had one, where its tokens began in `cached`, and its warning.
-    warnings: Vec<(usize, String)>,
+    /// The last call did not end well. A NaN in any slot would reach every conversation, whatever the mask.
+    is_spoilt: bool,
 }
 
 impl Decoder {
-    pub fn new(source: LanguageSource, target: Target) -> Result<Self> {
-        let vocabulary = source.vocabulary()?;
-        let mut decoder = Self {
-            executable: Executable::new(source.module()?, source.stored, target),
-            session: Session::default(),
-            adapter: source.adapter,
-            vocabulary,
-            cached: Vec::new(),
-            warnings: Vec::new(),
+    pub fn new(mut source: LanguageSource, target: Target) -> Result<Self> {
+        let ladder = source.ladder(target.capabilities().compiles_each_shape)?;
+        let (ladder, executable) = match prepare(&source, &ladder, false, target.clone()) {
+            Err(error) if error.fault() == Some(Fault::SeveralFunctions) => {
+                target.settings().note(format_args!(
+                    "using separate programs for the whole context, which is slower and holds the weights twice: {error}"
+                ));
+                source.stored = None;
+                let ladder = source.ladder(true)?.without_lower_rungs();
+                let executable = prepare(&source, &ladder, true, target)?;
+                (ladder, executable)
+            }
+            prepared => (ladder, prepared?),
         };
-        let one_token = decoder.inputs(&[0]);
-        decoder.executable.prepare(&decoder.session, SCORE, &one_token, Want::LastRow)?;
-        Ok(decoder)
+        let context = source.limits.context;
+        Ok(Self {
+            conversations: Conversations::new(ladder, context),
+            vocabulary: source.vocabulary()?,
+            context,
+            executable,
+            adapter: source.adapter,
+            is_spoilt: false,
+        })
+    }
+
+    pub fn target(&self) -> &Target {
+        self.executable.target()
     }
 
     pub fn device(&self) -> Device {
-        self.executable.target().device()
+        self.target().device()
     }
 
     pub fn plan(&self) -> Option<&PlanSummary> {
         self.executable.plan()
     }
 
-    /// Adds to `known` the warnings of the calls that made what is cached, since whatever follows rests on that.
-    pub fn add_warnings(&self, known: &mut Vec<String>) {
-        for (_, warning) in &self.warnings {
-            if !known.contains(warning) {
-                known.push(warning.clone());
-            }
-        }
+    /// The most rows in a pass of decoding.
+    pub fn lanes(&self) -> usize {
+        self.conversations.ladder.decode_rows
     }
 
     pub fn set_adapter(&mut self, folder: &Path) -> Result<()> {
@@ -62,7 +72,7 @@ impl Decoder {
             bail!("the model was loaded without an adapter; load it with {ADAPTER} to swap adapters");
         };
         adapter.replace(folder)?;
-        self.cached.clear();
+        self.conversations.clear();
         Ok(())
     }
 
@@ -76,62 +86,72 @@ impl Decoder {
         }
     }
 
-    /// How many of `tokens` need not be computed again. The last always is, for its logits.
-    pub fn reusable(&self, tokens: &[u32]) -> usize {
-        self.cached
-            .iter()
-            .zip(&tokens[..tokens.len() - 1])
-            .take_while(|(cached, token)| cached == token)
-            .count()
+    /// Reads the next chunk of a conversation's `tokens`. If that ends them, it gives the logits that follow.
+    pub fn read(&mut self, id: Id, tokens: &[u32]) -> Result<Option<Vec<f32>>> {
+        let rest = &tokens[self.conversations.length(id)..];
+        let chunk = &rest[..self.conversations.chunk(rest.len())];
+        let is_last = chunk.len() == rest.len();
+        let logits = self.pass(&[(id, chunk)], if is_last { Want::LastRow } else { Want::Nothing })?;
+        Ok(is_last.then_some(logits))
     }
 
-    /// The logits that follow `tokens`, unless the caller gives up between two chunks.
-    pub fn next_logits(
+    /// Visits the logits that follow each of `tokens`, from the one at `first` on, and adds to the `warnings`.
+    pub fn score(
         &mut self,
         tokens: &[u32],
-        is_cancelled: impl Fn() -> bool,
-    ) -> Result<Option<Vec<f32>>> {
-        self.cached.truncate(self.reusable(tokens));
-        while !is_cancelled() {
-            let rest = &tokens[self.cached.len()..];
-            let most = self.executable.most_rows(SCORE);
-            if rest.len() <= most {
-                return self.feed(rest, Want::LastRow).map(Some);
-            }
-            self.feed(&rest[..most], Want::Nothing)?;
-        }
-        Ok(None)
-    }
-
-    /// Visits the logits that follow each of `tokens`, from the one at `first` on.
-    pub fn all_logits(&mut self, tokens: &[u32], first: usize, mut visit: impl FnMut(&[f32])) -> Result<()> {
-        self.cached.clear();
-        for chunk in tokens.chunks(self.executable.most_rows(SCORE)) {
-            let unwanted = first.saturating_sub(self.cached.len());
-            let want = if unwanted < chunk.len() { Want::All } else { Want::Nothing };
-            let logits = self.feed(chunk, want)?;
+        first: usize,
+        warnings: &mut Vec<String>,
+        mut visit: impl FnMut(&[f32]),
+    ) -> Result<()> {
+        self.settle();
+        // Other conversations would change the slots, and so the rounding.
+        self.conversations.clear();
+        let id = self.conversations.open(&[]);
+        let mut done = 0;
+        while done < tokens.len() {
+            let chunk = &tokens[done..][..self.conversations.chunk(tokens.len() - done)];
+            let unwanted = first.saturating_sub(done);
+            let logits =
+                self.pass(&[(id, chunk)], if unwanted < chunk.len() { Want::All } else { Want::Nothing })?;
             logits.chunks_exact(self.vocabulary).skip(unwanted).for_each(&mut visit);
+            done += chunk.len();
         }
+        self.conversations.add_warnings(id, warnings);
+        self.conversations.close(id);
         Ok(())
     }
 
-    /// The inputs for a chunk that follows what is cached.
-    fn inputs(&self, tokens: &[u32]) -> Vec<Tensor> {
-        let mut inputs = text_inputs(tokens, self.cached.len(), tokens.len());
-        if let Some(adapter) = &self.adapter {
-            inputs.extend_from_slice(adapter.values());
-        }
-        inputs
+    /// Adds tokens to some conversations in one call, and gives the logits that are wanted, row after row.
+    pub fn pass(&mut self, additions: &[(Id, &[u32])], want: Want) -> Result<Vec<f32>> {
+        self.is_spoilt = true;
+        let logits = self.call(additions, want);
+        self.is_spoilt = logits.is_err();
+        self.recover();
+        logits
     }
 
-    /// Appends one chunk to the cache, and gives the logits that are wanted.
-    fn feed(&mut self, tokens: &[u32], want: Want) -> Result<Vec<f32>> {
-        self.check_ids(tokens)?;
-        let inputs = self.inputs(tokens);
-        let outcome = self.executable.call(&mut self.session, SCORE, &inputs, want)?;
-        let start = self.cached.len();
-        self.warnings.retain(|&(first, _)| first < start);
-        self.warnings.extend(outcome.warnings.into_iter().map(|warning| (start, warning)));
+    /// Closes the conversations that a caller has left open, perhaps by a panic.
+    pub fn settle(&mut self) {
+        self.recover();
+        self.conversations.close_all();
+    }
+
+    fn recover(&mut self) {
+        if std::mem::take(&mut self.is_spoilt) {
+            self.conversations.clear();
+            self.conversations.session.reset();
+        }
+    }
+
+    fn call(&mut self, additions: &[(Id, &[u32])], want: Want) -> Result<Vec<f32>> {
+        let mut inputs = self.conversations.extend(additions)?;
+        inputs.extend_from_slice(self.adapter.as_ref().map_or(&[], Adapter::values));
+        // For one row it is the same, and the CPU need not prepare both.
+        let want = if want == Want::All && inputs[0].count() == 1 { Want::LastRow } else { want };
+        let outcome = self.executable.call(&mut self.conversations.session, SCORE, &inputs, want)?;
+        for &(id, tokens) in additions {
+            self.conversations.warn(id, tokens.len(), &outcome.warnings);
+        }
         let mut logits = Vec::new();
         if let Some(output) = outcome.outputs.first() {
             ensure!(
@@ -144,7 +164,6 @@ impl Decoder {
         if logits.iter().fold(false, |found, logit| found | !logit.is_finite()) {
             return Err(self.not_finite());
         }
-        self.cached.extend_from_slice(tokens);
         Ok(logits)
     }
 
@@ -155,4 +174,18 @@ impl Decoder {
             Error::input("the model's logits are not finite; its weights may be damaged")
         }
     }
+}
+
+/// Compiles the model now, so that no token waits for that.
+fn prepare(
+    source: &LanguageSource,
+    ladder: &Ladder,
+    separate_programs: bool,
+    target: Target,
+) -> Result<Executable> {
+    let module = source.module_on(ladder, separate_programs)?;
+    let mut executable = Executable::new(module, source.stored.clone(), target);
+    let one_token = [&ladder.inputs_alone(0, &[0], 0, 1), source.adapter_values()].concat();
+    executable.prepare(&Session::default(), SCORE, &one_token, Want::LastRow)?;
+    Ok(executable)
 }

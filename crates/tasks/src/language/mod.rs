@@ -1,23 +1,31 @@
 //! Generating and scoring text.
 
+mod answer;
+mod batch;
+mod conversations;
 mod decoder;
+mod draft;
+mod lookup;
 mod prompt;
 mod sampler;
 mod stop;
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::time::Instant;
 
 use anekit_mil::{bail, ensure, message};
 use anekit_models::files::TextFile;
 use anekit_models::{GenerationDefaults, Tokenizer, Wanted};
 use anekit_runtime::Target;
 use anekit_runtime::folder::Limits;
+use answer::Answer;
+pub use batch::Batch;
 use decoder::Decoder;
+pub use draft::Draft;
+use draft::Drafter;
 pub use prompt::{Message, Prompt};
 pub use sampler::GenerateOptions;
-use sampler::{Sampler, log_probability};
+use sampler::log_probability;
 
 use crate::names::{CONTEXT, SAMPLES};
 use crate::source::Source;
@@ -28,7 +36,7 @@ const ALWAYS_COUNTED: usize = 1 << 16;
 
 /// A causal language model with its tokenizer and its key/value cache.
 ///
-/// The cache lasts between calls, so a prompt that continues the last one is only computed from where they part.
+/// The cache lasts between calls, so a prompt that continues any of the last few is only computed from where they part.
 ///
 /// ```no_run
 /// use std::ops::ControlFlow;
@@ -43,6 +51,7 @@ const ALWAYS_COUNTED: usize = 1 << 16;
 /// ```
 pub struct LanguageModel {
     decoder: Decoder,
+    drafter: Drafter,
     tokenizer: Tokenizer,
     defaults: GenerationDefaults,
     limits: Limits,
@@ -83,6 +92,8 @@ pub struct Generation {
     pub prefill_tokens_per_s: Option<f64>,
     /// New tokens each second, after the first. `None` if there was only one.
     pub decode_tokens_per_s: Option<f64>,
+    /// How many passes of the model those took. With [drafts](Options::draft), a pass can yield several.
+    pub decode_passes: usize,
     /// Why the engine's answer is not the CPU's, with the layer at fault. As a rule there are none.
     pub warnings: Vec<String>,
 }
@@ -130,7 +141,8 @@ impl LanguageModel {
         let tokenizer = Tokenizer::load(&source.folder)?;
         let limits = source.limits;
         let decoder = Decoder::new(source, target)?;
-        Ok(Self { decoder, tokenizer, defaults, limits, options: options.clone() })
+        let drafter = Drafter::new(options, &decoder, &tokenizer)?;
+        Ok(Self { decoder, drafter, tokenizer, defaults, limits, options: options.clone() })
     }
 
     /// Where the model runs; never [`Device::Auto`].
@@ -146,6 +158,11 @@ impl LanguageModel {
     /// How many tokens the model holds.
     pub fn context(&self) -> usize {
         self.limits.context
+    }
+
+    /// The rows in a pass of decoding, and so the most generations of a [`Batch`] that run at once.
+    pub fn lanes(&self) -> usize {
+        self.decoder.lanes()
     }
 
     /// Swaps the adapter for another of the same rank and layers, without compiling, and clears the cache.
@@ -193,70 +210,26 @@ impl LanguageModel {
         options: &GenerateOptions,
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Generation> {
-        let mut sampler = Sampler::new(options, &self.defaults)?;
-        let prompt_tokens = self.tokens_that_fit(prompt)?;
+        let mut batch = self.batch();
+        batch.add(prompt, options)?;
+        loop {
+            if let Some((_, generation)) = batch.step(|_, text| on_text(text)).pop() {
+                return generation;
+            }
+        }
+    }
+
+    /// Starts a batch, in which several generations share the model's passes.
+    pub fn batch(&mut self) -> Batch<'_> {
+        Batch::new(self)
+    }
+
+    fn start(&mut self, prompt: &Prompt, options: &GenerateOptions) -> Result<Answer> {
+        let tokens = self.tokens_that_fit(prompt)?;
+        self.decoder.check_ids(&tokens)?;
+        let answer = Answer::new(tokens, options, &self.defaults, &self.tokenizer, self.context())?;
         self.note_unsupported_settings();
-        let mut all = prompt_tokens.clone();
-        let mut text = String::new();
-        let mut pieces = self.tokenizer.stream(&prompt_tokens);
-        let uncached = all.len() - self.decoder.reusable(&all);
-        let started = Instant::now();
-        let mut first_token = None;
-        let mut stops = stop::Stops::new([&options.stop[..], &self.defaults.stop_strings].concat());
-        let mut finish = loop {
-            if all.len() - prompt_tokens.len() == options.max_tokens {
-                break Finish::MaxTokens;
-            } else if all.len() > self.context() {
-                break Finish::Context;
-            }
-            let Some(logits) = self.decoder.next_logits(&all, || options.is_cancelled())? else {
-                break Finish::Stopped;
-            };
-            let token = sampler.pick(logits, &all);
-            first_token.get_or_insert_with(Instant::now);
-            all.push(token);
-            if !options.ignore_eos && self.defaults.end_tokens.contains(&token) {
-                break Finish::End;
-            }
-            let (piece, has_stopped) = match self.tokenizer.special_spelling(token) {
-                Some(spelling) => stops.push_special(&spelling),
-                None => stops.push(&pieces.push(token)?),
-            };
-            text += &piece;
-            if !piece.is_empty() && on_text(&piece).is_break() {
-                break Finish::Stopped;
-            } else if has_stopped {
-                break Finish::StopSequence;
-            }
-        };
-        let tokens = all.split_off(prompt_tokens.len());
-        let prefill_tokens_per_s = first_token.map(|first| uncached as f64 / (first - started).as_secs_f64());
-        let decode_tokens_per_s = match first_token {
-            Some(first) if tokens.len() > 1 => {
-                Some((tokens.len() - 1) as f64 / first.elapsed().as_secs_f64())
-            }
-            _ => None,
-        };
-        let (rest, has_stopped) =
-            if finish == Finish::StopSequence { Default::default() } else { stops.finish(&pieces.finish()?) };
-        if has_stopped && finish != Finish::Stopped {
-            finish = Finish::StopSequence;
-        }
-        if !rest.is_empty() && finish != Finish::Stopped {
-            let _ = on_text(&rest);
-        }
-        let mut warnings = Vec::new();
-        self.decoder.add_warnings(&mut warnings);
-        Ok(Generation {
-            warnings,
-            text: text + &rest,
-            cached_tokens: prompt_tokens.len() - uncached,
-            prompt_tokens,
-            tokens,
-            finish,
-            prefill_tokens_per_s,
-            decode_tokens_per_s,
-        })
+        Ok(answer)
     }
 
     /// Says so once, at the first generation, since scoring has no use for them.
@@ -321,10 +294,9 @@ impl LanguageModel {
         while logprobs.len() < inputs.len() {
             let start = logprobs.len().saturating_sub(context / 2);
             let window = &inputs[start..inputs.len().min(start + context)];
-            self.decoder.all_logits(window, logprobs.len() - start, |logits| {
+            self.decoder.score(window, logprobs.len() - start, &mut warnings, |logits| {
                 logprobs.push(log_probability(logits, tokens[logprobs.len() + 1]))
             })?;
-            self.decoder.add_warnings(&mut warnings);
         }
         let mean = logprobs.iter().map(|&logprob| f64::from(logprob)).sum::<f64>() / logprobs.len() as f64;
         Ok(Score { tokens, logprobs, perplexity: (-mean).exp(), warnings })

@@ -99,6 +99,7 @@ impl GenerateOptions {
     }
 }
 
+#[derive(Clone)]
 pub struct Sampler {
     temperature: f32,
     top_p: f32,

@@ -8,42 +8,60 @@ use anekit_mil::{Function, Result, Tensor};
 use anekit_models::Tokenizer;
 use anekit_models::encoder::{MASK, TOKENS, TextSettings};
 
-use super::language::{BUCKETS, text_inputs};
+use super::Ladder;
 
 /// A little of many kinds of text, which shows where in each layer a model's signal is strong.
 pub const SAMPLE: &str = include_str!("sample.txt");
-/// The tokens that are decoded one by one, after a chunk of prefill, when a plan is compared with the CPU.
+/// When a plan is compared with the CPU, it reads so many tokens of a prompt and decodes these many more, ...
+const PROMPT: usize = 64;
 const DECODED: usize = 4;
+/// ... unless that would take the simulator more multiply-adds than this. Then it only decodes, in two passes.
+const MOST_SIMULATED: usize = 20 << 30;
 
 /// Turns a language model's tokens into calls of its buckets.
 pub struct Reader {
+    pub ladder: Ladder,
     pub context: usize,
+    pub token_macs: usize,
     pub adapter_values: Vec<Tensor>,
 }
 
 impl Reader {
-    /// As generation reads: all but the last `decoded` tokens in chunks, and those one by one. They must fit the context.
+    /// As generation reads: all but the last `decoded` tokens in chunks, and those in passes of decoding. They must fit
+    /// the context.
     pub fn calls(&self, tokens: &[u32], decoded: usize) -> Vec<Invocation> {
-        let (prompt, rest) = tokens.split_at(tokens.len() - decoded);
-        let chunks = prompt.chunks(BUCKETS[0].rows).map(|chunk| (0, chunk));
-        let mut start = 0;
-        let call = |(entry, chunk): (usize, &[u32])| {
-            let text = text_inputs(chunk, start, BUCKETS[entry].rows);
-            start += chunk.len();
-            Invocation {
-                entry,
-                arguments: [&text[..], &self.adapter_values].concat(),
-                rows: Some(chunk.len()),
+        let ladder = &self.ladder;
+        let rung = ladder.rung_at(0, tokens.len());
+        let [prefill, decode] = Ladder::entries(rung);
+        let prompt = tokens.len() - decoded;
+        let stages = [
+            (prefill, 0..prompt, ladder.rungs[rung].prefill_rows),
+            (decode, prompt..tokens.len(), ladder.decode_rows),
+        ];
+        let mut calls = Vec::new();
+        for (entry, positions, width) in stages {
+            for start in positions.clone().step_by(width) {
+                let end = positions.end.min(start + width);
+                let text = ladder.inputs_alone(rung, &tokens[..end], start, width);
+                let arguments = [&text[..], &self.adapter_values].concat();
+                calls.push(Invocation { entry, arguments, rows: Some(end - start) });
             }
-        };
-        chunks.chain(rest.chunks(1).map(|token| (1, token))).map(call).collect()
+        }
+        calls
     }
 
     /// The start of a text is compared with the CPU, and all of it gives ranges.
     pub fn trials(&self, tokens: &[u32]) -> Vec<Trial> {
-        let start = &tokens[..tokens.len().min(self.context).min(BUCKETS[0].rows + DECODED)];
-        let mut trials = vec![Trial::new(self.calls(start, DECODED.min(start.len() / 2)))];
-        if start.len() < tokens.len() {
+        let start = |count: usize| &tokens[..tokens.len().min(self.context).min(count)];
+        let (compared, decoded) = if self.token_macs * self.ladder.rungs[0].prefill_rows <= MOST_SIMULATED {
+            let compared = start(PROMPT + DECODED);
+            (compared, DECODED.min(compared.len() / 2))
+        } else {
+            let compared = start(2 * self.ladder.decode_rows);
+            (compared, compared.len())
+        };
+        let mut trials = vec![Trial::new(self.calls(compared, decoded))];
+        if compared.len() < tokens.len() {
             let window = |window| Trial { is_for_ranges_only: true, ..Trial::new(self.calls(window, 0)) };
             trials.extend(tokens.chunks(self.context).map(window));
         }

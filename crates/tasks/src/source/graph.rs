@@ -12,7 +12,7 @@ use anekit_models::encoder::Encoder;
 use anekit_runtime::{Job, folder};
 
 use super::{Interface, built_in};
-use crate::names::{ADAPTER, AS_IS, CONTEXT, FUNCTION, WEIGHTS};
+use crate::names::{ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, WEIGHTS};
 use crate::{Options, Weights};
 
 #[derive(Clone)]
@@ -176,7 +176,7 @@ fn keep_function(program: &mut Program, default: &str, options: &Options) -> Res
 
 fn check_options(options: &Options) -> Result<()> {
     options.validate()?;
-    if let Some(setting) = options.given(&[ADAPTER, CONTEXT]) {
+    if let Some(setting) = options.given(&[ADAPTER, CONTEXT, DRAFT]) {
         bail!("{setting} only applies to a language model");
     }
     ensure!(

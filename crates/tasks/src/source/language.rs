@@ -1,64 +1,73 @@
 //! A causal language model, which reads tokens some rows at a time and keeps their keys and values.
 
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anekit_compiler::{LANES, Plan, compress, passes};
-use anekit_mil::module::{Bucket, Definition, Fixed, Fixing, Purpose, Rows};
+use anekit_compiler::calibration::{Calibration, Tuning};
+use anekit_compiler::{Chip, Plan, compress, passes};
+use anekit_mil::module::{Definition, Fixed, Fixing, Purpose, Rows};
+use anekit_mil::ops::Call;
+use anekit_mil::ops::transformer::visible::WORD;
 use anekit_mil::{Function, Module, Program, Result, Tensor, bail, invalid};
 use anekit_models::{Adapter, Decoder};
-use anekit_runtime::folder::Limits;
-use anekit_runtime::{Job, pad};
+use anekit_runtime::Job;
+use anekit_runtime::folder::{self, Limits};
 
 use super::built_in::{self, Reader};
-use super::compression;
+use super::{Ladder, compression, prefill};
 use crate::names::{AS_IS, FUNCTION, SHAPE};
 use crate::{Options, Weights};
 
 /// The model's functions: logits for every position, and for the last alone.
 pub const SCORE: &str = "score";
 const NEXT: &str = "next";
-/// The sizes that are compiled for the engine. Compiled folders hold these names.
-pub const BUCKETS: [Bucket; 2] =
-    [Bucket { name: "prefill", rows: LANES }, Bucket { name: "decode", rows: 1 }];
-/// The token and the position of a padding row. A negative position leaves no trace in the caches.
-const PADDING: [i32; 2] = [0, -1];
-/// Long enough to use each weight many times, short enough for activations to stay in the processor's cache.
-const MOST_ROWS: usize = 256;
-/// A whole chunk, the end of a prompt, one new token, and one to spare. They share their weights.
-const SHAPES_KEPT: usize = 4;
+/// Each width of decoding, a whole chunk, the end of a prompt, and two to spare. They share their weights.
+const SHAPES_KEPT: usize = 12;
 
 pub struct LanguageSource {
     pub program: Program,
     /// Where the tokenizer and the generation settings are.
     pub folder: PathBuf,
     pub limits: Limits,
-    /// The values of the functions' inputs after `tokens` and `positions`.
+    /// The values of the functions' inputs after those that have rows.
     pub adapter: Option<Adapter>,
     /// A compiled folder's plan.
     pub stored: Option<Plan>,
+    /// Only its config is known, and its weights are blanks.
+    pub is_outline: bool,
+    chip: Chip,
+    /// An engine's, once it has been chosen.
+    ladder: OnceCell<Ladder>,
 }
 
-/// One of the model's functions, for any number of tokens.
-struct ForTokens(Function);
+/// One of the model's functions, for any of the [shapes](Ladder::shapes) of a ladder.
+struct ForTokens {
+    function: Function,
+    /// How many pools have inputs of their own.
+    pools: usize,
+}
 
 impl Definition for ForTokens {
     fn fix(&self, shapes: &[Vec<usize>], _: &[Tensor]) -> Result<Fixing> {
-        let function = for_tokens(&self.0, shapes[0][1])?;
+        let mut function = for_tokens(&self.function, shapes[0][1])?;
+        if self.pools > 0 {
+            let visible = shapes.iter().skip(3).step_by(2).take(self.pools);
+            function = passes::pool_caches(&function, &Vec::from_iter(visible.map(|shape| shape[2] * WORD)))?;
+        }
         Ok(Fixing::Done(Fixed { function, deciding: Vec::new() }))
     }
 }
 
 fn for_tokens(function: &Function, tokens: usize) -> Result<Function> {
-    passes::fix_shapes(function, &[("tokens", &[1, tokens]), ("positions", &[1, tokens])])
+    passes::fix_shapes_of_any_size(function, &[("tokens", &[1, tokens]), ("positions", &[1, tokens])])
 }
 
-/// The `tokens` and `positions` of a chunk that begins at position `start`, padded to `rows`.
-pub fn text_inputs(tokens: &[u32], start: usize, rows: usize) -> Vec<Tensor> {
+/// The `tokens` and `positions` of a chunk that begins at position `start`.
+pub fn text_inputs(tokens: &[u32], start: usize) -> Vec<Tensor> {
     let ids = tokens.iter().map(|&token| token as i32).collect();
     let positions = (start as i32..).take(tokens.len()).collect();
-    let inputs = [ids, positions].map(|numbers: Vec<i32>| Tensor::new([1, tokens.len()], numbers));
-    pad(&inputs, &PADDING, rows)
+    [ids, positions].map(|numbers: Vec<i32>| Tensor::new([1, tokens.len()], numbers)).into()
 }
 
 impl LanguageSource {
@@ -68,8 +77,16 @@ impl LanguageSource {
         }
         check_options(options)?;
         let limits = Limits { context: decoder.context, max_context: decoder.max_context };
-        let mut source =
-            Self { program: decoder.program, folder, limits, adapter: decoder.adapter, stored: None };
+        let mut source = Self {
+            program: decoder.program,
+            folder,
+            limits,
+            adapter: decoder.adapter,
+            stored: None,
+            is_outline: decoder.is_outline,
+            chip: options.settings.chosen_chip(),
+            ladder: OnceCell::new(),
+        };
         source.compress(options)?;
         Ok(source)
     }
@@ -83,14 +100,23 @@ impl LanguageSource {
     ) -> Result<Self> {
         check_options(options)?;
         program.functions.iter_mut().for_each(anekit_models::number_layers);
-        Ok(Self { program, folder: folder.into(), limits, adapter: None, stored: Some(plan) })
+        Ok(Self {
+            program,
+            folder: folder.into(),
+            limits,
+            adapter: None,
+            is_outline: false,
+            chip: plan.chip,
+            stored: Some(plan),
+            ladder: OnceCell::new(),
+        })
     }
 
     fn declared(&self, name: &str) -> Result<&Function> {
         self.program.function(name).ok_or_else(|| invalid!("the model has no function `{name}`"))
     }
 
-    /// One of the functions, for a number of tokens.
+    /// One of the functions, for a number of tokens, with each token's position as its slot.
     pub fn function(&self, name: &str, tokens: usize) -> Result<Function> {
         for_tokens(self.declared(name)?, tokens)
     }
@@ -105,23 +131,70 @@ impl LanguageSource {
         self.adapter.as_ref().map_or(&[], Adapter::values)
     }
 
-    pub fn reader(&self) -> Reader {
-        Reader { context: self.limits.context, adapter_values: self.adapter_values().into() }
+    /// The sizes to call it in, on a device that does or does not compile each.
+    pub fn ladder(&self, compiles_each_shape: bool) -> Result<Ladder> {
+        let context = self.limits.context;
+        let pools = || passes::cache_pools(&self.function(NEXT, 1)?);
+        if !compiles_each_shape {
+            let one_token = self.function(NEXT, 1)?;
+            let ladder = Ladder::single(passes::cache_pools(&one_token)?, context);
+            passes::check_memory(&passes::pool_caches(&one_token, &ladder.top().slots)?)?;
+            return Ok(ladder);
+        }
+        if let Some(plan) = &self.stored {
+            let ladder = Ladder::of_plan(plan, pools()?, context);
+            return ladder.ok_or_else(|| folder::damaged(&self.folder, "its entries do not suit its model"));
+        }
+        if let Some(chosen) = self.ladder.get() {
+            return Ok(chosen.clone());
+        }
+        let mut ladder = Ladder::single(pools()?, context).with_lower_rungs();
+        for rung in &mut ladder.rungs {
+            let function = |rows| passes::pool_caches(&self.function(SCORE, rows)?, &rung.slots);
+            rung.prefill_rows = prefill::choose_rows(self.chip, rung.size(), function)?;
+        }
+        Ok(self.ladder.get_or_init(|| ladder).clone())
     }
 
+    pub fn reader(&self) -> Result<Reader> {
+        self.reader_on(self.ladder(true)?)
+    }
+
+    fn reader_on(&self, ladder: Ladder) -> Result<Reader> {
+        let function = self.function(NEXT, 1)?;
+        let products = function.computations().filter(|op| op.arg("weight").is_some());
+        let token_macs = products.map(|op| Call::new(&function, op).macs()).sum();
+        Ok(Reader {
+            ladder,
+            context: self.limits.context,
+            token_macs,
+            adapter_values: self.adapter_values().into(),
+        })
+    }
+
+    /// As an engine gets it.
     pub fn module(&self) -> Result<Module> {
-        let score = ForTokens(self.declared(SCORE)?.clone());
-        let next = ForTokens(self.declared(NEXT)?.clone());
-        let mut module = Module::new(SCORE, Arc::new(score), Purpose::Language);
+        self.module_on(&self.ladder(true)?, false)
+    }
+
+    pub fn module_on(&self, ladder: &Ladder, separate_programs: bool) -> Result<Module> {
+        let pools = if ladder.is_positional { 0 } else { ladder.pools.len() };
+        let definition = |name| {
+            self.declared(name).map(|function| Arc::new(ForTokens { function: function.clone(), pools }))
+        };
+        let mut module = Module::new(SCORE, definition(SCORE)?, Purpose::Language);
         module.shapes_kept = SHAPES_KEPT;
         module.entries[0].rows = Some(Rows {
-            padding: PADDING.into(),
-            buckets: BUCKETS.into(),
-            most: MOST_ROWS,
-            last_row: Arc::new(next),
+            padding: ladder.padding(),
+            buckets: ladder.buckets(),
+            separate_programs,
+            last_row: definition(NEXT)?,
         });
-        module.entries[0].built_in =
-            Some(built_in::of_language_model(self.folder.clone(), self.vocabulary()?, self.reader()));
+        if !self.is_outline {
+            let reader = self.reader_on(ladder.clone())?;
+            module.entries[0].built_in =
+                Some(built_in::of_language_model(self.folder.clone(), self.vocabulary()?, reader));
+        }
         Ok(module)
     }
 
@@ -129,7 +202,13 @@ impl LanguageSource {
         let module = self.module()?;
         let entry = &module.entries[0];
         let rows = entry.rows.as_ref().expect("a language model reads rows");
-        Job::of_buckets(&module, entry, rows, self.stored.clone())
+        let mut job = Job::of_buckets(&module, entry, rows, self.stored.clone())?;
+        if self.is_outline {
+            job.outline = true;
+            job.tuning =
+                Some(Tuning { calibration: Calibration::assumed(&job.functions[0]), ..Tuning::default() });
+        }
+        Ok(job)
     }
 
     fn compress(&mut self, options: &Options) -> Result<()> {
@@ -142,7 +221,7 @@ impl LanguageSource {
                     let count = tokens.len().min(self.limits.context).max(1);
                     let calls = tokens
                         .chunks_exact(count)
-                        .map(|piece| [&text_inputs(piece, 0, count), self.adapter_values()].concat());
+                        .map(|piece| [&text_inputs(piece, 0), self.adapter_values()].concat());
                     settings.statistics =
                         compression::input_statistics(self.function(NEXT, count)?, calls, options)?;
                 }

@@ -2,10 +2,13 @@
 
 mod built_in;
 mod compression;
+mod context;
 mod graph;
 mod interface;
+mod ladder;
 mod language;
 mod picture;
+mod prefill;
 mod shaping;
 
 use std::path::{Path, PathBuf};
@@ -17,12 +20,14 @@ use anekit_models::encoder::{self, Encoder};
 use anekit_models::{Decoder, Wanted, hub};
 use anekit_runtime::Job;
 use anekit_runtime::folder::{self, Contents};
+pub use built_in::SAMPLE;
 pub use graph::GraphSource;
 pub use interface::{Interface, Port};
-pub use language::{BUCKETS, LanguageSource, SCORE, text_inputs};
+pub use ladder::{Ladder, MOST_ROWS, Row, first_seen};
+pub use language::{LanguageSource, SCORE};
 
 use crate::Options;
-use crate::names::{ADAPTER, CHIP, CONTEXT, LAYERS_PER_PROGRAM, MODEL, WEIGHTS};
+use crate::names::{ADAPTER, CHIP, CONTEXT, LAYERS_PER_PROGRAM, MODEL, SAMPLES, WEIGHTS};
 
 /// Files that people try, which hold no graph or none that we read.
 const UNSUPPORTED: [&str; 6] = ["gguf", "safetensors", "bin", "pt", "pth", "tflite"];
@@ -49,6 +54,20 @@ impl Source {
     /// As [`open`](Self::open), but a MIL or Core ML model whose weight file is missing gets made-up weights.
     pub fn open_for_analysis(model: &Path, options: &Options) -> Result<Self> {
         Self::open_with(model, Wanted::Any, options, coreml::open_for_analysis)
+    }
+
+    /// As [`open_for_analysis`](Self::open_for_analysis), but a language model's `config.json` will do, alone or in a
+    /// folder without weights.
+    pub fn open_for_costing(model: &Path, options: &Options) -> Result<Self> {
+        let config = Decoder::lone_config(model).filter(|_| !model.join(folder::MANIFEST).is_file());
+        let Some(config) = config else { return Self::open_for_analysis(model, options) };
+        options.validate()?;
+        if let Some(setting) = options.given(&[ADAPTER, SAMPLES]) {
+            bail!("{setting} needs the model's weights, and {} is only its config", config.display());
+        }
+        let folder = config.parent().unwrap_or(model).into();
+        LanguageSource::of_decoder(Decoder::outline(&config, options.context)?, folder, options)
+            .map(Self::Language)
     }
 
     pub fn of_program(program: Program, options: &Options) -> Result<Self> {
@@ -101,7 +120,8 @@ impl Source {
         if encoder::recognises(&transformer) {
             return GraphSource::of_encoder(Encoder::load(&folder)?, transformer, options).map(Self::Graph);
         }
-        let decoder = Decoder::load_adapted(&folder, options.context, options.adapter.as_deref())?;
+        let decoder =
+            Decoder::load_adapted(&folder, context::choose(&folder, options), options.adapter.as_deref())?;
         LanguageSource::of_decoder(decoder, folder, options).map(Self::Language)
     }
 

@@ -8,7 +8,9 @@ use anekit_mil::{self as mil, Error, Function};
 use anekit_models::{Trainable, byte_tokenizer_files};
 use anekit_runtime::Wrapper;
 use anekit_tasks::internal::{ReadOptions, SCORE, Source, program_of, trainer_of};
-use anekit_tasks::{GenerateOptions, LanguageModel, Model, Prompt, TrainOptions, TrainingRun, Weights};
+use anekit_tasks::{
+    Draft, GenerateOptions, LanguageModel, Model, Prompt, TrainOptions, TrainingRun, Weights,
+};
 use serde_json::Value;
 
 use super::networks::{self, Network};
@@ -95,7 +97,7 @@ impl Run {
             options = options.weights(Weights::Fp16);
         }
         let folder = language_folder(self.runs_small())?;
-        let mut model = LanguageModel::load(folder.path(), &options)?;
+        let mut model = LanguageModel::load(folder.path(), &options.clone().draft(Draft::Off))?;
         self.check_scores(&mut model, folder.path())?;
         if self.device() == Device::Sim {
             let folder = language_folder(self.settings.quick)?;

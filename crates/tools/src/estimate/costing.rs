@@ -76,11 +76,12 @@ impl Costing {
         for (step, copied) in entry.steps.iter().zip(copied_bytes(plan, entry, self.copies)) {
             match step {
                 Step::Host { function, ops } => self.host(&plan.host_functions[*function], ops),
-                Step::Engine { program, trace, .. } => {
-                    if !parsed.contains_key(program) {
-                        parsed.insert(*program, parse(&plan.programs[*program])?);
+                Step::Engine { program, function, trace, .. } => {
+                    let key = (program, function);
+                    if !parsed.contains_key(&key) {
+                        parsed.insert(key, parse(&plan.programs[*program], function.as_deref())?);
                     }
-                    self.program(*program, &parsed[program], &trace.ops, copied);
+                    self.program(*program, &parsed[&key], &trace.ops, copied);
                 }
             }
         }
@@ -214,6 +215,9 @@ impl Costing {
             chip_tflops: self.machine.tflops(),
             chip_gb_per_s: self.machine.gb_per_s(),
             tokens: None,
+            rows: None,
+            position: None,
+            slots: None,
             steps: self.steps,
             layers: layers.collect(),
             prefill: None,
@@ -222,10 +226,12 @@ impl Costing {
     }
 }
 
-fn parse(source: &mil::device::Source) -> Result<Function> {
-    let mut program = mil::text::parse(&source.text)?;
-    mil::blob::load(&mut program, |_| Ok(source.weights.clone()))?;
-    let function = program.functions.pop().ok_or_else(|| mil::invalid!("a program has no function"))?;
+/// A weight's type and its place in the file are all that counts, so none is loaded.
+fn parse(source: &mil::device::Source, name: Option<&str>) -> Result<Function> {
+    let mut functions = mil::text::parse(&source.text)?.functions.into_iter();
+    let function = functions.find(|function| name.is_none_or(|name| function.name == name));
+    let function =
+        function.ok_or_else(|| mil::invalid!("a program lacks a function; compile the model again"))?;
     // A compiled folder may have been edited.
     mil::verify(&function)?;
     let is_fixed = |op: &Op| op.operands().all(|value| function[value].ty.tensor().is_some());
@@ -302,7 +308,7 @@ fn moved_bytes(entry: &Entry, binding: &Binding) -> usize {
             ty.rows() * given.map_or(ty.width(), |given| given.ty.count())
         }
         // These stay in their surfaces, where only a token's few entries change.
-        View::Cache { .. } | View::Mask { .. } | View::Placement => 0,
+        View::Cache { .. } | View::Mask { .. } | View::Visible | View::Placement => 0,
         _ => ty.count(),
     })
 }

@@ -11,13 +11,13 @@ use anekit_compiler::{Chip, Plan, estimate as physics, rules};
 use anekit_mil::{self as mil, ensure};
 use anekit_runtime::choice;
 use anekit_tasks::TrainingRun;
-use anekit_tasks::internal::{BUCKETS, ReadOptions, Source, program_of, step_job};
+use anekit_tasks::internal::{Ladder, ReadOptions, Source, program_of, step_job};
 use costing::{Copies, Costing};
 pub(crate) use results::as_text;
 pub use results::{Bound, Breakdown, Estimate, LayerEstimate, StepEstimate};
 pub(crate) use sections::add_estimate;
 
-use crate::names::SAMPLES;
+use crate::names::{CONTEXT, POSITION, SAMPLES};
 use crate::{Graph, Options, Result};
 
 choice! {
@@ -36,6 +36,7 @@ choice! {
 pub struct EstimateOptions {
     route: Route,
     host_copy: bool,
+    position: Option<usize>,
 }
 
 impl EstimateOptions {
@@ -54,6 +55,11 @@ impl EstimateOptions {
         Self { host_copy, ..self }
     }
 
+    /// For a language model, how many tokens come before those that are costed. By default none do.
+    pub fn position(self, tokens: usize) -> Self {
+        Self { position: Some(tokens), ..self }
+    }
+
     fn costing(self, chip: Chip, copies: Copies) -> Costing {
         let copies =
             Copies { inputs: copies.inputs || self.host_copy, outputs: copies.outputs || self.host_copy };
@@ -61,9 +67,11 @@ impl EstimateOptions {
     }
 }
 
-/// Predicts one call of a model: for a language model one new token, with [`Estimate::prefill`] beside it.
+/// Predicts one call of a model: for a language model one pass of decoding, with [`Estimate::prefill`] beside it.
+///
+/// A language model's `config.json` is enough.
 pub fn estimate(model: impl AsRef<Path>, options: &Options, settings: &EstimateOptions) -> Result<Estimate> {
-    let source = Source::open_for_analysis(model.as_ref(), options)?;
+    let source = Source::open_for_costing(model.as_ref(), options)?;
     Ok(of_source(&model.as_ref().display().to_string(), source, options, *settings)?)
 }
 
@@ -93,6 +101,7 @@ pub fn estimate_training(
     options: &Options,
     settings: &EstimateOptions,
 ) -> Result<Estimate> {
+    settings.refuse_position()?;
     let step = step_job(run, options)?;
     let plan = step.job.plan(options.settings().chosen_chip(), options.settings())?;
     let mut costing = settings.costing(plan.chip, Copies { inputs: true, outputs: true });
@@ -110,6 +119,10 @@ fn of_source(
 ) -> mil::Result<Estimate> {
     let chip = options.settings().chosen_chip();
     options.settings().note_unknown_chip(chip);
+    if let Source::Language(_) = source {
+        return of_language_model(name, source, options, settings);
+    }
+    settings.refuse_position()?;
     let job = source.job(options)?;
     let Some(program) = &job.as_written else {
         let estimate = of_plan(name, &job.plan(chip, options.settings())?, settings)?;
@@ -127,22 +140,72 @@ fn of_source(
     Ok(Estimate::as_is(name, &job.functions[0], chip, settings))
 }
 
-fn of_plan(name: &str, plan: &Plan, settings: EstimateOptions) -> mil::Result<Estimate> {
-    let of_entry = |entry, copies| {
-        let mut costing = settings.costing(plan.chip, copies);
-        costing.entry(plan, entry).map(|()| costing.finish(name, &entry.name))
+fn of_language_model(
+    name: &str,
+    mut source: Source,
+    options: &Options,
+    settings: EstimateOptions,
+) -> mil::Result<Estimate> {
+    let Source::Language(model) = &source else { unreachable!("the caller has looked") };
+    let (ladder, context, is_outline) = (model.ladder(true)?, model.limits.context, model.is_outline);
+    let position = settings.position.unwrap_or(0);
+    ensure!(
+        position < context,
+        "{POSITION} is {position}, but the context holds {context} tokens; raise {CONTEXT}"
+    );
+    let plan = source.job(options)?.plan(options.settings().chosen_chip(), options.settings())?;
+
+    let decode_rung = ladder.rung_at(position, ladder.decode_rows);
+    let holds_chunk = |&rung: &usize| ladder.rung_at(position, ladder.rungs[rung].prefill_rows) <= rung;
+    let prefill_rung = (0..ladder.rungs.len()).find(holds_chunk).unwrap_or(decode_rung);
+    let entries = [Ladder::entries(prefill_rung)[0], Ladder::entries(decode_rung)[1]];
+    let mut estimate = of_generation(name, &plan, entries, settings)?;
+    (estimate.position, estimate.slots) = (Some(position), Some(ladder.rungs[decode_rung].size()));
+    if let Some(prefill) = &mut estimate.prefill {
+        (prefill.position, prefill.slots) = (Some(position), Some(ladder.rungs[prefill_rung].size()));
+    }
+    let mut caveats = Vec::new();
+    if decode_rung + 1 < ladder.rungs.len() {
+        caveats
+            .push(options.settings().spelt(format_args!("later tokens cost more; {POSITION} says how much")));
+    }
+    if is_outline {
+        caveats.push("this is from the config alone, and takes it that fp16 holds the model's values".into());
+    }
+    Ok(Estimate { caveat: (!caveats.is_empty()).then(|| caveats.join("\n")), ..estimate })
+}
+
+/// A pass of decoding and a chunk of a prompt, by their places among the plan's entries.
+fn of_generation(
+    name: &str,
+    plan: &Plan,
+    [prefill, decode]: [usize; 2],
+    settings: EstimateOptions,
+) -> mil::Result<Estimate> {
+    let of_entry = |entry: usize, role| -> mil::Result<Estimate> {
+        let entry = plan
+            .entries
+            .get(entry)
+            .ok_or_else(|| mil::invalid!("the plan lacks an entry; compile it again"))?;
+        // The host must read the logits to choose a token.
+        let mut costing = settings.costing(plan.chip, Copies { inputs: false, outputs: true });
+        costing.entry(plan, entry)?;
+        let rows = entry.inputs.first().map(|tokens| tokens.ty.count());
+        Ok(Estimate { tokens: rows, rows, ..costing.finish(name, role) })
     };
-    // The host must read the logits to choose a token.
-    let [prefill, decode] = BUCKETS.map(|bucket| {
-        let entry = plan.entries.iter().find(|entry| entry.name == bucket.name)?;
-        let estimate = of_entry(entry, Copies { inputs: false, outputs: true });
-        Some(estimate.map(|estimate| Estimate { tokens: Some(bucket.rows), ..estimate }))
-    });
-    if let Some(decode) = decode {
-        return Ok(Estimate { prefill: prefill.transpose()?.map(Box::new), ..decode? });
+    let prefill = Some(of_entry(prefill, "prefill")?.into());
+    // Without drafts or other conversations, a pass yields one token.
+    Ok(Estimate { tokens: Some(1), prefill, ..of_entry(decode, "decode")? })
+}
+
+fn of_plan(name: &str, plan: &Plan, settings: EstimateOptions) -> mil::Result<Estimate> {
+    if plan.entries.len() > 1 {
+        return of_generation(name, plan, Ladder::entries(0), settings);
     }
     ensure!(!plan.entries.is_empty(), "the plan has no entries; compile the model again");
-    of_entry(&plan.entries[0], Copies::default())
+    let mut costing = settings.costing(plan.chip, Copies::default());
+    costing.entry(plan, &plan.entries[0])?;
+    Ok(costing.finish(name, &plan.entries[0].name))
 }
 
 impl Estimate {
@@ -160,6 +223,16 @@ impl Estimate {
     /// The estimate of a plan that is at hand, for its report.
     pub(crate) fn of_plan(model: &str, plan: &Plan) -> mil::Result<Self> {
         of_plan(model, plan, EstimateOptions::new())
+    }
+}
+
+impl EstimateOptions {
+    fn refuse_position(self) -> mil::Result<()> {
+        ensure!(
+            self.position.is_none(),
+            "{POSITION} only applies to a language model that generates; drop it"
+        );
+        Ok(())
     }
 }
 

@@ -45,8 +45,14 @@ pub struct Estimate {
     pub chip_tflops: f64,
     /// The chip's fitted rate of streaming from memory.
     pub chip_gb_per_s: f64,
-    /// How many tokens the call takes, for a language model.
+    /// How many tokens the call takes, for a language model. For decoding it is 1, however many `rows` there are.
     pub tokens: Option<usize>,
+    /// How many tokens a language model's call has room for. Drafts and other conversations fill those of decoding.
+    pub rows: Option<usize>,
+    /// How many tokens come before the call's.
+    pub position: Option<usize>,
+    /// The size of the caches that the call reads.
+    pub slots: Option<usize>,
     /// The programs and the host's steps, in order.
     pub steps: Vec<StepEstimate>,
     /// The layers, in order. Their times leave out dispatches and copies, which belong to steps.

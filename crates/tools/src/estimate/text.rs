@@ -33,9 +33,16 @@ impl Estimate {
 
     /// What the time is of, as in "a new token".
     pub(crate) fn subject(&self) -> String {
+        let place = match self.position {
+            Some(position @ 1..) => format!(" after {position} others"),
+            _ => String::new(),
+        };
         match (self.entry.as_str(), self.tokens) {
-            ("decode", Some(1)) => "a new token".into(),
-            ("prefill", Some(tokens)) => format!("{tokens} tokens of a prompt"),
+            ("decode", Some(1)) => match self.rows {
+                Some(rows @ 2..) => format!("a new token{place}, in a pass with room for {rows}"),
+                _ => format!("a new token{place}"),
+            },
+            ("prefill", Some(tokens)) => format!("{tokens} tokens of a prompt{place}"),
             (_, Some(tokens)) => format!("a training step of {tokens} tokens"),
             _ => "one call".into(),
         }

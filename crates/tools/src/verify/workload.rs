@@ -68,7 +68,7 @@ fn reading(language: &LanguageSource, options: &Options, text: Option<&str>) -> 
         options.settings().note(format_args!("only the first {context} tokens of the text fit {CONTEXT}"));
     }
     tokens.truncate(context);
-    Ok(language.reader().calls(&tokens, 1))
+    Ok(language.reader()?.calls(&tokens, 1))
 }
 
 /// Floats are about standard normal. Integers are 0 or 1, which any table has rows for. A mask hides nothing.

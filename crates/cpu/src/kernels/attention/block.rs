@@ -9,6 +9,8 @@ use rten_simd::{Isa, Simd, SimdOp};
 
 use crate::gemm::{self, CHUNK, Machine, PANEL, Panels, Strip, StripWriter, Tile, Upcoming};
 
+const _: () = assert!(PANEL == anekit_mil::ops::transformer::visible::WORD);
+
 /// The queries in a task: enough to use each panel a few times while it is in the nearest cache.
 pub const QUERIES: usize = 24;
 
@@ -25,6 +27,8 @@ pub struct Head<'a> {
 pub struct Query<'a> {
     pub channels: &'a [f32],
     pub seen: Range<usize>,
+    /// If it does not see all of those, a word for each panel of slots, with a bit for each that it does.
+    pub visible: Option<&'a [i32]>,
     /// Added to the score of each slot.
     pub mask: Option<&'a [f32]>,
     pub result: &'a mut [f32],
@@ -37,13 +41,13 @@ pub struct SoftmaxState {
     pub sum: f32,
 }
 
-/// Sets the results of at most [`QUERIES`] queries. One that sees nothing gets zeros.
+/// Sets the results of at most [`QUERIES`] queries. Each must see something.
 pub fn attend(machine: &Machine, head: Head, queries: &mut [Query]) -> [SoftmaxState; QUERIES] {
-    let seen = || queries.iter().map(|query| &query.seen).filter(|seen| !seen.is_empty());
+    let seen = || queries.iter().map(|query| &query.seen);
     let first = seen().map(|seen| seen.start).min().unwrap_or(0) / PANEL * PANEL;
     let depth = seen().map(|seen| seen.end).max().unwrap_or(0) - first;
     let height = machine.isa.rows().min(queries.len());
-    let row_length = depth.max(1).next_multiple_of(CHUNK);
+    let row_length = depth.next_multiple_of(CHUNK);
     let block = Block { isa: machine.isa, head, first, depth, height, strip_length: height * row_length };
 
     let score_count = queries.len() * row_length;
@@ -120,9 +124,8 @@ impl Block<'_> {
                 self.isa.tile(Strip::new(weights, queries.len(), self.depth), values, Upcoming::NONE, tile);
                 for ((query, softmax), sums) in queries.iter_mut().zip(softmaxes).zip(&tile.0) {
                     let factor = softmax.sum.recip();
-                    let sees_nothing = query.seen.is_empty();
                     for (result, sum) in query.result[channel..].iter_mut().zip(sums) {
-                        *result = if sees_nothing { 0.0 } else { sum * factor };
+                        *result = sum * factor;
                     }
                 }
             }
@@ -145,6 +148,11 @@ impl Query<'_> {
         if first < self.seen.start || first + PANEL > self.seen.end {
             for (slot, sum) in (first..).zip(&mut sums) {
                 *sum = if self.seen.contains(&slot) { *sum } else { f32::NEG_INFINITY };
+            }
+        }
+        if let Some(word) = self.visible.map(|words| words[first / PANEL]).filter(|&word| word != !0) {
+            for (bit, sum) in sums.iter_mut().enumerate() {
+                *sum = if word >> bit & 1 == 1 { *sum } else { f32::NEG_INFINITY };
             }
         }
         sums

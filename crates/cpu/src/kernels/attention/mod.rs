@@ -2,7 +2,8 @@
 //!
 //! The queries that share a key head are the rows of one product. A task takes a [block](block) of those rows against
 //! one *segment* of the keys. As a rule there is one segment. When decoding there are too few queries to keep the
-//! threads busy, so a cache is cut into several, and their results are merged afterwards.
+//! threads busy, so a cache is cut into several, and their results are merged afterwards. So is a cache that holds
+//! other conversations, whose slots are left out.
 
 mod block;
 mod operands;
@@ -12,7 +13,7 @@ use std::ops::Range;
 
 use anekit_mil::Result;
 use anekit_mil::ops::Call;
-use anekit_mil::ops::transformer::{Attention, InPlaceWrites};
+use anekit_mil::ops::transformer::{Attention, InPlaceWrites, visible};
 
 use self::block::{Head, QUERIES, Query, SoftmaxState, attend};
 pub use self::operands::cache_write;
@@ -24,6 +25,8 @@ use crate::threads::Disjoint;
 
 /// The slots in a segment of a cache.
 const SEGMENT: usize = 128;
+/// More queries than this keep the threads busy by themselves.
+const FEW_QUERIES: usize = 8;
 
 pub fn attention(
     machine: &Machine,
@@ -32,7 +35,7 @@ pub fn attention(
     states: &mut States,
 ) -> Result<Buffer> {
     let attention = Attention::of(call)?;
-    let visible = attention.visible_keys(call)?;
+    let sight = Sight { extents: attention.visible_keys(call)?, words: attention.visible_words(call)? };
     let keys = Source::prepare(call, "key", Packing::Keys, &attention, writes, states)?;
     let values = Source::prepare(call, "value", Packing::Values, &attention, writes, states)?;
     let keys = keys.heads(call, &attention, states)?;
@@ -41,9 +44,11 @@ pub fn attention(
 
     let are_caches = keys.is_cache() && values.is_cache();
     // A mask may hide a whole segment, whose softmax would then be undefined.
-    let is_decoding = are_caches && attention.queries == 1 && mask.is_none();
-    let segments = if is_decoding { segments(&visible) } else { vec![0..attention.keys; 1] };
-    let result_count = visible.len() * attention.heads;
+    let mut segments = if are_caches && mask.is_none() { sight.segments(&attention) } else { Vec::new() };
+    if segments.is_empty() {
+        segments.push(0..attention.keys);
+    }
+    let result_count = sight.extents.len() * attention.heads;
     let mut results = machine.buffers.take(segments.len() * result_count * attention.value_size);
     let mut softmaxes = vec![SoftmaxState::default(); segments.len() * result_count];
     let work = Work {
@@ -51,7 +56,7 @@ pub fn attention(
         attention: &attention,
         query: call.tensor("query")?.to_f32(),
         query_broadcast: Broadcast::new(&call.ty("query")?.shape, 2, &attention.batch),
-        visible,
+        sight,
         mask,
         segments: &segments,
         results: Disjoint::new(&mut results),
@@ -89,11 +94,41 @@ pub fn attention(
     Ok(merge(machine, &results, &softmaxes, segments.len(), attention.value_size))
 }
 
-/// Covers all the keys that any query sees.
-fn segments(visible: &[Range<usize>]) -> Vec<Range<usize>> {
-    let first = visible.iter().map(|seen| seen.start).min().unwrap_or(0) / SEGMENT * SEGMENT;
-    let end = visible.iter().map(|seen| seen.end).max().unwrap_or(0).max(first + 1);
-    (first..end).step_by(SEGMENT).map(|start| start..start + SEGMENT).collect()
+/// The keys that each query sees, `[item][query]`.
+struct Sight<'a> {
+    extents: Vec<Range<usize>>,
+    /// Present if there may be gaps.
+    words: Option<Vec<&'a [i32]>>,
+}
+
+impl Sight<'_> {
+    /// From the first key of a segment that a query sees to the last.
+    fn within(&self, query: usize, segment: &Range<usize>) -> Range<usize> {
+        let extent = &self.extents[query];
+        let both = extent.start.max(segment.start)..extent.end.min(segment.end);
+        match &self.words {
+            Some(words) => visible::extent(words[query], both),
+            None => both,
+        }
+    }
+
+    /// Covers all the keys that any query sees.
+    fn segments(&self, attention: &Attention) -> Vec<Range<usize>> {
+        let end = self.extents.iter().map(|extent| extent.end).max().unwrap_or(0);
+        let mut segments: Vec<Range<usize>> = Vec::new();
+        for segment in (0..end).step_by(SEGMENT).map(|start| start..start + SEGMENT) {
+            if (0..self.extents.len()).all(|query| self.within(query, &segment).is_empty()) {
+                continue;
+            }
+            match segments.last_mut() {
+                Some(last) if attention.queries > FEW_QUERIES && last.end == segment.start => {
+                    last.end = segment.end
+                }
+                _ => segments.push(segment),
+            }
+        }
+        segments
+    }
 }
 
 /// What all the tasks of one attention share.
@@ -102,8 +137,7 @@ struct Work<'a> {
     attention: &'a Attention,
     query: Cow<'a, [f32]>,
     query_broadcast: Broadcast,
-    /// `[item][query]`.
-    visible: Vec<Range<usize>>,
+    sight: Sight<'a>,
     mask: Option<Mask<'a>>,
     segments: &'a [Range<usize>],
     /// `[segment][item][query][head][channel]`.
@@ -138,7 +172,7 @@ impl Work<'_> {
 
     /// A row's place in `[segment][item][query][head]`, which no other row or segment has.
     fn place(&self, segment: usize, row: Row) -> usize {
-        let query = segment * self.visible.len() + row.item * self.attention.queries + row.query;
+        let query = segment * self.sight.extents.len() + row.item * self.attention.queries + row.query;
         query * self.attention.heads + row.head
     }
 
@@ -150,17 +184,26 @@ impl Work<'_> {
         let block = task / self.segments.len();
         let segment = task % self.segments.len();
         let indices = block * QUERIES..self.plane_rows().min((block + 1) * QUERIES);
-        let rows = indices.map(|index| self.row(plane, index));
 
         let value_size = self.attention.value_size;
+        let mut rows = Vec::with_capacity(QUERIES);
         let mut queries = Vec::with_capacity(QUERIES);
-        for row in rows.clone() {
+        for row in indices.map(|index| self.row(plane, index)) {
             let start = self.place(segment, row) * value_size;
             // SAFETY: only this task has this row for this segment, and so this place.
             let result = unsafe { self.results.part(start..start + value_size) };
-            queries.push(self.query(row, &self.segments[segment], result));
+            let query = self.query(row, &self.segments[segment], result);
+            if query.seen.is_empty() {
+                query.result.fill(0.0);
+            } else {
+                rows.push(row);
+                queries.push(query);
+            }
         }
-        for (row, softmax) in rows.zip(attend(self.machine, head, &mut queries)) {
+        if queries.is_empty() {
+            return;
+        }
+        for (row, softmax) in rows.into_iter().zip(attend(self.machine, head, &mut queries)) {
             let place = self.place(segment, row);
             // SAFETY: as for the result.
             unsafe { self.softmaxes.part(place..place + 1)[0] = softmax };
@@ -170,11 +213,12 @@ impl Work<'_> {
     fn query<'a>(&'a self, row: Row, segment: &Range<usize>, result: &'a mut [f32]) -> Query<'a> {
         let Attention { queries, heads, head_size, .. } = *self.attention;
         let token = self.query_broadcast.index(row.item) * queries + row.query;
-        let seen = &self.visible[row.item * queries + row.query];
+        let query = row.item * queries + row.query;
         let score_row = (row.item * heads + row.head) * queries + row.query;
         Query {
             channels: &self.query[(token * heads + row.head) * head_size..][..head_size],
-            seen: seen.start.max(segment.start)..seen.end.min(segment.end),
+            seen: self.sight.within(query, segment),
+            visible: self.sight.words.as_ref().map(|words| words[query]),
             mask: self.mask.as_ref().map(|mask| mask.row(score_row)),
             result,
         }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::{cache_slots, decomposition};
+use super::{cache_slots, decomposition, visible};
 use crate::ops::matrix::dot;
 use crate::ops::reduction::softmax;
 use crate::ops::{self, Call, OpDef, Role, option, param, tensor};
-use crate::{Result, Tensor, TensorType, bail, ensure, shape};
+use crate::{DType, Result, Tensor, TensorType, bail, ensure, shape};
 
 /// `softmax(scale * query . key + mask) . value`, for each head.
 ///
@@ -17,6 +17,7 @@ use crate::{Result, Tensor, TensorType, bail, ensure, shape};
 /// | `value` | `[batch.., keys, key heads * value size]` |
 /// | `mask` | Broadcasts to `[batch.., heads, queries, keys]` |
 /// | `positions` | `[batch.., queries]` |
+/// | `visible` | `[batch.., queries, keys / 32]` |
 /// | The result | `[batch.., queries, heads * value size]` |
 ///
 /// The batch axes of `query`, `key` and `value` broadcast. With fewer key heads than heads, neighbouring heads
@@ -24,7 +25,7 @@ use crate::{Result, Tensor, TensorType, bail, ensure, shape};
 ///
 /// If `causal`, a query sees the key at its own position and the `window - 1` before it, or all before it. The
 /// queries stand at the last keys, unless `positions` says where. A negative position marks padding, whose result
-/// means nothing.
+/// means nothing. In place of all that, [`visible`] may name the keys that each query sees.
 ///
 /// With `key_cache` and `value_cache` the op is short for a `cache_write` to each and a causal attention over both.
 /// Compiled folders hold this form. Fixing shapes replaces it, so no device sees it.
@@ -35,6 +36,7 @@ pub(in crate::ops) const ATTENTION: OpDef = OpDef::new(
         tensor("value"),
         tensor("mask").optional(),
         tensor("positions").optional(),
+        tensor("visible").optional(),
         param("key_cache", Role::WrittenState).optional(),
         param("value_cache", Role::WrittenState).optional(),
         option("heads"),
@@ -98,6 +100,7 @@ impl Attention {
         shape::checked_count(&attention.batch)?;
         attention.check_mask(call)?;
         attention.check_positions(call)?;
+        attention.check_visible(call)?;
         Ok(attention)
     }
 
@@ -126,6 +129,30 @@ impl Attention {
         Ok(())
     }
 
+    fn check_visible(&self, call: &Call) -> Result<()> {
+        if call.has("visible") {
+            ensure!(self.window.is_none(), "`visible` takes the place of `causal`");
+            let ty = call.ty("visible")?;
+            let expected = TensorType::new(DType::Int32, self.batched(&[self.queries, self.words()]));
+            ensure!(*ty == expected, "`visible` must be {expected}, not {ty}");
+        }
+        Ok(())
+    }
+
+    /// How many words of `visible` a query has.
+    pub fn words(&self) -> usize {
+        self.keys.div_ceil(visible::WORD)
+    }
+
+    /// Those words for each query, if the op has them.
+    pub fn visible_words<'a>(&self, call: &Call<'a>) -> Result<Option<Vec<&'a [i32]>>> {
+        if !call.has("visible") {
+            return Ok(None);
+        }
+        let Some(words) = call.tensor("visible")?.as_slice() else { bail!("`visible` must be int32") };
+        Ok(Some(words.chunks(self.words()).collect()))
+    }
+
     /// How many sequences the batch holds.
     pub fn items(&self) -> usize {
         self.batch.iter().product()
@@ -149,16 +176,19 @@ impl Attention {
         }
     }
 
-    /// The keys that each query sees, sequence after sequence. Padding sees none.
+    /// From the first key that each query sees to the last, sequence after sequence. Padding sees none.
     pub fn visible_keys(&self, call: &Call) -> Result<Vec<Range<usize>>> {
+        if let Some(rows) = self.visible_words(call)? {
+            return Ok(rows.iter().map(|words| visible::extent(words, 0..self.keys)).collect());
+        }
         let count = self.items() * self.queries;
         let Some(window) = self.window else { return Ok(vec![0..self.keys; count]) };
         if !call.has("positions") {
             let first = self.keys - self.queries;
-            return Ok((0..count).map(|row| visible(first + row % self.queries, window)).collect());
+            return Ok((0..count).map(|row| causal_keys(first + row % self.queries, window)).collect());
         }
         let slots = cache_slots(call.tensor("positions")?, self.keys)?;
-        Ok(slots.into_iter().map(|slot| slot.map_or(0..0, |slot| visible(slot, window))).collect())
+        Ok(slots.into_iter().map(|slot| slot.map_or(0..0, |slot| causal_keys(slot, window))).collect())
     }
 
     /// `[1, 1, queries, keys]` to add to the scores, for a causal attention without `positions`.
@@ -167,14 +197,14 @@ impl Attention {
         shape::check_memory(count * size_of::<f32>())?;
         let mut mask = vec![decomposition::HIDDEN; count];
         for (row, position) in mask.chunks_exact_mut(self.keys).zip(self.keys - self.queries..) {
-            row[visible(position, window)].fill(0.0);
+            row[causal_keys(position, window)].fill(0.0);
         }
         Ok(Tensor::new([1, 1, self.queries, self.keys], mask))
     }
 }
 
 /// The keys that a causal query at `position` sees.
-pub fn visible(position: usize, window: usize) -> Range<usize> {
+pub fn causal_keys(position: usize, window: usize) -> Range<usize> {
     (position + 1).saturating_sub(window)..position + 1
 }
 
@@ -247,8 +277,10 @@ fn evaluate(call: &Call) -> Result<Vec<Tensor>> {
         mask = Some(call.tensor("mask")?.broadcast_to(&attention.score_shape()).to_f64());
     }
 
+    let words = attention.visible_words(call)?;
     let mut result = Vec::new();
-    for (row, seen) in attention.visible_keys(call)?.into_iter().enumerate() {
+    for (row, extent) in attention.visible_keys(call)?.into_iter().enumerate() {
+        let seen = extent.filter(|&key| words.as_ref().is_none_or(|words| visible::shows(words[row], key)));
         let item = row / queries;
         for head in 0..heads {
             let query = &query[(row * heads + head) * head_size..][..head_size];

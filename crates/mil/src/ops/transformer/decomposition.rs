@@ -14,6 +14,7 @@ pub(super) fn writes_caches(call: &Call) -> bool {
 }
 
 pub(super) fn decompose(s: &mut Decomposer) -> Result<Vec<ValueId>> {
+    ensure!(!s.call.has("visible"), "with `visible`, it has no spelling in simpler ops");
     if writes_caches(&s.call) {
         return Ok(vec![with_separate_writes(s)?]);
     }
