@@ -43,15 +43,17 @@ class Plan:
     dispatches: int
     engine_mac_fraction: float
     host_ops: list[HostOp]
+    resident_weight_bytes: int = 0
+    """The bytes of weights that the engine holds for all the ways of calling the model together."""
 
 
 def _port(name: str, dtype: str, shape: list[int | None] | None) -> Port:
     return Port(name, np.dtype(dtype), None if shape is None else tuple(shape))
 
 
-def _plan(entry: tuple[str, int, float, list[tuple[str, str, str]]]) -> Plan:
-    name, dispatches, fraction, host_ops = entry
-    return Plan(name, dispatches, fraction, [HostOp(*op) for op in host_ops])
+def _plan(entry: tuple[str, int, float, list[tuple[str, str, str]], int]) -> Plan:
+    name, dispatches, fraction, host_ops, resident = entry
+    return Plan(name, dispatches, fraction, [HostOp(*op) for op in host_ops], resident)
 
 
 class Model:

@@ -25,7 +25,7 @@ __all__ = [
 
 _Keywords: TypeAlias = Mapping[str, Any]
 _Port: TypeAlias = tuple[str, str, list[int | None] | None]
-_Entry: TypeAlias = tuple[str, int, float, list[tuple[str, str, str]]]
+_Entry: TypeAlias = tuple[str, int, float, list[tuple[str, str, str]], int]
 _Samples: TypeAlias = str | list[dict[str, Any]] | None
 _Report: TypeAlias = tuple[str, str, str]
 

@@ -1,4 +1,4 @@
-"""Reads MIL that has one function and named arguments, without anekit's help."""
+"""Reads MIL that has named arguments, without anekit's help."""
 
 import json
 import re
@@ -36,9 +36,17 @@ def constant(text):
 
 
 def read(path):
-    signature, body, outputs = re.search(
-        r"func main<\w+>\((.*?)\) *\{(.*)\} *-> *\((.*?)\);", path.read_text(), re.DOTALL
-    ).groups()
+    """The function of a program that has only `main`."""
+    return read_all(path)["main"]
+
+
+def read_all(path):
+    """A program's functions by name, in the order in which it declares them."""
+    found = re.findall(r"func (\w+)<\w+>\((.*?)\) *\{(.*?)\} *-> *\((.*?)\);", path.read_text(), re.DOTALL)
+    return {name: function(*parts) for name, *parts in found}
+
+
+def function(signature, body, outputs):
     values = {
         name: Value(dtype, json.loads(shape), "input")
         for dtype, shape, _, name in re.findall(DECLARATION, signature)

@@ -22,7 +22,7 @@ pub mod witness;
 
 pub use chip::{Chip, Tier};
 pub use lower::{DECODE_LANES, LANES};
-pub use options::{PlanOptions, Veto};
+pub use options::{PlanOptions, Progress, Veto};
 pub use passes::finished;
 pub use plan::Plan;
 pub use planner::{lower_alone, plan, plan_as_is, written};

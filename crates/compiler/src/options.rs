@@ -10,6 +10,9 @@ use crate::calibration::Scales;
 /// Says why an op must stay on the host although it can be lowered, if it must.
 pub type Veto = Arc<dyn Fn(&Function, &Op) -> Option<String> + Send + Sync>;
 
+/// Hears how many steps of some work are done, and how many there are.
+pub type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
+
 #[derive(Clone)]
 pub struct PlanOptions {
     pub chip: Chip,
@@ -32,6 +35,8 @@ pub struct PlanOptions {
     pub separate_programs: bool,
     /// The plan is only to be costed, so no weight is read, and the programs name weights that they do not hold.
     pub outline: bool,
+    /// A step is an entry that is lowered, or a program that is written.
+    pub progress: Option<Progress>,
 }
 
 impl PlanOptions {
@@ -48,6 +53,7 @@ impl PlanOptions {
             watch: false,
             separate_programs: false,
             outline: false,
+            progress: None,
         }
     }
 }

@@ -70,6 +70,13 @@ pub enum Step {
     },
 }
 
+/// One function of a program, as a step calls it.
+pub struct Callee<'a> {
+    pub name: &'a str,
+    pub inputs: &'a [Binding],
+    pub trace: &'a Trace,
+}
+
 /// How an engine step answers to the model's graph, by the names of its values. Older compiled folders have none.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Trace {
@@ -203,6 +210,33 @@ impl Plan {
         entries: Vec<Entry>,
     ) -> Self {
         Self { chip, programs, host_functions, entries, sources: Vec::new(), is_as_written: false }
+    }
+
+    /// The bytes of weights that the engine holds while all the programs are loaded.
+    pub fn resident_weight_bytes(&self) -> u64 {
+        self.programs.iter().map(|program| program.weights.len() as u64).sum()
+    }
+
+    /// The functions of a program that the entries call, each with the first step that does.
+    pub fn functions(&self, index: usize) -> Vec<Callee<'_>> {
+        let mut callees: Vec<Callee> = Vec::new();
+        for step in self.entries.iter().flat_map(|entry| &entry.steps) {
+            let Step::Engine { program, function, inputs, trace, .. } = step else { continue };
+            let name = function.as_deref().unwrap_or("main");
+            if *program == index && callees.iter().all(|known| known.name != name) {
+                callees.push(Callee { name, inputs, trace });
+            }
+        }
+        callees
+    }
+
+    pub fn has_several_functions(&self, program: usize) -> bool {
+        self.functions(program).len() > 1
+    }
+
+    /// Whether any program has several functions.
+    pub fn shares_programs(&self) -> bool {
+        (0..self.programs.len()).any(|program| self.has_several_functions(program))
     }
 
     /// Those of all the engine's steps, entry by entry. They are stored apart from the entries.

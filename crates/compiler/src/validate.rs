@@ -29,8 +29,12 @@ impl Plan {
                             .map(|&output| (function[output].name.clone(), function.ty(output).clone())),
                     );
                 }
-                Step::Engine { program, inputs, outputs, .. } => {
+                Step::Engine { program, function, inputs, outputs, .. } => {
                     ensure!(*program < self.programs.len(), "a program is missing");
+                    if let Some(name) = function {
+                        let is_declared = self.programs[*program].text.contains(&format!("func {name}<"));
+                        ensure!(is_declared, "program {program} has no function `{name}`");
+                    }
                     for binding in inputs.iter().chain(outputs) {
                         let counts = [&binding.port, &binding.value]
                             .map(|named| shape::checked_count(&named.ty.shape).unwrap_or(0));

@@ -5,10 +5,11 @@
 //! writers get the count and the alignment wrong.
 
 use std::collections::HashMap;
+use std::io::{self, Write};
 
 use crate::{
     BlobRef, Block, Bytes, Context, DType, Defect, Error, Literal, Place, Program, Result, Tensor,
-    TensorType, ensure, invalid,
+    TensorType, ensure, invalid, spool,
 };
 
 const RECORD: usize = 64;
@@ -20,37 +21,84 @@ pub const MODEL_PATH: &str = "@model_path/";
 /// Where a program for the engine keeps its weights, relative to its folder.
 pub const WEIGHT_FILE: &str = "weights/weight.bin";
 
-pub struct BlobWriter {
-    bytes: Vec<u8>,
-    count: u32,
+/// Where the blobs of a file go, which follows from their types alone.
+pub struct Layout {
+    end: usize,
 }
 
-impl Default for BlobWriter {
+impl Default for Layout {
     fn default() -> Self {
-        Self { bytes: vec![0; RECORD], count: 0 }
+        Self { end: RECORD }
     }
+}
+
+impl Layout {
+    /// The offset of the next blob's record.
+    pub fn place(&mut self, ty: &TensorType) -> u64 {
+        let offset = self.end.next_multiple_of(RECORD);
+        self.end = offset + RECORD + ty.dtype.bytes(ty.count());
+        offset as u64
+    }
+}
+
+pub fn can_hold(dtype: DType) -> bool {
+    dtype.blob_code().is_some()
+}
+
+/// Writes a file of tensors that a blob [can hold](can_hold), of which only one need exist at a time.
+pub fn write(tensors: impl ExactSizeIterator<Item = Tensor>, file: &mut dyn Write) -> io::Result<()> {
+    let mut header = [0; RECORD];
+    header[..8].copy_from_slice([tensors.len() as u32, VERSION].map(u32::to_le_bytes).as_flattened());
+    file.write_all(&header)?;
+    let mut layout = Layout::default();
+    for tensor in tensors {
+        let end = layout.end;
+        let offset = layout.place(tensor.ty()) as usize;
+        let code = tensor.dtype().blob_code().expect("a blob can hold the type");
+        let length = tensor.bytes().len();
+        let unused_bits = length * 8 - tensor.count() * tensor.dtype().bits();
+        let fields = [length, offset + RECORD, unused_bits].map(|field| (field as u64).to_le_bytes());
+        let mut record = [0; RECORD];
+        record[..8].copy_from_slice([SENTINEL, code].map(u32::to_le_bytes).as_flattened());
+        record[8..32].copy_from_slice(fields.as_flattened());
+        file.write_all(&[0; RECORD][..offset - end])?;
+        file.write_all(&record)?;
+        tensor.bytes().stream(|piece| file.write_all(piece))?;
+    }
+    Ok(())
+}
+
+/// Gathers the tensors of a file.
+#[derive(Default)]
+pub struct BlobWriter {
+    layout: Layout,
+    tensors: Vec<Tensor>,
 }
 
 impl BlobWriter {
     /// Appends a tensor and returns its record's offset, or `None` if a blob cannot hold its type.
     pub fn push(&mut self, tensor: &Tensor) -> Option<u64> {
-        let code = tensor.dtype().blob_code()?;
-        let offset = self.bytes.len().next_multiple_of(RECORD);
-        let length = tensor.bytes().len();
-        let unused_bits = length * 8 - tensor.count() * tensor.dtype().bits();
-        self.bytes.resize(offset, 0);
-        self.bytes.extend([SENTINEL, code].map(u32::to_le_bytes).as_flattened());
-        let fields = [length, offset + RECORD, unused_bits].map(|field| (field as u64).to_le_bytes());
-        self.bytes.extend(fields.as_flattened());
-        self.bytes.resize(offset + RECORD, 0);
-        self.bytes.extend_from_slice(tensor.bytes());
-        self.count += 1;
-        Some(offset as u64)
+        if !can_hold(tensor.dtype()) {
+            return None;
+        }
+        self.tensors.push(tensor.clone());
+        Some(self.layout.place(tensor.ty()))
     }
 
-    pub fn finish(mut self) -> Bytes {
-        self.bytes[..8].copy_from_slice([self.count, VERSION].map(u32::to_le_bytes).as_flattened());
-        Bytes::new(self.bytes)
+    pub fn write(&self, file: &mut dyn Write) -> io::Result<()> {
+        write(self.tensors.iter().cloned(), file)
+    }
+
+    /// The file, in memory.
+    pub fn finish(self) -> Bytes {
+        let mut bytes = Vec::with_capacity(self.layout.end);
+        self.write(&mut bytes).expect("a vector takes any bytes");
+        Bytes::new(bytes)
+    }
+
+    /// The file, [spooled](spool) if it is large.
+    pub fn spool(self) -> Result<Bytes> {
+        spool(self.layout.end, |file| self.write(file))
     }
 }
 
@@ -200,6 +248,11 @@ pub fn relative_path(path: &str) -> Result<&str> {
 
 /// Moves the tensors that `belongs` picks into one weight file, to be saved at `path` in the model's folder.
 pub fn store(program: &mut Program, path: &str, belongs: impl Fn(&Tensor) -> bool) -> Bytes {
+    gather(program, path, belongs).finish()
+}
+
+/// As [`store`], but the file is yet to be written.
+pub fn gather(program: &mut Program, path: &str, belongs: impl Fn(&Tensor) -> bool) -> BlobWriter {
     let mut writer = BlobWriter::default();
     // Holding each tensor keeps its address from being reused as another's identity.
     let mut stored = HashMap::new();
@@ -218,7 +271,7 @@ pub fn store(program: &mut Program, path: &str, belongs: impl Fn(&Tensor) -> boo
             });
         }
     }
-    writer.finish()
+    writer
 }
 
 /// Every literal of a program that can be a weight.

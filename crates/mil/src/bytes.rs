@@ -1,12 +1,20 @@
 //! Shared, immutable bytes, so that a tensor can be a window on a mapped file.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use memmap2::{Mmap, UncheckedAdvice};
+
+/// A pass over a file holds this many of its bytes in memory at a time.
+const PIECE: usize = 16 << 20;
+/// Fewer bytes would cost more to map again than they take.
+const WORTH_RELEASING: usize = 256 << 10;
+
 #[derive(Clone)]
 pub struct Bytes {
-    owner: Arc<Owner<dyn AsRef<[u8]> + Send + Sync>>,
+    owner: Arc<Owner<dyn Content>>,
     range: Range<usize>,
 }
 
@@ -16,6 +24,32 @@ struct Owner<T: ?Sized> {
     /// The digests that are known, by the start and end of their window.
     digests: Mutex<BTreeMap<(usize, usize), String>>,
     content: T,
+}
+
+trait Content: Send + Sync {
+    fn bytes(&self) -> &[u8];
+
+    fn release(&self, _range: Range<usize>) {}
+}
+
+struct InMemory<T>(T);
+
+impl<T: AsRef<[u8]> + Send + Sync> Content for InMemory<T> {
+    fn bytes(&self) -> &[u8] {
+        self.0.as_ref()
+    }
+}
+
+impl Content for Mmap {
+    fn bytes(&self) -> &[u8] {
+        self
+    }
+
+    fn release(&self, range: Range<usize>) {
+        // SAFETY: the mapping is a read-only one of a file, so a page that is read again comes back the same.
+        // Advice that is not taken only costs memory.
+        let _ = unsafe { self.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) };
+    }
 }
 
 struct Elements<T>(Vec<T>);
@@ -28,12 +62,16 @@ impl<T: bytemuck::Pod> AsRef<[u8]> for Elements<T> {
 
 impl Bytes {
     pub fn new(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        Self::stamped(content, None)
+        Self::of(InMemory(content), None)
     }
 
     /// A file's content. No other content may ever have the same `stamp`.
-    pub fn stamped(content: impl AsRef<[u8]> + Send + Sync + 'static, stamp: Option<String>) -> Self {
-        let range = 0..content.as_ref().len();
+    pub fn mapped(file: Mmap, stamp: Option<String>) -> Self {
+        Self::of(file, stamp)
+    }
+
+    fn of(content: impl Content + 'static, stamp: Option<String>) -> Self {
+        let range = 0..content.bytes().len();
         Self { owner: Arc::new(Owner { stamp, digests: Mutex::default(), content }), range }
     }
 
@@ -47,6 +85,23 @@ impl Bytes {
         Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
     }
 
+    /// Lets the pages of a mapped file go from this process's memory, until they are next read.
+    pub fn release(&self) {
+        if self.len() >= WORTH_RELEASING {
+            self.owner.content.release(self.range.clone());
+        }
+    }
+
+    /// Reads the bytes once from first to last, and [releases](Self::release) them on the way.
+    pub fn stream<E>(&self, mut visit: impl FnMut(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        for start in (0..self.len()).step_by(PIECE) {
+            let piece = self.window(start, PIECE.min(self.len() - start)).expect("it ends with the bytes");
+            visit(&piece)?;
+            piece.release();
+        }
+        Ok(())
+    }
+
     /// A name for this part of a stamped file, which takes no reading and holds between processes.
     pub fn stamp(&self) -> Option<String> {
         Some(format!("{} {:?}", self.owner.stamp.as_ref()?, self.range))
@@ -57,7 +112,12 @@ impl Bytes {
         if let Some(known) = self.digests().get(&(self.range.start, self.range.end)) {
             return known.clone();
         }
-        let digest = blake3::hash(self).to_hex().to_string();
+        let mut hasher = blake3::Hasher::new();
+        let Ok(()) = self.stream(|piece| {
+            hasher.update(piece);
+            Ok::<_, Infallible>(())
+        });
+        let digest = hasher.finalize().to_hex().to_string();
         self.assume_digest(digest.clone());
         digest
     }
@@ -90,7 +150,7 @@ impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.owner.content.as_ref()[self.range.clone()]
+        &self.owner.content.bytes()[self.range.clone()]
     }
 }
 

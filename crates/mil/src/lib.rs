@@ -16,6 +16,7 @@ pub mod module;
 pub mod ops;
 pub mod reference;
 pub mod shape;
+mod spool;
 mod strided;
 mod tensor;
 pub mod text;
@@ -31,6 +32,7 @@ pub use ir::{BlobRef, Block, Dialect, Function, Literal, Op, Origin, Payload, Pr
 pub use message::{Message, Setting};
 pub use module::Module;
 pub use ops::OpKind;
+pub use spool::spool;
 pub use tensor::Tensor;
 pub use types::{TensorType, Type};
 pub use verify::{check_types, verify};

@@ -271,6 +271,14 @@ impl Tensor {
                 bytes: bytes.expect("the part lies within the axis"),
             };
         }
+        let runs = [self.shape()[axis], start, length].map(|extent| extent * after * dtype.bits());
+        if dtype.bits() < 8 && runs.iter().all(|bits| bits.is_multiple_of(8)) {
+            // Whole bytes of a packed type move as they are.
+            let [whole, first, kept] = runs.map(|bits| bits / 8);
+            let packed =
+                Self { ty: TensorType::new(DType::UInt8, [before, whole]), bytes: self.bytes.clone() };
+            return Self { ty: self.ty.with_shape(shape), bytes: packed.narrow(1, first, kept).bytes };
+        }
         self.strided(&shape, start * after, &shape::strides(self.shape()))
     }
 

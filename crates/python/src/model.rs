@@ -105,6 +105,6 @@ impl Model {
 
     /// The dispatches, the engine's share of the multiply-adds, and each host op with its reason.
     fn plan(&self, py: Python) -> Option<crate::reports::Entry> {
-        py.detach(|| lock(&self.state).model.plan()?.entries.first().map(crate::reports::entry))
+        py.detach(|| crate::reports::entries(lock(&self.state).model.plan()?).into_iter().next())
     }
 }

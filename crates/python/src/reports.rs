@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anekit::{EntrySummary, EstimateOptions, Options, Samples, VerifyOptions};
+use anekit::{EntrySummary, EstimateOptions, Options, PlanSummary, Samples, VerifyOptions};
 use anekit_mil::Message;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -22,12 +22,16 @@ macro_rules! report {
     };
 }
 
-/// An entry's name, dispatches, share of the multiply-adds, and host ops.
-pub type Entry = (String, usize, f64, Vec<(String, String, String)>);
+/// An entry's name, dispatches, share of the multiply-adds and host ops, and its plan's resident weights.
+pub type Entry = (String, usize, f64, Vec<(String, String, String)>, u64);
 
-pub fn entry(entry: &EntrySummary) -> Entry {
-    let host_ops = entry.host_ops.iter().map(|op| (op.name.clone(), op.op.clone(), op.reason.clone()));
-    (entry.name.clone(), entry.dispatches, entry.engine_mac_fraction, host_ops.collect())
+pub fn entries(plan: &PlanSummary) -> Vec<Entry> {
+    let describe = |entry: &EntrySummary| {
+        let host_ops = entry.host_ops.iter().map(|op| (op.name.clone(), op.op.clone(), op.reason.clone()));
+        let resident = plan.resident_weight_bytes;
+        (entry.name.clone(), entry.dispatches, entry.engine_mac_fraction, host_ops.collect(), resident)
+    };
+    plan.entries.iter().map(describe).collect()
 }
 
 /// Sample data.
@@ -122,5 +126,5 @@ pub fn compile(
     keywords: &Bound<PyDict>,
 ) -> PyResult<Vec<Entry>> {
     let options = with_samples(options(keywords)?, inputs)?;
-    wait(py, move || Ok(anekit::compile(model, out, &options)?.entries.iter().map(entry).collect()))
+    wait(py, move || Ok(entries(&anekit::compile(model, out, &options)?)))
 }

@@ -3,6 +3,7 @@
 //! A healthy chip differs from our model in its tables and some convolutions, and a program can amplify that. So
 //! the simulator also runs with those errors added, and how far that moves an output sets the output's bound.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use anekit_compiler::plan::{Binding, View};
@@ -66,19 +67,35 @@ pub fn probe(port: &Port, bindings: &[Binding]) -> Tensor {
     Tensor::new([rows, width], (0..rows * width).map(element).collect())
 }
 
+/// A program on the simulator. It is loaded when the first of its functions is checked.
+pub struct Reference<'a> {
+    pub source: &'a Source,
+    simulator: Simulator,
+    program: OnceCell<Result<<Simulator as Engine>::Program>>,
+}
+
+impl<'a> Reference<'a> {
+    pub(crate) fn new(source: &'a Source, simulator: Simulator) -> Self {
+        Self { source, simulator, program: OnceCell::new() }
+    }
+
+    fn function(&self, name: &str) -> Result<(<Simulator as Engine>::Program, Ports)> {
+        let program = self.program.get_or_init(|| Ok(self.simulator.load(self.source)?.0));
+        self.simulator.function(&program.clone()?, name)
+    }
+}
+
 /// What is wrong with the engine's answer to the probe, if anything.
 pub fn mismatch<E: Engine>(
     engine: &E,
     loaded: &(E::Program, Ports),
-    simulator: &Simulator,
-    source: &Source,
+    reference: &Reference,
     function: &str,
     bindings: &[Binding],
 ) -> Result<Option<String>> {
-    let simulate = |simulator: Simulator| {
-        let loaded = simulator.function(&simulator.load(source)?.0, function)?;
-        evaluate(&simulator, &loaded, |port| probe(port, bindings))
-    };
+    let simulator = &reference.simulator;
+    let simulated = reference.function(function)?;
+    let simulate = |simulator: Simulator| evaluate(&simulator, &simulated, |port| probe(port, bindings));
     let actual = evaluate(engine, loaded, |port| probe(port, bindings))?;
     let model = simulate(simulator.clone())?;
     let runs = if model.values().any(|values| values.len() < FEW_ELEMENTS) { 3 } else { 1 };

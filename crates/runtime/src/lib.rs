@@ -9,6 +9,7 @@
 pub mod any;
 mod cache;
 mod call;
+pub mod capacity;
 mod choices;
 pub mod compare;
 mod convert;

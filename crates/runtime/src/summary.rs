@@ -16,6 +16,8 @@ pub struct PlanSummary {
     pub programs: Vec<String>,
     /// The ways to call the plan: `main`, or `prefill` and `decode` for a language model.
     pub entries: Vec<EntrySummary>,
+    /// The bytes of weights that the engine holds while the programs are loaded.
+    pub resident_weight_bytes: u64,
 }
 
 /// One way to call a plan.
@@ -49,6 +51,7 @@ pub fn summarise(plan: &Plan) -> PlanSummary {
         chip: Chip::wrap(plan.chip),
         programs: (0..plan.programs.len()).map(program_folder).collect(),
         entries: plan.entries.iter().map(summarise_entry).collect(),
+        resident_weight_bytes: plan.resident_weight_bytes(),
     }
 }
 

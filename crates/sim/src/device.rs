@@ -46,7 +46,7 @@ impl Simulator {
 
     /// A chip as far from our model as a healthy real one may be: each table function errs by up to its
     /// published worst error, and each convolution by as much as the M5's do. A seed names one such chip,
-    /// which always gives the same result for the same input.
+    /// which always gives the same result for the same input. It can run programs that were loaded without noise.
     pub fn with_noise(mut self, seed: u64) -> Self {
         self.machine.noise = Some(Noise(seed));
         self
@@ -58,7 +58,7 @@ impl Simulator {
         self
     }
 
-    /// Shows `observer` every op of the programs that are loaded from now on.
+    /// Shows `observer` every op that this simulator runs.
     pub fn with_observer(mut self, observer: Arc<dyn Observer>) -> Self {
         self.machine.observer = Some(observer);
         self
@@ -81,7 +81,7 @@ impl Engine for Simulator {
         })?;
         let prepare = |function: &Function| {
             verify(function)?;
-            let interpreter = Interpreter::new(function.clone(), self.machine.clone())?;
+            let interpreter = Interpreter::new(function.clone(), &self.machine)?;
             let port = |&id: &ValueId| Port {
                 name: function[id].name.clone(),
                 layout: Layout::padded(function.ty(id)),
@@ -144,7 +144,7 @@ impl Engine for Simulator {
         };
         let inputs = ports.inputs.iter().zip(&request.inputs).map(read).collect::<Result<Vec<_>>>()?;
         for ((port, surface), tensor) in
-            ports.outputs.iter().zip(&request.outputs).zip(interpreter.run(inputs)?)
+            ports.outputs.iter().zip(&request.outputs).zip(interpreter.run(&self.machine, inputs)?)
         {
             surface.write(|bytes| {
                 bytes[..port.layout.bytes()].fill(GARBAGE);

@@ -21,7 +21,6 @@ type Kernel = fn(&Machine, &Call) -> Result<Tensor>;
 
 pub struct Interpreter {
     function: Function,
-    machine: Machine,
     steps: Vec<Step>,
 }
 
@@ -36,7 +35,7 @@ struct Step {
 
 impl Interpreter {
     /// Refuses a function that the chip would.
-    pub fn new(mut function: Function, machine: Machine) -> Result<Self> {
+    pub fn new(mut function: Function, machine: &Machine) -> Result<Self> {
         rules::enforce(&function, machine.chip)?;
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
         if flexible.is_some() {
@@ -66,10 +65,10 @@ impl Interpreter {
             });
         }
         steps.reverse();
-        Ok(Self { function, machine, steps })
+        Ok(Self { function, steps })
     }
 
-    pub fn run(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    pub fn run(&self, machine: &Machine, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let function = &self.function;
         let mut values = vec![None; function.values.len()];
         let mut ports = HashMap::new();
@@ -78,14 +77,14 @@ impl Interpreter {
             values[input.0] = Some(admit(&tensor));
             ports.insert(input, tensor);
         }
-        self.machine.observer.iter().for_each(|observer| observer.begin());
+        machine.observer.iter().for_each(|observer| observer.begin());
         for step in &self.steps {
             let op = &function.body.ops[step.op];
-            let results = self.step(step, &mut values, &ports).in_op(function, op)?;
+            let results = self.step(machine, step, &mut values, &ports).in_op(function, op)?;
             for (result, tensor) in op.results.iter().zip(results) {
                 values[result.0] = Some(tensor);
             }
-            self.machine
+            machine
                 .observer
                 .iter()
                 .for_each(|observer| observer.see(&Call::with_values(function, op, &values)));
@@ -96,6 +95,7 @@ impl Interpreter {
 
     fn step(
         &self,
+        machine: &Machine,
         step: &Step,
         values: &mut [Option<Tensor>],
         ports: &HashMap<ValueId, Tensor>,
@@ -121,7 +121,7 @@ impl Interpreter {
             .collect();
         let call = Call::with_values(&self.function, op, values);
         let results = match step.kernel {
-            Some(kernel) => vec![kernel(&self.machine, &call)?],
+            Some(kernel) => vec![kernel(machine, &call)?],
             None => call.evaluate()?.iter().map(rounded).collect(),
         };
         kept.into_iter().rev().for_each(|(operand, tensor)| values[operand.0] = tensor);

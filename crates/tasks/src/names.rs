@@ -4,14 +4,12 @@ use anekit_mil::Setting;
 pub use anekit_runtime::names::*;
 
 pub const ADAPTER: Setting = Setting::new("adapter");
-pub const CONTEXT: Setting = Setting::new("context");
 pub const DRAFT: Setting = Setting::new("draft");
 pub const FUNCTION: Setting = Setting::new("function");
 pub const MODEL: Setting = Setting::new("model");
 pub const PARSE_SPECIAL_TOKENS: Setting = Setting::new("parse_special_tokens");
 pub const RUNTIME_IN_MEMORY: Setting = Setting::with("runtime", "in-memory");
 pub const SHAPE: Setting = Setting::new("shape");
-pub const WEIGHTS: Setting = Setting::new("weights");
 
 // Of generation.
 pub const TEMPERATURE: Setting = Setting::new("temperature");

@@ -38,15 +38,19 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     if settings.json {
         let entries: Map<_, _> =
             plan.entries.iter().map(|entry| (entry.name.clone(), describe(entry))).collect();
-        return print_line(
-            json!({"chip": plan.chip.to_string(), "programs": plan.programs, "entries": entries}),
-        );
+        return print_line(json!({
+            "chip": plan.chip.to_string(),
+            "programs": plan.programs,
+            "entries": entries,
+            "resident_weight_bytes": plan.resident_weight_bytes,
+        }));
     }
     print_line(format_args!(
-        "wrote {} for {}; programs: {}",
+        "wrote {} for {}; programs: {}; resident weights: {:.1} MB",
         arguments.output.display(),
         plan.chip,
-        plan.programs.len()
+        plan.programs.len(),
+        plan.resident_weight_bytes as f64 / 1e6
     ))?;
     for entry in &plan.entries {
         let share = 100.0 * entry.engine_mac_fraction;

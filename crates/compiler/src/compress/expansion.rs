@@ -1,7 +1,7 @@
 //! The op that expands a compressed weight on the engine.
 
-use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{Builder, DType, OpKind, Result, Tensor, TensorType, ValueId, args};
+use anekit_mil::ops::compressed::Coding;
+use anekit_mil::{Arg, Builder, DType, Literal, OpKind, Result, Tensor, TensorType, ValueId, args};
 
 use crate::Chip;
 use crate::rules::AFFINE_WEIGHTS;
@@ -19,9 +19,16 @@ impl Int8Op {
         if AFFINE_WEIGHTS.applies_to(chip) { Self::Blockwise } else { Self::Affine }
     }
 
-    pub fn emit(self, weight: &Compressed, builder: &mut Builder) -> Result<ValueId> {
-        let Coding::Scales(scales) = &weight.coding else { return weight.emit(builder) };
-        let codes = weight.codes.clone();
+    /// `codes` are a kernel's, so they have four axes.
+    pub fn emit(self, codes: Literal, coding: &Coding, builder: &mut Builder) -> Result<ValueId> {
+        let codes = Arg::Literal(codes);
+        let scales = match coding {
+            Coding::Scales(scales) => scales,
+            Coding::Table(table) => {
+                let lut = table.reshape([1, 1, 1, 1, 16, 1]);
+                return builder.op(OpKind::ConstexprLutToDense, args![indices = codes, lut = lut]);
+            }
+        };
         match self {
             Self::Affine => {
                 let zeros = Tensor::zeros(TensorType::new(DType::Int8, scales.shape()));

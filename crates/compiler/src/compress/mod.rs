@@ -3,6 +3,7 @@
 mod expansion;
 mod int4;
 mod int8;
+mod outline;
 mod rewrite;
 
 use std::cmp::Reverse;
@@ -36,6 +37,8 @@ pub struct Settings {
     pub spares_outputs: bool,
     /// What the inputs of weights look like, where that is known.
     pub statistics: HashMap<WeightKey, InputStatistics>,
+    /// The result is only to be costed: it has the right types and ops, but no weight is read or written.
+    pub outline: bool,
 }
 
 /// What stands for `weight * x`: `output_factors * (weight * (input_factors * x)) + correction`.
@@ -132,7 +135,12 @@ pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
     // The largest go first, so that the threads finish together.
     jobs.sort_by_key(|(_, weight, ..)| Reverse(weight.data().count()));
     let done = in_parallel(jobs, settings.threads, |(key, weight, format, (function, op))| {
-        let replacement = convert(&weight, format, settings.statistics.get(&key.0)).in_op(function, op)?;
+        let statistics = settings.statistics.get(&key.0);
+        let replacement = if settings.outline {
+            outline::replacement(weight.data().shape(), format, statistics.is_some())
+        } else {
+            convert(&weight, format, statistics).in_op(function, op)?
+        };
         Ok((key, replacement))
     });
     let replacements = done.into_iter().collect::<Result<HashMap<_, _>>>()?;

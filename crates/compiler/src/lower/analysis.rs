@@ -8,7 +8,7 @@ use anekit_mil::ops::{Call, Class, Magnitude};
 use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f16};
 
 use super::range::Range;
-use super::{DECODE_LANES, LANES, ports, watch};
+use super::{DECODE_LANES, Kernels, LANES, ports, watch};
 use crate::PlanOptions;
 use crate::calibration::Observed;
 use crate::fp16::to_fp16;
@@ -33,6 +33,8 @@ pub struct Analysis<'a> {
     pub(super) ranges: HashMap<ValueId, Range>,
     /// How earlier programs returned their results. Reading one the same way needs no copy.
     pub(super) exported: HashMap<ValueId, Vec<Binding>>,
+    /// The planner hands these on from one function to the next.
+    pub kernels: Kernels,
 }
 
 impl<'a> Analysis<'a> {
@@ -59,6 +61,7 @@ impl<'a> Analysis<'a> {
                 .collect(),
             ranges: HashMap::new(),
             exported: HashMap::new(),
+            kernels: Kernels::default(),
         }
     }
 

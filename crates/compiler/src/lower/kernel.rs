@@ -5,6 +5,7 @@ use anekit_mil::{DType, Result, Tensor, TensorType, ValueId, ensure, f16, invali
 
 use super::Lowerer;
 use super::range::{LARGEST_SCALE, Range, scale_for};
+use super::recipe::Recipe;
 use crate::compress::Int8Op;
 
 /// With int8 weights, a larger activation becomes infinite (R-INT8-RANGE).
@@ -35,9 +36,29 @@ enum Weights {
     Compressed(Compressed),
 }
 
+impl Weights {
+    /// The numbers, or their codes.
+    fn data(&self) -> &Tensor {
+        let (Self::Dense(data) | Self::Compressed(Compressed { codes: data, .. })) = self;
+        data
+    }
+
+    /// Rearranges the data within each output.
+    fn map(&self, apply: impl FnOnce(&Tensor) -> Tensor) -> Self {
+        match self {
+            Self::Dense(tensor) => Self::Dense(apply(tensor)),
+            Self::Compressed(Compressed { codes, coding }) => {
+                Self::Compressed(Compressed { codes: apply(codes), coding: coding.clone() })
+            }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Kernel {
+    /// They may have more inputs than the kernel, which are cut off only when the numbers are needed.
     weights: Weights,
+    first_input: usize,
     /// `[outputs, inputs, height, width]`
     pub shape: [usize; 4],
     /// Subtracted from every output's weights, unless empty.
@@ -72,8 +93,35 @@ impl Kernel {
         matches!(&self.weights, Weights::Compressed(Compressed { coding: Coding::Scales(_), .. }))
     }
 
-    fn derived(&self, step: impl std::fmt::Debug, weights: Weights, shape: [usize; 4]) -> Self {
-        Self { weights, shape, name: format!("{} {step:?}", self.name), ..self.clone() }
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The tensor that it is taken from.
+    pub(super) fn data(&self) -> &Tensor {
+        self.weights.data()
+    }
+
+    /// Whether both take the same part of their data, and subtract the same.
+    pub(super) fn is_cut_like(&self, other: &Self) -> bool {
+        self.first_input == other.first_input && self.shape == other.shape && self.centre == other.centre
+    }
+
+    /// Its weights without the inputs of other kernels.
+    fn own_weights(&self) -> Weights {
+        if self.data().shape() == self.shape {
+            return self.weights.clone();
+        }
+        self.weights.map(|data| data.narrow(1, self.first_input, self.shape[1]))
+    }
+
+    fn name_after(&self, step: impl std::fmt::Debug) -> String {
+        format!("{} {step:?}", self.name)
+    }
+
+    fn derived(&self, step: impl std::fmt::Debug, weights: Weights) -> Self {
+        let shape = weights.data().shape().try_into().expect("a kernel has rank 4");
+        Self { weights, first_input: 0, shape, name: self.name_after(step), ..self.clone() }
     }
 
     pub fn with_bias(self, numbers: &Tensor, value: ValueId) -> Self {
@@ -85,8 +133,8 @@ impl Kernel {
     }
 
     pub fn expanded(&self) -> Self {
-        let Weights::Compressed(compressed) = &self.weights else { return self.clone() };
-        self.derived("dense", Weights::Dense(compressed.dense()), self.shape)
+        let Weights::Compressed(compressed) = self.own_weights() else { return self.clone() };
+        self.derived("dense", Weights::Dense(compressed.dense()))
     }
 
     /// Of the parts whose results are added up, the first keeps the bias.
@@ -100,24 +148,25 @@ impl Kernel {
     }
 
     fn narrow_weights(&self, axis: usize, start: usize, length: usize) -> Self {
-        let mut shape = self.shape;
-        shape[axis] = length;
-        let step = (axis, start, length);
-        match &self.weights {
-            _ if shape == self.shape => self.clone(),
-            Weights::Compressed(compressed) if axis == 0 => {
-                self.derived(step, Weights::Compressed(compressed.narrow(start, length)), shape)
-            }
-            _ => {
-                let mut part =
-                    self.within_outputs(step, false, |weights| weights.narrow(axis, start, length));
-                if axis > 0 && !self.centre.is_empty() {
-                    let centre = Tensor::new(&self.shape[1..], self.centre.clone());
-                    part.centre = centre.narrow(axis - 1, start, length).to_f32().into_owned();
-                }
-                part
-            }
+        if length == self.shape[axis] {
+            return self.clone();
         }
+        let step = (axis, start, length);
+        let mut part = Self { name: self.name_after(step), ..self.clone() };
+        match (axis, &self.weights) {
+            (0, Weights::Dense(tensor)) => part.weights = Weights::Dense(tensor.narrow(0, start, length)),
+            (0, Weights::Compressed(compressed)) => {
+                part.weights = Weights::Compressed(compressed.narrow(start, length));
+            }
+            (1, _) => part.first_input += start,
+            _ => part = self.within_outputs(step, false, |weights| weights.narrow(axis, start, length)),
+        }
+        part.shape[axis] = length;
+        if axis > 0 && !self.centre.is_empty() {
+            let centre = Tensor::new(&self.shape[1..], self.centre.clone());
+            part.centre = centre.narrow(axis - 1, start, length).to_f32().into_owned();
+        }
+        part
     }
 
     /// Moves each output's weights about, perhaps adding zeros, which a table of 16 numbers may not have.
@@ -127,39 +176,24 @@ impl Kernel {
         adds_zeros: bool,
         apply: impl FnOnce(&Tensor) -> Tensor,
     ) -> Self {
-        let (weights, shape) = match &self.weights {
-            Weights::Compressed(_) if adds_zeros && !self.is_int8() => {
-                return self.expanded().within_outputs(step, adds_zeros, apply);
-            }
-            Weights::Compressed(Compressed { codes, coding }) => {
-                let codes = apply(codes);
-                let shape = codes.shape().to_vec();
-                (Weights::Compressed(Compressed { codes, coding: coding.clone() }), shape)
-            }
-            Weights::Dense(tensor) => {
-                let tensor = apply(tensor);
-                (Weights::Dense(tensor.clone()), tensor.shape().to_vec())
-            }
-        };
-        self.derived(step, weights, shape.try_into().expect("a kernel has rank 4"))
+        let has_table = matches!(self.weights, Weights::Compressed(_)) && !self.is_int8();
+        if adds_zeros && has_table {
+            return self.expanded().within_outputs(step, adds_zeros, apply);
+        }
+        self.derived(step, self.own_weights().map(apply))
     }
 
-    /// Subtracts the mean row, which shifts all of a product's outputs by the same amount. Compressed
-    /// weights stay as they are.
-    pub fn centred(self) -> Self {
-        let Weights::Dense(_) = self.weights else { return self };
+    pub(super) fn mean_row(&self) -> Vec<f32> {
         let mut sums = vec![0f64; self.depth()];
-        self.for_rows(0..self.shape[0], |row| {
-            sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += f64::from(*weight))
-        });
-        let centre = sums.iter().map(|sum| (sum / self.shape[0] as f64) as f32).collect();
-        Self { centre, name: self.name + " centred", ..self }
+        self.for_rows(|row| sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += f64::from(*weight)));
+        sums.iter().map(|sum| (sum / self.shape[0] as f64) as f32).collect()
     }
 
-    fn for_rows(&self, rows: std::ops::Range<usize>, mut visit: impl FnMut(&mut [f32])) {
+    fn for_rows(&self, mut visit: impl FnMut(&mut [f32])) {
+        let weights = self.own_weights();
         let mut row = vec![0.0; self.depth()];
-        for index in rows {
-            match &self.weights {
+        for index in 0..self.shape[0] {
+            match &weights {
                 Weights::Dense(tensor) => tensor.read_f32(index * row.len(), &mut row),
                 Weights::Compressed(compressed) => compressed.read_rows(index, &mut row),
             }
@@ -168,13 +202,14 @@ impl Kernel {
             }
             visit(&mut row);
         }
+        self.data().bytes().release();
     }
 
     /// Bounds every partial sum of every output, by the Cauchy-Schwarz inequality after a norm.
-    fn scaling(&self, input: &Range) -> Result<Scaling> {
+    pub(super) fn scaling(&self, input: &Range) -> Result<Scaling> {
         let mut worst_sums = Vec::new();
         let mut longest = 0f64;
-        self.for_rows(0..self.shape[0], |row| {
+        self.for_rows(|row| {
             let worst = match input {
                 Range::AtMost(bound) | Range::Near(bound) => {
                     bound * sum!(row, row, |weight, _| if weight < 0.0 { -weight } else { weight })
@@ -220,11 +255,28 @@ impl Kernel {
         }
     }
 
+    pub(super) fn stored_type(&self) -> TensorType {
+        match &self.weights {
+            Weights::Dense(_) => TensorType::new(DType::Fp16, self.shape),
+            Weights::Compressed(compressed) => compressed.codes.ty().with_shape(self.shape),
+        }
+    }
+
+    /// What a weight file holds of the kernel: its codes, or else its weights times `scale`.
+    pub(super) fn stored(&self, scale: f64) -> Tensor {
+        if let Weights::Dense(_) = self.weights {
+            return self.halves(scale);
+        }
+        let codes = self.own_weights().data().clone();
+        self.data().bytes().release();
+        codes
+    }
+
     /// The dense weights, times `scale`, as fp16.
     fn halves(&self, scale: f64) -> Tensor {
         let mut halves = vec![f16::ZERO; self.shape[0] * self.depth()];
         let mut targets = halves.chunks_exact_mut(self.depth());
-        self.for_rows(0..self.shape[0], |row| {
+        self.for_rows(|row| {
             for weight in row.iter_mut() {
                 *weight *= scale as f32;
             }
@@ -237,32 +289,55 @@ impl Kernel {
 impl Lowerer<'_, '_> {
     /// A baked value as a kernel of the given shape, whose first axis it shares.
     pub(super) fn kernel(&mut self, value: ValueId, shape: [usize; 4]) -> Result<Kernel> {
-        let (weights, address) = match (self.source().constant(value), self.analysis.compressed.get(&value)) {
-            (Some(tensor), _) => (Weights::Dense(tensor.reshape(shape)), tensor.identity().0),
-            (_, Some(compressed)) => (Weights::Compressed(compressed.reshape(&shape)), value.0),
+        let (weights, coding) = match (self.source().constant(value), self.analysis.compressed.get(&value)) {
+            (Some(tensor), _) => (Weights::Dense(tensor.reshape(shape)), String::new()),
+            // Equal codes may stand for different weights.
+            (_, Some(compressed)) => (
+                Weights::Compressed(compressed.reshape(&shape)),
+                compressed.coding.numbers().bytes().digest(),
+            ),
             _ => return Err(invalid!("its weights are not constants")),
         };
-        Ok(Kernel { weights, shape, centre: Vec::new(), bias: None, name: format!("{address} {shape:?}") })
+        let name = format!("{:?} {coding}", weights.data().identity());
+        Ok(Kernel { weights, first_input: 0, shape, centre: Vec::new(), bias: None, name })
     }
 
-    pub(super) fn scaling(&self, kernel: &Kernel, input: &Range) -> Result<Scaling> {
-        if self.is_trial {
-            Ok(Scaling { input: 1.0, weights: 2.0, worst_sum: 1.0 })
-        } else {
-            kernel.scaling(input)
+    fn reads_weights(&self) -> bool {
+        !self.is_trial && !self.analysis.options.outline
+    }
+
+    /// Subtracts the mean row, which shifts all of a product's outputs by the same amount. Compressed
+    /// weights stay as they are.
+    pub(super) fn centred(&mut self, kernel: Kernel) -> Kernel {
+        if !self.reads_weights() || matches!(kernel.weights, Weights::Compressed(_)) {
+            return kernel;
+        }
+        Kernel {
+            centre: self.analysis.kernels.mean_row(&kernel),
+            name: kernel.name_after("centred"),
+            ..kernel
         }
     }
 
-    /// Puts a kernel, times `scale`, into the program.
+    pub(super) fn scaling(&mut self, kernel: &Kernel, input: &Range) -> Result<Scaling> {
+        if self.reads_weights() {
+            self.analysis.kernels.scaling(kernel, input)
+        } else {
+            Ok(Scaling { input: 1.0, weights: 2.0, worst_sum: 1.0 })
+        }
+    }
+
+    /// Puts a kernel, times `scale`, into the program, as a [`Recipe`].
     pub(super) fn bake(&mut self, kernel: &Kernel, scale: f64) -> Result<ValueId> {
-        self.once(format!("{} times {scale}", kernel.name), &[], |this| match &kernel.weights {
-            Weights::Compressed(compressed) => {
-                Int8Op::of(this.chip()).emit(&compressed.scaled(scale, DType::Fp16), &mut this.builder)
-            }
-            _ if this.is_trial => {
-                Ok(this.builder.tensor(Tensor::zeros(TensorType::new(DType::Fp16, kernel.shape))))
-            }
-            _ => Ok(this.builder.tensor(kernel.halves(scale))),
+        self.once(format!("{} times {scale}", kernel.name), &[], |this| {
+            let Weights::Compressed(compressed) = &kernel.weights else {
+                let weights = this.analysis.kernels.refer_to(Recipe { kernel: kernel.clone(), scale });
+                return Ok(this.builder.constant(weights));
+            };
+            // The scale goes on what the codes stand for.
+            let codes = this.analysis.kernels.refer_to(Recipe { kernel: kernel.clone(), scale: 1.0 });
+            let coding = compressed.scaled(scale, DType::Fp16).coding;
+            Int8Op::of(this.chip()).emit(codes, &coding, &mut this.builder)
         })
     }
 

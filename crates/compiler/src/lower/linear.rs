@@ -73,8 +73,7 @@ impl Lowerer<'_, '_> {
         let bias = call.op.arg("bias").map(|bias| call.function.constant(bias));
         let are_logits =
             self.analysis.options.outputs_are_logits && self.source().body.outputs.contains(&result);
-        let kernel =
-            if are_logits && !self.is_trial && bias != Some(None) { kernel.centred() } else { kernel };
+        let kernel = if are_logits && bias != Some(None) { self.centred(kernel) } else { kernel };
         let input = self.bounded(call, x, &kernel, &[if is_vector { 3 } else { 1 }])?;
         if input.divisors.is_empty() && bias != Some(None) {
             let largest_bias =
@@ -120,9 +119,9 @@ impl Lowerer<'_, '_> {
             );
         }
         let is_by_row = !matches!(call.op.kind, OpKind::Conv | OpKind::ConvTranspose);
-        let known = self.analysis.ranges.get(&call.id("x")?);
+        let known = self.analysis.ranges.get(&call.id("x")?).cloned();
         let known = known.filter(|range| matches!(range, Range::Near(_)) || (is_by_row && range.is_by_row()));
-        let fixed = known.and_then(|range| self.scaling(kernel, range).ok());
+        let fixed = known.and_then(|range| self.scaling(kernel, &range).ok());
         if let Some(scaling) = fixed.or_else(|| self.fixed_scaling(call, kernel)) {
             return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
         }

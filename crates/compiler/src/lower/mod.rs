@@ -27,6 +27,7 @@ mod ports;
 mod products;
 mod quantized;
 mod range;
+mod recipe;
 mod record;
 mod reductions;
 mod resampling;
@@ -43,6 +44,7 @@ pub use analysis::Analysis;
 use anekit_mil::ops::Call;
 use anekit_mil::{Builder, Error, Function, Op, OpKind, Result, ValueId, ensure, f16};
 pub use range::least_precise_scale;
+pub use recipe::{Kernels, Recipe};
 use record::Record;
 use storage::{Copies, Storage};
 

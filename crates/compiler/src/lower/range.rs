@@ -8,7 +8,7 @@ const SUM_BUDGET: f64 = 16384.0;
 /// A scale and its inverse are both normal fp16 numbers.
 pub const LARGEST_SCALE: f64 = 16384.0;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Range {
     /// Each row is `unit * gain + offset` for some `unit` of length 1 at most: the result of a norm.
     Normalised { gain: Vec<f32>, offset: Vec<f32> },

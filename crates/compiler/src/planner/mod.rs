@@ -1,75 +1,106 @@
 //! Makes plans: places each op, cuts the graph into steps, and lowers the engine's steps to programs.
 
+mod linker;
 mod partition;
 mod placement;
+mod weights;
 
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::blob::{self, WEIGHT_FILE};
 use anekit_mil::device::Source;
 use anekit_mil::ops::Call;
-use anekit_mil::{Context, DType, Function, Op, Program, Result, Setting, ValueId, invalid, message, text};
+use anekit_mil::{Context, Function, Op, Program, Result, Setting, ValueId, invalid, message, text};
 
+use self::linker::{Dispatch, Linker};
 use self::partition::Part;
 use self::placement::{HostStates, Placement};
-use crate::lower::{self, Analysis, Reason, Refusal};
+use crate::lower::{self, Analysis, Kernels, Lowered, Reason, Refusal};
 use crate::plan::{Binding, Entry, HostOp, Named, Order, Plan, Run, SourceOp, Step, Tap, Trace, View};
 use crate::{Chip, PlanOptions, passes, rules};
 
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).
 pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
     let mut host_states = HostStates::new();
+    let mut kernels = Kernels::default();
+    let progress = |done, total| options.progress.iter().for_each(|progress| progress(done, total));
     // An entry may move a state to the host that an earlier one has on the engine. Then all are planned again.
     loop {
         let known = host_states.len();
-        let plan = plan_entries(functions, options, &mut host_states);
+        let mut draft = Draft::new(options);
+        for (index, function) in functions.iter().enumerate() {
+            // Until the programs are known, writing them counts as one step.
+            progress(index, functions.len() + 1);
+            let mut analysis = Analysis::new(function, options);
+            analysis.kernels = kernels;
+            let parts = lower_entry(function, &mut analysis, options, &mut host_states);
+            draft.add_entry(function, &analysis, parts);
+            kernels = analysis.kernels;
+        }
         if host_states.len() == known || functions.len() == 1 {
-            return Ok(plan);
+            let total = functions.len() + draft.linker.programs();
+            let mut done = functions.len();
+            progress(done, total);
+            return draft.finish(|| {
+                done += 1;
+                progress(done, total);
+            });
         }
     }
 }
 
-fn plan_entries(functions: &[Function], options: &PlanOptions, host_states: &mut HostStates) -> Plan {
-    let mut plan = Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new());
-    for function in functions {
-        let mut analysis = Analysis::new(function, options);
-        let mut placement = Placement::new(function, &mut analysis, options, host_states);
-        let mut cuts = HashSet::new();
-        // An op can fail beside others though it passed alone, for its weights or the layout that it is given.
-        // Each round moves at least one op to the host or halves a program, so the rounds end.
-        loop {
-            if !options.force_engine {
-                placement.drop_preludes();
-                placement.drop_islands(&analysis);
-            }
-            analysis.restart();
-            let mut attempt = plan.clone();
-            let parts = partition::partition(&placement, &analysis, &cuts);
-            let refused = attempt.add_entry(function, &mut analysis, parts);
-            if refused.is_empty() {
-                plan = attempt;
-                break;
-            }
-            let mut reasons = HashMap::new();
-            for (ops, refusals) in refused {
-                let has_culprit = refusals.iter().any(|refusal| refusal.value.is_some());
-                if !has_culprit && ops.len() > 1 {
-                    cuts.insert(ops[ops.len() / 2].results[0]);
-                    continue;
-                }
-                for Refusal { value, reason } in
-                    refusals.into_iter().filter(|refusal| refusal.value.is_some() == has_culprit)
-                {
-                    reasons
-                        .entry(value.unwrap_or_else(|| function[ops[0].results[0]].name.clone()))
-                        .or_insert(reason);
-                }
-            }
-            placement.refuse(reasons);
+/// The parts of a function in order, each with its lowered form if it is the engine's.
+type Parts<'a> = Vec<(Part<'a>, Option<Lowered>)>;
+
+fn lower_entry<'a>(
+    function: &'a Function,
+    analysis: &mut Analysis<'a>,
+    options: &'a PlanOptions,
+    host_states: &mut HostStates,
+) -> Parts<'a> {
+    let mut placement = Placement::new(function, analysis, options, host_states);
+    let mut cuts = HashSet::new();
+    // An op can fail beside others though it passed alone, for its weights or the layout that it is given.
+    // Each round moves at least one op to the host or halves a program, so the rounds end.
+    loop {
+        if !options.force_engine {
+            placement.drop_preludes();
+            placement.drop_islands(analysis);
         }
-        placement.note_host_states(host_states);
+        analysis.restart();
+        let mut parts = Parts::new();
+        let mut refused = Vec::new();
+        for part in partition::partition(&placement, analysis, &cuts) {
+            if part.host_reasons.is_some() {
+                parts.push((part, None));
+                continue;
+            }
+            match lower::lower(analysis, &part.ops, &part.outputs) {
+                Ok(lowered) => parts.push((part, Some(lowered))),
+                Err(refusals) => refused.push((part.ops, refusals)),
+            }
+        }
+        if refused.is_empty() {
+            placement.note_host_states(host_states);
+            return parts;
+        }
+        let mut reasons = HashMap::new();
+        for (ops, refusals) in refused {
+            let has_culprit = refusals.iter().any(|refusal| refusal.value.is_some());
+            if !has_culprit && ops.len() > 1 {
+                cuts.insert(ops[ops.len() / 2].results[0]);
+                continue;
+            }
+            for Refusal { value, reason } in
+                refusals.into_iter().filter(|refusal| refusal.value.is_some() == has_culprit)
+            {
+                reasons
+                    .entry(value.unwrap_or_else(|| function[ops[0].results[0]].name.clone()))
+                    .or_insert(reason);
+            }
+        }
+        placement.refuse(reasons);
     }
-    plan
 }
 
 /// One program of just these ops, given by their indices in `body.ops`, to find which of them a compiler rejects.
@@ -82,16 +113,14 @@ pub fn lower_alone(function: &Function, ops: &[usize], options: &PlanOptions) ->
         ops.iter().flat_map(|op| &op.results).copied().filter(|result| !used.contains(result)).collect();
     let lowered = lower::lower(&mut analysis, &ops, &outputs)
         .map_err(|refusals| invalid!("{}", refusals[0].reason.text))?;
-    Ok(written(Program::new(vec![lowered.function])))
+    let mut linker = Linker::new(options);
+    linker.add(lowered.function, &analysis.kernels, Dispatch { entry: 0, ordinal: 0 });
+    Ok(linker.write(|| {})?.remove(0))
 }
 
 /// A program as Apple's compiler gets it: text, and one weight file.
 pub fn written(mut program: Program) -> Source {
-    // Only attributes have been seen as tensors in the text.
-    let weights = blob::store(&mut program, WEIGHT_FILE, |tensor| {
-        tensor.count() >= 64
-            || (tensor.ty().rank() > 0 && !matches!(tensor.dtype(), DType::Int32 | DType::Bool))
-    });
+    let weights = blob::store(&mut program, WEIGHT_FILE, weights::belongs_in_file);
     Source { text: text::print(&program), weights }
 }
 
@@ -118,11 +147,11 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
     rules::enforce(function, chip)?;
     let mut plan = Plan { is_as_written: true, ..Plan::new(chip, Vec::new(), Vec::new(), Vec::new()) };
     let functions = vec![Function { name: "main".into(), ..function.clone() }];
-    let program = plan.add_program(Program {
+    plan.programs.push(written(Program {
         functions,
         dialect: program.dialect,
         attributes: program.attributes.clone(),
-    });
+    }));
     let bind = |ports: &[Named]| {
         ports
             .iter()
@@ -141,7 +170,7 @@ pub fn plan_as_is(program: &Program, function: &Function, fixed: &Function, chip
         ..Trace::default()
     };
     entry.steps.push(Step::Engine {
-        program,
+        program: 0,
         function: None,
         inputs: bind(&entry.inputs),
         outputs: bind(&entry.outputs),
@@ -167,16 +196,22 @@ fn macs<'a>(function: &Function, ops: impl Iterator<Item = &'a Op>) -> u64 {
     ops.map(|op| Call::new(function, op).macs() as u64).sum()
 }
 
-impl Plan {
-    /// Adds a step for each part, and returns the parts that make no program, with the reasons.
-    fn add_entry<'a>(
-        &mut self,
-        function: &'a Function,
-        analysis: &mut Analysis<'a>,
-        parts: Vec<Part<'a>>,
-    ) -> Vec<(Vec<&'a Op>, Vec<Refusal>)> {
+/// A plan whose programs are yet to be written.
+struct Draft {
+    plan: Plan,
+    linker: Linker,
+}
+
+impl Draft {
+    fn new(options: &PlanOptions) -> Self {
+        Self {
+            plan: Plan::new(options.chip, Vec::new(), Vec::new(), Vec::new()),
+            linker: Linker::new(options),
+        }
+    }
+
+    fn add_entry(&mut self, function: &Function, analysis: &Analysis, parts: Parts) {
         let mut entry = entry(function);
-        let mut refused = Vec::new();
         let results = function
             .body
             .ops
@@ -184,28 +219,25 @@ impl Plan {
             .enumerate()
             .filter_map(|(index, op)| Some((*op.results.first()?, index)));
         let indices: HashMap<_, _> = results.collect();
-        for Part { ops, outputs, host_reasons } in parts {
+        for (Part { ops, outputs, host_reasons }, lowered) in parts {
             let macs = macs(function, ops.iter().copied());
-            if let Some(reasons) = host_reasons {
+            let Some(Lowered { function: lowered, inputs, outputs, trace, repairs }) = lowered else {
+                let reasons = host_reasons.unwrap_or_default();
                 entry.host_macs += macs;
                 entry.steps.push(self.add_host_step(function, analysis, &ops, &outputs, reasons));
                 continue;
-            }
-            match lower::lower(analysis, &ops, &outputs) {
-                Ok(lower::Lowered { function, inputs, outputs, trace, repairs }) => {
-                    let program = self.add_program(Program::new(vec![function]));
-                    self.sources.resize(self.programs.len(), Vec::new());
-                    self.sources[program].push(run(&indices, self.entries.len(), &ops));
-                    entry.engine_macs += macs;
-                    entry.repairs.extend(repairs);
-                    entry.steps.push(Step::Engine { program, function: None, inputs, outputs, trace });
-                }
-                Err(refusals) => refused.push((ops, refusals)),
-            }
+            };
+            let dispatch = Dispatch { entry: self.plan.entries.len(), ordinal: entry.dispatches() };
+            let (program, name) = self.linker.add(lowered, &analysis.kernels, dispatch);
+            self.plan.sources.resize(self.linker.programs(), Vec::new());
+            self.plan.sources[program].push(run(&indices, dispatch.entry, &ops));
+            entry.engine_macs += macs;
+            entry.repairs.extend(repairs);
+            entry.steps.push(Step::Engine { program, function: Some(name), inputs, outputs, trace });
         }
-        self.entries.push(entry);
-        refused
+        self.plan.entries.push(entry);
     }
+
     fn add_host_step(
         &mut self,
         function: &Function,
@@ -214,7 +246,7 @@ impl Plan {
         outputs: &[ValueId],
         reasons: Vec<Reason>,
     ) -> Step {
-        let name = format!("host_{}", self.host_functions.len());
+        let name = format!("host_{}", self.plan.host_functions.len());
         let mut seen = HashSet::new();
         let baked = ops
             .iter()
@@ -222,30 +254,29 @@ impl Plan {
             .filter(|&value| analysis.is_baked(value) && seen.insert(value));
         let with_weights: Vec<_> =
             baked.filter_map(|value| analysis.producer(value)).chain(ops.iter().copied()).collect();
-        self.host_functions.push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
+        self.plan
+            .host_functions
+            .push(Function { name, ..passes::extract(function, &[], &with_weights, outputs) });
         let describe = |(op, reason): (&&Op, Reason)| {
             let name = op.origin.scope.as_deref().unwrap_or(analysis.original(op.results[0]).0).to_string();
             HostOp { name, op: op.kind.to_string(), reason: reason.text, rule: reason.rule.map(String::from) }
         };
         Step::Host {
-            function: self.host_functions.len() - 1,
+            function: self.plan.host_functions.len() - 1,
             ops: ops.iter().zip(reasons).map(describe).collect(),
         }
     }
 
-    /// Adds a program, sharing its weights, or the whole of it, with an equal one.
-    fn add_program(&mut self, program: Program) -> usize {
-        let Source { text, mut weights } = written(program);
-        if let Some(twin) = self.programs.iter().find(|other| *other.weights == *weights) {
-            weights = twin.weights.clone();
+    fn finish(self, on_written: impl FnMut()) -> Result<Plan> {
+        let Self { mut plan, linker } = self;
+        for step in plan.entries.iter_mut().flat_map(|entry| &mut entry.steps) {
+            if let Step::Engine { program, function, .. } = step
+                && !linker.has_several_functions(*program)
+            {
+                *function = None;
+            }
         }
-        let known = self
-            .programs
-            .iter()
-            .position(|other| other.weights.as_ptr() == weights.as_ptr() && other.text == text);
-        known.unwrap_or_else(|| {
-            self.programs.push(Source { text, weights });
-            self.programs.len() - 1
-        })
+        plan.programs = linker.write(on_written)?;
+        Ok(plan)
     }
 }

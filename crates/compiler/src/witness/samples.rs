@@ -4,9 +4,9 @@
 
 use std::collections::HashMap;
 
-use anekit_mil::ops::compressed::{Coding, Compressed};
+use anekit_mil::ops::compressed::Coding;
 use anekit_mil::{
-    Arg, Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args, f16, invalid,
+    Arg, Builder, DType, Function, Literal, OpKind, Result, Tensor, TensorType, ValueId, args, f16, invalid,
 };
 
 use super::Row;
@@ -144,7 +144,7 @@ impl Writer {
                 let codes = codes.into_iter().map(|code| code as i128);
                 let codes = Tensor::from_integers(TensorType::new(DType::UInt4, shape), codes);
                 let coding = Coding::Table(self.numbers(&[16], |x| x / 16.0));
-                Int8Op::of(self.chip).emit(&Compressed { codes, coding }, &mut self.builder)
+                Int8Op::of(self.chip).emit(Literal::Tensor(codes), &coding, &mut self.builder)
             }
             _ => Err(invalid!("there is no tensor `{kind}`")),
         }
@@ -153,7 +153,7 @@ impl Writer {
     fn int8(&mut self, shape: &[usize], op: Int8Op) -> Result<ValueId> {
         let codes = self.numbers(shape, |x| (x * 16.0).round()).cast(DType::Int8);
         let coding = Coding::Scales(self.numbers(&shape[..1], |x| x.abs() / 256.0));
-        op.emit(&Compressed { codes, coding }, &mut self.builder)
+        op.emit(Literal::Tensor(codes), &coding, &mut self.builder)
     }
 
     fn input(&mut self, shape: &[usize], map: fn(f32) -> f32) -> Result<ValueId> {

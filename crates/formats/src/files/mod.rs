@@ -34,7 +34,7 @@ pub fn map(path: &Path) -> Result<Bytes> {
     // Like every reader of mapped weights, we rely on other programs not to rewrite them in place.
     let mapping = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| Error::file("map", path, error))?;
     refuse_lfs_pointer(path, &mapping)?;
-    Ok(Bytes::stamped(mapping, stamp(&file)))
+    Ok(Bytes::mapped(mapping, stamp(&file)))
 }
 
 /// Names this state of a file. One that has just changed gets no name: the file system's clock may be too coarse

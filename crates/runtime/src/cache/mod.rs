@@ -36,7 +36,7 @@ pub struct Cache {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// `plan`, `ranges`, `verdict`, `rejections` or `digests`.
+    /// `plan`, `ranges`, `verdict`, `rejections`, `refusal` or `digests`.
     pub kind: String,
     /// What it holds, in a few words.
     pub description: String,
@@ -52,14 +52,18 @@ pub(crate) struct Key(String);
 
 impl Key {
     pub(crate) fn new(kind: &str, parts: &[&str]) -> Self {
-        let mut hasher = blake3::Hasher::new();
-        for part in [anekit_compiler::FINGERPRINT].iter().chain(parts) {
-            // With its length, no part can run into the next.
-            hasher.update(&part.len().to_le_bytes()).update(part.as_bytes());
-        }
-        let digest = hasher.finalize();
-        Self(format!("{kind}-{}.{ENTRY}", &digest.to_hex()[..32]))
+        Self(format!("{kind}-{}.{ENTRY}", &digest(parts)[..32]))
     }
+}
+
+/// A digest of some texts and of this build.
+pub(crate) fn digest(parts: &[&str]) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for part in [anekit_compiler::FINGERPRINT].iter().chain(parts) {
+        // With its length, no part can run into the next.
+        hasher.update(&part.len().to_le_bytes()).update(part.as_bytes());
+    }
+    hasher.finalize().to_hex().to_string()
 }
 
 fn variable(name: &str) -> Option<std::ffi::OsString> {

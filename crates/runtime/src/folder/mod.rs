@@ -32,7 +32,8 @@ use crate::Settings;
 pub const MANIFEST: &str = "plan.json";
 const FORMAT: &str = "anekit-plan";
 /// Version 2 added ports that return magnitudes, and inputs that are bound to their values.
-const VERSION: u64 = 2;
+/// Version 3 added programs of several functions.
+const VERSION: u64 = 3;
 const HOST_GRAPH: &str = "host/graph.mil";
 const TRACES: &str = "host/traces.json";
 const HOST_WEIGHTS: &str = "host/weights.bin";

@@ -65,7 +65,7 @@ struct Writer {
 impl Writer {
     fn write(&mut self, name: &str, content: &Bytes) -> Result<()> {
         let digest = content.digest();
-        // Prefill and decode have the same weights, which need only be on disk once.
+        // Separate programs may have the same weights, which need only be on disk once.
         let twin = self.checksums.iter().find(|(_, other)| other.as_ref() == Some(&digest));
         match twin {
             Some((twin, _)) if name.ends_with(".bin") => self.draft.copy(name, twin)?,

@@ -3,11 +3,12 @@
 mod plans;
 mod rejection;
 mod residents;
+mod several;
 mod verdict;
 
 use std::time::Instant;
 
-use anekit_compiler::plan::{Binding, Step};
+use anekit_compiler::plan::Callee;
 use anekit_compiler::{Chip, Plan};
 use anekit_cpu::{Cpu, Threads};
 use anekit_mil::device::{Engine, Source};
@@ -18,6 +19,7 @@ use self::rejection::may_work_round;
 use self::residents::Residents;
 use crate::any::{AnyEngine, Loaded};
 use crate::cache::Cache;
+use crate::capacity::Excess;
 use crate::folder::{Refusal, note_lowering_again};
 use crate::names::{AS_IS, CHIP, LAYERS_PER_PROGRAM};
 use crate::runner::{Assignment, dispatched};
@@ -98,6 +100,8 @@ impl<'a> Loader<'a> {
             let can_lower = !job.functions.is_empty();
             let reason = if can_lower && let Some(refusal) = Refusal::of(stored, self.running_chip()) {
                 refusal.to_string()
+            } else if can_lower && job.separate_programs && stored.shares_programs() {
+                "its programs of several functions were refused".into()
             } else {
                 match self.compile(|residents| self.place_stored(stored, residents, make_room)) {
                     Ok((plan, residents)) => return self.runner(job, cpu, plan, residents),
@@ -153,27 +157,33 @@ impl<'a> Loader<'a> {
     }
 
     fn place_stored(&self, plan: &Plan, residents: &mut Residents, make_room: MakeRoom) -> Result<Plan> {
-        // Verdicts go by a program's digest. A compiled folder without checksums does not bring its own.
-        if let AnyEngine::Ane(_) = self.engine
-            && let Some(cache) = &self.cache
-        {
-            let weights: Vec<_> = plan.programs.iter().map(|source| &source.weights).collect();
-            cache.learn_digests(&weights, &self.threads, self.settings);
-        }
-        self.place(plan, residents, make_room).map_err(Failure::without_way_round)?;
-        Ok(plan.clone())
+        // The simulator has no verdicts or refusals to look up, so it need not read the weights for a digest.
+        let digest = match self.engine {
+            AnyEngine::Ane(_) => self.programs_digest(plan),
+            AnyEngine::Sim(_) => None,
+        };
+        let refusal_key = digest.map(|digest| self.refusal_key(&digest));
+        self.refuse_as_before(refusal_key.as_ref())?;
+        let Err(failure) = self.place(plan, residents, make_room) else { return Ok(plan.clone()) };
+        self.refuse_several(plan, &failure, refusal_key.as_ref())?;
+        Err(failure.without_way_round())
     }
 
     /// A plan that the engine takes, with its programs left in `residents`.
     fn find_plan(&self, job: &Job, residents: &mut Residents, make_room: MakeRoom) -> Result<Plan> {
-        let key = self.plan_key(job);
+        let digest = self.job_digest(job);
+        let key = digest.as_ref().and_then(|digest| self.plan_key(job, digest));
+        let refusal_key = digest.map(|digest| self.refusal_key(&digest));
+        if !job.separate_programs {
+            self.refuse_as_before(refusal_key.as_ref())?;
+        }
         if let Some(key) = &key
             && let Some(plan) = self.cached_plan(key)
         {
-            match self.place(&plan, residents, make_room) {
-                Ok(()) => return Ok(plan),
-                Err(failure) if may_work_round(&failure.error) => {}
-                Err(failure) => return Err(failure.error),
+            let Err(failure) = self.place(&plan, residents, make_room) else { return Ok(plan) };
+            self.refuse_several(&plan, &failure, refusal_key.as_ref())?;
+            if !may_work_round(&failure.error) {
+                return Err(failure.error);
             }
         }
         let (functions, mut plan_options) = job.planning(self.chip, self.settings)?;
@@ -187,6 +197,7 @@ impl<'a> Loader<'a> {
                 }
                 return Ok(plan);
             };
+            self.refuse_several(&plan, &failure, refusal_key.as_ref())?;
             if job.as_written.is_some() {
                 return Err(failure.without_way_round());
             }
@@ -207,9 +218,11 @@ impl<'a> Loader<'a> {
             placed.map_err(|error| Failure { program, error })
         };
         residents.keep_only(&plan.programs);
-        self.check_budget(total).map_err(|error| Failure { program: 0, error })?;
+        self.check_fit(plan).map_err(|error| Failure { program: 0, error })?;
         for (index, source) in plan.programs.iter().enumerate() {
-            blame(index, self.refuse_known_failure(source, "main"))?;
+            for function in plan.functions(index) {
+                blame(index, self.refuse_known_failure(source, function.name))?;
+            }
         }
         let outcome = (0..total).try_for_each(|index| {
             self.settings.emit(Event::Compile { done: index, total });
@@ -227,15 +240,31 @@ impl<'a> Loader<'a> {
         make_room: MakeRoom,
     ) -> Result<()> {
         let source = &plan.programs[index];
-        let loaded =
+        let (program, _) =
             residents.place(index, source, &self.engine, || self.load_making_room(source, make_room))?;
-        self.check(loaded, source, "main", input_bindings(plan, index))
+        let reference = self.reference(source);
+        for Callee { name, inputs, .. } in plan.functions(index) {
+            // A program that lacks one of its functions has not been loaded whole.
+            let function = self.engine.function(program, name).map_err(|error| {
+                let fault = error.fault().or(plan.has_several_functions(index).then_some(Fault::Unloadable));
+                error.with_fault(fault)
+            })?;
+            self.check(&function, &reference, name, inputs)?;
+        }
+        Ok(())
     }
 
     /// Refuses a plan that can never fit, before anything is compiled for it.
-    fn check_budget(&self, programs: usize) -> Result<()> {
+    fn check_fit(&self, plan: &Plan) -> Result<()> {
         let budget = anekit_apple::Limits::current()?.loaded;
-        if matches!(self.engine, AnyEngine::Sim(_)) || programs <= budget {
+        if let AnyEngine::Sim(_) = self.engine {
+            return Ok(());
+        }
+        if let Some(Excess { cause, ways_out }) = Excess::of(plan, self.running_chip()) {
+            return Err(Error::system(message!("{cause}; {ways_out}")));
+        }
+        let programs = plan.programs.len();
+        if programs <= budget {
             return Ok(());
         }
         Err(Error::system(message!(
@@ -269,18 +298,11 @@ impl<'a> Loader<'a> {
 
 /// Whether the next start would fail in the same way. If not, it should find what was compiled so far.
 fn is_lasting(error: &Error) -> bool {
-    error.kind() == ErrorKind::Input || is_the_programs_fault(error)
+    error.kind() == ErrorKind::Input
+        || error.fault() == Some(Fault::SeveralFunctions)
+        || is_the_programs_fault(error)
 }
 
 fn is_the_programs_fault(error: &Error) -> bool {
     matches!(error.fault(), Some(Fault::Rejected | Fault::Unloadable | Fault::WrongResult))
-}
-
-fn input_bindings(plan: &Plan, index: usize) -> &[Binding] {
-    let mut steps = plan.entries.iter().flat_map(|entry| &entry.steps);
-    let found = steps.find_map(|step| match step {
-        Step::Engine { program, inputs, .. } if *program == index => Some(&inputs[..]),
-        _ => None,
-    });
-    found.unwrap_or_default()
 }

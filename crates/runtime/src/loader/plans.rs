@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Loader;
 use crate::Job;
-use crate::cache::{Cache, Key};
+use crate::cache::{self, Cache, Key};
 
 /// The entry's first two parts are the host's text and weights.
 #[derive(Serialize, Deserialize)]
@@ -47,26 +47,29 @@ fn origins(program: &Program) -> String {
 }
 
 impl Loader<'_> {
-    /// The key of the plan that lowering a job would give, if there is a cache.
-    pub(super) fn plan_key(&self, job: &Job) -> Option<Key> {
+    /// The key of the plan that lowering a job would give. `digest` is the job's.
+    pub(super) fn plan_key(&self, job: &Job, digest: &str) -> Option<Key> {
         let tuning = serde_json::to_string(&job.tuning).ok()?;
-        self.key("plan", job, &[&tuning, &job.is_guarded(self.settings).to_string()])
+        let switches = format!("{} {}", job.is_guarded(self.settings), job.separate_programs);
+        Some(Key::new("plan", &[digest, &tuning, &switches]))
     }
 
     /// The cache, and the key of the ranges in which a job has been checked.
     pub(crate) fn shelf(&self, job: &Job) -> Option<(Cache, Key)> {
         let cache = self.cache.clone()?;
-        let programs = job.stored.iter().flat_map(|plan| &plan.programs);
-        cache.learn_digests(
-            &programs.clone().map(|source| &source.weights).collect::<Vec<_>>(),
-            &self.threads,
-            self.settings,
-        );
-        let stored: String = programs.map(device::Source::digest).collect();
-        Some((cache, self.key("ranges", job, &[&stored])?))
+        let stored = job.stored.as_ref().and_then(|plan| self.programs_digest(plan)).unwrap_or_default();
+        Some((cache, Key::new("ranges", &[&self.job_digest(job)?, &stored])))
     }
 
-    fn key(&self, kind: &str, job: &Job, more: &[&str]) -> Option<Key> {
+    /// Names a stored plan by its programs, if there is a cache.
+    pub(super) fn programs_digest(&self, plan: &Plan) -> Option<String> {
+        let weights: Vec<_> = plan.programs.iter().map(|source| &source.weights).collect();
+        self.cache.as_ref()?.learn_digests(&weights, &self.threads, self.settings);
+        Some(plan.programs.iter().map(device::Source::digest).collect())
+    }
+
+    /// Names a job's functions and how they are to be placed on this machine, if there is a cache.
+    pub(super) fn job_digest(&self, job: &Job) -> Option<String> {
         let cache = self.cache.as_ref()?;
         let mut program = job.as_written.clone().unwrap_or_else(|| Program::new(job.functions.clone()));
         self.name_weights_by_digest(&mut program, cache);
@@ -80,10 +83,7 @@ impl Loader<'_> {
         let layers = self.settings.layers_per_program.unwrap_or(0).to_string();
         let printed = text::print(&program);
         let origins = origins(&program);
-        Some(Key::new(
-            kind,
-            &[&[&self.machine, treatment, &placement, &layers, &printed, &origins], more].concat(),
-        ))
+        Some(cache::digest(&[&self.machine, treatment, &placement, &layers, &printed, &origins]))
     }
 
     /// Replaces each weight by a reference to its digest, so that the program's text is short and still says it all.
@@ -140,7 +140,7 @@ impl Loader<'_> {
         let mut parts = vec![host_text.as_bytes(), &host_weights];
         let mut programs = Vec::new();
         for program in &plan.programs {
-            // Prefill and decode share their weights.
+            // Separate programs may share their weights.
             let [text, weights] = [program.text.as_bytes(), &program.weights].map(|bytes| {
                 parts.iter().position(|&known| std::ptr::eq(known, bytes)).unwrap_or_else(|| {
                     parts.push(bytes);

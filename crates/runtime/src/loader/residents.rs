@@ -19,7 +19,7 @@ struct Resident {
 
 impl Resident {
     fn is(&self, source: &Source) -> bool {
-        self.source.text == source.text && self.source.weights[..] == source.weights[..]
+        self.source.text == source.text && self.source.weights.digest() == source.weights.digest()
     }
 }
 

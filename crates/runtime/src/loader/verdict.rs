@@ -8,7 +8,7 @@ use anekit_sim::Simulator;
 use super::Loader;
 use crate::any::{AnyEngine, Loaded};
 use crate::cache::Key;
-use crate::first_run;
+use crate::first_run::{self, Reference};
 
 /// What was wrong, if anything.
 type Verdict = Option<String>;
@@ -40,20 +40,24 @@ impl Loader<'_> {
         self.verdict_key(source, function).and_then(|key| self.stored_outcome(&key)).unwrap_or(Ok(()))
     }
 
+    /// What the functions of a program are [checked](Self::check) against.
+    pub fn reference<'s>(&self, source: &'s Source) -> Reference<'s> {
+        Reference::new(source, Simulator::new(self.running_chip(), self.threads.clone()))
+    }
+
     /// Fails if the Neural Engine gets a function wrong, now or when it was first tried.
     pub fn check(
         &self,
         loaded: &Loaded,
-        source: &Source,
+        reference: &Reference,
         function: &str,
         bindings: &[Binding],
     ) -> Result<()> {
-        let Some(key) = self.verdict_key(source, function) else { return Ok(()) };
+        let Some(key) = self.verdict_key(reference.source, function) else { return Ok(()) };
         if let Some(outcome) = self.stored_outcome(&key) {
             return outcome;
         }
-        let simulator = Simulator::new(self.running_chip(), self.threads.clone());
-        let run = || first_run::mismatch(&self.engine, loaded, &simulator, source, function, bindings);
+        let run = || first_run::mismatch(&self.engine, loaded, reference, function, bindings);
         let verdict = run()?;
         // A failure is stored until macOS changes, so it must not rest on one run.
         if let Some(mismatch) = &verdict

@@ -115,10 +115,11 @@ impl Engine {
             }
         }
         let (whole, _) = loader.load_unchecked(source)?;
+        let reference = loader.reference(source);
         let function = |declared: &mil::Function| {
             let loaded = loader.engine.function(&whole, &declared.name)?;
             if check_first_run {
-                loader.check(&loaded, source, &declared.name, &[]).inspect_err(|error| {
+                loader.check(&loaded, &reference, &declared.name, &[]).inspect_err(|error| {
                     if error.fault() == Some(Fault::WrongResult) {
                         abandon(&whole);
                     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anekit_compiler::calibration::{Calibration, Tuning};
-use anekit_compiler::{Chip, Plan, compress, passes};
+use anekit_compiler::{Chip, Plan, passes};
 use anekit_mil::module::{Definition, Fixed, Fixing, Purpose, Rows};
 use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::visible::WORD;
@@ -17,11 +17,10 @@ use anekit_runtime::folder::{self, Limits};
 use super::built_in::{self, Reader};
 use super::{Ladder, compression, prefill};
 use crate::names::{AS_IS, FUNCTION, SHAPE};
-use crate::{Options, Weights};
 
 /// The model's functions: logits for every position, and for the last alone.
 pub const SCORE: &str = "score";
-const NEXT: &str = "next";
+pub(super) const NEXT: &str = "next";
 /// Each width of decoding, a whole chunk, the end of a prompt, and two to spare. They share their weights.
 const SHAPES_KEPT: usize = 12;
 
@@ -87,7 +86,7 @@ impl LanguageSource {
             chip: options.settings.chosen_chip(),
             ladder: OnceCell::new(),
         };
-        source.compress(options)?;
+        compression::compress_language_model(&mut source, options)?;
         Ok(source)
     }
 
@@ -209,30 +208,6 @@ impl LanguageSource {
                 Some(Tuning { calibration: Calibration::assumed(&job.functions[0]), ..Tuning::default() });
         }
         Ok(job)
-    }
-
-    fn compress(&mut self, options: &Options) -> Result<()> {
-        let Some(mut settings) = compression::settings(options) else { return Ok(()) };
-        if options.weights == Weights::Int4 {
-            settings.spares_outputs = true;
-            match built_in::sample_tokens(&self.folder, self.vocabulary()?) {
-                Ok(tokens) => {
-                    // The text is read in as many pieces as the context requires.
-                    let count = tokens.len().min(self.limits.context).max(1);
-                    let calls = tokens
-                        .chunks_exact(count)
-                        .map(|piece| [&text_inputs(piece, 0), self.adapter_values()].concat());
-                    settings.statistics =
-                        compression::input_statistics(self.function(NEXT, count)?, calls, options)?;
-                }
-                Err(reason) => {
-                    options.note(format_args!(
-                        "int4 weights are fitted without sample text, so less well: {reason}"
-                    ));
-                }
-            }
-        }
-        compress::weights(&mut self.program.functions, &settings)
     }
 }
 

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use anekit_compiler::plan::{HostOp, Repair, SourceOp, Step};
+use anekit_compiler::plan::{Callee, HostOp, Repair, SourceOp, Step};
 use anekit_compiler::{Plan, rules, witness};
 use anekit_mil::ops::Class;
-use anekit_mil::{Error, ErrorKind, Function, Op, OpKind, Origin, Place, Result, text};
+use anekit_mil::{Error, ErrorKind, Function, Op, OpKind, Origin, Place, Result, Setting, text};
 use anekit_runtime::Wrapper;
+use anekit_runtime::capacity::{self, Excess};
 use anekit_runtime::folder::{Refusal, program_folder};
 
 use crate::Chip;
@@ -20,6 +21,9 @@ const UNWITNESSED: &str = "UNWITNESSED";
 
 /// The `rule` of a plan that is wrong on the samples.
 const WRONG: &str = "WRONG";
+
+/// The `rule` of a plan with more weights than the engine maps.
+const TOO_LARGE: &str = "TOO-LARGE";
 
 /// How much a [`Finding`] matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,7 +48,8 @@ impl fmt::Display for Severity {
 #[non_exhaustive]
 pub struct Finding {
     /// An id such as `R-DIM`; `TYPE` for an ill-formed op; `HOST` for one on the host for no rule's sake;
-    /// `UNWITNESSED` for a form that Apple's compiler is not known to accept; `WRONG` for a wrong answer on the samples.
+    /// `UNWITNESSED` for a form that Apple's compiler is not known to accept; `WRONG` for a wrong answer on the samples;
+    /// `TOO-LARGE` for more weights than the engine maps.
     pub rule: String,
     /// How much it matters.
     pub severity: Severity,
@@ -159,6 +164,16 @@ impl Finding {
         Self { name: "main".into(), fix, ..Self::new(WRONG, Severity::Warning, chip, warning) }
     }
 
+    pub(super) fn of_excess(plan: &Plan, chip: Chip, spelling: fn(&Setting) -> String) -> Option<Self> {
+        let Excess { cause, ways_out } = Excess::of(plan, *chip.inner())?;
+        Some(Self {
+            name: "main".into(),
+            fix: ways_out.spelt(spelling),
+            evidence: Some(capacity::EVIDENCE.into()),
+            ..Self::new(TOO_LARGE, Severity::Warning, chip, cause)
+        })
+    }
+
     /// A compiled folder with a refused form runs all the same, so this is only a note.
     pub(super) fn of_stored_refusal(refusal: &Refusal, chip: Chip) -> Self {
         let gist = format!("{refusal}, so the folder is lowered again from its graph when it is loaded");
@@ -173,16 +188,13 @@ impl Finding {
     /// The forms in a lowered plan that nobody has seen `chip` accept.
     pub(super) fn of_doubts(plan: &Plan, chip: Chip) -> Result<Vec<Self>> {
         let mut findings = Vec::new();
-        let mut seen = HashSet::new();
-        for step in plan.entries.iter().flat_map(|entry| &entry.steps) {
-            let Step::Engine { program: index, trace, .. } = step else { continue };
-            if !seen.insert(index) {
-                continue;
-            }
-            for function in text::parse(&plan.programs[*index].text)?.functions {
+        for (index, source) in plan.programs.iter().enumerate() {
+            let program = text::parse(&source.text)?;
+            for Callee { name, trace, .. } in plan.functions(index) {
+                let Some(function) = program.function(name) else { continue };
                 let results = function.computations().filter_map(|op| op.results.first());
                 let served: HashMap<_, _> = results.zip(&trace.ops).collect();
-                for witness::Doubt { value, reason, evidence } in witness::doubts(&function, *chip.inner()) {
+                for witness::Doubt { value, reason, evidence } in witness::doubts(function, *chip.inner()) {
                     let finding = Self {
                         fix: "run `anekit doctor --only forms` on a Mac, which tries every form".into(),
                         evidence: evidence.map(String::from),
@@ -191,9 +203,7 @@ impl Finding {
                     // An older compiled folder does not record which layer an op serves.
                     findings.push(match value.and_then(|value| served.get(&value)) {
                         Some(SourceOp { value, origin, op }) => finding.about_op(origin, value, op),
-                        None => {
-                            Self { name: program_folder(*index), ..finding }.about(program_folder(*index))
-                        }
+                        None => Self { name: program_folder(index), ..finding }.about(program_folder(index)),
                     });
                 }
             }

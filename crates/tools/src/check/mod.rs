@@ -186,6 +186,7 @@ impl Check {
 
     fn add_plan(&mut self, plan: &Plan, chip: Chip) {
         self.findings.extend(Finding::of_plan(plan, chip));
+        self.findings.extend(Finding::of_excess(plan, chip, self.spelling));
         if self.plans.is_empty() {
             self.estimate = Estimate::of_plan(&self.model, plan).ok();
         }
