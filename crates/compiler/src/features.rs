@@ -33,3 +33,15 @@ pub const FAST_3X3: Feature = Feature::on(&[5, 6]);
 
 /// Weights stream slowly if each core's share is near a multiple of 1 MiB. The base M2 and the M5 did not show it.
 pub const STREAMING_NOTCH: Feature = Feature { base: &[1, 3, 4], larger: &[1, 2, 3, 4] };
+
+/// Int8 and int4 weights are read from memory as they are stored. The M1's compiler expands them to fp16.
+pub const INTEGER_STREAM: Feature = Feature::on(&[2, 3, 4, 5, 6]);
+
+/// Compressed weights are expanded as fast as they arrive. On the M5, 4 bits are hardly faster than 8.
+pub const FAST_EXPANSION: Feature = Feature::on(&[6]);
+
+/// One task multiplies the matrices of all heads. The M1 takes them one by one.
+pub const BATCHED_HEADS: Feature = Feature::on(&[2, 3, 4, 5, 6]);
+
+/// Apple's compiler shares the positions of one program between two engines. An Ultra's two run separate programs.
+pub const TWO_ENGINES: Feature = Feature::on(&[6]);

@@ -5,9 +5,11 @@
 
 use std::sync::LazyLock;
 
+use crate::Chip;
+
 const FITTED: &str = include_str!("../../data/fitted.csv");
 /// The generations that the published timings cover.
-pub const GENERATIONS: usize = 5;
+pub const GENERATIONS: usize = Chip::LATEST_GENERATION as usize;
 const CHIP_FACTORS: usize = 3 + 2 * GENERATIONS;
 
 macro_rules! unknowns {
@@ -39,13 +41,17 @@ unknowns!(Shared {
     Conv3x3Gain = 1.2,
     /// Loading a weight into the multipliers costs as much as applying it to this many positions.
     WeightLoadPositions = 8.0,
-    /// An elementwise step costs as much as this many multiply-adds.
+    /// Reading an element for an elementwise op costs as much as this many multiply-adds.
     ElementMacs = 150.0,
-    PassMicroseconds = 0.2,
+    /// Each result of a reduction costs as much as reading this many elements.
+    ReductionElements = 32.0,
+    /// The fixed time of a task of a product with constant weights, and that of any other task.
+    ProductTaskMicroseconds = 0.2,
+    OtherTaskMicroseconds = 0.2,
     TileMb = 2.0,
     Notch = 2.0,
-    /// Expanding a weight takes at least as long as reading this many bits.
-    FewestBits = 8.0,
+    /// Expanding a compressed weight takes as long as this many multiply-adds, however few its bits.
+    ExpansionMacs = 64.0,
     Overlap = 3.0,
     AwakeWatts = 1.0,
     PicojoulesPerFlop = 0.4,

@@ -1,13 +1,16 @@
 //! Predicts time and energy on the engine, from a small physical model that is fitted to published timings.
 //!
-//! A program costs one dispatch, and each op in it the slower of its arithmetic and its memory traffic.
-//! [`work`] counts those, and `machine` prices them. No figure from here is a measurement.
+//! A program costs one dispatch, and each pass in it the slower of its arithmetic and its memory traffic.
+//! `fusion` finds the passes, [`work`] counts what they do, and `machine` prices it. No figure from here is a measurement.
 
 mod constants;
 #[cfg(test)]
 mod fit;
+mod fusion;
 mod machine;
 mod published;
+#[cfg(test)]
+mod tests;
 mod work;
 
 use anekit_mil::ops::{Call, Class};
@@ -52,7 +55,7 @@ pub fn host_ms(function: &Function, ops: &[&Op]) -> f64 {
         HOST_OP_MS
             + host_stream_ms(bytes as f64).max(Call::new(function, op).macs() as f64 / HOST_MACS_PER_MS)
     };
-    ops.iter().filter(|op| !work::is_free(op.kind)).map(op_ms).sum()
+    ops.iter().filter(|op| !fusion::is_free(op.kind)).map(op_ms).sum()
 }
 
 /// The time that the host takes to pass once over this many bytes.

@@ -10,12 +10,21 @@ const TABLE: &str = include_str!("../../data/measurements.csv");
 pub struct Published(HashMap<&'static str, &'static str>);
 
 impl Published {
-    /// The rows that are not flagged as noisy.
+    /// The timings of whole calls that are not flagged as noisy.
     pub fn steady() -> impl Iterator<Item = Self> {
+        Self::steady_with_parts().filter(Self::is_whole_call)
+    }
+
+    /// Those, and the timings of a part of a call.
+    pub(super) fn steady_with_parts() -> impl Iterator<Item = Self> {
         let mut lines = TABLE.lines().map(|line| line.split(','));
         let header = lines.next().expect("the table has a header");
         let rows = lines.map(move |cells| Self(header.clone().zip(cells).collect()));
         rows.filter(|row| !row.text("flag").contains("noisy"))
+    }
+
+    pub(super) fn is_whole_call(&self) -> bool {
+        !matches!(self.text("stat"), "slope" | "engine")
     }
 
     pub fn text(&self, column: &str) -> &'static str {

@@ -4,13 +4,14 @@
 //! prints the errors. Without the variable, the test checks that the file is what the fit gives.
 
 mod measurements;
+mod programs;
 
 use std::collections::BTreeSet;
 
 use measurements::Measurement;
 
 use super::Machine;
-use super::constants::{Constants, INTERVAL_NAMES, PerChip, Shared, fitted_interval, priors};
+use super::constants::{Constants, GENERATIONS, INTERVAL_NAMES, PerChip, fitted_interval, priors};
 
 const FOLDS: usize = 10;
 const ITERATIONS: usize = 20;
@@ -106,12 +107,13 @@ fn quantile(values: impl Iterator<Item = f64>, share: f64) -> f64 {
 }
 
 fn print_chips(constants: &Constants) {
-    for (generation, is_base) in (1..=5).flat_map(|generation| [(generation, true), (generation, false)]) {
+    for (generation, is_base) in
+        (1..=GENERATIONS as u8).flat_map(|generation| [(generation, true), (generation, false)])
+    {
         let quantities = [PerChip::DispatchMs, PerChip::Tflops, PerChip::StreamGbPerS, PerChip::CopyGbPerS];
         let values = quantities.map(|quantity| constants.per_chip(quantity, generation, is_base));
         println!("M{generation}{}: {quantities:?} = {values:.3?}", if is_base { "" } else { " Pro" });
     }
-    println!("an elementwise step is {:.0} multiply-adds", constants.shared(Shared::ElementMacs));
 }
 
 #[test]
@@ -124,7 +126,7 @@ fn the_fit_is_repeatable_and_predicts_workloads_that_it_has_not_seen() {
     for (name, logs) in [("time", &times), ("power", &powers)] {
         println!("{name}: median error {:.3}, nine in ten within {:.3}", error(logs, 0.5), error(logs, 0.9));
     }
-    assert!(error(&times, 0.5) <= 0.10 && error(&times, 0.9) <= 0.35);
+    assert!(error(&times, 0.5) <= 0.06 && error(&times, 0.9) <= 0.25);
 
     let interval = [0.05, 0.95].map(|share| quantile(times.iter().map(|log| (-log).exp()), share));
     let values = constants.0.iter().chain(&interval);
