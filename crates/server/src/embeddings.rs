@@ -51,7 +51,7 @@ impl Encoding {
 pub type EmbeddingTask = Box<dyn FnOnce(&mut Embedder) + Send>;
 
 impl Worker<EmbeddingTask> {
-    /// Requests take turns, and at most `max_queue` may wait.
+    /// Requests take turns.
     pub fn for_embeddings(name: &Path, mut model: Embedder, max_queue: usize) -> io::Result<Self> {
         Self::start(name, model.device(), max_queue, move |queue| {
             while let Some(job) = queue.wait() {

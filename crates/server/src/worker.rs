@@ -46,7 +46,8 @@ pub struct Worker<T> {
     pub(crate) name: String,
     device: Device,
     started: u64,
-    jobs: mpsc::SyncSender<Job<T>>,
+    jobs: mpsc::Sender<Job<T>>,
+    max_queue: usize,
     pending: Arc<()>,
 }
 
@@ -67,14 +68,14 @@ impl Drop for CancelOnDrop {
 }
 
 impl<T: Send + 'static> Worker<T> {
-    /// Starts the model's thread. At most `max_queue` requests may wait for it.
+    /// Starts the model's thread. It takes on one request, and `max_queue` more.
     pub(crate) fn start(
         name: &Path,
         device: Device,
         max_queue: usize,
         serve: impl FnOnce(Queue<T>) + Send + 'static,
     ) -> io::Result<Self> {
-        let (jobs, queue) = mpsc::sync_channel(max_queue);
+        let (jobs, queue) = mpsc::channel();
         let work = move || serve(Queue(queue));
         std::thread::Builder::new().name("anekit-model".into()).stack_size(STACK).spawn(work)?;
         Ok(Self {
@@ -82,6 +83,7 @@ impl<T: Send + 'static> Worker<T> {
             device,
             started: now(),
             jobs,
+            max_queue,
             pending: Arc::default(),
         })
     }
@@ -110,12 +112,13 @@ impl<T: Send + 'static> Worker<T> {
     }
 
     pub(crate) fn submit(&self, cancel: &CancelOnDrop, task: T) -> Reply<()> {
-        let job = Job { task, is_cancelled: cancel.flag(), _pending: self.pending.clone() };
-        self.jobs.try_send(job).map_err(|_| {
+        if self.unfinished() > self.max_queue {
             let message =
                 "the queue is full; try again soon, or lengthen it with `anekit serve --max-queue N`";
-            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded")
-        })
+            return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded"));
+        }
+        let job = Job { task, is_cancelled: cancel.flag(), _pending: self.pending.clone() };
+        self.jobs.send(job).map_err(|_| ApiError::lost())
     }
 
     pub(crate) fn unfinished(&self) -> usize {

@@ -39,10 +39,7 @@ pub struct Arguments {
     /// The largest request body
     #[arg(long, value_name = "BYTES", default_value = "1048576")]
     max_body: NonZeroUsize,
-    /// How many requests the language model answers at once, in the same passes
-    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u8).range(1..=8))]
-    parallel: u8,
-    /// How many requests may wait for each model
+    /// How many requests each model takes on beyond the first. The language model answers up to 8 at once
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     max_queue: u16,
     /// How many connections may be open. For one more, the one that has been idle longest is closed
@@ -104,9 +101,7 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
         let options = arguments.special_tokens.options(arguments.decoding.options(settings.options()));
         let options = given(options, arguments.adapter.as_ref(), Options::adapter);
         let model = LanguageModel::load(name, &options)?;
-        language = Some(
-            Worker::for_completions(name, model, arguments.parallel.into(), max_queue).map_err(no_thread)?,
-        );
+        language = Some(Worker::for_completions(name, model, max_queue).map_err(no_thread)?);
     }
     let mut embedder = None;
     if let Some(name) = &arguments.embed {

@@ -17,6 +17,9 @@ const INT8_HEADROOM: f64 = 16.0;
 /// Beside a larger input, the rounding of subnormal weights is coarser than the accumulator's step.
 const LARGEST_PLAIN_INPUT: f64 = 1024.0;
 
+/// Beside values this many times the root of a norm's epsilon, even a row an eighth their size is within 0.2% without it.
+const DWARFING: f64 = 128.0;
+
 fn power_of_two_below(number: f64) -> f64 {
     number.log2().floor().exp2()
 }
@@ -30,6 +33,24 @@ impl Lowerer<'_, '_> {
             return None;
         }
         scales.observed(name(value))
+    }
+
+    /// Whether a norm of `x` can do without its epsilon. Only a language model's inputs are all of one kind, so that no
+    /// row is far quieter than those that were seen.
+    pub(super) fn dwarfs_epsilon(&self, x: ValueId, epsilon: f64) -> bool {
+        let is_large = |observed: Observed| observed.typical >= DWARFING * epsilon.sqrt();
+        self.analysis.options.outputs_are_logits && self.trusted(x).is_some_and(is_large)
+    }
+
+    /// Drops the scale that a product's worst case allows, and so the op that undoes it, if its sums are large enough as
+    /// they are. Apple's compiler is slow on a language model's many ops.
+    pub(super) fn without_needless_scale(&self, call: &Call, kernel: &Kernel, scaling: Scaling) -> Scaling {
+        let is_precise = |sums: Observed| least_precise_scale(kernel.depth(), sums.typical) <= 0.5;
+        let is_needless = self.analysis.options.outputs_are_logits
+            && !kernel.is_int8()
+            && scaling.weights > 1.0
+            && self.trusted(call.op.results[0]).is_some_and(is_precise);
+        if is_needless { Scaling { weights: 1.0, ..scaling } } else { scaling }
     }
 
     /// A scale of at most `most` for sums of `depth` terms, under which they neither overflow nor lose digits.

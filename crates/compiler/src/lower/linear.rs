@@ -122,6 +122,7 @@ impl Lowerer<'_, '_> {
         let known = self.analysis.ranges.get(&call.id("x")?).cloned();
         let known = known.filter(|range| matches!(range, Range::Near(_)) || (is_by_row && range.is_by_row()));
         let fixed = known.and_then(|range| self.scaling(kernel, &range).ok());
+        let fixed = fixed.map(|scaling| self.without_needless_scale(call, kernel, scaling));
         if let Some(scaling) = fixed.or_else(|| self.fixed_scaling(call, kernel)) {
             return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
         }

@@ -45,10 +45,11 @@ impl Lowerer<'_, '_> {
         };
         let gain: Option<Vec<_>> =
             parameter("gamma", 1.0).map(|gamma| gamma.iter().map(|gamma| gamma * root as f32).collect());
+        let needs_epsilon = !self.dwarfs_epsilon(source, norm.epsilon);
         let apply = |this: &mut Self, x, axes: &[usize], layout: &Layout| {
             let shape =
                 std::array::from_fn(|axis| if axes.contains(&axis) { this.shape(x)[axis] } else { 1 });
-            let unit = this.unit_length(x, axes, &norm)?.unit;
+            let unit = this.unit_length(x, axes, &norm, needs_epsilon)?.unit;
             let y = match (call.op.arg("gamma"), &gain) {
                 (None, _) => this.scale(unit, root)?,
                 (Some(_), Some(gain)) if layout.is_plain() => {
@@ -94,7 +95,7 @@ impl Lowerer<'_, '_> {
         let (norm, length, is_run) = settings(call)?;
         ensure!(is_run, "it does not normalise the last axes, or more than {MAX_EXTENT} elements");
         self.along_last([call.id("x")?, call.id("gradient")?], length, |this, [x, mut gradient], axis| {
-            let Normalised { unit, magnitude, inverse_length } = this.unit_length(x, &[axis], &norm)?;
+            let Normalised { unit, magnitude, inverse_length } = this.unit_length(x, &[axis], &norm, true)?;
             // An infinity in the gradient would cancel itself below, so it is looked for first.
             this.magnitude(gradient, &[axis], 0.0)?;
             if norm.centred {
@@ -151,7 +152,13 @@ impl Lowerer<'_, '_> {
 
     /// `x / sqrt(sum(x^2) + length * epsilon)`, with the sum [shrunk](shrinkage) if it is long. Squaring
     /// overflows fp16 from 256, and residual streams reach 24,000, so `x` is first divided by its largest magnitude.
-    fn unit_length(&mut self, mut x: ValueId, axes: &[usize], norm: &Norm) -> Result<Normalised> {
+    fn unit_length(
+        &mut self,
+        mut x: ValueId,
+        axes: &[usize],
+        norm: &Norm,
+        needs_epsilon: bool,
+    ) -> Result<Normalised> {
         let length: usize = axes.iter().map(|&axis| self.shape(x)[axis]).product();
         let mut root_epsilon = norm.epsilon.sqrt();
         if norm.centred {
@@ -171,10 +178,12 @@ impl Lowerer<'_, '_> {
                 .scale(sum, before / shrinkage(summed))
                 .and_then(|terms| self.reduce(OpKind::ReduceSum, terms, axis))?;
         }
-        let guard = self.scalar(root_epsilon * (length as f64 / shrinkage(length)).sqrt());
-        let guard = self.binary(OpKind::RealDiv, guard, magnitude)?;
-        let guard = self.binary(OpKind::Mul, guard, guard)?;
-        let sum = self.binary(OpKind::Add, sum, guard)?;
+        if needs_epsilon {
+            let guard = self.scalar(root_epsilon * (length as f64 / shrinkage(length)).sqrt());
+            let guard = self.binary(OpKind::RealDiv, guard, magnitude)?;
+            let guard = self.binary(OpKind::Mul, guard, guard)?;
+            sum = self.binary(OpKind::Add, sum, guard)?;
+        }
         let inverse_length = self.power(sum, -0.5)?;
         Ok(Normalised { unit: self.binary(OpKind::Mul, bounded, inverse_length)?, magnitude, inverse_length })
     }

@@ -26,25 +26,18 @@ pub struct CompletionTask {
 type Answering = HashMap<usize, Job<CompletionTask>>;
 
 impl Worker<CompletionTask> {
-    /// At most `parallel` requests are answered at once, and at most `max_queue` more may wait.
-    pub fn for_completions(
-        name: &Path,
-        mut model: LanguageModel,
-        parallel: usize,
-        max_queue: usize,
-    ) -> io::Result<Self> {
-        let parallel = parallel.min(model.lanes());
+    pub fn for_completions(name: &Path, mut model: LanguageModel, max_queue: usize) -> io::Result<Self> {
         Self::start(name, model.device(), max_queue, move |queue| {
             // A panic has been printed by the time it is caught, and the clients of that batch get a 500.
-            while catch_unwind(AssertUnwindSafe(|| serve(model.batch(), &queue, parallel))).is_err() {}
+            while catch_unwind(AssertUnwindSafe(|| serve(model.batch(), &queue))).is_err() {}
         })
     }
 }
 
-fn serve(mut batch: Batch, queue: &Queue<CompletionTask>, parallel: usize) {
+fn serve(mut batch: Batch, queue: &Queue<CompletionTask>) {
     let mut answering = Answering::new();
     loop {
-        while answering.len() < parallel {
+        while answering.len() < batch.model().lanes() {
             let job = if answering.is_empty() { queue.wait() } else { queue.poll() };
             match job {
                 Some(job) => start_choice(job, &mut batch, &mut answering),

@@ -16,6 +16,7 @@ use anekit_runtime::folder::{self, Limits};
 
 use super::built_in::{self, Reader};
 use super::{Ladder, compression, prefill};
+use crate::Options;
 use crate::names::{AS_IS, FUNCTION, SHAPE};
 
 /// The model's functions: logits for every position, and for the last alone.
