@@ -86,6 +86,30 @@ def test_a_follow_up_computes_only_what_is_new(real):
     assert usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens > 300
 
 
+def test_two_conversations_that_take_turns_both_reuse_their_start(real):
+    topics = ["Tell me about the sky. ", "Describe a forest to me. "]
+    conversations = [[{"role": "user", "content": topic * 20}] for topic in topics]
+    lengths = [0, 0]
+    for _ in range(3):
+        for index, messages in enumerate(conversations):
+            answer = client(real).chat.completions.create(model=REAL, messages=messages, max_tokens=4)
+            assert answer.usage.prompt_tokens_details.cached_tokens >= lengths[index]
+            lengths[index] = answer.usage.prompt_tokens
+            messages += [answer.choices[0].message, *QUESTION]
+
+
+def test_a_short_request_is_answered_beside_a_long_one_as_it_is_alone(real):
+    asked = {"model": REAL, "messages": QUESTION, "temperature": 0.8, "seed": 3, "max_tokens": 24}
+    alone = client(real).chat.completions.create(**asked).choices[0].message.content
+    connection = real.start("/v1/completions", ENDLESS | {"n": 100})
+    running = connection.getresponse()
+    assert client(real).chat.completions.create(**asked).choices[0].message.content == alone
+    eventually(lambda: real.unfinished() == 1)
+    running.close()
+    connection.close()
+    eventually(lambda: real.unfinished() == 0)
+
+
 def test_a_full_queue_is_429_and_work_stops_when_clients_leave(real):
     connections = []
     for count in (1, 2, 3):

@@ -3,6 +3,7 @@
 use anekit_cpu::{Cpu, Isa, States, Threads};
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::{Coding, Compressed};
+use anekit_mil::ops::transformer::visible;
 use anekit_mil::{Builder, DType, OpKind, Result, Tensor, TensorType, Type, ValueId, args, reference};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
@@ -502,6 +503,38 @@ fn attention_over_caches() {
         }
         if case.size(4) == 1 {
             operands.extend(args![mask = case.tensor(&[rows, slots])]);
+        }
+        case.builder.op(OpKind::Attention, operands)
+    });
+}
+
+#[test]
+fn attention_over_the_slots_that_each_row_names() {
+    compare(|case| {
+        let size = case.size(48);
+        let key_heads = case.size(2);
+        let heads = key_heads * case.size(3);
+        let most_rows = case.pick(&[8, 40]);
+        let rows = case.size(most_rows);
+        let slots = rows + case.size(600);
+        // A row sees a few runs, some with gaps. The rest of the cache is other conversations'.
+        let mut words = vec![0; rows * slots.div_ceil(visible::WORD)];
+        for words in words.chunks_mut(slots.div_ceil(visible::WORD)) {
+            for _ in 1..case.size(4) {
+                let run = (case.size(slots) - 1..slots).take(case.size(70)).step_by(case.size(3));
+                run.for_each(|slot| visible::show(words, slot));
+            }
+        }
+        let words = case.given(Tensor::new([1, rows, slots.div_ceil(visible::WORD)], words));
+        let mut operands =
+            args![query = case.input(&[1, rows, heads * size]), visible = words, heads = heads];
+        let every_slot = case.given(Tensor::new([1, slots], (0..slots as i32).rev().collect()));
+        for name in ["key", "value"] {
+            let cache = state(&mut case.builder, name, [1, slots, key_heads * size]);
+            let x = case.input(&[1, slots, key_heads * size]);
+            let written =
+                case.builder.op(OpKind::CacheWrite, args![cache = cache, x = x, slots = every_slot])?;
+            operands.push((name, written.into()));
         }
         case.builder.op(OpKind::Attention, operands)
     });

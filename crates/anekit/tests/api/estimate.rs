@@ -1,10 +1,13 @@
 //! Estimates, against published timings and against what must hold of any cost.
 
+use std::path::Path;
+
 use anekit::{
     Bound, DType, Estimate, EstimateOptions, Graph, Options, Route, Tensor, TrainingRun, estimate,
     estimate_graph, estimate_training,
 };
 
+use crate::language::with_positions;
 use crate::{fixture, message, sim};
 
 /// `depth` products of `[rows, width]` with square weights.
@@ -74,6 +77,28 @@ fn a_language_model_has_a_token_and_a_prompt_under_the_users_layer_names() {
     assert!(decode.layers[0].host_reason.is_some() && decode.steps[0].program.is_none());
     assert!(at(128).ms > decode.ms);
     [&decode, prefill].into_iter().for_each(assert_adds_up);
+}
+
+#[test]
+fn a_token_costs_the_rung_that_its_position_needs_and_a_config_is_enough() {
+    let folder = with_positions("llama", 8192);
+    let options = sim("m4").context(8192);
+    let at = |model: &Path, position| estimate(model, &options, &EstimateOptions::new().position(position));
+    let config = folder.path().join("config.json");
+    let costs = [0, 504, 505, 8191].map(|position| at(&config, position).unwrap());
+    assert_eq!(costs.each_ref().map(|cost| cost.slots.unwrap()), [512, 512, 2048, 8192]);
+    assert!(costs[0].ms == costs[1].ms && costs[1].ms < costs[2].ms && costs[2].ms < costs[3].ms);
+    assert_eq!((costs[2].entry.as_str(), costs[2].rows), ("decode", Some(8)));
+
+    let whole = at(folder.path(), 505).unwrap();
+    assert_eq!(whole.weight_bytes, costs[2].weight_bytes);
+    assert!((whole.ms / costs[2].ms - 1.0).abs() < 0.05, "{whole}\n{}", costs[2]);
+    std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    assert_eq!(at(folder.path(), 505).unwrap().ms, costs[2].ms);
+
+    assert!(message(at(&config, 8192)).contains("`position` is 8192, but the context holds 8192"));
+    let on_graph = estimate_graph(&chain(1, 8, 1), &sim("m4"), &EstimateOptions::new().position(1));
+    assert!(message(on_graph).contains("`position` only applies to a language model"));
 }
 
 #[test]

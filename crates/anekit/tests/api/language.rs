@@ -27,6 +27,19 @@ fn load(name: &str, options: &Options) -> LanguageModel {
     LanguageModel::load(fixture("models").join(name), options).unwrap()
 }
 
+/// A copy of a model that allows a longer context.
+pub fn with_positions(name: &str, positions: usize) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fixture("models").join(name).read_dir().unwrap().flatten() {
+        std::fs::write(folder.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+    let path = folder.path().join("config.json");
+    let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    config["max_position_embeddings"] = positions.into();
+    std::fs::write(&path, config.to_string()).unwrap();
+    folder
+}
+
 pub fn mean_distance(actual: &[f32], expected: &[f32]) -> f32 {
     assert_eq!(actual.len(), expected.len());
     actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs()).sum::<f32>()
@@ -112,15 +125,7 @@ fn a_seed_repeats_a_sample() {
 #[test]
 fn a_context_too_long_for_the_engine_moves_only_attention_to_the_host() {
     const CONTEXT: usize = 20_000;
-    let folder = tempfile::tempdir().unwrap();
-    for entry in fixture("models/llama").read_dir().unwrap().flatten() {
-        std::fs::write(folder.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
-    }
-    let path = folder.path().join("config.json");
-    let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    config["max_position_embeddings"] = CONTEXT.into();
-    std::fs::write(&path, config.to_string()).unwrap();
-
+    let folder = with_positions("llama", CONTEXT);
     let expected = expected("llama");
     let mut model = LanguageModel::load(folder.path(), &sim("m1").context(CONTEXT)).unwrap();
     let logprobs = model.score(&expected.text, None).unwrap().logprobs;

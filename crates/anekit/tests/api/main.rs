@@ -13,6 +13,7 @@ mod interface;
 mod language;
 mod lowering;
 mod onnx;
+mod passes;
 mod range;
 mod samples;
 mod training;

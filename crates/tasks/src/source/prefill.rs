@@ -5,7 +5,8 @@
 
 use anekit_compiler::estimate::engine_ms;
 use anekit_compiler::{Chip, LANES, PlanOptions, lower_alone};
-use anekit_mil::{Function, Result, text};
+use anekit_mil::ops::Class;
+use anekit_mil::{Function, Op, OpKind, Result, text};
 
 use super::ladder::MOST_ROWS;
 
@@ -14,26 +15,32 @@ const WORTHWHILE: f64 = 1.15;
 
 /// `function` makes the model's for a number of rows, on a rung of so many `slots`.
 pub fn choose_rows(chip: Chip, slots: usize, function: impl Fn(usize) -> Result<Function>) -> Result<usize> {
-    let token_ms = |rows| Ok(layer_ms(&function(rows)?, chip).map(|ms| ms / rows as f64));
     let mut rows = LANES;
-    let mut best = None;
+    if slots < 4 * rows {
+        return Ok(rows);
+    }
+    let mut token_ms = first_layer_ms(&function(rows)?, chip) / rows as f64;
     while 2 * rows <= MOST_ROWS.min(slots / 2) {
-        let present: Result<_> = best.map_or_else(|| token_ms(rows), |ms| Ok(Some(ms)));
-        match (present?, token_ms(2 * rows)?) {
-            (Some(present), Some(wider)) if wider * WORTHWHILE <= present => best = Some(wider),
-            _ => break,
+        let wider_ms = first_layer_ms(&function(2 * rows)?, chip) / (2 * rows) as f64;
+        if wider_ms * WORTHWHILE >= token_ms {
+            break;
         }
-        rows *= 2;
+        (rows, token_ms) = (2 * rows, wider_ms);
     }
     Ok(rows)
 }
 
-/// The estimated time of the first layer, unless the engine cannot take it whole.
-fn layer_ms(function: &Function, chip: Chip) -> Option<f64> {
-    let ops = function.body.ops.iter().enumerate();
-    let layer: Vec<_> = ops.filter(|(_, op)| op.origin.layer == Some(0)).map(|(index, _)| index).collect();
-    let source =
-        lower_alone(function, &layer, &PlanOptions { outline: true, ..PlanOptions::new(chip) }).ok()?;
-    let lowered = text::parse(&source.text).ok()?.functions.pop()?;
-    Some(engine_ms(&lowered, &Vec::from_iter(lowered.computations()), chip))
+/// Infinite if the engine cannot take the layer whole.
+fn first_layer_ms(function: &Function, chip: Chip) -> f64 {
+    // An attention is lowered together with its writes, and a product with its weights.
+    let is_lowered =
+        |op: &Op| op.origin.layer == Some(0) && op.kind != OpKind::CacheWrite && !op.kind.is(Class::Weight);
+    let layer: Vec<_> =
+        (0..function.body.ops.len()).filter(|&index| is_lowered(&function.body.ops[index])).collect();
+    let options = PlanOptions { outline: true, ..PlanOptions::new(chip) };
+    let program = lower_alone(function, &layer, &options).and_then(|source| text::parse(&source.text));
+    program.map_or(f64::INFINITY, |program| {
+        let lowered = &program.functions[0];
+        engine_ms(lowered, &Vec::from_iter(lowered.computations()), chip)
+    })
 }
