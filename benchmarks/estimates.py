@@ -15,16 +15,30 @@ import numpy as np
 
 # ANEForge's MiniLM benchmark embeds one sentence of this many tokens.
 SENTENCE_TOKENS = 14
-PUBLISHED_MS = {"ResNet-18": 0.33, "MiniLM-L6": 0.53, "ViT-B/16": 18.3}
+PUBLISHED_MS = {
+    "ResNet-18": 0.25,
+    "ResNet-34": 0.38,
+    "ResNet-50": 0.46,
+    "ViT-Ti/16": 0.61,
+    "MiniLM-L6": 0.53,
+    "ViT-B/16": 18.3,
+}
+BASIC_BLOCKS = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
+# Where each model differs from the defaults of transformers, which are ResNet-50 and ViT-B/16.
+SIZES: dict[str, dict[str, Any]] = {
+    "ResNet-18": {**BASIC_BLOCKS, "depths": [2, 2, 2, 2]},
+    "ResNet-34": {**BASIC_BLOCKS, "depths": [3, 4, 6, 3]},
+    "ViT-Ti/16": {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768},
+}
 
 
 def classifier(name: str) -> Any:
     import transformers as hf
 
-    if name == "ResNet-18":
-        sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    sizes = SIZES.get(name, {})
+    if name.startswith("ResNet"):
         return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **sizes))
-    return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000, attn_implementation="eager"))
+    return hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000, attn_implementation="eager", **sizes))
 
 
 def model_arguments(name: str, folder: Path) -> list[str]:
