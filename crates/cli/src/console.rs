@@ -58,11 +58,17 @@ impl Reporter {
             Event::Compile { done, total, .. } => {
                 ("loading programs".into(), done as u64, total as u64, "{pos}/{len}")
             }
+            Event::Convert { done, total, .. } => {
+                ("converting weights".into(), done, total, "{percent}% {eta}")
+            }
+            Event::Lower { done, total, .. } => ("lowering".into(), done as u64, total as u64, "{pos}/{len}"),
             Event::Note(note) => return say_beside_bar(format!("note: {note}")),
             Event::Warning(warning) => return say_beside_bar(format!("warning: {warning}")),
             _ => return,
         };
-        if current.as_ref().is_none_or(|(shown, _)| *shown != label) {
+        // Work of one kind may come again, as when the guard has a plan made anew.
+        if current.as_ref().is_none_or(|(shown, bar)| *shown != label || (bar.is_finished() && done < total))
+        {
             let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counter}"))
                 .expect("the template is valid");
             let bar =
@@ -74,6 +80,7 @@ impl Reporter {
             *current = Some((label, bar));
         }
         if let Some((_, bar)) = &*current {
+            bar.set_length(total);
             bar.set_position(done);
             if done >= total {
                 bar.finish_and_clear();

@@ -11,7 +11,7 @@ use crate::channel_last::{self, ChannelLastOps};
 use crate::fusion::{self, Step};
 use crate::gemm::{Isa, Machine};
 use crate::states::States;
-use crate::task::Task;
+use crate::task::{Task, Weight};
 use crate::threads::Threads;
 use crate::weights::{Request, Weights};
 
@@ -71,14 +71,21 @@ impl Cpu {
     pub fn prepare(&self, mut function: Function) -> Result<Executable> {
         let channel_last = channel_last::rewrite(&mut function)?;
         let steps = fusion::steps(&function, &channel_last);
-        self.executable(function, steps, &channel_last)
+        let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
+        self.executable(function, steps, &channel_last, |requests| {
+            Ok(weights.pack(requests, &self.machine.threads)?.into_iter().map(Weight::Packed).collect())
+        })
     }
 
     /// As [`prepare`](Self::prepare), but with the ops as they are and a step for each, so that an observer
     /// sees every value but the compressed weights and the caches.
+    ///
+    /// Such a function runs only a few times, so it keeps no packed copy of its weights.
     pub fn prepare_unfused(&self, function: Function) -> Result<Executable> {
         let steps = fusion::unfused_steps(&function);
-        self.executable(function, steps, &ChannelLastOps::new())
+        self.executable(function, steps, &ChannelLastOps::new(), |requests| {
+            Ok(requests.iter().map(|&request| Weight::Unpacked(request.clone())).collect())
+        })
     }
 
     fn executable(
@@ -86,10 +93,9 @@ impl Cpu {
         function: Function,
         steps: Vec<Step>,
         channel_last: &ChannelLastOps,
+        pack: impl FnOnce(&[&Request]) -> Result<Vec<Weight>>,
     ) -> Result<Executable> {
         let writes = InPlaceWrites::of(&function);
-        let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
-        let pack = |requests: &[&Request]| weights.pack(requests, &self.machine.threads);
         let tasks = Task::all(&function, steps, channel_last, &writes, pack)?;
         Ok(Executable {
             machine: self.machine.clone(),

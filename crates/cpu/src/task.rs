@@ -28,7 +28,13 @@ pub struct Task {
     geometry: Option<Conv>,
     /// Those images come and go channel-last.
     is_channel_last: bool,
-    weight: Option<Matrix>,
+    weight: Option<Weight>,
+}
+
+pub enum Weight {
+    Packed(Matrix),
+    /// It is packed each time that it is used, so that it takes no memory in between.
+    Unpacked(Request),
 }
 
 impl Task {
@@ -37,17 +43,17 @@ impl Task {
         steps: Vec<Step>,
         channel_last: &ChannelLastOps,
         writes: &InPlaceWrites,
-        pack: impl FnOnce(&[&Request]) -> Result<Vec<Matrix>>,
+        pack: impl FnOnce(&[&Request]) -> Result<Vec<Weight>>,
     ) -> Result<Vec<Self>> {
         let compressed = Compressed::all(function);
         let mut tasks: Vec<_> =
             steps.into_iter().map(|step| Self::new(function, step, channel_last)).collect();
         tasks.retain(|task| !writes.contains(task.leading_op(function)));
         let requests: Vec<_> = tasks.iter().map(|task| task.request(function, &compressed)).collect();
-        let mut matrices = pack(&requests.iter().flatten().collect::<Vec<_>>())?.into_iter();
+        let mut weights = pack(&requests.iter().flatten().collect::<Vec<_>>())?.into_iter();
         for (task, request) in tasks.iter_mut().zip(&requests) {
             if request.is_some() {
-                task.weight = matrices.next();
+                task.weight = weights.next();
             }
         }
 
@@ -127,9 +133,9 @@ impl Task {
     }
 
     /// What is done to each sum: the scale of an int8 weight, the bias, then the epilogues.
-    fn stages<'a>(&'a self, call: &Call<'a>) -> Result<Vec<Stage<'a>>> {
+    fn stages<'a>(&'a self, call: &Call<'a>, weight: Option<&'a Matrix>) -> Result<Vec<Stage<'a>>> {
         let mut stages = Vec::new();
-        if let Some(scales) = self.weight.as_ref().and_then(|weight| weight.scales.as_deref()) {
+        if let Some(scales) = weight.and_then(|weight| weight.scales.as_deref()) {
             stages.push(Stage::Combine(Binary::Mul, scales.into()));
         }
         if let Some(bias) = optional_floats(call, "bias")? {
@@ -151,18 +157,26 @@ impl Task {
         writes: &InPlaceWrites,
         states: &mut States,
     ) -> Result<Vec<Tensor>> {
-        let weight = self.weight.as_ref();
+        let packed_now;
+        let weight = match &self.weight {
+            None => None,
+            Some(Weight::Packed(matrix)) => Some(matrix),
+            Some(Weight::Unpacked(request)) => {
+                packed_now = request.pack_now(machine);
+                Some(&packed_now)
+            }
+        };
         if let Some(conv) = &self.geometry {
             let run = if self.is_channel_last { images::run } else { images::run_channel_first };
-            return Ok(vec![run(machine, call, conv, weight, &self.stages(call)?)?]);
+            return Ok(vec![run(machine, call, conv, weight, &self.stages(call, weight)?)?]);
         }
         let result = match call.op.kind {
             // Plain evaluation cannot see the states, so these two never go there.
             OpKind::CacheWrite => return Ok(vec![attention::cache_write(call, states)?]),
             OpKind::Attention => Some(attention::attention(machine, call, writes, states)?),
             _ if self.is_empty => None,
-            OpKind::Linear => Some(products::linear(machine, call, weight, &self.stages(call)?)?),
-            OpKind::Matmul => Some(products::matmul(machine, call, &self.stages(call)?)?),
+            OpKind::Linear => Some(products::linear(machine, call, weight, &self.stages(call, weight)?)?),
+            OpKind::Matmul => Some(products::matmul(machine, call, &self.stages(call, weight)?)?),
             OpKind::Transpose => return Ok(vec![movement::transpose(machine, call)?]),
             OpKind::Rope => Some(rope::rope(machine, call)?),
             OpKind::RmsNorm | OpKind::LayerNorm => norm::norm(machine, call)?,

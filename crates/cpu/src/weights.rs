@@ -106,7 +106,7 @@ impl Request {
         Matrix { dtype: self.dtype(), groups: self.groups, order: self.order, packed, palette, scales }
     }
 
-    /// Packs a weight that is only known at run time.
+    /// Packs a weight for one use.
     pub fn pack_now(&self, machine: &Machine) -> Matrix {
         let mut floats = machine.buffers.take(self.bytes() / 4);
         let size = self.panel_bytes();

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use half::{bf16, f16};
 
 use crate::strided::gather;
-use crate::{Bytes, DType, Element, Result, TensorType, ensure, halves, shape};
+use crate::{Bytes, DType, Element, Result, TensorType, ensure, halves, shape, spool};
 
 #[derive(Clone)]
 pub struct Tensor {
@@ -177,6 +177,9 @@ impl Tensor {
                 halves::narrow(&self.to_f32(), bytemuck::cast_slice_mut(&mut rounded));
                 Self { ty: TensorType::new(dtype, self.shape()), bytes: Bytes::from_elements(rounded) }
             }
+            DType::Bf16 if narrow_float => {
+                Self::new(self.shape(), self.to_f32().iter().map(|&number| bf16::from_f32(number)).collect())
+            }
             _ if dtype.is_integer() && self.dtype().is_integer() => {
                 let (low, high) = dtype.integer_range().into_inner();
                 Self::from_integers(
@@ -186,6 +189,11 @@ impl Tensor {
             }
             _ => Self::from_numbers(TensorType::new(dtype, self.shape()), self.to_f64()),
         }
+    }
+
+    /// The same tensor, moved out of the heap if it is [large](spool).
+    pub fn spooled(&self) -> Result<Self> {
+        Self::from_bytes(self.ty.clone(), spool(self.bytes.len(), |file| file.write_all(&self.bytes))?)
     }
 
     /// # Panics

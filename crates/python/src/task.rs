@@ -18,6 +18,8 @@ pyo3::import_exception!(anekit._errors, InputError);
 pyo3::import_exception!(anekit._errors, DeviceError);
 
 const POLL: Duration = Duration::from_millis(25);
+/// Converting this many weights can take long enough to deserve a word.
+const SLOW_TO_CONVERT: u64 = 100_000_000;
 /// As much as a main thread has.
 const STACK: usize = 8 << 20;
 
@@ -40,6 +42,9 @@ pub fn listen(event: Event) {
         Event::Note(note) | Event::Warning(note) => lock(&NOTES).push(note.into()),
         Event::Download { file, done: 0, total, .. } => {
             lock(&NOTES).push(format!("downloading {file} ({} MB)", total.div_ceil(1 << 20)))
+        }
+        Event::Convert { done: 0, total, .. } if total >= SLOW_TO_CONVERT => {
+            lock(&NOTES).push(format!("converting {} million weights", total / 1_000_000))
         }
         _ => {}
     }

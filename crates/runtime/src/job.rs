@@ -100,6 +100,7 @@ impl Job {
             watch: self.is_guarded(settings),
             separate_programs: self.separate_programs,
             outline: self.outline,
+            progress: settings.lowering_progress(),
             ..PlanOptions::new(chip)
         };
         let Some(tuning) = &self.tuning else { return Ok((Cow::Borrowed(&self.functions), options)) };

@@ -31,7 +31,7 @@ mod settings;
 mod summary;
 mod target;
 
-pub use cache::{Cache, CacheEntry};
+pub use cache::{Cache, CacheEntry, TensorCache};
 pub use call::{Outcome, Want};
 pub use choices::{Chip, Device, Guard, Placement, Runtime, Wrapper};
 pub use convert::convert_faithfully;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use anekit_apple::Route;
-use anekit_compiler::Chip;
+use anekit_compiler::{Chip, Progress};
 use anekit_mil::{Message, Result, Setting, ensure};
 
 use crate::names::{LAYERS_PER_PROGRAM, THREADS};
@@ -36,6 +36,22 @@ pub enum Event<'a> {
         /// Programs so far.
         done: usize,
         /// Programs in all.
+        total: usize,
+    },
+    /// Progress in converting a model's weights to another type.
+    #[non_exhaustive]
+    Convert {
+        /// Weights so far, counting each number.
+        done: u64,
+        /// Weights in all.
+        total: u64,
+    },
+    /// Progress in lowering a model to programs for the engine.
+    #[non_exhaustive]
+    Lower {
+        /// Steps so far. Each lowers one of the plan's entries, or writes one of its programs.
+        done: usize,
+        /// Steps in all, which grows once the programs are known.
         total: usize,
     },
 }
@@ -125,6 +141,15 @@ impl Settings {
 
     pub fn report_download(&self, file: &str, done: u64, total: u64) {
         self.emit(Event::Download { file, done, total });
+    }
+
+    pub fn report_conversion(&self, done: u64, total: u64) {
+        self.emit(Event::Convert { done, total });
+    }
+
+    pub(crate) fn lowering_progress(&self) -> Option<Progress> {
+        let listener = self.listener.clone()?;
+        Some(Arc::new(move |done, total| listener(Event::Lower { done, total })))
     }
 
     pub(crate) fn emit(&self, event: Event) {

@@ -11,6 +11,7 @@ use anekit_mil::{Error, Function, Result, ValueId, ensure, invalid, text, verify
 use crate::interpreter::Interpreter;
 use crate::machine::{Machine, Observer};
 use crate::noise::Noise;
+use crate::weights::Constants;
 
 /// How many requests of one program Apple's runtime holds in flight.
 const QUEUE_DEPTH: usize = 127;
@@ -79,9 +80,10 @@ impl Engine for Simulator {
             );
             Ok(source.weights.clone())
         })?;
+        let mut constants = Constants::default();
         let prepare = |function: &Function| {
             verify(function)?;
-            let interpreter = Interpreter::new(function.clone(), &self.machine)?;
+            let interpreter = Interpreter::new(function.clone(), &self.machine, &mut constants)?;
             let port = |&id: &ValueId| Port {
                 name: function[id].name.clone(),
                 layout: Layout::padded(function.ty(id)),

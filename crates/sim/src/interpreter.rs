@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use anekit_compiler::rules;
-use anekit_mil::ops::{Call, Class};
-use anekit_mil::{
-    Context, DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, f16, not_primitive, reference,
-};
+use anekit_mil::ops::Call;
+use anekit_mil::ops::compressed::Compressed;
+use anekit_mil::{Context, Function, Op, OpKind, Result, Tensor, ValueId, f16, not_primitive, reference};
 
 use crate::elementwise::{self, binary, unary};
 use crate::fp16::{admit, operand, rounded};
 use crate::functions::Unary;
 use crate::machine::Machine;
+use crate::weights::{self, Constants};
 use crate::{late_scales, products, reductions};
 
 /// The largest magnitude that survives a format with four more fraction bits (N-SLICE, R-INT8-RANGE).
@@ -21,6 +21,8 @@ type Kernel = fn(&Machine, &Call) -> Result<Tensor>;
 
 pub struct Interpreter {
     function: Function,
+    /// The kernels that are expanded as they are used.
+    compressed: HashMap<ValueId, Compressed>,
     steps: Vec<Step>,
 }
 
@@ -35,7 +37,7 @@ struct Step {
 
 impl Interpreter {
     /// Refuses a function that the chip would.
-    pub fn new(mut function: Function, machine: &Machine) -> Result<Self> {
+    pub fn new(mut function: Function, machine: &Machine, constants: &mut Constants) -> Result<Self> {
         rules::enforce(&function, machine.chip)?;
         let flexible = function.values.iter().find(|value| value.ty.tensor().is_none());
         if flexible.is_some() {
@@ -45,13 +47,14 @@ impl Interpreter {
             late_scales::rewrite(&mut function);
         }
         let saturating = rules::saturating(&function, machine.chip);
-        bake_constants(&mut function)?;
+        let compressed = constants.bake(&mut function)?;
+        let is_weight =
+            |value: &ValueId| function[*value].constant.is_some() || compressed.contains_key(value);
+        let is_baked = |op: &Op| op.results.first().is_some_and(is_weight);
         let mut needed = vec![false; function.values.len()];
         function.body.outputs.iter().for_each(|output| needed[output.0] = true);
         let mut steps = Vec::new();
-        for (index, op) in
-            function.body.ops.iter().enumerate().rev().filter(|(_, op)| !is_baked(&function, op))
-        {
+        for (index, op) in function.body.ops.iter().enumerate().rev().filter(|(_, op)| !is_baked(op)) {
             let call = Call::new(&function, op);
             call.infer().in_op(&function, op)?;
             steps.push(Step {
@@ -65,7 +68,7 @@ impl Interpreter {
             });
         }
         steps.reverse();
-        Ok(Self { function, steps })
+        Ok(Self { function, compressed, steps })
     }
 
     pub fn run(&self, machine: &Machine, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
@@ -80,6 +83,10 @@ impl Interpreter {
         machine.observer.iter().for_each(|observer| observer.begin());
         for step in &self.steps {
             let op = &function.body.ops[step.op];
+            let weight = op.arg("weight");
+            if let Some((weight, kernel)) = weight.and_then(|weight| self.compressed.get_key_value(&weight)) {
+                values[weight.0].get_or_insert_with(|| weights::expand(&machine.threads, kernel));
+            }
             let results = self.step(machine, step, &mut values, &ports).in_op(function, op)?;
             for (result, tensor) in op.results.iter().zip(results) {
                 values[result.0] = Some(tensor);
@@ -88,6 +95,9 @@ impl Interpreter {
                 .observer
                 .iter()
                 .for_each(|observer| observer.see(&Call::with_values(function, op, &values)));
+            if let Some(kernel) = weight.and_then(|weight| function.constant(weight)) {
+                kernel.bytes().release();
+            }
             step.last_uses.iter().for_each(|value| values[value.0] = None);
         }
         reference::outputs(function, &values)
@@ -103,7 +113,7 @@ impl Interpreter {
         let op = &self.function.body.ops[step.op];
         let is_product = rules::PRODUCTS.contains(&op.kind);
         let as_it_enters = |operand: ValueId| {
-            if step.saturates {
+            if step.saturates && !self.compressed.contains_key(&operand) {
                 values[operand.0].as_ref().map(saturate)
             } else if is_product {
                 // The multipliers read a NaN in a port as a number, sign and all.
@@ -127,31 +137,6 @@ impl Interpreter {
         kept.into_iter().rev().for_each(|(operand, tensor)| values[operand.0] = tensor);
         Ok(results)
     }
-}
-
-/// Leaves every weight as the multipliers get it: expanded, and in fp16 (N-TYPE).
-fn bake_constants(function: &mut Function) -> Result<()> {
-    for index in 0..function.body.ops.len() {
-        let op = function.body.ops[index].clone();
-        if op.kind.is(Class::Weight) {
-            let call = Call::new(function, &op);
-            let tensors = call.infer().and_then(|_| call.evaluate()).in_op(function, &op)?;
-            for (&result, tensor) in op.results.iter().zip(tensors) {
-                function[result].constant = Some(Literal::Tensor(tensor.cast(function.ty(result).dtype)));
-            }
-        }
-    }
-    for value in &mut function.values {
-        match &mut value.constant {
-            Some(Literal::Tensor(tensor)) if tensor.dtype() == DType::Fp16 => *tensor = admit(tensor),
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
-fn is_baked(function: &Function, op: &Op) -> bool {
-    op.results.first().is_some_and(|&result| function[result].constant.is_some())
 }
 
 fn saturate(tensor: &Tensor) -> Tensor {

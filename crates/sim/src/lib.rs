@@ -16,6 +16,7 @@ mod noise;
 mod products;
 mod reductions;
 mod tables;
+mod weights;
 
 pub use device::Simulator;
 pub use functions::{SOFTPLUS_LIMIT, is_approximate};

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::{Arg, DType, Function, Literal, Op, OpKind, Origin, Tensor, TensorType, ValueId};
+use anekit_mil::{Arg, Bytes, DType, Function, Literal, Op, OpKind, Origin, Tensor, TensorType, ValueId};
 
 use super::Scales;
 use super::obstacles::is_held;
@@ -141,8 +141,9 @@ impl<'a> Versions<'a> {
     fn scaled_constant(&mut self, tensor: &Tensor, scale: f64, dtype: DType) -> ValueId {
         let key = ((tensor.identity().0, TensorType::new(dtype, tensor.shape())), scale.to_bits());
         let scaled = self.weights.entry(key).or_insert_with(|| {
-            let numbers = tensor.to_f32().iter().map(|&number| (f64::from(number) * scale) as f32).collect();
-            Tensor::new(tensor.shape(), numbers).cast(dtype)
+            let scaled = times(tensor, scale, dtype);
+            // Without room on the disk it stays in memory, and writing the programs reports that.
+            scaled.spooled().unwrap_or(scaled)
         });
         let scaled = scaled.clone();
         self.constant(Literal::Tensor(scaled))
@@ -203,4 +204,18 @@ impl<'a> Versions<'a> {
         let ty = TensorType::new(DType::Fp32, self.source.ty(beside).shape.clone());
         self.function.add_value(name, ty.into(), None)
     }
+}
+
+/// Works a piece at a time, since a whole matrix in fp32 may be very large.
+fn times(tensor: &Tensor, scale: f64, dtype: DType) -> Tensor {
+    const PIECE: usize = 1 << 16;
+    let mut bytes = Vec::with_capacity(dtype.bytes(tensor.count()));
+    for start in (0..tensor.count()).step_by(PIECE) {
+        let mut numbers = vec![0.0; PIECE.min(tensor.count() - start)];
+        tensor.read_f32(start, &mut numbers);
+        numbers.iter_mut().for_each(|number| *number = (f64::from(*number) * scale) as f32);
+        bytes.extend_from_slice(Tensor::new([numbers.len()], numbers).cast(dtype).bytes());
+    }
+    tensor.bytes().release();
+    Tensor::from_bytes(TensorType::new(dtype, tensor.shape()), Bytes::new(bytes)).expect("the pieces fill it")
 }

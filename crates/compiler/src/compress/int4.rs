@@ -46,6 +46,19 @@ impl InputStatistics {
         }
     }
 
+    /// The form in which they can be stored: the count, the sums and the squares.
+    pub fn to_tensor(&self) -> Tensor {
+        Tensor::new([1 + 2 * self.sums.len()], [&[self.count], &self.sums[..], &self.squares].concat())
+    }
+
+    /// `None` if they saw no input.
+    pub fn from_tensor(tensor: &Tensor) -> Option<Self> {
+        let numbers = tensor.to_f32();
+        let (&count, both) = numbers.split_first()?;
+        let (sums, squares) = both.split_at(both.len() / 2);
+        (count > 0.0).then(|| Self { count, sums: sums.into(), squares: squares.into() })
+    }
+
     fn means(&self) -> Vec<f32> {
         self.sums.iter().map(|sum| sum / self.count).collect()
     }

@@ -4,12 +4,14 @@ mod expansion;
 mod int4;
 mod int8;
 mod outline;
+mod replacement;
 mod rewrite;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Mutex, PoisonError};
 
-use anekit_mil::ops::compressed::{Coding, Compressed};
+use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::{
     Context, DType, Function, Op, OpKind, Result, Setting, Tensor, TensorType, ValueId, ensure, f16,
 };
@@ -18,6 +20,7 @@ pub use int4::InputStatistics;
 use rayon::ThreadPoolBuilder;
 use rayon::iter::{ParallelBridge, ParallelIterator};
 
+use self::replacement::{Replacement, Stored};
 use crate::fp16::to_fp16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,42 +42,6 @@ pub struct Settings {
     pub statistics: HashMap<WeightKey, InputStatistics>,
     /// The result is only to be costed: it has the right types and ops, but no weight is read or written.
     pub outline: bool,
-}
-
-/// What stands for `weight * x`: `output_factors * (weight * (input_factors * x)) + correction`.
-#[derive(Clone)]
-struct Replacement {
-    weight: Stored,
-    input_factors: Option<Vec<f32>>,
-    output_factors: Option<Vec<f32>>,
-    correction: Option<Vec<f32>>,
-}
-
-#[derive(Clone)]
-enum Stored {
-    Dense(Tensor),
-    Compressed(Compressed),
-}
-
-impl From<Stored> for Replacement {
-    fn from(weight: Stored) -> Self {
-        Self { weight, input_factors: None, output_factors: None, correction: None }
-    }
-}
-
-impl Stored {
-    fn data(&self) -> &Tensor {
-        let (Self::Dense(data) | Self::Compressed(Compressed { codes: data, .. })) = self;
-        data
-    }
-
-    fn is_in(&self, format: WeightFormat) -> bool {
-        match self {
-            Self::Dense(tensor) => format == WeightFormat::Fp16 && tensor.dtype() == DType::Fp16,
-            Self::Compressed(Compressed { coding: Coding::Scales(_), .. }) => format == WeightFormat::Int8,
-            Self::Compressed(_) => format == WeightFormat::Int4,
-        }
-    }
 }
 
 /// The constant weight of an op, and the form that it is to take, unless it stays as it is.
@@ -111,43 +78,120 @@ fn wanted(
 
 /// Changes the constant weights of `linear` and `conv` ops. Functions that shared a weight still do.
 pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
-    let mut jobs = Vec::new();
-    let mut seen = HashSet::new();
-    let mut uses = Vec::new();
-    for function in &*functions {
-        let compressed = Compressed::all(function);
-        let mut keys = HashMap::new();
-        for (index, op) in function.body.ops.iter().enumerate() {
-            let Some((weight, format)) = wanted(function, op, &compressed, settings) else { continue };
-            // Equal codes may stand for different weights.
-            let numbers = match &weight {
-                Stored::Compressed(compressed) => compressed.coding.numbers().bytes().to_vec(),
-                Stored::Dense(_) => Vec::new(),
-            };
-            let key = (weight.data().identity(), numbers, format as u8);
-            if seen.insert(key.clone()) {
-                jobs.push((key.clone(), weight, format, (function, op)));
-            }
-            keys.insert(index, key);
-        }
-        uses.push(keys);
-    }
-    // The largest go first, so that the threads finish together.
-    jobs.sort_by_key(|(_, weight, ..)| Reverse(weight.data().count()));
-    let done = in_parallel(jobs, settings.threads, |(key, weight, format, (function, op))| {
-        let statistics = settings.statistics.get(&key.0);
-        let replacement = if settings.outline {
-            outline::replacement(weight.data().shape(), format, statistics.is_some())
-        } else {
-            convert(&weight, format, statistics).in_op(function, op)?
-        };
-        Ok((key, replacement))
-    });
-    let replacements = done.into_iter().collect::<Result<HashMap<_, _>>>()?;
-    for (function, keys) in functions.iter_mut().zip(uses).filter(|(_, keys)| !keys.is_empty()) {
-        *function = rewrite::replace(function, |index| keys.get(&index).map(|key| &replacements[key]));
-    }
+    let conversion = Conversion::new(functions, settings);
+    let results = conversion.run(functions, &|_, _| {})?;
+    conversion.apply(functions, &results);
     Ok(())
+}
+
+/// [`weights`] in steps, so that a caller can keep the results.
+pub struct Conversion<'a> {
+    settings: &'a Settings,
+    jobs: Vec<Job>,
+    /// For each function, the job of each op that has one, by the op's index.
+    uses: Vec<HashMap<usize, usize>>,
+}
+
+/// One weight to convert.
+struct Job {
+    weight: Stored,
+    format: WeightFormat,
+    /// The indices of a function and of an op in it that reads the weight.
+    function: usize,
+    op: usize,
+}
+
+impl<'a> Conversion<'a> {
+    pub fn new(functions: &[Function], settings: &'a Settings) -> Self {
+        let mut jobs = Vec::new();
+        let mut known = HashMap::new();
+        let mut uses = vec![HashMap::new(); functions.len()];
+        for (place, function) in functions.iter().enumerate() {
+            let compressed = Compressed::all(function);
+            for (index, op) in function.body.ops.iter().enumerate() {
+                let Some((weight, format)) = wanted(function, op, &compressed, settings) else { continue };
+                // Equal codes may stand for different weights.
+                let [data, coding] = weight.tensors();
+                let key = (data.identity(), coding.bytes().to_vec(), format as u8);
+                let job = *known.entry(key).or_insert_with(|| {
+                    jobs.push(Job { weight, format, function: place, op: index });
+                    jobs.len() - 1
+                });
+                uses[place].insert(index, job);
+            }
+        }
+        Self { settings, jobs, uses }
+    }
+
+    /// How many weights there are to convert.
+    pub fn count(&self) -> usize {
+        self.jobs.iter().map(|job| job.weight.data().count()).sum()
+    }
+
+    /// All that the results depend on.
+    pub fn sources(&self) -> Vec<Tensor> {
+        let mut sources = Vec::new();
+        for job in &self.jobs {
+            sources.extend(job.weight.tensors());
+            sources.push(Tensor::scalar(job.format as i32));
+            sources.extend(self.statistics(job).map(InputStatistics::to_tensor));
+        }
+        sources
+    }
+
+    fn statistics(&self, job: &Job) -> Option<&'a InputStatistics> {
+        self.settings.statistics.get(&job.weight.data().identity())
+    }
+
+    /// Converts the weights of the functions that it was made for. `progress` hears how many of [all](Self::count)
+    /// are done.
+    pub fn run(
+        &self,
+        functions: &[Function],
+        progress: &(dyn Fn(usize, usize) + Sync),
+    ) -> Result<Vec<Tensor>> {
+        let total = self.count();
+        let done = Mutex::new(0);
+        let advance = |count| {
+            let mut done = done.lock().unwrap_or_else(PoisonError::into_inner);
+            *done += count;
+            progress(*done, total);
+        };
+        advance(0);
+        // The largest go first, so that the threads finish together.
+        let mut queue: Vec<_> = self.jobs.iter().enumerate().collect();
+        queue.sort_by_key(|(_, job)| Reverse(job.weight.data().count()));
+        let results = in_parallel(queue, self.settings.threads, |job| {
+            let result = self.convert(job, &functions[job.function]);
+            advance(job.weight.data().count());
+            result
+        });
+        Ok(results.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// Leaves neither the weight nor its replacement in memory, if they are large.
+    fn convert(&self, job: &Job, function: &Function) -> Result<[Tensor; 5]> {
+        let Job { weight, format, op, .. } = job;
+        let statistics = self.statistics(job);
+        if self.settings.outline {
+            return Ok(
+                outline::replacement(weight.data().shape(), *format, statistics.is_some()).into_tensors()
+            );
+        }
+        let replacement = convert(weight, *format, statistics).in_op(function, &function.body.ops[*op])?;
+        weight.data().bytes().release();
+        let mut tensors = replacement.into_tensors();
+        tensors[0] = tensors[0].spooled()?;
+        Ok(tensors)
+    }
+
+    /// Puts in the results of [`run`](Self::run), or of an earlier one with equal [sources](Self::sources).
+    pub fn apply(&self, functions: &mut [Function], results: &[Tensor]) {
+        let replacements: Vec<_> = results.as_chunks().0.iter().map(Replacement::from_tensors).collect();
+        for (function, jobs) in functions.iter_mut().zip(&self.uses).filter(|(_, jobs)| !jobs.is_empty()) {
+            *function = rewrite::replace(function, |index| jobs.get(&index).map(|&job| &replacements[job]));
+        }
+    }
 }
 
 fn convert(
@@ -166,14 +210,19 @@ fn convert(
     }
 }
 
-/// Starts the jobs in order, and gives their results in that order.
-fn in_parallel<J: Send, R: Send>(jobs: Vec<J>, threads: usize, work: impl Fn(J) -> R + Sync) -> Vec<R> {
+/// Starts the jobs in order, and gives their results in the order of their numbers.
+fn in_parallel<J: Send, R: Send>(
+    jobs: Vec<(usize, J)>,
+    threads: usize,
+    work: impl Fn(J) -> R + Sync,
+) -> Vec<R> {
     // A pool of its own keeps to the caller's count of threads. If the system refuses them, this one does the work.
-    let Ok(pool) = ThreadPoolBuilder::new().num_threads(threads.min(jobs.len()).max(1)).build() else {
-        return jobs.into_iter().map(work).collect();
+    let pool = ThreadPoolBuilder::new().num_threads(threads.min(jobs.len()).max(1)).build();
+    let run = |(number, job)| (number, work(job));
+    let results: BTreeMap<_, _> = match pool {
+        Ok(pool) => pool.install(|| jobs.into_iter().par_bridge().map(run).collect()),
+        Err(_) => jobs.into_iter().map(run).collect(),
     };
-    let queue = jobs.into_iter().enumerate().par_bridge();
-    let results: BTreeMap<_, _> = pool.install(|| queue.map(|(index, job)| (index, work(job))).collect());
     results.into_values().collect()
 }
 

@@ -33,7 +33,7 @@ pub fn write(
     mut file: &File,
     description: &str,
     content: &impl Serialize,
-    parts: &[&[u8]],
+    parts: &[Bytes],
 ) -> io::Result<()> {
     let lengths: Vec<_> = parts.iter().map(|part| part.len()).collect();
     let header = format!(
@@ -42,11 +42,13 @@ pub fn write(
         serde_json::to_string(&(content, lengths))?
     );
     let mut checksum = crc32fast::Hasher::new();
-    for part in [header.as_bytes()].iter().chain(parts) {
-        for bytes in [*part, &[0; ALIGNMENT][..part.len().next_multiple_of(ALIGNMENT) - part.len()]] {
-            checksum.update(bytes);
-            file.write_all(bytes)?;
-        }
+    let mut append = |bytes: &[u8]| {
+        checksum.update(bytes);
+        file.write_all(bytes)
+    };
+    for part in [Bytes::new(header)].iter().chain(parts) {
+        part.stream(&mut append)?;
+        append(&[0; ALIGNMENT][..part.len().next_multiple_of(ALIGNMENT) - part.len()])?;
     }
     let checksum = checksum.finalize();
     file.write_all(&checksum.to_le_bytes())?;

@@ -1,10 +1,12 @@
-//! Plans, the ranges in which they were checked, first-run verdicts, rejected ops and the digests of weights, kept between runs.
+//! Plans, the ranges in which they were checked, first-run verdicts, rejected ops, converted weights and the digests
+//! of weights, kept between runs.
 //!
 //! Each entry is one file, named after what it depends on. It is written beside its place and then renamed, so
 //! processes need no lock to share the cache, and it carries a checksum, so a damaged one is just a miss.
 
 mod container;
 mod digests;
+mod tensors;
 
 use std::fs;
 use std::io::ErrorKind;
@@ -16,6 +18,8 @@ use anekit_mil::{self as mil, Bytes, Error, invalid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::tensors::TensorCache;
+pub(crate) use self::tensors::is_weight;
 use crate::{Result, Settings};
 
 const DEFAULT_LIMIT: u64 = 8 << 30;
@@ -36,7 +40,7 @@ pub struct Cache {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// `plan`, `ranges`, `verdict`, `rejections`, `refusal` or `digests`.
+    /// `plan`, `ranges`, `verdict`, `rejections`, `refusal`, `weights`, `statistics` or `digests`.
     pub kind: String,
     /// What it holds, in a few words.
     pub description: String,
@@ -51,6 +55,10 @@ pub struct CacheEntry {
 pub(crate) struct Key(String);
 
 impl Key {
+    fn kind(&self) -> &str {
+        self.0.split('-').next().unwrap_or_default()
+    }
+
     pub(crate) fn new(kind: &str, parts: &[&str]) -> Self {
         Self(format!("{kind}-{}.{ENTRY}", &digest(parts)[..32]))
     }
@@ -161,14 +169,15 @@ impl Cache {
         key: &Key,
         description: &str,
         content: &impl Serialize,
-        parts: &[&[u8]],
+        parts: &[Bytes],
         settings: &Settings,
     ) {
         let size: u64 = parts.iter().map(|part| part.len() as u64).sum();
         if size >= self.limit {
             if self.limit > 0 {
                 settings.note(format!(
-                    "the plan takes {} MB, more than ANEKIT_CACHE_LIMIT, so it is not cached",
+                    "the {} would take {} MB, more than ANEKIT_CACHE_LIMIT, and cannot be cached",
+                    key.kind(),
                     size.div_ceil(1 << 20)
                 ));
             }
@@ -230,7 +239,7 @@ mod tests {
             let then = SystemTime::now() - std::time::Duration::from_secs(seconds);
             File::open(folder.path().join(&key.0)).unwrap().set_modified(then).unwrap();
         };
-        let put = |key| cache.put(key, "", &0, &[&[0; 1000]], &Settings::default());
+        let put = |key| cache.put(key, "", &0, &[Bytes::new([0; 1000])], &Settings::default());
         keys[..2].iter().zip([20, 10]).for_each(|(key, seconds)| {
             put(key);
             age(key, seconds);

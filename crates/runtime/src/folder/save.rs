@@ -1,11 +1,12 @@
 //! Writes a compiled folder.
 
 use std::fs::File;
-use std::io::BufReader;
+use std::io::{self, BufReader, Write};
 use std::path::Path;
 
 use anekit_formats::output::{Draft, Folder, Kind, Names};
-use anekit_mil::{Bytes, Program, Result, blob, invalid, text};
+use anekit_mil::blob::{self, BlobWriter};
+use anekit_mil::{Bytes, Program, Result, invalid, text};
 use serde::Serialize;
 
 use super::checksums::Checksums;
@@ -57,6 +58,24 @@ fn own_files(folder: &Path) -> Option<Names> {
     Some(names)
 }
 
+/// Hashes what is written to a file.
+struct Hashing<'a> {
+    file: &'a mut dyn Write,
+    hasher: &'a mut blake3::Hasher,
+}
+
+impl Write for Hashing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.hasher.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
 struct Writer {
     draft: Draft,
     checksums: Checksums,
@@ -69,9 +88,17 @@ impl Writer {
         let twin = self.checksums.iter().find(|(_, other)| other.as_ref() == Some(&digest));
         match twin {
             Some((twin, _)) if name.ends_with(".bin") => self.draft.copy(name, twin)?,
-            _ => self.draft.write(name, content)?,
+            _ => self.draft.fill(name, |file| content.stream(|piece| file.write_all(piece)))?,
         }
         self.checksums.insert(name.into(), Some(digest));
+        Ok(())
+    }
+
+    /// The file is never whole in memory.
+    fn write_blobs(&mut self, name: &str, blobs: &BlobWriter) -> Result<()> {
+        let mut hasher = blake3::Hasher::new();
+        self.draft.fill(name, |file| blobs.write(&mut Hashing { file, hasher: &mut hasher }))?;
+        self.checksums.insert(name.into(), Some(hasher.finalize().to_hex().to_string()));
         Ok(())
     }
 
@@ -97,8 +124,8 @@ pub fn draft(
         writer.write(&weights, &program.weights)?;
     }
     let mut host = Program::new([&contents.program.functions[..], &plan.host_functions].concat());
-    let weights = blob::store(&mut host, "weights.bin", |tensor| tensor.count() > 16);
-    writer.write(HOST_WEIGHTS, &weights)?;
+    let weights = blob::gather(&mut host, "weights.bin", |tensor| tensor.count() > 16);
+    writer.write_blobs(HOST_WEIGHTS, &weights)?;
     writer.write(HOST_GRAPH, &Bytes::new(text::print(&host)))?;
     let traces = serde_json::to_vec(&plan.traces().collect::<Vec<_>>()).map_err(unstorable)?;
     writer.write(TRACES, &Bytes::new(traces))?;

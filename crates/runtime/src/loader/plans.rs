@@ -1,17 +1,16 @@
 //! Plans in the cache, keyed by the content of the model.
 
-use std::collections::HashSet;
 use std::fmt::Write;
 
 use anekit_compiler::plan::{Entry, Trace};
 use anekit_compiler::{Chip, Plan, passes};
 use anekit_mil::module::Purpose;
-use anekit_mil::{BlobRef, Literal, Program, Tensor, blob, device, text};
+use anekit_mil::{Bytes, Program, blob, device, text};
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
 use crate::Job;
-use crate::cache::{self, Cache, Key};
+use crate::cache::{self, Cache, Key, is_weight};
 
 /// The entry's first two parts are the host's text and weights.
 #[derive(Serialize, Deserialize)]
@@ -29,11 +28,6 @@ struct StoredProgram {
     /// Which holds the weights.
     weights: usize,
     weights_digest: String,
-}
-
-/// Whether a tensor is kept out of a program's text.
-fn is_weight(tensor: &Tensor) -> bool {
-    tensor.count() > 16
 }
 
 /// Origins are not printed, but they decide where a plan is cut and what it calls its ops.
@@ -71,8 +65,7 @@ impl Loader<'_> {
     /// Names a job's functions and how they are to be placed on this machine, if there is a cache.
     pub(super) fn job_digest(&self, job: &Job) -> Option<String> {
         let cache = self.cache.as_ref()?;
-        let mut program = job.as_written.clone().unwrap_or_else(|| Program::new(job.functions.clone()));
-        self.name_weights_by_digest(&mut program, cache);
+        let program = job.as_written.clone().unwrap_or_else(|| Program::new(job.functions.clone()));
         let treatment = match job.purpose {
             _ if job.as_written.is_some() => "as it is",
             Purpose::Graph => "graph",
@@ -81,30 +74,9 @@ impl Loader<'_> {
         };
         let placement = self.settings.placement.to_string();
         let layers = self.settings.layers_per_program.unwrap_or(0).to_string();
-        let printed = text::print(&program);
         let origins = origins(&program);
+        let printed = cache.name_program(program, &self.threads, self.settings);
         Some(cache::digest(&[&self.machine, treatment, &placement, &layers, &printed, &origins]))
-    }
-
-    /// Replaces each weight by a reference to its digest, so that the program's text is short and still says it all.
-    fn name_weights_by_digest(&self, program: &mut Program, cache: &Cache) {
-        let mut weights = Vec::new();
-        for literal in blob::literals(program) {
-            if let Literal::Tensor(tensor) = literal
-                && is_weight(tensor)
-            {
-                weights.push((tensor.clone(), literal));
-            }
-        }
-        let mut seen = HashSet::new();
-        let distinct =
-            weights.iter().map(|(tensor, _)| tensor).filter(|tensor| seen.insert(tensor.identity()));
-        let contents: Vec<_> = distinct.map(Tensor::bytes).collect();
-        cache.learn_digests(&contents, &self.threads, self.settings);
-        for (tensor, literal) in weights {
-            *literal =
-                Literal::Blob(BlobRef { ty: tensor.ty().clone(), path: tensor.bytes().digest(), offset: 0 });
-        }
     }
 
     pub(super) fn cached_plan(&self, key: &Key) -> Option<Plan> {
@@ -135,14 +107,17 @@ impl Loader<'_> {
     pub(super) fn cache_plan(&self, key: &Key, plan: &Plan) {
         let Some(cache) = &self.cache else { return };
         let mut host = Program::new(plan.host_functions.clone());
-        let host_weights = blob::store(&mut host, "weights.bin", is_weight);
+        let host_weights = match blob::gather(&mut host, "weights.bin", is_weight).spool() {
+            Ok(weights) => weights,
+            Err(error) => return self.settings.note(format_args!("the plan is not cached: {error}")),
+        };
         let host_text = if host.functions.is_empty() { String::new() } else { text::print(&host) };
-        let mut parts = vec![host_text.as_bytes(), &host_weights];
+        let mut parts = vec![Bytes::new(host_text), host_weights];
         let mut programs = Vec::new();
         for program in &plan.programs {
             // Separate programs may share their weights.
-            let [text, weights] = [program.text.as_bytes(), &program.weights].map(|bytes| {
-                parts.iter().position(|&known| std::ptr::eq(known, bytes)).unwrap_or_else(|| {
+            let [text, weights] = [Bytes::new(program.text.clone()), program.weights.clone()].map(|bytes| {
+                parts.iter().position(|known| std::ptr::eq(&**known, &*bytes)).unwrap_or_else(|| {
                     parts.push(bytes);
                     parts.len() - 1
                 })

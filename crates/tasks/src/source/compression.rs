@@ -2,13 +2,17 @@
 
 use std::collections::HashMap;
 
-use anekit_compiler::compress::{self, InputStatistics, Settings, WeightFormat, WeightKey};
+use anekit_compiler::compress::{Conversion, InputStatistics, Settings, WeightFormat, WeightKey};
 use anekit_cpu::{Cpu, States, Threads};
-use anekit_mil::{Function, OpKind, Result, Tensor, ValueId};
+use anekit_mil::{Function, OpKind, Program, Result, Tensor, ValueId};
+use anekit_runtime::TensorCache;
 
 use super::built_in;
 use super::language::{LanguageSource, NEXT, text_inputs};
 use crate::{Options, Weights};
+
+/// Fewer weights are converted in about the time that it takes to store them.
+const WORTH_KEEPING: usize = 1 << 20;
 
 fn settings(options: &Options) -> Option<Settings> {
     let format = match options.weights {
@@ -29,7 +33,7 @@ fn settings(options: &Options) -> Option<Settings> {
 /// Compresses a graph whose shapes are fixed.
 pub fn compress_weights(function: &mut Function, options: &Options) -> Result<()> {
     match settings(options) {
-        Some(settings) => compress::weights(std::slice::from_mut(function), &settings),
+        Some(settings) => convert(std::slice::from_mut(function), &settings, options),
         None => Ok(()),
     }
 }
@@ -46,7 +50,34 @@ pub fn compress_language_model(model: &mut LanguageSource, options: &Options) ->
             sample_statistics(model, options)?
         };
     }
-    compress::weights(&mut model.program.functions, &settings)
+    convert(&mut model.program.functions, &settings, options)
+}
+
+/// The cache, if there is one and work on this many weights is worth a place in it.
+fn cache_for(count: usize, options: &Options) -> Result<Option<TensorCache<'_>>> {
+    if count < WORTH_KEEPING { Ok(None) } else { TensorCache::open(&options.settings) }
+}
+
+fn convert(functions: &mut [Function], settings: &Settings, options: &Options) -> Result<()> {
+    let conversion = Conversion::new(functions, settings);
+    let progress = |done: usize, total: usize| {
+        if !settings.outline {
+            options.settings.report_conversion(done as u64, total as u64);
+        }
+    };
+    let run = || conversion.run(functions, &progress);
+    // Rounding to fp16 is as quick as hashing.
+    let is_slow = !settings.outline && settings.format != WeightFormat::Fp16;
+    let cache = if is_slow { cache_for(conversion.count(), options)? } else { None };
+    let results = match cache {
+        Some(cache) => {
+            let description = format!("{} million, as {}", conversion.count() / 1_000_000, options.weights);
+            cache.get_or_make("weights", &description, &[&cache.name_tensors(&conversion.sources())], run)?
+        }
+        None => run()?,
+    };
+    conversion.apply(functions, &results);
+    Ok(())
 }
 
 /// What the inputs of a model's weights look like as it reads the built-in text.
@@ -63,9 +94,24 @@ fn sample_statistics(
     };
     // The text is read in as many pieces as the context requires.
     let count = tokens.len().min(model.limits.context).max(1);
-    let calls =
-        tokens.chunks_exact(count).map(|piece| [&text_inputs(piece, 0), model.adapter_values()].concat());
-    input_statistics(model.function(NEXT, count)?, calls, options)
+    let arguments = |piece| [&text_inputs(piece, 0), model.adapter_values()].concat();
+    let calls: Vec<_> = tokens.chunks_exact(count).map(arguments).collect();
+    let function = model.function(NEXT, count)?;
+    let weights: Vec<_> = linear_weights(&function).map(|(_, weight)| weight).collect();
+    let observe = || input_statistics(&function, &calls, options);
+    let observed = match cache_for(weights.iter().map(|weight| weight.count()).sum(), options)? {
+        Some(cache) => {
+            let program = cache.name_program(Program::new(vec![function.clone()]));
+            let description = format!("of the inputs of {} matrices", weights.len());
+            let sources = [&program[..], &cache.name_tensors(&calls.concat())];
+            cache.get_or_make("statistics", &description, &sources, observe)?
+        }
+        None => observe()?,
+    };
+    let entry = |(weight, observed): (&Tensor, &Tensor)| {
+        Some((weight.identity(), InputStatistics::from_tensor(observed)?))
+    };
+    Ok(weights.into_iter().zip(&observed).filter_map(entry).collect())
 }
 
 /// The input and the constant weight of each `linear`.
@@ -74,22 +120,17 @@ fn linear_weights(function: &Function) -> impl Iterator<Item = (ValueId, &Tensor
     linears.filter_map(|op| Some((op.arg("x")?, function.constant(op.arg("weight")?)?)))
 }
 
-/// Runs a function on the arguments of each call, and watches each weight's input.
-fn input_statistics(
-    function: Function,
-    calls: impl Iterator<Item = Vec<Tensor>>,
-    options: &Options,
-) -> Result<HashMap<WeightKey, InputStatistics>> {
+/// Runs a function on the arguments of each call. Gives what the input of each of its [`linear_weights`] was like.
+fn input_statistics(function: &Function, calls: &[Vec<Tensor>], options: &Options) -> Result<Vec<Tensor>> {
     let cpu = Cpu::new(Threads::new(options.settings.thread_count()));
-    let executable = cpu.prepare_unfused(function)?;
-    let function = executable.function();
+    let executable = cpu.prepare_unfused(function.clone())?;
     let mut readers = HashMap::<_, Vec<_>>::new();
     for (x, weight) in linear_weights(function) {
         readers.entry(x).or_default().push(weight.identity());
     }
     let mut statistics = HashMap::<_, InputStatistics>::new();
     for arguments in calls {
-        executable.run_observed(&arguments, &mut States::default(), &mut |step| {
+        executable.run_observed(arguments, &mut States::default(), &mut |step| {
             for (result, tensor) in step.results.iter().zip(step.tensors) {
                 for weight in readers.get(result).into_iter().flatten() {
                     statistics.entry(weight.clone()).or_default().add(tensor);
@@ -97,5 +138,6 @@ fn input_statistics(
             }
         })?;
     }
-    Ok(statistics)
+    let observed = |weight: &Tensor| statistics.get(&weight.identity()).cloned().unwrap_or_default();
+    Ok(linear_weights(function).map(|(_, weight)| observed(weight).to_tensor()).collect())
 }

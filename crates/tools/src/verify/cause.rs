@@ -4,6 +4,7 @@ use std::fmt;
 
 use anekit_compiler::rules::{self, Rule, SUM_CEILING};
 use anekit_mil::ops::Call;
+use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::{Message, OpKind, Tensor, ValueId, f16, message};
 use anekit_report::significant;
 use anekit_runtime::compare::{Measure, largest};
@@ -138,14 +139,13 @@ pub fn is_product(kind: OpKind) -> bool {
     rules::PRODUCTS.contains(&kind)
 }
 
-/// The operands that are not constants.
+/// The operands that are neither constants nor compressed weights.
 pub fn activations<'a>(call: &Call<'a>) -> impl Iterator<Item = &'a Tensor> {
-    let (call, is_computed) =
-        (*call, |call: &Call, operand: ValueId| call.function[operand].constant.is_none());
-    call.op
-        .operands()
-        .filter(move |&operand| is_computed(&call, operand))
-        .filter_map(move |id| call.value(id).ok())
+    let call = *call;
+    let compressed = call.op.arg("weight").filter(|&weight| Compressed::of(call.function, weight).is_some());
+    let is_computed =
+        move |operand: &ValueId| call.function[*operand].constant.is_none() && Some(*operand) != compressed;
+    call.op.operands().filter(is_computed).filter_map(move |id| call.value(id).ok())
 }
 
 /// The largest magnitude that the op's saturating format has to hold.

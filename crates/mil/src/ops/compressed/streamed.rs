@@ -130,10 +130,19 @@ impl Compressed {
                 }
             }
             Coding::Table(table) => {
-                let table = table.to_f32();
-                let codes = codes::fields(self.codes.bytes(), 4, positions);
-                for (weight, code) in target.iter_mut().zip(codes) {
-                    *weight = table[usize::from(code)];
+                let mut entries = [0.0; 16];
+                table.read_f32(0, &mut entries);
+                let bytes = self.codes.bytes();
+                if positions.start.is_multiple_of(2) && positions.end.is_multiple_of(2) {
+                    for (weights, pair) in
+                        target.as_chunks_mut().0.iter_mut().zip(&bytes[positions.start / 2..])
+                    {
+                        *weights = [entries[usize::from(pair & 15)], entries[usize::from(pair >> 4)]];
+                    }
+                    return;
+                }
+                for (weight, code) in target.iter_mut().zip(codes::fields(bytes, 4, positions)) {
+                    *weight = entries[usize::from(code)];
                 }
             }
         }
