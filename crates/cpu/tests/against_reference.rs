@@ -528,7 +528,7 @@ fn attention_over_the_slots_that_each_row_names() {
         let words = case.given(Tensor::new([1, rows, slots.div_ceil(visible::WORD)], words));
         let mut operands =
             args![query = case.input(&[1, rows, heads * size]), visible = words, heads = heads];
-        let every_slot = case.given(Tensor::new([1, slots], (0..slots as i32).rev().collect()));
+        let every_slot = case.builder.tensor(Tensor::new([1, slots], (0..slots as i32).rev().collect()));
         for name in ["key", "value"] {
             let cache = state(&mut case.builder, name, [1, slots, key_heads * size]);
             let x = case.input(&[1, slots, key_heads * size]);

@@ -1,5 +1,6 @@
-//! Whether a plan's weights fit into what a Neural Engine can map.
+//! Whether a plan fits into what a Neural Engine can map, and into a Mac's memory.
 
+use anekit_compiler::plan::{Entry, Step, View};
 use anekit_compiler::{Chip, Plan, Tier};
 use anekit_mil::{Message, message};
 
@@ -13,7 +14,7 @@ fn mappable_bytes(chip: Chip) -> u64 {
     if chip.tier() == Tier::Ultra { 2 * ONE_ENGINE } else { ONE_ENGINE }
 }
 
-/// A plan has more weights than a chip can map.
+/// A plan needs more memory than there is.
 pub struct Excess {
     pub cause: String,
     pub ways_out: Message,
@@ -40,6 +41,33 @@ impl Excess {
         };
         Some(Self { cause, ways_out })
     }
+
+    /// What the engine reads cannot be paged out.
+    pub fn over_memory(plan: &Plan, memory: u64) -> Option<Self> {
+        let weights = plan.resident_weight_bytes();
+        let caches = plan.entries.iter().map(cache_bytes).max().unwrap_or(0);
+        if weights + caches <= memory {
+            return None;
+        }
+        let [weights, caches, memory] =
+            [weights, caches, memory].map(|bytes| bytes as f64 / f64::from(1 << 30));
+        Some(Self {
+            cause: format!(
+                "the plan needs {weights:.1} GiB for its weights and {caches:.1} GiB for its caches, and this Mac has \
+                 {memory:.1} GiB"
+            ),
+            ways_out: message!("use a smaller {CONTEXT}, {} or {}", WEIGHTS.to("int8"), WEIGHTS.to("int4")),
+        })
+    }
+}
+
+fn cache_bytes(entry: &Entry) -> u64 {
+    let ports = entry.steps.iter().flat_map(|step| match step {
+        Step::Engine { inputs, .. } => &inputs[..],
+        Step::Host { .. } => &[],
+    });
+    let caches = ports.filter(|binding| matches!(binding.view, View::Cache { .. }));
+    caches.map(|cache| cache.port.ty.dtype.bytes(cache.port.ty.count()) as u64).sum()
 }
 
 #[cfg(test)]
@@ -48,6 +76,8 @@ mod tests {
     use anekit_mil::device::Source;
 
     use super::*;
+    use crate::executable::tests::language_module;
+    use crate::{Job, Settings};
 
     #[test]
     fn an_engine_maps_four_gibibytes_and_an_ultra_twice_as_much() {
@@ -60,5 +90,18 @@ mod tests {
         let Excess { cause, ways_out } = excess(96, "m4-max").unwrap();
         assert!(cause.contains("6.0 GiB") && cause.contains("m4-max maps about 4 GiB"), "{cause}");
         assert_eq!(ways_out.settings().count(), 3);
+    }
+
+    #[test]
+    fn the_caches_count_against_a_macs_memory() -> anekit_mil::Result<()> {
+        let module = language_module(256)?;
+        let entry = &module.entries[0];
+        let job = Job::of_buckets(&module, entry, entry.rows.as_ref().unwrap(), None)?;
+        let plan = job.plan(Chip::DEFAULT, &Settings::default())?;
+        // Two layers have keys and values of 16 channels.
+        let needed = plan.resident_weight_bytes() + 2 * 2 * 16 * 256 * 2;
+        assert!(Excess::over_memory(&plan, needed).is_none());
+        assert!(Excess::over_memory(&plan, needed - 1).unwrap().cause.contains("for its caches"));
+        Ok(())
     }
 }

@@ -54,7 +54,7 @@ use crate::{Chip, estimate, rules, witness};
 
 /// Channel-first tensors are padded to a multiple of this width, which every report on ports accepts.
 pub const LANES: usize = 64;
-/// Inside a program that decodes, they are this wide. It is the narrowest that Apple's own models use.
+/// Inside a program that decodes, they are this wide. It is the narrowest width in Apple's guide to Core AI.
 pub const DECODE_LANES: usize = 8;
 
 pub struct Lowered {

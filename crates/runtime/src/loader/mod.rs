@@ -260,7 +260,8 @@ impl<'a> Loader<'a> {
         if let AnyEngine::Sim(_) = self.engine {
             return Ok(());
         }
-        if let Some(Excess { cause, ways_out }) = Excess::of(plan, self.running_chip()) {
+        let over_memory = || Excess::over_memory(plan, anekit_cpu::physical_memory() as u64);
+        if let Some(Excess { cause, ways_out }) = Excess::of(plan, self.running_chip()).or_else(over_memory) {
             return Err(Error::system(message!("{cause}; {ways_out}")));
         }
         let programs = plan.programs.len();

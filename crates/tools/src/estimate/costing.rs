@@ -103,7 +103,7 @@ impl Costing {
             breakdown += part;
             millijoules += energy;
             self.unmeasured_ms += if work.is_measured_kind { 0.0 } else { time.ms };
-            self.weight_bytes += if work.repeats_weights { 0.0 } else { work.weight_bytes() };
+            self.weight_bytes += if work.repeats_weights { 0.0 } else { self.machine.weight_bytes(&work) };
             let name = layer_name(function, op, served.get(position));
             let layer = self.add_to_layer(name, op.kind.name(), work.macs as u64, part);
             layer.millijoules += energy;
