@@ -42,6 +42,8 @@ pub struct Options {
     pub(crate) samples: Option<Samples>,
     pub(crate) as_is: bool,
     pub(crate) parse_special_tokens: bool,
+    /// A language model is only to be costed, so its weights are neither read nor converted.
+    pub(crate) outline: bool,
 }
 
 impl Options {

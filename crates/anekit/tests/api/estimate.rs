@@ -90,7 +90,9 @@ fn a_token_costs_the_rung_that_its_position_needs_and_a_config_is_enough() {
     assert!(costs[0].ms == costs[1].ms && costs[1].ms < costs[2].ms && costs[2].ms < costs[3].ms);
     assert_eq!((costs[2].entry.as_str(), costs[2].rows), ("decode", Some(8)));
 
-    let whole = at(folder.path(), 505).unwrap();
+    let compiled = tempfile::tempdir().unwrap();
+    anekit::compile(&folder, &compiled, &options).unwrap();
+    let whole = at(compiled.path(), 505).unwrap();
     assert_eq!(whole.weight_bytes / 1000, costs[2].weight_bytes / 1000);
     assert!((whole.ms / costs[2].ms - 1.0).abs() < 0.05, "{whole}\n{}", costs[2]);
     std::fs::remove_file(folder.path().join("model.safetensors")).unwrap();

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::Attention;
-use anekit_mil::{DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, args};
+use anekit_mil::{DType, Function, Literal, Op, OpKind, Result, Tensor, ValueId, args, f16};
 
 use super::groups::{Groups, PRODUCTS, Span, by_number, is_scalable, tied_operands, tied_values};
 use super::obstacles::obstacles;
@@ -215,7 +215,11 @@ impl Scaler<'_> {
                 Form::new(&[("x", x)], 1.0).with("epsilon", call.number("epsilon")? * x)
             }
             OpKind::LayerNorm | OpKind::RmsNorm => {
-                let x = self.operand_scale(call, "x")?;
+                // A norm is right for any large value that fp16 holds, so making one smaller first gains nothing.
+                let made = self.versions.first_scale(call.id("x")?);
+                let is_held =
+                    (1.0..f64::from(f16::MAX) / 2.0).contains(&(self.span(call.id("x")?).peak() * made));
+                let x = if is_held { made } else { self.operand_scale(call, "x")? };
                 Form::new(&[("x", x)], 1.0).with("epsilon", call.number("epsilon")? * x * x)
             }
             OpKind::Attention => {

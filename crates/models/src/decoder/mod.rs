@@ -44,8 +44,6 @@ pub struct Decoder {
     pub vocabulary: usize,
     /// What the user should be told, though it did not stop the loading.
     pub notes: Vec<String>,
-    /// It was made from its config alone, and its weights are blanks.
-    pub is_outline: bool,
 }
 
 /// What a model's config says of the memory that it will take.
@@ -76,7 +74,7 @@ impl Decoder {
         Self::build(folder, &config_path(folder)?, || Checkpoint::open(folder), context, adapter)
     }
 
-    /// The model that a config describes, to be costed and never run.
+    /// The model that a config describes, with blanks for weights, to be costed and never run.
     pub fn outline(config: &Path, context: Option<usize>) -> Result<Self> {
         Self::build(config, config, || Ok(Checkpoint::blank()), context, None)
     }
@@ -123,7 +121,6 @@ impl Decoder {
         let context = context.unwrap_or(DEFAULT_CONTEXT).min(max_context);
 
         let checkpoint = open()?;
-        let is_outline = checkpoint.is_blank;
         let mut parameters = config.parameters(checkpoint, &mut notes).at(|| folder.display())?;
         let mut saved = None;
         if let Some(path) = adapter {
@@ -142,7 +139,7 @@ impl Decoder {
         let adapter = saved
             .map(|(path, saved, tables)| saved.fill(inputs, tables).at(|| path.display()))
             .transpose()?;
-        Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes, is_outline })
+        Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
     }
 }
 

@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anekit_compiler::calibration::{Calibration, Tuning};
 use anekit_compiler::{Chip, Plan, passes};
 use anekit_mil::module::{Definition, Fixed, Fixing, Purpose, Rows};
 use anekit_mil::ops::Call;
@@ -34,7 +33,7 @@ pub struct LanguageSource {
     pub adapter: Option<Adapter>,
     /// A compiled folder's plan.
     pub stored: Option<Plan>,
-    /// Only its config is known, and its weights are blanks.
+    /// It is only to be costed, and its weights may be blanks.
     pub is_outline: bool,
     chip: Chip,
     /// An engine's, once it has been chosen.
@@ -83,7 +82,7 @@ impl LanguageSource {
             limits,
             adapter: decoder.adapter,
             stored: None,
-            is_outline: decoder.is_outline,
+            is_outline: options.outline,
             chip: options.settings.chosen_chip(),
             ladder: OnceCell::new(),
         };
@@ -203,11 +202,7 @@ impl LanguageSource {
         let entry = &module.entries[0];
         let rows = entry.rows.as_ref().expect("a language model reads rows");
         let mut job = Job::of_buckets(&module, entry, rows, self.stored.clone())?;
-        if self.is_outline {
-            job.outline = true;
-            job.tuning =
-                Some(Tuning { calibration: Calibration::assumed(&job.functions[0]), ..Tuning::default() });
-        }
+        job.outline = self.is_outline;
         Ok(job)
     }
 }

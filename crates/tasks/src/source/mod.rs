@@ -56,9 +56,10 @@ impl Source {
         Self::open_with(model, Wanted::Any, options, coreml::open_for_analysis)
     }
 
-    /// As [`open_for_analysis`](Self::open_for_analysis), but a language model's `config.json` will do, alone or in a
-    /// folder without weights.
+    /// As [`open_for_analysis`](Self::open_for_analysis), but without samples a language model is only an outline. Its
+    /// `config.json` will then do, alone or in a folder without weights.
     pub fn open_for_costing(model: &Path, options: &Options) -> Result<Self> {
+        let options = &Options { outline: options.samples.is_none(), ..options.clone() };
         let config = Decoder::lone_config(model).filter(|_| !model.join(folder::MANIFEST).is_file());
         let Some(config) = config else { return Self::open_for_analysis(model, options) };
         options.validate()?;

@@ -7,6 +7,7 @@ mod text;
 
 use std::path::Path;
 
+use anekit_compiler::calibration::{Calibration, Tuning};
 use anekit_compiler::{Chip, Plan, estimate as physics, rules};
 use anekit_mil::{self as mil, ensure};
 use anekit_runtime::choice;
@@ -153,7 +154,14 @@ fn of_language_model(
         position < context,
         "{POSITION} is {position}, but the context holds {context} tokens; raise {CONTEXT}"
     );
-    let plan = source.job(options)?.plan(options.settings().chosen_chip(), options.settings())?;
+    let mut job = source.job(options)?;
+    // A run would take the sizes of the values from the built-in text.
+    let assumes_sizes = is_outline && job.is_guarded(options.settings());
+    if assumes_sizes {
+        job.tuning =
+            Some(Tuning { calibration: Calibration::assumed(&job.functions[0]), ..Tuning::default() });
+    }
+    let plan = job.plan(options.settings().chosen_chip(), options.settings())?;
 
     let decode_rung = ladder.rung_at(position, ladder.decode_rows);
     let holds_chunk = |&rung: &usize| ladder.rung_at(position, ladder.rungs[rung].prefill_rows) <= rung;
@@ -169,8 +177,10 @@ fn of_language_model(
         caveats
             .push(options.settings().spelt(format_args!("later tokens cost more; {POSITION} says how much")));
     }
-    if is_outline {
-        caveats.push("this is from the config alone, and takes it that fp16 holds the model's values".into());
+    if assumes_sizes {
+        let caveat =
+            format_args!("this takes the model's values to be of ordinary sizes; {SAMPLES} measures them");
+        caveats.push(options.settings().spelt(caveat));
     }
     Ok(Estimate { caveat: (!caveats.is_empty()).then(|| caveats.join("\n")), ..estimate })
 }
