@@ -287,11 +287,11 @@ impl Conversations {
             };
             room = left;
             if conversation.shelf.is_none() {
-                conversation.shelf = Some(gather(&self.ladder, &present, &mut [&mut *conversation]));
+                conversation.shelf = Some(gather(&self.ladder, &present, &mut [&mut *conversation])?);
             }
         }
         let mut open: Vec<_> = self.all.iter_mut().filter(|conversation| conversation.is_open).collect();
-        self.session = Session::with_caches(&gather(&self.ladder, &present, &mut open));
+        self.session = Session::with_caches(&gather(&self.ladder, &present, &mut open)?);
         open.into_iter().for_each(|conversation| conversation.shelf = None);
         self.rung = rung;
         Ok(())
@@ -308,7 +308,7 @@ fn free_slot(is_used: &[bool], last: Option<u32>) -> usize {
 
 /// Caches with just the rows of these conversations, whose slots are changed to match. Each has its rows on its shelf,
 /// or else in `present`.
-fn gather(ladder: &Ladder, present: &Caches, conversations: &mut [&mut Conversation]) -> Caches {
+fn gather(ladder: &Ladder, present: &Caches, conversations: &mut [&mut Conversation]) -> Result<Caches> {
     let mut gathered = Caches::new();
     for (index, pool) in ladder.pools.iter().enumerate() {
         let mut moved = HashMap::new();
@@ -329,7 +329,10 @@ fn gather(ladder: &Ladder, present: &Caches, conversations: &mut [&mut Conversat
         for name in &pool.caches {
             let mut parts = Vec::new();
             for (conversation, old) in conversations.iter().zip(&own).filter(|(_, old)| !old.is_empty()) {
-                let rows = &conversation.shelf.as_ref().unwrap_or(present)[name];
+                let rows = conversation.shelf.as_ref().unwrap_or(present).get(name);
+                let rows = rows.filter(|rows| old.iter().all(|&slot| slot < rows.shape()[0]));
+                let rows = rows
+                    .ok_or_else(|| invalid!("the plan does not write `{name}`; compile the model again"))?;
                 let width = rows.ty().width();
                 let part = rows.take_runs(&[old.len(), width], old.iter().map(|slot| slot * width), width);
                 // The engine and the CPU keep different types, and a model can move from one to the other.
@@ -340,5 +343,5 @@ fn gather(ladder: &Ladder, present: &Caches, conversations: &mut [&mut Conversat
             }
         }
     }
-    gathered
+    Ok(gathered)
 }
