@@ -13,14 +13,14 @@ use half::slice::HalfFloatSliceExt;
 #[cfg(target_arch = "x86_64")]
 use super::lanes::{Avx2, Avx512};
 use super::lanes::{Lanes, Portable};
-use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, exponent, factor, in_steps};
+use super::{LOWEST_EXPONENT_SUM, SUM_CEILING, column, exponent, factor, in_steps};
 
 /// The most rows and columns in a block, and the depth taken at once: its operands stay in cache.
 pub const SIDE: usize = 128;
 /// The depth for which one test says whether any product is small enough to be dropped.
 const RUN: usize = 8;
-const ORIGIN: f64 = 1.5 * (1u64 << 36) as f64;
-const NUDGE: f64 = 1.0 + 1.0 / (1u64 << 36) as f64;
+pub const ORIGIN: f64 = 1.5 * (1u64 << 36) as f64;
+pub const NUDGE: f64 = 1.0 + 1.0 / (1u64 << 36) as f64;
 
 /// The sums that are kept in registers.
 type Sums<const ROWS: usize, const COLUMNS: usize> = [[f64; COLUMNS]; ROWS];
@@ -79,7 +79,7 @@ impl Kernel {
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx2,fma,f16c")]
         fn with_avx2(lanes: Avx2, block: &Block) -> Vec<f16> {
-            sums::<4, 8>(lanes, block)
+            narrow_sums(lanes, block)
         }
         #[cfg(target_arch = "x86_64")]
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
@@ -89,7 +89,7 @@ impl Kernel {
         match self {
             // Most of the large tile would be padding.
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(Avx512(lanes)) if block.left.len() <= 4 * block.depth => {
+            Self::Avx512(Avx512(lanes)) if block.left.len() <= 4 * block.depth || block.columns <= 8 => {
                 Self::Avx2(lanes).sums(block)
             }
             #[cfg(target_arch = "x86_64")]
@@ -98,9 +98,20 @@ impl Kernel {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: likewise.
             Self::Avx2(lanes) => unsafe { with_avx2(lanes, block) },
-            Self::Portable => sums::<4, 8>(Portable, block),
+            Self::Portable => narrow_sums(Portable, block),
         }
     }
+}
+
+/// The sums in vectors of eight.
+#[inline(always)]
+fn narrow_sums(lanes: impl Lanes<8>, block: &Block) -> Vec<f16> {
+    if block.columns == 1
+        && let Some(sums) = column::sums(lanes, block)
+    {
+        return sums;
+    }
+    sums::<4, 8>(lanes, block)
 }
 
 /// A stretch of `ROWS` rows of the left operand.

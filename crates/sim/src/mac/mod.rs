@@ -4,6 +4,7 @@
 //! M5, and the sums that 751K probed on an M4 and an M6. [`Batch::multiply`] gives the same bits quickly.
 
 mod block;
+mod column;
 mod lanes;
 
 use anekit_compiler::rules::SUM_CEILING;
@@ -149,7 +150,7 @@ mod tests {
     fn every_kernel_gives_the_bits_of_the_model() {
         let threads = Threads::new(2);
         let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-        for case in 0..300 {
+        for case in 0..400 {
             let depth = random.random_range(1..300);
             let mut matrix = || {
                 // Magnitudes from subnormal to overflowing; few mantissa bits make ties common.
@@ -176,7 +177,10 @@ mod tests {
                 rows
             };
             let left = matrix();
-            let right = matrix();
+            let mut right = matrix();
+            if case >= 300 {
+                right.truncate(1);
+            }
             let biases: Vec<_> = left.iter().map(|_| f16::from_bits(random.random())).collect();
             let biases = if case % 4 < 2 { &biases[..] } else { &[] };
             let sums = |(row, x): (usize, &Vec<f16>)| {
