@@ -38,15 +38,7 @@ impl Observed {
         let numbers = tensor.to_f32();
         let mut seen = Self::default();
         for row in numbers.chunks(tensor.ty().width().max(1)) {
-            let mut squares = 0.0;
-            for &number in row {
-                seen.has_nan |= number.is_nan();
-                let finite = if number.is_finite() { f64::from(number) } else { 0.0 };
-                seen.peak = seen.peak.max(finite.abs());
-                seen.highest = seen.highest.max(finite);
-                squares += finite * finite;
-            }
-            seen.longest_row = seen.longest_row.max(squares.sqrt());
+            seen.add_row(row);
         }
         let taken = numbers.len().min(SAMPLED);
         let sampled = (0..taken).map(|index| numbers[index * numbers.len() / taken].abs());
@@ -55,6 +47,32 @@ impl Observed {
         let middle = (sizes.len() - 1) / 2;
         seen.typical = (*sizes.select_nth_unstable_by(middle, f32::total_cmp).1).into();
         (seen.peak > 0.0 || seen.has_nan).then_some(seen)
+    }
+
+    /// Keeps its running figures in lanes, so that the loop is vectorised.
+    fn add_row(&mut self, row: &[f32]) {
+        const LANES: usize = 8;
+        let mut lowest = [0f32; LANES];
+        let mut highest = [0f32; LANES];
+        let mut squares = [0f64; LANES];
+        let (whole, rest) = row.as_chunks::<LANES>();
+        let mut last = [0.0; LANES];
+        last[..rest.len()].copy_from_slice(rest);
+        let mut add = |numbers: &[f32; LANES]| {
+            for lane in 0..LANES {
+                let finite = if numbers[lane].abs() < f32::INFINITY { numbers[lane] } else { 0.0 };
+                lowest[lane] = if finite < lowest[lane] { finite } else { lowest[lane] };
+                highest[lane] = if finite > highest[lane] { finite } else { highest[lane] };
+                squares[lane] += f64::from(finite) * f64::from(finite);
+            }
+        };
+        whole.iter().for_each(&mut add);
+        add(&last);
+        self.has_nan |= row.iter().fold(false, |any, number| any | number.is_nan());
+        self.highest = highest.into_iter().map(f64::from).fold(self.highest, f64::max);
+        self.peak =
+            lowest.into_iter().map(|low| f64::from(low.abs())).fold(self.peak.max(self.highest), f64::max);
+        self.longest_row = self.longest_row.max(squares.iter().sum::<f64>().sqrt());
     }
 
     fn times(self, scale: f64) -> Self {

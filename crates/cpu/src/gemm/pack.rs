@@ -2,7 +2,6 @@
 
 use anekit_mil::Tensor;
 
-use super::vector::nibble_place;
 use super::{PANEL, transpose};
 
 /// A strip is cut into chunks of this depth, `[chunk][row][CHUNK]`: packing is then plain copying, and
@@ -113,12 +112,10 @@ pub fn pack_panel(matrix: &Tensor, depth: usize, rows: std::ops::Range<usize>, p
     let mut steps = vec![[0; PANEL]; depth];
     let codes = &codes.as_flattened()[elements.start % 2..][..elements.len()];
     transpose_rows::<u8>(codes, steps.as_flattened_mut(), |word| word as u8);
-    for (target, codes) in panel.as_chunks_mut::<{ PANEL / 2 }>().0.iter_mut().zip(steps) {
-        *target = [0; PANEL / 2];
-        for (column, code) in codes.into_iter().enumerate() {
-            let (byte, shift) = nibble_place(column);
-            target[byte] |= code << shift;
-        }
+    // This puts eight codes where `nibble_place` has them: the first four in low halves, and the others above them.
+    for (target, codes) in panel.as_chunks_mut::<4>().0.iter_mut().zip(steps.as_flattened().as_chunks().0) {
+        let eight = u64::from_le_bytes(*codes);
+        *target = ((eight | eight >> 28) as u32).to_le_bytes();
     }
 }
 
