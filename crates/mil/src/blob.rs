@@ -85,6 +85,10 @@ impl BlobWriter {
         Some(self.layout.place(tensor.ty()))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.tensors.is_empty()
+    }
+
     pub fn write(&self, file: &mut dyn Write) -> io::Result<()> {
         write(self.tensors.iter().cloned(), file)
     }

@@ -1,12 +1,13 @@
 //! Compiling a model to a folder.
 
 use std::path::Path;
+use std::thread;
 
 use anekit_formats::files;
 use anekit_formats::output::{Folder, Inputs};
-use anekit_mil::ensure;
+use anekit_mil::{self as mil, Program, ensure};
 use anekit_models::{TEXT_FILES, TOKENIZER_FILE, Tokenizer, Wanted};
-use anekit_runtime::folder::{self, Contents, TextFile};
+use anekit_runtime::folder::{self, Contents, TextFile, Writer};
 use anekit_runtime::summarise;
 
 use crate::names::{AS_IS, SAMPLES};
@@ -59,24 +60,36 @@ fn write_plan(model: &Path, destination: &Path, options: &Options) -> Result<Pla
     if job.samples.is_empty() {
         job = source.with_built_in_samples(job, options)?;
     }
-    let plan = job.plan(chip, &options.settings)?;
-    let contents = match source {
-        Source::Graph(graph) => {
-            let program = anekit_mil::Program::new(job.functions);
-            Contents { program, plan, language: None, interface: Some(graph.interface) }
-        }
-        Source::Language(model) => {
-            Contents { program: model.program, plan, language: Some(model.limits), interface: None }
-        }
+    let (program, language, interface) = match source {
+        Source::Graph(graph) => (Program::new(job.functions.clone()), None, Some(graph.interface)),
+        Source::Language(model) => (model.program, Some(model.limits), None),
     };
-    let draft = folder::draft(&mut output, &contents, &text_files)?;
+    let mut writer = Writer::new(&mut output)?;
+    // The disk would be idle while the plan is made.
+    let plan = beside(|| writer.write_portable_weights(&program), || job.plan(chip, &options.settings))?;
+    let contents = Contents { program, plan, language, interface };
+    let draft = writer.finish(&contents, &text_files)?;
     output.refuse_inputs(&inputs)?;
     output.replace(draft)?;
     Ok(summarise(&contents.plan))
 }
 
+/// Does `work` on this thread and `chore` on another.
+fn beside<T>(
+    chore: impl FnOnce() -> mil::Result<()> + Send,
+    work: impl FnOnce() -> mil::Result<T>,
+) -> mil::Result<T> {
+    thread::scope(|scope| {
+        let started = thread::Builder::new().spawn_scoped(scope, chore);
+        let chore = started.map_err(|error| mil::Error::system(format!("cannot start a thread: {error}")))?;
+        let result = work()?;
+        chore.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok(result)
+    })
+}
+
 /// The tokenizer and its settings, if the model reads text.
-fn text_files(source: &Source) -> anekit_mil::Result<Vec<TextFile>> {
+fn text_files(source: &Source) -> mil::Result<Vec<TextFile>> {
     let folder = match source {
         Source::Graph(graph) => graph.text_folder.as_ref(),
         Source::Language(model) => Some(&model.folder),

@@ -5,6 +5,7 @@
 //! programs/NNN/model.mil           one for each program on the engine
 //! programs/NNN/weights/weight.bin
 //! host/graph.mil, host/weights.bin the portable graph, for `cpu`, and the plan's host steps
+//! host/steps.bin                   any weights that only the host steps have
 //! host/traces.json                 where the model's values lie in the programs
 //! tokenizer.json, ...              for a language model
 //! ```
@@ -23,7 +24,7 @@ use anekit_mil::blob::WEIGHT_FILE;
 use anekit_mil::{Error, Program, Result, device, ensure, invalid};
 use checksums::Checksums;
 pub use refusal::{Refusal, note_lowering_again};
-pub use save::{COMPILED, TextFile, draft};
+pub use save::{COMPILED, TextFile, Writer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,7 @@ const VERSION: u64 = 3;
 const HOST_GRAPH: &str = "host/graph.mil";
 const TRACES: &str = "host/traces.json";
 const HOST_WEIGHTS: &str = "host/weights.bin";
+const STEP_WEIGHTS: &str = "host/steps.bin";
 
 /// What a folder holds. `I` describes a graph's inputs and outputs as its user knows them.
 pub struct Contents<I> {

@@ -1,18 +1,21 @@
 //! Writes a compiled folder.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::path::Path;
 
 use anekit_formats::output::{Draft, Folder, Kind, Names};
 use anekit_mil::blob::{self, BlobWriter};
-use anekit_mil::{Bytes, Program, Result, invalid, text};
+use anekit_mil::{Bytes, Function, Literal, Program, Result, Tensor, invalid, text};
 use serde::Serialize;
 
 use super::checksums::Checksums;
 use super::{
-    Contents, FORMAT, HOST_GRAPH, HOST_WEIGHTS, MANIFEST, Manifest, TRACES, VERSION, is_known, program_files,
+    Contents, FORMAT, HOST_GRAPH, HOST_WEIGHTS, MANIFEST, Manifest, STEP_WEIGHTS, TRACES, VERSION, is_known,
+    program_files,
 };
+use crate::cache::is_weight;
 
 pub const COMPILED: Kind = Kind { name: "a compiled model", setting: &crate::names::DESTINATION, own_files };
 
@@ -76,12 +79,75 @@ impl Write for Hashing<'_> {
     }
 }
 
-struct Writer {
+/// Makes the files that are to replace those of a folder.
+pub struct Writer {
     draft: Draft,
     checksums: Checksums,
 }
 
 impl Writer {
+    pub fn new(folder: &mut Folder) -> Result<Self> {
+        Ok(Self { draft: folder.draft()?, checksums: Checksums::new() })
+    }
+
+    /// Writes the weights of the portable functions. They are half of a folder, and need not wait for its plan.
+    pub fn write_portable_weights(&mut self, portable: &Program) -> Result<()> {
+        self.write_blobs(
+            HOST_WEIGHTS,
+            &blob::gather(&mut portable.clone(), beside_graph(HOST_WEIGHTS), is_weight),
+        )
+    }
+
+    /// Writes all the rest.
+    pub fn finish(mut self, contents: &Contents<impl Serialize>, text_files: &[TextFile]) -> Result<Draft> {
+        let plan = &contents.plan;
+        for (index, program) in plan.programs.iter().enumerate() {
+            let [text, weights] = program_files(index);
+            self.write(&text, &Bytes::new(program.text.clone()))?;
+            self.write(&weights, &program.weights)?;
+        }
+        self.write_host_graph(&contents.program, &plan.host_functions)?;
+        let traces = serde_json::to_vec(&plan.traces().collect::<Vec<_>>()).map_err(unstorable)?;
+        self.write(TRACES, &Bytes::new(traces))?;
+        for file in text_files {
+            self.copy(file)?;
+        }
+
+        let Self { mut draft, checksums } = self;
+        let manifest = Manifest {
+            format: FORMAT.into(),
+            version: VERSION,
+            chip: plan.chip,
+            language: contents.language,
+            interface: contents.interface.as_ref(),
+            programs: plan.programs.len(),
+            host_functions: plan.host_functions.len(),
+            files: checksums,
+            entries: plan.entries.clone(),
+            as_written: plan.is_as_written,
+        };
+        draft.write(MANIFEST, &serde_json::to_vec_pretty(&manifest).map_err(unstorable)?)?;
+        Ok(draft)
+    }
+
+    fn write_host_graph(&mut self, portable: &Program, steps: &[Function]) -> Result<()> {
+        let identity = |literal: &mut Literal| match literal {
+            Literal::Tensor(tensor) => Some(tensor.identity()),
+            _ => None,
+        };
+        let written: HashSet<_> =
+            blob::literals(&mut portable.clone()).into_iter().filter_map(identity).collect();
+        let is_written = |tensor: &Tensor| is_weight(tensor) && written.contains(&tensor.identity());
+        // The portable functions come first, so their weights get the offsets that they were written at.
+        let mut host = Program::new([&portable.functions[..], steps].concat());
+        blob::gather(&mut host, beside_graph(HOST_WEIGHTS), is_written);
+        let others = blob::gather(&mut host, beside_graph(STEP_WEIGHTS), is_weight);
+        if !others.is_empty() {
+            self.write_blobs(STEP_WEIGHTS, &others)?;
+        }
+        self.write(HOST_GRAPH, &Bytes::new(text::print(&host)))
+    }
+
     fn write(&mut self, name: &str, content: &Bytes) -> Result<()> {
         let digest = content.digest();
         // Separate programs may have the same weights, which need only be on disk once.
@@ -110,44 +176,9 @@ impl Writer {
     }
 }
 
-/// Makes the files that are to replace those of `folder`.
-pub fn draft(
-    folder: &mut Folder,
-    contents: &Contents<impl Serialize>,
-    text_files: &[TextFile],
-) -> Result<Draft> {
-    let plan = &contents.plan;
-    let mut writer = Writer { draft: folder.draft()?, checksums: Checksums::new() };
-    for (index, program) in plan.programs.iter().enumerate() {
-        let [text, weights] = program_files(index);
-        writer.write(&text, &Bytes::new(program.text.clone()))?;
-        writer.write(&weights, &program.weights)?;
-    }
-    let mut host = Program::new([&contents.program.functions[..], &plan.host_functions].concat());
-    let weights = blob::gather(&mut host, "weights.bin", |tensor| tensor.count() > 16);
-    writer.write_blobs(HOST_WEIGHTS, &weights)?;
-    writer.write(HOST_GRAPH, &Bytes::new(text::print(&host)))?;
-    let traces = serde_json::to_vec(&plan.traces().collect::<Vec<_>>()).map_err(unstorable)?;
-    writer.write(TRACES, &Bytes::new(traces))?;
-    for file in text_files {
-        writer.copy(file)?;
-    }
-
-    let Writer { mut draft, checksums } = writer;
-    let manifest = Manifest {
-        format: FORMAT.into(),
-        version: VERSION,
-        chip: plan.chip,
-        language: contents.language,
-        interface: contents.interface.as_ref(),
-        programs: plan.programs.len(),
-        host_functions: plan.host_functions.len(),
-        files: checksums,
-        entries: plan.entries.clone(),
-        as_written: plan.is_as_written,
-    };
-    draft.write(MANIFEST, &serde_json::to_vec_pretty(&manifest).map_err(unstorable)?)?;
-    Ok(draft)
+/// A file of the host's, as its graph names it.
+fn beside_graph(name: &str) -> &str {
+    name.trim_start_matches("host/")
 }
 
 fn unstorable(error: serde_json::Error) -> anekit_mil::Error {
