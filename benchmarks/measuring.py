@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,9 +24,24 @@ class Run:
     result: Any
     seconds: float
     peak_mb: float
+    # Without the pages of mapped files. It is sampled only on request, and only on Linux.
+    peak_anonymous_mb: float | None
 
 
-def measure(command: list[str]) -> Run:
+def sample_anonymous_memory(pid: int, samples: list[float]) -> None:
+    """Notes a process's RssAnon in MB until it ends, since the system keeps no peak of that."""
+    while True:
+        try:
+            found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+        except OSError:
+            return
+        if not found:
+            return
+        samples.append(int(found[1]) * 1024 / 1e6)
+        time.sleep(0.02)
+
+
+def measure(command: list[str], watch_memory: bool = False) -> Run:
     """Runs a command that prints JSON. Its stderr is shown only if it fails."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
@@ -32,6 +49,11 @@ def measure(command: list[str]) -> Run:
             process = subprocess.Popen(command, stdout=output, stderr=errors)
         except OSError as error:
             sys.exit(f"cannot start {command[0]}: {error.strerror}")
+        anonymous: list[float] = []
+        if watch_memory:
+            threading.Thread(
+                target=sample_anonymous_memory, args=(process.pid, anonymous), daemon=True
+            ).start()
         # Unlike getrusage, wait4 gives the peak of this child alone.
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
@@ -41,7 +63,7 @@ def measure(command: list[str]) -> Run:
         if process.returncode:
             sys.exit(f"{errors.read()}{command[0]} exited with {process.returncode}")
         unit = 1 if sys.platform == "darwin" else 1024
-        return Run(json.load(output), seconds, usage.ru_maxrss * unit / 1e6)
+        return Run(json.load(output), seconds, usage.ru_maxrss * unit / 1e6, max(anonymous, default=None))
 
 
 def spread(values: list[float], digits: int) -> str:

@@ -62,3 +62,13 @@ fn a_path_cannot_leave_the_models_folder() {
         assert!(message.contains("outside the model's folder"), "{message}");
     }
 }
+
+#[test]
+fn packed_codes_are_cut_alike_on_and_off_the_edges_of_bytes() {
+    let ty = TensorType::new(DType::UInt4, [3, 10, 1]);
+    let codes = Tensor::from_integers(ty, (0..30).map(|index| index * 7 % 16));
+    for (start, length) in [(0, 4), (4, 6), (1, 4), (2, 3)] {
+        let expected = codes.cast(DType::UInt8).narrow(1, start, length).cast(DType::UInt4);
+        assert_eq!(codes.narrow(1, start, length), expected);
+    }
+}

@@ -1,8 +1,9 @@
 //! `--weights`: each form stays near the stored weights, runs alike on every device, and survives a compiled folder.
 
 use std::fs;
+use std::sync::{Arc, Mutex};
 
-use anekit::{DType, Graph, LanguageModel, Model, Options, Profile, Tensor, Weights, compile};
+use anekit::{DType, Event, Graph, LanguageModel, Model, Options, Profile, Tensor, Weights, compile};
 use rand::{Rng, SeedableRng};
 
 use crate::language::{expected, mean_distance};
@@ -113,5 +114,22 @@ fn a_profile_counts_products_and_no_expansion_of_their_weights() {
             Vec::from_iter(profile.by_op().iter().map(|time| (time.op.as_str(), time.calls))),
             [("linear", 3)]
         );
+    }
+}
+
+#[test]
+fn converting_and_lowering_report_their_progress_to_the_end() {
+    let heard = Arc::new(Mutex::new([Vec::new(), Vec::new()]));
+    let shared = heard.clone();
+    let options = sim().weights(Weights::Int8).cache(false).on_event(move |event| match event {
+        Event::Convert { done, total, .. } => shared.lock().unwrap()[0].push((done, total)),
+        Event::Lower { done, total, .. } => shared.lock().unwrap()[1].push((done as u64, total as u64)),
+        _ => {}
+    });
+    let folder = tempfile::tempdir().unwrap();
+    compile(fixture("models/llama"), folder.path(), &options).unwrap();
+    for steps in &*heard.lock().unwrap() {
+        let [(0, _), between @ .., (done, total)] = &steps[..] else { panic!("{steps:?}") };
+        assert!(done == total && between.iter().any(|(done, total)| (1..*total).contains(done)), "{steps:?}");
     }
 }

@@ -11,6 +11,7 @@ mod queue;
 mod rejection;
 #[path = "../api/samples.rs"]
 mod samples;
+mod several;
 mod warm_start;
 
 use anekit::engine::{Engine, Machine, PowerMeter};

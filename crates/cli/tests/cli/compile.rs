@@ -22,11 +22,13 @@ fn json_describes_the_folder() {
     assert!(scratch.path().join("plan.json").is_file());
     let programs = plan["programs"].as_array().unwrap();
     assert!(programs.len() >= 3);
+    let mut weight_bytes = 0;
     for program in programs {
         let folder = scratch.path().join(program.as_str().unwrap());
         assert!(fs::read_to_string(folder.join("model.mil")).unwrap().starts_with("program(1.3)"));
-        assert!(folder.join("weights/weight.bin").is_file());
+        weight_bytes += folder.join("weights/weight.bin").metadata().unwrap().len();
     }
+    assert_eq!(plan["resident_weight_bytes"], weight_bytes);
     for entry in [&plan["entries"]["prefill"], &plan["entries"]["decode"]] {
         assert_eq!(entry["dispatches"], 3, "one for each of two layers, and the output head");
         assert_eq!(entry["engine_mac_fraction"], 1.0);

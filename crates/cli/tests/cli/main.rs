@@ -11,6 +11,7 @@ mod estimate;
 mod flags;
 mod generate;
 mod inspect;
+mod large;
 mod models;
 mod outputs;
 mod perplexity;
