@@ -30,9 +30,7 @@ def main() -> None:
     if not file_mb:
         sys.exit(f"{arguments.model} has no safetensors file; name the folder that holds the model")
     print(f"The model's files take {file_mb:.0f} MB.\n")
-    print(
-        "| Weights | Seconds | Peak RSS less the files, MB | Peak anonymous memory, MB | Resident weights, MB |"
-    )
+    print("| Weights | Seconds | RSS less the files, MB | Anonymous, MB | Resident weights, MB |")
     print("|---|---|---|---|---|")
     for form in arguments.weights:
         runs = [compile_once(arguments, form) for _ in range(arguments.rounds)]

@@ -41,7 +41,9 @@ def generate(arguments: argparse.Namespace, model: str, prompt: str, draft: str)
     return measure([*command, *flags.split()]).result
 
 
-def compare_drafts(arguments: argparse.Namespace, label: str, model: str, prompts: list[str], draft: str) -> None:
+def compare_drafts(
+    arguments: argparse.Namespace, label: str, model: str, prompts: list[str], draft: str
+) -> None:
     ratios = []
     for _ in range(arguments.rounds):
         seconds = {"off": 0.0, draft: 0.0}

@@ -121,7 +121,7 @@ fn a_profile_counts_products_and_no_expansion_of_their_weights() {
 fn converting_and_lowering_report_their_progress_to_the_end() {
     let heard = Arc::new(Mutex::new([Vec::new(), Vec::new()]));
     let shared = heard.clone();
-    let options = sim().weights(Weights::Int8).cache(false).on_event(move |event| match event {
+    let options = sim("m4").weights(Weights::Int8).cache(false).on_event(move |event| match event {
         Event::Convert { done, total, .. } => shared.lock().unwrap()[0].push((done, total)),
         Event::Lower { done, total, .. } => shared.lock().unwrap()[1].push((done as u64, total as u64)),
         _ => {}

@@ -187,6 +187,8 @@ impl<'a> Conversion<'a> {
 
     /// Puts in the results of [`run`](Self::run), or of an earlier one with equal [sources](Self::sources).
     pub fn apply(&self, functions: &mut [Function], results: &[Tensor]) {
+        // Results that were kept leave the weights as whoever opened the model touched them.
+        self.jobs.iter().for_each(|job| job.weight.data().bytes().release());
         let replacements: Vec<_> = results.as_chunks().0.iter().map(Replacement::from_tensors).collect();
         for (function, jobs) in functions.iter_mut().zip(&self.uses).filter(|(_, jobs)| !jobs.is_empty()) {
             *function = rewrite::replace(function, |index| jobs.get(&index).map(|&job| &replacements[job]));

@@ -15,7 +15,7 @@ pub fn belongs_in_file(tensor: &Tensor) -> bool {
 #[derive(Clone)]
 enum Weight {
     Made(Tensor),
-    ToMake(Recipe),
+    ToMake(Box<Recipe>),
 }
 
 impl Weight {
@@ -24,7 +24,7 @@ impl Weight {
             Literal::Tensor(tensor) if belongs_in_file(tensor) && blob::can_hold(tensor.dtype()) => {
                 Some(Self::Made(tensor.clone()))
             }
-            _ => kernels.recipe(literal).cloned().map(Self::ToMake),
+            _ => Some(Self::ToMake(Box::new(kernels.recipe(literal)?.clone()))),
         }
     }
 
