@@ -1,6 +1,6 @@
 //! How the entries of a plan share programs and weights.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anekit_compiler::compress::{self, Settings, WeightFormat};
 use anekit_compiler::plan::Step;
@@ -103,11 +103,13 @@ fn a_step_that_names_a_missing_function_is_refused() -> Result<()> {
     Ok(())
 }
 
+fn settings(format: WeightFormat, outline: bool) -> Settings {
+    Settings { format, threads: 1, spares_outputs: false, statistics: Default::default(), outline }
+}
+
 fn compressed(weights: &[Tensor], format: WeightFormat, outline: bool) -> Result<Vec<Function>> {
     let mut functions = vec![layers(64, weights)?, layers(128, weights)?];
-    let settings =
-        Settings { format, threads: 1, spares_outputs: false, statistics: Default::default(), outline };
-    compress::weights(&mut functions, &settings)?;
+    compress::weights(&mut functions, &settings(format, outline))?;
     Ok(functions)
 }
 
@@ -139,5 +141,30 @@ fn an_outline_has_the_kernels_of_the_real_plan_and_reads_no_weight() -> Result<(
     let first = function.body.ops.iter().position(|op| op.kind == OpKind::Linear).unwrap();
     assert!(lower_alone(&function, &[first], &options()).is_err());
     assert!(lower_alone(&function, &[first], &outline_options)?.weights.is_empty());
+    Ok(())
+}
+
+#[test]
+fn entries_of_any_widths_cut_a_kernel_alike() -> Result<()> {
+    let weights = [Tensor::zeros(TensorType::new(DType::Fp16, [2048, 8192]))];
+    let parts = |rows: &[usize], format| -> Result<usize> {
+        let mut functions = rows.iter().map(|&rows| layers(rows, &weights)).collect::<Result<Vec<_>>>()?;
+        compress::weights(&mut functions, &settings(format, true))?;
+        let plan = plan(&functions, &PlanOptions { outline: true, ..options() })?;
+        let mut program = text::parse(&plan.programs[0].text)?;
+        let offsets = blob::literals(&mut program).into_iter().filter_map(|literal| match literal {
+            Literal::Blob(blob) if blob.ty.count() > 1 << 20 => Some(blob.offset),
+            _ => None,
+        });
+        Ok(offsets.collect::<BTreeSet<_>>().len())
+    };
+    assert_ne!(
+        parts(&[128], WeightFormat::Int8)?,
+        parts(&[8], WeightFormat::Int8)?,
+        "alone, the width decides"
+    );
+    assert_eq!(parts(&[128, 8], WeightFormat::Int8)?, 1);
+    // In fp16 this size streams slowly, as do its halves.
+    assert_eq!(parts(&[128, 8], WeightFormat::Fp16)?, 3);
     Ok(())
 }

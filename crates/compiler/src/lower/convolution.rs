@@ -10,6 +10,7 @@ use super::layout::Layout;
 use super::linear::{Bounded, point};
 use super::storage::Storage;
 use crate::estimate::is_in_notch;
+use crate::features::STREAMING_NOTCH;
 use crate::witness::{
     LARGEST_DILATED_KERNEL, LARGEST_GROUPED_KERNEL, LARGEST_KERNEL, MOST_DILATION, MOST_PADDING, MOST_STRIDE,
     MOST_TERMS,
@@ -207,8 +208,17 @@ impl Lowerer<'_, '_> {
             self.repaired("R-DEPTH", "its sums are taken in parts");
             fewest = inputs.div_ceil(MOST_TERMS / (height * width) / CHANNEL_STEP * CHANNEL_STEP);
         }
+        let longest = |parts: usize| inputs.div_ceil(parts.max(fewest)).next_multiple_of(CHANNEL_STEP);
+        let mut choices = if can_split { vec![1, 2, 3, 5] } else { vec![1] };
+        // Entries that cut a kernel differently could not share it, so the width of this one must not decide.
+        if self.analysis.kernels.are_shared {
+            let has_notch = STREAMING_NOTCH.applies_to(self.chip()) && kernel.is_dense();
+            let is_slowed =
+                |parts| has_notch && is_in_notch(kernel.shape[0], longest(parts) * height * width);
+            choices = vec![choices.into_iter().find(|&parts| !is_slowed(parts)).unwrap_or(1)];
+        }
         let lower = |this: &mut Lowerer, [x]: [ValueId; 1], parts: usize| {
-            let most = inputs.div_ceil(parts.max(fewest)).next_multiple_of(CHANNEL_STEP);
+            let most = longest(parts);
             let mut sums = Vec::new();
             for first in (0..inputs).step_by(most) {
                 let length = most.min(inputs - first);
@@ -223,7 +233,7 @@ impl Lowerer<'_, '_> {
             }
             this.sum(&sums)
         };
-        self.cheapest(if can_split { &[1, 2, 3, 5] } else { &[1] }, [x], lower)
+        self.cheapest(&choices, [x], lower)
     }
 
     fn native_conv(

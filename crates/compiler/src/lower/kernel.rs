@@ -89,6 +89,10 @@ impl Kernel {
         self.shape[1..].iter().product()
     }
 
+    pub fn is_dense(&self) -> bool {
+        matches!(self.weights, Weights::Dense(_))
+    }
+
     pub fn is_int8(&self) -> bool {
         matches!(&self.weights, Weights::Compressed(Compressed { coding: Coding::Scales(_), .. }))
     }
@@ -176,7 +180,7 @@ impl Kernel {
         adds_zeros: bool,
         apply: impl FnOnce(&Tensor) -> Tensor,
     ) -> Self {
-        let has_table = matches!(self.weights, Weights::Compressed(_)) && !self.is_int8();
+        let has_table = !self.is_dense() && !self.is_int8();
         if adds_zeros && has_table {
             return self.expanded().within_outputs(step, adds_zeros, apply);
         }
@@ -264,7 +268,7 @@ impl Kernel {
 
     /// What a weight file holds of the kernel: its codes, or else its weights times `scale`.
     pub(super) fn stored(&self, scale: f64) -> Tensor {
-        if let Weights::Dense(_) = self.weights {
+        if self.is_dense() {
             return self.halves(scale);
         }
         let codes = self.own_weights().data().clone();
@@ -309,7 +313,7 @@ impl Lowerer<'_, '_> {
     /// Subtracts the mean row, which shifts all of a product's outputs by the same amount. Compressed
     /// weights stay as they are.
     pub(super) fn centred(&mut self, kernel: Kernel) -> Kernel {
-        if !self.reads_weights() || matches!(kernel.weights, Weights::Compressed(_)) {
+        if !self.reads_weights() || !kernel.is_dense() {
             return kernel;
         }
         Kernel {

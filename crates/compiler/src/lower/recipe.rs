@@ -46,12 +46,18 @@ impl Recipe {
 /// Kernels go by their names, which hold as long as the functions that they come from live.
 #[derive(Default)]
 pub struct Kernels {
+    /// Several entries read them.
+    pub(super) are_shared: bool,
     recipes: Vec<Recipe>,
     scalings: HashMap<String, Vec<(Range, Result<Scaling>)>>,
     mean_rows: HashMap<String, Vec<f32>>,
 }
 
 impl Kernels {
+    pub fn for_entries(count: usize) -> Self {
+        Self { are_shared: count > 1, ..Self::default() }
+    }
+
     /// The recipe that a constant of a lowered function stands for, if it stands for one.
     pub fn recipe(&self, literal: &Literal) -> Option<&Recipe> {
         match literal {

@@ -22,7 +22,7 @@ use crate::{Chip, PlanOptions, passes, rules};
 /// Plans one entry for each function, named after it. Their shapes must be [fixed](passes::fix_shapes).
 pub fn plan(functions: &[Function], options: &PlanOptions) -> Result<Plan> {
     let mut host_states = HostStates::new();
-    let mut kernels = Kernels::default();
+    let mut kernels = Kernels::for_entries(functions.len());
     let progress = |done, total| options.progress.iter().for_each(|progress| progress(done, total));
     // An entry may move a state to the host that an earlier one has on the engine. Then all are planned again.
     loop {
