@@ -1,6 +1,7 @@
 //! One entry's surfaces, and its requests bound to them.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anekit_compiler::plan::View;
@@ -26,7 +27,7 @@ impl<E: Engine> Bound<E> {
         let mut attached = HashMap::new();
         // New columns are stored straight after their dispatch, so all dispatches can return them in the same surfaces.
         // Each of those may be as large as a cache.
-        let mut for_columns = HashMap::new();
+        let mut for_columns: HashMap<_, E::Surface> = HashMap::new();
         for (index, place) in schedule.places.iter().enumerate() {
             let surface = match place.binding.view {
                 View::Cache { .. } => {
@@ -36,11 +37,10 @@ impl<E: Engine> Bound<E> {
                     cache.surface.clone()
                 }
                 View::CacheUpdate { .. } => {
-                    let key = (schedule.output_position(index), place.bytes);
-                    if !for_columns.contains_key(&key) {
-                        for_columns.insert(key, engine.surface(place.bytes)?);
+                    match for_columns.entry((schedule.output_position(index), place.bytes)) {
+                        Entry::Occupied(known) => known.get().clone(),
+                        Entry::Vacant(new) => new.insert(engine.surface(place.bytes)?).clone(),
                     }
-                    for_columns[&key].clone()
                 }
                 _ => engine.surface(place.bytes)?,
             };

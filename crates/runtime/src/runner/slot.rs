@@ -118,12 +118,10 @@ impl<S: Surface> Slot<S> {
                 // A lane of padding sees what the last query does.
                 let wanted = queries[row.min(queries.len() - 1)];
                 let (columns, _) = bytes[self.layout.row_start(row)..].as_chunks_mut::<2>();
-                for (word, (old, &new)) in
-                    shown.iter_mut().zip(wanted).enumerate().filter(|(_, (old, new))| **old != **new)
-                {
-                    for key in word * visible::WORD..width.min((word + 1) * visible::WORD) {
-                        columns[key] =
-                            if visible::shows(wanted, key) { f16::ZERO } else { HIDDEN }.to_le_bytes();
+                let words = shown.iter_mut().zip(wanted).zip(columns[..width].chunks_mut(visible::WORD));
+                for ((old, &new), columns) in words.filter(|((old, new), _)| **old != **new) {
+                    for (bit, column) in columns.iter_mut().enumerate() {
+                        *column = if visible::shows(&[new], bit) { f16::ZERO } else { HIDDEN }.to_le_bytes();
                     }
                     *old = new;
                 }

@@ -99,7 +99,8 @@ fn the_host_writes_no_more_for_a_late_token_or_a_large_context() -> Result<()> {
             engine.changes.store(0, Relaxed);
             let number = Tensor::new([1, 1], vec![position]);
             runner.run(decode, &[number.clone(), number], Want::All, &mut session)?;
-            counts.push(engine.changes.load(Relaxed));
+            // The first call fills the mask.
+            counts.extend((position > 0).then(|| engine.changes.load(Relaxed)));
         }
     }
     // Some numbers happen not to change, so the counts vary a little.

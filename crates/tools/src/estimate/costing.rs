@@ -1,6 +1,6 @@
 //! Adds up the cost of a plan's entry, step by step and layer by layer.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, hash_map};
 
 use anekit_compiler::estimate::{self as physics, Machine, Time};
 use anekit_compiler::plan::{Binding, Entry, HostOp, SourceOp, Step, View};
@@ -77,11 +77,13 @@ impl Costing {
             match step {
                 Step::Host { function, ops } => self.host(&plan.host_functions[*function], ops),
                 Step::Engine { program, function, trace, .. } => {
-                    let key = (program, function);
-                    if !parsed.contains_key(&key) {
-                        parsed.insert(key, parse(&plan.programs[*program], function.as_deref())?);
-                    }
-                    self.program(*program, &parsed[&key], &trace.ops, copied);
+                    let function = match parsed.entry((program, function)) {
+                        hash_map::Entry::Occupied(known) => known.into_mut(),
+                        hash_map::Entry::Vacant(new) => {
+                            new.insert(parse(&plan.programs[*program], function.as_deref())?)
+                        }
+                    };
+                    self.program(*program, function, &trace.ops, copied);
                 }
             }
         }
