@@ -71,10 +71,11 @@ impl<'a> Panels<'a> {
         let start = self.bytes.as_ptr();
         let step = self.dtype.bytes(PANEL);
         match shares {
-            1 => Upcoming::NONE,
+            1 => Upcoming { is_alone: true, ..Upcoming::NONE },
             _ => Upcoming {
                 start: start.wrapping_add(steps * step + self.bytes.len() * share / shares),
                 stride: step.div_ceil(shares),
+                is_alone: false,
             },
         }
     }
@@ -87,10 +88,13 @@ impl<'a> Panels<'a> {
 pub struct Upcoming {
     start: *const u8,
     stride: usize,
+    /// No other tile meets this panel, so it comes from memory as it is used.
+    is_alone: bool,
 }
 
 impl Upcoming {
-    pub const NONE: Self = Self { start: std::ptr::from_ref(&Palette::UNUSED).cast(), stride: 0 };
+    pub const NONE: Self =
+        Self { start: std::ptr::from_ref(&Palette::UNUSED).cast(), stride: 0, is_alone: false };
 }
 
 /// What kernels work with.

@@ -13,7 +13,22 @@ pub const PREFETCH_DISTANCE: usize = 4096;
 pub trait Weight {
     /// The bytes in one step of a panel.
     const STEP: usize;
+    /// Whether [`load_for_tile`](Self::load_for_tile) gives two registers' even columns, and then their odd ones.
+    const IS_DEALT: bool = false;
+
     unsafe fn load<V: Vector>(step: *const u8, column: usize, palette: &Palette) -> V;
+
+    /// `high_bits` has the upper half of each lane set.
+    #[inline(always)]
+    unsafe fn load_for_tile<V: Vector>(
+        step: *const u8,
+        column: usize,
+        palette: &Palette,
+        _high_bits: V,
+    ) -> V {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::load(step, column, palette) }
+    }
 }
 
 macro_rules! weight {
@@ -32,8 +47,29 @@ macro_rules! weight {
 
 weight!(f32, load_f32);
 weight!(f16, load_f16);
-weight!(bf16, load_bf16);
 weight!(i8, load_i8);
+
+/// Each half of a word becomes a float by one shift or one mask. A shuffle would compete with the multiplications.
+impl Weight for bf16 {
+    const STEP: usize = size_of::<[Self; PANEL]>();
+    const IS_DEALT: bool = true;
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(step: *const u8, column: usize, _: &Palette) -> V {
+        // SAFETY: the caller's promise is the same.
+        unsafe { V::load_bf16(step.cast::<u16>().add(column)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_for_tile<V: Vector>(step: *const u8, column: usize, _: &Palette, high_bits: V) -> V {
+        let first = column - column % (2 * V::LANES);
+        // SAFETY: a panel is a whole number of pairs of registers.
+        unsafe {
+            let words = V::load_f32(step.cast::<u16>().add(first).cast());
+            if column == first { words.low_halves() } else { words.and(high_bits) }
+        }
+    }
+}
 
 /// A 4-bit index into a [`Palette`].
 pub struct Nibble;
@@ -61,47 +97,100 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
     mut upcoming: Upcoming,
     tile: &mut Tile,
 ) {
-    let line_bytes = W::STEP * WIDTH * V::LANES / PANEL;
+    let passes = PANEL / (WIDTH * V::LANES);
+    let line_bytes = W::STEP / passes;
+    // Memory would rest during all passes but the first. So if no other tile gives it work, the passes take turns at
+    // each chunk, and each requests its share of a later one.
+    let takes_turns = passes > 1 && upcoming.is_alone;
+    let (turn, share, stride) = if takes_turns {
+        (CHUNK, CHUNK * line_bytes, line_bytes)
+    } else {
+        (depth.max(1), line_bytes, W::STEP)
+    };
     // SAFETY: all offsets stay below `depth` steps of the strip and the panel, and `ROWS` rows of the tile.
     unsafe {
-        for pass in 0..PANEL / (WIDTH * V::LANES) {
-            let column = pass * WIDTH * V::LANES;
-            let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
-            let mut right = panel;
-            for chunk in (0..depth).step_by(CHUNK) {
-                let left = strip.add(chunk * ROWS);
-                for step in 0..CHUNK.min(depth - chunk) {
-                    for line in (0..line_bytes).step_by(64) {
-                        V::prefetch(right.wrapping_add(PREFETCH_DISTANCE + pass * line_bytes + line));
-                    }
-                    if ROWS > 2 {
-                        // The rows of a chunk are read side by side, which hardware does not see coming.
-                        V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
-                    }
-                    // A shorter tile has no load to spare.
-                    if ROWS > 6 {
-                        V::prefetch_far(upcoming.start);
-                        upcoming.start = upcoming.start.wrapping_add(upcoming.stride);
-                    }
-                    let mut weights = [V::splat(0.0); WIDTH];
-                    for (part, weight) in weights.iter_mut().enumerate() {
-                        *weight = W::load(right, column + part * V::LANES, palette);
-                    }
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let factor = V::splat(*left.add(row * CHUNK + step));
-                        for (sum, &weight) in sums.iter_mut().zip(&weights) {
-                            *sum = sum.add_product(factor, weight);
+        // The compiler would turn a mask that it could see into a shuffle.
+        let high_bits = V::splat(std::hint::black_box(f32::from_bits(0xffff_0000)));
+        for first in (0..depth.max(1)).step_by(turn) {
+            for pass in 0..passes {
+                let column = pass * WIDTH * V::LANES;
+                let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
+                if first > 0 {
+                    load_sums(&mut sums, tile, column);
+                }
+                let mut right = panel.add(first * W::STEP);
+                let mut ahead = right.wrapping_add(PREFETCH_DISTANCE + pass * share);
+                for chunk in (first..depth.min(first + turn)).step_by(CHUNK) {
+                    let left = strip.add(chunk * ROWS);
+                    for step in 0..CHUNK.min(depth - chunk) {
+                        for line in (0..line_bytes).step_by(64) {
+                            V::prefetch(ahead.wrapping_add(line));
                         }
+                        if ROWS > 2 {
+                            // The rows of a chunk are read side by side, which hardware does not see coming.
+                            V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
+                        }
+                        // A shorter tile has no load to spare.
+                        if ROWS > 6 {
+                            V::prefetch_far(upcoming.start);
+                            upcoming.start = upcoming.start.wrapping_add(upcoming.stride);
+                        }
+                        let mut weights = [V::splat(0.0); WIDTH];
+                        for (part, weight) in weights.iter_mut().enumerate() {
+                            *weight = W::load_for_tile(right, column + part * V::LANES, palette, high_bits);
+                        }
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let factor = V::splat(*left.add(row * CHUNK + step));
+                            for (sum, &weight) in sums.iter_mut().zip(&weights) {
+                                *sum = sum.add_product(factor, weight);
+                            }
+                        }
+                        right = right.add(W::STEP);
+                        ahead = ahead.wrapping_add(stride);
                     }
-                    right = right.add(W::STEP);
                 }
-            }
-            for (line, sums) in tile.0.iter_mut().zip(&sums) {
-                for (part, sum) in sums.iter().enumerate() {
-                    sum.store(line.as_mut_ptr().add(column + part * V::LANES));
-                }
+                store_sums(&sums, tile, column);
             }
         }
+    }
+    if W::IS_DEALT {
+        for line in &mut tile.0[..ROWS] {
+            interleave::<V>(line);
+        }
+    }
+}
+
+/// # Safety
+/// `V`'s instructions must be available, and the registers from `column` on must lie within a line.
+#[inline(always)]
+unsafe fn load_sums<V: Vector, const WIDTH: usize>(sums: &mut [[V; WIDTH]], tile: &Tile, column: usize) {
+    for (line, sums) in tile.0.iter().zip(sums) {
+        for (part, sum) in sums.iter_mut().enumerate() {
+            // SAFETY: the caller's promise is the same.
+            *sum = unsafe { V::load_f32(line.as_ptr().add(column + part * V::LANES)) };
+        }
+    }
+}
+
+/// # Safety
+/// As for [`load_sums`].
+#[inline(always)]
+unsafe fn store_sums<V: Vector, const WIDTH: usize>(sums: &[[V; WIDTH]], tile: &mut Tile, column: usize) {
+    for (line, sums) in tile.0.iter_mut().zip(sums) {
+        for (part, sum) in sums.iter().enumerate() {
+            // SAFETY: the caller's promise is the same.
+            unsafe { sum.store(line.as_mut_ptr().add(column + part * V::LANES)) };
+        }
+    }
+}
+
+/// Puts [dealt](Weight::IS_DEALT) columns back in order.
+#[inline(always)]
+fn interleave<V: Vector>(line: &mut Line) {
+    let dealt = *line;
+    for (column, sum) in line.iter_mut().enumerate() {
+        let within = column % (2 * V::LANES);
+        *sum = dealt[column - within + within % 2 * V::LANES + within / 2];
     }
 }
 

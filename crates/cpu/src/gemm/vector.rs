@@ -39,6 +39,9 @@ pub trait Vector: Copy {
     unsafe fn load_i8(source: *const i8) -> Self;
     /// The columns from `column` on of a step of 16 bytes. Calls for one step share their common work once inlined.
     unsafe fn look_up(step: *const u8, column: usize, palette: &Palette) -> Self;
+    /// The low 16 bits of each lane, as a bf16.
+    unsafe fn low_halves(self) -> Self;
+    unsafe fn and(self, mask: Self) -> Self;
     unsafe fn store(self, target: *mut f32);
     /// `self + left * right`.
     unsafe fn add_product(self, left: Self, right: Self) -> Self;
@@ -81,6 +84,8 @@ vector! {
         // The permutation reads only the low four bits of each index.
         _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts), _mm512_loadu_ps(palette.numbers.as_ptr()))
     };
+    fn low_halves(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self)));
+    fn and(self, mask: Self) -> Self = _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self), _mm512_castps_si512(mask)));
     fn store(self, target: *mut f32) = _mm512_storeu_ps(target, self);
     fn add_product(self, left: Self, right: Self) -> Self = _mm512_fmadd_ps(left, right, self);
     fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
@@ -115,6 +120,8 @@ vector! {
         };
         _mm256_castsi256_ps(if column & 8 == 0 { _mm256_unpacklo_epi16(low, high) } else { _mm256_unpackhi_epi16(low, high) })
     };
+    fn low_halves(self) -> Self = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(self)));
+    fn and(self, mask: Self) -> Self = _mm256_and_ps(self, mask);
     fn store(self, target: *mut f32) = _mm256_storeu_ps(target, self);
     fn add_product(self, left: Self, right: Self) -> Self = _mm256_fmadd_ps(left, right, self);
     fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
@@ -142,6 +149,8 @@ vector! {
         let [low, high] = halves.map(|half| vreinterpretq_u16_u8(half));
         vreinterpretq_f32_u16(if column & 8 == 0 { vzip1q_u16(low, high) } else { vzip2q_u16(low, high) })
     };
+    fn low_halves(self) -> Self = vreinterpretq_f32_u32(vshlq_n_u32::<16>(vreinterpretq_u32_f32(self)));
+    fn and(self, mask: Self) -> Self = vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self), vreinterpretq_u32_f32(mask)));
     fn store(self, target: *mut f32) = vst1q_f32(target, self);
     fn add_product(self, left: Self, right: Self) -> Self = vfmaq_f32(self, left, right);
 }
@@ -158,6 +167,9 @@ vector! {
         let (byte, shift) = nibble_place(column + lane);
         palette.numbers[usize::from(*step.add(byte) >> shift & 15)]
     });
+    fn low_halves(self) -> Self = self.map(|word| f32::from_bits(word.to_bits() << 16));
+    fn and(self, mask: Self) -> Self =
+        std::array::from_fn(|lane| f32::from_bits(self[lane].to_bits() & mask[lane].to_bits()));
     fn store(self, target: *mut f32) = target.cast::<Self>().write(self);
     fn add_product(self, left: Self, right: Self) -> Self =
         std::array::from_fn(|lane| self[lane] + left[lane] * right[lane]);
