@@ -17,14 +17,22 @@ use crate::Options;
 use crate::names::DRAFT;
 use crate::source::{SAMPLE, Source};
 
-/// On the CPU one more row costs about this share of a pass, with a margin, so a token must be likelier than that.
-const ROW_COST: f32 = 0.2;
+/// How likely a draft must be to be right, in all its tokens, for the last of them to repay its cost.
+struct Thresholds {
+    /// For a token that was looked up.
+    lookup: f32,
+    /// For one of a small model's. Passes then yield more, so their time is worth more.
+    model: f32,
+    /// For the small model to be asked for another.
+    asking: f32,
+}
+
+/// One more row costs from a twentieth to a quarter of a pass, by the processor.
+const ON_CPU: Thresholds = Thresholds { lookup: 0.25, model: 0.45, asking: 0.6 };
 /// A compiled pass has its rows anyway. Only the host's reading of their logits is saved by leaving them empty.
-const LANE_COST: f32 = 0.03;
+const IN_LANES: Thresholds = Thresholds { lookup: 0.03, model: 0.0, asking: 0.3 };
 /// A match in the text that is this likely is taken in place of a small model's draft.
 const SURE: f32 = 0.6;
-/// The small model is asked for another token while its draft so far is this likely to be right.
-const WORTH_A_STEP: f32 = 0.3;
 /// Where a small model is unsure so is the large one, and they still agree this often.
 const AGREEMENT: f32 = 0.25;
 
@@ -81,17 +89,16 @@ impl Drafter {
         if !self.is_on || most == 0 {
             return Ok(Vec::new());
         }
-        // A row delays every answer in the pass, and hastens only its own.
-        let has_lanes = main.target().capabilities().compiles_each_shape;
-        let least_chance = if has_lanes { LANE_COST } else { ROW_COST * answers as f32 };
+        let thresholds = if main.target().capabilities().compiles_each_shape { IN_LANES } else { ON_CPU };
         let looked_up = |least_chance| answer.lookup.draft(&answer.tokens, most, least_chance);
         match &mut self.model {
             Some(model) if answers == 1 && looked_up(SURE).is_empty() => {
-                let mut draft = ask(model, answer.tokens.clone(), answer.sampler.clone(), most)?;
+                let mut draft = ask(model, answer.tokens.clone(), answer.sampler.clone(), most, &thresholds)?;
                 draft.truncate(draft.iter().take_while(|&&token| (token as usize) < main.vocabulary).count());
                 Ok(draft)
             }
-            _ => Ok(looked_up(least_chance)),
+            // A row delays every answer in the pass, and hastens only its own.
+            _ => Ok(looked_up(thresholds.lookup * answers as f32)),
         }
     }
 }
@@ -113,7 +120,13 @@ fn load(name: &Path, options: &Options, main: &Decoder, tokenizer: &Tokenizer) -
 }
 
 /// The small model draws with a copy of the answer's sampler. The same random numbers make the same choice likelier.
-fn ask(model: &mut Decoder, mut tokens: Vec<u32>, mut sampler: Sampler, most: usize) -> Result<Vec<u32>> {
+fn ask(
+    model: &mut Decoder,
+    mut tokens: Vec<u32>,
+    mut sampler: Sampler,
+    most: usize,
+    thresholds: &Thresholds,
+) -> Result<Vec<u32>> {
     let start = tokens.len();
     if model.check_ids(&tokens).is_err() {
         return Ok(Vec::new());
@@ -121,11 +134,14 @@ fn ask(model: &mut Decoder, mut tokens: Vec<u32>, mut sampler: Sampler, most: us
     model.settle();
     let id = model.conversations.open(&tokens[..start - 1]);
     let mut chance = 1.0;
-    while tokens.len() < start + most && tokens.len() <= model.context && chance >= WORTH_A_STEP {
+    while tokens.len() < start + most && tokens.len() <= model.context && chance >= thresholds.asking {
         let Some(logits) = model.read(id, &tokens)? else { continue };
         let token = sampler.pick(logits.clone(), &tokens);
         chance *= AGREEMENT + (1.0 - AGREEMENT) * log_probability(&logits, token).exp();
-        tokens.push(token);
+        // A second row is nearly free, since the pass waits for memory.
+        if chance >= thresholds.model || tokens.len() == start {
+            tokens.push(token);
+        }
     }
     Ok(tokens.split_off(start))
 }

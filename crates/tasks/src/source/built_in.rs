@@ -17,6 +17,8 @@ const PROMPT: usize = 64;
 const DECODED: usize = 4;
 /// ... unless that would take the simulator more multiply-adds than this. Then it only decodes, in two passes.
 const MOST_SIMULATED: usize = 20 << 30;
+/// The CPU reads as many chunks of the built-in text as take it this many, and at least one.
+const MOST_READ: usize = 200 << 30;
 
 /// Turns a language model's tokens into calls of its buckets.
 pub struct Reader {
@@ -78,7 +80,9 @@ pub fn sample_tokens(folder: &std::path::Path, vocabulary: usize) -> Result<Vec<
 
 pub fn of_language_model(folder: PathBuf, vocabulary: usize, reader: Reader) -> BuiltIn {
     Arc::new(move |_| {
-        let tokens = sample_tokens(&folder, vocabulary)?;
+        let mut tokens = sample_tokens(&folder, vocabulary)?;
+        let chunk = reader.ladder.rungs[0].prefill_rows;
+        tokens.truncate(chunk * (MOST_READ / (chunk * reader.token_macs).max(1)).max(1));
         Ok(if tokens.is_empty() { Vec::new() } else { reader.trials(&tokens) })
     })
 }
