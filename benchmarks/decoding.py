@@ -5,12 +5,12 @@ Build with `cargo build --release` first.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from measuring import measure, parse_arguments, spread
@@ -61,40 +61,42 @@ def compare_drafts(
     print(f"{label}: {tokens / passes:.2f} tokens a pass, {spread(ratios, 2)} times as fast", flush=True)
 
 
-def ask(url: str, prompt: str) -> tuple[str, int]:
+def ask(url: str, prompt: str, tokens: int) -> str:
     messages = [{"role": "user", "content": prompt}]
-    body = {"messages": messages, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+    body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as response:
-        answer = json.load(response)
-    return answer["choices"][0]["message"]["content"], answer["usage"]["completion_tokens"]
+        return str(json.load(response)["choices"][0]["message"]["content"])
 
 
-def serve(arguments: argparse.Namespace, users: int) -> tuple[list[str], float]:
-    """The answers of a new server, and its tokens a second, reading the prompts included."""
+def serve(arguments: argparse.Namespace, users: int) -> tuple[list[str], float, float]:
+    """A new server's answers, its seconds to read the prompts, and its seconds to answer them after that."""
     flags = f"--port 0 --device cpu --threads {arguments.threads} --model {MEDIUM} --draft off --json"
     command = [arguments.anekit, "serve", *flags.split()]
+    seconds = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             assert server.stdout is not None
             url = json.loads(server.stdout.readline())["url"]
-            started = time.perf_counter()
-            with ThreadPoolExecutor(users) as pool:
-                answers = list(pool.map(lambda prompt: ask(url, prompt), PROSE))
-            seconds = time.perf_counter() - started
+            for tokens in [1, TOKENS]:
+                started = time.perf_counter()
+                with ThreadPoolExecutor(users) as pool:
+                    answers = list(pool.map(partial(ask, url, tokens=tokens), PROSE))
+                seconds.append(time.perf_counter() - started)
         finally:
             server.terminate()
-    return [text for text, _ in answers], sum(tokens for _, tokens in answers) / seconds
+    return answers, seconds[0], seconds[1]
 
 
 def compare_users(arguments: argparse.Namespace) -> None:
-    ratios, rates = [], []
+    decoding, overall = [], []
     for _ in range(arguments.rounds):
-        (alone, one), (together, four) = serve(arguments, 1), serve(arguments, len(PROSE))
+        alone, reading_alone, answering_alone = serve(arguments, 1)
+        together, reading, answering = serve(arguments, len(PROSE))
         if alone != together:
             sys.exit("the users got other answers together than alone")
-        ratios.append(four / one)
-        rates.append(one)
-    print(f"four users: {spread(ratios, 2)} times one user's {statistics.median(rates):.1f} tokens/s")
+        decoding.append(answering_alone / answering)
+        overall.append((reading_alone + answering_alone) / (reading + answering))
+    print(f"four users: {spread(decoding, 2)} times one's tokens/s, {spread(overall, 2)} with the prompts")
 
 
 def main() -> None:

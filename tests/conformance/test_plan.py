@@ -189,6 +189,8 @@ def test_a_token_takes_little_longer_than_its_weights(figure):
     token = anekit("estimate", config, "--chip", "m4", "--context", 8192, "--position", 200)
     rate = token["prefill"]["tokens"] / token["prefill"]["ms"] * 1000
     ratio = token["ms"] / token["weight_stream_ms"]
-    figure(f"{token['ms']:.2f} ms estimated, {ratio:.2f} times the weight stream; prefill {rate:.0f} tokens/s")
+    figure(
+        f"{token['ms']:.2f} ms estimated, {ratio:.2f} times the weight stream; prefill {rate:.0f} tokens/s"
+    )
     assert ratio <= 1.25
     assert rate >= 4000

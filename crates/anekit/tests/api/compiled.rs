@@ -26,6 +26,17 @@ fn version_1_plans_still_load() {
     }
 }
 
+#[test]
+fn a_version_3_plan_of_several_functions_still_loads() {
+    let expected = expected("qwen2");
+    for options in [cpu(), sim("m1")] {
+        let mut model = LanguageModel::load(fixture("plans/v3-functions"), &options).unwrap();
+        let generation = model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap();
+        assert_eq!(generation.tokens, expected.greedy);
+        assert!(model.plan().is_none_or(|plan| plan.programs.len() == 2 && plan.entries.len() == 2));
+    }
+}
+
 /// The fixture's `log` has no epsilon, which Apple's compiler has since been seen to refuse.
 #[test]
 fn a_plan_with_a_refused_form_is_lowered_again_from_its_graph() -> anekit::Result<()> {

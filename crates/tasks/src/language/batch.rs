@@ -10,6 +10,9 @@ use super::conversations::Id;
 use super::{Finish, GenerateOptions, Generation, LanguageModel, Prompt};
 use crate::Result;
 
+/// The answers that are under way wait for at most about this many tokens of prompts, or one chunk.
+const LONGEST_PAUSE: usize = 32;
+
 /// Generations that share the model's passes. Each gets the text that it would get alone, but for ties within rounding.
 ///
 /// Up to [`LanguageModel::lanes`] run at once, as far as the context holds them all. The others wait their turn.
@@ -35,8 +38,8 @@ pub struct Batch<'a> {
     /// In the order in which they were added. Those that are running come first.
     members: Vec<Member>,
     added: usize,
-    /// The last pass was a chunk of a prompt, so the next is for those that are decoding.
-    has_just_read: bool,
+    /// The tokens of prompts that have been read since the last pass of decoding.
+    read_lately: usize,
 }
 
 struct Member {
@@ -52,7 +55,7 @@ type OnText<'a> = &'a mut dyn FnMut(usize, &str) -> ControlFlow<()>;
 impl<'a> Batch<'a> {
     pub(super) fn new(model: &'a mut LanguageModel) -> Self {
         model.decoder.settle();
-        Self { model, members: Vec::new(), added: 0, has_just_read: false }
+        Self { model, members: Vec::new(), added: 0, read_lately: 0 }
     }
 
     /// The model, for its tokenizer and its limits.
@@ -137,8 +140,8 @@ impl<'a> Batch<'a> {
     fn pass(&mut self, on_text: OnText) {
         let (decoding, reading): (Vec<_>, Vec<_>) =
             (0..self.running()).partition(|&index| self.unread(index) == 1);
-        let reader = reading.first().filter(|_| decoding.is_empty() || !self.has_just_read);
-        self.has_just_read = reader.is_some();
+        let reader = reading.first().filter(|_| decoding.is_empty() || self.read_lately < LONGEST_PAUSE);
+        self.read_lately = reader.map_or(0, |&reader| self.read_lately + self.unread(reader));
         let (served, outcome) = match reader {
             Some(&reader) => (vec![reader], self.read(reader, on_text)),
             None if decoding.is_empty() => return,
