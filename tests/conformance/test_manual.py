@@ -45,6 +45,7 @@ def folder(tmp_path):
     torch.onnx.export(torch.nn.Linear(8, 8), torch.ones(1, 8), tmp_path / "small.onnx", input_names=["x"])
     np.save(tmp_path / "x.npy", np.ones((1, 8), np.float32))
     np.savez(tmp_path / "small.npz", x=np.ones((1, 8), np.float32))
+    shutil.copy(FIXTURES / "models/llama/config.json", tmp_path)
     shutil.copy(FIXTURES / "checkpoints/data.txt", tmp_path / "small.txt")
     line = json.dumps({"text": (tmp_path / "small.txt").read_text()})
     (tmp_path / "small.jsonl").write_text(f"{line}\n" * 20)

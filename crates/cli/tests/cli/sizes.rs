@@ -51,6 +51,11 @@ fn a_7b_config_is_costed_without_its_weights_and_not_trained() {
     fs::write(scratch.path().join("config.json"), json!({"model_type": "llama"}).to_string()).unwrap();
     let call = |words| within_1_gb(words).within(&scratch);
 
+    let pass = call("estimate config.json --position 1000").json();
+    assert_eq!((&pass["position"], &pass["slots"]), (&json!(1000), &json!(2048)), "{pass}");
+    call("estimate cnofig.json").fails(2, &["cnofig.json", "No such file"]);
+    call("check config.json").fails(2, &["only a model's config", "name the folder"]);
+
     assert!(call("estimate config.json --train").json()["ms"].as_f64().unwrap() > 0.0);
     assert_eq!(call("train --model config.json --dry-run --device cpu").json()["parameters"], PARAMETERS);
     let cost = call("train --model config.json --dry-run --device sim").json();

@@ -82,7 +82,8 @@ impl Decoder {
     /// The config that `model` is, or that it holds without any weights.
     pub fn lone_config(model: &Path) -> Option<PathBuf> {
         let is_json = model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-        if is_json && model.is_file() {
+        // One that is missing is a mistyped path, and no name to ask the hub for.
+        if is_json && !model.is_dir() {
             return Some(model.into());
         }
         Some(model.join(CONFIG_FILE)).filter(|config| config.is_file() && !checkpoint::has_weights(model))

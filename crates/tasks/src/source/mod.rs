@@ -96,6 +96,11 @@ impl Source {
              id or folder, or a compiled folder",
             model.display()
         );
+        ensure!(
+            !(model.is_file() && model.ends_with("config.json")),
+            "{} is only a model's config, which is enough for an estimate; name the folder that holds its weights",
+            model.display()
+        );
         if model.is_file() || coreml::recognises(model) {
             return GraphSource::of_core_ml(read(model)?, options).map(Self::Graph);
         }
