@@ -1,6 +1,7 @@
 //! Immutable, row-major tensors. Cloning one shares its data.
 
 use std::borrow::Cow;
+use std::sync::{Mutex, PoisonError};
 
 use half::{bf16, f16};
 
@@ -30,6 +31,25 @@ impl Tensor {
         let length = ty.dtype.bytes(ty.count());
         let words = Bytes::from_elements(vec![0u64; length.div_ceil(8)]);
         Self { ty, bytes: words.window(0, length).expect("the words cover the length") }
+    }
+
+    /// Zeros that stand for a weight which is not at hand.
+    ///
+    /// Placeholders overlap, so a whole model takes about the address space of its largest matrix. Each starts a
+    /// word after the last, which gives it an [identity](Self::identity) of its own.
+    pub fn placeholder(ty: TensorType) -> Self {
+        const SPARE_WORDS: usize = 1 << 16;
+        const WORD: usize = size_of::<u64>();
+        static UNCLAIMED: Mutex<Option<Bytes>> = Mutex::new(None);
+
+        let length = ty.dtype.bytes(ty.count());
+        let mut unclaimed = UNCLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+        let zeros = match unclaimed.take() {
+            Some(zeros) if zeros.len() >= length => zeros,
+            _ => Bytes::from_elements(vec![0u64; length.div_ceil(WORD) + SPARE_WORDS]),
+        };
+        *unclaimed = zeros.window(WORD, zeros.len().saturating_sub(WORD));
+        Self { ty, bytes: zeros.window(0, length).expect("the zeros cover the length") }
     }
 
     /// A tensor over little-endian data.

@@ -51,8 +51,13 @@ fn a_7b_config_is_costed_without_its_weights_and_not_trained() {
     fs::write(scratch.path().join("config.json"), json!({"model_type": "llama"}).to_string()).unwrap();
     let call = |words| within_1_gb(words).within(&scratch);
 
-    let pass = call("estimate config.json --position 1000").json();
-    assert_eq!((&pass["position"], &pass["slots"]), (&json!(1000), &json!(2048)), "{pass}");
+    for (weights, bytes_each) in [("fp16", 2.0), ("int8", 1.0)] {
+        let pass = call("estimate config.json --position 1000 --weights").arg(weights).json();
+        assert_eq!((&pass["position"], &pass["slots"]), (&json!(1000), &json!(2048)));
+        // All but the embedding table is streamed.
+        let streamed = pass["weight_bytes"].as_f64().unwrap() / (bytes_each * PARAMETERS as f64);
+        assert!((0.97..1.0).contains(&streamed), "{weights}: {streamed}");
+    }
     call("estimate cnofig.json").fails(2, &["cnofig.json", "No such file"]);
     call("check config.json").fails(2, &["only a model's config", "name the folder"]);
 

@@ -8,11 +8,10 @@ use super::{Replacement, Stored, WeightFormat, storable};
 /// Neither 0 nor 1, so that no pass drops the op that applies it.
 const NOMINAL: f32 = 0.5;
 
-/// The weights are zeros, which take no memory until they are read.
 pub fn replacement(shape: &[usize], format: WeightFormat, has_statistics: bool) -> Replacement {
     let outputs = shape[0];
     let depth = shape[1..].iter().product();
-    let zeros = |dtype| Tensor::zeros(TensorType::new(dtype, shape));
+    let zeros = |dtype| Tensor::placeholder(TensorType::new(dtype, shape));
     let nominal = |count| vec![NOMINAL; count];
     let coded = |dtype, coding| Stored::Compressed(Compressed { codes: zeros(dtype), coding });
     match format {

@@ -159,12 +159,11 @@ pub fn read(checkpoint: &mut Checkpoint, name: &str, shape: Shape, part: Part) -
     }
 }
 
-/// Zeros that nothing reads take no memory.
 fn blank(shape: Shape) -> Result<Tensor> {
     let ty = match shape {
         Shape::Vector { length } => TensorType::new(DType::Fp32, [length]),
         Shape::Matrix { outputs, inputs, .. } => TensorType::new(DType::Bf16, [outputs, inputs]),
     };
     shape::check_memory(ty.dtype.bytes(shape::checked_count(&ty.shape)?))?;
-    Ok(Tensor::zeros(ty))
+    Ok(Tensor::placeholder(ty))
 }
