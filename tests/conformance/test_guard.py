@@ -298,7 +298,7 @@ def loud_llama(tmp_path_factory):
     )
 
 
-GREEDY = ("generate", "Once upon a time", "--raw", "--temperature", 0, "--ignore-eos", "--max-tokens", 12)
+GREEDY = ("generate", "Long ago", "--raw", "--temperature", 0, "--ignore-eos", "--max-tokens", 12)
 
 
 def test_a_language_model_is_fitted_to_built_in_text(loud_llama, tmp_path):
@@ -306,9 +306,10 @@ def test_a_language_model_is_fitted_to_built_in_text(loud_llama, tmp_path):
     results = [anekit(*GREEDY, "-m", model, *ENGINE) for model in (loud_llama, tmp_path / "plan")]
     prompt = torch.tensor([results[0]["prompt_tokens"]])
     reference = transformers.AutoModelForCausalLM.from_pretrained(loud_llama, dtype=torch.float32)
-    right = reference.generate(prompt, do_sample=False, max_new_tokens=12, eos_token_id=None)[
-        0, -12:
-    ].tolist()
+    text = reference.generate(prompt, do_sample=False, max_new_tokens=12, eos_token_id=None)
+    right = text[0, -12:].tolist()
+    best, second = reference(text).logits[0, -13:-1].topk(2).values.T
+    assert (best - second).min() > 0.1, "fp16 may break a near tie either way; choose another prompt"
     assert [(result["tokens"], result["warnings"]) for result in results] == [(right, [])] * 2
     assert anekit(*GREEDY, "-m", loud_llama, *ENGINE, "--guard", "off")["tokens"] != right
     plans = anekit("check", loud_llama, "--input", "Some words", "--placement", "engine")["plans"]
