@@ -124,7 +124,9 @@ fn compare_some(cases: u64, build: impl Fn(&mut Case) -> Result<ValueId>) {
         let function = case.builder.finish();
         let later = |input: &Tensor| match input.as_slice::<i32>() {
             Some(positions) => {
-                Tensor::new(input.shape(), positions.iter().map(|at| at + positions.len() as i32).collect())
+                // A word of `visible` may have any bits.
+                let moved = positions.iter().map(|at| at.wrapping_add(positions.len() as i32));
+                Tensor::new(input.shape(), moved.collect())
             }
             None => input.clone(),
         };
