@@ -138,7 +138,11 @@ fn auto_says_why_it_leaves_a_faulty_engine_and_a_named_one_fails() {
         let mac = Mac::new();
         let notes = assert_runs_on("cpu", mac.generate(variables));
         assert!(notes.contains("using cpu") && notes.contains(reason), "{notes}");
-        mac.generate(variables).words("--device ane").fails(3, &[reason, "--device cpu"]);
+        // A note about trying separate programs may come first.
+        let printed = mac.generate(variables).words("--device ane").exits(3);
+        let (_, error) = printed.stderr.split_once("error: ").unwrap();
+        assert!(error.contains(reason) && error.contains("--device cpu"), "{error}");
+        assert_eq!(printed.stdout, "");
     }
 }
 
@@ -171,7 +175,12 @@ fn a_first_run_must_fail_twice_to_be_stored() {
     assert_eq!(mac.cached("verdict"), verdicts + 1, "the doubtful program is checked again");
 
     let mac = Mac::new();
-    assert_runs_on("cpu", mac.generate(&glitches("2")));
+    assert!(assert_runs_on("ane", mac.generate(&glitches("2"))).contains("using separate programs"));
+    assert!(assert_runs_on("ane", mac.generate(&[])).contains("in an earlier run"));
+
+    // The separate programs fail twice too.
+    let mac = Mac::new();
+    assert_runs_on("cpu", mac.generate(&glitches("4")));
     assert!(assert_runs_on("cpu", mac.generate(&[])).contains("in an earlier run"));
 }
 
@@ -183,7 +192,7 @@ fn a_plan_that_fails_its_first_run_is_purged_and_not_compiled_again() {
         let variables = [(FAULT, "wrong-result"), ("STANDIN_SPARE", "2")];
         for _ in 0..2 {
             assert_runs_on("cpu", mac.generate(&variables).arg("--runtime").arg(runtime));
-            assert_eq!(mac.compiles("compiled").len(), 3);
+            assert_eq!(mac.compiles("compiled").len(), 4, "the self-check, two shared and one separate");
             assert_eq!(mac.compiled_programs().len(), 1, "the self-check");
         }
     }
@@ -268,7 +277,7 @@ fn a_rejected_op_is_found_kept_on_the_host_and_remembered() {
     let mac = Mac::new();
     // Only the weight of each layer's last product has this shape.
     let variables = [("STANDIN_REJECT", "[32, 48, 1, 1]"), ("ANEKIT_COMPILE_BACKOFF", "0.1")];
-    let notes = assert_runs_on("ane", mac.generate(&variables));
+    let notes = assert_runs_on("ane", mac.generate(&variables).words("--context 128"));
     assert!(
         notes.contains("layers; trying 1")
             && notes.contains("rejects model.layers.0.mlp")
@@ -278,8 +287,8 @@ fn a_rejected_op_is_found_kept_on_the_host_and_remembered() {
     assert!(!notes.contains("layers.1"), "{notes}");
     let rejections = mac.compiles("rejected");
     assert!(rejections.windows(2).all(|pair| pair[1] - pair[0] > 0.099), "{rejections:?}");
-    // Another context is another plan, with the same form of op.
-    assert_runs_on("ane", mac.generate(&variables).words("--context 128"));
+    // Another context is another plan. This one has the same widths, and so the same form of op.
+    assert_runs_on("ane", mac.generate(&variables).words("--context 200"));
     assert_eq!(mac.compiles("rejected"), rejections);
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A mapped file only counts towards a process's memory where it has been read, which shows any pass over it.
 
+use std::ffi::{c_int, c_void};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,6 +16,12 @@ use crate::process::isolated;
 
 const SIDE: usize = 2048;
 const WEIGHT_KB: usize = SIDE * SIDE * 2 / 1024;
+
+/// Takes the place of libc's in this binary. The product lets go of pages that it has read, which would hide a pass.
+#[unsafe(no_mangle)]
+extern "C" fn madvise(_address: *mut c_void, _length: usize, _advice: c_int) -> c_int {
+    0
+}
 
 fn options() -> Options {
     Options::new().device(Device::Ane).placement(Placement::Engine).threads(1)
