@@ -140,7 +140,9 @@ fn auto_says_why_it_leaves_a_faulty_engine_and_a_named_one_fails() {
         assert!(notes.contains("using cpu") && notes.contains(reason), "{notes}");
         // A note about trying separate programs may come first.
         let printed = mac.generate(variables).words("--device ane").exits(3);
-        let (_, error) = printed.stderr.split_once("error: ").unwrap();
+        let (before, error) = printed.stderr.split_once("error: ").unwrap();
+        assert!(before.is_empty() || before.starts_with("note: using separate programs"), "{before}");
+        assert!(!error.contains("error: "), "{error}");
         assert!(error.contains(reason) && error.contains("--device cpu"), "{error}");
         assert_eq!(printed.stdout, "");
     }

@@ -59,6 +59,7 @@ fn a_7b_config_is_costed_without_its_weights_and_not_trained() {
         assert!((0.97..1.0).contains(&streamed), "{weights}: {streamed}");
     }
     call("estimate cnofig.json").fails(2, &["cnofig.json", "No such file"]);
+    call("estimate owner/name.json").fails(3, &["HF_HUB_OFFLINE"]);
     call("check config.json").fails(2, &["only a model's config", "name the folder"]);
 
     assert!(call("estimate config.json --train").json()["ms"].as_f64().unwrap() > 0.0);

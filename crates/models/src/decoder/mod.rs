@@ -82,8 +82,9 @@ impl Decoder {
     /// The config that `model` is, or that it holds without any weights.
     pub fn lone_config(model: &Path) -> Option<PathBuf> {
         let is_json = model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-        // One that is missing is a mistyped path, and no name to ask the hub for.
-        if is_json && !model.is_dir() {
+        // One that is missing from a folder that exists is a mistyped path. Elsewhere it may be a hub id.
+        let is_local = model.parent().is_some_and(|folder| Path::new(".").join(folder).is_dir());
+        if is_json && is_local && !model.is_dir() {
             return Some(model.into());
         }
         Some(model.join(CONFIG_FILE)).filter(|config| config.is_file() && !checkpoint::has_weights(model))
