@@ -7,7 +7,8 @@ mod families;
 mod forward;
 mod numbering;
 mod random;
-mod rope;
+pub(crate) mod rope;
+mod sizes;
 mod tables;
 mod trainable;
 
@@ -20,6 +21,7 @@ pub(crate) use config::Config;
 pub(crate) use families::model_types;
 use forward::{Rows, forward};
 pub use numbering::number_layers;
+pub use sizes::Sizes;
 use tables::Tables;
 pub use trainable::{Lora, Trainable};
 
@@ -44,24 +46,6 @@ pub struct Decoder {
     pub vocabulary: usize,
     /// What the user should be told, though it did not stop the loading.
     pub notes: Vec<String>,
-}
-
-/// What a model's config says of the memory that it will take.
-pub struct Sizes {
-    /// Of its matrices.
-    pub parameters: usize,
-    pub max_context: usize,
-    /// The keys and values of one token in one layer.
-    token_elements: usize,
-    windows: Vec<Option<usize>>,
-}
-
-impl Sizes {
-    pub fn cache_elements(&self, context: usize) -> usize {
-        let tokens: usize =
-            self.windows.iter().map(|window| window.map_or(context, |window| window.min(context))).sum();
-        tokens.saturating_mul(self.token_elements)
-    }
 }
 
 impl Decoder {
@@ -91,17 +75,7 @@ impl Decoder {
     }
 
     pub fn sizes(folder: &Path) -> Result<Sizes> {
-        let config = Config::read(&config_path(folder)?, &mut Vec::new())?;
-        let Config { hidden, heads, key_heads, head_size, intermediate, vocabulary, .. } = config;
-        let widenings = 2 + usize::from(config.names.gate.is_some());
-        let layer = 2 * (heads + key_heads) * head_size + widenings * intermediate;
-        let tables = 2 - usize::from(config.tied_head);
-        Ok(Sizes {
-            parameters: hidden.saturating_mul(config.blocks.len() * layer + tables * vocabulary),
-            max_context: config.max_context,
-            token_elements: 2 * key_heads * head_size,
-            windows: config.blocks.iter().map(|block| block.window).collect(),
-        })
+        Ok(Sizes::of(&Config::read(&config_path(folder)?, &mut Vec::new())?))
     }
 
     /// `folder` is what errors name.

@@ -70,7 +70,7 @@ impl<'a> Layers<'a> {
     }
 
     /// The one place where a learned tensor enters the graph.
-    fn parameter(&mut self, path: &str, role: &str, shape: Shape, part: Part) -> Result<ValueId> {
+    pub fn parameter(&mut self, path: &str, role: &str, shape: Shape, part: Part) -> Result<ValueId> {
         let name = format!("{path}.{role}");
         if self.parameters.are_inputs {
             return self.input(ParameterInput { tensor: self.parameters.saved_name(name), shape, part });
