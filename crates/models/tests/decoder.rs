@@ -161,7 +161,6 @@ fn configs_are_refused_by_name() {
         ("llama", json!({"model_type": "gemma2"}), "\"gemma2\" is not supported"),
         ("llama", json!({"model_type": null}), "`model_type` is missing"),
         ("llama", json!({"architectures": ["LlamaModel"]}), "`LlamaModel`"),
-        ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
         ("llama", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
         ("llama", json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "`partial_rotary_factor`"),
         ("llama", json!({"final_logit_softcapping": 30.0}), "`final_logit_softcapping`"),

@@ -64,6 +64,8 @@ const INERT: &[&str] = &[
     "summary_use_proj", "task_specific_params", "tf_legacy_loss", "tie_encoder_decoder", "tokenizer_class",
     "torch_dtype", "torchscript", "transformers.js_config", "transformers_version", "unsloth_fixed",
     "unsloth_version", "use_bfloat16", "use_cache",
+    // These say how the weights are stored, which is checked when those are opened.
+    "compression_config", "quantization", "quantization_config",
 ];
 
 impl Config {
@@ -106,9 +108,6 @@ impl Config {
 
 /// Refuses keys that would change the logits, unless they have the value that turns the feature off.
 fn refuse_other_features(keys: &mut Keys) -> Result<()> {
-    for key in ["quantization_config", "quantization", "compression_config"] {
-        ensure!(!keys.departs_from(key, ()), "`{key}` is not supported; use the unquantised model");
-    }
     let features: [(_, Value); _] = [
         ("add_cross_attention", false.into()),
         ("attention_bias", false.into()),
