@@ -3,6 +3,7 @@
 //! Runs portable graphs in fp32. Weights keep their stored type and are widened in registers, so
 //! decoding streams half the bytes of an fp32 engine. An op without a kernel runs its plain definition.
 
+mod blocks;
 mod buffers;
 mod channel_last;
 mod executable;

@@ -115,7 +115,7 @@ impl Task {
         operands
     }
 
-    /// How to pack the leading op's weight, if it has one that is constant.
+    /// How to pack the leading op's weight, if it has one that is constant. Blocks are read as they are.
     fn request(&self, function: &Function, compressed: &HashMap<ValueId, Compressed>) -> Option<Request> {
         if self.is_empty {
             return None;
@@ -126,6 +126,9 @@ impl Task {
             Some(Compressed { codes, coding }) => (codes.clone(), Some(coding.clone())),
             None => (function.constant(weight)?.clone(), None),
         };
+        if tensor.dtype().is_blocks() {
+            return None;
+        }
         if let Some(conv) = &self.geometry {
             return Some(images::request(op.kind, conv, tensor, coding));
         }

@@ -7,7 +7,7 @@ use anekit_mil::ops::compressed::Coding;
 use anekit_mil::{Bytes, DType, Error, Result, Tensor, TensorType};
 
 use crate::gemm::{Machine, PANEL, Palette, Panels, pack_panel};
-use crate::threads::{Disjoint, Threads};
+use crate::threads::Threads;
 use crate::winograd;
 
 /// How the weights of one output are laid along the depth of a panel.
@@ -168,11 +168,9 @@ impl Weights {
 
 fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>> {
     let mut starts = Vec::new();
-    let mut tasks = Vec::new();
     let mut total = 0;
-    for (index, request) in requests.iter().enumerate() {
+    for request in requests {
         starts.push(total);
-        tasks.extend((0..request.panels()).map(|panel| (index, panel)));
         total += request.bytes().next_multiple_of(64);
     }
     let mut arena = memmap2::MmapMut::map_anon(total)
@@ -180,14 +178,12 @@ fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>>
     // Only advice: without huge pages everything still works.
     #[cfg(target_os = "linux")]
     let _ = arena.advise(memmap2::Advice::HugePage);
-    let shared = Disjoint::new(&mut arena);
-    threads.for_each(tasks.len(), |task| {
-        let (index, panel) = tasks[task];
-        let size = requests[index].panel_bytes();
-        let start = starts[index] + panel * size;
-        // SAFETY: each task has its own panel.
-        requests[index].fill(panel, unsafe { shared.part(start..start + size) });
-    });
+    for (request, &start) in requests.iter().zip(&starts) {
+        let size = request.panel_bytes();
+        threads.for_chunks(&mut arena[start..start + request.bytes()], size, |at, panel| request.fill(at / size, panel));
+        // Else a mapped weight would be in memory twice.
+        request.tensor.bytes().release();
+    }
     let arena = Bytes::new(arena);
     let window = |(request, start): (&&Request, usize)| {
         arena.window(start, request.bytes()).expect("the arena holds them all")

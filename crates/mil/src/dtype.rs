@@ -2,27 +2,33 @@
 
 use half::{bf16, f16};
 
+use crate::BlockForm;
+
 macro_rules! dtypes {
     ($($variant:ident $name:literal $bits:literal $blob_code:expr;)+) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         pub enum DType {
             $(#[serde(rename = $name)] $variant,)+
+            /// A matrix of floats whose rows are whole blocks. It can be read, cut or picked from by rows, and be the weight
+            /// of a `linear`. MIL has no such type, so only `cpu` meets it.
+            Blocks(BlockForm),
         }
 
         impl DType {
             pub const ALL: &[DType] = &[$(DType::$variant),+];
 
             pub fn name(self) -> &'static str {
-                match self { $(DType::$variant => $name,)+ }
+                match self { $(DType::$variant => $name,)+ DType::Blocks(form) => form.name() }
             }
 
+            /// Blocks are handled in whole bytes, like a type of 8 bits, but only [`bytes`](Self::bytes) gives their size.
             pub fn bits(self) -> usize {
-                match self { $(DType::$variant => $bits,)+ }
+                match self { $(DType::$variant => $bits,)+ DType::Blocks(_) => 8 }
             }
 
             /// The type's code in a weight file, if it can be stored in one.
             pub fn blob_code(self) -> Option<u32> {
-                match self { $(DType::$variant => $blob_code,)+ }
+                match self { $(DType::$variant => $blob_code,)+ DType::Blocks(_) => None }
             }
         }
     };
@@ -57,7 +63,11 @@ impl DType {
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::Fp16 | Self::Bf16 | Self::Fp32 | Self::Fp64)
+        matches!(self, Self::Fp16 | Self::Bf16 | Self::Fp32 | Self::Fp64 | Self::Blocks(_))
+    }
+
+    pub fn is_blocks(self) -> bool {
+        matches!(self, Self::Blocks(_))
     }
 
     pub fn is_signed_integer(self) -> bool {
@@ -79,7 +89,10 @@ impl DType {
 
     /// The bytes that `count` elements take. Types narrower than a byte are packed.
     pub fn bytes(self, count: usize) -> usize {
-        (count * self.bits()).div_ceil(8)
+        match self {
+            Self::Blocks(form) => count.div_ceil(form.weights()) * form.bytes(),
+            _ => (count * self.bits()).div_ceil(8),
+        }
     }
 }
 

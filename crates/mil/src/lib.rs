@@ -4,6 +4,7 @@
 //! a program for the Neural Engine all share one builder, verifier, printer and reference evaluator.
 
 pub mod blob;
+pub mod block;
 mod builder;
 mod bytes;
 pub mod device;
@@ -23,6 +24,7 @@ pub mod text;
 mod types;
 mod verify;
 
+pub use block::BlockForm;
 pub use builder::{Arg, Builder};
 pub use bytes::Bytes;
 pub use dtype::{DType, Element};

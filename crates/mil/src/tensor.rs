@@ -180,6 +180,7 @@ impl Tensor {
             DType::Bf16 => {
                 widen(&self.words::<u16>()[range], target, |bits| f32::from_bits(u32::from(bits) << 16))
             }
+            DType::Blocks(form) => form.read(&self.bytes, start, target),
             DType::Fp64 => widen(&self.words::<f64>()[range], target, |number| number as f32),
             _ => {
                 target.iter_mut().zip(range).for_each(|(target, index)| *target = self.integer(index) as f32)
@@ -188,7 +189,7 @@ impl Tensor {
     }
 
     pub fn cast(&self, dtype: DType) -> Self {
-        let narrow_float = matches!(self.dtype(), DType::Fp16 | DType::Bf16 | DType::Fp32);
+        let narrow_float = matches!(self.dtype(), DType::Fp16 | DType::Bf16 | DType::Fp32 | DType::Blocks(_));
         match dtype {
             _ if dtype == self.dtype() => self.clone(),
             DType::Fp32 => Self::new(self.shape(), self.to_f32().into_owned()),
@@ -226,6 +227,9 @@ impl Tensor {
 
     /// Copies out the tensor of `shape` whose elements lie at `start` plus index times `strides`.
     pub fn strided(&self, shape: &[usize], start: usize, strides: &[isize]) -> Self {
+        if self.dtype().is_blocks() {
+            return self.cast(DType::Fp32).strided(shape, start, strides);
+        }
         let ty = self.ty.with_shape(shape);
         let bytes = match self.dtype().bits() {
             8 => Bytes::from_elements(gather::<u8>(self.words(), shape, start, strides)),
@@ -246,11 +250,9 @@ impl Tensor {
     pub fn take_runs(&self, shape: &[usize], starts: impl IntoIterator<Item = usize>, length: usize) -> Self {
         let ty = self.ty.with_shape(shape);
         let source = &*self.bytes;
-        let width = ty.dtype.bytes(1);
-        let mut bytes = Vec::with_capacity(width * ty.count());
-        starts
-            .into_iter()
-            .for_each(|start| bytes.extend_from_slice(&source[start * width..][..length * width]));
+        let run = ty.dtype.bytes(length);
+        let mut bytes = Vec::with_capacity(ty.dtype.bytes(ty.count()));
+        starts.into_iter().for_each(|start| bytes.extend_from_slice(&source[ty.dtype.bytes(start)..][..run]));
         Self::from_bytes(ty, Bytes::new(bytes)).expect("whole-byte elements that fill the shape")
     }
 

@@ -26,6 +26,18 @@ enum Kind {
     Portable,
 }
 
+/// The instructions that multiply bytes.
+#[derive(Clone, Copy)]
+pub enum Integers {
+    #[cfg(target_arch = "x86_64")]
+    Vnni,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    Portable,
+}
+
 /// Calls a function in the module of an instruction set.
 macro_rules! dispatch {
     ($isa:expr, $($call:tt)+) => {
@@ -59,6 +71,25 @@ impl Isa {
             (Kind::Portable, true),
         ];
         candidates.into_iter().filter(|(_, present)| *present).map(|(kind, _)| Self(kind)).collect()
+    }
+
+    /// Not every processor with these floats has the same instructions for bytes.
+    pub(crate) fn integers(self) -> Integers {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512
+                if is_x86_feature_detected!("avx512vnni")
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512vl") =>
+            {
+                Integers::Vnni
+            }
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 | Kind::Avx2 => Integers::Avx2,
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon if std::arch::is_aarch64_feature_detected!("dotprod") => Integers::Neon,
+            _ => Integers::Portable,
+        }
     }
 
     /// The most rows in a tile.

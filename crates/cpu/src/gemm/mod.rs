@@ -15,9 +15,9 @@ mod transpose;
 mod vector;
 
 use anekit_mil::DType;
-pub use isa::Isa;
+pub use isa::{Integers, Isa};
 pub use pack::{CHUNK, Strip, StripWriter, pack_panel, packed_length};
-pub use product::{MatrixView, Sweep};
+pub use product::{MatrixView, STRIP_BYTES_PER_TASK, Sweep};
 pub use sink::{Sink, Stage};
 pub use transpose::transpose;
 pub use vector::Palette;

@@ -7,7 +7,7 @@ use crate::buffers::Buffer;
 use crate::threads::Disjoint;
 
 /// A task's strips should stay in the second-level cache while it goes through the panels.
-const STRIP_BYTES_PER_TASK: usize = 600 << 10;
+pub const STRIP_BYTES_PER_TASK: usize = 600 << 10;
 /// A deeper product is summed in slices, or too few of its strips would fit there to repay reading a panel.
 const DEEPEST_SLICE: usize = 1024;
 /// A right operand of this size stays in that cache, so few rows are enough to repay reading it.

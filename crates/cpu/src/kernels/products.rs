@@ -2,8 +2,9 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{Result, shape};
+use anekit_mil::{DType, Result, shape};
 
+use crate::blocks;
 use crate::buffers::Buffer;
 use crate::gemm::{Machine, Panels, Sink, Stage};
 use crate::weights::Matrix;
@@ -11,6 +12,12 @@ use crate::weights::Matrix;
 pub fn linear(machine: &Machine, call: &Call, weight: Option<&Matrix>, stages: &[Stage]) -> Result<Buffer> {
     let x = call.tensor("x")?;
     let ty = call.result_type();
+    let mut result = machine.buffers.take(ty.count());
+    let sink = Sink::new(machine.isa, &mut result, ty.width(), stages);
+    if let DType::Blocks(form) = call.ty("weight")?.dtype {
+        blocks::multiply(machine, &x.to_f32(), form, call.tensor("weight")?, &sink);
+        return Ok(result);
+    }
     let packed_now;
     let right = match weight {
         Some(weight) => weight.panels(0),
@@ -19,13 +26,7 @@ pub fn linear(machine: &Machine, call: &Call, weight: Option<&Matrix>, stages: &
             Panels::of_floats(&packed_now)
         }
     };
-    let mut result = machine.buffers.take(ty.count());
-    machine.multiply_rows(
-        &x.to_f32(),
-        x.ty().width(),
-        right,
-        &Sink::new(machine.isa, &mut result, ty.width(), stages),
-    );
+    machine.multiply_rows(&x.to_f32(), x.ty().width(), right, &sink);
     Ok(result)
 }
 
