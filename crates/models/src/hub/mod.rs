@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod download;
 mod id;
+pub mod inventory;
 #[cfg(test)]
 mod mock;
 mod refusal;
