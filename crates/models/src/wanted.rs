@@ -29,6 +29,11 @@ impl Wanted {
         }
     }
 
+    /// Whether the model in `folder` is to be read as an encoder, and not as a language model.
+    pub fn takes_as_encoder(self, folder: &Path) -> bool {
+        encoder::recognises(&encoder::transformer_folder(folder))
+    }
+
     pub fn advice(self) -> String {
         let decoders = format!("a language model of type {}", name_list(decoder::model_types()));
         let encoders = format!("a text encoder of type {}", name_list(encoder::model_types()));

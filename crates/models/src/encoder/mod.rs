@@ -15,6 +15,7 @@ use modules::Modules;
 pub use modules::transformer_folder;
 pub use settings::TextSettings;
 
+use crate::Wanted;
 use crate::checkpoint::{CONFIG_FILE, Checkpoint};
 use crate::json::{Keys, name_list};
 use crate::layers::Parameters;
@@ -47,7 +48,7 @@ pub(crate) fn optional_files(folder: &Path) -> Vec<String> {
 }
 
 impl Encoder {
-    pub fn load(folder: &Path) -> Result<Self> {
+    pub fn load(folder: &Path, _wanted: Wanted) -> Result<Self> {
         let transformer = transformer_folder(folder);
         let path = transformer.join(CONFIG_FILE);
         let mut notes = Vec::new();
@@ -116,7 +117,7 @@ mod tests {
         value: impl Fn(&mut Parameters, &ParameterInput) -> Tensor,
     ) -> (Vec<f64>, usize) {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/encoders").join(family);
-        let encoder = Encoder::load(&folder).unwrap();
+        let encoder = Encoder::load(&folder, Wanted::Encoder).unwrap();
         let mut parameters = encoder.parameters.into_inner().unwrap();
         configure(&mut parameters);
         let (function, inputs) =

@@ -123,8 +123,9 @@ impl Source {
         let folder = locate(model, wanted, options)?;
         let transformer = encoder::transformer_folder(&folder);
         wanted.refuse_unknown_family(&transformer).at(|| folder.display())?;
-        if encoder::recognises(&transformer) {
-            return GraphSource::of_encoder(Encoder::load(&folder)?, transformer, options).map(Self::Graph);
+        if wanted.takes_as_encoder(&folder) {
+            let encoder = Encoder::load(&folder, wanted)?;
+            return GraphSource::of_encoder(encoder, transformer, options).map(Self::Graph);
         }
         let decoder =
             Decoder::load_adapted(&folder, context::choose(&folder, options), options.adapter.as_deref())?;
