@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -29,11 +30,11 @@ def median_ms(work: Callable[[], object], count: int) -> dict[str, float]:
     return {"ms": 1e3 * statistics.median(seconds(work) for _ in range(count))}
 
 
-def llama_cpp(prompt_tokens: int, threads: int) -> dict[str, float]:
+def llama_cpp(prompt_tokens: int, threads: int, file: Path | None = None) -> dict[str, float]:
     from llama_cpp import llama_cpp as api
 
     api.llama_backend_init()
-    model = api.llama_model_load_from_file(bytes(workloads.gguf_file()), api.llama_model_default_params())
+    model = api.llama_model_load_from_file(bytes(file or workloads.gguf_file()), api.llama_model_default_params())
     parameters = api.llama_context_default_params()
     parameters.n_ctx = max(512, prompt_tokens + workloads.DECODED_TOKENS)
     parameters.n_threads = parameters.n_threads_batch = threads

@@ -7,6 +7,7 @@
 pub mod coreml;
 pub mod e5;
 pub mod files;
+pub mod gguf;
 pub mod hwx;
 pub mod onnx;
 pub mod output;

@@ -1,12 +1,12 @@
-//! A model's safetensors files, mapped into memory, with a record of which tensors were asked for.
+//! A model's weight files, mapped into memory, with a record of which tensors were asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anekit_mil::{Bytes, Context, DType, Error, Result, TensorType, bail, ensure, invalid};
+use anekit_mil::{Bytes, Context, DType, Error, Result, Tensor, TensorType, ensure, invalid};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use crate::files;
+use crate::{files, gguf, mlx};
 use crate::json::Keys;
 
 pub const CONFIG_FILE: &str = "config.json";
@@ -14,10 +14,18 @@ pub const SINGLE_FILE: &str = "model.safetensors";
 pub const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 struct Entry {
-    dtype: Dtype,
+    /// Or else the file's type, which we do not read.
+    dtype: Result<DType, Dtype>,
     shape: Vec<usize>,
     bytes: Bytes,
     used: bool,
+}
+
+impl Entry {
+    fn float_type(&self, name: &str) -> Result<DType> {
+        let name = name.escape_debug();
+        self.dtype.map_err(|other| invalid!("the tensor `{name}` is stored as {other}; use weights in F32, F16 or BF16"))
+    }
 }
 
 #[derive(Default)]
@@ -25,6 +33,8 @@ pub struct Checkpoint {
     entries: BTreeMap<String, Entry>,
     /// It stands for weights that are not at hand.
     pub is_blank: bool,
+    /// Its config is the file's own metadata.
+    is_gguf: bool,
 }
 
 impl Checkpoint {
@@ -32,7 +42,26 @@ impl Checkpoint {
         Self { is_blank: true, ..Self::default() }
     }
 
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn of_gguf() -> Self {
+        Self { is_gguf: true, ..Self::default() }
+    }
+
+    /// The weights of a folder or a GGUF file.
+    pub fn open(model: &Path) -> Result<Self> {
+        if gguf::recognises(model) {
+            return gguf::Model::open(model)?.checkpoint();
+        }
+        let config = model.join(CONFIG_FILE);
+        let quantisation = mlx::Quantisation::of(&Keys::read_optional(&config)?.unwrap_or_default()).at(|| config.display())?;
+        let mut checkpoint = Self::open_as_stored(model)?;
+        if let Some(quantisation) = quantisation {
+            quantisation.join_tensors(&mut checkpoint).at(|| model.display())?;
+        }
+        mlx::restore_gains(&mut checkpoint).at(|| model.display())?;
+        Ok(checkpoint)
+    }
+
+    pub fn open_as_stored(folder: &Path) -> Result<Self> {
         let mut checkpoint = Self::default();
         for path in weight_files(folder)? {
             checkpoint.add(&files::map(&path)?).at(|| path.display())?;
@@ -57,10 +86,47 @@ impl Checkpoint {
                 "the tensor `{}` is also in another shard; download the model again",
                 name.escape_debug()
             );
-            self.entries
-                .insert(name, Entry { dtype: info.dtype, shape: info.shape.clone(), bytes, used: false });
+            let dtype = match info.dtype {
+                Dtype::F32 => Ok(DType::Fp32),
+                Dtype::F16 => Ok(DType::Fp16),
+                Dtype::BF16 => Ok(DType::Bf16),
+                other => Err(other),
+            };
+            self.entries.insert(name, Entry { dtype, shape: info.shape.clone(), bytes, used: false });
         }
         Ok(())
+    }
+
+    /// Adds a tensor of floats or of blocks.
+    pub fn insert(&mut self, name: String, tensor: &Tensor) -> Result<()> {
+        ensure!(!self.contains(&name), "two tensors stand for `{}`; convert the model again", name.escape_debug());
+        let (shape, bytes) = (tensor.shape().into(), tensor.bytes().clone());
+        self.entries.insert(name, Entry { dtype: Ok(tensor.dtype()), shape, bytes, used: false });
+        Ok(())
+    }
+
+    /// Takes out a tensor of floats or of packed codes.
+    pub fn remove(&mut self, name: &str) -> Result<Tensor> {
+        let entry = self.entries.remove(name).ok_or_else(|| self.lacks(name))?;
+        let dtype = if entry.dtype == Err(Dtype::U32) { DType::UInt32 } else { entry.float_type(name)? };
+        Tensor::from_bytes(TensorType::new(dtype, entry.shape), entry.bytes)
+    }
+
+    /// Each tensor's name, shape, type as the file calls it, and bytes.
+    pub fn listing(&self) -> impl Iterator<Item = (&str, &[usize], String, usize)> {
+        self.entries.iter().map(|(name, entry)| {
+            let form = entry.dtype.map_or_else(|other| other.to_string(), |dtype| dtype.name().replace("fp", "f").to_uppercase());
+            (name.as_str(), entry.shape.as_slice(), form, entry.bytes.len())
+        })
+    }
+
+    /// What says which tensors there should be.
+    fn description(&self) -> &'static str {
+        if self.is_gguf { "the file's metadata" } else { CONFIG_FILE }
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        invalid!("the weights lack the tensor `{}`; check that {} belongs to them", name.escape_debug(), self.description())
     }
 
     /// Takes in the tensors of another checkpoint, with `prefix` before their names.
@@ -79,24 +145,22 @@ impl Checkpoint {
 
     /// A float tensor's type and data. The data may be misaligned: older writers did not pad the header.
     pub fn get(&mut self, name: &str, shape: &[usize]) -> Result<(TensorType, Bytes)> {
-        let Some(entry) = self.entries.get_mut(name) else {
-            bail!("the weights lack the tensor `{name}`; check that config.json belongs to them");
-        };
-        let dtype = match entry.dtype {
-            Dtype::F32 => DType::Fp32,
-            Dtype::F16 => DType::Fp16,
-            Dtype::BF16 => DType::Bf16,
-            other => bail!("the tensor `{name}` is stored as {other}; use weights in F32, F16 or BF16"),
-        };
+        let description = self.description();
+        let Some(entry) = self.entries.get_mut(name) else { return Err(self.lacks(name)) };
+        let dtype = entry.float_type(name)?;
         ensure!(
-            entry.shape == shape,
-            "the tensor `{name}` is {:?}, but config.json implies {shape:?}; check that they belong together",
+            entry.shape == shape || is_same_kernel(&entry.shape, shape),
+            "the tensor `{name}` is {:?}, but {description} implies {shape:?}; check that they belong together",
             entry.shape
         );
         ensure!(
             entry.used || all_finite(dtype, &entry.bytes),
             "the tensor `{name}` holds a NaN or an infinity; the weights are damaged, so download or export them again"
         );
+        if !entry.used {
+            // Only what a device goes on to read should stay in memory.
+            entry.bytes.release();
+        }
         entry.used = true;
         Ok((TensorType::new(dtype, shape), entry.bytes.clone()))
     }
@@ -106,8 +170,16 @@ impl Checkpoint {
     }
 }
 
+/// A depthwise kernel is `[channels, 1, taps]` in PyTorch. MLX has the 1 last, and GGUF leaves it out.
+fn is_same_kernel(stored: &[usize], wanted: &[usize]) -> bool {
+    matches!(*wanted, [channels, 1, taps] if stored == [channels, taps] || stored == [channels, taps, 1])
+}
+
 /// A number is not finite if all the bits of its exponent are set. Without an early exit, the loop is vectorised.
 fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
+    if let DType::Blocks(form) = dtype {
+        return form.is_finite(bytes);
+    }
     if dtype == DType::Fp32 {
         return bytes
             .as_chunks()
@@ -176,7 +248,7 @@ pub fn no_weights(folder: &Path) -> Error {
     let advice = if names.iter().any(|name| name.starts_with("pytorch_model")) {
         "pytorch_model.bin is not supported, so load it with transformers and call `save_pretrained`"
     } else if names.iter().any(|name| name.ends_with(".gguf")) {
-        "GGUF is not supported, so use the model that it was converted from"
+        "to use a GGUF file in it, name that file"
     } else {
         "name a folder written by transformers' `save_pretrained`"
     };

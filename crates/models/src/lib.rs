@@ -6,9 +6,11 @@
 mod checkpoint;
 mod decoder;
 pub mod encoder;
+pub mod gguf;
 pub mod hub;
 mod json;
 mod layers;
+pub mod mlx;
 mod text;
 mod wanted;
 
@@ -16,6 +18,6 @@ pub use anekit_formats::files;
 pub use decoder::{Adapter, Decoder, Lora, Trainable, number_layers};
 pub use text::{
     Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Tokenizer, Truncation,
-    byte_tokenizer_files,
+    byte_tokenizer_files, text_files,
 };
 pub use wanted::Wanted;

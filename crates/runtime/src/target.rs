@@ -37,6 +37,8 @@ pub struct Capabilities {
     pub computes_in_fp16: bool,
     /// A new shape costs seconds and not milliseconds, so padding to fewer shapes pays.
     pub compiles_each_shape: bool,
+    /// It multiplies by weights that have scales by block.
+    pub reads_blocks: bool,
 }
 
 impl Target {
@@ -126,7 +128,7 @@ impl Target {
 
     pub fn capabilities(&self) -> Capabilities {
         let is_engine = self.is_engine();
-        Capabilities { computes_in_fp16: is_engine, compiles_each_shape: is_engine }
+        Capabilities { computes_in_fp16: is_engine, compiles_each_shape: is_engine, reads_blocks: !is_engine }
     }
 
     pub fn settings(&self) -> &Settings {

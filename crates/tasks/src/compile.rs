@@ -3,10 +3,9 @@
 use std::path::Path;
 use std::thread;
 
-use anekit_formats::files;
 use anekit_formats::output::{Folder, Inputs};
 use anekit_mil::{self as mil, Program, ensure};
-use anekit_models::{TEXT_FILES, TOKENIZER_FILE, Tokenizer, Wanted};
+use anekit_models::{TOKENIZER_FILE, Tokenizer, Wanted};
 use anekit_runtime::folder::{self, Contents, TextFile, Writer};
 use anekit_runtime::summarise;
 
@@ -97,14 +96,7 @@ fn text_files(source: &Source) -> mil::Result<Vec<TextFile>> {
     let Some(folder) = folder else { return Ok(Vec::new()) };
     // Better to learn of a missing tokenizer now than on the machine that the folder is for.
     Tokenizer::load(folder)?;
-    let mut found = Vec::new();
-    for &name in TEXT_FILES.iter().filter(|name| folder.join(name).is_file()) {
-        // The weights are bound to the tokenizer. The other files are settings, which people change on purpose.
-        found.push(TextFile {
-            name,
-            content: files::map(&folder.join(name))?,
-            is_editable: name != TOKENIZER_FILE,
-        });
-    }
-    Ok(found)
+    // The weights are bound to the tokenizer. The other files are settings, which people change on purpose.
+    let file = |(name, content)| TextFile { name, content: mil::Bytes::new(content), is_editable: name != TOKENIZER_FILE };
+    Ok(anekit_models::text_files(folder)?.into_iter().map(file).collect())
 }

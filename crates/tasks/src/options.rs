@@ -44,6 +44,8 @@ pub struct Options {
     pub(crate) parse_special_tokens: bool,
     /// A language model is only to be costed, so its weights are neither read nor converted.
     pub(crate) outline: bool,
+    /// The device multiplies by weights that have scales by block, so they need no conversion.
+    pub(crate) reads_blocks: bool,
 }
 
 impl Options {

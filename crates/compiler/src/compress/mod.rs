@@ -1,11 +1,15 @@
 //! Stores a graph's weights in fewer bits, in the forms that the chip streams.
 
+mod blocks;
 mod expansion;
+mod feedback;
 mod int4;
 mod int8;
 mod outline;
 mod replacement;
 mod rewrite;
+mod statistics;
+mod table;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -15,10 +19,11 @@ use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::{
     Context, DType, Function, Op, OpKind, Result, Setting, Tensor, TensorType, ValueId, ensure, f16,
 };
+pub use blocks::Loss;
 pub(crate) use expansion::Int8Op;
-pub use int4::InputStatistics;
 use rayon::ThreadPoolBuilder;
 use rayon::iter::{ParallelBridge, ParallelIterator};
+pub use statistics::Inputs;
 
 use self::replacement::{Replacement, Stored};
 use crate::fp16::to_fp16;
@@ -33,13 +38,20 @@ pub enum WeightFormat {
 /// A weight as it is known in every function that shares it: see [`Tensor::identity`].
 pub type WeightKey = (usize, TensorType);
 
+/// What the weights were seen to multiply, where that is known.
+pub type Samples = HashMap<WeightKey, Inputs>;
+
+/// With int4, matrices get int8 until the model has this many bits a weight. The rest is for scales.
+const MEAN_BITS: f64 = 4.95;
+
 pub struct Settings {
-    pub format: WeightFormat,
+    /// `None` changes only the weights that have scales by block, into the engine's nearest form.
+    pub format: Option<WeightFormat>,
+    /// The result is for an engine, and the weights may have scales by block. Not even a table keeps those.
+    pub is_for_engine: bool,
     pub threads: usize,
-    /// The weights that give a function's outputs get at least 8 bits, as a language model's head needs.
-    pub spares_outputs: bool,
-    /// What the inputs of weights look like, where that is known.
-    pub statistics: HashMap<WeightKey, InputStatistics>,
+    /// A function's last `linear` gets at least 8 bits, as a language model's head needs.
+    pub spares_head: bool,
     /// The result is only to be costed: it has the right types and ops, but no weight is read or written.
     pub outline: bool,
 }
@@ -51,6 +63,10 @@ fn wanted(
     compressed: &HashMap<ValueId, Compressed>,
     settings: &Settings,
 ) -> Option<(Stored, WeightFormat)> {
+    if op.kind == OpKind::Gather && settings.is_for_engine {
+        let table = function.constant(op.arg("x")?).filter(|table| table.dtype().is_blocks())?;
+        return Some((Stored::Dense(table.clone()), WeightFormat::Fp16));
+    }
     if !matches!(op.kind, OpKind::Linear | OpKind::Conv | OpKind::ConvTranspose) {
         return None;
     }
@@ -65,10 +81,10 @@ fn wanted(
     // A depthwise kernel is hardly larger than its scale would be, and far more sensitive.
     let is_depthwise =
         op.kind == OpKind::Conv && shape[1] == 1 && function[op.arg("x")?].ty.dims()?.1[1] != Some(1);
-    let format = match settings.format {
+    let format = match settings.format.or(weight.data().dtype().is_blocks().then_some(WeightFormat::Int8))? {
         WeightFormat::Fp16 => WeightFormat::Fp16,
         _ if is_depthwise || op.kind == OpKind::ConvTranspose => return None,
-        WeightFormat::Int4 if settings.spares_outputs && function.body.outputs.contains(&op.results[0]) => {
+        WeightFormat::Int4 if settings.spares_head && is_last_product(function, op) => {
             WeightFormat::Int8
         }
         format => format,
@@ -76,10 +92,16 @@ fn wanted(
     (!weight.is_in(format)).then_some((weight, format))
 }
 
+fn is_last_product(function: &Function, op: &Op) -> bool {
+    // An adapter's products come after the one that they add to, and their weights are inputs.
+    let is_product = |op: &&Op| op.kind == OpKind::Linear && op.arg("weight").is_some_and(|weight| !function.body.inputs.contains(&weight));
+    function.body.ops.iter().rfind(is_product).is_some_and(|last| last.results == op.results)
+}
+
 /// Changes the constant weights of `linear` and `conv` ops. Functions that shared a weight still do.
 pub fn weights(functions: &mut [Function], settings: &Settings) -> Result<()> {
     let conversion = Conversion::new(functions, settings);
-    let results = conversion.run(functions, &|_, _| {})?;
+    let results = conversion.run(functions, &Samples::new(), &|_, _| {})?;
     conversion.apply(functions, &results);
     Ok(())
 }
@@ -99,6 +121,12 @@ struct Job {
     /// The indices of a function and of an op in it that reads the weight.
     function: usize,
     op: usize,
+}
+
+impl Job {
+    fn inputs<'a>(&self, samples: &'a Samples) -> Option<&'a Inputs> {
+        samples.get(&self.weight.data().identity())
+    }
 }
 
 impl<'a> Conversion<'a> {
@@ -128,19 +156,43 @@ impl<'a> Conversion<'a> {
         self.jobs.iter().map(|job| job.weight.data().count()).sum()
     }
 
-    /// All that the results depend on.
+    /// All that the results depend on, besides the samples.
     pub fn sources(&self) -> Vec<Tensor> {
         let mut sources = Vec::new();
         for job in &self.jobs {
             sources.extend(job.weight.tensors());
             sources.push(Tensor::scalar(job.format as i32));
-            sources.extend(self.statistics(job).map(InputStatistics::to_tensor));
         }
         sources
     }
 
-    fn statistics(&self, job: &Job) -> Option<&'a InputStatistics> {
-        self.settings.statistics.get(&job.weight.data().identity())
+    /// Each job's format. Of those that have samples, the ones where int4 leaves the most noise for their size get int8.
+    fn formats(&self, functions: &[Function], samples: &Samples) -> Result<Vec<WeightFormat>> {
+        let mut formats: Vec<_> = self.jobs.iter().map(|job| job.format).collect();
+        let count = |index: usize| self.jobs[index].weight.data().count();
+        let candidates = self.jobs.iter().enumerate().filter(|(_, job)| job.format == WeightFormat::Int4);
+        let candidates: Vec<_> = candidates.filter_map(|(index, job)| Some((index, (index, job, job.inputs(samples)?)))).collect();
+        let needs = in_parallel(candidates, self.settings.threads, |(index, job, inputs)| {
+            let function = &functions[job.function];
+            let noise = if self.settings.outline { Ok(1.0) } else { int4::noise(&job.weight.dense(), inputs) };
+            job.weight.data().bytes().release();
+            let noise = noise.in_op(function, &function.body.ops[job.op])?;
+            if int4::knob("SHOW", 0.0) > 0.0 { eprintln!("{:?} {noise}", function.body.ops[job.op].origin.scope); }
+            Ok((index, f64::from(noise).powf(int4::knob("POWER", 1.0).into()) / count(index) as f64))
+        });
+        let mut needs = needs.into_iter().collect::<Result<Vec<_>>>()?;
+        needs.sort_by(|left, right| right.1.total_cmp(&left.1));
+
+        let in_format = |format| (0..formats.len()).filter(|&index| formats[index] == format).map(count).sum::<usize>();
+        let (narrow, wide) = (in_format(WeightFormat::Int4), in_format(WeightFormat::Int8));
+        let mut spare = (((int4::knob("BITS", MEAN_BITS as f32) as f64 - 4.0) / 4.0 * (narrow + wide) as f64) as usize).saturating_sub(wide);
+        for (index, _) in needs {
+            if count(index) <= spare {
+                spare -= count(index);
+                formats[index] = WeightFormat::Int8;
+            }
+        }
+        Ok(formats)
     }
 
     /// Converts the weights of the functions that it was made for. `progress` hears how many of [all](Self::count)
@@ -148,6 +200,7 @@ impl<'a> Conversion<'a> {
     pub fn run(
         &self,
         functions: &[Function],
+        samples: &Samples,
         progress: &(dyn Fn(usize, usize) + Sync),
     ) -> Result<Vec<Tensor>> {
         let total = self.count();
@@ -159,10 +212,10 @@ impl<'a> Conversion<'a> {
         };
         advance(0);
         // The largest go first, so that the threads finish together.
-        let mut queue: Vec<_> = self.jobs.iter().enumerate().collect();
-        queue.sort_by_key(|(_, job)| Reverse(job.weight.data().count()));
-        let results = in_parallel(queue, self.settings.threads, |job| {
-            let result = self.convert(job, &functions[job.function]);
+        let mut queue: Vec<_> = self.jobs.iter().zip(self.formats(functions, samples)?).enumerate().collect();
+        queue.sort_by_key(|(_, (job, _))| Reverse(job.weight.data().count()));
+        let results = in_parallel(queue, self.settings.threads, |(job, format)| {
+            let result = self.convert(job, format, job.inputs(samples), &functions[job.function]);
             advance(job.weight.data().count());
             result
         });
@@ -170,19 +223,28 @@ impl<'a> Conversion<'a> {
     }
 
     /// Leaves neither the weight nor its replacement in memory, if they are large.
-    fn convert(&self, job: &Job, function: &Function) -> Result<[Tensor; 5]> {
-        let Job { weight, format, op, .. } = job;
-        let statistics = self.statistics(job);
+    fn convert(&self, job: &Job, format: WeightFormat, inputs: Option<&Inputs>, function: &Function) -> Result<[Tensor; 5]> {
+        let Job { weight, op, .. } = job;
         if self.settings.outline {
             return Ok(
-                outline::replacement(weight.data().shape(), *format, statistics.is_some()).into_tensors()
+                outline::replacement(weight.data().shape(), format, inputs.is_some()).into_tensors()
             );
         }
-        let replacement = convert(weight, *format, statistics).in_op(function, &function.body.ops[*op])?;
+        let replacement = convert(weight, format, inputs).in_op(function, &function.body.ops[*op])?;
         weight.data().bytes().release();
         let mut tensors = replacement.into_tensors();
         tensors[0] = tensors[0].spooled()?;
         Ok(tensors)
+    }
+
+    /// What these results have done to the matrices that had scales by block and now have int8, if there are any.
+    pub fn loss(&self, results: &[Tensor]) -> Option<Loss> {
+        let replacements = results.as_chunks().0.iter().map(Replacement::from_tensors);
+        let pairs = self.jobs.iter().zip(replacements).filter_map(|(job, replacement)| match replacement.weight {
+            Stored::Compressed(new) if job.weight.data().dtype().is_blocks() => Some((job.weight.data(), new)),
+            _ => None,
+        });
+        Loss::of(pairs)
     }
 
     /// Puts in the results of [`run`](Self::run), or of an earlier one with equal [sources](Self::sources).
@@ -199,16 +261,14 @@ impl<'a> Conversion<'a> {
 fn convert(
     weight: &Stored,
     format: WeightFormat,
-    statistics: Option<&InputStatistics>,
+    inputs: Option<&Inputs>,
 ) -> Result<Replacement> {
-    let dense = match weight {
-        Stored::Dense(tensor) => tensor.clone(),
-        Stored::Compressed(compressed) => compressed.dense(),
-    };
+    let dense = weight.dense();
     match format {
+        WeightFormat::Fp16 if dense.dtype().is_blocks() => Ok(Stored::Dense(blocks::to_fp16(&dense)?).into()),
         WeightFormat::Fp16 => Ok(Stored::Dense(to_fp16(&dense)?).into()),
         WeightFormat::Int8 => Ok(Stored::Compressed(int8::quantise(&dense)?).into()),
-        WeightFormat::Int4 => int4::quantise(&dense, statistics),
+        WeightFormat::Int4 => int4::quantise(&dense, inputs),
     }
 }
 

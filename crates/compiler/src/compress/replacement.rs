@@ -63,6 +63,13 @@ impl Stored {
         data
     }
 
+    pub fn dense(&self) -> Tensor {
+        match self {
+            Self::Dense(tensor) => tensor.clone(),
+            Self::Compressed(compressed) => compressed.dense(),
+        }
+    }
+
     /// Its data, and what codes stand for.
     pub fn tensors(&self) -> [Tensor; 2] {
         match self {

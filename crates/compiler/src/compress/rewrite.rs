@@ -13,6 +13,7 @@ pub fn replace<'a>(function: &Function, replacement: impl Fn(usize) -> Option<&'
     let mut writer = Writer { function: function.clone(), names, origin: Origin::default() };
     for (index, op) in std::mem::take(&mut writer.function.body.ops).into_iter().enumerate() {
         match replacement(index) {
+            Some(replacement) if op.kind == OpKind::Gather => writer.table(op, replacement.weight.data()),
             Some(replacement) => writer.product(op, replacement),
             None => writer.function.body.ops.push(op),
         }
@@ -27,6 +28,13 @@ struct Writer {
 }
 
 impl Writer {
+    fn table(&mut self, mut op: Op, table: &Tensor) {
+        let rows = op.results[0];
+        self.function[rows].ty = table.ty().with_shape(self.function.ty(rows).shape.clone()).into();
+        set(&mut op, "x", Some(self.literal(Literal::Tensor(table.clone()))));
+        self.function.body.ops.push(op);
+    }
+
     fn product(&mut self, mut op: Op, replacement: &Replacement) {
         self.origin = op.origin.clone();
         let result = op.results[0];

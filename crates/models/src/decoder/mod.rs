@@ -26,7 +26,7 @@ use tables::Tables;
 pub use trainable::{Lora, Trainable};
 
 use crate::checkpoint::{self, CONFIG_FILE, Checkpoint};
-use crate::files;
+use crate::{files, gguf};
 
 const DEFAULT_CONTEXT: usize = 2048;
 
@@ -53,14 +53,14 @@ impl Decoder {
         Self::load_adapted(folder, context, None)
     }
 
-    /// Loads a model, with the LoRA adapter in the folder `adapter` if there is one.
+    /// Loads a model's folder or GGUF file, with the LoRA adapter in the folder `adapter` if there is one.
     pub fn load_adapted(folder: &Path, context: Option<usize>, adapter: Option<&Path>) -> Result<Self> {
-        Self::build(folder, &config_path(folder)?, || Checkpoint::open(folder), context, adapter)
+        Self::build(folder, |notes| read_config(folder, notes), || Checkpoint::open(folder), context, adapter)
     }
 
     /// The model that a config describes, with blanks for weights, to be costed and never run.
     pub fn outline(config: &Path, context: Option<usize>) -> Result<Self> {
-        Self::build(config, config, || Ok(Checkpoint::blank()), context, None)
+        Self::build(config, |notes| Config::read(config, notes), || Ok(Checkpoint::blank()), context, None)
     }
 
     /// The config that `model` is, or that it holds without any weights.
@@ -75,20 +75,20 @@ impl Decoder {
     }
 
     pub fn sizes(folder: &Path) -> Result<Sizes> {
-        Ok(Sizes::of(&Config::read(&config_path(folder)?, &mut Vec::new())?))
+        Ok(Sizes::of(&read_config(folder, &mut Vec::new())?))
     }
 
     /// `folder` is what errors name.
     fn build(
         folder: &Path,
-        config: &Path,
+        read_config: impl FnOnce(&mut Vec<String>) -> Result<Config>,
         open: impl FnOnce() -> Result<Checkpoint>,
         context: Option<usize>,
         adapter: Option<&Path>,
     ) -> Result<Self> {
         ensure!(context != Some(0), "the context must be at least 1 token");
         let mut notes = Vec::new();
-        let config = Config::read(config, &mut notes)?;
+        let config = read_config(&mut notes)?;
         let max_context = config.max_context;
         if let Some(asked) = context.filter(|&asked| asked > max_context) {
             notes
@@ -117,6 +117,13 @@ impl Decoder {
             .transpose()?;
         Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
     }
+}
+
+fn read_config(model: &Path, notes: &mut Vec<String>) -> Result<Config> {
+    if gguf::recognises(model) {
+        return Config::from_keys(gguf::Model::open(model)?.config()?, notes).at(|| model.display());
+    }
+    Config::read(&config_path(model)?, notes)
 }
 
 /// Finds a model's config, or says what the folder is instead.

@@ -17,6 +17,7 @@ use super::settings::Settings;
 use crate::files;
 
 const MAX_REDIRECTS: usize = 10;
+const MAX_LISTING_BYTES: u64 = 32 << 20;
 /// The wait for a file's metadata doubles with each retry, up to this.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Bounds the wait for a connection whatever the other timeouts are, so that no network is told promptly.
@@ -27,6 +28,12 @@ pub struct Metadata {
     pub commit: String,
     pub etag: String,
     pub size: u64,
+}
+
+/// The files of a revision.
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
 }
 
 pub enum Answer {
@@ -82,16 +89,45 @@ impl<'a> Client<'a> {
     }
 
     pub fn metadata(&self, revision: &str, file: &str) -> Result<Answer> {
+        self.patiently(|timeout| self.try_metadata(revision, file, timeout))
+    }
+
+    pub fn listing(&self, revision: &str) -> Result<Listing> {
+        self.patiently(|timeout| self.try_listing(revision, timeout))
+    }
+
+    fn patiently<T>(&self, ask: impl Fn(Duration) -> Result<T, Failure>) -> Result<T> {
         let mut timeout = self.settings.metadata_timeout;
         let mut failures = 0;
         loop {
-            match self.try_metadata(revision, file, timeout) {
+            match ask(timeout) {
                 Ok(answer) => return Ok(answer),
                 Err(failure) => self.wait_after(failure, failures)?,
             }
             failures += 1;
             timeout = timeout.max(RETRY_TIMEOUT.min(2 * timeout));
         }
+    }
+
+    fn try_listing(&self, revision: &str, timeout: Duration) -> Result<Listing, Failure> {
+        const WHAT: &str = "the list of files";
+        let repository = &self.id.repository;
+        let url = format!("{}/api/models/{repository}/revision/{}", self.settings.endpoint, escape(revision));
+        let (response, host) = self.follow(url, WHAT, Some(0), timeout, |_| false)?;
+        if response.status() != 200 {
+            return Err(self.refusal(&response, &host, WHAT));
+        }
+        let body = response.into_body().into_with_config().limit(MAX_LISTING_BYTES).reader();
+        let model: serde_json::Value = serde_json::from_reader(std::io::BufReader::new(body)).unwrap_or_default();
+        let (Some(commit), Some(files)) = (model["sha"].as_str().filter(|sha| is_commit(sha)), model["siblings"].as_array())
+        else {
+            let message = format!("{} gave no valid list of the files of {repository}; check HF_ENDPOINT and any proxy", self.origin);
+            return Err(Failure::Lasting(Error::system(message)));
+        };
+        // They become paths in the cache.
+        let is_safe = |file: &&str| file.split('/').all(|part| !matches!(part, "" | "." | "..")) && !file.contains(char::is_control);
+        let files = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(is_safe);
+        Ok(Listing { commit: commit.into(), files: files.map(String::from).collect() })
     }
 
     fn try_metadata(&self, revision: &str, file: &str, timeout: Duration) -> Result<Answer, Failure> {
@@ -152,11 +188,22 @@ impl<'a> Client<'a> {
         file: &str,
         offset: Option<u64>,
         timeout: Duration,
-        mut suffices: impl FnMut(&Response<Body>) -> bool,
+        suffices: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<Reply, Failure> {
         let revision = escape(revision);
         let path = file.split('/').map(escape).collect::<Vec<_>>().join("/");
-        let mut url = format!("{}/{}/resolve/{revision}/{path}", self.settings.endpoint, self.id.repository);
+        let url = format!("{}/{}/resolve/{revision}/{path}", self.settings.endpoint, self.id.repository);
+        self.follow(url, file, offset, timeout, suffices)
+    }
+
+    fn follow(
+        &self,
+        mut url: String,
+        file: &str,
+        offset: Option<u64>,
+        timeout: Duration,
+        mut suffices: impl FnMut(&Response<Body>) -> bool,
+    ) -> Result<Reply, Failure> {
         for _ in 0..=MAX_REDIRECTS {
             let (response, host) = self.send(&url, offset, timeout)?;
             match (suffices(&response), header(&response, "location")) {
@@ -195,7 +242,7 @@ impl<'a> Client<'a> {
                 self.id
             ));
             // Once a download is due, the network has worked, so it is worth waiting for.
-            if was_slow || was_cut || offset.is_some() {
+            if was_slow || was_cut || (offset.is_some() && !url.contains("/api/models/")) {
                 Failure::passing(error)
             } else {
                 Failure::Lasting(error)

@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod download;
+mod gguf;
 mod id;
 pub mod inventory;
 #[cfg(test)]
@@ -34,14 +35,14 @@ pub enum Event<'a> {
     Note(&'a str),
 }
 
-/// The folder of a model named by a path, or by a hub id such as `owner/name` or `owner/name@revision`.
+/// The folder or GGUF file of a model named by a path, or by a hub id such as `owner/name@revision` or `owner/name:Q4_K_M`.
 pub fn resolve(model: &Path, wanted: Wanted, on_event: &dyn Fn(Event)) -> Result<PathBuf> {
-    let folder = if model.is_dir() {
+    let folder = if model.is_dir() || crate::gguf::recognises(model) {
         model.into()
     } else {
         ensure!(
             !model.exists(),
-            "{} is a file; name the model's folder, which holds config.json",
+            "{} is a file; name the model's folder, which holds config.json, or a GGUF file",
             model.display()
         );
         let id = ModelId::parse(&model.to_string_lossy())?;

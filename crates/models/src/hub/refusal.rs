@@ -60,8 +60,9 @@ impl Client<'_> {
     }
 
     pub fn unknown_model(&self) -> Error {
+        let model = if self.id.tag.is_some() { "a model" } else { "a model with a config.json" };
         invalid!(
-            "{} is neither a folder nor a model with a config.json on {}; check the name, or if the model is \
+            "{} is neither a folder nor {model} on {}; check the name, or if the model is \
              private or gated, {}",
             self.id,
             self.origin,

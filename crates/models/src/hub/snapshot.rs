@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anekit_mil::{Context, Error, Result, ensure};
+use anekit_mil::{Context, Error, Result, ensure, invalid};
 
-use super::Event;
+use super::{Event, gguf};
 use super::cache::{Cache, Knowledge};
-use super::client::{Answer, Client, Metadata};
+use super::client::{Answer, Client, Listing, Metadata};
 use super::download::download;
 use super::id::ModelId;
 use super::settings::Settings;
@@ -15,9 +15,9 @@ use crate::checkpoint::{CONFIG_FILE, SHARD_INDEX, SINGLE_FILE, shard_names};
 use crate::decoder::Config;
 use crate::json::{Keys, name_list};
 use crate::text::{TEXT_FILES, TOKENIZER_FILE};
-use crate::{Wanted, encoder};
+use crate::{Wanted, encoder, mlx};
 
-/// The folder of a snapshot that holds all that we read of a model.
+/// The folder of a snapshot that holds all that we read of a model, or the GGUF file that its id names.
 pub fn obtain(
     id: &ModelId,
     wanted: Wanted,
@@ -34,6 +34,9 @@ pub fn obtain(
         }
         Ok(Fetcher { client: Client::new(id, settings, on_event)?, cache, on_event })
     };
+    if let Some(tag) = &id.tag {
+        return cached_gguf(cache, id, tag).map_or_else(|| connect()?.gguf(id, tag), Ok);
+    }
     let Some(commit) = cache.commit(&id.revision).filter(|commit| has_essentials(cache, commit)) else {
         return Ok(cache.snapshot(&connect()?.model(id, wanted)?));
     };
@@ -52,6 +55,12 @@ pub fn obtain(
         on_event(Event::Note(&format!("using the cached {id} without {files}, which it may have: {reason}")));
     }
     Ok(cache.snapshot(&commit))
+}
+
+fn cached_gguf(cache: &Cache, id: &ModelId, tag: &str) -> Option<PathBuf> {
+    let commit = cache.commit(&id.revision)?;
+    let parts = gguf::choose(id, tag, &cache.files(&commit)).ok().filter(|parts| gguf::is_whole(parts))?;
+    Some(cache.snapshot(&commit).join(&parts[0]))
 }
 
 /// The optional files of which the cache does not know whether they exist.
@@ -80,7 +89,7 @@ impl Fetcher<'_> {
     /// Fetches the small files first, so that a model we cannot run costs little. Returns the commit.
     fn model(&self, id: &ModelId, wanted: Wanted) -> Result<String> {
         let Answer::Found(config) = self.client.metadata(&id.revision, CONFIG_FILE)? else {
-            return Err(self.client.unknown_model());
+            return Err(self.advice_for_gguf(id).unwrap_or_else(|| self.client.unknown_model()));
         };
         // The other files come from the same commit, even if the branch moves meanwhile.
         let commit = &config.commit;
@@ -89,6 +98,7 @@ impl Fetcher<'_> {
         self.cache.set_commit(&id.revision, commit)?;
         let keys = Keys::read(&folder.join(CONFIG_FILE))?;
         wanted.refuse_unknown_family(&folder).at(|| id)?;
+        mlx::Quantisation::of(&keys).at(|| id)?;
         if encoder::Family::of(&keys).is_some() {
             encoder::Config::from_keys(keys).at(|| id)?;
         } else {
@@ -96,22 +106,42 @@ impl Fetcher<'_> {
         }
 
         self.small_files(commit)?;
-        ensure!(
-            folder.join(TOKENIZER_FILE).is_file(),
-            "{id} has no {TOKENIZER_FILE}; load it with transformers, and name the folder that \
-             `save_pretrained` writes"
-        );
+        let lacks = |what: &str| {
+            self.advice_for_gguf(id).unwrap_or_else(|| {
+                invalid!("{id} has no {what}; load it with transformers, and name the folder that `save_pretrained` writes")
+            })
+        };
+        if !folder.join(TOKENIZER_FILE).is_file() {
+            return Err(lacks(TOKENIZER_FILE));
+        }
         if !self.file(commit, SINGLE_FILE)? {
-            ensure!(
-                self.file(commit, SHARD_INDEX)?,
-                "{id} has no safetensors weights, and pytorch_model.bin and GGUF are not supported; load it \
-                 with transformers, and name the folder that `save_pretrained` writes"
-            );
+            if !self.file(commit, SHARD_INDEX)? {
+                return Err(lacks("safetensors weights, and pytorch_model.bin is not supported"));
+            }
             for shard in shard_names(&folder.join(SHARD_INDEX))? {
                 ensure!(self.file(commit, &shard)?, "{id} lacks its shard {shard}; try another revision");
             }
         }
         Ok(config.commit)
+    }
+
+    /// Fetches the parts of the file that has the tag. Returns the first.
+    fn gguf(&self, id: &ModelId, tag: &str) -> Result<PathBuf> {
+        // Staying with the cached commit keeps the tags that were fetched before in use.
+        let pinned = self.cache.commit(&id.revision);
+        let Listing { commit, files } = self.client.listing(pinned.as_ref().unwrap_or(&id.revision))?;
+        let parts = gguf::choose(id, tag, &files)?;
+        self.cache.set_commit(&id.revision, &commit)?;
+        for part in &parts {
+            ensure!(self.file(&commit, part)?, "{id} lacks its file {part}; try another revision");
+        }
+        Ok(self.cache.snapshot(&commit).join(&parts[0]))
+    }
+
+    /// For a repository that has GGUF files in place of transformers'.
+    fn advice_for_gguf(&self, id: &ModelId) -> Option<Error> {
+        let files = self.client.listing(&id.revision).ok()?.files;
+        gguf::has_models(&files).then(|| invalid!("{id} holds GGUF files; {}", gguf::advice(id, &files)))
     }
 
     /// In two rounds, since an encoder's list of modules names more files.

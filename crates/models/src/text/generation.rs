@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{GENERATION_FILE, TOKENIZER_FILE, Tokenizer};
 use crate::checkpoint::CONFIG_FILE;
-use crate::files;
+use crate::{files, gguf};
 use crate::json::Keys;
 
 const END_TOKENS: &str = "eos_token_id";
@@ -71,6 +71,9 @@ pub struct GenerationDefaults {
 
 impl GenerationDefaults {
     pub fn load(folder: &Path) -> Result<Self> {
+        if gguf::recognises(folder) {
+            return Self::from_keys(gguf::Model::open(folder)?.generation_settings()?).at(|| folder.display());
+        }
         let config_path = folder.join(CONFIG_FILE);
         let read = |path: &Path| Keys::read_optional(path).map(Option::unwrap_or_default);
         let path = Some(folder.join(GENERATION_FILE)).filter(|path| files::is_listed(path));

@@ -12,6 +12,9 @@ mod stream;
 mod tokenizer;
 mod tokenizer_config;
 
+use std::path::Path;
+
+use anekit_mil::Result;
 pub use byte_tokenizer::byte_tokenizer_files;
 pub use chat::Chat;
 pub use encode::Truncation;
@@ -21,12 +24,13 @@ pub use stream::TextStream;
 pub use tokenizer::Tokenizer;
 
 use crate::checkpoint::CONFIG_FILE;
+use crate::{files, gguf};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
-const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+pub(crate) const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
-const GENERATION_FILE: &str = "generation_config.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 
 /// Every file that [`Tokenizer`] and [`GenerationDefaults`] read. Only `tokenizer.json` must exist.
 pub const TEXT_FILES: &[&str] = &[
@@ -37,6 +41,15 @@ pub const TEXT_FILES: &[&str] = &[
     CHAT_TEMPLATE_FILE,
     GENERATION_FILE,
 ];
+
+/// Those of [`TEXT_FILES`] that a folder has, or that a GGUF file stands for, with their contents.
+pub fn text_files(model: &Path) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    if gguf::recognises(model) {
+        return gguf::Model::open(model)?.text_files();
+    }
+    let present = TEXT_FILES.iter().filter(|name| model.join(name).is_file());
+    present.map(|&name| Ok((name, files::map(&model.join(name))?.to_vec()))).collect()
+}
 
 /// A library's message, which may quote the user's file, on one line.
 fn one_line(message: impl ToString) -> String {

@@ -9,7 +9,7 @@ use anekit_mil::{Context, Error, Result, ensure, invalid};
 
 use super::tokenizer_config::TokenizerConfig;
 use super::{TEXT_FILES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TextStream, one_line, setup};
-use crate::files;
+use crate::{files, gguf};
 
 /// Cloning one shares its tables.
 #[derive(Clone)]
@@ -22,6 +22,9 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(folder: &Path) -> Result<Self> {
+        if gguf::recognises(folder) {
+            return Self::from_files(&super::text_files(folder)?);
+        }
         Self::load_with(folder, setup::apply_class)
     }
 
@@ -61,12 +64,12 @@ impl Tokenizer {
     }
 
     /// Loads the files of a folder that is not on disk yet.
-    pub fn from_files(files: &[(String, Vec<u8>)]) -> Result<Self> {
+    pub fn from_files(files: &[(impl AsRef<str>, Vec<u8>)]) -> Result<Self> {
         // A scratch folder keeps to one reader, so these files mean the same once they are saved.
         let folder =
             tempfile::tempdir().map_err(|error| Error::file("write in", &std::env::temp_dir(), error))?;
-        for (name, content) in files.iter().filter(|(name, _)| TEXT_FILES.contains(&name.as_str())) {
-            let path = folder.path().join(name);
+        for (name, content) in files.iter().filter(|(name, _)| TEXT_FILES.contains(&name.as_ref())) {
+            let path = folder.path().join(name.as_ref());
             std::fs::write(&path, content).map_err(|error| Error::file("write", &path, error))?;
         }
         Self::load(folder.path())

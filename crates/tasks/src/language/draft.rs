@@ -107,6 +107,7 @@ fn load(name: &Path, options: &Options, main: &Decoder, tokenizer: &Tokenizer) -
     let mut options =
         Options { settings: options.settings.clone(), ..Options::new() }.context_up_to(main.context);
     options.settings.layers_per_program = None;
+    options.reads_blocks = main.target().capabilities().reads_blocks;
     let Source::Language(source) = Source::open(name, Wanted::LanguageModel, &options)? else {
         bail!("{} is not a language model; give a small one of the same family, or `off`", name.display())
     };

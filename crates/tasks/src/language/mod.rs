@@ -130,6 +130,7 @@ impl LanguageModel {
             "{SAMPLES} does not apply to loading a language model, which has its own"
         );
         let target = Target::choose(&options.settings)?;
+        let options = &Options { reads_blocks: target.capabilities().reads_blocks, ..options.clone() };
         let source = match Source::open(model, Wanted::LanguageModel, options)? {
             Source::Language(source) => source,
             Source::Graph(graph) => {

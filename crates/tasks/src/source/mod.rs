@@ -3,6 +3,7 @@
 mod built_in;
 mod compression;
 mod context;
+mod fitting;
 mod graph;
 mod interface;
 mod ladder;
@@ -14,7 +15,7 @@ mod shaping;
 use std::path::{Path, PathBuf};
 
 use anekit_compiler::Plan;
-use anekit_formats::{coreml, onnx, output};
+use anekit_formats::{coreml, gguf, onnx, output};
 use anekit_mil::{Context, Program, Result, bail, ensure};
 use anekit_models::encoder::{self, Encoder};
 use anekit_models::{Decoder, Wanted, hub};
@@ -30,14 +31,14 @@ use crate::Options;
 use crate::names::{ADAPTER, CHIP, CONTEXT, LAYERS_PER_PROGRAM, MODEL, SAMPLES, WEIGHTS};
 
 /// Files that people try, which hold no graph or none that we read.
-const UNSUPPORTED: [&str; 6] = ["gguf", "safetensors", "bin", "pt", "pth", "tflite"];
+const UNSUPPORTED: [&str; 5] = ["safetensors", "bin", "pt", "pth", "tflite"];
 
 pub enum Source {
     Graph(GraphSource),
     Language(LanguageSource),
 }
 
-/// The folder of a Hugging Face model, downloaded if need be.
+/// The folder or GGUF file of a Hugging Face model, downloaded if need be.
 pub fn locate(model: &Path, wanted: Wanted, options: &Options) -> Result<PathBuf> {
     hub::resolve(model, wanted, &|event| match event {
         hub::Event::Download { file, done, total } => options.settings.report_download(file, done, total),
@@ -86,13 +87,16 @@ impl Source {
         if model.join(folder::MANIFEST).is_file() {
             return Self::of_compiled_folder(model, options);
         }
+        if gguf::recognises(model) {
+            return Self::of_hub_model(model, wanted, options);
+        }
         if onnx::recognises(model) {
             return GraphSource::of_onnx(onnx::Model::open(model)?, options).map(Self::Graph);
         }
         let extension = model.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         ensure!(
             !UNSUPPORTED.contains(&extension.as_str()),
-            "cannot load {}: .{extension} files are not supported; give a MIL, Core ML or ONNX model, a Hugging Face \
+            "cannot load {}: .{extension} files are not supported; give a MIL, Core ML, ONNX or GGUF model, a Hugging Face \
              id or folder, or a compiled folder",
             model.display()
         );

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anekit_formats::output::Names;
 use anekit_mil::{Context, Error, Result, ensure, invalid};
-use anekit_models::{Lora, TEXT_FILES, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files};
+use anekit_models::{Lora, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files, gguf, mlx, text_files};
 use serde_json::Value;
 
 use super::TrainingRun;
@@ -41,6 +41,7 @@ impl Start {
                 }
                 Some(preset)
             }
+            None if gguf::recognises(&run.model) => None,
             None if run.model.is_file() || run.model.extension().is_some_and(|end| end == "json") => {
                 Some(read_config(&run.model)?)
             }
@@ -90,6 +91,11 @@ impl Start {
 
     fn pretrained(run: &TrainingRun, lora: Option<usize>, seed: u64, options: &Options) -> Result<Self> {
         let folder = locate(&run.model, options)?;
+        ensure!(
+            !gguf::recognises(&folder) && !mlx::recognises(&folder),
+            "{} is a GGUF or quantised MLX model, which cannot be trained; give the model that it was made from",
+            run.model.display()
+        );
         let lora = lora.map(|rank| Lora { rank, alpha: 2.0 * rank as f32 });
         let model = Trainable::pretrained(&folder, lora, seed)?;
         let tokenizer_folder =
@@ -148,11 +154,9 @@ fn read_config(path: &Path) -> Result<Value> {
 /// Generation settings go with a tokenizer only to the model that they were chosen for.
 fn read_tokenizer(folder: &Path, with_generation: bool) -> Result<(Tokenizer, Files)> {
     let tokenizer = Tokenizer::load(folder)?;
-    let is_wanted = |name: &&&str| {
-        **name != CONFIG && (with_generation || **name != GENERATION) && folder.join(name).is_file()
-    };
-    let read = |name: &&str| Ok((name.to_string(), files::map(&folder.join(name))?.to_vec()));
-    Ok((tokenizer, TEXT_FILES.iter().filter(is_wanted).map(read).collect::<Result<_>>()?))
+    let mut files = text_files(folder)?;
+    files.retain(|&(name, _)| name != CONFIG && (with_generation || name != GENERATION));
+    Ok((tokenizer, files.into_iter().map(|(name, content)| (name.into(), content)).collect()))
 }
 
 fn config_checksum(config: &Value) -> crc32fast::Hasher {

@@ -1,0 +1,113 @@
+//! A GGUF file's tensors under transformers' names, with what the converter did to their values undone.
+
+use anekit_mil::{DType, Result, Tensor, ensure};
+
+use super::Model;
+use super::architectures::{Architecture, COMMON};
+use super::config::ROPE_TENSORS;
+use crate::checkpoint::Checkpoint;
+use crate::json::Keys;
+
+pub fn translate(model: &Model) -> Result<Checkpoint> {
+    let architecture = model.architecture()?;
+    let Keys(config) = super::config::translate(model)?;
+    let size = |key: &str| config.get(key).and_then(|size| size.as_u64()).unwrap_or(0) as usize;
+    // A type that we cannot read is reported before any work is done on the others.
+    let tensors = model.file.tensors.iter().map(|entry| entry.tensor()).collect::<Result<Vec<_>>>()?;
+    let mut checkpoint = Checkpoint::of_gguf();
+    for (entry, mut tensor) in model.file.tensors.iter().zip(tensors) {
+        let (layer, own) = split_layer(&entry.name);
+        if ROPE_TENSORS.contains(&own) || layer.is_some_and(|layer| layer >= size("num_hidden_layers") && is_for_drafts(model)) {
+            continue;
+        }
+        let name = rename(architecture, layer, own).unwrap_or(entry.name.clone());
+        if architecture.pairs_channels && (own.starts_with("attn_q.") || own.starts_with("attn_k.")) {
+            // In each head, the even channels come first.
+            let head_size = size("head_dim");
+            let rows = tensor.shape().first().copied().unwrap_or(0);
+            tensor = transpose_runs(&tensor, 0, 0, [rows / head_size.max(1), head_size / 2, 2, 1], &entry.name)?;
+        }
+        if architecture.gains_have_one && own.ends_with("norm.weight") && own != "ssm_norm.weight" {
+            tensor = map(&tensor, |gain| gain - 1.0);
+        }
+        if name.contains(".linear_attn.") {
+            tensor = delta_net(tensor, own, size)?;
+        }
+        checkpoint.insert(name, &tensor)?;
+    }
+    Ok(checkpoint)
+}
+
+fn is_for_drafts(model: &Model) -> bool {
+    model.file.keys().any(|key| key.ends_with(".nextn_predict_layers"))
+}
+
+/// A name's block, if it is in one, and the rest of it.
+fn split_layer(name: &str) -> (Option<usize>, &str) {
+    let parts = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
+    match parts.and_then(|(layer, own)| Some((layer.parse().ok()?, own))) {
+        Some((layer, own)) => (Some(layer), own),
+        None => (None, name),
+    }
+}
+
+fn rename(architecture: &Architecture, layer: Option<usize>, own: &str) -> Option<String> {
+    let renamed = architecture.renames.iter().copied().chain([COMMON]).flatten().find_map(|(from, to)| {
+        let role = own.strip_prefix(from).filter(|role| matches!(*role, "" | ".weight" | ".bias"))?;
+        Some(format!("{to}{role}"))
+    })?;
+    Some(layer.map_or(renamed.clone(), |layer| format!("model.layers.{layer}.{renamed}")))
+}
+
+fn map(tensor: &Tensor, change: impl Fn(f32) -> f32) -> Tensor {
+    Tensor::new(tensor.shape(), tensor.to_f32().iter().map(|&number| change(number)).collect())
+}
+
+/// The file takes one value head of each key head in turn, where transformers keeps those of a key head together.
+fn delta_net(mut tensor: Tensor, own: &str, size: impl Fn(&str) -> usize) -> Result<Tensor> {
+    if own == "ssm_a" {
+        tensor = map(&tensor, |rate| (-rate).ln());
+    }
+    let key_heads = size("linear_num_key_heads");
+    let sharing = size("linear_num_value_heads") / key_heads.max(1);
+    let value_size = size("linear_value_head_dim");
+    let queries_and_keys = key_heads.saturating_mul(size("linear_key_head_dim")).saturating_mul(2);
+    let (axis, start, run) = match own {
+        _ if sharing == 1 => return Ok(tensor),
+        "attn_qkv.weight" | "ssm_conv1d.weight" => (0, queries_and_keys, value_size),
+        "attn_gate.weight" => (0, 0, value_size),
+        "ssm_alpha.weight" | "ssm_beta.weight" | "ssm_a" | "ssm_dt.bias" => (0, 0, 1),
+        "ssm_out.weight" => (1, 0, value_size),
+        _ => return Ok(tensor),
+    };
+    transpose_runs(&tensor, axis, start, [1, sharing, key_heads, run], own)
+}
+
+/// Sees an axis, from `start` on, as `[outer, first, second, run]`, and swaps the middle two.
+fn transpose_runs(tensor: &Tensor, axis: usize, start: usize, extents: [usize; 4], name: &str) -> Result<Tensor> {
+    let [outer, first, second, run] = extents;
+    let shape = tensor.shape();
+    let length = extents.iter().fold(1usize, |product, &extent| product.saturating_mul(extent));
+    ensure!(
+        tensor.count() > 0 && shape.get(axis) == Some(&start.saturating_add(length)),
+        "the tensor `{name}` is {shape:?}, which does not fit the model's heads; convert the model again"
+    );
+    let (before, extent, after) = anekit_mil::shape::around(shape, axis);
+    let moved = run * after;
+    let source = match tensor.dtype() {
+        // A block cannot be cut.
+        DType::Blocks(form) if !moved.is_multiple_of(form.weights()) => tensor.cast(DType::Fp16),
+        _ => tensor.clone(),
+    };
+    ensure!(start.is_multiple_of(run), "heads of such sizes are not supported in the tensor `{name}`");
+    let swapped = (0..outer * second * first).map(|index| {
+        let within = index % (first * second);
+        start / run + index - within + within % first * second + within / first
+    });
+    let order: Vec<_> = (0..start / run).chain(swapped).collect();
+    let starts = (0..before).flat_map(|row| order.iter().map(move |place| row * extent * after + place * moved));
+    let result = source.take_runs(shape, starts, moved);
+    // The copy takes its place in memory.
+    tensor.bytes().release();
+    result.spooled()
+}
