@@ -145,14 +145,9 @@ pub unsafe fn scales_and_offsets<V: Lanes>(form: BlockForm, span: *const u8, par
 /// For each run, the first or second fp16 number of its block.
 #[inline(always)]
 unsafe fn halves<V: Lanes>(form: BlockForm, span: *const u8, which: usize, part: usize) -> V {
-    let mut halves = [0; 8];
-    // SAFETY: a span has the blocks of eight groups.
-    unsafe {
-        for (group, half) in halves.iter_mut().enumerate() {
-            *half = read(span, group * 32 / form.weights() * form.bytes() + form.halves()[which]);
-        }
-        V::of_halves(halves, part)
-    }
+    let at = form.halves()[which];
+    // SAFETY: a span is one large block, or eight small ones.
+    unsafe { if form.weights() == SPAN { V::of_half(read(span, at)) } else { V::of_halves(span.add(at), form.bytes(), part) } }
 }
 
 /// `scale * (factors - 32)`.

@@ -52,8 +52,12 @@ pub trait Lanes: Copy {
     unsafe fn multiply(self, other: Self) -> Self;
     /// `self + left * right`.
     unsafe fn add_product(self, left: Self, right: Self) -> Self;
-    /// Part `part` of 16 floats, made of eight fp16 numbers that each stand twice.
-    unsafe fn of_halves(halves: [u16; 8], part: usize) -> Self;
+    /// The sum of the floats.
+    unsafe fn sum(self) -> f32;
+    /// One fp16 number throughout.
+    unsafe fn of_half(half: u16) -> Self;
+    /// Part `part` of 16 floats, made of eight fp16 numbers that each stand twice. They lie `stride` bytes apart.
+    unsafe fn of_halves(first: *const u8, stride: usize, part: usize) -> Self;
     /// Part `part` of 16 floats, made of as many signed bytes.
     unsafe fn of_bytes(bytes: [u64; 2], part: usize) -> Self;
     /// The same, of eight signed bytes that each stand twice.
@@ -88,6 +92,14 @@ macro_rules! lanes {
 #[inline(always)]
 fn cast<A: bytemuck::Pod, B: bytemuck::Pod>(bits: A) -> B {
     bytemuck::must_cast(bits)
+}
+
+/// The first or the last four of eight numbers that lie `stride` bytes apart.
+#[inline(always)]
+unsafe fn four_halves(first: *const u8, stride: usize, part: usize) -> u64 {
+    // SAFETY: the caller has all eight.
+    let half = |index: usize| unsafe { first.add((4 * part + index) * stride).cast::<u16>().read_unaligned() };
+    u64::from(half(0)) | u64::from(half(1)) << 16 | u64::from(half(2)) << 32 | u64::from(half(3)) << 48
 }
 
 /// The two rounds of interleaving that transpose four words by four.
@@ -143,9 +155,12 @@ lanes! {
     fn total(self, _range: Codes) -> Self = cast(_mm512_cvtepi32_ps(self));
     fn multiply(self, other: Self) -> Self = cast(_mm512_mul_ps(cast(self), cast(other)));
     fn add_product(self, left: Self, right: Self) -> Self = cast(_mm512_fmadd_ps(cast(left), cast(right), cast(self)));
-    fn of_halves(halves: [u16; 8], _part: usize) -> Self = {
+    fn sum(self) -> f32 = _mm512_reduce_add_ps(cast(self));
+    fn of_half(half: u16) -> Self = cast(_mm512_cvtph_ps(_mm256_set1_epi16(half as i16)));
+    fn of_halves(first: *const u8, stride: usize, _part: usize) -> Self = {
+        let eight = _mm256_cvtph_ps(cast([four_halves(first, stride, 0), four_halves(first, stride, 1)]));
         let pairs = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
-        cast(_mm512_permutexvar_ps(pairs, _mm512_castps256_ps512(_mm256_cvtph_ps(cast(halves)))))
+        cast(_mm512_permutexvar_ps(pairs, _mm512_castps256_ps512(eight)))
     };
     fn of_bytes(bytes: [u64; 2], _part: usize) -> Self = cast(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(bytes))));
     fn of_pairs(bytes: u64, part: usize) -> Self = Self::of_bytes(doubled(bytes), part);
@@ -192,8 +207,14 @@ lanes! {
         cast(_mm256_cvtepi32_ps(if range == Codes::Nibbles { _mm256_madd_epi16(self, _mm256_set1_epi16(1)) } else { self }));
     fn multiply(self, other: Self) -> Self = cast(_mm256_mul_ps(cast(self), cast(other)));
     fn add_product(self, left: Self, right: Self) -> Self = cast(_mm256_fmadd_ps(cast(left), cast(right), cast(self)));
-    fn of_halves(halves: [u16; 8], part: usize) -> Self = {
-        let four = cast([cast::<_, [[u16; 4]; 2]>(halves)[part], [0; 4]]);
+    fn sum(self) -> f32 = {
+        let four = _mm_add_ps(_mm256_castps256_ps128(cast(self)), _mm256_extractf128_ps::<1>(cast(self)));
+        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+    };
+    fn of_half(half: u16) -> Self = cast(_mm256_cvtph_ps(_mm_set1_epi16(half as i16)));
+    fn of_halves(first: *const u8, stride: usize, part: usize) -> Self = {
+        let four = _mm_cvtsi64_si128(four_halves(first, stride, part) as i64);
         cast(_mm256_cvtph_ps(_mm_unpacklo_epi16(four, four)))
     };
     fn of_bytes(bytes: [u64; 2], part: usize) -> Self =
@@ -270,8 +291,10 @@ lanes! {
     fn multiply(self, other: Self) -> Self = both!(|run| vmulq_f32(cast(self[run]), cast(other[run])));
     fn add_product(self, left: Self, right: Self) -> Self =
         both!(|run| vfmaq_f32(cast(self[run]), cast(left[run]), cast(right[run])));
-    fn of_halves(halves: [u16; 8], part: usize) -> Self = {
-        let four = vcvt_f32_f16(halves.as_ptr().add(4 * part).cast::<float16x4_t>().read_unaligned());
+    fn sum(self) -> f32 = vaddvq_f32(vaddq_f32(cast(self[0]), cast(self[1])));
+    fn of_half(half: u16) -> Self = [cast(vcvt_f32_f16(std::mem::transmute::<[u16; 4], float16x4_t>([half; 4]))); 2];
+    fn of_halves(first: *const u8, stride: usize, part: usize) -> Self = {
+        let four = vcvt_f32_f16(std::mem::transmute::<u64, float16x4_t>(four_halves(first, stride, part)));
         [cast(vzip1q_f32(four, four)), cast(vzip2q_f32(four, four))]
     };
     fn of_bytes(bytes: [u64; 2], part: usize) -> Self = {
@@ -316,7 +339,10 @@ lanes! {
     fn multiply(self, other: Self) -> Self = from_fn(|word| (floats_of(self)[word] * floats_of(other)[word]).to_bits());
     fn add_product(self, left: Self, right: Self) -> Self =
         from_fn(|word| (floats_of(self)[word] + floats_of(left)[word] * floats_of(right)[word]).to_bits());
-    fn of_halves(halves: [u16; 8], part: usize) -> Self = from_fn(|word| f16::from_bits(halves[4 * part + word / 2]).to_f32().to_bits());
+    fn sum(self) -> f32 = floats_of(self).iter().sum();
+    fn of_half(half: u16) -> Self = [f16::from_bits(half).to_f32().to_bits(); 8];
+    fn of_halves(first: *const u8, stride: usize, part: usize) -> Self =
+        from_fn(|word| Self::of_half((four_halves(first, stride, part) >> (word / 2 * 16)) as u16)[0]);
     fn of_bytes(bytes: [u64; 2], part: usize) -> Self = bytes[part].to_le_bytes().map(|byte| f32::from(byte as i8).to_bits());
     fn of_pairs(bytes: u64, part: usize) -> Self = from_fn(|word| f32::from(bytes.to_le_bytes()[4 * part + word / 2] as i8).to_bits());
     fn spread(self, quarter: usize) -> Self = from_fn(|word| self[2 * quarter + word / 4]);

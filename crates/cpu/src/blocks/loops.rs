@@ -66,17 +66,9 @@ pub unsafe fn dot<V: Lanes>(form: BlockForm, row: &[Rounded], column: *const u8)
                 });
             });
         }
-        for sum in sums {
-            shifted = shifted.add_product(sum, float(1.0));
-        }
-        let mut floats = [0f32; 16];
-        shifted.store(floats.as_mut_ptr().cast());
-        unrolled!(half in [8 4 2 1] below V::FLOATS => {
-            for lane in 0..half {
-                floats[lane] += floats[lane + half];
-            }
-        });
-        floats[0]
+        let one = float(1.0);
+        let [first, second, third, fourth] = sums;
+        first.add_product(second, one).add_product(third.add_product(fourth, one).add_product(shifted, one), one).sum()
     }
 }
 
