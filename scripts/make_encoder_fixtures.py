@@ -1,12 +1,12 @@
-"""Writes the tiny random encoders in tests/fixtures/encoders, with the embeddings that transformers gives.
+"""Writes the tiny random encoders in tests/fixtures/encoders, with what transformers gives for them.
 
 Usage: python scripts/make_encoder_fixtures.py
 
-Needs torch and transformers 5. Pooling is done here, by the formulas of sentence-transformers.
+A fixture that exists is left as it is. Needs torch and transformers 5.
+Pooling is done here, by the formulas of sentence-transformers.
 """
 
 import json
-import shutil
 import string
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ SPECIAL_TOKENS = ["<s>", "<pad>", "</s>", "<unk>"]
 VOCABULARY = SPECIAL_TOKENS + [mark + letter for letter in string.ascii_lowercase for mark in ("", "##")]
 COMMON = {"vocab_size": len(VOCABULARY), "pad_token_id": 1, "max_position_embeddings": 48}
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+MODERN_BERT_TOKENS = {"bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
+QUERY = "why is the sky blue"
 
 # By model type: its sizes, its pooling modes, and the modules that follow.
 FIXTURES: dict[str, tuple[dict[str, int], list[str], list[str]]] = {
@@ -30,7 +32,12 @@ FIXTURES: dict[str, tuple[dict[str, int], list[str], list[str]]] = {
     "roberta": (SIZES | {"type_vocab_size": 1}, ["cls_token", "max_tokens", "lasttoken"], []),
     "mpnet": (SIZES, ["mean_sqrt_len_tokens", "weightedmean_tokens"], []),
     "distilbert": ({"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2}, ["mean_tokens"], ["Dense"]),
+    "modernbert": (SIZES | {"local_attention": 8} | MODERN_BERT_TOKENS, ["mean_tokens"], []),
+    "nomic_bert": (SIZES, ["mean_tokens"], ["Normalize"]),
+    "qwen3": (SIZES | {"num_key_value_heads": 1, "head_dim": 16}, ["lasttoken"], ["Normalize"]),
 }
+# These checkpoints have a head, and so a prefix on their names.
+KINDS = {"roberta": transformers.AutoModelForMaskedLM, "qwen3": transformers.AutoModelForCausalLM}
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -61,18 +68,43 @@ def pooled(hidden: Any, mode: str) -> Any:
     }[mode]
 
 
-def write_fixture(model_type: str) -> None:
-    sizes, modes, later = FIXTURES[model_type]
-    folder = ROOT / model_type
-    shutil.rmtree(folder, ignore_errors=True)
+def write_model(folder: Path, kind: Any, model_type: str, sizes: dict[str, int]) -> Any:
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **COMMON, **sizes)
-    # One checkpoint has a head, and so a prefix on its names.
-    kind = transformers.AutoModelForMaskedLM if model_type == "roberta" else transformers.AutoModel
-    model = kind.from_config(config).eval()
+    model = kind.from_config(transformers.AutoConfig.for_model(model_type, **COMMON, **sizes)).eval()
     for parameter in model.parameters():
         parameter.add_(0.3 * torch.randn(parameter.shape))
     model.save_pretrained(folder)
+    return model
+
+
+def write_cross_encoder(folder: Path) -> None:
+    model = write_model(
+        folder, transformers.AutoModelForSequenceClassification, "bert", SIZES | {"num_labels": 1}
+    )
+    tokenizer = transformers.BertTokenizer(
+        {token: index for index, token in enumerate(VOCABULARY)},
+        cls_token="<s>",
+        pad_token="<pad>",
+        sep_token="</s>",
+        unk_token="<unk>",
+        mask_token="<unk>",
+        model_max_length=MAX_TOKENS,
+    )
+    tokenizer.save_pretrained(folder)
+    pairs = tokenizer([QUERY] * len(TEXTS), TEXTS, padding=True, truncation=True, return_tensors="pt")
+    expected = {
+        "query": QUERY,
+        "texts": TEXTS,
+        "tokens": pairs.attention_mask.sum(1).tolist(),
+        "scores": [round(score, 6) for score in model(**pairs).logits[:, 0].tolist()],
+    }
+    write_json(folder / "expected.json", expected)
+
+
+def write_fixture(model_type: str) -> None:
+    sizes, modes, later = FIXTURES[model_type]
+    folder = ROOT / model_type
+    model = write_model(folder, KINDS.get(model_type, transformers.AutoModel), model_type, sizes)
     tokenizer = make_tokenizer()
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     tokenizer.enable_truncation(MAX_TOKENS)
@@ -110,4 +142,7 @@ def write_fixture(model_type: str) -> None:
 if __name__ == "__main__":
     with torch.no_grad():
         for name in FIXTURES:
-            write_fixture(name)
+            if not (ROOT / name).exists():
+                write_fixture(name)
+        if not (ROOT / "cross-encoder").exists():
+            write_cross_encoder(ROOT / "cross-encoder")

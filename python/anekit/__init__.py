@@ -5,7 +5,7 @@ Notes, such as which device `auto` chose and why, go to the logger `anekit`.
 
 from ._errors import AccuracyWarning, DeviceError, Error, InputError
 from ._graph import Graph, Value
-from ._language import Embedder, Generation, LanguageModel, Sampling, Score, Stream
+from ._language import Embedder, Generation, LanguageModel, Reranker, Sampling, Score, Stream
 from ._model import HostOp, Model, Plan, Port, compile, load
 from ._native import VERSION
 from ._options import Options
@@ -33,6 +33,7 @@ __all__ = [
     "Options",
     "Plan",
     "Port",
+    "Reranker",
     "Sampling",
     "Score",
     "Step",

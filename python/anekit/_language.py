@@ -1,4 +1,4 @@
-"""Language models and sentence encoders."""
+"""Language models, sentence encoders and cross-encoders."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -133,11 +133,31 @@ class Embedder:
 
     def embed(self, texts: str | Iterable[str]) -> Array:
         """One vector for a text, or a row for each of several."""
-        task = self._native.embed([texts] if isinstance(texts, str) else list(texts))
-        try:
-            result: tuple[Array, list[str]] = task.next()[1]
-        finally:
-            task.stop()
-        rows, warnings = result
+        rows, warnings = _wait_for(self._native.embed([texts] if isinstance(texts, str) else list(texts)))
         warn_of(warnings)
         return rows.reshape(-1) if isinstance(texts, str) else rows
+
+
+class Reranker:
+    """A cross-encoder, by Hugging Face id or folder, or from a compiled folder."""
+
+    def __init__(self, model: Path = _native.DEFAULT_RERANKER, **options: Unpack[Options]) -> None:
+        self._native = _native.Reranker(model, dict(options))
+        self.device = self._native.device
+
+    def score(self, query: str, texts: Iterable[str]) -> Array:
+        """The model's logit for each text, in the order given. A higher one means a better answer."""
+        if isinstance(texts, str):
+            raise InputError("`texts` is one text; put it in a list")
+        scores, warnings = _wait_for(self._native.score(query, list(texts)))
+        warn_of(warnings)
+        return scores
+
+
+def _wait_for(task: _native.Task) -> tuple[Array, list[str]]:
+    """An encoder's numbers and its warnings."""
+    try:
+        result: tuple[Array, list[str]] = task.next()[1]
+    finally:
+        task.stop()
+    return result

@@ -7,11 +7,13 @@ from ._options import Path
 __all__ = [
     "DEFAULT_EMBEDDER",
     "DEFAULT_LANGUAGE_MODEL",
+    "DEFAULT_RERANKER",
     "VERSION",
     "Embedder",
     "Graph",
     "LanguageModel",
     "Model",
+    "Reranker",
     "Task",
     "Trainer",
     "Value",
@@ -32,6 +34,7 @@ _Report: TypeAlias = tuple[str, str, str]
 VERSION: str
 DEFAULT_LANGUAGE_MODEL: str
 DEFAULT_EMBEDDER: str
+DEFAULT_RERANKER: str
 
 @final
 class Task:
@@ -84,6 +87,13 @@ class Embedder:
     @property
     def dimensions(self) -> int: ...
     def embed(self, texts: list[str]) -> Task: ...
+
+@final
+class Reranker:
+    def __new__(cls, model: Path, keywords: _Keywords) -> Reranker: ...
+    @property
+    def device(self) -> str: ...
+    def score(self, query: str, texts: list[str]) -> Task: ...
 
 @final
 class Trainer:

@@ -20,8 +20,8 @@ use std::ffi::OsString;
 
 use clap::Parser;
 use commands::{
-    bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, perplexity, run, train,
-    verify,
+    bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, models, perplexity,
+    rerank, run, train, verify,
 };
 use failure::Failure;
 use settings::Settings;
@@ -52,6 +52,8 @@ enum Command {
     Train(Box<train::Arguments>),
     /// Turn sentences into vectors
     Embed(embed::Arguments),
+    /// Score how well texts answer a query
+    Rerank(rerank::Arguments),
     /// Say whether a chip will take a model
     Check(check::Arguments),
     /// Run the engine beside the CPU, and name where they first part
@@ -60,12 +62,14 @@ enum Command {
     Estimate(estimate::Arguments),
     /// Measure this machine's Neural Engine or CPU
     Bench(bench::Arguments),
-    /// Describe a MIL, Core ML, ONNX, weight, HWX or E5 file
+    /// Describe a MIL, Core ML, ONNX, GGUF, weight, HWX or E5 file, or an MLX folder
     Inspect(inspect::Arguments),
     /// Report this machine's chip and runtime, and test them
     Doctor(doctor::Arguments),
     /// Show or empty the cache of plans
     Cache(cache::Arguments),
+    /// List or remove downloaded models
+    Models(models::Arguments),
     /// Serve OpenAI's HTTP API
     Serve(commands::serve::Arguments),
     /// Print a shell's completion script
@@ -100,6 +104,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Run(arguments) => run::run(arguments, &settings),
         Command::Train(arguments) => train::run(*arguments, &settings),
         Command::Embed(arguments) => embed::run(arguments, &settings),
+        Command::Rerank(arguments) => rerank::run(arguments, &settings),
         Command::Verify(arguments) => verify::run(arguments, &settings),
         Command::Estimate(arguments) => estimate::run(arguments, &settings),
         Command::Bench(arguments) => bench::run(arguments, &settings),
@@ -107,6 +112,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Doctor(arguments) => doctor::run(arguments, &settings, &command_line),
         Command::Serve(arguments) => commands::serve::run(arguments, &settings),
         Command::Completions(arguments) => commands::completions::run(arguments),
+        Command::Models(arguments) => models::run(arguments, &settings),
         Command::Cache(arguments) => cache::run(arguments, &settings),
     };
     outcome.map_or_else(report_failure, |()| 0)

@@ -5,13 +5,15 @@ use std::path::Path;
 use anekit_mil::{Result, bail};
 
 use crate::checkpoint::CONFIG_FILE;
-use crate::json::{Keys, name_list};
+use crate::json::Keys;
 use crate::{decoder, encoder};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wanted {
     LanguageModel,
     Encoder,
+    /// An encoder with a head that scores a pair of texts.
+    CrossEncoder,
     /// An encoder, or anything that has been exported.
     Graph,
     Any,
@@ -31,18 +33,24 @@ impl Wanted {
 
     /// Whether the model in `folder` is to be read as an encoder, and not as a language model.
     pub fn takes_as_encoder(self, folder: &Path) -> bool {
-        encoder::recognises(&encoder::transformer_folder(folder))
+        encoder::recognises(folder, self)
     }
 
     pub fn advice(self) -> String {
-        let decoders = format!("a language model of type {}", name_list(decoder::model_types()));
-        let encoders = format!("a text encoder of type {}", name_list(encoder::model_types()));
+        let decoders = format!("a language model of type {}", whole_list(decoder::model_types()));
+        let encoders = format!("a text encoder of type {}", whole_list(encoder::model_types()));
         let export = "export the model to ONNX or Core ML and give that file";
         match self {
             Self::LanguageModel => format!("use {decoders}"),
             Self::Encoder => format!("use {encoders}"),
+            Self::CrossEncoder => format!("use {encoders} that was saved as a `ForSequenceClassification`"),
             Self::Graph => format!("{export}, or use {encoders}"),
             Self::Any => format!("{export}, or use {decoders}, or {encoders}"),
         }
     }
+}
+
+/// The user may be looking for any of the names, so none is left out.
+fn whole_list(names: impl Iterator<Item = &'static str>) -> String {
+    names.map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }

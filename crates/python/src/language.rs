@@ -1,20 +1,15 @@
-//! Language models and sentence encoders.
+//! Language models.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use anekit::{Finish, GenerateOptions, Message, Prompt, Tensor};
+use anekit::{Finish, GenerateOptions, Message, Prompt};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arrays::array;
 use crate::settings::{configure, options};
 use crate::task::{Task, lock, record, wait};
-
-/// Between so many texts, an embedder looks whether it was told to stop.
-const CHUNK: usize = 64;
 
 type ScoreFields = (Vec<u32>, Vec<f32>, f64, Vec<String>);
 
@@ -112,46 +107,6 @@ impl LanguageModel {
             lock(&model)
                 .score(&text, max_tokens)
                 .map(|score| (score.tokens, score.logprobs, score.perplexity, score.warnings))
-        })
-    }
-}
-
-#[pyclass(frozen, module = "anekit._native")]
-pub struct Embedder {
-    model: Arc<Mutex<anekit::Embedder>>,
-    #[pyo3(get)]
-    device: String,
-    #[pyo3(get)]
-    dimensions: usize,
-}
-
-#[pymethods]
-impl Embedder {
-    #[new]
-    fn new(py: Python, model: PathBuf, keywords: &Bound<PyDict>) -> PyResult<Self> {
-        let options = options(keywords)?;
-        let model = wait(py, move || anekit::Embedder::load(model, &options))?;
-        Ok(Self {
-            device: model.device().to_string(),
-            dimensions: model.dimensions(),
-            model: Arc::new(model.into()),
-        })
-    }
-
-    fn embed(&self, texts: Vec<String>) -> PyResult<Task> {
-        let model = self.model.clone();
-        let width = self.dimensions;
-        Task::start(move |_, stop| {
-            let mut numbers = Vec::new();
-            let mut warnings = Vec::new();
-            for texts in texts.chunks(CHUNK).take_while(|_| !stop.load(Ordering::Relaxed)) {
-                for embedding in lock(&model).embed(texts)? {
-                    numbers.extend(embedding.vector);
-                    warnings.extend(embedding.warnings);
-                }
-            }
-            let matrix = Tensor::from_f32(&[numbers.len() / width, width], numbers)?;
-            Ok(Box::new(move |py| Ok((array(py, &matrix)?, warnings).into_pyobject(py)?.into_any())))
         })
     }
 }

@@ -1,6 +1,7 @@
 //! `anekit._native`. It moves data and waits; `python/anekit` makes the interface out of it.
 
 mod arrays;
+mod encoders;
 mod graph;
 mod language;
 mod model;
@@ -27,8 +28,9 @@ mod _native {
     #[pymodule_export]
     use super::{
         command,
+        encoders::{Embedder, Reranker},
         graph::{Graph, Value},
-        language::{Embedder, LanguageModel},
+        language::LanguageModel,
         model::Model,
         reports::{check, compile, estimate, verify},
         task::Task,
@@ -39,6 +41,7 @@ mod _native {
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("DEFAULT_LANGUAGE_MODEL", anekit::LanguageModel::DEFAULT)?;
+        module.add("DEFAULT_RERANKER", anekit::Reranker::DEFAULT)?;
         module.add("DEFAULT_EMBEDDER", anekit::Embedder::DEFAULT)
     }
 }

@@ -1,26 +1,17 @@
 //! `/v1/embeddings`.
 
-use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use anekit::{Embedder, Embedding};
+use anekit::Embedder;
 use axum::body::Body;
 use axum::extract::State;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
-use tokio::sync::oneshot;
 
 use crate::fields::Fields;
 use crate::reply::{ApiError, Reply, ok, with_warnings};
 use crate::service::Shared;
-use crate::worker::{CancelOnDrop, Worker};
-
-const MAX_INPUTS: usize = 2048;
-/// Between so many texts, the model looks whether the client is still there.
-const CHUNK: usize = 64;
+use crate::turns::MAX_TEXTS;
+use crate::worker::Worker;
 
 #[derive(Clone, Copy)]
 enum Encoding {
@@ -48,25 +39,11 @@ impl Encoding {
     }
 }
 
-pub type EmbeddingTask = Box<dyn FnOnce(&mut Embedder) + Send>;
-
-impl Worker<EmbeddingTask> {
-    /// Requests take turns.
-    pub fn for_embeddings(name: &Path, mut model: Embedder, max_queue: usize) -> io::Result<Self> {
-        Self::start(name, model.device(), max_queue, move |queue| {
-            while let Some(job) = queue.wait() {
-                // A panic has been printed by the time it is caught, and its client gets a 500.
-                let _ = catch_unwind(AssertUnwindSafe(|| (job.task)(&mut model)));
-            }
-        })
-    }
-}
-
 pub async fn embed(State(service): Shared, body: Body) -> Reply {
     let mut fields = Fields::read(body, service.max_body).await?;
     let name = fields.text("model")?;
     let worker = Worker::named(service.embedder.as_ref(), name, "`anekit serve --embed MODEL`")?;
-    let texts = fields.texts("input", MAX_INPUTS)?;
+    let texts = fields.texts("input", MAX_TEXTS)?;
     if texts.is_empty() {
         return Err(fields.refuse("input", "must hold at least one text"));
     }
@@ -75,14 +52,8 @@ pub async fn embed(State(service): Shared, body: Body) -> Reply {
     let dimensions = fields.count("dimensions", 1..=1 << 16)?;
     fields.finish()?;
 
-    let cancel = CancelOnDrop::default();
-    let is_cancelled = cancel.flag();
-    let (sender, receiver) = oneshot::channel();
-    let task = move |embedder: &mut Embedder| {
-        _ = sender.send(embed_until_cancelled(embedder, &texts, &is_cancelled))
-    };
-    worker.submit(&cancel, Box::new(task))?;
-    let embeddings = receiver.await.map_err(|_| ApiError::lost())??;
+    let embeddings =
+        worker.for_each_text(texts, |embedder: &mut Embedder, texts| embedder.embed(texts)).await?;
     let width = embeddings[0].vector.len();
     if dimensions.is_some_and(|asked| asked != width) {
         return Err(ApiError::field("dimensions", format!("must be {width} for this model, or left out")));
@@ -101,19 +72,4 @@ pub async fn embed(State(service): Shared, body: Body) -> Reply {
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     });
     ok(with_warnings(body, embeddings.iter().flat_map(|embedding| &embedding.warnings)))
-}
-
-fn embed_until_cancelled(
-    embedder: &mut Embedder,
-    texts: &[String],
-    is_cancelled: &AtomicBool,
-) -> anekit::Result<Vec<Embedding>> {
-    let mut embeddings = Vec::new();
-    for chunk in texts.chunks(CHUNK) {
-        if is_cancelled.load(Ordering::Relaxed) {
-            break;
-        }
-        embeddings.extend(embedder.embed(chunk)?);
-    }
-    Ok(embeddings)
 }

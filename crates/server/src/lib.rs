@@ -11,9 +11,11 @@ mod connections;
 mod embeddings;
 mod fields;
 mod reply;
+mod rerank;
 mod routes;
 mod service;
 mod spelling;
+mod turns;
 mod worker;
 
 use std::io;

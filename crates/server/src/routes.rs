@@ -10,13 +10,14 @@ use serde_json::json;
 
 use crate::reply::{ApiError, Reply, ok};
 use crate::service::{Service, Shared};
-use crate::{auth, completions, embeddings};
+use crate::{auth, completions, embeddings, rerank};
 
 pub fn router(service: Arc<Service>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(completions::chat))
         .route("/v1/completions", post(completions::text))
         .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/rerank", post(rerank::rerank))
         .route("/v1/models", get(models))
         .route("/v1/models/{*id}", get(model))
         // The key guards only the routes above.

@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
+use anekit::{Embedder, Reranker};
 use axum::extract::State;
 use serde_json::Value;
 
 use crate::completions::CompletionTask;
-use crate::embeddings::EmbeddingTask;
+use crate::turns::Turn;
 use crate::worker::Worker;
 
 /// The models that are served, and what is asked of a request.
 pub struct Service {
     pub language: Option<Worker<CompletionTask>>,
-    pub embedder: Option<Worker<EmbeddingTask>>,
+    pub embedder: Option<Worker<Turn<Embedder>>>,
+    pub reranker: Option<Worker<Turn<Reranker>>>,
     pub api_key: Option<String>,
     /// In bytes.
     pub max_body: usize,
@@ -25,12 +27,14 @@ impl Service {
         let mut models = Vec::new();
         models.extend(self.language.as_ref().map(Worker::describe));
         models.extend(self.embedder.as_ref().map(Worker::describe));
+        models.extend(self.reranker.as_ref().map(Worker::describe));
         models
     }
 
     pub(crate) fn unfinished(&self) -> usize {
         let completions = self.language.as_ref().map_or(0, Worker::unfinished);
         let embeddings = self.embedder.as_ref().map_or(0, Worker::unfinished);
-        completions + embeddings
+        let rankings = self.reranker.as_ref().map_or(0, Worker::unfinished);
+        completions + embeddings + rankings
     }
 }

@@ -1,6 +1,6 @@
 //! Internal to `anekit`: only what that crate exports from here is a stable interface.
 //!
-//! What people do with a model: run a graph, generate text, embed, train and compile. Each task opens a
+//! What people do with a model: run a graph, generate text, embed, rerank, train and compile. Each task opens a
 //! [`Source`](internal::Source), makes a module of it and calls that through the runtime, so none knows its device.
 
 #![forbid(unsafe_code)]
@@ -15,6 +15,7 @@ mod language;
 mod model;
 mod names;
 mod options;
+mod rerank;
 mod source;
 mod tensor;
 mod train;
@@ -30,6 +31,7 @@ pub use language::{
 };
 pub use model::{Model, Outputs};
 pub use options::{Options, Weights};
+pub use rerank::{Relevance, Reranker};
 pub use source::Port;
 pub use tensor::{DType, Tensor};
 pub use train::{Cost, Step, TrainOptions, Trainer};

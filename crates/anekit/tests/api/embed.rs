@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anekit::{Embedder, Model, Options};
+use anekit::{Embedder, LanguageModel, Model, Options};
 use serde::Deserialize;
 
 use crate::{cpu, fixture, message, sim};
@@ -57,7 +57,7 @@ fn assert_matches(model: &Path, family: &str, options: &Options, copies: usize, 
 
 #[test]
 fn every_family_and_pooling_matches_transformers() {
-    for family in ["bert", "roberta", "mpnet", "distilbert"] {
+    for family in ["bert", "roberta", "mpnet", "distilbert", "modernbert", "nomic_bert", "qwen3"] {
         let folder = fixture(&format!("encoders/{family}"));
         assert_matches(&folder, family, &cpu(), 1, 1e-4);
         assert_matches(&folder, family, &sim("m4"), 1, 2e-2);
@@ -67,7 +67,31 @@ fn every_family_and_pooling_matches_transformers() {
 #[test]
 fn batches_give_what_single_texts_do() {
     assert_matches(&fixture("encoders/roberta"), "roberta", &cpu(), 20, 1e-4);
-    assert_matches(&fixture("encoders/bert"), "bert", &sim("m1"), 9, 2e-2);
+    for family in ["bert", "modernbert", "qwen3"] {
+        assert_matches(&fixture(&format!("encoders/{family}")), family, &sim("m1"), 9, 2e-2);
+    }
+}
+
+#[test]
+fn a_batch_of_rotary_rows_stays_on_the_engine() {
+    for family in ["modernbert", "nomic_bert", "qwen3"] {
+        let compiled = tempfile::tempdir().unwrap();
+        let options = sim("m4").shape("input_ids", &[2, 40]);
+        let plan = anekit::compile(fixture(&format!("encoders/{family}")), &compiled, &options).unwrap();
+        assert!(plan.entries[0].engine_mac_fraction > 0.99, "{plan:?}");
+        assert_matches(compiled.path(), family, &sim("m4"), 1, 2e-2);
+    }
+}
+
+#[test]
+fn a_qwen3_folder_is_whichever_kind_of_model_is_asked_for() {
+    for folder in ["encoders/qwen3", "models/qwen3"].map(fixture) {
+        LanguageModel::load(&folder, &cpu()).unwrap();
+        Embedder::load(&folder, &cpu()).unwrap();
+    }
+    // A caller that takes either kind goes by whether the folder says how to pool.
+    Model::load(fixture("encoders/qwen3"), &cpu()).unwrap();
+    assert!(message(Model::load(fixture("models/qwen3"), &cpu())).contains("is a language model"));
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod lowering;
 mod onnx;
 mod passes;
 mod range;
+mod rerank;
 mod samples;
 mod training;
 mod verify;

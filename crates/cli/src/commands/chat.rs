@@ -1,6 +1,7 @@
 //! `anekit chat`.
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::path::PathBuf;
 
 use anekit::{LanguageModel, Message, Prompt};
 use serde_json::json;
@@ -12,11 +13,17 @@ use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// The model, as for --model
+    #[arg(value_name = "MODEL", conflicts_with = "model")]
+    named_model: Option<PathBuf>,
     #[command(flatten)]
     flags: GenerationFlags,
 }
 
-pub fn run(Arguments { flags }: Arguments, settings: &Settings) -> Outcome {
+pub fn run(Arguments { named_model, mut flags }: Arguments, settings: &Settings) -> Outcome {
+    if let Some(model) = named_model {
+        flags.model.model = model;
+    }
     let mut model = flags.load(settings.options())?;
     if !model.has_chat_template() {
         return Err(Failure::Input(

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use anekit::{Embedder, Tensor};
 use serde_json::json;
 
+use super::read_lines;
 use crate::console::{print_line, say};
-use crate::failure::{Failure, Outcome};
+use crate::failure::Outcome;
 use crate::settings::Settings;
 use crate::{arrays, output};
 
@@ -32,10 +33,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let output = output::claim(arguments.output.as_deref(), "--output", &inputs)?;
     let mut texts = arguments.texts;
     if let Some(file) = &arguments.file {
-        texts.extend(anekit::read_text(file)?.lines().map(String::from));
-        if texts.is_empty() {
-            return Err(Failure::Input(format!("{} is empty; put one text on each line", file.display())));
-        }
+        texts = read_lines(file)?;
         let blank = texts.iter().filter(|line| line.trim().is_empty()).count();
         if blank > 0 {
             say(format_args!("note: blank lines, which get a vector each so that rows match lines: {blank}"));

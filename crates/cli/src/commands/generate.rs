@@ -29,7 +29,7 @@ pub struct Arguments {
 #[derive(clap::Args)]
 pub struct GenerationFlags {
     #[command(flatten)]
-    model: ModelFlag,
+    pub(super) model: ModelFlag,
     #[command(flatten)]
     special_tokens: SpecialTokensFlag,
     #[command(flatten)]

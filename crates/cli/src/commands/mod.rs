@@ -11,22 +11,24 @@ pub mod embed;
 pub mod estimate;
 pub mod generate;
 pub mod inspect;
+pub mod models;
 pub mod perplexity;
+pub mod rerank;
 pub mod run;
 pub mod serve;
 pub mod train;
 pub mod verify;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anekit::{Draft, LanguageModel, Options};
 
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
 pub struct ModelFlag {
-    /// A Hugging Face id or folder, or a compiled folder
+    /// A Hugging Face id or folder, a .gguf file or owner/name:Q4_K_M, an MLX folder, or a compiled folder
     #[arg(long, short, default_value = LanguageModel::DEFAULT)]
     model: PathBuf,
     /// A LoRA adapter for the model, written by `anekit train --lora` or by PEFT
@@ -73,4 +75,13 @@ impl SpecialTokensFlag {
     fn options(&self, options: Options) -> Options {
         options.parse_special_tokens(self.parse_special_tokens)
     }
+}
+
+/// The texts of a file that has one on each line.
+fn read_lines(file: &Path) -> Outcome<Vec<String>> {
+    let lines: Vec<_> = anekit::read_text(file)?.lines().map(String::from).collect();
+    if lines.is_empty() {
+        return Err(Failure::Input(format!("{} is empty; put one text on each line", file.display())));
+    }
+    Ok(lines)
 }

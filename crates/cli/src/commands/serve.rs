@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anekit::{Embedder, LanguageModel, Options};
+use anekit::{Embedder, LanguageModel, Options, Reranker};
 use anekit_server::{Limits, Server, Service, Worker};
 use serde_json::json;
 
@@ -16,8 +16,11 @@ use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The language model: a Hugging Face id or folder, or a compiled folder [default: SmolLM2-135M-Instruct,
-    /// unless only --embed is given]
+    /// The language model, as for --model
+    #[arg(value_name = "MODEL", conflicts_with = "model")]
+    named_model: Option<PathBuf>,
+    /// The language model: a Hugging Face id or folder, a .gguf file or owner/name:Q4_K_M, an MLX folder, or a
+    /// compiled folder [default: SmolLM2-135M-Instruct, unless only --embed or --rerank is given]
     #[arg(long, short)]
     model: Option<PathBuf>,
     /// A LoRA adapter for it
@@ -26,6 +29,9 @@ pub struct Arguments {
     /// A sentence encoder for /v1/embeddings
     #[arg(long, value_name = "MODEL")]
     embed: Option<PathBuf>,
+    /// A cross-encoder for /v1/rerank
+    #[arg(long, value_name = "MODEL")]
+    rerank: Option<PathBuf>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -95,24 +101,32 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
     let no_thread = |error| Failure::System(format!("cannot start a thread for the model: {error}"));
 
     let mut language = None;
-    let only_embeds = arguments.embed.is_some() && arguments.model.is_none() && arguments.adapter.is_none();
-    if !only_embeds {
-        let name = arguments.model.as_deref().unwrap_or(LanguageModel::DEFAULT.as_ref());
+    let named = arguments.named_model.as_deref().or(arguments.model.as_deref());
+    let has_encoder = arguments.embed.is_some() || arguments.rerank.is_some();
+    let only_encodes = has_encoder && named.is_none() && arguments.adapter.is_none();
+    if !only_encodes {
+        let name = named.unwrap_or(LanguageModel::DEFAULT.as_ref());
         let options = arguments.special_tokens.options(arguments.decoding.options(settings.options()));
         let options = given(options, arguments.adapter.as_ref(), Options::adapter);
         let model = LanguageModel::load(name, &options)?;
         language = Some(Worker::for_completions(name, model, max_queue).map_err(no_thread)?);
     }
+    // Beside a language model, --context is meant for that one.
+    let encoder_options = if only_encodes {
+        arguments.decoding.options(settings.options())
+    } else {
+        settings.options_without_context()
+    };
     let mut embedder = None;
     if let Some(name) = &arguments.embed {
-        // Beside a language model, --context is meant for that one.
-        let options = if only_embeds {
-            arguments.decoding.options(settings.options())
-        } else {
-            settings.options_without_context()
-        };
-        let model = Embedder::load(name, &options)?;
-        embedder = Some(Worker::for_embeddings(name, model, max_queue).map_err(no_thread)?);
+        let model = Embedder::load(name, &encoder_options)?;
+        embedder = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
     }
-    Ok(Service { language, embedder, api_key: arguments.api_key.clone(), max_body: arguments.max_body.get() })
+    let mut reranker = None;
+    if let Some(name) = &arguments.rerank {
+        let model = Reranker::load(name, &encoder_options)?;
+        reranker = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
+    }
+    let api_key = arguments.api_key.clone();
+    Ok(Service { language, embedder, reranker, api_key, max_body: arguments.max_body.get() })
 }

@@ -45,3 +45,13 @@ fn a_long_conversation_drops_its_oldest_messages() {
     assert!(printed.stderr.contains("oldest messages"), "{}", printed.stderr);
     assert_eq!(printed.json()["messages"].as_array().unwrap().len(), 10);
 }
+
+#[test]
+fn the_model_may_be_the_first_argument() {
+    let folder = Fixture::named("llama").folder;
+    let by_place = anekit("chat").arg(&folder).words("--device cpu --temperature 0 --max-tokens 6");
+    assert_eq!(by_place.stdin("Hello\n").json(), llama("chat").stdin("Hello\n").json());
+    for command in ["chat", "serve"] {
+        anekit(command).arg(&folder).model(&folder).fails(2, &["[MODEL]", "cannot be used with", "--model"]);
+    }
+}

@@ -6,6 +6,7 @@ mod chat;
 mod check;
 mod compile;
 mod doctor;
+mod downloads;
 mod embed;
 mod estimate;
 mod flags;
@@ -15,6 +16,7 @@ mod large;
 mod models;
 mod outputs;
 mod perplexity;
+mod rerank;
 mod run;
 mod sizes;
 #[path = "../support/mod.rs"]

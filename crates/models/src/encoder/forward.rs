@@ -1,18 +1,14 @@
 //! An encoder's graph, for one batch size and length.
 
-use anekit_mil::{
-    Arg, Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args, ensure, shape,
-};
+use anekit_mil::{Arg, Builder, DType, Function, OpKind, Result, Tensor, TensorType, ValueId, args, shape};
 
-use super::config::{Config, Family};
+use super::block::{Block, Rotation, View};
+use super::config::{Config, Positions};
+use super::masks::Masks;
 use super::modules::Modules;
-use super::pooling::{self, penalty};
-use super::{EMBEDDING, HIDDEN_STATE, MASK, TOKEN_TYPES, TOKENS};
-use crate::layers::{Attention, Layers, Linear, Mlp, Norm, ParameterInput, Parameters, Visibility};
-
-pub const WORDS: &str = "embeddings.word_embeddings";
-/// MPNet always sorts distances into this many buckets, whatever the size of its table.
-const BUCKETS: usize = 32;
+use super::{EMBEDDING, HIDDEN_STATE, LOGITS, MASK, TOKEN_TYPES, TOKENS, pooling};
+use crate::decoder::rope::Rope;
+use crate::layers::{Layers, ParameterInput, Parameters};
 
 struct Model<'a> {
     layers: Layers<'a>,
@@ -21,7 +17,7 @@ struct Model<'a> {
     length: usize,
 }
 
-/// The hidden states and the embeddings, with the parameters that are further inputs.
+/// The hidden states, the embeddings and any logits, with the parameters that are further inputs.
 pub fn forward(
     config: &Config,
     modules: &Modules,
@@ -33,71 +29,88 @@ pub fn forward(
     let ids = TensorType::new(DType::Int32, [batch, length]);
     let tokens = builder.input(TOKENS, ids.clone())?;
     let mask = builder.input(MASK, ids.clone())?;
-    // Only BERT's tokenizers tell a pair's second text by its token type.
     let token_types =
-        if config.family == Family::Bert { builder.input(TOKEN_TYPES, ids)?.into() } else { Arg::from(0) };
+        if config.takes_token_types { builder.input(TOKEN_TYPES, ids)?.into() } else { Arg::from(0) };
 
     let mut model = Model { layers: Layers::new(builder, parameters), config, batch, length };
     // All that needs integers comes first, so that the engine's part is one stretch.
     let mask = model.layers.op(OpKind::Cast, args![x = mask, dtype = "fp32"])?;
-    let shares = pooling::shares(&mut model.layers, modules, mask)?;
-    let bias = model.attention_bias(mask)?;
+    let shares = pooling::shares(&mut model.layers, &modules.poolings, mask)?;
+    let head_shares =
+        config.head.as_ref().map(|head| head.shares(&mut model.layers, tokens, mask)).transpose()?;
+    let [global, local] = model.views(mask)?;
     let mut hidden = model.embed(tokens, token_types)?;
-    for index in 0..config.blocks {
-        model.layers.builder.origin.layer = Some(index);
-        hidden = model.block(&format!("{}.{index}", config.names.blocks), hidden, bias)?;
-    }
-    // The pooling stays in the last block's layer, and so in its program.
-    let embedding = pooling::pool(&mut model.layers, modules, hidden, &shares)?;
-    model.layers.finish(&[(HIDDEN_STATE, hidden), (EMBEDDING, embedding)])
-}
 
-/// MPNet's bucket for the distance from a query to a key: exact when near, logarithmic up to 128.
-fn bucket(query: usize, key: usize) -> usize {
-    let distance = query.abs_diff(key);
-    // The largest k with 8 * 2^(k/2) <= distance, in integers so that no boundary is rounded.
-    let far = || (8 + (distance * distance / 64).ilog2() as usize).min(15);
-    let direction = if key > query { BUCKETS / 2 } else { 0 };
-    direction + if distance < 8 { distance } else { far() }
+    let mut layers = model.layers;
+    for (index, reach) in config.reaches.iter().enumerate() {
+        layers.builder.origin.layer = Some(index);
+        let view = if reach.is_some() { local } else { global };
+        hidden = Block { layers: &mut layers, config, index, view }.apply(hidden)?;
+    }
+    // What follows stays in the last block's layer, and so in its program.
+    if let Some(path) = config.names.final_norm {
+        hidden = config.norm.apply(&mut layers, path, hidden)?;
+    }
+    let embedding = pooling::pool(&mut layers, &modules.poolings, &modules.steps, hidden, &shares)?;
+    let mut outputs = vec![(HIDDEN_STATE, hidden), (EMBEDDING, embedding)];
+    if let Some((head, shares)) = config.head.as_ref().zip(head_shares) {
+        outputs.push((LOGITS, head.logits(&mut layers, hidden, &shares)?));
+    }
+    layers.finish(&outputs)
 }
 
 impl Model<'_> {
-    /// What every block adds to its scores.
-    fn attention_bias(&mut self, mask: ValueId) -> Result<ValueId> {
-        let Config { heads, relative_buckets, .. } = *self.config;
-        let length = self.length;
-        self.layers.enter(MASK);
-        let padding = penalty(&mut self.layers, mask, &[self.batch, 1, 1, length])?;
-        if self.config.family != Family::MpNet {
-            return Ok(padding);
+    /// The views of the blocks without a reach, and of those with one.
+    fn views(&mut self, mask: ValueId) -> Result<[View; 2]> {
+        let masks = Masks::new(&mut self.layers, self.config, mask)?;
+        let mut global = View { mask: masks.global, is_causal: self.config.is_causal, rotation: None };
+        let mut local_rotation = None;
+        if let Positions::Rotary { rope, local_rope } = &self.config.positions {
+            global.rotation = Some(self.rotation(rope)?);
+            local_rotation = local_rope.as_ref().map(|rope| self.rotation(rope)).transpose()?;
         }
-        ensure!(relative_buckets >= BUCKETS, "`relative_attention_num_buckets` must be at least {BUCKETS}");
-        shape::checked_count(&[heads, length, length])?;
-        let buckets = (0..length).flat_map(|query| (0..length).map(move |key| bucket(query, key) as i32));
-        let buckets = Tensor::new([1, length, length], buckets.collect());
-        let by_pair =
-            self.layers.embedding("encoder.relative_attention_bias", buckets, [relative_buckets, heads])?;
-        let by_head = self.layers.op(OpKind::Transpose, args![x = by_pair, perm = [0, 3, 1, 2]])?;
-        self.layers.add(MASK, padding, by_head)
+        let local = View {
+            mask: masks.local.unwrap_or(global.mask),
+            is_causal: global.is_causal && masks.local.is_none(),
+            rotation: local_rotation.or(global.rotation),
+        };
+        Ok([global, local])
+    }
+
+    fn rotation(&mut self, rope: &Rope) -> Result<Rotation> {
+        let shape = [1, self.batch * self.length, self.config.head_size];
+        shape::checked_count(&shape)?;
+        self.layers.enter("rotary_emb");
+        let mut table = |wave| {
+            let rows = rope.table(self.length, wave).to_f32().repeat(self.batch);
+            self.layers.builder.tensor(Tensor::new(shape, rows))
+        };
+        Ok(Rotation { cos: table(f64::cos), sin: table(f64::sin) })
     }
 
     fn embed(&mut self, tokens: ValueId, token_types: Arg) -> Result<ValueId> {
-        let config = self.config;
-        let hidden = config.hidden;
-        let positions = self.positions(tokens)?;
-        let mut words = self.layers.embedding(WORDS, tokens, [config.vocabulary, hidden])?;
-        let positions =
-            self.layers.embedding("embeddings.position_embeddings", positions, [config.positions, hidden])?;
-        if config.token_types > 0 {
-            let path = "embeddings.token_type_embeddings";
-            let types = self.layers.embedding(path, token_types, [config.token_types, hidden])?;
-            words = self.layers.add(path, words, types)?;
+        let Config { names, vocabulary, hidden, max_tokens, norm, .. } = *self.config;
+        let mut positions = None;
+        if let Positions::Learned { first, .. } = self.config.positions {
+            let indices = self.position_indices(tokens, first)?;
+            let shape = [first + max_tokens, hidden];
+            positions = Some(self.layers.embedding("embeddings.position_embeddings", indices, shape)?);
         }
-        self.norm_of_sum("embeddings.LayerNorm", words, positions)
+        let mut sum = self.layers.embedding(names.words, tokens, [vocabulary, hidden])?;
+        if self.config.token_types > 0 {
+            let path = "embeddings.token_type_embeddings";
+            let types = self.layers.embedding(path, token_types, [self.config.token_types, hidden])?;
+            sum = self.layers.add(path, sum, types)?;
+        }
+        let Some(path) = names.embedding_norm else { return Ok(sum) };
+        if let Some(positions) = positions {
+            sum = self.layers.add(path, sum, positions)?;
+        }
+        norm.apply(&mut self.layers, path, sum)
     }
 
-    fn positions(&mut self, tokens: ValueId) -> Result<Arg> {
-        if self.config.first_position() == 0 {
+    fn position_indices(&mut self, tokens: ValueId, first: usize) -> Result<Arg> {
+        if first == 0 {
             return Ok(Tensor::new([1, self.length], (0..self.length as i32).collect()).into());
         }
         let layers = &mut self.layers;
@@ -107,33 +120,5 @@ impl Model<'_> {
         let counts = layers.op(OpKind::Cumsum, args![x = is_text, axis = 1])?;
         let counts = layers.op(OpKind::Mul, args![x = counts, y = is_text])?;
         layers.op(OpKind::Add, args![x = counts, y = padding]).map(Arg::from)
-    }
-
-    fn block(&mut self, path: &str, x: ValueId, bias: ValueId) -> Result<ValueId> {
-        let Config { names, inner, activation, .. } = *self.config;
-        let attended = self.attention(path, x, bias)?;
-        let x = self.norm_of_sum(&format!("{path}.{}", names.attention_norm), attended, x)?;
-        let widening = Linear::new(inner, true);
-        let mlp = Mlp { scope: names.up, gate: None, up: names.up, down: names.down, widening, activation };
-        let update = self.layers.mlp(path, x, mlp)?;
-        self.norm_of_sum(&format!("{path}.{}", names.output_norm), update, x)
-    }
-
-    fn attention(&mut self, path: &str, x: ValueId, bias: ValueId) -> Result<ValueId> {
-        let Config { names, hidden, heads, .. } = *self.config;
-        let linear = Linear::new(hidden, true);
-        let query = self.layers.linear(&format!("{path}.{}", names.query), x, linear)?;
-        let key = self.layers.linear(&format!("{path}.{}", names.key), x, linear)?;
-        let value = self.layers.linear(&format!("{path}.{}", names.value), x, linear)?;
-        self.layers.enter(&format!("{path}.{}", names.attention));
-        let scale = ((hidden / heads) as f32).sqrt().recip();
-        let attention = Attention { heads, scale, window: None, visibility: Visibility::Masked(bias) };
-        let attended = self.layers.attention([query, key, value], attention)?;
-        self.layers.linear(&format!("{path}.{}", names.attention_output), attended, linear)
-    }
-
-    fn norm_of_sum(&mut self, path: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
-        let sum = self.layers.add(path, x, y)?;
-        self.layers.norm(path, sum, Norm::Layer { epsilon: self.config.epsilon })
     }
 }

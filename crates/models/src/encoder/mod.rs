@@ -1,8 +1,14 @@
-//! BERT and its relatives, with the pooling of sentence-transformers, as portable graphs.
+//! Text encoders, with the pooling of sentence-transformers and any scoring head, as portable graphs.
 
+mod block;
 mod config;
+mod families;
 mod forward;
+mod head;
+mod masks;
 mod modules;
+mod names;
+mod norm;
 mod pooling;
 mod settings;
 
@@ -10,9 +16,10 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use anekit_mil::{Context, Function, Result, ensure};
-pub(crate) use config::{Config, Family, model_types};
-use modules::Modules;
+pub(crate) use config::Config;
+pub(crate) use families::{Family, model_types};
 pub use modules::transformer_folder;
+use modules::{MODULES_FILE, Modules};
 pub use settings::TextSettings;
 
 use crate::Wanted;
@@ -24,9 +31,10 @@ use crate::layers::Parameters;
 pub const TOKENS: &str = "input_ids";
 pub const MASK: &str = "attention_mask";
 pub const TOKEN_TYPES: &str = "token_type_ids";
-/// The outputs: `[batch, length, hidden]` and `[batch, dimensions]`.
+/// The outputs: `[batch, length, hidden]`, `[batch, dimensions]` and, with a head, `[batch, labels]`.
 pub const HIDDEN_STATE: &str = "last_hidden_state";
 pub const EMBEDDING: &str = "sentence_embedding";
+pub const LOGITS: &str = "logits";
 
 pub struct Encoder {
     config: Config,
@@ -37,32 +45,54 @@ pub struct Encoder {
     pub notes: Vec<String>,
 }
 
-/// Whether a model's folder has an encoder's config.
-pub fn recognises(folder: &Path) -> bool {
-    Keys::read(&folder.join(CONFIG_FILE)).is_ok_and(|config| Family::of(&config).is_some())
+/// Whether the model in `folder` is to be read as an encoder. Of one that could also generate text, the caller's
+/// wish decides, or else whether it says how to pool.
+pub(crate) fn recognises(folder: &Path, wanted: Wanted) -> bool {
+    let Ok(config) = Keys::read(&transformer_folder(folder).join(CONFIG_FILE)) else { return false };
+    let is_preferred = match wanted {
+        Wanted::LanguageModel => false,
+        Wanted::Encoder | Wanted::CrossEncoder => true,
+        Wanted::Graph | Wanted::Any => modules::has_pooling(folder),
+    };
+    if is_preferred { Family::named_by(&config).is_some() } else { Family::of(&config).is_some() }
 }
 
 /// The files that an encoder may have beside those of any model, as far as `folder` tells so far.
 pub(crate) fn optional_files(folder: &Path) -> Vec<String> {
-    if recognises(folder) { modules::files(folder) } else { Vec::new() }
+    if recognises(folder, Wanted::Encoder) { modules::files(folder) } else { Vec::new() }
 }
 
 impl Encoder {
-    pub fn load(folder: &Path, _wanted: Wanted) -> Result<Self> {
+    pub fn load(folder: &Path, wanted: Wanted) -> Result<Self> {
         let transformer = transformer_folder(folder);
         let path = transformer.join(CONFIG_FILE);
         let mut notes = Vec::new();
-        let config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
+        let mut config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
         let (modules, dense_layers) =
             Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
+        if modules.is_default && wanted != Wanted::CrossEncoder {
+            notes.push(format!(
+                "the model has no {MODULES_FILE} that says how to pool, so an embedding is the mean of its tokens, \
+                 not normalised"
+            ));
+        }
         let mut checkpoint = Checkpoint::open(&transformer)?;
-        let has_head = !checkpoint.contains(&format!("{}.weight", forward::WORDS));
-        let prefix = if has_head { config.names.prefix } else { "" };
+        let prefix = choose_names(&mut config, &checkpoint);
+        config.head = config.head.and_then(|head| head.fitted_to(&checkpoint));
+        config.takes_token_types |= config.head.is_some() && modules.text.gives_token_types;
         checkpoint.absorb(dense_layers, "");
         let mut parameters = Parameters::new(checkpoint, prefix);
         // The smallest graph asks for every tensor, so a checkpoint that does not fit is refused now.
-        forward::forward(&config, &modules, &mut parameters, 1, 1).at(|| transformer.display())?;
-        refuse_unused(&parameters, prefix).at(|| transformer.display())?;
+        let mut smallest = |config: &Config| forward::forward(config, &modules, &mut parameters, 1, 1);
+        if let Err(error) = smallest(&config) {
+            // A head of the author's own design does not keep the encoder from other uses.
+            if wanted == Wanted::CrossEncoder || config.head.take().is_none() {
+                return Err(error).at(|| transformer.display());
+            }
+            smallest(&config).at(|| transformer.display())?;
+            notes.push(format!("the model's scoring head is dropped: {error}"));
+        }
+        refuse_unused(&config, &parameters, prefix).at(|| transformer.display())?;
         Ok(Self { config, parameters: Mutex::new(parameters), modules, notes })
     }
 
@@ -71,7 +101,7 @@ impl Encoder {
     }
 
     pub fn function(&self, batch: usize, length: usize) -> Result<Function> {
-        let longest = self.config.positions - self.config.first_position();
+        let longest = self.config.max_tokens;
         ensure!(
             batch > 0 && (1..=longest).contains(&length),
             "the model takes one or more rows of 1 to {longest} tokens, not {batch} of {length}"
@@ -82,13 +112,24 @@ impl Encoder {
     }
 }
 
-/// Heads and the pooler come after the last hidden state, and `*_ids` are buffers that follow from the config.
-fn refuse_unused(parameters: &Parameters, prefix: &str) -> Result<()> {
+/// Settles which of its family's names a checkpoint uses, and gives the prefix that it has before them.
+fn choose_names(config: &mut Config, checkpoint: &Checkpoint) -> &'static str {
+    let has = |prefix: &str, path: &str| checkpoint.contains(&format!("{prefix}{path}.weight"));
+    let prefix = if has("", config.names.words) { "" } else { config.names.prefix };
+    if let Some(original) = config.original_names
+        && has(prefix, &format!("{}.0.{}", original.blocks, original.down))
+    {
+        config.names = original;
+    }
+    prefix
+}
+
+/// Heads and the pooler come after the last hidden state, and buffers follow from the config.
+fn refuse_unused(config: &Config, parameters: &Parameters, prefix: &str) -> Result<()> {
     let is_ours = |name: &&str| {
         let name = name.strip_prefix(prefix).unwrap_or_default();
-        let is_in_encoder =
-            ["embeddings.", "encoder.", "transformer."].iter().any(|part| name.starts_with(part));
-        is_in_encoder && !name.ends_with("_ids")
+        let is_buffer = name.ends_with("_ids") || name.ends_with("inv_freq");
+        config.names.is_in_encoder(name) && !is_buffer
     };
     let unused: Vec<_> = parameters.unused().filter(is_ours).collect();
     ensure!(
@@ -108,7 +149,8 @@ mod tests {
     use crate::layers::ParameterInput;
     use crate::layers::lora::{LowRank, WIDEN};
 
-    const FAMILIES: [&str; 4] = ["bert", "distilbert", "mpnet", "roberta"];
+    const FAMILIES: [&str; 7] =
+        ["bert", "distilbert", "mpnet", "roberta", "modernbert", "nomic_bert", "qwen3"];
 
     /// The embedding of one text, and how many parameters were inputs. `value` gives each of those.
     fn embed(

@@ -7,13 +7,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::config::Config;
+use super::norm::Norm;
 use super::settings::{self, MODEL_FILE, TRANSFORMER_FILES, TextSettings};
 use crate::checkpoint::{CONFIG_FILE, Checkpoint, SINGLE_FILE};
 use crate::files;
 use crate::json::Keys;
 use crate::layers::{Activation, Linear};
 
-const MODULES_FILE: &str = "modules.json";
+pub const MODULES_FILE: &str = "modules.json";
 
 #[derive(Clone, Copy)]
 pub enum Pooling {
@@ -44,6 +45,10 @@ pub enum Step {
         linear: Linear,
         activation: Option<Activation>,
     },
+    Norm {
+        path: &'static str,
+        norm: Norm,
+    },
     Normalize,
     /// Keeps this many of the first numbers.
     Truncate(usize),
@@ -53,6 +58,8 @@ pub struct Modules {
     pub text: TextSettings,
     pub poolings: Vec<Pooling>,
     pub steps: Vec<Step>,
+    /// The model does not say how to pool, so it gets the mean.
+    pub is_default: bool,
 }
 
 #[derive(Deserialize)]
@@ -94,6 +101,11 @@ pub fn transformer_folder(folder: &Path) -> PathBuf {
     }
 }
 
+/// Whether sentence-transformers' files make the model in `folder` one that gives embeddings.
+pub fn has_pooling(folder: &Path) -> bool {
+    listed(folder).ok().flatten().unwrap_or_default().iter().any(|module| module.kind() == "Pooling")
+}
+
 /// The files that modules may be kept in. Those that `modules.json` names are known once it is in `folder`.
 pub fn files(folder: &Path) -> Vec<String> {
     let mut files: Vec<_> = [MODULES_FILE, TRANSFORMER_FILES[0], MODEL_FILE].map(String::from).into();
@@ -121,12 +133,11 @@ impl Modules {
     ) -> Result<(Self, Checkpoint)> {
         let mut tensors = Checkpoint::default();
         let text = TextSettings::read(folder, transformer, config, notes)?;
-        let mut modules = Self { text, poolings: vec![Pooling::Mean], steps: Vec::new() };
-        let Some(listed) = listed(folder)? else {
-            notes.push(format!(
-                "the model has no {MODULES_FILE}, so an embedding is the mean of its tokens, not normalised"
-            ));
-            return Ok((modules, tensors));
+        let mut modules = Self { text, poolings: vec![Pooling::Mean], steps: Vec::new(), is_default: false };
+        // sentence-transformers saves a cross-encoder as one module.
+        let is_only_encoder = |listed: &Vec<Listed>| config.head.is_some() && listed.len() == 1;
+        let Some(listed) = listed(folder)?.filter(|listed| !is_only_encoder(listed)) else {
+            return Ok((Self { is_default: true, ..modules }, tensors));
         };
         let mut width = config.hidden;
         for (index, module) in listed.iter().enumerate() {

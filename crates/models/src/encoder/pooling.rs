@@ -2,24 +2,16 @@
 
 use anekit_mil::{OpKind, Result, Tensor, ValueId, args};
 
-use super::modules::{Modules, Pooling, Step};
+use super::masks::penalty;
+use super::modules::{Pooling, Step};
 use crate::layers::Layers;
 
 const SCOPE: &str = "pooling";
-/// Added where there is padding. It leaves no weight in a softmax, and is well within fp16.
-const MASKED: f32 = -1e4;
-
-/// 0 for a token and [`MASKED`] for padding, in a shape of as many elements as the mask.
-pub fn penalty(layers: &mut Layers, mask: ValueId, shape: &[usize]) -> Result<ValueId> {
-    let is_padding = layers.op(OpKind::Sub, args![x = 1f32, y = mask])?;
-    let penalty = layers.op(OpKind::Mul, args![x = is_padding, y = MASKED])?;
-    layers.reshape(penalty, shape)
-}
 
 /// What each mode of pooling needs of `mask`, which is fp32 `[batch, length]`.
-pub fn shares(layers: &mut Layers, modules: &Modules, mask: ValueId) -> Result<Vec<ValueId>> {
+pub fn shares(layers: &mut Layers, poolings: &[Pooling], mask: ValueId) -> Result<Vec<ValueId>> {
     layers.enter(SCOPE);
-    modules.poolings.iter().map(|&mode| token_shares(layers, mode, mask)).collect()
+    poolings.iter().map(|&mode| token_shares(layers, mode, mask)).collect()
 }
 
 /// Each token's share in a pooled vector, `[batch, 1, length]`. For the maximum, a penalty on padding.
@@ -49,13 +41,19 @@ fn token_shares(layers: &mut Layers, mode: Pooling, mask: ValueId) -> Result<Val
     layers.reshape(shares, &[batch, 1, length])
 }
 
-/// The embeddings, `[batch, dimensions]`.
-pub fn pool(layers: &mut Layers, modules: &Modules, hidden: ValueId, shares: &[ValueId]) -> Result<ValueId> {
+/// A vector for each text, `[batch, dimensions]`.
+pub fn pool(
+    layers: &mut Layers,
+    poolings: &[Pooling],
+    steps: &[Step],
+    hidden: ValueId,
+    shares: &[ValueId],
+) -> Result<ValueId> {
     layers.enter(SCOPE);
     let ty = layers.builder.ty(hidden);
     let pooled_shape = [ty.shape[0], ty.width()];
     let mut parts = Vec::new();
-    for (mode, &shares) in modules.poolings.iter().zip(shares) {
+    for (mode, &shares) in poolings.iter().zip(shares) {
         let pooled = if let Pooling::Max = mode {
             let text = layers.op(OpKind::Add, args![x = hidden, y = shares])?;
             layers.op(OpKind::ReduceMax, args![x = text, axes = [1], keep_dims = true])?
@@ -68,7 +66,7 @@ pub fn pool(layers: &mut Layers, modules: &Modules, hidden: ValueId, shares: &[V
         [only] => only,
         _ => layers.op(OpKind::Concat, args![values = parts, axis = 1])?,
     };
-    modules.steps.iter().try_fold(joined, |x, step| apply(layers, step, x))
+    steps.iter().try_fold(joined, |x, step| apply(layers, step, x))
 }
 
 fn apply(layers: &mut Layers, step: &Step, x: ValueId) -> Result<ValueId> {
@@ -79,6 +77,7 @@ fn apply(layers: &mut Layers, step: &Step, x: ValueId) -> Result<ValueId> {
             let projected = layers.linear(path, x, *linear)?;
             activation.map_or(Ok(projected), |activation| layers.activation(projected, activation))
         }
+        Step::Norm { path, norm } => norm.apply(layers, path, x),
         Step::Truncate(kept) => {
             layers.op(OpKind::SliceBySize, args![x = x, begin = [0, 0], size = [batch, *kept]])
         }

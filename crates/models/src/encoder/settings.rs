@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::config::Config;
 use crate::Truncation;
+use crate::checkpoint::CONFIG_FILE;
 use crate::json::{Keys, MAX_SIZE, name_list};
 
 /// The transformer module's settings. The first that has any counts; all but the first are older names.
@@ -30,6 +31,10 @@ const INERT: &[&str] = &[
     "query_length", "return_attention_mask", "return_tensors", "trust_remote_code", "unpad_inputs", "use_fast",
 ];
 
+/// The classes of tokenizers that give token types, all of which are BERT's under some name.
+const TYPING_CLASSES: [&str; 4] =
+    ["BertTokenizer", "ConvBertTokenizer", "ElectraTokenizer", "MobileBertTokenizer"];
+
 /// How text becomes an encoder's inputs. Compiled folders store this.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TextSettings {
@@ -46,21 +51,26 @@ pub struct TextSettings {
     keeps_end: bool,
     #[serde(default)]
     omits_special_tokens: bool,
+    /// The tokenizer tells the texts of a pair apart by their token types.
+    #[serde(default)]
+    pub gives_token_types: bool,
 }
 
 impl TextSettings {
     /// `transformer` is the folder of the first module, which may be `folder` itself.
     pub fn read(folder: &Path, transformer: &Path, config: &Config, notes: &mut Vec<String>) -> Result<Self> {
+        let tokenizer = optional(transformer, "tokenizer_config.json")?;
+        let model = optional(transformer, CONFIG_FILE)?;
         let mut settings = Self {
-            max_tokens: config.positions - config.first_position(),
+            max_tokens: config.max_tokens,
             lowercase: false,
             prompt: default_prompt(optional(folder, MODEL_FILE)?).at(|| MODEL_FILE)?,
             padding_token: config.padding_token,
             is_normalized: false,
             keeps_end: false,
             omits_special_tokens: false,
+            gives_token_types: config.token_types > 1 && gives_token_types(&tokenizer, &model),
         };
-        let tokenizer = optional(transformer, "tokenizer_config.json")?;
         let (name, module) = transformer_settings(transformer)?;
         let ignored = settings.apply(module, tokenizer).at(|| name)?;
         if !ignored.is_empty() {
@@ -71,9 +81,11 @@ impl TextSettings {
 
     /// Gives the keys that may matter but are not applied.
     fn apply(&mut self, mut module: Keys, mut tokenizer: Keys) -> Result<Vec<String>> {
+        let task: Option<String> = module.take("transformer_task")?;
         ensure!(
-            !module.departs_from("transformer_task", "feature-extraction"),
-            "`transformer_task` is not supported; use a model where it is \"feature-extraction\""
+            matches!(task.as_deref(), None | Some("feature-extraction" | "sequence-classification")),
+            "`transformer_task` is not supported; use a model where it is \"feature-extraction\" or \
+             \"sequence-classification\""
         );
         self.lowercase = module.flag("do_lower_case", false)?;
 
@@ -108,6 +120,15 @@ impl TextSettings {
             .collect())
     }
 
+    /// A text as the tokenizer is to get it, after the prompt.
+    pub fn prompted(&self, text: &str) -> String {
+        self.cased(&format!("{}{text}", self.prompt))
+    }
+
+    pub fn cased(&self, text: &str) -> String {
+        if self.lowercase { text.to_lowercase() } else { text.into() }
+    }
+
     pub fn truncation(&self) -> Truncation {
         Truncation {
             max_tokens: self.max_tokens,
@@ -120,6 +141,17 @@ impl TextSettings {
 /// How many of an embedding's first numbers are kept, if not all.
 pub fn truncate_dim(folder: &Path) -> Result<Option<usize>> {
     optional(folder, MODEL_FILE)?.size("truncate_dim", MAX_SIZE).at(|| MODEL_FILE)
+}
+
+/// transformers leaves this to the tokenizer's config, else to its class, and picks that by the model if need be.
+fn gives_token_types(tokenizer: &Keys, model: &Keys) -> bool {
+    if let Some(Value::Array(inputs)) = tokenizer.0.get("model_input_names") {
+        return inputs.iter().any(|name| name == super::TOKEN_TYPES);
+    }
+    match [tokenizer, model].into_iter().find_map(|keys| keys.0.get("tokenizer_class")?.as_str()) {
+        Some(class) => TYPING_CLASSES.contains(&class.trim_end_matches("Fast")),
+        None => model.0.get("model_type").is_some_and(|name| name == "bert" || name == "nomic_bert"),
+    }
 }
 
 fn optional(folder: &Path, name: &str) -> Result<Keys> {

@@ -28,6 +28,19 @@ pub struct Truncation {
     pub keeps_end: bool,
 }
 
+/// Two texts as a cross-encoder reads them.
+pub struct Pair {
+    pub ids: Vec<u32>,
+    pub types: Vec<u32>,
+    pub is_cut: bool,
+}
+
+impl Truncation {
+    fn keep(self, ids: &[u32], count: usize) -> &[u32] {
+        if self.keeps_end { &ids[ids.len() - count..] } else { &ids[..count] }
+    }
+}
+
 impl Tokenizer {
     /// `add_special_tokens` adds the frame that the model expects round plain text.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -72,9 +85,25 @@ impl Tokenizer {
         let room = truncation.max_tokens.saturating_sub(frame.opening.len() + frame.closing.len());
         let needed = if truncation.keeps_end { usize::MAX } else { room + 1 };
         let ids = self.encode_start([Ok(text)], false, needed)?;
-        let excess = ids.len().saturating_sub(room);
-        let kept = if truncation.keeps_end { &ids[excess..] } else { &ids[..ids.len() - excess] };
-        Ok(([&frame.opening, kept, &frame.closing].concat(), excess > 0))
+        let kept = truncation.keep(&ids, room.min(ids.len()));
+        Ok(([&frame.opening, kept, &frame.closing].concat(), ids.len() > room))
+    }
+
+    /// The unframed ids `first` and the text `second` as one pair. The longer of them is cut first.
+    pub fn encode_pair(&self, first: &[u32], second: &str, truncation: Truncation) -> Result<Pair> {
+        let join = |first: &[u32], second: &[u32]| {
+            let [first, second] = [(first, 0), (second, 1)].map(|(ids, type_id)| encoding(ids, type_id));
+            contained(|| self.inner.post_process(first, Some(second), truncation.add_special_tokens))
+                .map_err(unencodable)
+        };
+        let room = truncation.max_tokens.saturating_sub(join(&[], &[])?.len());
+        // Enough to tell whether it is cut, and which text is the longer.
+        let needed = if truncation.keeps_end { usize::MAX } else { room.max(first.len()) + 1 };
+        let second = self.encode_start([Ok(second)], false, needed)?;
+        let [of_first, of_second] = share_room(room, [first.len(), second.len()]);
+        let pair = join(truncation.keep(first, of_first), truncation.keep(&second, of_second))?;
+        let is_cut = first.len() + second.len() > room;
+        Ok(Pair { ids: pair.get_ids().into(), types: pair.get_type_ids().into(), is_cut })
     }
 
     /// One call of the library on all of `text`, which is what the pieces must equal. It takes some two hundred
@@ -110,11 +139,24 @@ impl Tokenizer {
         if !add_special_tokens {
             return Ok(Frame::default());
         }
-        let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+        let text = encoding(&[TEXT], 0);
         let framed = contained(|| self.inner.post_process(text, None, true)).map_err(unencodable)?;
         let mut sides = framed.get_ids().split(|&id| id == TEXT).map(Vec::from);
         Ok(Frame { opening: sides.next().unwrap_or_default(), closing: sides.next().unwrap_or_default() })
     }
+}
+
+fn encoding(ids: &[u32], type_id: u32) -> Encoding {
+    Encoding::from_tokens(ids.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect(), type_id)
+}
+
+/// How many tokens each of two texts keeps: the shorter up to half of the room, and the longer up to the rest.
+fn share_room(room: usize, [first, second]: [usize; 2]) -> [usize; 2] {
+    if first + second <= room {
+        return [first, second];
+    }
+    let shorter = first.min(second).min(room / 2);
+    if first > second { [room - shorter, shorter] } else { [shorter, room - shorter] }
 }
 
 fn first_ids(count: usize, encode: impl FnOnce(Sink) -> Result<ControlFlow<()>>) -> Result<Vec<u32>> {
