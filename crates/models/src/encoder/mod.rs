@@ -70,7 +70,8 @@ impl Encoder {
         let mut config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
         let (modules, dense_layers) =
             Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
-        if modules.is_default && wanted != Wanted::CrossEncoder {
+        let may_embed = !matches!(wanted, Wanted::CrossEncoder | Wanted::LanguageModel);
+        if modules.is_default && may_embed {
             notes.push(format!(
                 "the model has no {MODULES_FILE} that says how to pool, so an embedding is the mean of its tokens, \
                  not normalised"
