@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anekit_mil::{Error, Result, bail, ensure};
 
+use super::gguf;
 use super::settings::Settings;
 
 /// Starts the name of each model's folder. Data sets and spaces have other beginnings.
@@ -157,7 +158,7 @@ fn describe(id: String, folder: PathBuf) -> Result<StoredModel> {
     let bytes = contents.iter().filter_map(|content| size(content)).sum();
     let mut gguf_files = BTreeSet::new();
     for file in files_under(&folder.join(SNAPSHOTS))? {
-        if gguf_stem(&file).is_some()
+        if file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
             && let (Some(name), Some(bytes)) = (file.file_name(), size(&file))
         {
             gguf_files.insert((name.to_string_lossy().into(), bytes));
@@ -178,22 +179,8 @@ fn tagged_files(model: &Path, tag: &str) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// The tag must be a whole word, or `F16` would also name `model-BF16.gguf`.
 fn has_tag(file: &Path, tag: &str) -> bool {
-    let Some(stem) = gguf_stem(file) else { return false };
-    let Some(before) = stem.strip_suffix(&tag.to_lowercase()) else { return false };
-    !tag.is_empty() && !before.ends_with(char::is_alphanumeric)
-}
-
-/// A GGUF file's name in lower case, without its ending and any `-00001-of-00002`.
-fn gguf_stem(file: &Path) -> Option<String> {
-    let name = file.file_name()?.to_str()?.to_lowercase();
-    let stem = name.strip_suffix(".gguf")?;
-    let is_number = |text: &str| text.parse::<u32>().is_ok();
-    match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
-        [count, "of", index, start] if is_number(count) && is_number(index) => Some(start.into()),
-        _ => Some(stem.into()),
-    }
+    gguf::has_tag(&file.to_string_lossy(), tag)
 }
 
 /// What is in a folder, or nothing if there is no such folder.
