@@ -33,11 +33,16 @@ def peer_score(file: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     import numpy as np
 
     count, threads = arguments.tokens, arguments.threads
-    model = llama_cpp.Llama(str(file), n_ctx=count, n_threads=threads, n_threads_batch=threads, logits_all=True)
+    model = llama_cpp.Llama(
+        str(file), n_ctx=count, n_threads=threads, n_threads_batch=threads, logits_all=True
+    )
     tokens = model.tokenize(arguments.text.read_bytes()[: 16 * count], special=True)[:count]
     model.eval(tokens)
     logprobs = model.logits_to_logprobs(model.scores[: len(tokens) - 1])
-    return {"tokens": tokens, "perplexity": math.exp(-logprobs[np.arange(len(tokens) - 1), tokens[1:]].mean())}
+    return {
+        "tokens": tokens,
+        "perplexity": math.exp(-logprobs[np.arange(len(tokens) - 1), tokens[1:]].mean()),
+    }
 
 
 def run_peer(arguments: argparse.Namespace) -> None:
@@ -71,9 +76,18 @@ def quality(file: Path, arguments: argparse.Namespace) -> list[str]:
 
 def speed(file: Path, arguments: argparse.Namespace) -> list[str]:
     # The first new token comes from the prefill.
-    flags = f"--raw --device cpu --threads {arguments.threads} --max-tokens {DECODED_TOKENS + 1} --context 512"
+    flags = (
+        f"--raw --device cpu --threads {arguments.threads} --max-tokens {DECODED_TOKENS + 1} --context 512"
+    )
     flags += " --temperature 0 --draft off --ignore-eos --json"
-    command = [str(arguments.anekit), "generate", " the" * PROMPT_TOKENS, "--model", str(file), *flags.split()]
+    command = [
+        str(arguments.anekit),
+        "generate",
+        " the" * PROMPT_TOKENS,
+        "--model",
+        str(file),
+        *flags.split(),
+    ]
     turns = [(measure(command), peer(file, arguments)) for _ in range(arguments.rounds)]
     cells = []
     for stage in ("prefill", "decode"):

@@ -34,7 +34,9 @@ def llama_cpp(prompt_tokens: int, threads: int, file: Path | None = None) -> dic
     from llama_cpp import llama_cpp as api
 
     api.llama_backend_init()
-    model = api.llama_model_load_from_file(bytes(file or workloads.gguf_file()), api.llama_model_default_params())
+    model = api.llama_model_load_from_file(
+        bytes(file or workloads.gguf_file()), api.llama_model_default_params()
+    )
     parameters = api.llama_context_default_params()
     parameters.n_ctx = max(512, prompt_tokens + workloads.DECODED_TOKENS)
     parameters.n_threads = parameters.n_threads_batch = threads

@@ -231,6 +231,17 @@ def test_a_cross_encoder_that_sentence_transformers_saved(tmp_path: Path) -> Non
     assert_scores(tmp_path, model)
 
 
+def test_a_score_near_zero_stays_on_the_engine(tmp_path: Path) -> None:
+    folder = tmp_path / "model"
+    model = save(folder, "bert", AutoModelForSequenceClassification)
+    inputs = tokenize(folder, [QUERY], TEXTS[:1])
+    model.classifier.bias -= model(**inputs).logits[0] - 1e-4
+    model.save_pretrained(folder)
+    np.savez(tmp_path / "in.npz", **{key: value.numpy() for key, value in inputs.items()})
+    found = anekit("run", folder, "-i", tmp_path / "in.npz", "--device", "sim")
+    assert found["engine_mac_fraction"] > 0.99 and not found["warnings"]
+
+
 def test_several_labels_are_refused(tmp_path: Path) -> None:
     save(tmp_path, "bert", AutoModelForSequenceClassification, labels=3)
     with pytest.raises(package.InputError, match="has 3 labels"):

@@ -35,11 +35,11 @@ pub use anekit_tasks::{
 };
 #[doc(inline)]
 pub use anekit_tools::{
-    BenchOptions, BenchResult, Benchmark, BlobInfo, Bound, Breakdown, Cause, Check, Content, Divergence, E5,
-    E5Dispatch, Estimate, EstimateOptions, Finding, FunctionInfo, Hwx, HwxPort, HwxRegisters, HwxSection,
-    HwxSegment, HwxTask, Inspection, LayerAccuracy, LayerEstimate, ModelInfo, Route, Severity, StepEstimate,
-    Suite, ValueInfo, Verification, VerifyOptions, bench, check, check_graph, doctor, estimate,
-    estimate_graph, estimate_training, inspect, mil_text, verify, verify_graph,
+    BenchOptions, BenchResult, Benchmark, BlobInfo, Bound, Breakdown, Cause, Check, CheckpointInfo, Content,
+    Divergence, E5, E5Dispatch, Estimate, EstimateOptions, Finding, FunctionInfo, Hwx, HwxPort, HwxRegisters,
+    HwxSection, HwxSegment, HwxTask, Inspection, LayerAccuracy, LayerEstimate, ModelInfo, Route, Severity,
+    StepEstimate, Suite, TensorInfo, ValueInfo, Verification, VerifyOptions, bench, check, check_graph,
+    doctor, estimate, estimate_graph, estimate_training, inspect, mil_text, verify, verify_graph,
 };
 
 /// The manual's Rust examples are tested with the rest.

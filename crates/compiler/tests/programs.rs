@@ -104,7 +104,7 @@ fn a_step_that_names_a_missing_function_is_refused() -> Result<()> {
 }
 
 fn settings(format: WeightFormat, outline: bool) -> Settings {
-    Settings { format, threads: 1, spares_outputs: false, statistics: Default::default(), outline }
+    Settings { format: Some(format), is_for_engine: false, threads: 1, spares_head: false, outline }
 }
 
 fn compressed(weights: &[Tensor], format: WeightFormat, outline: bool) -> Result<Vec<Function>> {

@@ -180,7 +180,9 @@ fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>>
     let _ = arena.advise(memmap2::Advice::HugePage);
     for (request, &start) in requests.iter().zip(&starts) {
         let size = request.panel_bytes();
-        threads.for_chunks(&mut arena[start..start + request.bytes()], size, |at, panel| request.fill(at / size, panel));
+        threads.for_chunks(&mut arena[start..start + request.bytes()], size, |at, panel| {
+            request.fill(at / size, panel)
+        });
         // Else a mapped weight would be in memory twice.
         request.tensor.bytes().release();
     }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 
-use anekit_mil::{BlockForm, Bytes, Context, DType, Result, Tensor, TensorType, bail, ensure, invalid, shape};
+use anekit_mil::{
+    BlockForm, Bytes, Context, DType, Result, Tensor, TensorType, bail, ensure, invalid, shape,
+};
 use serde_json::Value;
 
 const MAGIC: &[u8; 4] = b"GGUF";
@@ -97,7 +99,8 @@ pub fn recognises(path: &Path) -> bool {
         let mut start = [0; 4];
         std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *MAGIC
     };
-    path.is_file() && (path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")) || has_magic())
+    path.is_file()
+        && (path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")) || has_magic())
 }
 
 impl Gguf {
@@ -110,7 +113,9 @@ impl Gguf {
         ensure!(reader.take(4)? == MAGIC, "it does not begin as a GGUF file does; download it again");
         match reader.u32()? {
             2 | 3 => {}
-            version if matches!(version.swap_bytes(), 1..=3) => bail!("it is big-endian; use a little-endian file"),
+            version if matches!(version.swap_bytes(), 1..=3) => {
+                bail!("it is big-endian; use a little-endian file")
+            }
             version => bail!("GGUF version {version} is not supported; use a file of version 2 or 3"),
         }
         let tensor_count = reader.count(MOST_ENTRIES, "tensors")?;
@@ -127,13 +132,19 @@ impl Gguf {
             gguf.metadata.insert(key, (kind, value));
         }
         let listed = (0..tensor_count).map(|_| reader.listing()).collect::<Result<Vec<_>>>()?;
-        let alignment = gguf.value("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), |value| value.as_u64());
+        let alignment =
+            gguf.value("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), |value| value.as_u64());
         let alignment = alignment.filter(|&bytes| bytes.is_power_of_two() && bytes <= u64::from(u32::MAX));
-        let alignment = alignment.ok_or_else(|| invalid!("it is damaged: `general.alignment` is no power of 2"))?;
+        let alignment =
+            alignment.ok_or_else(|| invalid!("it is damaged: `general.alignment` is no power of 2"))?;
         let data_start = (reader.at as u64).next_multiple_of(alignment);
         let mut names = BTreeSet::new();
         for listing in listed {
-            ensure!(names.insert(listing.name.clone()), "it is damaged: the tensor {:?} occurs twice", listing.name);
+            ensure!(
+                names.insert(listing.name.clone()),
+                "it is damaged: the tensor {:?} occurs twice",
+                listing.name
+            );
             gguf.tensors.push(listing.find(file, data_start)?);
         }
         Ok(gguf)
@@ -164,7 +175,9 @@ impl Listing {
         let count = shape::checked_count(&shape).at(|| format!("the tensor {name:?}"))?;
         let known = TYPES.iter().find(|row| row.0 == kind);
         let form = known.map_or(format!("the unknown type {kind}"), |row| row.1.into());
-        let Some(dtype) = known.and_then(|row| row.2) else { return Ok(Entry { name, shape, form, data: None }) };
+        let Some(dtype) = known.and_then(|row| row.2) else {
+            return Ok(Entry { name, shape, form, data: None });
+        };
         if let DType::Blocks(blocks) = dtype {
             ensure!(
                 shape.last().is_some_and(|width| width.is_multiple_of(blocks.weights())),
@@ -182,7 +195,9 @@ impl Listing {
 }
 
 fn truncated(what: &str, end: u64, length: usize) -> anekit_mil::Error {
-    invalid!("it is truncated or damaged: {what} ends at byte {end}, but the file has {length}; download it again")
+    invalid!(
+        "it is truncated or damaged: {what} ends at byte {end}, but the file has {length}; download it again"
+    )
 }
 
 struct Reader<'a> {
@@ -214,7 +229,10 @@ impl<'a> Reader<'a> {
 
     fn count(&mut self, most: u64, what: &str) -> Result<u64> {
         let count = self.u64()?;
-        ensure!(count <= most, "it claims {count} {what}, where the limit is {most}; it is damaged, so download it again");
+        ensure!(
+            count <= most,
+            "it claims {count} {what}, where the limit is {most}; it is damaged, so download it again"
+        );
         Ok(count)
     }
 
@@ -231,7 +249,10 @@ impl<'a> Reader<'a> {
     fn listing(&mut self) -> Result<Listing> {
         let name = self.name()?;
         let axes = self.u32()?;
-        ensure!(axes <= MOST_AXES, "it is damaged: the tensor {name:?} has {axes} axes, where the limit is {MOST_AXES}");
+        ensure!(
+            axes <= MOST_AXES,
+            "it is damaged: the tensor {name:?} has {axes} axes, where the limit is {MOST_AXES}"
+        );
         let mut shape = (0..axes).map(|_| Ok(self.u64()? as usize)).collect::<Result<Vec<_>>>()?;
         shape.reverse();
         Ok(Listing { name, shape, kind: self.u32()?, offset: self.u64()? })

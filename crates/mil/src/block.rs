@@ -112,7 +112,11 @@ impl BlockForm {
                 // Six bits each. The last four groups keep their top two above those of the first four.
                 let [factor, minimum] = [0, 1].map(|which| {
                     let first = block[4 + 4 * which + group % 4];
-                    if group < 4 { first & 63 } else { block[8 + group] >> (4 * which) & 15 | first >> 6 << 4 }
+                    if group < 4 {
+                        first & 63
+                    } else {
+                        block[8 + group] >> (4 * which) & 15 | first >> 6 << 4
+                    }
                 });
                 (scale * f32::from(factor), -second * f32::from(minimum))
             }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anekit_mil::{Bytes, Context, DType, Error, Result, Tensor, TensorType, ensure, invalid};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use crate::{files, gguf, mlx};
 use crate::json::Keys;
+use crate::listing::Listed;
+use crate::{files, gguf, mlx};
 
 pub const CONFIG_FILE: &str = "config.json";
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -24,7 +25,9 @@ struct Entry {
 impl Entry {
     fn float_type(&self, name: &str) -> Result<DType> {
         let name = name.escape_debug();
-        self.dtype.map_err(|other| invalid!("the tensor `{name}` is stored as {other}; use weights in F32, F16 or BF16"))
+        self.dtype.map_err(|other| {
+            invalid!("the tensor `{name}` is stored as {other}; use weights in F32, F16 or BF16")
+        })
     }
 }
 
@@ -52,7 +55,8 @@ impl Checkpoint {
             return gguf::Model::open(model)?.checkpoint();
         }
         let config = model.join(CONFIG_FILE);
-        let quantisation = mlx::Quantisation::of(&Keys::read_optional(&config)?.unwrap_or_default()).at(|| config.display())?;
+        let quantisation = mlx::Quantisation::of(&Keys::read_optional(&config)?.unwrap_or_default())
+            .at(|| config.display())?;
         let mut checkpoint = Self::open_as_stored(model)?;
         if let Some(quantisation) = quantisation {
             quantisation.join_tensors(&mut checkpoint).at(|| model.display())?;
@@ -99,7 +103,11 @@ impl Checkpoint {
 
     /// Adds a tensor of floats or of blocks.
     pub fn insert(&mut self, name: String, tensor: &Tensor) -> Result<()> {
-        ensure!(!self.contains(&name), "two tensors stand for `{}`; convert the model again", name.escape_debug());
+        ensure!(
+            !self.contains(&name),
+            "two tensors stand for `{}`; convert the model again",
+            name.escape_debug()
+        );
         let (shape, bytes) = (tensor.shape().into(), tensor.bytes().clone());
         self.entries.insert(name, Entry { dtype: Ok(tensor.dtype()), shape, bytes, used: false });
         Ok(())
@@ -112,12 +120,15 @@ impl Checkpoint {
         Tensor::from_bytes(TensorType::new(dtype, entry.shape), entry.bytes)
     }
 
-    /// Each tensor's name, shape, type as the file calls it, and bytes.
-    pub fn listing(&self) -> impl Iterator<Item = (&str, &[usize], String, usize)> {
-        self.entries.iter().map(|(name, entry)| {
-            let form = entry.dtype.map_or_else(|other| other.to_string(), |dtype| dtype.name().replace("fp", "f").to_uppercase());
-            (name.as_str(), entry.shape.as_slice(), form, entry.bytes.len())
-        })
+    pub fn listing(&self) -> Vec<Listed> {
+        let listed = |(name, entry): (&String, &Entry)| {
+            let form = entry.dtype.map_or_else(
+                |other| other.to_string(),
+                |dtype| dtype.name().replace("fp", "f").to_uppercase(),
+            );
+            Listed { name: name.clone(), shape: entry.shape.clone(), form, bytes: Some(entry.bytes.len()) }
+        };
+        self.entries.iter().map(listed).collect()
     }
 
     /// What says which tensors there should be.
@@ -126,7 +137,11 @@ impl Checkpoint {
     }
 
     fn lacks(&self, name: &str) -> Error {
-        invalid!("the weights lack the tensor `{}`; check that {} belongs to them", name.escape_debug(), self.description())
+        invalid!(
+            "the weights lack the tensor `{}`; check that {} belongs to them",
+            name.escape_debug(),
+            self.description()
+        )
     }
 
     /// Takes in the tensors of another checkpoint, with `prefix` before their names.

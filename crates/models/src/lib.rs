@@ -10,12 +10,15 @@ pub mod gguf;
 pub mod hub;
 mod json;
 mod layers;
+mod listing;
 pub mod mlx;
 mod text;
 mod wanted;
 
 pub use anekit_formats::files;
+pub use checkpoint::has_weights;
 pub use decoder::{Adapter, Decoder, Lora, Trainable, number_layers};
+pub use listing::Listing;
 pub use text::{
     Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Tokenizer, Truncation,
     byte_tokenizer_files, text_files,

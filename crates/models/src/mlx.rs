@@ -9,12 +9,14 @@ use serde_json::Value;
 
 use crate::checkpoint::{CONFIG_FILE, Checkpoint};
 use crate::json::Keys;
+use crate::listing::Listed;
 
 const BLOCK: usize = 32;
 
 /// Whether a folder's config says that MLX has quantised it.
 pub fn recognises(folder: &Path) -> bool {
-    Keys::read(&folder.join(CONFIG_FILE)).is_ok_and(|config| config.0.get("quantization").is_some_and(Value::is_object))
+    Keys::read(&folder.join(CONFIG_FILE))
+        .is_ok_and(|config| config.0.get("quantization").is_some_and(Value::is_object))
 }
 
 /// A config's `quantization`, which may give each layer its own.
@@ -33,20 +35,45 @@ impl Quantisation {
             return Ok(Some(Self(settings.clone())));
         }
         for key in ["quantization", "quantization_config", "compression_config"] {
-            ensure!(given(key).is_none(), "`{key}` is not supported; use the unquantised model, or its GGUF or MLX form");
+            ensure!(
+                given(key).is_none(),
+                "`{key}` is not supported; use the unquantised model, or its GGUF or MLX form"
+            );
         }
         Ok(None)
     }
 
     /// The bits of a layer's codes, and how many of them share a scale.
-    pub fn of_layer(&self, layer: &str) -> [usize; 2] {
-        ["bits", "group_size"].map(|key| self.0[layer][key].as_u64().or(self.0[key].as_u64()).unwrap_or(0) as usize)
+    fn of_layer(&self, layer: &str) -> [usize; 2] {
+        ["bits", "group_size"]
+            .map(|key| self.0[layer][key].as_u64().or(self.0[key].as_u64()).unwrap_or(0) as usize)
+    }
+
+    /// As [`join_tensors`](Self::join_tensors), for a description.
+    pub fn join_listed(&self, tensors: &mut Vec<Listed>) {
+        let layers: Vec<String> =
+            tensors.iter().filter_map(|tensor| Some(tensor.name.strip_suffix(".scales")?.into())).collect();
+        for layer in layers {
+            let [weight, scales, offsets] =
+                ["weight", "scales", "biases"].map(|role| format!("{layer}.{role}"));
+            let parts = tensors.extract_if(.., |tensor| tensor.name == scales || tensor.name == offsets);
+            let bytes: usize = parts.filter_map(|part| part.bytes).sum();
+            let Some(codes) = tensors.iter_mut().find(|tensor| tensor.name == weight) else { continue };
+            let [bits, group] = self.of_layer(&layer);
+            codes.form = format!("{bits} bits in groups of {group}");
+            codes.bytes = codes.bytes.map(|own| own + bytes);
+            if let Some(words) = codes.shape.last_mut() {
+                *words = words.saturating_mul(32) / bits.max(1);
+            }
+        }
     }
 
     pub fn join_tensors(&self, checkpoint: &mut Checkpoint) -> Result<()> {
-        let layers: Vec<String> = checkpoint.unused().filter_map(|name| Some(name.strip_suffix(".scales")?.into())).collect();
+        let layers: Vec<String> =
+            checkpoint.unused().filter_map(|name| Some(name.strip_suffix(".scales")?.into())).collect();
         for layer in layers {
-            let [codes, scales, offsets] = ["weight", "scales", "biases"].map(|role| checkpoint.remove(&format!("{layer}.{role}")));
+            let [codes, scales, offsets] =
+                ["weight", "scales", "biases"].map(|role| checkpoint.remove(&format!("{layer}.{role}")));
             let weight = join(&layer, self.of_layer(&layer), &codes?, &scales?, &offsets?)?;
             checkpoint.insert(format!("{layer}.weight"), &weight)?;
         }
@@ -54,7 +81,13 @@ impl Quantisation {
     }
 }
 
-fn join(layer: &str, [bits, group]: [usize; 2], codes: &Tensor, scales: &Tensor, offsets: &Tensor) -> Result<Tensor> {
+fn join(
+    layer: &str,
+    [bits, group]: [usize; 2],
+    codes: &Tensor,
+    scales: &Tensor,
+    offsets: &Tensor,
+) -> Result<Tensor> {
     let layer = layer.escape_debug();
     let form = match bits {
         2..=4 => BlockForm::Q4_1,
@@ -62,7 +95,10 @@ fn join(layer: &str, [bits, group]: [usize; 2], codes: &Tensor, scales: &Tensor,
         6 | 8 => BlockForm::Q8_OFFSET,
         _ => bail!("`{layer}` has codes of {bits} bits; use a model with 2, 3, 4, 5, 6 or 8"),
     };
-    ensure!(matches!(group, 32 | 64 | 128), "`{layer}` has groups of {group}; use a model with 32, 64 or 128");
+    ensure!(
+        matches!(group, 32 | 64 | 128),
+        "`{layer}` has groups of {group}; use a model with 32, 64 or 128"
+    );
     let fits = codes.dtype() == DType::UInt32
         && scales.dtype().is_float()
         && scales.ty() == offsets.ty()
@@ -80,7 +116,8 @@ fn join(layer: &str, [bits, group]: [usize; 2], codes: &Tensor, scales: &Tensor,
     let mut ty = TensorType::new(DType::Blocks(form), scales.shape());
     *ty.shape.last_mut().expect("it has two axes") *= group;
     let [scales, offsets] = [scales, offsets].map(|numbers| numbers.cast(DType::Fp16));
-    let [scales, offsets] = [&scales, &offsets].map(|numbers| numbers.as_slice::<f16>().expect("it was cast"));
+    let [scales, offsets] =
+        [&scales, &offsets].map(|numbers| numbers.as_slice::<f16>().expect("it was cast"));
     let mut blocks = vec![0; ty.dtype.bytes(ty.count())];
     let pairs = blocks.par_chunks_mut(form.bytes()).zip(codes.bytes().par_chunks(BLOCK * bits / 8));
     pairs.enumerate().for_each(|(index, (block, packed))| {
@@ -121,7 +158,10 @@ fn fill(form: BlockForm, codes: &[u8; BLOCK], target: &mut [u8]) {
 
 /// mlx-lm stores Qwen3.5's gains with their 1 added. Its kernels, whose axes it also swaps, show that it has been there.
 pub(crate) fn restore_gains(checkpoint: &mut Checkpoint) -> Result<()> {
-    let is_swapped = |name: &str| name.ends_with(".linear_attn.conv1d.weight") && matches!(checkpoint.shape(name), Some(&[_, taps, 1]) if taps > 1);
+    let is_swapped = |name: &str| {
+        name.ends_with(".linear_attn.conv1d.weight")
+            && matches!(checkpoint.shape(name), Some(&[_, taps, 1]) if taps > 1)
+    };
     if !checkpoint.unused().any(is_swapped) {
         return Ok(());
     }
@@ -129,7 +169,10 @@ pub(crate) fn restore_gains(checkpoint: &mut Checkpoint) -> Result<()> {
     let names = checkpoint.unused().filter(|name| endings.iter().any(|ending| name.ends_with(ending)));
     for name in names.map(String::from).collect::<Vec<_>>() {
         let gains = checkpoint.remove(&name)?;
-        checkpoint.insert(name, &Tensor::new(gains.shape(), gains.to_f32().iter().map(|gain| gain - 1.0).collect()))?;
+        checkpoint.insert(
+            name,
+            &Tensor::new(gains.shape(), gains.to_f32().iter().map(|gain| gain - 1.0).collect()),
+        )?;
     }
     Ok(())
 }

@@ -97,6 +97,10 @@ fn text_files(source: &Source) -> mil::Result<Vec<TextFile>> {
     // Better to learn of a missing tokenizer now than on the machine that the folder is for.
     Tokenizer::load(folder)?;
     // The weights are bound to the tokenizer. The other files are settings, which people change on purpose.
-    let file = |(name, content)| TextFile { name, content: mil::Bytes::new(content), is_editable: name != TOKENIZER_FILE };
+    let file = |(name, content)| TextFile {
+        name,
+        content: mil::Bytes::new(content),
+        is_editable: name != TOKENIZER_FILE,
+    };
     Ok(anekit_models::text_files(folder)?.into_iter().map(file).collect())
 }

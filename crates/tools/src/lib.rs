@@ -21,7 +21,7 @@ pub use estimate::{
     estimate_graph, estimate_training,
 };
 pub use inspect::{
-    BlobInfo, Content, E5, E5Dispatch, FunctionInfo, Hwx, HwxPort, HwxRegisters, HwxSection, HwxSegment,
-    HwxTask, Inspection, ModelInfo, ValueInfo, inspect, mil_text,
+    BlobInfo, CheckpointInfo, Content, E5, E5Dispatch, FunctionInfo, Hwx, HwxPort, HwxRegisters, HwxSection,
+    HwxSegment, HwxTask, Inspection, ModelInfo, TensorInfo, ValueInfo, inspect, mil_text,
 };
 pub use verify::{Cause, Divergence, LayerAccuracy, Verification, VerifyOptions, verify, verify_graph};

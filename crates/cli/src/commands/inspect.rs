@@ -1,8 +1,9 @@
 //! `anekit inspect`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anekit::{BlobInfo, Content, E5, FunctionInfo, Hwx, ModelInfo, ValueInfo};
+use anekit::{BlobInfo, CheckpointInfo, Content, E5, FunctionInfo, Hwx, ModelInfo, ValueInfo};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -13,7 +14,7 @@ use crate::settings::Settings;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A .mil, .mlmodelc, .mlpackage, .mlmodel or .onnx model, a weight file, an HWX file, or an E5 file or bundle
+    /// A .mil, .mlmodelc, .mlpackage, .mlmodel, .onnx or .gguf model, an MLX or Hugging Face folder, a weight file, an HWX file, or an E5 file or bundle
     file: PathBuf,
     /// Write the model as MIL text
     #[arg(long)]
@@ -35,6 +36,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let mut lines = vec![format!("format: {}", inspection.format)];
     match &inspection.content {
         Content::Model(model) => describe_model(model, &mut lines),
+        Content::Checkpoint(checkpoint) => describe_checkpoint(checkpoint, &mut lines),
         Content::Weights { blobs, .. } => describe_blobs(blobs, &mut lines),
         Content::Hwx(hwx) => describe_hwx(hwx, &mut lines),
         Content::E5(e5) => describe_e5(e5, &mut lines),
@@ -98,6 +100,27 @@ fn describe_value(role: &str, value: &ValueInfo) -> String {
     line.extend(value.allowed_shapes.iter().map(|shapes| format!(", which may be {shapes}")));
     line.extend(value.default_shape.iter().map(|shape| format!(", by default {shape:?}")));
     line
+}
+
+fn describe_checkpoint(checkpoint: &CheckpointInfo, lines: &mut Vec<String>) {
+    let CheckpointInfo { architecture, parameters, weight_bytes, .. } = checkpoint;
+    lines.extend(architecture.iter().map(|name| format!("architecture: {name}")));
+    let bits = 8.0 * *weight_bytes as f64 / (*parameters).max(1) as f64;
+    lines.push(format!("weights: {parameters} in {}, {bits:.2} bits each", HumanBytes(*weight_bytes as u64)));
+    let mut by_type = BTreeMap::<_, (usize, usize)>::new();
+    for tensor in &checkpoint.tensors {
+        let (count, bytes) = by_type.entry(&tensor.dtype).or_default();
+        *count += 1;
+        *bytes += tensor.bytes.unwrap_or(0);
+    }
+    lines.extend(
+        by_type
+            .iter()
+            .map(|(dtype, (count, bytes))| format!("  {count:>6} in {dtype}: {}", HumanBytes(*bytes as u64))),
+    );
+    lines.push("settings:".into());
+    lines.extend(checkpoint.metadata.iter().map(|(key, value)| format!("  {key}: {value}")));
+    lines.extend(checkpoint.problems.iter().map(|problem| format!("problem: {problem}")));
 }
 
 fn describe_blobs(blobs: &[BlobInfo], lines: &mut Vec<String>) {

@@ -51,14 +51,24 @@ impl Feedback {
         for first in (0..columns).step_by(STEP).rev() {
             let end = columns.min(first + STEP);
             let mut targets = weights.slice(s![first..end, ..]).to_owned();
-            general_mat_mul(1.0, &self.0.slice(s![first..end, end..]), &weights.slice(s![end.., ..]), 1.0, &mut targets);
+            general_mat_mul(
+                1.0,
+                &self.0.slice(s![first..end, end..]),
+                &weights.slice(s![end.., ..]),
+                1.0,
+                &mut targets,
+            );
             let errors = weights.as_slice_mut().expect("it is in row order");
             let targets = targets.as_slice_mut().expect("it is in row order");
             for (column, target) in (first..end).zip(targets.chunks_mut(outputs)).rev() {
                 for later in column + 1..end {
                     add_multiple(target, self.0[[column, later]], &errors[later * outputs..]);
                 }
-                levels.nearest(target, codes.row_mut(column).into_slice().expect("it is a row"), &mut rounded);
+                levels.nearest(
+                    target,
+                    codes.row_mut(column).into_slice().expect("it is a row"),
+                    &mut rounded,
+                );
                 add_multiple(&mut errors[column * outputs..], -1.0, &rounded);
             }
         }
@@ -129,7 +139,8 @@ mod tests {
         let levels = Levels(std::array::from_fn(|code| (code as f32 - 7.5) / 7.0));
         for size in [1, 15, 70] {
             let inputs = Array2::from_shape_simple_fn((size / 2 + 1, size), || rng.random_range(-1.0..1.0));
-            let covariance = inputs.t().dot(&inputs).as_standard_layout().into_owned() + Array2::<f32>::eye(size);
+            let covariance =
+                inputs.t().dot(&inputs).as_standard_layout().into_owned() + Array2::<f32>::eye(size);
             let weights = Array2::from_shape_simple_fn((size, 3), || rng.random_range(-1.0..1.0));
             let codes = Feedback::new(covariance.clone()).round(weights.clone(), &levels);
             for (codes, weights) in codes.columns().into_iter().zip(weights.columns()) {

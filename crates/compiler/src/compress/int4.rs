@@ -41,7 +41,9 @@ fn input_factors(weight: &Tensor, importance: &[f32]) -> Vec<f32> {
     let logs: Vec<_> = loudness
         .iter()
         .zip(importance)
-        .map(|(loudness, importance)| 0.25 * (loudness / importance).ln())
+        .map(|(loudness, importance)| {
+            knob("LOUD", 0.25) * loudness.ln() - knob("IMP", 0.25) * importance.ln()
+        })
         .collect();
     let mean = logs.iter().sum::<f32>() / logs.len() as f32;
     logs.iter().map(|log| half((log - mean).exp().clamp(1.0 / 64.0, 4.0))).collect()
@@ -96,9 +98,14 @@ impl Scaled<'_> {
                 let mut weights = Array2::zeros((columns.len(), codes.len() / depth));
                 for (index, mut weights) in weights.columns_mut().into_iter().enumerate() {
                     self.read(batch * BATCH + index, first, &mut row);
-                    weights.iter_mut().zip(&columns).for_each(|(weight, column)| *weight = row[column - first]);
+                    weights
+                        .iter_mut()
+                        .zip(&columns)
+                        .for_each(|(weight, column)| *weight = row[column - first]);
                 }
-                for (codes, chosen) in codes.chunks_mut(depth).zip(feedback.round(weights, &self.levels).columns()) {
+                for (codes, chosen) in
+                    codes.chunks_mut(depth).zip(feedback.round(weights, &self.levels).columns())
+                {
                     columns.iter().zip(chosen).for_each(|(&column, &code)| codes[column] = code);
                 }
             }
@@ -106,13 +113,37 @@ impl Scaled<'_> {
         codes
     }
 
+    /// The nearest levels are on the whole a little smaller than the weights, which would add up from layer to layer.
+    fn restore_sizes(&mut self, codes: &[u8], importance: &[f32]) {
+        let costs: Vec<_> = importance
+            .iter()
+            .zip(&self.input_factors)
+            .map(|(importance, factor)| importance * factor * factor)
+            .collect();
+        let mut row = vec![0.0; costs.len()];
+        for (output, codes) in codes.chunks(costs.len()).enumerate() {
+            self.read(output, 0, &mut row);
+            let (mut whole, mut kept) = (0.0, 0.0);
+            for ((weight, &code), cost) in row.iter().zip(codes).zip(&costs) {
+                whole += cost * weight * weight;
+                kept += cost * weight * self.levels.0[usize::from(code & 15)];
+            }
+            if kept > 0.0 {
+                self.output_factors[output] =
+                    half(self.output_factors[output] * (whole / kept).clamp(0.9, 1.1));
+            }
+        }
+    }
+
     /// What cancels the error that the mean input would cause.
     fn correction(&self, codes: &[u8], means: &[f32]) -> Vec<f32> {
-        let means: Vec<_> = means.iter().zip(&self.input_factors).map(|(mean, factor)| mean * factor).collect();
+        let means: Vec<_> =
+            means.iter().zip(&self.input_factors).map(|(mean, factor)| mean * factor).collect();
         let mut row = vec![0.0; means.len()];
         let correction = |(output, codes): (usize, &[u8])| {
             self.read(output, 0, &mut row);
-            let errors = row.iter().zip(codes).map(|(weight, &code)| weight - self.levels.0[usize::from(code & 15)]);
+            let errors =
+                row.iter().zip(codes).map(|(weight, &code)| weight - self.levels.0[usize::from(code & 15)]);
             self.output_factors[output] * errors.zip(&means).map(|(error, mean)| error * mean).sum::<f32>()
         };
         codes.chunks(means.len()).enumerate().map(correction).collect()
@@ -129,8 +160,13 @@ fn fit<'a>(weight: &'a Tensor, moments: Option<&Moments>) -> Result<(Tensor, Sca
     let depth = weight.count() / outputs;
     let importance = moments.map_or(vec![1.0; depth], |moments| moments.importance.clone());
     let input_factors = if moments.is_some() { input_factors(weight, &importance) } else { vec![1.0; depth] };
-    let costs: Vec<_> = importance.iter().zip(&input_factors).map(|(importance, factor)| importance * factor * factor).collect();
-    let mut scaled = Scaled { weight, input_factors, output_factors: vec![1.0; outputs], levels: Levels([0.0; 16]) };
+    let costs: Vec<_> = importance
+        .iter()
+        .zip(&input_factors)
+        .map(|(importance, factor)| importance * factor * factor)
+        .collect();
+    let mut scaled =
+        Scaled { weight, input_factors, output_factors: vec![1.0; outputs], levels: Levels([0.0; 16]) };
     let mut row = vec![0.0; depth];
     let mut histogram = |output: usize| {
         scaled.read(output, 0, &mut row);
@@ -143,7 +179,8 @@ fn fit<'a>(weight: &'a Tensor, moments: Option<&Moments>) -> Result<(Tensor, Sca
     let scale = |output| histogram(output).map(|row| row.best_scale(&table) * row.largest * wide);
     let scales = (0..outputs).map(scale).collect::<Result<Vec<_>>>()?;
     // The table takes the weights' size, so that the product keeps its range on the engine.
-    let size = (scales.iter().map(|&scale| f64::from(scale).powi(2)).sum::<f64>() / outputs as f64).sqrt() as f32;
+    let size =
+        (scales.iter().map(|&scale| f64::from(scale).powi(2)).sum::<f64>() / outputs as f64).sqrt() as f32;
     let stored = storable(table.map(|entry| entry * size).into());
     stored.read_f32(0, &mut scaled.levels.0);
     scaled.output_factors = scales.iter().map(|scale| half(scale / size)).collect();
@@ -152,11 +189,14 @@ fn fit<'a>(weight: &'a Tensor, moments: Option<&Moments>) -> Result<(Tensor, Sca
 
 pub fn quantise(weight: &Tensor, inputs: Option<&Inputs>) -> Result<Replacement> {
     let moments = inputs.and_then(Inputs::moments);
-    let (table, scaled) = fit(weight, moments.as_ref())?;
+    let (table, mut scaled) = fit(weight, moments.as_ref())?;
     let codes = match inputs.zip(moments.as_ref()) {
         Some((inputs, moments)) => scaled.compensating_codes(inputs, moments),
         None => scaled.nearest_codes(),
     };
+    if let Some(moments) = moments.as_ref().filter(|_| knob("SIZES", 0.0) > 0.0) {
+        scaled.restore_sizes(&codes, &moments.importance);
+    }
     let correction = moments.as_ref().map(|moments| scaled.correction(&codes, &moments.means));
     let pairs: Vec<_> = codes.chunks(2).map(|pair| pair[0] | pair.get(1).unwrap_or(&0) << 4).collect();
     let codes = Tensor::from_bytes(TensorType::new(DType::UInt4, weight.shape()), Bytes::new(pairs))?;
@@ -166,25 +206,4 @@ pub fn quantise(weight: &Tensor, inputs: Option<&Inputs>) -> Result<Replacement>
         output_factors: Some(scaled.output_factors),
         correction,
     })
-}
-
-/// The power of the error that 4 bits would leave in a product, over that of its result. A few rows stand for all.
-pub fn noise(weight: &Tensor, inputs: &Inputs) -> Result<f32> {
-    const ROWS: usize = 64;
-    const INPUT_STEP: usize = 16;
-    let Some(moments) = inputs.moments() else { return Ok(0.0) };
-    let (outputs, depth) = (weight.shape()[0], weight.ty().width());
-    let starts = (0..outputs).step_by(outputs.div_ceil(ROWS)).map(|output| output * depth);
-    let sample = weight.take_runs(&[starts.len(), depth], starts, depth);
-    let (_, scaled) = fit(&sample, Some(&moments))?;
-    let exact = Array2::from_shape_vec((sample.shape()[0], depth), sample.to_f32().into()).expect("it has that shape");
-    let mut errors = exact.clone();
-    for (((output, column), error), code) in errors.indexed_iter_mut().zip(scaled.nearest_codes()) {
-        *error -= scaled.levels.0[usize::from(code)] * scaled.output_factors[output] * scaled.input_factors[column];
-    }
-    let mut rows = Vec::new();
-    inputs.for_rows(INPUT_STEP, |row| rows.extend(row.iter().zip(&moments.means).map(|(x, mean)| x - mean)));
-    let rows = Array2::from_shape_vec((rows.len() / depth, depth), rows).expect("they are whole rows");
-    let power = |matrix: &Array2<f32>| matrix.dot(&rows.t()).iter().map(|&y| f64::from(y).powi(2)).sum::<f64>();
-    Ok((power(&errors) / power(&exact).max(f64::MIN_POSITIVE)) as f32)
 }

@@ -5,6 +5,7 @@ mod expansion;
 mod feedback;
 mod int4;
 mod int8;
+mod needs;
 mod outline;
 mod replacement;
 mod rewrite;
@@ -25,6 +26,7 @@ use rayon::ThreadPoolBuilder;
 use rayon::iter::{ParallelBridge, ParallelIterator};
 pub use statistics::Inputs;
 
+use self::needs::Needs;
 use self::replacement::{Replacement, Stored};
 use crate::fp16::to_fp16;
 
@@ -84,9 +86,7 @@ fn wanted(
     let format = match settings.format.or(weight.data().dtype().is_blocks().then_some(WeightFormat::Int8))? {
         WeightFormat::Fp16 => WeightFormat::Fp16,
         _ if is_depthwise || op.kind == OpKind::ConvTranspose => return None,
-        WeightFormat::Int4 if settings.spares_head && is_last_product(function, op) => {
-            WeightFormat::Int8
-        }
+        WeightFormat::Int4 if settings.spares_head && is_last_product(function, op) => WeightFormat::Int8,
         format => format,
     };
     (!weight.is_in(format)).then_some((weight, format))
@@ -94,7 +94,10 @@ fn wanted(
 
 fn is_last_product(function: &Function, op: &Op) -> bool {
     // An adapter's products come after the one that they add to, and their weights are inputs.
-    let is_product = |op: &&Op| op.kind == OpKind::Linear && op.arg("weight").is_some_and(|weight| !function.body.inputs.contains(&weight));
+    let is_product = |op: &&Op| {
+        op.kind == OpKind::Linear
+            && op.arg("weight").is_some_and(|weight| !function.body.inputs.contains(&weight))
+    };
     function.body.ops.iter().rfind(is_product).is_some_and(|last| last.results == op.results)
 }
 
@@ -166,33 +169,33 @@ impl<'a> Conversion<'a> {
         sources
     }
 
-    /// Each job's format. Of those that have samples, the ones where int4 leaves the most noise for their size get int8.
-    fn formats(&self, functions: &[Function], samples: &Samples) -> Result<Vec<WeightFormat>> {
+    /// Each job's format. Of those that have samples, the ones that need it most for their size get int8.
+    fn formats(&self, functions: &[Function], samples: &Samples) -> Vec<WeightFormat> {
         let mut formats: Vec<_> = self.jobs.iter().map(|job| job.format).collect();
         let count = |index: usize| self.jobs[index].weight.data().count();
-        let candidates = self.jobs.iter().enumerate().filter(|(_, job)| job.format == WeightFormat::Int4);
-        let candidates: Vec<_> = candidates.filter_map(|(index, job)| Some((index, (index, job, job.inputs(samples)?)))).collect();
-        let needs = in_parallel(candidates, self.settings.threads, |(index, job, inputs)| {
-            let function = &functions[job.function];
-            let noise = if self.settings.outline { Ok(1.0) } else { int4::noise(&job.weight.dense(), inputs) };
-            job.weight.data().bytes().release();
-            let noise = noise.in_op(function, &function.body.ops[job.op])?;
-            if int4::knob("SHOW", 0.0) > 0.0 { eprintln!("{:?} {noise}", function.body.ops[job.op].origin.scope); }
-            Ok((index, f64::from(noise).powf(int4::knob("POWER", 1.0).into()) / count(index) as f64))
-        });
-        let mut needs = needs.into_iter().collect::<Result<Vec<_>>>()?;
+        let by_function: Vec<_> = functions.iter().map(Needs::new).collect();
+        let mut needs = Vec::new();
+        for (index, job) in self.jobs.iter().enumerate().filter(|(_, job)| job.format == WeightFormat::Int4) {
+            if let Some(inputs) = job.inputs(samples) {
+                let need = by_function[job.function].of(&functions[job.function].body.ops[job.op], inputs);
+                needs.push((index, need / count(index) as f64));
+            }
+        }
         needs.sort_by(|left, right| right.1.total_cmp(&left.1));
 
-        let in_format = |format| (0..formats.len()).filter(|&index| formats[index] == format).map(count).sum::<usize>();
+        let in_format =
+            |format| (0..formats.len()).filter(|&index| formats[index] == format).map(count).sum::<usize>();
         let (narrow, wide) = (in_format(WeightFormat::Int4), in_format(WeightFormat::Int8));
-        let mut spare = (((int4::knob("BITS", MEAN_BITS as f32) as f64 - 4.0) / 4.0 * (narrow + wide) as f64) as usize).saturating_sub(wide);
+        let mut spare = (((int4::knob("BITS", MEAN_BITS as f32) as f64 - 4.0) / 4.0 * (narrow + wide) as f64)
+            as usize)
+            .saturating_sub(wide);
         for (index, _) in needs {
             if count(index) <= spare {
                 spare -= count(index);
                 formats[index] = WeightFormat::Int8;
             }
         }
-        Ok(formats)
+        formats
     }
 
     /// Converts the weights of the functions that it was made for. `progress` hears how many of [all](Self::count)
@@ -212,7 +215,7 @@ impl<'a> Conversion<'a> {
         };
         advance(0);
         // The largest go first, so that the threads finish together.
-        let mut queue: Vec<_> = self.jobs.iter().zip(self.formats(functions, samples)?).enumerate().collect();
+        let mut queue: Vec<_> = self.jobs.iter().zip(self.formats(functions, samples)).enumerate().collect();
         queue.sort_by_key(|(_, (job, _))| Reverse(job.weight.data().count()));
         let results = in_parallel(queue, self.settings.threads, |(job, format)| {
             let result = self.convert(job, format, job.inputs(samples), &functions[job.function]);
@@ -223,12 +226,16 @@ impl<'a> Conversion<'a> {
     }
 
     /// Leaves neither the weight nor its replacement in memory, if they are large.
-    fn convert(&self, job: &Job, format: WeightFormat, inputs: Option<&Inputs>, function: &Function) -> Result<[Tensor; 5]> {
+    fn convert(
+        &self,
+        job: &Job,
+        format: WeightFormat,
+        inputs: Option<&Inputs>,
+        function: &Function,
+    ) -> Result<[Tensor; 5]> {
         let Job { weight, op, .. } = job;
         if self.settings.outline {
-            return Ok(
-                outline::replacement(weight.data().shape(), format, inputs.is_some()).into_tensors()
-            );
+            return Ok(outline::replacement(weight.data().shape(), format, inputs.is_some()).into_tensors());
         }
         let replacement = convert(weight, format, inputs).in_op(function, &function.body.ops[*op])?;
         weight.data().bytes().release();
@@ -240,10 +247,13 @@ impl<'a> Conversion<'a> {
     /// What these results have done to the matrices that had scales by block and now have int8, if there are any.
     pub fn loss(&self, results: &[Tensor]) -> Option<Loss> {
         let replacements = results.as_chunks().0.iter().map(Replacement::from_tensors);
-        let pairs = self.jobs.iter().zip(replacements).filter_map(|(job, replacement)| match replacement.weight {
-            Stored::Compressed(new) if job.weight.data().dtype().is_blocks() => Some((job.weight.data(), new)),
-            _ => None,
-        });
+        let pairs =
+            self.jobs.iter().zip(replacements).filter_map(|(job, replacement)| match replacement.weight {
+                Stored::Compressed(new) if job.weight.data().dtype().is_blocks() => {
+                    Some((job.weight.data(), new))
+                }
+                _ => None,
+            });
         Loss::of(pairs)
     }
 
@@ -258,11 +268,7 @@ impl<'a> Conversion<'a> {
     }
 }
 
-fn convert(
-    weight: &Stored,
-    format: WeightFormat,
-    inputs: Option<&Inputs>,
-) -> Result<Replacement> {
+fn convert(weight: &Stored, format: WeightFormat, inputs: Option<&Inputs>) -> Result<Replacement> {
     let dense = weight.dense();
     match format {
         WeightFormat::Fp16 if dense.dtype().is_blocks() => Ok(Stored::Dense(blocks::to_fp16(&dense)?).into()),

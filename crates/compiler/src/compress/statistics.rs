@@ -6,9 +6,13 @@ use ndarray::Array2;
 /// The share of the mean input that is left to a correction of the bias. The sample's mean is not every text's.
 const CORRECTED: f32 = 0.9;
 
-/// Pieces of `[rows, depth]`, as [`prepared`](Self::prepared) makes them. They may lie in a file.
 #[derive(Clone, Default)]
-pub struct Inputs(pub Vec<Tensor>);
+pub struct Inputs {
+    /// Each is `[rows, depth]`, as [`prepared`](Self::prepared) makes it. They may lie in a file.
+    pub pieces: Vec<Tensor>,
+    /// The length of the longest row before that, over the typical one's.
+    pub peak: f32,
+}
 
 /// For each column of a weight.
 pub struct Moments {
@@ -21,28 +25,30 @@ pub struct Moments {
 
 impl Inputs {
     /// A language model's first token can be a thousand times as large as the others without mattering more, so no
-    /// row counts for more than a few times the typical one.
-    pub fn prepared(input: &Tensor) -> Tensor {
+    /// row counts for more than a few times the typical one. Also gives the [peak](Self::peak).
+    pub fn prepared(input: &Tensor) -> (Tensor, f32) {
         let width = input.ty().width();
         let mut floats = input.to_f32().into_owned();
         let length = |row: &[f32]| row.iter().map(|x| x * x).sum::<f32>().sqrt();
         let lengths: Vec<_> = floats.chunks(width).map(length).collect();
-        let limit = 3.0 * median(&lengths);
+        let typical = median(&lengths);
+        let peak = lengths.iter().fold(0f32, |peak, length| peak.max(length / typical));
+        let limit = super::int4::knob("LIMIT", 3.0) * typical;
         for (row, length) in floats.chunks_mut(width).zip(lengths).filter(|&(_, length)| length > limit) {
             row.iter_mut().for_each(|x| *x *= limit / length);
         }
-        Tensor::new([input.ty().rows(), width], floats).cast(DType::Bf16)
+        (Tensor::new([input.ty().rows(), width], floats).cast(DType::Bf16), peak)
     }
 
     fn count(&self) -> usize {
-        self.0.iter().map(|piece| piece.shape()[0]).sum()
+        self.pieces.iter().map(|piece| piece.shape()[0]).sum()
     }
 
-    /// Visits every `step`-th row, and leaves none in memory.
-    pub(super) fn for_rows(&self, step: usize, mut visit: impl FnMut(&[f32])) {
-        for piece in &self.0 {
+    /// Visits every row, and leaves none in memory.
+    fn for_rows(&self, mut visit: impl FnMut(&[f32])) {
+        for piece in &self.pieces {
             let mut row = vec![0.0; piece.ty().width()];
-            for index in (step / 2..piece.shape()[0]).step_by(step) {
+            for index in 0..piece.shape()[0] {
                 piece.read_f32(index * row.len(), &mut row);
                 visit(&row);
             }
@@ -52,11 +58,11 @@ impl Inputs {
 
     /// `None` if there is nothing to learn from them.
     pub(super) fn moments(&self) -> Option<Moments> {
-        let depth = self.0.first()?.ty().width();
+        let depth = self.pieces.first()?.ty().width();
         let share = (self.count() as f32).recip();
         let mut means = vec![0.0; depth];
         let mut squares = vec![0.0; depth];
-        self.for_rows(1, |row| {
+        self.for_rows(|row| {
             for ((mean, square), x) in means.iter_mut().zip(&mut squares).zip(row) {
                 *mean += share * x;
                 *square += share * x * x;
@@ -76,10 +82,13 @@ impl Inputs {
         // Taking this much of the mean from each row takes `CORRECTED` of its square from their products.
         let centring = 1.0 - (1.0 - CORRECTED).sqrt();
         let mut rows = Vec::with_capacity(self.count() * columns.len());
-        self.for_rows(1, |row| {
-            rows.extend(columns.iter().map(|&column| (row[column] - centring * moments.means[column]) * unit));
+        self.for_rows(|row| {
+            rows.extend(
+                columns.iter().map(|&column| (row[column] - centring * moments.means[column]) * unit),
+            );
         });
-        let rows = Array2::from_shape_vec((self.count(), columns.len()), rows).expect("each row has all the columns");
+        let rows = Array2::from_shape_vec((self.count(), columns.len()), rows)
+            .expect("each row has all the columns");
         rows.t().dot(&rows).as_standard_layout().into_owned()
     }
 }

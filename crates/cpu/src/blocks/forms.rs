@@ -55,8 +55,10 @@ pub unsafe fn codes<V: Lanes>(form: BlockForm, places: [Place; 4]) -> V {
     // A small block ends with its codes.
     let nibbles = |group, side| ((group + 1) * size - 16, 4 * side);
     let bytes = |group, side| ((group + 1) * size - 32 + 16 * side, 0);
-    let two_bits = |at: usize| move |group: usize, side: usize| (at + group / 4 * 32 + 16 * side, group % 4 * 2);
-    let four_bits = |at: usize| move |group: usize, side: usize| (at + group / 2 * 32 + 16 * side, group % 2 * 4);
+    let two_bits =
+        |at: usize| move |group: usize, side: usize| (at + group / 4 * 32 + 16 * side, group % 4 * 2);
+    let four_bits =
+        |at: usize| move |group: usize, side: usize| (at + group / 2 * 32 + 16 * side, group % 2 * 4);
     let one_bit = |at: usize| move |group: usize, side: usize| (at + 16 * side, group);
     // SAFETY: the caller's promise is the same.
     unsafe {
@@ -77,7 +79,9 @@ pub unsafe fn codes<V: Lanes>(form: BlockForm, places: [Place; 4]) -> V {
             Q2_K => field(places, 2, two_bits(16)),
             Q3_K => field::<V>(places, 2, two_bits(32)).xor(field::<V>(places, 1, one_bit(0)).shift_left(2)),
             Q4_K => field(places, 4, four_bits(16)),
-            Q5_K => field::<V>(places, 4, four_bits(48)).xor(field::<V>(places, 1, one_bit(16)).shift_left(4)),
+            Q5_K => {
+                field::<V>(places, 4, four_bits(48)).xor(field::<V>(places, 1, one_bit(16)).shift_left(4))
+            }
             Q6_K => {
                 let low = |group, side| (group / 4 * 64 + group % 2 * 32 + 16 * side, group % 4 / 2 * 4);
                 field::<V>(places, 4, low).xor(field::<V>(places, 2, two_bits(128)).shift_left(4))
@@ -124,7 +128,8 @@ pub unsafe fn scales_and_offsets<V: Lanes>(form: BlockForm, span: *const u8, par
             Q4_K | Q5_K => {
                 let [factors, minima, last]: [u32; 3] = read(span, 4);
                 let eight = |first: u32, last: u32| {
-                    u64::from(first & 0x3f3f_3f3f) | u64::from(last & 0x0f0f_0f0f | first >> 2 & 0x3030_3030) << 32
+                    u64::from(first & 0x3f3f_3f3f)
+                        | u64::from(last & 0x0f0f_0f0f | first >> 2 & 0x3030_3030) << 32
                 };
                 let minima = V::of_pairs(eight(minima, last >> 4), part);
                 let scales = V::of_pairs(eight(factors, last), part);
@@ -134,7 +139,8 @@ pub unsafe fn scales_and_offsets<V: Lanes>(form: BlockForm, span: *const u8, par
             IQ4_XS => {
                 let high = u64::from(read::<u16>(span, 2));
                 let low = u64::from(read::<u32>(span, 4));
-                let factor = |group: usize| (low >> (4 * group) & 15 | (high >> (2 * group) & 3) << 4) << (8 * group);
+                let factor =
+                    |group: usize| (low >> (4 * group) & 15 | (high >> (2 * group) & 3) << 4) << (8 * group);
                 (less_32(first, V::of_pairs((0..8).map(factor).sum(), part)), bias)
             }
         };
@@ -147,7 +153,13 @@ pub unsafe fn scales_and_offsets<V: Lanes>(form: BlockForm, span: *const u8, par
 unsafe fn halves<V: Lanes>(form: BlockForm, span: *const u8, which: usize, part: usize) -> V {
     let at = form.halves()[which];
     // SAFETY: a span is one large block, or eight small ones.
-    unsafe { if form.weights() == SPAN { V::of_half(read(span, at)) } else { V::of_halves(span.add(at), form.bytes(), part) } }
+    unsafe {
+        if form.weights() == SPAN {
+            V::of_half(read(span, at))
+        } else {
+            V::of_halves(span.add(at), form.bytes(), part)
+        }
+    }
 }
 
 /// `scale * (factors - 32)`.

@@ -98,7 +98,8 @@ fn cast<A: bytemuck::Pod, B: bytemuck::Pod>(bits: A) -> B {
 #[inline(always)]
 unsafe fn four_halves(first: *const u8, stride: usize, part: usize) -> u64 {
     // SAFETY: the caller has all eight.
-    let half = |index: usize| unsafe { first.add((4 * part + index) * stride).cast::<u16>().read_unaligned() };
+    let half =
+        |index: usize| unsafe { first.add((4 * part + index) * stride).cast::<u16>().read_unaligned() };
     u64::from(half(0)) | u64::from(half(1)) << 16 | u64::from(half(2)) << 32 | u64::from(half(3)) << 48
 }
 

@@ -68,7 +68,10 @@ pub unsafe fn dot<V: Lanes>(form: BlockForm, row: &[Rounded], column: *const u8)
         }
         let one = float(1.0);
         let [first, second, third, fourth] = sums;
-        first.add_product(second, one).add_product(third.add_product(fourth, one).add_product(shifted, one), one).sum()
+        first
+            .add_product(second, one)
+            .add_product(third.add_product(fourth, one).add_product(shifted, one), one)
+            .sum()
     }
 }
 
@@ -77,7 +80,12 @@ pub unsafe fn dot<V: Lanes>(form: BlockForm, row: &[Rounded], column: *const u8)
 /// # Safety
 /// `V`'s instructions must be available, and each pointer must start a whole span.
 #[inline(always)]
-pub unsafe fn unpack<V: Lanes>(form: BlockForm, columns: &[*const u8; PANEL], ahead: usize, target: &mut Unpacked) {
+pub unsafe fn unpack<V: Lanes>(
+    form: BlockForm,
+    columns: &[*const u8; PANEL],
+    ahead: usize,
+    target: &mut Unpacked,
+) {
     // SAFETY: the caller's promise is the same, and each store lies within a line.
     unsafe {
         for first in (0..PANEL).step_by(V::FLOATS) {

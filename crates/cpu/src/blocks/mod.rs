@@ -158,7 +158,13 @@ impl Product<'_> {
             let unpacked: &mut [Unpacked] = bytemuck::cast_slice_mut(&mut room);
             for (span, target) in spans.clone().zip(&mut *unpacked) {
                 // SAFETY: the kernel is one for this processor, and each column has whole spans.
-                unsafe { (self.kernel.unpack)(&self.right.at(&columns, span), PANEL * self.right.column_bytes, target) };
+                unsafe {
+                    (self.kernel.unpack)(
+                        &self.right.at(&columns, span),
+                        PANEL * self.right.column_bytes,
+                        target,
+                    )
+                };
             }
             let mut tile = Tile::new();
             for (rows, packed) in strips.map(rows_of).zip(packed.chunks(sweep.strip_length)) {

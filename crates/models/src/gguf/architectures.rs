@@ -41,7 +41,8 @@ pub const COMMON: Renames = &[
 
 const PHI: Renames = &[("attn_qkv", "self_attn.qkv_proj"), ("ffn_up", "mlp.gate_up_proj")];
 
-const GEMMA: Renames = &[("ffn_norm", "pre_feedforward_layernorm"), ("post_ffw_norm", "post_feedforward_layernorm")];
+const GEMMA: Renames =
+    &[("ffn_norm", "pre_feedforward_layernorm"), ("post_ffw_norm", "post_feedforward_layernorm")];
 
 const GEMMA_4: Renames = &[
     ("per_layer_token_embd", "model.embed_tokens_per_layer"),
@@ -81,15 +82,32 @@ const DELTA_NET: Renames = &[
 ];
 
 const fn plain(name: &'static str, configure: fn(&mut Translation) -> Result<()>) -> Architecture {
-    Architecture { name, model_type: name, configure, renames: &[], pairs_channels: false, gains_have_one: false }
+    Architecture {
+        name,
+        model_type: name,
+        configure,
+        renames: &[],
+        pairs_channels: false,
+        gains_have_one: false,
+    }
 }
 
 const ARCHITECTURES: &[Architecture] = &[
     Architecture { pairs_channels: true, ..plain("llama", config::llama) },
     plain("qwen2", |_| Ok(())),
     plain("qwen3", config::biases),
-    Architecture { model_type: "qwen3_5_text", renames: &[DELTA_NET], gains_have_one: true, ..plain("qwen35", config::qwen35) },
-    Architecture { model_type: "gemma3_text", renames: &[GEMMA], gains_have_one: true, ..plain("gemma3", config::gemma3) },
+    Architecture {
+        model_type: "qwen3_5_text",
+        renames: &[DELTA_NET],
+        gains_have_one: true,
+        ..plain("qwen35", config::qwen35)
+    },
+    Architecture {
+        model_type: "gemma3_text",
+        renames: &[GEMMA],
+        gains_have_one: true,
+        ..plain("gemma3", config::gemma3)
+    },
     Architecture { model_type: "gemma4_text", renames: &[GEMMA, GEMMA_4], ..plain("gemma4", config::gemma4) },
     Architecture { renames: &[PHI], ..plain("phi3", config::phi3) },
     Architecture { pairs_channels: true, ..plain("smollm3", config::llama) },
@@ -100,6 +118,9 @@ const ARCHITECTURES: &[Architecture] = &[
 pub fn named(name: &str) -> Result<&'static Architecture> {
     ARCHITECTURES.iter().find(|architecture| architecture.name == name).ok_or_else(|| {
         let names: Vec<_> = ARCHITECTURES.iter().map(|architecture| architecture.name).collect();
-        invalid!("the architecture {name:?} is not supported in GGUF; use a language model of {}", names.join(", "))
+        invalid!(
+            "the architecture {name:?} is not supported in GGUF; use a language model of {}",
+            names.join(", ")
+        )
     })
 }

@@ -73,7 +73,9 @@ impl Translation<'_> {
             number => vec![number.unwrap_or_default(); self.layers],
         };
         let numbers: Option<Vec<_>> = numbers.iter().map(|number| Some(number.as_u64()? as usize)).collect();
-        numbers.filter(|numbers| numbers.len() == self.layers).ok_or_else(|| invalid!("`{key}` is not given for each layer"))
+        numbers
+            .filter(|numbers| numbers.len() == self.layers)
+            .ok_or_else(|| invalid!("`{key}` is not given for each layer"))
     }
 
     /// `other` where `is_other`, and else full attention.
@@ -84,8 +86,14 @@ impl Translation<'_> {
 
     fn common(&mut self) -> Result<()> {
         const MOST_LAYERS: usize = 1024;
-        ensure!(!self.keys.departs_from("expert_count", 0), "mixtures of experts are not supported; use a dense model");
-        ensure!(!self.keys.departs_from("attention.causal", true), "it is an encoder, which is not supported in GGUF");
+        ensure!(
+            !self.keys.departs_from("expert_count", 0),
+            "mixtures of experts are not supported; use a dense model"
+        );
+        ensure!(
+            !self.keys.departs_from("attention.causal", true),
+            "it is an encoder, which is not supported in GGUF"
+        );
         // Layers that predict further tokens come last, and serve only for drafts.
         let further: usize = self.keys.take("nextn_predict_layers")?.unwrap_or(0);
         self.layers = self.size("block_count")?.saturating_sub(further);
@@ -99,7 +107,12 @@ impl Translation<'_> {
         );
         let embedding = self.model.tensor("token_embd.weight")?;
         let vocabulary = embedding.and_then(|table| table.shape().first().copied());
-        self.set("vocab_size", vocabulary.ok_or_else(|| invalid!("it has no tensor `token_embd.weight`, so it is not a whole model"))?);
+        self.set(
+            "vocab_size",
+            vocabulary.ok_or_else(|| {
+                invalid!("it has no tensor `token_embd.weight`, so it is not a whole model")
+            })?,
+        );
         self.set("num_hidden_layers", self.layers);
         self.set("hidden_size", hidden);
         self.set("num_attention_heads", heads);
@@ -139,7 +152,10 @@ impl Translation<'_> {
         let rotated = self.keys.size_or("rope.dimension_count", self.head_size)?;
         if rotated != self.head_size {
             // transformers rounds the product down.
-            self.rope.insert("partial_rotary_factor".into(), ((rotated as f64 + 0.5) / self.head_size as f64).into());
+            self.rope.insert(
+                "partial_rotary_factor".into(),
+                ((rotated as f64 + 0.5) / self.head_size as f64).into(),
+            );
         }
         Ok(())
     }
@@ -163,7 +179,10 @@ impl Translation<'_> {
             }
         };
         self.set_layer_types("sliding_attention", is_windowed.clone());
-        self.carry(&[("attention.sliding_window", "sliding_window"), ("final_logit_softcapping", "final_logit_softcapping")]);
+        self.carry(&[
+            ("attention.sliding_window", "sliding_window"),
+            ("final_logit_softcapping", "final_logit_softcapping"),
+        ]);
         let theta = self.keys.positive("rope.freq_base_swa")?.unwrap_or(10000.0);
         let windowed = json!({"rope_type": "default", "rope_theta": theta});
         self.set("rope_parameters", json!({"full_attention": self.rope, "sliding_attention": windowed}));
@@ -186,7 +205,10 @@ pub fn llama(to: &mut Translation) -> Result<()> {
 }
 
 pub fn granite(to: &mut Translation) -> Result<()> {
-    ensure!(!to.keys.departs_from("rope.scaling.finetuned", true), "Granite without a rotary embedding is not supported");
+    ensure!(
+        !to.keys.departs_from("rope.scaling.finetuned", true),
+        "Granite without a rotary embedding is not supported"
+    );
     to.set("attention_multiplier", (to.head_size as f64).sqrt().recip());
     to.carry(&[
         ("attention.scale", "attention_multiplier"),
@@ -221,7 +243,10 @@ pub fn gemma4(to: &mut Translation) -> Result<()> {
     if let Some(factors) = to.factors(FACTORS)? {
         let turning = factors.iter().filter(|&&factor| factor == 1.0).count();
         to.rope.insert("rope_type".into(), "proportional".into());
-        to.rope.insert("partial_rotary_factor".into(), ((turning as f64 + 0.25) / factors.len() as f64).min(1.0).into());
+        to.rope.insert(
+            "partial_rotary_factor".into(),
+            ((turning as f64 + 0.25) / factors.len() as f64).min(1.0).into(),
+        );
     }
     let is_windowed = to.gemma()?;
     let head_size = to.size("attention.key_length_swa")?;
@@ -239,7 +264,8 @@ pub fn gemma4(to: &mut Translation) -> Result<()> {
     to.set("intermediate_size", widths[0]);
     to.set("use_double_wide_mlp", widths.iter().any(|&width| width != widths[0]));
     let key_heads = to.by_layer("num_key_value_heads")?;
-    let of_kind = |wanted: bool| is_windowed.iter().zip(&key_heads).find(|pair| *pair.0 == wanted).map(|pair| *pair.1);
+    let of_kind =
+        |wanted: bool| is_windowed.iter().zip(&key_heads).find(|pair| *pair.0 == wanted).map(|pair| *pair.1);
     to.set("num_key_value_heads", of_kind(true).or(of_kind(false)));
     to.set("num_global_key_value_heads", of_kind(false));
     let has = |layer: usize, name: &str| to.has_tensor(&format!("blk.{layer}.{name}.weight"));
@@ -263,7 +289,9 @@ pub fn lfm2(to: &mut Translation) -> Result<()> {
 
 pub fn qwen35(to: &mut Translation) -> Result<()> {
     if to.has_tensor(".attn_qkv_gate.weight") {
-        bail!("its projections are merged, which is not supported; convert the model again without that option");
+        bail!(
+            "its projections are merged, which is not supported; convert the model again without that option"
+        );
     }
     let period = to.keys.size_or("full_attention_interval", 4)?;
     let by_period = (1..=to.layers).map(|layer| !layer.is_multiple_of(period)).collect();

@@ -53,7 +53,9 @@ impl Model {
     fn architecture(&self) -> Result<&'static Architecture> {
         let kind = self.get::<String>("general.type")?;
         if let Some(kind) = kind.filter(|kind| kind != "model") {
-            return Err(invalid!("it is a GGUF file of type {kind:?}; name the file of the language model itself"));
+            return Err(invalid!(
+                "it is a GGUF file of type {kind:?}; name the file of the language model itself"
+            ));
         }
         architectures::named(&self.require::<String>("general.architecture")?)
     }
@@ -79,7 +81,9 @@ impl Model {
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
         let ending = |part: u16| format!("-{part:05}-of-{count:05}.gguf");
         let stem = name.strip_suffix(&ending(1));
-        let stem = stem.ok_or_else(|| invalid!("it is one of {count} parts; name the first, which ends in {}", ending(1)))?;
+        let stem = stem.ok_or_else(|| {
+            invalid!("it is one of {count} parts; name the first, which ends in {}", ending(1))
+        })?;
         let locate = |part| {
             let path = self.path.with_file_name(format!("{stem}{}", ending(part)));
             ensure!(path.exists(), "its part {} is missing; download that too", path.display());

@@ -17,7 +17,9 @@ pub fn translate(model: &Model) -> Result<Checkpoint> {
     let mut checkpoint = Checkpoint::of_gguf();
     for (entry, mut tensor) in model.file.tensors.iter().zip(tensors) {
         let (layer, own) = split_layer(&entry.name);
-        if ROPE_TENSORS.contains(&own) || layer.is_some_and(|layer| layer >= size("num_hidden_layers") && is_for_drafts(model)) {
+        if ROPE_TENSORS.contains(&own)
+            || layer.is_some_and(|layer| layer >= size("num_hidden_layers") && is_for_drafts(model))
+        {
             continue;
         }
         let name = rename(architecture, layer, own).unwrap_or(entry.name.clone());
@@ -25,7 +27,8 @@ pub fn translate(model: &Model) -> Result<Checkpoint> {
             // In each head, the even channels come first.
             let head_size = size("head_dim");
             let rows = tensor.shape().first().copied().unwrap_or(0);
-            tensor = transpose_runs(&tensor, 0, 0, [rows / head_size.max(1), head_size / 2, 2, 1], &entry.name)?;
+            tensor =
+                transpose_runs(&tensor, 0, 0, [rows / head_size.max(1), head_size / 2, 2, 1], &entry.name)?;
         }
         if architecture.gains_have_one && own.ends_with("norm.weight") && own != "ssm_norm.weight" {
             tensor = map(&tensor, |gain| gain - 1.0);
@@ -84,7 +87,13 @@ fn delta_net(mut tensor: Tensor, own: &str, size: impl Fn(&str) -> usize) -> Res
 }
 
 /// Sees an axis, from `start` on, as `[outer, first, second, run]`, and swaps the middle two.
-fn transpose_runs(tensor: &Tensor, axis: usize, start: usize, extents: [usize; 4], name: &str) -> Result<Tensor> {
+fn transpose_runs(
+    tensor: &Tensor,
+    axis: usize,
+    start: usize,
+    extents: [usize; 4],
+    name: &str,
+) -> Result<Tensor> {
     let [outer, first, second, run] = extents;
     let shape = tensor.shape();
     let length = extents.iter().fold(1usize, |product, &extent| product.saturating_mul(extent));
@@ -105,7 +114,8 @@ fn transpose_runs(tensor: &Tensor, axis: usize, start: usize, extents: [usize; 4
         start / run + index - within + within % first * second + within / first
     });
     let order: Vec<_> = (0..start / run).chain(swapped).collect();
-    let starts = (0..before).flat_map(|row| order.iter().map(move |place| row * extent * after + place * moved));
+    let starts =
+        (0..before).flat_map(|row| order.iter().map(move |place| row * extent * after + place * moved));
     let result = source.take_runs(shape, starts, moved);
     // The copy takes its place in memory.
     tensor.bytes().release();

@@ -48,7 +48,9 @@ impl Vocabulary {
 pub fn files(model: &Model) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let vocabulary = Vocabulary::read(model)?;
     let mut config = json!({"tokenizer_class": "PreTrainedTokenizerFast"});
-    for (role, key) in [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")] {
+    for (role, key) in
+        [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")]
+    {
         if let Some((_, text)) = vocabulary.role(model, role)? {
             config[key] = text.into();
         }
@@ -69,7 +71,8 @@ pub fn generation_settings(model: &Model) -> Result<Keys> {
     for role in ["eos", "eot", "eom"] {
         ends.extend(vocabulary.role(model, role)?.map(|(id, _)| id));
     }
-    let is_end = |&id: &usize| vocabulary.kinds[id] != NORMAL && ENDS.contains(&vocabulary.tokens[id].as_str());
+    let is_end =
+        |&id: &usize| vocabulary.kinds[id] != NORMAL && ENDS.contains(&vocabulary.tokens[id].as_str());
     ends.extend((0..vocabulary.tokens.len()).filter(is_end));
     ends.sort();
     ends.dedup();
@@ -80,7 +83,9 @@ pub fn generation_settings(model: &Model) -> Result<Keys> {
             settings.extend([(to.into(), value), ("do_sample".into(), true.into())]);
         }
     }
-    settings.extend(model.file.value("general.sampling.penalty_repeat").map(|value| ("repetition_penalty".into(), value)));
+    settings.extend(
+        model.file.value("general.sampling.penalty_repeat").map(|value| ("repetition_penalty".into(), value)),
+    );
     Ok(Keys(settings))
 }
 
@@ -92,18 +97,22 @@ fn tokenizer(model: &Model, vocabulary: &Vocabulary) -> Result<Value> {
     let kind: String = model.require("tokenizer.ggml.model")?;
     let (mut tokenizer, merges, starts_with_bos) = match kind.as_str() {
         "gpt2" => {
-            let splitting = Splitting::named(&model.get::<String>("tokenizer.ggml.pre")?.unwrap_or("default".into()))?;
+            let splitting =
+                Splitting::named(&model.get::<String>("tokenizer.ggml.pre")?.unwrap_or("default".into()))?;
             (splitting.byte_level(), listed_merges(model, &ids)?, splitting.is_like_llama_3)
         }
         "llama" => (sentence_piece(model, true)?, merges_by_score(model, vocabulary)?, true),
         "gemma4" => (sentence_piece(model, false)?, listed_merges(model, &ids)?, true),
-        other => bail!("the tokenizer {other:?} is not supported; use a model whose tokenizer is gpt2, llama or gemma4"),
+        other => bail!(
+            "the tokenizer {other:?} is not supported; use a model whose tokenizer is gpt2, llama or gemma4"
+        ),
     };
     tokenizer["added_tokens"] = added_tokens(model, vocabulary)?.into();
     if model.get("tokenizer.ggml.add_bos_token")?.unwrap_or(starts_with_bos)
         && let Some((id, text)) = vocabulary.role(model, "bos")?
     {
-        let pieces = json!([{"SpecialToken": {"id": text, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+        let pieces =
+            json!([{"SpecialToken": {"id": text, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
         tokenizer["post_processor"] = json!({
             "type": "TemplateProcessing",
             "single": pieces,
@@ -145,7 +154,10 @@ fn listed_merges(model: &Model, ids: &Map<String, Value>) -> Result<Vec<Value>> 
         // A piece may itself be a space.
         let (at, _) = merge.char_indices().skip(1).find(|&(_, letter)| letter == ' ')?;
         let (left, right) = (&merge[..at], &merge[at + 1..]);
-        [left, right, &format!("{left}{right}")].iter().all(|&piece| ids.contains_key(piece)).then(|| json!([left, right]))
+        [left, right, &format!("{left}{right}")]
+            .iter()
+            .all(|&piece| ids.contains_key(piece))
+            .then(|| json!([left, right]))
     };
     Ok(merges.iter().filter_map(pair).collect())
 }
@@ -206,7 +218,9 @@ impl Splitting {
         const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
         const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
         let gpt_4 = |letters: &str, digits: &str| {
-            vec![format!(r"{CONTRACTION}|{LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}")]
+            vec![format!(
+                r"{CONTRACTION}|{LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{SPACES}"
+            )]
         };
         let by_case = |ending: &str, digits: &str| {
             let words = format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
@@ -224,7 +238,9 @@ impl Splitting {
             "default" => bail!(
                 "it does not say how text is split (`tokenizer.ggml.pre`), so its tokens would be wrong; use a newer conversion"
             ),
-            _ => bail!("the pre-tokenizer {name:?} is not supported; use the model that the file was converted from"),
+            _ => bail!(
+                "the pre-tokenizer {name:?} is not supported; use the model that the file was converted from"
+            ),
         };
         Ok(Self { patterns, is_like_llama_3 })
     }

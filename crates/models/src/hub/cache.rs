@@ -56,8 +56,10 @@ impl Cache {
     /// The files that a snapshot has, at its top and one folder down.
     pub fn files(&self, commit: &str) -> Vec<String> {
         let snapshot = self.snapshot(commit);
-        let within = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let paths = within(&snapshot).flat_map(|path| within(&path).chain([path.clone()]).collect::<Vec<_>>());
+        let within =
+            |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths =
+            within(&snapshot).flat_map(|path| within(&path).chain([path.clone()]).collect::<Vec<_>>());
         let relative = |path: PathBuf| Some(path.strip_prefix(&snapshot).ok()?.to_str()?.into());
         paths.filter(|path| path.is_file()).filter_map(relative).collect()
     }

@@ -118,14 +118,21 @@ impl<'a> Client<'a> {
             return Err(self.refusal(&response, &host, WHAT));
         }
         let body = response.into_body().into_with_config().limit(MAX_LISTING_BYTES).reader();
-        let model: serde_json::Value = serde_json::from_reader(std::io::BufReader::new(body)).unwrap_or_default();
-        let (Some(commit), Some(files)) = (model["sha"].as_str().filter(|sha| is_commit(sha)), model["siblings"].as_array())
+        let model: serde_json::Value =
+            serde_json::from_reader(std::io::BufReader::new(body)).unwrap_or_default();
+        let (Some(commit), Some(files)) =
+            (model["sha"].as_str().filter(|sha| is_commit(sha)), model["siblings"].as_array())
         else {
-            let message = format!("{} gave no valid list of the files of {repository}; check HF_ENDPOINT and any proxy", self.origin);
+            let message = format!(
+                "{} gave no valid list of the files of {repository}; check HF_ENDPOINT and any proxy",
+                self.origin
+            );
             return Err(Failure::Lasting(Error::system(message)));
         };
         // They become paths in the cache.
-        let is_safe = |file: &&str| file.split('/').all(|part| !matches!(part, "" | "." | "..")) && !file.contains(char::is_control);
+        let is_safe = |file: &&str| {
+            file.split('/').all(|part| !matches!(part, "" | "." | "..")) && !file.contains(char::is_control)
+        };
         let files = files.iter().filter_map(|file| file["rfilename"].as_str()).filter(is_safe);
         Ok(Listing { commit: commit.into(), files: files.map(String::from).collect() })
     }

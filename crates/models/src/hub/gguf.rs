@@ -40,14 +40,19 @@ pub fn choose(id: &ModelId, tag: &str, files: &[String]) -> Result<Vec<String>> 
     match stems.len() {
         1 => Ok(parts.into_iter().collect()),
         0 => bail!("{} has no GGUF file that ends in {tag}; {}", id.repository, advice(id, files)),
-        _ => bail!("several files of {} end in {tag}: {}; give more of one's name after the `:`", id.repository, name_list(parts)),
+        _ => bail!(
+            "several files of {} end in {tag}: {}; give more of one's name after the `:`",
+            id.repository,
+            name_list(parts)
+        ),
     }
 }
 
 /// Whether no part is missing from what [`choose`] gave.
 pub fn is_whole(parts: &[String]) -> bool {
     let first = parts[0].to_lowercase();
-    stem(&first).is_some_and(|stem| first == stem + ENDING) || first.ends_with(&format!("-of-{:05}{ENDING}", parts.len()))
+    stem(&first).is_some_and(|stem| first == stem + ENDING)
+        || first.ends_with(&format!("-of-{:05}{ENDING}", parts.len()))
 }
 
 pub fn has_models(files: &[String]) -> bool {

@@ -44,7 +44,10 @@ impl ModelId {
             "{revision:?} is not a revision; after `@`, name a branch, a tag or a commit"
         );
         if let Some(tag) = tag {
-            ensure!(is_name(tag), "{tag:?} is not a tag; after `:`, name the end of a GGUF file's name, such as Q4_K_M");
+            ensure!(
+                is_name(tag),
+                "{tag:?} is not a tag; after `:`, name the end of a GGUF file's name, such as Q4_K_M"
+            );
             ensure!(
                 repository.contains('/'),
                 "{text:?} looks like a name in Ollama's own library; give a hub id and a tag, as in owner/name:Q4_K_M, or the \

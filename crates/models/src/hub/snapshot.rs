@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anekit_mil::{Context, Error, Result, ensure, invalid};
 
-use super::{Event, gguf};
 use super::cache::{Cache, Knowledge};
 use super::client::{Answer, Client, Listing, Metadata};
 use super::download::download;
 use super::id::ModelId;
 use super::settings::Settings;
+use super::{Event, gguf};
 use crate::checkpoint::{CONFIG_FILE, SHARD_INDEX, SINGLE_FILE, shard_names};
 use crate::decoder::Config;
 use crate::json::{Keys, name_list};

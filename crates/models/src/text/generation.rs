@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::{GENERATION_FILE, TOKENIZER_FILE, Tokenizer};
 use crate::checkpoint::CONFIG_FILE;
-use crate::{files, gguf};
 use crate::json::Keys;
+use crate::{files, gguf};
 
 const END_TOKENS: &str = "eos_token_id";
 /// What transformers samples from when a model asks for sampling and gives no `top_k`.
@@ -72,7 +72,8 @@ pub struct GenerationDefaults {
 impl GenerationDefaults {
     pub fn load(folder: &Path) -> Result<Self> {
         if gguf::recognises(folder) {
-            return Self::from_keys(gguf::Model::open(folder)?.generation_settings()?).at(|| folder.display());
+            return Self::from_keys(gguf::Model::open(folder)?.generation_settings()?)
+                .at(|| folder.display());
         }
         let config_path = folder.join(CONFIG_FILE);
         let read = |path: &Path| Keys::read_optional(path).map(Option::unwrap_or_default);

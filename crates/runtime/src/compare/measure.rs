@@ -16,6 +16,8 @@ const OUTLIER: f64 = 5.0;
 const PROBABILITY_OUTLIER: f64 = 15.0;
 /// Probabilities that are all below this are judged on this scale, and not on their own.
 const PROBABILITY_FLOOR: f64 = 1e-3;
+/// A lone logit may be near 0 by chance, and is then no less right.
+const SCORE_FLOOR: f64 = 1.0;
 
 /// The differences between some elements and the CPU's.
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,6 +62,8 @@ pub struct Measure {
     sums: Sums,
     /// It is a sigmoid's result.
     is_probability: bool,
+    /// Smaller elements are judged on this scale, and not on their own.
+    floor: f64,
     /// Elements that are not finite on the CPU.
     pub skipped: usize,
     /// An element is not finite, though it is on the CPU.
@@ -72,15 +76,15 @@ pub struct Measure {
 
 impl Measure {
     pub fn of_probabilities() -> Self {
-        Self { is_probability: true, ..Self::default() }
+        Self { is_probability: true, floor: PROBABILITY_FLOOR, ..Self::default() }
     }
 
-    fn floor(&self) -> f64 {
-        if self.is_probability { PROBABILITY_FLOOR } else { 0.0 }
+    pub fn of_scores() -> Self {
+        Self { floor: SCORE_FLOOR, ..Self::default() }
     }
 
     fn outlier_badness(&self) -> f64 {
-        self.sums.outlier(self.floor()) / if self.is_probability { PROBABILITY_OUTLIER } else { OUTLIER }
+        self.sums.outlier(self.floor) / if self.is_probability { PROBABILITY_OUTLIER } else { OUTLIER }
     }
 
     pub fn add(&mut self, actual: &Tensor, expected: &Tensor, may_be_masked: bool) {
@@ -116,7 +120,7 @@ impl Measure {
 
     /// The length of the difference over the length of the CPU's result.
     pub fn error(&self) -> f64 {
-        if self.overflowed || self.is_too_finite { f64::INFINITY } else { self.sums.error(self.floor()) }
+        if self.overflowed || self.is_too_finite { f64::INFINITY } else { self.sums.error(self.floor) }
     }
 
     /// What is held to the tolerance.
@@ -135,7 +139,7 @@ impl Measure {
                 format!("is {} off in its {count} small channels along axis {axis}", percent(*badness))
             }
             _ if whole > self.error() => {
-                format!("has an element off by {} of the largest", percent(self.sums.outlier(self.floor())))
+                format!("has an element off by {} of the largest", percent(self.sums.outlier(self.floor)))
             }
             _ => format!("is {} off", percent(whole)),
         }

@@ -208,6 +208,9 @@ impl<'a> Comparison<'a> {
 }
 
 fn measure_for(function: &Function, output: ValueId) -> Measure {
+    if function[output].name == "logits" && function.ty(output).width() == 1 {
+        return Measure::of_scores();
+    }
     let mut value = output;
     for op in function.body.ops.iter().rev().filter(|op| op.kind != OpKind::Const) {
         match op.arg("x").filter(|_| op.results == [value]) {

@@ -29,13 +29,23 @@ pub fn compress_weights(function: &mut Function, options: &Options) -> Result<()
 }
 
 pub fn compress_language_model(model: &mut LanguageSource, options: &Options) -> Result<()> {
-    let settings = Settings { outline: model.is_outline, is_for_engine: !options.reads_blocks, spares_head: true, ..settings(options) };
+    let settings = Settings {
+        outline: model.is_outline,
+        is_for_engine: !options.reads_blocks,
+        spares_head: true,
+        ..settings(options)
+    };
     let is_fitted = settings.format == Some(WeightFormat::Int4) && !settings.outline;
     let reading = if is_fitted { Reading::of(model, options)? } else { None };
     convert(&mut model.program.functions, &settings, reading, options)
 }
 
-fn convert(functions: &mut [Function], settings: &Settings, reading: Option<Reading>, options: &Options) -> Result<()> {
+fn convert(
+    functions: &mut [Function],
+    settings: &Settings,
+    reading: Option<Reading>,
+    options: &Options,
+) -> Result<()> {
     if settings.format.is_none() && !settings.is_for_engine {
         return Ok(());
     }
@@ -50,18 +60,30 @@ fn convert(functions: &mut [Function], settings: &Settings, reading: Option<Read
     };
     let run = || match &reading {
         Some(reading) => conversion.run(functions, &reading.observed()?.samples, &progress),
-        None if settings.outline => conversion.run(functions, &fitting::blank_samples(&functions[0]), &progress),
+        None if settings.outline => {
+            conversion.run(functions, &fitting::blank_samples(&functions[0]), &progress)
+        }
         None => conversion.run(functions, &Samples::new(), &progress),
     };
     // Rounding to fp16 is as quick as hashing.
     let is_slow = !settings.outline && settings.format != Some(WeightFormat::Fp16);
-    let cache = if is_slow && conversion.count() >= WORTH_KEEPING { TensorCache::open(&options.settings)? } else { None };
+    let cache = if is_slow && conversion.count() >= WORTH_KEEPING {
+        TensorCache::open(&options.settings)?
+    } else {
+        None
+    };
     let results: Vec<Tensor> = match cache {
         Some(cache) => {
             let form = if settings.format.is_some() { options.weights } else { Weights::Int8 };
             let description = format!("{} million, as {form}", conversion.count() / 1_000_000);
-            let samples = reading.as_ref().map(|reading| reading.name(&cache)).transpose()?.unwrap_or_default();
-            cache.get_or_make("weights", &description, &[&cache.name_tensors(&conversion.sources()), &samples], run)?
+            let samples =
+                reading.as_ref().map(|reading| reading.name(&cache)).transpose()?.unwrap_or_default();
+            cache.get_or_make(
+                "weights",
+                &description,
+                &[&cache.name_tensors(&conversion.sources()), &samples],
+                run,
+            )?
         }
         None => run()?,
     };
@@ -74,7 +96,11 @@ fn convert(functions: &mut [Function], settings: &Settings, reading: Option<Read
 
 fn note_loss(loss: &Loss, is_outline: bool, options: &Options) {
     let [before, after] = [loss.bytes_before, loss.bytes_after].map(|bytes| bytes as f64 / 1e6);
-    let change = if is_outline { String::new() } else { format!(", and they change by {:.1}% (rms)", 100.0 * loss.error) };
+    let change = if is_outline {
+        String::new()
+    } else {
+        format!(", and they change by {:.1}% (rms)", 100.0 * loss.error)
+    };
     options.note(format_args!(
         "the Neural Engine has no scales by block, so it gets these weights as int8 with a scale for each row: \
          {before:.1} MB become {after:.1}{change}; {} is smaller, and loses more",

@@ -17,7 +17,7 @@ use crate::Options;
 /// More kinds of text than [`SAMPLE`], since the fit needs to see which inputs vary together.
 const TEXT: &str = include_str!("fitting.txt");
 /// The text is read in pieces of this many tokens, or as many as the context holds, ...
-const PIECE: usize = 512;
+const PIECE: usize = 128;
 /// ... and no further than this, whatever the tokenizer.
 const MOST_TOKENS: usize = 2560;
 
@@ -37,11 +37,15 @@ pub struct Observed {
 impl Reading {
     /// `None`, with a note, if the model cannot read text.
     pub fn of(model: &LanguageSource, options: &Options) -> Result<Option<Self>> {
-        let encode = |tokenizer: Tokenizer| Ok((tokenizer.encode("", true)?, tokenizer.encode(&[TEXT, SAMPLE].join("\n"), false)?));
+        let encode = |tokenizer: Tokenizer| {
+            Ok((tokenizer.encode("", true)?, tokenizer.encode(&[TEXT, SAMPLE].join("\n"), false)?))
+        };
         let (mut start, mut tokens) = match Tokenizer::load(&model.folder).and_then(encode) {
             Ok(encoded) => encoded,
             Err(reason) => {
-                options.note(format_args!("int4 weights are fitted without sample text, so less well: {reason}"));
+                options.note(format_args!(
+                    "int4 weights are fitted without sample text, so less well: {reason}"
+                ));
                 return Ok(None);
             }
         };
@@ -51,9 +55,14 @@ impl Reading {
         }
         tokens.truncate(std::env::var("TOKENS").map_or(MOST_TOKENS, |t| t.parse().unwrap()));
         // Each piece begins as the model's texts do, since some models go astray without their first token.
-        let count = tokens.len().min(PIECE).min(model.limits.context).max(1);
+        let count = tokens
+            .len()
+            .min(std::env::var("PIECE").map_or(PIECE, |t| t.parse().unwrap()))
+            .min(model.limits.context)
+            .max(1);
         start.truncate(usize::from(count > 1));
-        let arguments = |piece: &[u32]| [&text_inputs(&[&start, piece].concat(), 0), model.adapter_values()].concat();
+        let arguments =
+            |piece: &[u32]| [&text_inputs(&[&start, piece].concat(), 0), model.adapter_values()].concat();
         let calls = tokens.chunks_exact(count - start.len()).map(arguments).collect();
         let threads = options.settings.thread_count();
         Ok(Some(Self { function: model.function(NEXT, count)?, calls, threads, observed: OnceCell::new() }))
@@ -61,13 +70,21 @@ impl Reading {
 
     /// A text that only equal samples share. Models that differ in their context alone give the same.
     pub fn name(&self, cache: &TensorCache) -> Result<String> {
-        let sources = [cache.name_program(Program::new(vec![self.function.clone()])), cache.name_tensors(&self.calls.concat())];
+        let sources = [
+            cache.name_program(Program::new(vec![self.function.clone()])),
+            cache.name_tensors(&self.calls.concat()),
+        ];
         let description = format!("of the inputs of {} matrices", linear_weights(&self.function).count());
         let digest = || {
             let digest = self.observed()?.bytes.digest().into_bytes();
             Ok(vec![Tensor::new([digest.len()], digest)])
         };
-        Ok(cache.name_tensors(&cache.get_or_make("statistics", &description, &[&sources[0], &sources[1]], digest)?))
+        Ok(cache.name_tensors(&cache.get_or_make(
+            "statistics",
+            &description,
+            &[&sources[0], &sources[1]],
+            digest,
+        )?))
     }
 
     /// The text is read when this is first asked.
@@ -94,12 +111,15 @@ impl Reading {
             let mut written = Ok(());
             outcome = self.calls.iter().try_for_each(|arguments| {
                 let outputs = executable.run_observed(arguments, &mut States::default(), &mut |step| {
-                    step.op.arg("weight").and_then(|weight| function.constant(weight)).inspect(|weight| weight.bytes().release());
+                    step.op
+                        .arg("weight")
+                        .and_then(|weight| function.constant(weight))
+                        .inspect(|weight| weight.bytes().release());
                     for (result, tensor) in step.results.iter().zip(step.tensors) {
                         if readers.contains_key(result) && written.is_ok() {
-                            let piece = Inputs::prepared(tensor);
+                            let (piece, peak) = Inputs::prepared(tensor);
                             written = file.write_all(piece.bytes());
-                            pieces.push((*result, piece.ty().clone()));
+                            pieces.push((*result, piece.ty().clone(), peak));
                         }
                     }
                 });
@@ -110,12 +130,14 @@ impl Reading {
         outcome?;
         let mut samples = Samples::new();
         let mut start = 0;
-        for (x, ty) in pieces {
+        for (x, ty, peak) in pieces {
             let window = bytes.window(start, ty.dtype.bytes(ty.count())).expect("the piece was written");
             start += window.len();
             let piece = Tensor::from_bytes(ty, window)?;
             for weight in &readers[&x] {
-                samples.entry(weight.clone()).or_default().0.push(piece.clone());
+                let inputs = samples.entry(weight.clone()).or_default();
+                inputs.pieces.push(piece.clone());
+                inputs.peak = inputs.peak.max(peak);
             }
         }
         Ok(Observed { samples, bytes })

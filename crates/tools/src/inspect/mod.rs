@@ -1,5 +1,6 @@
 //! Describes a file without running it.
 
+mod checkpoints;
 mod programs;
 
 use std::collections::BTreeMap;
@@ -8,8 +9,9 @@ use std::path::{Path, PathBuf};
 use anekit_formats::coreml::{self, Container};
 pub use anekit_formats::e5::{E5, E5Dispatch};
 pub use anekit_formats::hwx::{Hwx, HwxPort, HwxRegisters, HwxSection, HwxSegment, HwxTask};
-use anekit_formats::{e5, files, hwx, onnx};
+use anekit_formats::{e5, files, gguf, hwx, onnx};
 use anekit_mil::{self as mil, Bytes, Context, bail, blob, text};
+pub use checkpoints::{CheckpointInfo, TensorInfo};
 use serde::Serialize;
 
 use crate::Result;
@@ -18,7 +20,7 @@ use crate::Result;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Inspection {
-    /// `mil`, `mlmodelc`, `mlpackage`, `mlmodel`, `onnx`, `blob`, `hwx` or `e5`.
+    /// `mil`, `mlmodelc`, `mlpackage`, `mlmodel`, `onnx`, `gguf`, `mlx`, `safetensors`, `blob`, `hwx` or `e5`.
     pub format: &'static str,
     /// What was found.
     #[serde(flatten)]
@@ -32,6 +34,8 @@ pub struct Inspection {
 pub enum Content {
     /// MIL text, a Core ML model or an ONNX model.
     Model(ModelInfo),
+    /// A GGUF file, or the folder of an MLX or Hugging Face model.
+    Checkpoint(CheckpointInfo),
     /// A weight file.
     Weights {
         /// Its blobs, in order.
@@ -122,7 +126,7 @@ pub struct BlobInfo {
     pub bytes: u64,
 }
 
-/// Describes MIL text, a Core ML or ONNX model, a weight file, an HWX file or an E5 file or bundle. A model
+/// Describes MIL text, a Core ML, ONNX or GGUF model, an MLX or Hugging Face folder, a weight file, an HWX file or an E5 file or bundle. A model
 /// needs neither its weights nor supported ops to be described.
 ///
 /// ```no_run
@@ -146,6 +150,10 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Inspection> {
             (format, Content::Model(programs::of_core_ml(model).at(here)?))
         }
         Kind::Onnx => ("onnx", Content::Model(programs::of_onnx(onnx::File::open(&path)?.describe()))),
+        Kind::Checkpoint => {
+            let (format, checkpoint) = checkpoints::describe(&path)?;
+            (format, Content::Checkpoint(checkpoint))
+        }
         Kind::Blob(bytes) => {
             let describe = |record: blob::Record| BlobInfo {
                 offset: record.offset,
@@ -183,6 +191,7 @@ pub fn mil_text(path: impl AsRef<Path>) -> Result<String> {
 enum Kind {
     CoreMl,
     Onnx,
+    Checkpoint,
     Blob(Bytes),
     Hwx(Bytes),
     E5(Bytes),
@@ -202,10 +211,11 @@ fn identify(path: &Path) -> mil::Result<(PathBuf, Kind)> {
     }
     let kind = match path.extension().map(|extension| extension.to_ascii_lowercase()) {
         _ if coreml::recognises(path) => Kind::CoreMl,
+        _ if gguf::recognises(path) || anekit_models::has_weights(path) => Kind::Checkpoint,
         _ if metadata.is_dir() => match e5_within(path, 3) {
             Some(file) => return identify(&file),
             None => bail!(
-                "{} is a folder, but not a Core ML model or an E5 bundle; name a file in it",
+                "{} is a folder, but not a Core ML, MLX or Hugging Face model or an E5 bundle; name a file in it",
                 path.display()
             ),
         },
@@ -226,7 +236,7 @@ fn identify(path: &Path) -> mil::Result<(PathBuf, Kind)> {
                 }
                 _ if e5::recognises(&bytes) => Kind::E5(bytes),
                 _ => bail!(
-                    "{} is not a MIL, Core ML, ONNX, weight, HWX or E5 file, or it is truncated",
+                    "{} is not a MIL, Core ML, ONNX, GGUF, weight, HWX or E5 file, or it is truncated",
                     path.display()
                 ),
             }
