@@ -194,6 +194,11 @@ fn movement() {
         &[("x", &[1, 3, 8])],
         args![cos = numbers(&[1, 3, 4], 1, true), sin = numbers(&[1, 3, 4], 2, true)],
     );
+    check(
+        OpKind::Rope,
+        &[("x", &[1, 3, 12])],
+        args![cos = numbers(&[1, 3, 6], 1, true), sin = numbers(&[1, 3, 6], 2, true), channels = 4],
+    );
 }
 
 #[test]

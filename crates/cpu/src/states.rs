@@ -1,4 +1,4 @@
-//! What a function keeps from one call to the next: caches of keys and values.
+//! What a function keeps from one call to the next: caches of keys and values, and recurrent states.
 //!
 //! A cache is stored as the packed right operand of the product that reads it, so attention never copies it.
 
@@ -30,7 +30,14 @@ impl States {
     /// Makes a cache of type `ty` whose first slots hold `rows`, which must fit.
     pub fn insert(&mut self, name: &str, ty: &TensorType, rows: &Tensor) {
         self.remove(name);
-        self.in_layout(name, CacheLayout::new(ty, Packing::Values, 1)).fill(&rows.to_f32());
+        self.in_layout(name, CacheLayout::new(ty, Packing::Rows, 1)).fill(&rows.to_f32());
+    }
+
+    /// All the slots of a recurrent state, one after another, for a caller that writes none past the first `written`.
+    pub(crate) fn slots(&mut self, name: &str, ty: &TensorType, written: usize) -> &mut [f32] {
+        let cache = self.in_layout(name, CacheLayout::new(ty, Packing::Rows, 1));
+        cache.filled = cache.filled.max(written);
+        &mut cache.floats
     }
 
     pub fn remove(&mut self, name: &str) {
@@ -58,6 +65,8 @@ pub enum Packing {
     Keys,
     /// Panels of channels: `[channel / PANEL][slot][channel % PANEL]`.
     Values,
+    /// Not at all: `[slot][channel]`.
+    Rows,
 }
 
 /// A cache is `[item][head]` of packed heads.
@@ -86,6 +95,7 @@ impl CacheLayout {
         match self.packing {
             Packing::Keys => packed_length(self.head_size, self.slots),
             Packing::Values => packed_length(self.slots, self.head_size),
+            Packing::Rows => self.slots * self.head_size,
         }
     }
 
@@ -103,6 +113,7 @@ impl CacheLayout {
         match self.packing {
             Packing::Keys => (slot / PANEL * self.head_size + channel) * PANEL + slot % PANEL,
             Packing::Values => (channel / PANEL * self.slots + slot) * PANEL + channel % PANEL,
+            Packing::Rows => slot * self.head_size + channel,
         }
     }
 }

@@ -12,7 +12,8 @@ use crate::channel_last::{self, ChannelLastOps};
 use crate::fusion::{Epilogue, Step};
 use crate::gemm::{Machine, Stage};
 use crate::kernels::{
-    attention, elementwise, images, movement, norm, optional_floats, products, reductions, rope, training,
+    attention, elementwise, images, movement, norm, optional_floats, products, recurrences, reductions, rope,
+    training,
 };
 use crate::pointwise::Binary;
 use crate::states::States;
@@ -174,9 +175,11 @@ impl Task {
             return Ok(vec![run(machine, call, conv, weight, &self.stages(call, weight)?)?]);
         }
         let result = match call.op.kind {
-            // Plain evaluation cannot see the states, so these two never go there.
+            // Plain evaluation cannot see the states, so these never go there.
             OpKind::CacheWrite => return Ok(vec![attention::cache_write(call, states)?]),
             OpKind::Attention => Some(attention::attention(machine, call, writes, states)?),
+            OpKind::ShortConv => Some(recurrences::short_conv(machine, call, states)?),
+            OpKind::DeltaRule => Some(recurrences::delta_rule(machine, call, states)?),
             _ if self.is_empty => None,
             OpKind::Linear => Some(products::linear(machine, call, weight, &self.stages(call, weight)?)?),
             OpKind::Matmul => Some(products::matmul(machine, call, &self.stages(call, weight)?)?),

@@ -3,8 +3,8 @@
 use anekit_cpu::{Cpu, Isa, States, Threads};
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::ops::transformer::visible;
-use anekit_mil::{Builder, DType, OpKind, Result, Tensor, TensorType, Type, ValueId, args, reference};
+use anekit_mil::ops::transformer::{recurrence, visible};
+use anekit_mil::{Arg, Builder, DType, OpKind, Result, Tensor, TensorType, Type, ValueId, args, reference};
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
@@ -462,7 +462,8 @@ fn rope() {
         let operands = args![
             x = case.input(&shape),
             cos = case.input(&[1, rows, size]),
-            sin = case.input(&[1, rows, size])
+            sin = case.input(&[1, rows, size]),
+            channels = size.min(2 * case.size(24))
         ];
         case.builder.op(OpKind::Rope, operands)
     });
@@ -470,6 +471,49 @@ fn rope() {
 
 fn state(builder: &mut Builder, name: &str, shape: [usize; 3]) -> ValueId {
     builder.input(name, Type::State(Box::new(TensorType::new(DType::Fp32, shape).into()))).unwrap()
+}
+
+/// The operands that say where a recurrence's state is, in either form.
+fn recurrent_state(case: &mut Case, rows: usize, width: usize) -> Vec<(&'static str, Arg)> {
+    let slots = case.size(4);
+    let mut operands = args![state = state(&mut case.builder, "state", [1, slots, width])];
+    let forms: &[&[(&str, i32)]] =
+        &[&[("positions", -1)], &[("sources", recurrence::PADDING), ("slots", -2)]];
+    for &(name, least) in case.pick(forms) {
+        let numbers = (0..rows).map(|_| case.random.random_range(least..slots as i32)).collect();
+        operands.push((name, Tensor::new([1, rows], numbers).into()));
+    }
+    operands
+}
+
+#[test]
+fn short_convolutions() {
+    compare(|case| {
+        let [rows, channels, taps] = [case.size(20), case.size(70), 1 + case.size(4)];
+        let mut operands =
+            args![x = case.input(&[1, rows, channels]), kernel = case.tensor(&[taps, channels])];
+        operands.extend(recurrent_state(case, rows, (taps - 1) * channels));
+        case.builder.op(OpKind::ShortConv, operands)
+    });
+}
+
+#[test]
+fn delta_rules() {
+    compare(|case| {
+        let [rows, key_heads, key_size, value_size] = [12, 2, 20, 40].map(|most| case.size(most));
+        let heads = key_heads * case.size(3);
+        let decay = case.input(&[1, rows, heads]);
+        let mut operands = args![
+            query = case.input(&[1, rows, key_heads * key_size]),
+            key = case.input(&[1, rows, key_heads * key_size]),
+            value = case.input(&[1, rows, heads * value_size]),
+            log_decay = case.builder.op(OpKind::Sub, args![x = decay, y = 1f32])?,
+            rate = case.input(&[1, rows, heads]),
+            key_heads = key_heads
+        ];
+        operands.extend(recurrent_state(case, rows, heads * key_size * value_size));
+        case.builder.op(OpKind::DeltaRule, operands)
+    });
 }
 
 #[test]

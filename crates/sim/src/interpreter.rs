@@ -279,6 +279,8 @@ fn kernel(call: &Call) -> Option<Kernel> {
         | OpKind::ConstexprSparseBlockwiseShiftScale
         | OpKind::Rope
         | OpKind::CacheWrite
+        | OpKind::ShortConv
+        | OpKind::DeltaRule
         | OpKind::Attention
         | OpKind::CrossEntropy
         | OpKind::CrossEntropyGrad

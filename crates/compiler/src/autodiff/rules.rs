@@ -239,6 +239,8 @@ impl Tape {
             | OpKind::ConstexprLutToSparse
             | OpKind::ConstexprSparseBlockwiseShiftScale
             | OpKind::CacheWrite
+            | OpKind::ShortConv
+            | OpKind::DeltaRule
             | OpKind::CrossEntropyGrad
             | OpKind::ActivationGrad
             | OpKind::NormGrad
@@ -379,16 +381,21 @@ impl Tape {
     fn rope(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         let cos = call.id("cos")?;
         let sin = call.id("sin")?;
-        let half = call.ty("sin")?.width() / 2;
+        let size = call.ty("sin")?.width();
+        let channels = anekit_mil::ops::transformer::rotated_channels(call)?;
+        let half = channels / 2;
         ensure!(
             !self.active.contains(&cos) && !self.active.contains(&sin),
             "the angles of `rope` have no gradient"
         );
         self.give(call.op.arg("x"), |tape| {
-            let halves = vec![tape.narrow(sin, 2, half, half)?, tape.narrow(sin, 2, 0, half)?];
-            let exchanged = tape.builder.op(OpKind::Concat, args![values = halves, axis = 2])?;
+            let mut parts = vec![tape.narrow(sin, 2, half, half)?, tape.narrow(sin, 2, 0, half)?];
+            if channels < size {
+                parts.push(tape.narrow(sin, 2, channels, size - channels)?);
+            }
+            let exchanged = tape.builder.op(OpKind::Concat, args![values = parts, axis = 2])?;
             let sin = tape.with_number(OpKind::Mul, exchanged, -1.0)?;
-            tape.builder.op(OpKind::Rope, args![x = gradient, cos = cos, sin = sin])
+            tape.builder.op(OpKind::Rope, args![x = gradient, cos = cos, sin = sin, channels = channels])
         })
     }
 

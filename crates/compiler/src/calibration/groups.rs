@@ -176,6 +176,11 @@ impl Groups {
         *group.scale.get_or_insert(if group.span.suits(offered) { offered } else { group.span.ideal() })
     }
 
+    /// Whether any value of a value's group is out of range as it is.
+    pub fn needs_scale(&mut self, value: ValueId) -> bool {
+        !self.of(value).span.suits(1.0)
+    }
+
     /// Gives a value's group this scale, unless it has one or is better off with another.
     pub fn adopt(&mut self, value: ValueId, scale: f64) -> bool {
         let group = self.of(value);

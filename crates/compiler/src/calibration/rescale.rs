@@ -220,7 +220,9 @@ impl Scaler<'_> {
                 let is_held =
                     (1.0..f64::from(f16::MAX) / 2.0).contains(&(self.span(call.id("x")?).peak() * made));
                 let x = if is_held { made } else { self.operand_scale(call, "x")? };
-                Form::new(&[("x", x)], 1.0).with("epsilon", call.number("epsilon")? * x * x)
+                let gain = self.gain_scale(call, result);
+                let form = Form::new(&[("x", x), ("gamma", gain), ("beta", gain)], gain);
+                form.with("epsilon", call.number("epsilon")? * x * x)
             }
             OpKind::Attention => {
                 let query = self.operand_scale(call, "query")?;
@@ -231,6 +233,14 @@ impl Scaler<'_> {
             }
             _ => return Ok(None),
         }))
+    }
+
+    /// A norm whose result joins a residual stream, as Gemma's do, has that stream's scale in its constant gain.
+    fn gain_scale(&mut self, call: &Call, result: ValueId) -> f64 {
+        let is_constant = |value| self.source.constant(value).is_some();
+        let can_scale =
+            call.op.arg("gamma").is_some_and(is_constant) && call.op.arg("beta").is_none_or(is_constant);
+        if can_scale && self.groups.needs_scale(result) { self.free_scale(result) } else { 1.0 }
     }
 
     fn product(&mut self, call: &Call, result: ValueId) -> Result<Form> {

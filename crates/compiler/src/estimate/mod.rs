@@ -13,8 +13,9 @@ mod published;
 mod tests;
 mod work;
 
+use anekit_mil::ops::transformer::recurrence::is_recurrence;
 use anekit_mil::ops::{Call, Class};
-use anekit_mil::{Function, Op};
+use anekit_mil::{Function, Op, ValueId};
 pub use machine::{Machine, Route, Time};
 pub use published::{Published, rated_tops};
 pub use work::{Work, is_in_notch, work};
@@ -50,8 +51,13 @@ pub fn host_ms(function: &Function, ops: &[&Op]) -> f64 {
         if !op.kind.is(Class::Gather) {
             touched.extend(op.operands());
         }
-        let types = touched.iter().filter_map(|&value| function[value].ty.tensor());
-        let bytes: usize = types.map(|ty| ty.dtype.bytes(ty.count())).sum();
+        let bytes_of = |&value: &ValueId| {
+            let ty = function[value].ty.tensor()?;
+            // For one conversation, a recurrence reads one slot of its state and writes another.
+            let is_state = is_recurrence(op) && op.arg("state") == Some(value);
+            Some(ty.dtype.bytes(if is_state { 2 * ty.width() } else { ty.count() }))
+        };
+        let bytes: usize = touched.iter().filter_map(bytes_of).sum();
         HOST_OP_MS
             + host_stream_ms(bytes as f64).max(Call::new(function, op).macs() as f64 / HOST_MACS_PER_MS)
     };

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::ops::transformer::InPlaceWrites;
+use anekit_mil::ops::transformer::recurrence::is_recurrence;
 use anekit_mil::ops::{Call, Class, Magnitude};
 use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f16};
 
@@ -29,10 +30,14 @@ pub struct Analysis<'a> {
     pub(super) compressed: HashMap<ValueId, Compressed>,
     /// These get no step of their own, and are lowered with the attention that reads them.
     pub writes: InPlaceWrites,
+    /// The layers with a recurrence over few rows.
+    decoding_layers: HashSet<usize>,
     producers: HashMap<ValueId, &'a Op>,
     pub(super) ranges: HashMap<ValueId, Range>,
     /// How earlier programs returned their results. Reading one the same way needs no copy.
     pub(super) exported: HashMap<ValueId, Vec<Binding>>,
+    /// The caches whose new columns an earlier program has returned, so that the host has stored them.
+    pub(super) stored_caches: HashSet<ValueId>,
     /// The planner hands these on from one function to the next.
     pub kernels: Kernels,
 }
@@ -46,6 +51,7 @@ impl<'a> Analysis<'a> {
             || has(&[OpKind::CacheWrite, OpKind::Rope])
             || !has(&[OpKind::Transpose, OpKind::Conv, OpKind::Attention]);
         let scores = Scores::of(source);
+        let decodes = |op: &&Op| is_recurrence(op) && source.ty(op.results[0]).rows() <= DECODE_LANES;
         Self {
             source,
             options,
@@ -55,12 +61,14 @@ impl<'a> Analysis<'a> {
             scores,
             compressed: Compressed::all(source),
             writes: InPlaceWrites::of(source),
+            decoding_layers: source.computations().filter(decodes).filter_map(|op| op.origin.layer).collect(),
             producers: source
                 .computations()
                 .flat_map(|op| op.results.iter().map(move |&result| (result, op)))
                 .collect(),
             ranges: HashMap::new(),
             exported: HashMap::new(),
+            stored_caches: HashSet::new(),
             kernels: Kernels::default(),
         }
     }
@@ -69,6 +77,7 @@ impl<'a> Analysis<'a> {
     pub fn restart(&mut self) {
         self.ranges.clear();
         self.exported.clear();
+        self.stored_caches.clear();
     }
 
     /// Whether a value is a constant or a compressed weight, and so goes into every program that reads it.
@@ -92,10 +101,11 @@ impl<'a> Analysis<'a> {
         self.prefer_channels.contains(&value) && is_fit()
     }
 
-    /// Whether an op is an attention over caches with few queries.
+    /// Whether an op has few rows, and is an attention over caches or in a layer that has a recurrence instead.
     pub(super) fn decodes(&self, op: &Op) -> bool {
         let has_caches = op.operands().any(|operand| self.writes.get(operand).is_some());
-        has_caches && self.source.ty(op.results[0]).rows() <= DECODE_LANES
+        let is_in_decoding_layer = op.origin.layer.is_some_and(|layer| self.decoding_layers.contains(&layer));
+        is_in_decoding_layer || (has_caches && self.source.ty(op.results[0]).rows() <= DECODE_LANES)
     }
 
     pub(super) fn is_mask(&self, value: ValueId) -> bool {

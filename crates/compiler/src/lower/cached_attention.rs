@@ -1,7 +1,8 @@
 //! Attention over caches, together with the writes to them.
 //!
 //! The engine keeps no state, and a cache must not pass through the host. So a program reads each cache in place,
-//! accounts for the new columns itself, and returns just those for the host to store.
+//! accounts for the new columns itself, and returns just those for the host to store. A later program that shares the
+//! cache finds them there.
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::{Attention, CacheWrite};
@@ -16,10 +17,10 @@ use crate::rules::SUM_CEILING;
 /// The keys or the values.
 #[derive(Clone, Copy)]
 struct Cache {
-    /// `[1, key heads, head size, slots]`, which is zero at the slots of this call.
+    /// `[1, key heads, head size, slots]`, which is zero at the slots of this call while there are `fresh` columns.
     stored: ValueId,
     /// `[1, key heads, head size, lanes]`: the columns that belong at those slots.
-    fresh: ValueId,
+    fresh: Option<ValueId>,
 }
 
 /// The queries that share a key head are the rows of one product, so `rows` below is `group * lanes`.
@@ -94,14 +95,22 @@ impl Lowerer<'_, '_> {
     fn cache(&mut self, attention: &Attention, write: CacheWrite, slots: usize) -> Result<Cache> {
         let Attention { queries, key_heads, head_size, .. } = *attention;
         let positions = self.source()[write.slots].name.clone();
-        let columns = self.channels(write.x, queries)?;
+        let is_stored = self.analysis.stored_caches.contains(&write.cache);
+        let columns = if is_stored { None } else { Some(self.channels(write.x, queries)?) };
         let view = View::Cache { positions: positions.clone() };
         let port = self.input(write.cache, view, [1, key_heads * head_size, 1, slots])?;
-        let update = self.as_wide_as_a_port(columns)?;
-        self.output(write.cache, View::CacheUpdate { positions }, update)?;
+        if let Some(columns) = columns
+            && self.updated_caches.insert(write.cache)
+        {
+            let update = self.as_wide_as_a_port(columns)?;
+            self.output(write.cache, View::CacheUpdate { positions }, update)?;
+        }
+        let lanes = self.lanes(queries);
         Ok(Cache {
             stored: self.reshape(port, [1, key_heads, head_size, slots])?,
-            fresh: self.reshape(columns, [1, key_heads, head_size, self.lanes(queries)])?,
+            fresh: columns
+                .map(|columns| self.reshape(columns, [1, key_heads, head_size, lanes]))
+                .transpose()?,
         })
     }
 
@@ -122,9 +131,10 @@ impl Lowerer<'_, '_> {
 
     /// Puts each new column at its slot by a product with the one-hot `placement`.
     fn with_new_columns(&mut self, cache: Cache, placement: ValueId) -> Result<ValueId> {
+        let Some(fresh) = cache.fresh else { return Ok(cache.stored) };
         let shape @ [_, key_heads, head_size, slots] = self.shape(cache.stored);
-        let [.., lanes] = self.shape(cache.fresh);
-        let columns = self.reshape(cache.fresh, [1, 1, key_heads * head_size, lanes])?;
+        let [.., lanes] = self.shape(fresh);
+        let columns = self.reshape(fresh, [1, 1, key_heads * head_size, lanes])?;
         let placement = self.reshape(placement, [1, 1, lanes, slots])?;
         let placed = self.product(columns, placement, [false, false])?;
         let placed = self.reshape(placed, shape)?;
@@ -142,15 +152,18 @@ impl Lowerer<'_, '_> {
         let mask = self.repeat(operands.mask, 1, rows / lanes)?;
         let mask = self.reshape(mask, [1, 1, rows, slots])?;
 
-        let earlier_scores = self.product(query, keys.stored, [false, false])?;
-        let new_scores = self.product(query, keys.fresh, [false, false])?;
-        let new_scores = self.product(new_scores, placement, [false, false])?;
-        let scores = self.binary(OpKind::Add, earlier_scores, new_scores)?;
+        let mut scores = self.product(query, keys.stored, [false, false])?;
+        if let Some(fresh) = keys.fresh {
+            let new_scores = self.product(query, fresh, [false, false])?;
+            let new_scores = self.product(new_scores, placement, [false, false])?;
+            scores = self.binary(OpKind::Add, scores, new_scores)?;
+        }
 
         let weights = self.scaled_weights(scores, mask, operands.weight_scale)?;
         let earlier_sums = self.product(weights, values.stored, [false, true])?;
+        let Some(fresh) = values.fresh else { return Ok(earlier_sums) };
         let new_weights = self.product(weights, placement, [false, true])?;
-        let new_sums = self.product(new_weights, values.fresh, [false, true])?;
+        let new_sums = self.product(new_weights, fresh, [false, true])?;
         self.binary(OpKind::Add, earlier_sums, new_sums)
     }
 

@@ -103,6 +103,7 @@ impl Lowerer<'_, '_> {
             OpKind::CrossEntropy | OpKind::CrossEntropyGrad => {
                 bail!("the loss is taken in fp32, from integer targets")
             }
+            OpKind::ShortConv | OpKind::DeltaRule => bail!("it goes token by token, with a state in fp32"),
             OpKind::Resample | OpKind::Unfold | OpKind::UnfoldGrad | OpKind::PoolGrad => {
                 bail!("no form of {kind} is known to be right on the engine")
             }

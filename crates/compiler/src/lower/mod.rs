@@ -112,6 +112,8 @@ struct Lowerer<'a, 'k> {
     outputs: Vec<Binding>,
     /// For each output, the tensor that it returns and the op that asked for it.
     returned: Vec<(ValueId, &'a Op)>,
+    /// The caches whose new columns are among the outputs.
+    updated_caches: HashSet<ValueId>,
     /// Every largest magnitude taken so far.
     magnitudes: Vec<ValueId>,
     /// Tensors that hold no negative number.
@@ -148,6 +150,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             inputs: Vec::new(),
             outputs: Vec::new(),
             returned: Vec::new(),
+            updated_caches: HashSet::new(),
             magnitudes: Vec::new(),
             unsigned: HashSet::new(),
             is_trial,
@@ -189,6 +192,9 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             if !self.is_trial {
                 self.analysis.exported.insert(*output, bindings);
             }
+        }
+        if !self.is_trial {
+            self.analysis.stored_caches.extend(&self.updated_caches);
         }
         if self.analysis.options.training && !self.magnitudes.is_empty() {
             self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;

@@ -1,7 +1,8 @@
-//! Rotary embedding. A channel's partner is half a head above or below it, and slicing inside each head is not a
-//! proven form.
+//! Rotary embedding. A channel's partner is up to half a head above or below it, and slicing inside each head is
+//! not a proven form.
 
 use anekit_mil::ops::Call;
+use anekit_mil::ops::transformer::rotated_channels;
 use anekit_mil::{OpKind, Result, Tensor, ValueId, args, ensure};
 
 use super::Lowerer;
@@ -14,28 +15,40 @@ impl Lowerer<'_, '_> {
         let x = self.channels(call.id("x")?, ty.rows())?;
         let cos = self.channels(call.id("cos")?, ty.rows())?;
         let sin = self.channels(call.id("sin")?, ty.rows())?;
+        let half = rotated_channels(call)? / 2;
         // A convolution rounds to the step of its sums. Scores can bear that, but a gradient cannot.
         let rotated = if self.source().states().next().is_some() {
-            self.rotate_by_convolution(x, cos, sin)?
+            self.rotate_by_convolution(x, cos, sin, half)?
         } else {
-            self.rotate_by_rolls(x, cos, sin)?
+            self.rotate_by_rolls(x, cos, sin, half)?
         };
         Ok(Storage::channels(ty.rows(), rotated))
     }
 
     /// Each head is a group of a convolution that fetches every channel's partner, with its sign.
-    fn rotate_by_convolution(&mut self, x: ValueId, cos: ValueId, sin: ValueId) -> Result<ValueId> {
+    fn rotate_by_convolution(
+        &mut self,
+        x: ValueId,
+        cos: ValueId,
+        sin: ValueId,
+        half: usize,
+    ) -> Result<ValueId> {
         let [_, channels, ..] = self.shape(x);
         let [_, head_size, ..] = self.shape(cos);
         let heads = channels / head_size;
-        let weight = self.once(format!("partners in {heads} heads of {head_size}"), &[], |this| {
-            let half = head_size / 2;
-            let mut weights = vec![0f32; channels * head_size];
-            for (channel, row) in weights.chunks_exact_mut(head_size).enumerate() {
-                row[(channel + half) % head_size] = if channel % head_size < half { -1.0 } else { 1.0 };
-            }
-            this.constant(&Tensor::new([weights.len()], weights), [channels, head_size, 1, 1])
-        })?;
+        let weight =
+            self.once(format!("partners {half} apart in {heads} heads of {head_size}"), &[], |this| {
+                let mut weights = vec![0f32; channels * head_size];
+                for (channel, row) in weights.chunks_exact_mut(head_size).enumerate() {
+                    let own = channel % head_size;
+                    match own / half {
+                        0 => row[own + half] = -1.0,
+                        1 => row[own - half] = 1.0,
+                        _ => {}
+                    }
+                }
+                this.constant(&Tensor::new([weights.len()], weights), [channels, head_size, 1, 1])
+            })?;
         let arguments = args![
             strides = [1, 1],
             pad_type = "valid",
@@ -56,17 +69,17 @@ impl Lowerer<'_, '_> {
     }
 
     /// All channels are rolled both ways, and each roll gets a sine that is zero where it is wrong.
-    fn rotate_by_rolls(&mut self, x: ValueId, cos: ValueId, sin: ValueId) -> Result<ValueId> {
+    fn rotate_by_rolls(&mut self, x: ValueId, cos: ValueId, sin: ValueId, half: usize) -> Result<ValueId> {
         let [_, channels, ..] = self.shape(x);
         let [_, head_size, ..] = self.shape(cos);
-        let half = head_size / 2;
         let mut sum = self.times_table(x, cos)?;
         for (shift, signs) in [(half, [-1f32, 0.0]), (channels - half, [0.0, 1.0])] {
             let parts = [self.narrow(x, 1, shift, channels - shift)?, self.narrow(x, 1, 0, shift)?];
             let rolled = self.join(&parts, 1)?;
-            let signed_sin = self.once(format!("signs {signs:?}"), &[sin], |this| {
-                let signs = Tensor::new([head_size], signs.map(|sign| vec![sign; half]).concat());
-                let signs = this.constant(&signs, [1, head_size, 1, 1])?;
+            let signed_sin = self.once(format!("signs {signs:?} of {half}"), &[sin], |this| {
+                let mut signs = signs.map(|sign| vec![sign; half]).concat();
+                signs.resize(head_size, 0.0);
+                let signs = this.constant(&Tensor::new([head_size], signs), [1, head_size, 1, 1])?;
                 this.binary(OpKind::Mul, sin, signs)
             })?;
             let term = self.times_table(rolled, signed_sin)?;

@@ -23,7 +23,7 @@ use anekit_mil::{
 pub use attention::fuse_attention;
 pub use extract::{extract, prune};
 pub use finish::finished;
-pub use pools::{CachePool, cache_pools, pool_caches};
+pub use pools::{CachePool, cache_pools, pool_caches, state_slots};
 pub use specialize::{shape_inputs, specialize};
 pub use states::{LiftedState, lift_states};
 

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use anekit_mil::ops::transformer::recurrence::is_recurrence;
 use anekit_mil::{Block, Function, Op, OpKind, Result, Type, ValueId, ensure, invalid};
 
 /// A state that the caller keeps: it starts as zeros, and each call's `output` is the next call's `input`.
@@ -12,9 +13,10 @@ pub struct LiftedState {
 }
 
 /// Makes each state a plain input of the same name, and appends its next value to the outputs. The caches
-/// of `attention` stay states.
+/// of `attention` stay states, as do those of recurrences.
 pub fn lift_states(function: &Function) -> Result<(Function, Vec<LiftedState>)> {
-    let takes_caches = |op: &&Op| matches!(op.kind, OpKind::CacheWrite | OpKind::Attention);
+    let takes_caches =
+        |op: &&Op| matches!(op.kind, OpKind::CacheWrite | OpKind::Attention) || is_recurrence(op);
     let caches: HashSet<_> = function.computations().filter(takes_caches).flat_map(Op::operands).collect();
     let states: Vec<_> = function.states().filter(|state| !caches.contains(state)).collect();
     let mut lifted = function.clone();

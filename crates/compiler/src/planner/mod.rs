@@ -1,5 +1,6 @@
 //! Makes plans: places each op, cuts the graph into steps, and lowers the engine's steps to programs.
 
+mod in_fp32;
 mod linker;
 mod partition;
 mod placement;
@@ -67,6 +68,7 @@ fn lower_entry<'a>(
             placement.drop_preludes();
             placement.drop_islands(analysis);
         }
+        placement.keep_caches_whole();
         analysis.restart();
         let mut parts = Parts::new();
         let mut refused = Vec::new();

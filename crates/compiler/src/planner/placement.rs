@@ -6,9 +6,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anekit_mil::ops::Call;
+use anekit_mil::ops::transformer::recurrence::is_recurrence;
 use anekit_mil::{Function, Op, OpKind, ValueId};
 
-use super::PlanOptions;
+use super::{PlanOptions, in_fp32};
 use crate::lower::{self, Analysis, Reason};
 use crate::{estimate, rules};
 
@@ -46,11 +47,13 @@ impl<'a> Placement<'a> {
         let mut placement = Self { function, options, ops, reasons: Vec::new(), operands };
 
         let mut counts = HashSet::new();
+        let in_fp32 = in_fp32::reasons(function, options);
         for (index, &op) in placement.ops.iter().enumerate() {
             let mut reason = placement
                 .veto(op, analysis)
                 .or_else(|| placement.state_obstacle(index, host_states))
-                .or_else(|| lower::obstacle(analysis, op));
+                .or_else(|| lower::obstacle(analysis, op))
+                .or_else(|| Some((*in_fp32.get(op.results.first()?)?).into()));
             if !options.force_engine && is_on_counts(&Call::new(function, op), analysis, &counts) {
                 counts.extend(&op.results);
                 reason.get_or_insert_with(|| {
@@ -72,14 +75,35 @@ impl<'a> Placement<'a> {
     }
 
     fn state_obstacle(&self, index: usize, host_states: &HostStates) -> Option<Reason> {
-        if self.ops[index].operands().any(|operand| self.function[operand].ty.is_state()) {
+        let op = self.ops[index];
+        if !is_recurrence(op) && op.operands().any(|operand| self.function[operand].ty.is_state()) {
             return Some(
                 rules::broken("R-STATE", "the engine only keeps a cache that one attention writes and reads")
                     .into(),
             );
         }
-        let reason = self.states(index).find_map(|state| host_states.get(state))?;
-        Some(reason.clone())
+        self.host_state_reason(index, host_states)
+    }
+
+    fn host_state_reason(&self, index: usize, host_states: &HostStates) -> Option<Reason> {
+        self.states(index).find_map(|state| host_states.get(state)).cloned()
+    }
+
+    /// Moves to the host the attentions that share a cache with one that is there.
+    pub fn keep_caches_whole(&mut self) {
+        let mut host_states = HostStates::new();
+        loop {
+            let known = host_states.len();
+            self.note_host_states(&mut host_states);
+            if host_states.len() == known {
+                return;
+            }
+            for index in 0..self.ops.len() {
+                if self.reasons[index].is_none() {
+                    self.reasons[index] = self.host_state_reason(index, &host_states);
+                }
+            }
+        }
     }
 
     /// The names of the states that an op uses.
@@ -142,9 +166,11 @@ impl<'a> Placement<'a> {
     pub fn host_ops(&self, stage: &[usize], analysis: &Analysis<'a>) -> Option<(Vec<&'a Op>, Vec<Reason>)> {
         let mut ops = Vec::new();
         let mut reasons = Vec::new();
+        let mut written = HashSet::new();
         for &index in stage {
             let reason = self.reasons[index].as_ref()?;
-            ops.extend(writes_of(self.ops[index], analysis));
+            let writes = writes_of(self.ops[index], analysis);
+            ops.extend(writes.into_iter().filter(|write| written.insert(write.results[0])));
             ops.push(self.ops[index]);
             reasons.resize(ops.len(), reason.clone());
         }

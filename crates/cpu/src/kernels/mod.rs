@@ -6,6 +6,7 @@ pub mod images;
 pub mod movement;
 pub mod norm;
 pub mod products;
+pub mod recurrences;
 pub mod reductions;
 pub mod rope;
 pub mod training;

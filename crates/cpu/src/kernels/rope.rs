@@ -2,6 +2,7 @@
 
 use anekit_mil::Result;
 use anekit_mil::ops::Call;
+use anekit_mil::ops::transformer::rotated_channels;
 
 use crate::buffers::Buffer;
 use crate::gemm::Machine;
@@ -12,7 +13,7 @@ pub fn rope(machine: &Machine, call: &Call) -> Result<Buffer> {
     let sin = call.tensor("sin")?.to_f32();
     let width = call.result_type().width();
     let size = call.ty("cos")?.width();
-    let half = size / 2;
+    let half = rotated_channels(call)? / 2;
     Ok(machine.fill_rows(call, width, |index, row| {
         // Every sequence of a batch has the same angles.
         let angles = index * size % cos.len();
@@ -24,6 +25,9 @@ pub fn rope(machine: &Machine, call: &Call) -> Result<Buffer> {
             for at in 0..half {
                 low[at] = x_low[at] * cos_low[at] - x_high[at] * sin_low[at];
                 high[at] = x_high[at] * cos_high[at] + x_low[at] * sin_high[at];
+            }
+            for at in half..size - half {
+                high[at] = x_high[at] * cos_high[at];
             }
         }
     }))

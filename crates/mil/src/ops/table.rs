@@ -249,6 +249,8 @@ op_table! {
             Rope = "rope", transformer::ROPE, Fused, Other;
             CacheWrite = "cache_write", transformer::CACHE_WRITE, Control, Other;
             Attention = "attention", transformer::ATTENTION, Product, Other;
+            ShortConv = "short_conv", transformer::SHORT_CONV, Fused, Other;
+            DeltaRule = "delta_rule", transformer::DELTA_RULE, Fused, Other;
             CrossEntropy = "cross_entropy", training::CROSS_ENTROPY, Fused, Other;
             CrossEntropyGrad = "cross_entropy_grad", training::CROSS_ENTROPY_GRAD, Fused, Other;
             ActivationGrad = "activation_grad", training::ACTIVATION_GRAD, Elementwise, Other;

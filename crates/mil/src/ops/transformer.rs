@@ -8,16 +8,24 @@
 //! result = attention(query = queries, key = keys, value = values, positions = positions, causal = true, heads = 8)
 //! ```
 //!
-//! An encoder, or a decoder that is being trained, gives its keys and values to `attention` directly.
+//! An encoder, or a decoder that is being trained, gives its keys and values to `attention` directly. Some
+//! decoders have a [recurrence] in place of attention in most of their layers.
 
 mod attention;
 mod cache;
 mod decomposition;
+mod delta_rule;
+pub mod recurrence;
 mod rope;
+mod short_conv;
 pub mod visible;
 
 pub(super) use attention::ATTENTION;
 pub use attention::{Attention, causal_keys};
 pub(super) use cache::CACHE_WRITE;
 pub use cache::{CacheWrite, InPlaceWrites, cache_slots};
+pub(super) use delta_rule::DELTA_RULE;
+pub use delta_rule::DeltaRule;
 pub(super) use rope::ROPE;
+pub use rope::rotated_channels;
+pub(super) use short_conv::SHORT_CONV;

@@ -131,7 +131,7 @@ impl Heads<'_> {
                     MatrixView { floats, rows: self.rows, columns: self.head_size, stride: self.width };
                 Packed::Made(match self.packing {
                     Packing::Keys => machine.pack_transposed(matrix),
-                    Packing::Values => machine.pack_upright(matrix),
+                    Packing::Values | Packing::Rows => machine.pack_upright(matrix),
                 })
             }
         }

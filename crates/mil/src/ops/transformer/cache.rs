@@ -80,9 +80,9 @@ impl CacheWrite {
 
 /// The `cache_write`s whose results need never be made, by those results.
 ///
-/// The result of a write is a whole cache, which is too large to copy for each token. If only one `attention` reads
-/// it, and no other op touches the state, a device does the write as part of that attention, which then reads the
-/// cache where it lies.
+/// The result of a write is a whole cache, which is too large to copy for each token. If only `attention` reads it,
+/// and no other op touches the state, a device does the write as part of that attention, which then reads the cache
+/// where it lies. Several attentions may share a write, since doing it again changes nothing.
 #[derive(Default)]
 pub struct InPlaceWrites(HashMap<ValueId, CacheWrite>);
 
@@ -90,24 +90,22 @@ impl InPlaceWrites {
     pub fn of(function: &Function) -> Self {
         let uses = function.use_counts();
         let mut writes = HashMap::new();
-        let mut in_place = HashMap::new();
+        let mut readers: HashMap<ValueId, usize> = HashMap::new();
         for op in function.computations() {
             if let Some(write) = CacheWrite::of(op) {
                 writes.insert(op.results[0], write);
             }
-            if op.kind != OpKind::Attention {
+            // Keys and values are laid out differently, so one cache cannot be both.
+            if op.kind != OpKind::Attention || op.arg("key") == op.arg("value") {
                 continue;
             }
             for operand in ["key", "value"].into_iter().filter_map(|name| op.arg(name)) {
-                if let Some(&write) = writes.get(&operand)
-                    && uses[operand.0] == 1
-                    && uses[write.cache.0] == 1
-                {
-                    in_place.insert(operand, write);
-                }
+                *readers.entry(operand).or_default() += 1;
             }
         }
-        Self(in_place)
+        writes
+            .retain(|result, write| readers.get(result) == Some(&uses[result.0]) && uses[write.cache.0] == 1);
+        Self(writes)
     }
 
     pub fn get(&self, result: ValueId) -> Option<CacheWrite> {
