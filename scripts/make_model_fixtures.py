@@ -6,6 +6,7 @@ Usage: python scripts/make_model_fixtures.py [NAME ...]
 Needs torch, transformers 5 and peft. Without names, it writes them all.
 """
 
+import copy
 import itertools
 import json
 import shutil
@@ -50,6 +51,8 @@ LLAMA_LIKE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
+# These norms store their gains less 1.
+GAINS_FROM_ONE = ("Gemma3RMSNorm", "Qwen3_5RMSNorm")
 GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
 
 
@@ -61,11 +64,29 @@ class Fixture:
     shard_size: str = "1GB"
     # Saved as transformers 4 and earlier would have.
     legacy: bool = False
+    # The keys of a model that also reads images, around `config`.
+    wrapper: dict[str, Any] | None = None
+    # Keys of the text model as published repositories spell them. None takes a key out.
+    published: dict[str, Any] = field(default_factory=dict)
+    # Multiplies the gains of the norms whose results join Gemma's residual stream.
+    update_gain: float = 1.0
 
 
-def rope(kind: str, **parameters: float) -> dict[str, Any]:
+def rope(kind: str, **parameters: object) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, **parameters}}
 
+
+GRANITE = {
+    "embedding_multiplier": 1.25,
+    "residual_multiplier": 1.5,
+    "attention_multiplier": 0.45,
+    "logits_scaling": 0.9,
+}
+GEMMA = {"head_dim": 16, "sliding_window": 12}
+GEMMA_TABLE_DIVISOR = 4
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+VISION = {"hidden_size": 4, "intermediate_size": 4, "patch_size": 2}
+VISION_LAYERS = {"num_hidden_layers": 1, "num_attention_heads": 1}
 
 FIXTURES = {
     "llama": Fixture("llama", {"tie_word_embeddings": True}),
@@ -116,6 +137,119 @@ FIXTURES = {
         {"activation_function": "gelu", "scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True},
         torch.float16,
         legacy=True,
+    ),
+    # As Phi-4-mini. The greedy text passes the original length halfway.
+    "phi3": Fixture(
+        "phi3",
+        {"num_attention_heads": 2, "num_key_value_heads": 1, "original_max_position_embeddings": 36}
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.75,
+            short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            long_factor=[1.5, 2.0, 3.0, 4.0, 6.0, 8.0],
+        ),
+        legacy=True,
+    ),
+    "smollm3": Fixture(
+        "smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 12}
+    ),
+    "granite": Fixture("granite", GRANITE | {"tie_word_embeddings": True}),
+    "granite4": Fixture(
+        "granitemoehybrid",
+        GRANITE
+        | {
+            "layer_types": [FULL, FULL],
+            "num_local_experts": 0,
+            "shared_intermediate_size": 40,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 4,
+        },
+        published={"layer_types": ["attention", "attention"]},
+    ),
+    "gemma3": Fixture(
+        "gemma3",
+        GEMMA
+        | {
+            "layer_types": [SLIDING, FULL],
+            "query_pre_attn_scalar": 24,
+            "rope_parameters": {
+                FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+                SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+            },
+        },
+        wrapper={"vision_config": VISION | VISION_LAYERS | {"image_size": 4}, "mm_tokens_per_image": 4},
+        published={
+            "layer_types": None,
+            "rope_parameters": None,
+            "sliding_window_pattern": 2,
+            "rope_theta": 1000.0,
+            "rope_local_base_freq": 100.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+    ),
+    # Its residual stream passes 65,504, as that of the real models does.
+    "gemma3-overflow": Fixture("gemma3_text", GEMMA | {"layer_types": [SLIDING, FULL]}, update_gain=40_000.0),
+    # As E2B.
+    "gemma4": Fixture(
+        "gemma4",
+        GEMMA
+        | {
+            "num_hidden_layers": 5,
+            "intermediate_size": 16,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 8,
+            "global_head_dim": 16,
+            "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 16,
+            "final_logit_softcapping": 10.0,
+        },
+        wrapper={"vision_config": VISION | VISION_LAYERS | {"head_dim": 4, "position_embedding_size": 4}},
+        published={"per_layer_config": None, "global_head_dim": 16},
+    ),
+    # As 31B.
+    "gemma4-text": Fixture(
+        "gemma4_text",
+        GEMMA
+        | {
+            "head_dim": 8,
+            "global_head_dim": 16,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "layer_types": [SLIDING, FULL],
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "lfm2": Fixture(
+        "lfm2",
+        {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 20, "conv_bias": True},
+        published={
+            "layer_types": None,
+            "intermediate_size": None,
+            "block_ff_dim": 48,
+            "block_use_swiglu": True,
+        },
+    ),
+    "qwen3_5": Fixture(
+        "qwen3_5",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": [LINEAR, FULL, LINEAR],
+            "head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 6,
+        }
+        | rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True),
+        wrapper={
+            "vision_config": VISION
+            | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4}
+        },
+        published={"attn_output_gate": True, "mlp_only_layers": [], "mamba_ssm_dtype": "float32"},
     ),
 }
 
@@ -172,17 +306,39 @@ def randomise(model: Any, fixture: Fixture, seed: int) -> None:
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
             values = 0.2 * noise
-        elif name.endswith(("model.norm.weight", "ln_f.weight")):
+        elif name.endswith("A_log"):
+            # Some heads forget within a few tokens, and some hardly at all.
+            values = 1.5 * noise - 2.5
+        elif name.endswith(("model.norm.weight", "ln_f.weight", "embedding_norm.weight")):
             # With gains of one sign, a tied head would favour the token that it was just given.
             values = noise.sign() + 0.3 * noise
+            # The logits have a deviation of about 3 at any width.
+            values *= (32 / len(values)) ** 0.5
         elif parameter.ndim == 1:
             values = 1 + 0.3 * noise
         elif any(table in name for table in ("embed_tokens", "wte", "wpe", "lm_head")):
             values = 0.5 * noise
+            if "embed_tokens" in name and "gemma" in fixture.model_type:
+                # Gemma multiplies its embeddings, and its head is the same table.
+                values /= GEMMA_TABLE_DIVISOR
+        elif parameter.ndim == 3:
+            values = noise / parameter.shape[2] ** 0.5
         else:
             inputs = parameter.shape[0 if fixture.model_type == "gpt2" else 1]
             values = noise / inputs**0.5
+        if name.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")):
+            values *= fixture.update_gain
+        if name.endswith("model.norm.weight") and "gemma" in fixture.model_type:
+            values *= GEMMA_TABLE_DIVISOR
+        if name.endswith("k_norm.weight") and "gemma4" in fixture.model_type:
+            # Gemma 4 does not scale its scores, so that is left to this gain.
+            values /= len(values) ** 0.5
+        if type(model.get_submodule(name.rpartition(".")[0])).__name__ in GAINS_FROM_ONE:
+            values -= 1
         parameter.copy_(values.to(fixture.dtype))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_((0.5 + torch.rand(1, generator=generator)).to(fixture.dtype))
 
 
 def clear_greedy_tokens(model: Any, prompt: list[int]) -> list[int]:
@@ -207,7 +363,9 @@ def make_legacy(folder: Path, fixture: Fixture) -> None:
     config.pop("layer_types", None)
     if scaling := config.pop("rope_parameters", None):
         config["rope_theta"] = scaling.pop("rope_theta")
-        if scaling["rope_type"] == "linear":
+        if "partial_rotary_factor" in scaling:
+            config["partial_rotary_factor"] = scaling.pop("partial_rotary_factor")
+        if scaling["rope_type"] in ("linear", "longrope"):
             scaling["type"] = scaling.pop("rope_type")
         config["rope_scaling"] = None if scaling.get("rope_type") == "default" else scaling
     write_json(folder / "config.json", config, indent=2)
@@ -223,6 +381,41 @@ def make_legacy(folder: Path, fixture: Fixture) -> None:
         save_file(tensors, path, metadata={"format": "pt"})
 
 
+def respell(folder: Path, fixture: Fixture) -> None:
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    text = config.get("text_config", config)
+    for key, value in fixture.published.items():
+        if value is None:
+            del text[key]
+        else:
+            text[key] = value
+    write_json(folder / "config.json", config, indent=2)
+
+
+def new_model(fixture: Fixture) -> Any:
+    sizes = GPT2 if fixture.model_type == "gpt2" else LLAMA_LIKE
+    # Some families' own padding token is outside this vocabulary.
+    padding = {"pad_token_id": None} if fixture.model_type in ("phi3", "smollm3") else {}
+    keys = copy.deepcopy(COMMON | padding | sizes | fixture.config)
+    if fixture.wrapper is None:
+        config = transformers.AutoConfig.for_model(fixture.model_type, **keys)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+    config = transformers.AutoConfig.for_model(fixture.model_type, text_config=keys, **fixture.wrapper)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def save(model: Any, folder: Path, fixture: Fixture) -> Any:
+    """Gives the model from the files as saved, read the way a user would read them."""
+    copy.deepcopy(model).to(fixture.dtype).save_pretrained(folder, max_shard_size=fixture.shard_size)
+    if fixture.legacy:
+        make_legacy(folder, fixture)
+    if fixture.published:
+        respell(folder, fixture)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
 def write_fixture(folder: Path, fixture: Fixture) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -230,22 +423,13 @@ def write_fixture(folder: Path, fixture: Fixture) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
     tokens, prompt = tokenizer.encode(TEXT), tokenizer.encode(PROMPT)
 
-    sizes = GPT2 if fixture.model_type == "gpt2" else LLAMA_LIKE
-    config = transformers.AutoConfig.for_model(fixture.model_type, **{**COMMON, **sizes, **fixture.config})
-    model: Any = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = new_model(fixture)
     for seed in itertools.count():
         randomise(model, fixture, seed)
         if len(clear_greedy_tokens(model, prompt)) == GREEDY_TOKENS:
             break
-    model.to(fixture.dtype).save_pretrained(folder, max_shard_size=fixture.shard_size)
-    if fixture.legacy:
-        make_legacy(folder, fixture)
-
-    # The answers come from the files as saved, read the way a user would read them.
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    model = save(model, folder, fixture)
+    logprobs = model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
     greedy = clear_greedy_tokens(model, prompt)
     if len(greedy) < GREEDY_TOKENS:
         sys.exit(f"{folder.name}: the saved model differs from the one in memory")

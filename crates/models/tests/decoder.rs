@@ -53,7 +53,13 @@ fn rewrite_weights(folder: &Path, change: impl for<'a> FnOnce(&mut HashMap<Strin
 fn log_probabilities_match_transformers() {
     for (folder, expected) in fixtures() {
         let decoder = Decoder::load(&folder, Some(128)).unwrap();
-        assert_eq!(decoder.notes, [""; 0], "{folder:?}");
+        let is_wrapped = fs::read_to_string(folder.join("config.json")).unwrap().contains("text_config");
+        assert_eq!(decoder.notes.len(), usize::from(is_wrapped), "{folder:?}: {:?}", decoder.notes);
+        assert!(decoder.notes.iter().all(|note| note.starts_with("only the text model is loaded")));
+        // Positions alone cannot say that a text will be long. `LanguageModel` does, and is tested for it.
+        if decoder.short_context.is_some() {
+            continue;
+        }
         let score = decoder.program.function("score").unwrap();
         let mut states = States::new();
         let stepwise: Vec<_> = (expected.tokens.iter().enumerate())
@@ -78,7 +84,8 @@ fn greedy_tokens_match_transformers() {
         let mut states = States::new();
         let mut pending = expected.prompt_tokens;
         let mut position = 0;
-        for wanted in expected.greedy {
+        let count = decoder.short_context.map_or(usize::MAX, |short| short + 1 - pending.len());
+        for wanted in expected.greedy.into_iter().take(count) {
             let row = logits(next, &pending, position, &mut states);
             let best = (0..row.len()).max_by(|&left, &right| row[left].total_cmp(&row[right])).unwrap();
             assert_eq!(best as u32, wanted, "{folder:?} at {position}");
@@ -118,8 +125,17 @@ fn functions_share_their_tensors_and_ops_know_their_layer() {
             verify(function).unwrap();
             let ports: Vec<_> =
                 function.body.inputs.iter().map(|&input| function[input].name.as_str()).collect();
-            let caches = ["key_cache_0", "value_cache_0", "key_cache_1", "value_cache_1"];
-            assert_eq!(ports, [&["tokens", "positions"][..], &caches].concat());
+            assert_eq!(ports[..2], ["tokens", "positions"]);
+            let states = match folder.file_name().unwrap().to_str().unwrap() {
+                "lfm2" => "conv_state_0 key_cache_1 value_cache_1 conv_state_2",
+                "qwen3_5" => {
+                    "conv_state_0 delta_state_0 key_cache_1 value_cache_1 conv_state_2 delta_state_2"
+                }
+                // Its last two layers share these.
+                "gemma4" => "key_cache_0 value_cache_0 key_cache_1 value_cache_1 key_cache_2 value_cache_2",
+                _ => "key_cache_0 value_cache_0 key_cache_1 value_cache_1",
+            };
+            assert_eq!(ports[2..].join(" "), states);
             for op in &function.body.ops {
                 let scope = op.origin.scope.as_ref().unwrap();
                 assert_eq!(op.origin.layer, scope.split('.').find_map(|part| part.parse().ok()), "{scope}");
@@ -189,8 +205,95 @@ fn configs_are_refused_by_name() {
         ("qwen3", json!({"use_sliding_window": false}), "there is no window"),
         ("gpt2", json!({"add_cross_attention": true}), "`add_cross_attention`"),
         ("gpt2", json!({"n_head": 5}), "`n_head`"),
+        (
+            "phi3",
+            json!({"partial_rotary_factor": 0.5}),
+            "`short_factor` must have a number above 0 for each of 4",
+        ),
+        ("phi3", json!({"partial_rotary_factor": 1.5}), "`partial_rotary_factor` must be at most 1"),
+        ("phi3", json!({"lm_head_bias": true}), "`lm_head_bias`"),
+        ("smollm3", json!({"no_rope_layers": [1]}), "`no_rope_layers` has 1 entries"),
+        ("granite", json!({"logits_scaling": 0}), "`logits_scaling`"),
+        ("granite4", json!({"num_local_experts": 4}), "`num_local_experts` asks for a mixture of experts"),
+        ("granite4", json!({"layer_types": ["mamba", "attention"]}), "Mamba layers"),
+        ("gemma3-overflow", json!({"attn_logit_softcapping": 50.0}), "`attn_logit_softcapping`"),
+        ("gemma3-overflow", json!({"use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
+        ("gemma3-overflow", json!({"rope_parameters": {"rope_theta": 5.0}}), "`rope_parameters`"),
+        ("gemma3", json!({"text_config": {"model_type": "llama"}}), "`text_config`: `model_type`"),
+        (
+            "gemma4-text",
+            json!({"enable_moe_block": true}),
+            "`enable_moe_block` asks for a mixture of experts",
+        ),
+        ("gemma4-text", json!({"use_bidirectional_attention": "all"}), "`use_bidirectional_attention`"),
+        ("gemma4-text", json!({"num_kv_shared_layers": 1}), "`num_kv_shared_layers`"),
+        ("gemma4-text", json!({"per_layer_config": {"1": {"sliding_window": 4}}}), "`sliding_window`"),
+        ("gemma4-text", json!({"per_layer_config": {"2": {}}}), "not the index of a layer"),
+        ("lfm2", json!({"conv_L_cache": 1}), "`conv_L_cache`"),
+        ("lfm2", json!({"conv_L_cache": 4}), "conv.conv.weight` is [32, 1, 3]"),
+        ("lfm2", json!({"model_type": "lfm2_moe"}), "\"lfm2_moe\" is not supported"),
     ] {
         assert_refused(Decoder::load(edited(name, "config.json", changes).path(), None), message);
+    }
+}
+
+#[test]
+fn a_wrapped_text_model_loads_under_each_spelling_of_its_names() {
+    for name in ["gemma3", "gemma4", "qwen3_5"] {
+        for (prefix, head) in [
+            ("model.language_model.", "lm_head."),
+            ("language_model.model.", "language_model.lm_head."),
+            ("model.", "lm_head."),
+        ] {
+            let copy = copy_of(name);
+            rewrite_weights(copy.path(), |tensors| {
+                let respelt = |old: &str| {
+                    let rest = old
+                        .strip_prefix("model.language_model.")
+                        .or(old.strip_prefix("language_model.model."));
+                    rest.map_or(old.replace("lm_head.", head), |rest| format!("{prefix}{rest}"))
+                };
+                *tensors = tensors.drain().map(|(old, tensor)| (respelt(&old), tensor)).collect();
+                assert!(tensors.contains_key(&format!("{prefix}norm.weight")));
+                tensors.insert("mtp.norm.weight".into(), tensors[&format!("{prefix}norm.weight")].clone());
+            });
+            assert_eq!(first_logits(copy.path()), first_logits(&fixture(name)), "{name}, {prefix}");
+            assert!(Decoder::load(copy.path(), None).unwrap().notes[0].contains("`mtp`"));
+        }
+    }
+}
+
+#[test]
+fn a_layer_that_shares_its_keys_may_have_been_saved_with_its_own() {
+    for (layer, is_shared) in [(4, true), (14, false)] {
+        let copy = copy_of("gemma4");
+        rewrite_weights(copy.path(), |tensors| {
+            let name = |layer| format!("model.language_model.layers.{layer}.self_attn.k_proj.weight");
+            tensors.insert(name(layer), tensors[&name(2)].clone());
+        });
+        assert_eq!(Decoder::load(copy.path(), None).is_ok(), is_shared);
+    }
+}
+
+#[test]
+fn sizes_count_the_matrices_of_every_family() {
+    for (folder, _) in fixtures() {
+        let program = Decoder::load(&folder, None).unwrap().program;
+        let function = &program.functions[0];
+        let table_or_weight = |op: &anekit_mil::Op| {
+            let is_of_tokens = op.arg("indices").is_some_and(|indices| function[indices].name == "tokens");
+            function.constant(op.arg(if is_of_tokens { "x" } else { "weight" })?)
+        };
+        let matrices: HashMap<_, _> = function
+            .computations()
+            .filter_map(table_or_weight)
+            .map(|matrix| (matrix.identity(), matrix.count()))
+            .collect();
+        assert_eq!(
+            Decoder::sizes(&folder).unwrap().parameters,
+            matrices.values().sum::<usize>(),
+            "{folder:?}"
+        );
     }
 }
 
@@ -229,7 +332,7 @@ fn damaged_weights_are_refused() {
     fs::remove_file(&path).unwrap();
     assert_refused(load(), "has no model.safetensors");
     fs::write(copy.path().join("tiny.gguf"), "").unwrap();
-    assert_refused(load(), "GGUF is not supported");
+    assert_refused(load(), "to use a GGUF file in it, name that file");
     fs::write(copy.path().join("pytorch_model.bin"), "").unwrap();
     assert_refused(load(), "pytorch_model.bin is not supported");
 }

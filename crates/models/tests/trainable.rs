@@ -54,10 +54,32 @@ fn json_file(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
+const RECURRENT: [&str; 2] = ["lfm2", "qwen3_5"];
+const WRAPPED: [&str; 2] = ["gemma3", "gemma4"];
+
+fn can_train(folder: &Path, lora: Option<Lora>) -> bool {
+    let is_among = |names: [&str; 2]| names.iter().any(|name| folder.ends_with(name));
+    !is_among(RECURRENT) && (lora.is_some() || !is_among(WRAPPED))
+}
+
+#[test]
+fn what_cannot_be_trained_is_refused() {
+    for name in RECURRENT {
+        for lora in [None, Some(Lora { rank: 2, alpha: 4.0 })] {
+            assert_refused(Trainable::pretrained(&fixture(name), lora, 0), "recurrent layers");
+        }
+    }
+    for name in WRAPPED {
+        assert_refused(Trainable::pretrained(&fixture(name), None, 0), "also reads images");
+    }
+}
+
 #[test]
 fn the_loss_matches_transformers_and_a_new_adapter_changes_nothing() {
     for (folder, expected) in fixtures() {
-        for lora in [None, Some(Lora { rank: 2, alpha: 4.0 })] {
+        for lora in
+            [None, Some(Lora { rank: 2, alpha: 4.0 })].into_iter().filter(|&lora| can_train(&folder, lora))
+        {
             println!("{folder:?} with {lora:?}");
             let mut model = Trainable::pretrained(&folder, lora, 0).unwrap();
             let (function, parameters) = objective(&mut model, 2, expected.logprobs.len());
@@ -69,7 +91,7 @@ fn the_loss_matches_transformers_and_a_new_adapter_changes_nothing() {
 
 #[test]
 fn an_exported_model_loads_with_the_same_parameters() {
-    for (folder, _) in fixtures() {
+    for (folder, _) in fixtures().into_iter().filter(|(folder, _)| can_train(folder, None)) {
         let config = json_file(&folder.join("config.json"));
         for model in [Trainable::pretrained(&folder, None, 0), Trainable::random(config, 0)] {
             let mut model = model.unwrap();

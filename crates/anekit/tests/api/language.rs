@@ -6,6 +6,8 @@ use anekit::{Finish, GenerateOptions, LanguageModel, Options, Prompt};
 
 use crate::{cpu, fixture, message, sim};
 
+pub const RECURRENT: [&str; 2] = ["lfm2", "qwen3_5"];
+
 #[derive(serde::Deserialize)]
 pub struct Expected {
     pub text: String,
@@ -35,7 +37,8 @@ pub fn with_positions(name: &str, positions: usize) -> tempfile::TempDir {
     }
     let path = folder.path().join("config.json");
     let mut config: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    config["max_position_embeddings"] = positions.into();
+    let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
+    text["max_position_embeddings"] = positions.into();
     std::fs::write(&path, config.to_string()).unwrap();
     folder
 }
@@ -66,13 +69,11 @@ fn every_family_matches_transformers() {
                 expected.greedy,
                 "{name}, {options:?}"
             );
-            assert!(
-                model
-                    .plan()
-                    .iter()
-                    .flat_map(|plan| &plan.entries)
-                    .all(|entry| entry.engine_mac_fraction == 1.0)
-            );
+            // The host runs a recurrence.
+            let least = if RECURRENT.contains(&name) { 0.95 } else { 1.0 };
+            for entry in model.plan().iter().flat_map(|plan| &plan.entries) {
+                assert!(entry.engine_mac_fraction >= least, "{name}, {options:?}: {entry:?}");
+            }
         }
     }
 }

@@ -8,6 +8,7 @@ mod coreml;
 mod embed;
 mod engine;
 mod estimate;
+mod families;
 mod guard;
 mod interface;
 mod language;

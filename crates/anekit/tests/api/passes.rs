@@ -49,7 +49,7 @@ fn together(
 
 #[test]
 fn drafts_save_passes_and_leave_the_text_as_transformers_has_it() {
-    for (name, other) in [("llama", "mistral"), ("qwen2", "gpt2")] {
+    for (name, other) in [("llama", "mistral"), ("qwen2", "gpt2"), ("qwen3_5", "lfm2"), ("lfm2", "llama")] {
         let folder = fixture("models").join(name);
         let expected = expected(name);
         for options in [cpu(), sim("m4")] {
@@ -100,8 +100,19 @@ fn a_draft_that_will_not_do_is_refused() {
 #[test]
 fn each_answer_of_a_batch_is_the_one_that_it_gets_alone() {
     let folders = ["llama", "mistral", "qwen2"].map(|name| with_positions(name, 1024));
+    assert_batches_change_nothing(&folders, 18, 5000);
+}
+
+/// Two of these have recurrent states, and the other's rotary angles change as a text grows.
+#[test]
+fn so_it_is_where_a_conversation_cannot_go_back_to_any_token() {
+    let folders = ["qwen3_5", "lfm2", "phi3"].map(|name| with_positions(name, 1024));
+    assert_batches_change_nothing(&folders, 9, 2500);
+}
+
+fn assert_batches_change_nothing(folders: &[tempfile::TempDir; 3], seeds: u64, least_reused: usize) {
     let mut reused = 0;
-    for seed in 0..18 {
+    for seed in 0..seeds {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
         let folder = &folders[seed as usize % 3];
         let context = [40, 200, 900][seed as usize / 3 % 3];
@@ -120,7 +131,7 @@ fn each_answer_of_a_batch_is_the_one_that_it_gets_alone() {
             reused += generation.cached_tokens;
         }
     }
-    assert!(reused > 5000, "{reused}");
+    assert!(reused > least_reused, "{reused}");
 }
 
 #[test]

@@ -43,6 +43,9 @@ pub struct Decoder {
     pub context: usize,
     /// The longest context that the model allows.
     pub max_context: usize,
+    /// A text longer than this has other rotary angles for all its tokens. Those of its first tokens are had by adding
+    /// the context to their `positions`.
+    pub short_context: Option<usize>,
     pub vocabulary: usize,
     /// What the user should be told, though it did not stop the loading.
     pub notes: Vec<String>,
@@ -115,7 +118,16 @@ impl Decoder {
         let adapter = saved
             .map(|(path, saved, tables)| saved.fill(inputs, tables).at(|| path.display()))
             .transpose()?;
-        Ok(Self { program, adapter, context, max_context, vocabulary: config.vocabulary, notes })
+        let short_context = config.short_context(context);
+        Ok(Self {
+            program,
+            adapter,
+            context,
+            max_context,
+            short_context,
+            vocabulary: config.vocabulary,
+            notes,
+        })
     }
 }
 

@@ -1,23 +1,50 @@
 //! Rotary position embeddings: the scalings that configs name, and the tables that they give.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
 
 use anekit_mil::{Context, Result, Tensor, bail, ensure, invalid};
-use serde_json::Map;
+use serde_json::{Map, Value};
 
 use crate::json::{Keys, name_list};
 
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
+const SHARE: &str = "partial_rotary_factor";
 
 pub struct Rope {
-    /// Radians per position, for each pair of a head's channels.
+    pub head_size: usize,
+    /// Radians per position, for each pair of the channels that turn. Those are the first of a head.
     frequencies: Vec<f64>,
+    /// A length, and the frequencies for all the tokens of a text that is longer.
+    long: Option<(usize, Vec<f64>)>,
     /// Multiplies both tables.
     magnitude: f64,
 }
 
 impl Rope {
     pub fn configure(keys: &mut Keys, head_size: usize, max_positions: usize) -> Result<Self> {
+        Self::read(keys, head_size, max_positions, None)
+    }
+
+    /// For a family that may turn only a share of each head, which is `usual` unless the config says otherwise.
+    pub fn configure_partial(
+        keys: &mut Keys,
+        head_size: usize,
+        max_positions: usize,
+        usual: f64,
+    ) -> Result<Self> {
+        let share = keys.positive(SHARE)?.unwrap_or(usual);
+        Self::read(keys, head_size, max_positions, Some(share))
+    }
+
+    /// The config's rope settings, in either spelling.
+    pub fn settings(keys: &mut Keys) -> impl Iterator<Item = &mut Map<String, Value>> {
+        let settings =
+            keys.0.iter_mut().filter(|(key, _)| *key == "rope_parameters" || *key == "rope_scaling");
+        settings.filter_map(|(_, value)| value.as_object_mut())
+    }
+
+    fn read(keys: &mut Keys, head_size: usize, max_positions: usize, share: Option<f64>) -> Result<Self> {
         let theta = keys.positive("rope_theta")?.unwrap_or(10000.0);
         let original_length = keys.positive(ORIGINAL_LENGTH)?;
         // As in transformers, the older spelling wins where both are given.
@@ -26,21 +53,32 @@ impl Rope {
         let (key, map) = if older.is_empty() { ("rope_parameters", newer) } else { ("rope_scaling", older) };
         let mut scaling = Keys(map);
         scaling.0.extend(original_length.map(|length| (ORIGINAL_LENGTH.into(), length.into())));
-        let rope =
-            Self::scaled(&mut scaling, theta, head_size, max_positions as f64).at(|| format!("`{key}`"))?;
+        let rope = Self::scaled(&mut scaling, theta, head_size, max_positions as f64, share)
+            .at(|| format!("`{key}`"))?;
         // transformers warns of keys that the type does not have, so they join the config's unknown ones.
         let unknown = scaling.0.into_iter().filter(|(_, value)| !value.is_null());
         keys.0.extend(unknown.map(|(name, value)| (format!("{key}.{name}"), value)));
         Ok(rope)
     }
 
-    fn scaled(keys: &mut Keys, theta: f64, head_size: usize, max_positions: f64) -> Result<Self> {
+    fn scaled(
+        keys: &mut Keys,
+        theta: f64,
+        head_size: usize,
+        max_positions: f64,
+        share: Option<f64>,
+    ) -> Result<Self> {
         let theta = keys.positive("rope_theta")?.unwrap_or(theta);
         ensure!(theta > 1.0, "`rope_theta` must be above 1, not {theta}");
         let original_length = keys.positive(ORIGINAL_LENGTH)?.unwrap_or(max_positions);
-        let frequency = |pair: usize| theta.powf(-2.0 * pair as f64 / head_size as f64);
-        let mut rope = Self { frequencies: (0..head_size / 2).map(frequency).collect(), magnitude: 1.0 };
         let kind = keys.take::<String>("rope_type")?.or(keys.take("type")?);
+        let channels = match share {
+            Some(usual) if kind.as_deref() != Some("proportional") => share_of(keys, head_size, usual)?,
+            _ => head_size,
+        };
+        let frequency = |pair: usize| theta.powf(-2.0 * pair as f64 / channels as f64);
+        let frequencies = (0..channels.div_ceil(2)).map(frequency).collect();
+        let mut rope = Self { head_size, frequencies, long: None, magnitude: 1.0 };
         match kind.as_deref().unwrap_or("default") {
             "default" => {}
             // It departs from the default only past `max_position_embeddings`, where the context ends.
@@ -48,12 +86,19 @@ impl Rope {
             "linear" => rope.slow_down(required(keys, "factor")?, |_, _| 1.0),
             "llama3" => rope.llama3(keys, original_length)?,
             "yarn" => rope.yarn(keys, theta, original_length, max_positions)?,
-            other => {
-                bail!("the type {other:?} is not supported; use default, linear, dynamic, llama3 or yarn")
+            // The pairs span the whole head, but the slowest do not turn at all.
+            "proportional" => {
+                rope.frequencies[share_of(keys, head_size, share.unwrap_or(1.0))? / 2..].fill(0.0);
+                rope.slow_down(keys.positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
             }
+            "longrope" if share.is_some() => rope.longrope(keys, original_length, max_positions)?,
+            other => bail!(
+                "the type {other:?} is not supported for this `model_type`; use default, linear, dynamic, llama3, \
+                 yarn or proportional"
+            ),
         }
         ensure!(
-            !keys.departs_from("partial_rotary_factor", 1),
+            !keys.departs_from(SHARE, 1),
             "`partial_rotary_factor` is not supported; use a model where it is 1"
         );
         // Settings for each channel or each type of layer belong to another kind of rope altogether.
@@ -107,18 +152,81 @@ impl Rope {
         Ok(())
     }
 
-    /// `wave` of each position's angles, as fp32 `[positions, head size]`.
+    /// Each pair has a factor for a text within the original length, and another for a longer one.
+    fn longrope(&mut self, keys: &mut Keys, original_length: f64, max_positions: f64) -> Result<()> {
+        ensure!(original_length >= 2.0, "`{ORIGINAL_LENGTH}` must be at least 2, not {original_length}");
+        let mut slowed = |key| {
+            let factors: Vec<f64> = keys.take(key)?.unwrap_or_default();
+            let pairs = self.frequencies.len();
+            ensure!(
+                factors.len() == pairs
+                    && factors.iter().all(|&factor| factor > 0.0 && (factor as f32).is_normal()),
+                "`{key}` must have a number above 0 for each of {pairs} pairs of channels"
+            );
+            Ok(Vec::from_iter(
+                self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor),
+            ))
+        };
+        let (short, long) = (slowed("short_factor")?, slowed("long_factor")?);
+        self.frequencies = short;
+        self.long = Some((original_length as usize, long));
+        let factor = keys.positive("factor")?.unwrap_or(max_positions / original_length);
+        let default_magnitude = (1.0 + factor.max(1.0).log(original_length)).sqrt();
+        self.magnitude = keys.positive("attention_factor")?.unwrap_or(default_magnitude);
+        Ok(())
+    }
+
+    /// How many of a head's channels turn, if not all.
+    pub fn partial_channels(&self) -> Option<usize> {
+        Some(2 * self.frequencies.len()).filter(|&channels| channels < self.head_size)
+    }
+
+    /// The length past which a text has other angles, if that is below `positions`.
+    pub fn short_length(&self, positions: usize) -> Option<usize> {
+        self.long.as_ref().map(|&(length, _)| length).filter(|&length| length < positions)
+    }
+
+    /// `wave` of each position's angles in a text of so many `positions`, as fp32 `[positions, head size]`.
     pub fn table(&self, positions: usize, wave: fn(f64) -> f64) -> Tensor {
-        let pairs = self.frequencies.len();
-        let mut table = Vec::with_capacity(positions * 2 * pairs);
-        for position in 0..positions {
+        self.rows(0..positions, positions, wave)
+    }
+
+    /// As [`table`](Self::table), for a text of up to so many `positions`. The rows within a
+    /// [short length](Self::short_length) are for a short text, and those for a long one follow all the others.
+    pub fn table_for_any_length(&self, positions: usize, wave: fn(f64) -> f64) -> Tensor {
+        let Some(short) = self.short_length(positions) else { return self.table(positions, wave) };
+        let parts = [(0..short, short), (short..positions, positions), (0..short, positions)];
+        Tensor::concat(&parts.map(|(rows, length)| self.rows(rows, length, wave)), 0)
+    }
+
+    /// The rows of some `positions` in a text of this `length`.
+    fn rows(&self, positions: Range<usize>, length: usize, wave: fn(f64) -> f64) -> Tensor {
+        let frequencies = match &self.long {
+            Some((short, long)) if length > *short => long,
+            _ => &self.frequencies,
+        };
+        let pairs = frequencies.len();
+        let mut table = Vec::with_capacity(positions.len() * self.head_size);
+        for position in positions.clone() {
             // Angles are rounded to fp32, because that is what the model saw in training.
-            let angles = self.frequencies.iter().map(|&frequency| position as f32 * frequency as f32);
+            let angles = frequencies.iter().map(|&frequency| position as f32 * frequency as f32);
             table.extend(angles.map(|angle| (wave(angle.into()) * self.magnitude) as f32));
             table.extend_from_within(table.len() - pairs..);
+            table.extend(std::iter::repeat_n(wave(0.0) as f32, self.head_size - 2 * pairs));
         }
-        Tensor::new([positions, 2 * pairs], table)
+        Tensor::new([positions.len(), self.head_size], table)
     }
+}
+
+/// How many of a head's channels the settings pick.
+fn share_of(keys: &mut Keys, head_size: usize, usual: f64) -> Result<usize> {
+    let share = keys.positive(SHARE)?.unwrap_or(usual);
+    let channels = (head_size as f64 * share) as usize;
+    ensure!(
+        share <= 1.0 && channels > 0,
+        "`{SHARE}` must be at most 1 and leave some of a head's {head_size} channels, but is {share}"
+    );
+    Ok(channels)
 }
 
 fn required(keys: &mut Keys, key: &str) -> Result<f64> {

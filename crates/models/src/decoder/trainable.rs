@@ -11,11 +11,12 @@ use super::{config_path, export, forward, random};
 use crate::checkpoint::{CONFIG_FILE, Checkpoint, SINGLE_FILE};
 use crate::json::Keys;
 use crate::layers::lora::{LowRank, NARROW};
-use crate::layers::{ParameterInput, Parameters, Shape};
+use crate::layers::{Norm, ParameterInput, Parameters, Shape};
 
 /// The most attention scores in one layer, so that an absurd batch is refused before its mask is made.
 const MAX_SCORES: usize = i32::MAX as usize;
 const BATCH: Setting = Setting::new("batch");
+const LORA: Setting = Setting::new("lora");
 const SEQUENCE: Setting = Setting::new("sequence");
 
 /// A new adapter, on every linear layer inside the blocks. Its product is scaled by `alpha / rank`.
@@ -27,7 +28,7 @@ pub struct Lora {
 
 /// A parameter's name in a checkpoint or an adapter, the name of its input, and its first value.
 ///
-/// Matrices are `[outputs, inputs]`. A fused layer is three parameters, whose names end in `.0` to `.2`.
+/// Matrices are `[outputs, inputs]`. A fused layer of equal parts is a parameter for each, ending in `.0` and so on.
 pub type Initial = (String, String, Tensor);
 
 enum Start {
@@ -132,6 +133,11 @@ impl Trainable {
             config["tie_word_embeddings"] = false.into();
         }
         let (_, inputs) = forward::objective(&shape, &mut parameters, 1, 1)?;
+        ensure!(
+            !shape.names.is_wrapped() || matches!(start, Start::Pretrained { lora: Some(_), .. }),
+            "this model also reads images or sound, and training all its weights would save it without those \
+             parts; use {LORA}, or its text model alone"
+        );
         Ok(Self {
             vocabulary: shape.vocabulary,
             max_context: shape.max_context,
@@ -212,7 +218,10 @@ impl Trainable {
             (&Start::Random { deviation }, Shape::Matrix { .. }) => {
                 random::normal(input, self.seed, deviation)
             }
-            (Start::Random { .. }, _) if input.tensor.ends_with(".weight") => Ok(constant(1.0)),
+            (Start::Random { .. }, _) if input.tensor.ends_with(".bias") => Ok(constant(0.0)),
+            (Start::Random { .. }, _) if !matches!(self.shape.norm, Norm::RmsFromOne { .. }) => {
+                Ok(constant(1.0))
+            }
             _ => Ok(constant(0.0)),
         }
     }

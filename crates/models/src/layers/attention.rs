@@ -16,8 +16,8 @@ pub struct Attention {
 /// Which keys a query sees.
 #[derive(Clone, Copy)]
 pub enum Visibility {
-    /// Those up to its own position, in two states where the new keys and values are stored first.
-    Cached { key_cache: ValueId, value_cache: ValueId, positions: ValueId },
+    /// Those up to its own position, in keys and values that are whole caches, as `cache_write` gives them.
+    Stored { positions: ValueId },
     /// Those up to its own row. The rows are whole sequences of this length, one after another.
     Causal { sequence: usize },
     /// All of its sequence, with this added to the scores.
@@ -28,11 +28,7 @@ impl Layers<'_> {
     pub fn attention(&mut self, [query, key, value]: [ValueId; 3], attention: Attention) -> Result<ValueId> {
         let mut operands = args![heads = attention.heads, scale = attention.scale, window = attention.window];
         match attention.visibility {
-            Visibility::Cached { key_cache, value_cache, positions } => {
-                let key =
-                    self.op(OpKind::CacheWrite, args![cache = key_cache, x = key, slots = positions])?;
-                let value =
-                    self.op(OpKind::CacheWrite, args![cache = value_cache, x = value, slots = positions])?;
+            Visibility::Stored { positions } => {
                 operands.extend(args![
                     query = query,
                     key = key,

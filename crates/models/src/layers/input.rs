@@ -19,6 +19,8 @@ pub enum Shape {
     Vector { length: usize },
     /// `[outputs, inputs]` in its stored type. If `transposed`, it is stored the other way round.
     Matrix { outputs: usize, inputs: usize, transposed: bool },
+    /// A convolution's kernel for each channel, as fp32 `[taps, channels]`.
+    Taps { taps: usize, channels: usize },
 }
 
 impl Shape {
@@ -32,6 +34,7 @@ impl Shape {
             Self::Vector { length } => vec![count * length],
             Self::Matrix { outputs, inputs, transposed: false } => vec![count * outputs, inputs],
             Self::Matrix { outputs, inputs, transposed: true } => vec![inputs, count * outputs],
+            Self::Taps { taps, channels } => vec![count * channels, 1, taps],
         }
     }
 }
@@ -62,6 +65,7 @@ impl ParameterInput {
         match self.shape {
             Shape::Vector { length } => TensorType::new(DType::Fp32, [length]),
             Shape::Matrix { outputs, inputs, .. } => TensorType::new(DType::Fp32, [outputs, inputs]),
+            Shape::Taps { taps, channels } => TensorType::new(DType::Fp32, [taps, channels]),
         }
     }
 }

@@ -38,13 +38,19 @@ impl Layers<'_> {
         linear: Linear,
     ) -> Result<Option<ValueId>> {
         let is_in_block = self.builder.origin.layer.is_some();
-        let (rank, scale) = match &self.parameters.low_rank {
-            Some(LowRank::New { rank, scale }) if is_in_block => (*rank, Some(*scale)),
-            Some(LowRank::Saved { rank, layers }) if layers.contains(path) => (*rank, None),
+        let (path, rank, scale) = match &self.parameters.low_rank {
+            Some(LowRank::New { rank, scale }) if is_in_block => (path.into(), *rank, Some(*scale)),
+            Some(LowRank::Saved { rank, layers }) => {
+                let mut spellings = std::iter::once(path.into()).chain(self.parameters.other_spellings(path));
+                let Some(saved) = spellings.find(|spelling| layers.contains(spelling)) else {
+                    return Ok(None);
+                };
+                (saved, *rank, None)
+            }
             _ => return Ok(None),
         };
-        let narrow = self.thin_product(tensor_name(path, NARROW), x, rank, Part::WHOLE)?;
-        let mut update = self.thin_product(tensor_name(path, WIDEN), narrow, linear.outputs, linear.part)?;
+        let narrow = self.thin_product(tensor_name(&path, NARROW), x, rank, Part::WHOLE)?;
+        let mut update = self.thin_product(tensor_name(&path, WIDEN), narrow, linear.outputs, linear.part)?;
         if let Some(scale) = scale {
             update = self.op(OpKind::Mul, args![x = update, y = scale])?;
         }

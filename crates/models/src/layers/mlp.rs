@@ -2,7 +2,7 @@
 
 use anekit_mil::{OpKind, Result, ValueId, args, bail};
 
-use super::{Layers, Linear};
+use super::{Layers, Linear, Part};
 use crate::json::Keys;
 
 #[derive(Clone, Copy)]
@@ -37,6 +37,7 @@ impl Activation {
 pub struct Mlp {
     /// The path that the ops between the linear layers are reported under.
     pub scope: &'static str,
+    /// If it is the same as `up`, the two are the halves of that layer, and the gate is first.
     pub gate: Option<&'static str>,
     pub up: &'static str,
     pub down: &'static str,
@@ -48,11 +49,15 @@ pub struct Mlp {
 impl Layers<'_> {
     pub fn mlp(&mut self, block: &str, x: ValueId, mlp: Mlp) -> Result<ValueId> {
         let path = |name: &str| format!("{block}.{name}");
-        let wide = self.linear(&path(mlp.gate.unwrap_or(mlp.up)), x, mlp.widening)?;
+        let is_fused = mlp.gate == Some(mlp.up);
+        let widening = |index| {
+            if is_fused { Linear { part: Part { index, count: 2 }, ..mlp.widening } } else { mlp.widening }
+        };
+        let wide = self.linear(&path(mlp.gate.unwrap_or(mlp.up)), x, widening(0))?;
         self.enter(&path(mlp.scope));
         let mut wide = self.activation(wide, mlp.activation)?;
         if mlp.gate.is_some() {
-            let up = self.linear(&path(mlp.up), x, mlp.widening)?;
+            let up = self.linear(&path(mlp.up), x, widening(1))?;
             self.enter(&path(mlp.scope));
             wide = self.op(OpKind::Mul, args![x = wide, y = up])?;
         }

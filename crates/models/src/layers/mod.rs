@@ -4,6 +4,8 @@
 //! is a constant or an input, and whether a linear layer has an adapter, so a model's `forward` never does.
 
 mod attention;
+mod channels;
+mod embedding;
 mod input;
 pub mod lora;
 mod mlp;
@@ -42,8 +44,23 @@ impl Linear {
 
 #[derive(Clone, Copy)]
 pub enum Norm {
-    Rms { epsilon: f32 },
-    Layer { epsilon: f32 },
+    Rms {
+        epsilon: f32,
+    },
+    /// Its gain is stored less 1, as in Gemma 3.
+    RmsFromOne {
+        epsilon: f32,
+    },
+    Layer {
+        epsilon: f32,
+    },
+}
+
+impl Norm {
+    pub fn epsilon(self) -> f32 {
+        let (Self::Rms { epsilon } | Self::RmsFromOne { epsilon } | Self::Layer { epsilon }) = self;
+        epsilon
+    }
 }
 
 impl<'a> Layers<'a> {
@@ -89,22 +106,6 @@ impl<'a> Layers<'a> {
         Ok(input)
     }
 
-    /// The rows of a table of `[rows, width]`.
-    pub fn embedding(
-        &mut self,
-        path: &str,
-        indices: impl Into<Arg>,
-        [rows, width]: [usize; 2],
-    ) -> Result<ValueId> {
-        self.enter(path);
-        let table = self.parameter(path, "weight", Shape::matrix(rows, width), Part::WHOLE)?;
-        let rows = self.op(OpKind::Gather, args![x = table, indices = indices.into(), axis = 0])?;
-        if self.builder.ty(rows).dtype == DType::Fp32 {
-            return Ok(rows);
-        }
-        self.op(OpKind::Cast, args![x = rows, dtype = "fp32"])
-    }
-
     pub fn linear(&mut self, path: &str, x: ValueId, linear: Linear) -> Result<ValueId> {
         self.enter(path);
         let Linear { outputs, transposed, part, .. } = linear;
@@ -124,9 +125,12 @@ impl<'a> Layers<'a> {
     pub fn norm(&mut self, path: &str, x: ValueId, norm: Norm) -> Result<ValueId> {
         self.enter(path);
         let shape = Shape::Vector { length: self.builder.ty(x).width() };
-        let gamma = self.parameter(path, "weight", shape, Part::WHOLE)?;
+        let gamma = match norm {
+            Norm::RmsFromOne { .. } => self.gain_from_one(path, shape)?,
+            _ => self.parameter(path, "weight", shape, Part::WHOLE)?,
+        };
         match norm {
-            Norm::Rms { epsilon } => {
+            Norm::Rms { epsilon } | Norm::RmsFromOne { epsilon } => {
                 self.op(OpKind::RmsNorm, args![x = x, axes = list([-1]), gamma = gamma, epsilon = epsilon])
             }
             Norm::Layer { epsilon } => {
@@ -137,13 +141,38 @@ impl<'a> Layers<'a> {
         }
     }
 
+    fn gain_from_one(&mut self, path: &str, shape: Shape) -> Result<ValueId> {
+        if self.parameters.are_inputs {
+            let stored = self.parameter(path, "weight", shape, Part::WHOLE)?;
+            return self.op(OpKind::Add, args![x = stored, y = 1f32]);
+        }
+        let gain = self.parameters.plus_one(&format!("{path}.weight"), shape)?;
+        Ok(self.builder.tensor(gain))
+    }
+
     /// Normalises each head of `size` channels by itself, with one gain for all heads.
     pub fn head_norm(&mut self, path: &str, x: ValueId, size: usize, norm: Norm) -> Result<ValueId> {
         self.enter(path);
+        self.by_head(x, size, |layers, heads| layers.norm(path, heads, norm))
+    }
+
+    /// Gives each head of `size` channels a mean square of 1.
+    pub fn unit_heads(&mut self, x: ValueId, size: usize, epsilon: f32) -> Result<ValueId> {
+        self.by_head(x, size, |layers, heads| {
+            layers.op(OpKind::RmsNorm, args![x = heads, axes = list([-1]), epsilon = epsilon])
+        })
+    }
+
+    fn by_head(
+        &mut self,
+        x: ValueId,
+        size: usize,
+        apply: impl FnOnce(&mut Self, ValueId) -> Result<ValueId>,
+    ) -> Result<ValueId> {
         // A 0 keeps the sequence length open, but only in a reshape that keeps the rank.
         let x = self.op(OpKind::ExpandDims, args![x = x, axes = list([2])])?;
         let x = self.op(OpKind::Reshape, args![x = x, shape = list([0, 0, -1, size as i32])])?;
-        let x = self.norm(path, x, norm)?;
+        let x = apply(self, x)?;
         let x = self.op(OpKind::Reshape, args![x = x, shape = list([0, 0, 1, -1])])?;
         self.op(OpKind::Squeeze, args![x = x, axes = list([2])])
     }
@@ -151,6 +180,10 @@ impl<'a> Layers<'a> {
     pub fn add(&mut self, path: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
         self.enter(path);
         self.op(OpKind::Add, args![x = x, y = y])
+    }
+
+    pub fn times(&mut self, x: ValueId, factor: f32) -> Result<ValueId> {
+        self.op(OpKind::Mul, args![x = x, y = factor])
     }
 
     pub fn reshape(&mut self, x: ValueId, shape: &[usize]) -> Result<ValueId> {

@@ -16,6 +16,8 @@ pub struct Parameters {
     /// The checkpoint's tensors enter the graph as inputs, not as constants.
     pub are_inputs: bool,
     pub low_rank: Option<LowRank>,
+    /// For some starts of names, what a checkpoint may have in their place.
+    pub spellings: &'static [(&'static str, &'static str)],
     checkpoint: Checkpoint,
     /// A model with a head has this before the names of all its other tensors. A checkpoint may be of either kind.
     prefix: &'static str,
@@ -33,7 +35,15 @@ struct Tie {
 
 impl Parameters {
     pub fn new(checkpoint: Checkpoint, prefix: &'static str) -> Self {
-        Self { are_inputs: false, low_rank: None, checkpoint, prefix, tie: None, made: HashMap::new() }
+        Self {
+            are_inputs: false,
+            low_rank: None,
+            spellings: &[],
+            checkpoint,
+            prefix,
+            tie: None,
+            made: HashMap::new(),
+        }
     }
 
     /// Follows transformers: the weight of either layer stands for both, but two that differ stay apart.
@@ -47,10 +57,13 @@ impl Parameters {
         let head = format!("{head}.weight");
         let embedding = format!("{embedding}.weight");
         let mut stored = self.stored_name(&embedding);
-        if self.checkpoint.contains(&head) {
+        let stored_head = self.stored_name(&head);
+        if self.checkpoint.contains(&stored_head) {
             if !self.checkpoint.contains(&stored) {
-                stored = head.clone();
-            } else if *self.checkpoint.get(&head, &shape)?.1 != *self.checkpoint.get(&stored, &shape)?.1 {
+                stored = stored_head;
+            } else if *self.checkpoint.get(&stored_head, &shape)?.1
+                != *self.checkpoint.get(&stored, &shape)?.1
+            {
                 notes.push(format!(
                     "`tie_word_embeddings` is set, but `{head}` has its own values, which are used"
                 ));
@@ -73,6 +86,12 @@ impl Parameters {
         }
     }
 
+    pub(super) fn other_spellings(&self, name: &str) -> impl Iterator<Item = String> {
+        self.spellings
+            .iter()
+            .filter_map(|(start, other)| Some(format!("{other}{}", name.strip_prefix(start)?)))
+    }
+
     /// The name that the checkpoint has for a tensor. If it has none, the name that was asked for.
     fn stored_name(&self, name: &str) -> String {
         if let Some(tie) = &self.tie
@@ -85,6 +104,7 @@ impl Parameters {
             None => format!("{}{name}", self.prefix),
         };
         let mut candidates = vec![name.to_string(), other_kind];
+        candidates.extend(self.other_spellings(name));
         for candidate in candidates.clone() {
             for (ending, older) in OLDER_ENDINGS {
                 candidates.extend(candidate.strip_suffix(ending).map(|path| format!("{path}{older}")));
@@ -104,6 +124,14 @@ impl Parameters {
             self.made.insert(key.clone(), tensor);
         }
         Ok(self.made[&key].clone())
+    }
+
+    /// The vector `name`, with 1 added to each of its numbers.
+    pub fn plus_one(&mut self, name: &str, shape: Shape) -> Result<Tensor> {
+        let stored = self.get(name, shape, Part::WHOLE)?;
+        let make =
+            || Tensor::new(stored.shape(), stored.to_f32().iter().map(|number| number + 1.0).collect());
+        Ok(self.made.entry((format!("1 + {name}"), shape, Part::WHOLE)).or_insert_with(make).clone())
     }
 
     /// Has [`get`](Self::get) give `tensor` for the whole of `name`, and for any tensor that is tied to it.
@@ -148,13 +176,20 @@ pub fn read(checkpoint: &mut Checkpoint, name: &str, shape: Shape, part: Part) -
         Shape::Vector { length } => {
             Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, part.index * length, length).cast(DType::Fp32))
         }
-        Shape::Matrix { outputs, transposed: false, .. } => {
-            Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, part.index * outputs, outputs))
+        // The whole may be too large for a tensor, so the part is cut from its bytes.
+        Shape::Matrix { outputs, inputs, transposed: false } => {
+            let length = bytes.len() / part.count;
+            let rows = bytes.window(part.index * length, length).expect("the part lies within the whole");
+            Tensor::from_bytes(ty.with_shape([outputs, inputs]), rows)
         }
         Shape::Matrix { outputs, inputs, transposed: true } => {
             let transpose = if ty.dtype == DType::Fp32 { transpose::<u32> } else { transpose::<u16> };
             let columns = part.index * outputs..(part.index + 1) * outputs;
             Tensor::from_bytes(ty.with_shape([outputs, inputs]), transpose(&bytes, ty.width(), columns))
+        }
+        Shape::Taps { taps, channels } => {
+            let kernels = Tensor::from_bytes(ty, bytes)?.narrow(0, part.index * channels, channels);
+            Ok(kernels.cast(DType::Fp32).reshape([channels, taps]).transpose())
         }
     }
 }
@@ -163,6 +198,7 @@ fn blank(shape: Shape) -> Result<Tensor> {
     let ty = match shape {
         Shape::Vector { length } => TensorType::new(DType::Fp32, [length]),
         Shape::Matrix { outputs, inputs, .. } => TensorType::new(DType::Bf16, [outputs, inputs]),
+        Shape::Taps { taps, channels } => TensorType::new(DType::Fp32, [taps, channels]),
     };
     shape::check_memory(ty.dtype.bytes(shape::checked_count(&ty.shape)?))?;
     Ok(Tensor::placeholder(ty))

@@ -74,6 +74,10 @@ struct Manifest<I> {
 pub struct Limits {
     pub context: usize,
     pub max_context: usize,
+    /// A text longer than this has other rotary angles for all its tokens. In the tables, those of its first tokens
+    /// follow the rows of the context.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub short_context: Option<usize>,
 }
 
 pub fn program_folder(index: usize) -> String {

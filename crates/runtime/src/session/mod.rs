@@ -76,8 +76,13 @@ impl<S: Surface> Session<S> {
         Ok(caches)
     }
 
+    /// Gives their contents to some caches that have been [taken](Self::take_cache).
+    pub fn put_caches(&mut self, caches: Caches) {
+        self.unplaced.extend(caches);
+    }
+
     /// Takes a cache from wherever it is.
-    pub(crate) fn take_cache(&mut self, name: &str) -> Result<Option<Tensor>> {
+    pub fn take_cache(&mut self, name: &str) -> Result<Option<Tensor>> {
         if self.names_on_host.remove(name) {
             let rows = self.on_host.rows(name);
             self.on_host.remove(name);

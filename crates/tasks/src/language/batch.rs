@@ -115,6 +115,9 @@ impl<'a> Batch<'a> {
     /// Lets the next one in line start, and has the latest wait again if the caches cannot hold them all.
     fn admit(&mut self) {
         let running = self.running();
+        for member in &self.members[..running] {
+            self.model.decoder.conversations.expect(member.id(), member.answer.tokens.len());
+        }
         // One prompt is read at a time, so that the next can share its start.
         let may_start = running < self.model.lanes() && (0..running).all(|index| self.unread(index) == 1);
         if let Some(member) = self.members.get_mut(running).filter(|_| may_start) {
@@ -169,7 +172,8 @@ impl<'a> Batch<'a> {
         for (done, &index) in indices.iter().enumerate() {
             let answer = &self.members[index].answer;
             let share = if answer.has_begun_text() { spare.div_ceil(indices.len() - done) } else { 0 };
-            let draft = drafter.draft(decoder, answer, indices.len(), share.min(answer.room() - 1))?;
+            let room = decoder.conversations.room_after(answer.tokens.len()).min(answer.room() - 1);
+            let draft = drafter.draft(decoder, answer, indices.len(), share.min(room))?;
             spare -= draft.len();
             rows.push([&answer.tokens[answer.tokens.len() - 1..], &draft].concat());
         }

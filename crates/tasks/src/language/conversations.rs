@@ -2,15 +2,18 @@
 //!
 //! Each position of a conversation has a slot in each pool, and conversations that begin alike share those slots. One
 //! that nobody is answering stays where it is until its slots are needed. It is then *shelved* in the host's memory, so
-//! that the others need not climb the ladder for its sake.
+//! that the others need not climb the ladder for its sake. Recurrent states stay where they are, as [`snapshots`].
 
 use std::collections::HashMap;
 
 use anekit_mil::module::Caches;
+use anekit_mil::ops::transformer::recurrence::Step;
 use anekit_mil::ops::transformer::visible::WORD;
 use anekit_mil::{Result, Tensor, invalid};
 use anekit_runtime::Session;
+use anekit_runtime::folder::Limits;
 
+use super::snapshots::{self, Holder, Snapshots};
 use crate::source::{Ladder, MOST_ROWS, Row, first_seen};
 
 /// The most conversations that are kept beside the open ones.
@@ -32,6 +35,9 @@ struct Conversation {
     tokens: Vec<u32>,
     /// For each pool, the slot of each position.
     slots: Vec<Vec<u32>>,
+    snapshots: Snapshots,
+    /// It has the rotary angles of a text that is past [`Limits::short_context`].
+    is_long: bool,
     /// If it is shelved, the caches that its slots refer to.
     shelf: Option<Caches>,
     is_open: bool,
@@ -43,8 +49,8 @@ pub struct Conversations {
     pub session: Session,
     pub ladder: Ladder,
     rung: usize,
-    /// The shelves together hold no more tokens than this.
-    context: usize,
+    /// The shelves together hold no more tokens than the context.
+    limits: Limits,
     /// The one that was opened or closed last is last.
     all: Vec<Conversation>,
     opened: u64,
@@ -54,12 +60,19 @@ impl Conversation {
     fn truncate(&mut self, length: usize) {
         self.tokens.truncate(length);
         self.slots.iter_mut().for_each(|slots| slots.truncate(length));
+        self.snapshots.truncate(length);
         self.warnings.retain(|&(first, _)| first < length);
     }
 
     /// How many of `tokens` it can supply to a call that goes on from there.
-    fn shared_with(&self, tokens: &[u32], ladder: &Ladder) -> usize {
-        let length = self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count();
+    fn shared_with(&self, tokens: &[u32], is_long: bool, ladder: &Ladder) -> usize {
+        if self.is_long != is_long {
+            return 0;
+        }
+        let mut length = self.tokens.iter().zip(tokens).take_while(|(own, other)| own == other).count();
+        if ladder.state_slots.is_some() {
+            length = self.snapshots.latest(length);
+        }
         let mut pools = ladder.pools.iter().zip(&self.slots);
         let is_whole = pools.all(|(pool, slots)| !slots[first_seen(pool, length)..length].contains(&GONE));
         if is_whole { length } else { 0 }
@@ -67,16 +80,17 @@ impl Conversation {
 }
 
 impl Conversations {
-    pub fn new(ladder: Ladder, context: usize) -> Self {
-        Self { session: Session::default(), ladder, rung: 0, context, all: Vec::new(), opened: 0 }
+    pub fn new(ladder: Ladder, limits: Limits) -> Self {
+        Self { session: Session::default(), ladder, rung: 0, limits, all: Vec::new(), opened: 0 }
     }
 
-    /// Starts a conversation from the longest start of `tokens` that any other has.
+    /// Starts a conversation from the longest start of `tokens` that any other has. One more token is to follow those.
     pub fn open(&mut self, tokens: &[u32]) -> Id {
         let id = Id(self.opened);
         self.opened += 1;
+        let is_long = self.is_long(tokens.len() + 1);
         let merit = |(index, other): (usize, &Conversation)| {
-            (other.shared_with(tokens, &self.ladder), other.shelf.is_none(), index)
+            (other.shared_with(tokens, is_long, &self.ladder), other.shelf.is_none(), index)
         };
         let mut conversation = match self.all.iter().enumerate().map(merit).max() {
             Some((shared @ 1.., _, index)) => {
@@ -90,6 +104,8 @@ impl Conversations {
                 id,
                 tokens: Vec::new(),
                 slots: vec![Vec::new(); self.ladder.pools.len()],
+                snapshots: Snapshots::default(),
+                is_long,
                 shelf: None,
                 is_open: true,
                 warnings: Vec::new(),
@@ -104,11 +120,32 @@ impl Conversations {
         id
     }
 
+    fn is_long(&self, length: usize) -> bool {
+        self.limits.short_context.is_some_and(|short| length > short)
+    }
+
+    /// Says that a conversation will reach this length. If that changes its rotary angles, it must be read again.
+    pub fn expect(&mut self, id: Id, length: usize) {
+        let is_long = self.is_long(length);
+        let index = self.index(id);
+        let conversation = &mut self.all[index];
+        if is_long && !conversation.is_long {
+            conversation.truncate(0);
+            conversation.is_long = true;
+        }
+    }
+
+    /// How many tokens can follow a text of this length before its rotary angles change.
+    pub fn room_after(&self, length: usize) -> usize {
+        self.limits.short_context.and_then(|short| short.checked_sub(length)).unwrap_or(usize::MAX)
+    }
+
     /// Keeps a conversation for as long as there is room.
     pub fn close(&mut self, id: Id) {
         let conversation = Conversation { is_open: false, ..self.all.remove(self.index(id)) };
         let has_it = |other: &Conversation| {
-            other.shared_with(&conversation.tokens, &self.ladder) == conversation.tokens.len()
+            other.shared_with(&conversation.tokens, conversation.is_long, &self.ladder)
+                == conversation.tokens.len()
         };
         if !self.all.iter().any(has_it) {
             self.all.push(conversation);
@@ -240,17 +277,46 @@ impl Conversations {
                 }
             }
         }
+        let mut states = self.extend_states(additions)?.into_iter();
         for &(id, tokens) in additions {
             let index = self.index(id);
             self.all[index].tokens.extend(tokens);
         }
         let mut rows = Vec::new();
         for &(id, added) in additions {
-            let Conversation { tokens, slots, .. } = &self.all[self.index(id)];
-            let row = |position| Row { token: tokens[position], position, slots };
+            let Conversation { tokens, slots, is_long, .. } = &self.all[self.index(id)];
+            let row = |position| {
+                let has_second_row = *is_long && !self.is_long(position + 1);
+                let table_row = if has_second_row { self.limits.context + position } else { position };
+                Row { token: tokens[position], position, table_row, slots, state: states.next() }
+            };
             rows.extend((tokens.len() - added.len()..tokens.len()).map(row));
         }
         Ok(self.ladder.inputs(self.rung, &rows))
+    }
+
+    /// Says for each new token where its recurrent states come from and go to, if the model has any.
+    fn extend_states(&mut self, additions: &[(Id, &[u32])]) -> Result<Vec<Step>> {
+        let Some(slots) = self.ladder.state_slots else { return Ok(Vec::new()) };
+        let to_keep = |&(id, tokens): &(Id, &[u32])| {
+            snapshots::rows_to_keep(self.length(id), tokens.len(), self.ladder.decode_rows, slots)
+        };
+        let kept: Vec<_> = additions.iter().map(to_keep).collect();
+        let needed = kept.iter().flatten().filter(|&&is_kept| is_kept).count();
+        let holders = self.all.iter_mut().map(|Conversation { snapshots, tokens, is_open, .. }| Holder {
+            snapshots,
+            length: tokens.len(),
+            is_open: *is_open,
+        });
+        let free = snapshots::free_slots(&mut Vec::from_iter(holders), slots, needed);
+        let mut free =
+            free.ok_or_else(|| invalid!("the states cannot hold these conversations"))?.into_iter();
+        let mut rows = Vec::new();
+        for (&(id, _), is_kept) in additions.iter().zip(&kept) {
+            let index = self.index(id);
+            rows.extend(self.all[index].snapshots.extend(is_kept, &mut free));
+        }
+        Ok(rows)
     }
 
     fn make_room(&mut self, growths: &[usize]) -> Result<()> {
@@ -277,8 +343,11 @@ impl Conversations {
 
     /// Shelves the closed conversations, and puts the open ones into the first slots of a rung.
     fn move_to(&mut self, rung: usize) -> Result<()> {
-        let present = self.session.caches()?;
-        let mut room = self.context;
+        let mut present = Caches::new();
+        for name in self.ladder.pools.iter().flat_map(|pool| &pool.caches) {
+            present.extend(self.session.take_cache(name)?.map(|rows| (name.clone(), rows)));
+        }
+        let mut room = self.limits.context;
         for index in (0..self.all.len()).rev().filter(|&index| !self.all[index].is_open).collect::<Vec<_>>() {
             let conversation = &mut self.all[index];
             let Some(left) = room.checked_sub(conversation.tokens.len()) else {
@@ -291,7 +360,7 @@ impl Conversations {
             }
         }
         let mut open: Vec<_> = self.all.iter_mut().filter(|conversation| conversation.is_open).collect();
-        self.session = Session::with_caches(&gather(&self.ladder, &present, &mut open)?);
+        self.session.put_caches(gather(&self.ladder, &present, &mut open)?);
         open.into_iter().for_each(|conversation| conversation.shelf = None);
         self.rung = rung;
         Ok(())

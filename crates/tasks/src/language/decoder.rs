@@ -41,7 +41,7 @@ impl Decoder {
         };
         let context = source.limits.context;
         Ok(Self {
-            conversations: Conversations::new(ladder, context),
+            conversations: Conversations::new(ladder, source.limits),
             vocabulary: source.vocabulary()?,
             context,
             executable,
@@ -88,6 +88,7 @@ impl Decoder {
 
     /// Reads the next chunk of a conversation's `tokens`. If that ends them, it gives the logits that follow.
     pub fn read(&mut self, id: Id, tokens: &[u32]) -> Result<Option<Vec<f32>>> {
+        self.conversations.expect(id, tokens.len());
         let rest = &tokens[self.conversations.length(id)..];
         let chunk = &rest[..self.conversations.chunk(rest.len())];
         let is_last = chunk.len() == rest.len();
@@ -107,6 +108,7 @@ impl Decoder {
         // Other conversations would change the slots, and so the rounding.
         self.conversations.clear();
         let id = self.conversations.open(&[]);
+        self.conversations.expect(id, tokens.len());
         let mut done = 0;
         while done < tokens.len() {
             let chunk = &tokens[done..][..self.conversations.chunk(tokens.len() - done)];

@@ -8,6 +8,7 @@ mod draft;
 mod lookup;
 mod prompt;
 mod sampler;
+mod snapshots;
 mod stop;
 
 use std::ops::ControlFlow;
@@ -243,7 +244,7 @@ impl LanguageModel {
     }
 
     fn tokens_that_fit(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        let Limits { context, max_context } = self.limits;
+        let Limits { context, max_context, .. } = self.limits;
         let Some(tokens) = self.tokenize_unless_huge(prompt)? else {
             bail!(
                 "the prompt has {} bytes, far more than the context of {context} tokens holds; shorten it, since \

@@ -3,11 +3,12 @@
 //! An engine reads every slot of a cache, whether or not it is in use. So it gets a function for each *rung* of a short
 //! ladder of cache sizes, in two widths: a wide one for prompts, and one of eight rows for decoding.
 
-use anekit_compiler::passes::CachePool;
+use anekit_compiler::passes::{self, CachePool};
 use anekit_compiler::{DECODE_LANES, Plan};
-use anekit_mil::Tensor;
 use anekit_mil::module::Bucket;
+use anekit_mil::ops::transformer::recurrence::{PADDING, ROW_BEFORE, START, Source, Step};
 use anekit_mil::ops::transformer::visible::{self, WORD};
+use anekit_mil::{Function, Result, Tensor};
 use anekit_runtime::pad;
 
 /// The most rows in a call. That is enough to use each weight many times, and few enough for activations to stay in a
@@ -21,6 +22,8 @@ const STEP: usize = 4;
 #[derive(Clone)]
 pub struct Ladder {
     pub pools: Vec<CachePool>,
+    /// How many slots each recurrent state has, if the model has any. That is the same on every rung.
+    pub state_slots: Option<usize>,
     /// The lowest is first, and the last holds the context.
     pub rungs: Vec<Rung>,
     pub decode_rows: usize,
@@ -39,8 +42,12 @@ pub struct Rung {
 pub struct Row<'a> {
     pub token: u32,
     pub position: usize,
+    /// Its row in the tables of positions, which as a rule is its position.
+    pub table_row: usize,
     /// For each pool, the slot of each position of the token's conversation.
     pub slots: &'a [Vec<u32>],
+    /// Present if the model has recurrent states.
+    pub state: Option<Step>,
 }
 
 /// The first position that a token at `position` sees.
@@ -49,14 +56,16 @@ pub fn first_seen(pool: &CachePool, position: usize) -> usize {
 }
 
 impl Ladder {
-    /// One rung, for a device on which unused slots cost nothing.
-    pub fn single(pools: Vec<CachePool>, context: usize) -> Self {
+    /// One rung, for a device on which unused slots cost nothing. `model` is one of its functions, with fixed shapes.
+    pub fn single(model: &Function, context: usize) -> Result<Self> {
+        let pools = passes::cache_pools(model)?;
         let slots = |pool: &CachePool| {
             let needed = pool.window.map_or(context, |window| (window + MOST_ROWS).next_power_of_two());
             needed.min(context).next_multiple_of(WORD)
         };
         let rungs = vec![Rung { slots: pools.iter().map(slots).collect(), prefill_rows: MOST_ROWS }];
-        Self { pools, rungs, decode_rows: DECODE_LANES, is_positional: false }
+        let state_slots = passes::state_slots(model);
+        Ok(Self { pools, state_slots, rungs, decode_rows: DECODE_LANES, is_positional: false })
     }
 
     pub fn with_lower_rungs(mut self) -> Self {
@@ -75,8 +84,8 @@ impl Ladder {
         self
     }
 
-    /// The ladder that a plan was made for. `None` if it has none that suits the model.
-    pub fn of_plan(plan: &Plan, pools: Vec<CachePool>, context: usize) -> Option<Self> {
+    /// The ladder that a plan was made for. `None` if it has none that suits the model, whose single rung is `whole`.
+    pub fn of_plan(plan: &Plan, whole: Self, context: usize) -> Option<Self> {
         let shapes =
             |entry: usize| plan.entries.get(entry).map(|entry| entry.inputs.iter().map(|input| &input.ty));
         let rows = |entry| {
@@ -84,25 +93,26 @@ impl Ladder {
         };
         let decode_rows = rows(1)?;
         if shapes(0)?.len() == 2 {
-            let caches = pools.into_iter().flat_map(|pool| pool.caches).collect();
+            let caches = whole.pools.into_iter().flat_map(|pool| pool.caches).collect();
             let rungs = vec![Rung { slots: vec![context], prefill_rows: rows(0)? }];
             return Some(Self {
                 pools: vec![CachePool { window: None, caches }],
+                state_slots: None,
                 rungs,
                 decode_rows,
                 is_positional: true,
             });
         }
-        let whole = Self::single(pools, context);
         let mut rungs = Vec::new();
         for prefill in (0..plan.entries.len()).step_by(2) {
-            let slots =
-                shapes(prefill)?.skip(3).step_by(2).map(|visible| visible.width().saturating_mul(WORD));
+            if shapes(prefill)?.len() != whole.shapes(whole.top(), 1).len() {
+                return None;
+            }
+            let visible = shapes(prefill)?.skip(3).step_by(2).take(whole.pools.len());
+            let slots = visible.map(|visible| visible.width().saturating_mul(WORD));
             let rung = Rung { slots: slots.collect(), prefill_rows: rows(prefill)? };
             let is_within = |(&slots, &most): (&usize, &usize)| (1..=most).contains(&slots);
-            if rung.slots.len() != whole.pools.len()
-                || !rung.slots.iter().zip(&whole.top().slots).all(is_within)
-            {
+            if !rung.slots.iter().zip(&whole.top().slots).all(is_within) {
                 return None;
             }
             rungs.push(rung);
@@ -143,10 +153,15 @@ impl Ladder {
         [2 * rung, 2 * rung + 1]
     }
 
-    /// Those of `tokens` and `positions`, and then of each pool's `slots` and `visible`.
+    /// Those of `tokens` and `positions`, of each pool's `slots` and `visible`, and of any recurrences' `sources` and `slots`.
     pub fn shapes(&self, rung: &Rung, rows: usize) -> Vec<Vec<usize>> {
         let of_pools = rung.slots.iter().flat_map(|slots| [vec![1, rows], vec![1, rows, slots / WORD]]);
-        [vec![1, rows], vec![1, rows]].into_iter().chain(of_pools.filter(|_| !self.is_positional)).collect()
+        let mut shapes = vec![vec![1, rows]; 2];
+        shapes.extend(of_pools.filter(|_| !self.is_positional));
+        if self.state_slots.is_some() {
+            shapes.extend(vec![vec![1, rows]; 2]);
+        }
+        shapes
     }
 
     /// A padding row has the slot -1, which leaves no trace in the caches.
@@ -154,13 +169,17 @@ impl Ladder {
         if self.is_positional {
             return vec![None, Some(-1)];
         }
-        [vec![None, None], [Some(-1), None].repeat(self.pools.len())].concat()
+        let mut padding = [vec![None, None], [Some(-1), None].repeat(self.pools.len())].concat();
+        if self.state_slots.is_some() {
+            padding.extend([Some(PADDING), Some(-1)]);
+        }
+        padding
     }
 
     pub fn inputs(&self, rung: usize, rows: &[Row]) -> Vec<Tensor> {
         let each =
             |number: &dyn Fn(&Row) -> i32| Tensor::new([1, rows.len()], rows.iter().map(number).collect());
-        let mut inputs = vec![each(&|row| row.token as i32), each(&|row| row.position as i32)];
+        let mut inputs = vec![each(&|row| row.token as i32), each(&|row| row.table_row as i32)];
         if self.is_positional {
             return inputs;
         }
@@ -175,6 +194,10 @@ impl Ladder {
             inputs.push(each(&|row| row.slots[index][row.position] as i32));
             inputs.push(Tensor::new([1, rows.len(), width], words));
         }
+        if self.state_slots.is_some() {
+            inputs.push(each(&|row| row.state.map_or(PADDING, |state| number_of(state.source))));
+            inputs.push(each(&|row| row.state.and_then(|state| state.slot).map_or(-1, |slot| slot as i32)));
+        }
         inputs
     }
 
@@ -182,8 +205,26 @@ impl Ladder {
     pub fn inputs_alone(&self, rung: usize, tokens: &[u32], start: usize, width: usize) -> Vec<Tensor> {
         let in_a_ring = |slots: &usize| (0..tokens.len()).map(|position| (position % slots) as u32).collect();
         let slots: Vec<_> = self.rungs[rung].slots.iter().map(in_a_ring).collect();
-        let row = |position| Row { token: tokens[position], position, slots: &slots };
+        let row = |position| {
+            let source = match position {
+                0 => Source::Start,
+                _ if position == start => Source::Slot(0),
+                _ => Source::RowBefore,
+            };
+            let state = Some(Step { source, slot: (position + 1 == tokens.len()).then_some(0) });
+            Row { token: tokens[position], position, table_row: position, slots: &slots, state }
+        };
         pad(&self.inputs(rung, &Vec::from_iter((start..tokens.len()).map(row))), &self.padding(), width)
+    }
+}
+
+/// How the input `sources` says it.
+fn number_of(source: Source) -> i32 {
+    match source {
+        Source::Start => START,
+        Source::RowBefore => ROW_BEFORE,
+        Source::Slot(slot) => slot as i32,
+        Source::Padding => PADDING,
     }
 }
 

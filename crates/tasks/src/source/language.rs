@@ -43,15 +43,15 @@ pub struct LanguageSource {
 /// One of the model's functions, for any of the [shapes](Ladder::shapes) of a ladder.
 struct ForTokens {
     function: Function,
-    /// How many pools have inputs of their own.
-    pools: usize,
+    /// How many pools there are, unless the calls name no slots.
+    pools: Option<usize>,
 }
 
 impl Definition for ForTokens {
     fn fix(&self, shapes: &[Vec<usize>], _: &[Tensor]) -> Result<Fixing> {
         let mut function = for_tokens(&self.function, shapes[0][1])?;
-        if self.pools > 0 {
-            let visible = shapes.iter().skip(3).step_by(2).take(self.pools);
+        if let Some(pools) = self.pools {
+            let visible = shapes.iter().skip(3).step_by(2).take(pools);
             function = passes::pool_caches(&function, &Vec::from_iter(visible.map(|shape| shape[2] * WORD)))?;
         }
         Ok(Fixing::Done(Fixed { function, deciding: Vec::new() }))
@@ -75,7 +75,8 @@ impl LanguageSource {
             options.note(note);
         }
         check_options(options)?;
-        let limits = Limits { context: decoder.context, max_context: decoder.max_context };
+        let Decoder { context, max_context, short_context, .. } = decoder;
+        let limits = Limits { context, max_context, short_context };
         let mut source = Self {
             program: decoder.program,
             folder,
@@ -133,21 +134,21 @@ impl LanguageSource {
     /// The sizes to call it in, on a device that does or does not compile each.
     pub fn ladder(&self, compiles_each_shape: bool) -> Result<Ladder> {
         let context = self.limits.context;
-        let pools = || passes::cache_pools(&self.function(NEXT, 1)?);
+        let single = || Ladder::single(&self.function(NEXT, 1)?, context);
         if !compiles_each_shape {
             let one_token = self.function(NEXT, 1)?;
-            let ladder = Ladder::single(passes::cache_pools(&one_token)?, context);
+            let ladder = Ladder::single(&one_token, context)?;
             passes::check_memory(&passes::pool_caches(&one_token, &ladder.top().slots)?)?;
             return Ok(ladder);
         }
         if let Some(plan) = &self.stored {
-            let ladder = Ladder::of_plan(plan, pools()?, context);
+            let ladder = Ladder::of_plan(plan, single()?, context);
             return ladder.ok_or_else(|| folder::damaged(&self.folder, "its entries do not suit its model"));
         }
         if let Some(chosen) = self.ladder.get() {
             return Ok(chosen.clone());
         }
-        let mut ladder = Ladder::single(pools()?, context).with_lower_rungs();
+        let mut ladder = single()?.with_lower_rungs();
         for rung in &mut ladder.rungs {
             let function = |rows| passes::pool_caches(&self.function(SCORE, rows)?, &rung.slots);
             rung.prefill_rows = prefill::choose_rows(self.chip, rung.size(), function)?;
@@ -177,7 +178,7 @@ impl LanguageSource {
     }
 
     pub fn module_on(&self, ladder: &Ladder, separate_programs: bool) -> Result<Module> {
-        let pools = if ladder.is_positional { 0 } else { ladder.pools.len() };
+        let pools = (!ladder.is_positional).then_some(ladder.pools.len());
         let definition = |name| {
             self.declared(name).map(|function| Arc::new(ForTokens { function: function.clone(), pools }))
         };

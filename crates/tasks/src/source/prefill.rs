@@ -30,11 +30,14 @@ pub fn choose_rows(chip: Chip, slots: usize, function: impl Fn(usize) -> Result<
     Ok(rows)
 }
 
-/// Infinite if the engine cannot take the layer whole.
+/// Of the first layer that has attention. Infinite if the engine cannot take that whole.
 fn first_layer_ms(function: &Function, chip: Chip) -> f64 {
+    let attention = function.computations().find(|op| op.kind == OpKind::Attention);
+    let first = attention.and_then(|op| op.origin.layer).unwrap_or(0);
     // An attention is lowered together with its writes, and a product with its weights.
-    let is_lowered =
-        |op: &Op| op.origin.layer == Some(0) && op.kind != OpKind::CacheWrite && !op.kind.is(Class::Weight);
+    let is_lowered = |op: &Op| {
+        op.origin.layer == Some(first) && op.kind != OpKind::CacheWrite && !op.kind.is(Class::Weight)
+    };
     let layer: Vec<_> =
         (0..function.body.ops.len()).filter(|&index| is_lowered(&function.body.ops[index])).collect();
     let options = PlanOptions { outline: true, ..PlanOptions::new(chip) };

@@ -1,8 +1,12 @@
 //! A decoder's shape, in the same terms for every family.
 
+mod block;
+
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anekit_mil::{Context, Result, bail, ensure};
+pub use block::{Block, DeltaNet, Mixer, SelfAttention};
 use serde_json::Value;
 
 use super::families::{self, HEAD, Names};
@@ -13,29 +17,26 @@ use crate::layers::{Activation, Norm, Parameters};
 use crate::text::is_generation_key;
 
 pub struct Config {
-    pub names: &'static Names,
+    pub names: Names,
     pub vocabulary: usize,
     pub hidden: usize,
-    pub intermediate: usize,
     pub heads: usize,
-    pub key_heads: usize,
-    pub head_size: usize,
     pub max_context: usize,
     pub positions: Positions,
     pub norm: Norm,
     pub activation: Activation,
     pub biases: Biases,
-    /// Each head's queries and keys are normalised before they are rotated.
-    pub head_norms: bool,
     /// The output head is the embedding table.
     pub tied_head: bool,
     pub blocks: Vec<Block>,
+    pub extras: Extras,
 }
 
 pub enum Positions {
     /// A table with this name and number of rows, added to the embeddings.
     Learned(&'static str, usize),
-    Rotary(Rope),
+    /// Each attention names one of these, or none.
+    Rotary(Vec<Rope>),
 }
 
 /// Which projections add a bias.
@@ -46,11 +47,30 @@ pub struct Biases {
     pub mlp: bool,
 }
 
-/// What may differ from one block to the next.
+/// What some families have and Llama has not.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    pub embedding_factor: Option<f32>,
+    /// Multiplies what each mixer and each MLP adds to the residual stream.
+    pub update_factor: Option<f32>,
+    pub logit_factor: Option<f32>,
+    /// The logits become `cap * tanh(logits / cap)`.
+    pub logit_cap: Option<f32>,
+    /// Each head's values are normalised, without a gain.
+    pub normalises_values: bool,
+    /// Each head's query is followed by a gate for that head's result.
+    pub gates_attention: bool,
+    /// Each block ends by multiplying the residual stream by a number of its own.
+    pub scales_blocks: bool,
+    pub layer_embeddings: Option<LayerEmbeddings>,
+}
+
+/// A further embedding of each token for each block.
 #[derive(Clone, Copy)]
-pub struct Block {
-    pub window: Option<usize>,
-    pub attention_scale: f32,
+pub struct LayerEmbeddings {
+    pub vocabulary: usize,
+    /// For one block.
+    pub width: usize,
 }
 
 /// Keys that cannot change the logits at inference.
@@ -84,8 +104,30 @@ impl Config {
         Ok(config)
     }
 
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut SelfAttention> {
+        self.blocks.iter_mut().filter_map(|block| match &mut block.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            _ => None,
+        })
+    }
+
+    /// The length past which a text has other rotary angles, if a text in this `context` can pass it.
+    pub fn short_context(&self, context: usize) -> Option<usize> {
+        let Positions::Rotary(ropes) = &self.positions else { return None };
+        ropes.first()?.short_length(context)
+    }
+
     pub fn parameters(&self, checkpoint: Checkpoint, notes: &mut Vec<String>) -> Result<Parameters> {
         let mut parameters = Parameters::new(checkpoint, self.names.prefix);
+        parameters.spellings = self.names.spellings;
+        let left_out: BTreeSet<_> =
+            parameters.unused().filter_map(|name| self.names.other_part(name)).collect();
+        if !left_out.is_empty() {
+            notes.push(format!(
+                "only the text model is loaded, without the tensors of {}",
+                name_list(left_out)
+            ));
+        }
         if self.tied_head {
             parameters.tie(HEAD, self.names.embedding, [self.vocabulary, self.hidden], notes)?;
         }
@@ -94,8 +136,7 @@ impl Config {
 
     /// To be called once a graph has asked for all its tensors.
     pub fn refuse_unused(&self, parameters: &Parameters) -> Result<()> {
-        let is_inert = |name: &str| self.names.inert.iter().any(|ending| name.ends_with(ending));
-        let unused: Vec<_> = parameters.unused().filter(|name| !is_inert(name)).collect();
+        let unused: Vec<_> = parameters.unused().filter(|name| !self.is_inert(name)).collect();
         ensure!(
             unused.is_empty(),
             "the weights have tensors that this architecture does not use: {}; check that config.json \
@@ -103,6 +144,19 @@ impl Config {
             name_list(unused)
         );
         Ok(())
+    }
+
+    fn is_inert(&self, tensor: &str) -> bool {
+        // A block that reads another's keys and values may still have been saved with layers that make its own.
+        let is_superseded = |(index, block): (usize, &Block)| {
+            let is_of =
+                |layer: &&str| tensor.contains(&format!("layers.{index}.{}.{layer}.", self.names.attention));
+            matches!(block.mixer, Mixer::Attention(SelfAttention { cache_of: Some(_), .. }))
+                && ["k_proj", "v_proj", "k_norm", "v_norm"].iter().any(is_of)
+        };
+        self.names.inert.iter().any(|ending| tensor.ends_with(ending))
+            || self.names.other_part(tensor).is_some()
+            || self.blocks.iter().enumerate().any(is_superseded)
     }
 }
 
