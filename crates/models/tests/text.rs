@@ -220,3 +220,16 @@ fn end_tokens_fall_back_to_the_config_and_then_the_tokenizer() {
         assert_eq!(GenerationDefaults::load(copy.path()).unwrap().end_tokens, [expected]);
     }
 }
+
+#[test]
+fn a_gguf_vocabulary_with_scores_gives_sentence_pieces_tokens() {
+    let file = fixture("../gguf/sentencepiece.gguf");
+    let expected: std::collections::BTreeMap<String, Vec<u32>> =
+        serde_json::from_slice(&std::fs::read(file.with_extension("json")).unwrap()).unwrap();
+    assert!(expected.len() >= 3);
+    let tokenizer = Tokenizer::load(&file).unwrap();
+    for (text, tokens) in expected {
+        assert_eq!(tokenizer.encode(&text, true).unwrap(), tokens, "{text:?}");
+        assert_eq!(tokenizer.decode(&tokens).unwrap(), text);
+    }
+}

@@ -15,6 +15,7 @@ mod language;
 mod lowering;
 mod onnx;
 mod passes;
+mod quantised;
 mod range;
 mod rerank;
 mod samples;

@@ -91,6 +91,8 @@ impl Rope {
                 rope.frequencies[share_of(keys, head_size, share.unwrap_or(1.0))? / 2..].fill(0.0);
                 rope.slow_down(keys.positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
             }
+            // No config has this. A GGUF file keeps only the result of `llama3`.
+            "gguf" => rope.frequencies = rope.slowed(keys, "factors")?,
             "longrope" if share.is_some() => rope.longrope(keys, original_length, max_positions)?,
             other => bail!(
                 "the type {other:?} is not supported for this `model_type`; use default, linear, dynamic, llama3, \
@@ -152,22 +154,22 @@ impl Rope {
         Ok(())
     }
 
+    /// Each frequency over its own factor in the list `key`.
+    fn slowed(&self, keys: &mut Keys, key: &str) -> Result<Vec<f64>> {
+        let factors: Vec<f64> = keys.take(key)?.unwrap_or_default();
+        let pairs = self.frequencies.len();
+        ensure!(
+            factors.len() == pairs
+                && factors.iter().all(|&factor| factor > 0.0 && (factor as f32).is_normal()),
+            "`{key}` must have a number above 0 for each of {pairs} pairs of channels"
+        );
+        Ok(self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+    }
+
     /// Each pair has a factor for a text within the original length, and another for a longer one.
     fn longrope(&mut self, keys: &mut Keys, original_length: f64, max_positions: f64) -> Result<()> {
         ensure!(original_length >= 2.0, "`{ORIGINAL_LENGTH}` must be at least 2, not {original_length}");
-        let mut slowed = |key| {
-            let factors: Vec<f64> = keys.take(key)?.unwrap_or_default();
-            let pairs = self.frequencies.len();
-            ensure!(
-                factors.len() == pairs
-                    && factors.iter().all(|&factor| factor > 0.0 && (factor as f32).is_normal()),
-                "`{key}` must have a number above 0 for each of {pairs} pairs of channels"
-            );
-            Ok(Vec::from_iter(
-                self.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor),
-            ))
-        };
-        let (short, long) = (slowed("short_factor")?, slowed("long_factor")?);
+        let (short, long) = (self.slowed(keys, "short_factor")?, self.slowed(keys, "long_factor")?);
         self.frequencies = short;
         self.long = Some((original_length as usize, long));
         let factor = keys.positive("factor")?.unwrap_or(max_positions / original_length);

@@ -58,8 +58,10 @@ pub(crate) fn recognises(folder: &Path, wanted: Wanted) -> bool {
 }
 
 /// The files that an encoder may have beside those of any model, as far as `folder` tells so far.
-pub(crate) fn optional_files(folder: &Path) -> Vec<String> {
-    if recognises(folder, Wanted::Encoder) { modules::files(folder) } else { Vec::new() }
+pub(crate) fn optional_files(folder: &Path, wanted: Wanted) -> Vec<String> {
+    // For some families only those files tell whether a model is an encoder.
+    let wanted = if wanted == Wanted::LanguageModel { wanted } else { Wanted::Encoder };
+    if recognises(folder, wanted) { modules::files(folder) } else { Vec::new() }
 }
 
 impl Encoder {

@@ -160,14 +160,6 @@ impl Translation<'_> {
         Ok(())
     }
 
-    /// LongRoPE divides each frequency by a factor of its own.
-    fn divide_frequencies(&mut self, short: Vec<f32>, long: Vec<f32>) {
-        self.rope.insert("rope_type".into(), "longrope".into());
-        self.rope.insert("short_factor".into(), short.into());
-        self.rope.insert("long_factor".into(), long.into());
-        self.rope.entry("attention_factor").or_insert(1.into());
-    }
-
     /// Gemma's windowed layers have a rotary embedding of their own.
     fn gemma(&mut self) -> Result<Vec<bool>> {
         let has_window = self.keys.0.get("attention.sliding_window").is_some_and(|window| window != 0);
@@ -199,7 +191,8 @@ pub fn llama(to: &mut Translation) -> Result<()> {
     to.set("mlp_bias", to.has_tensor(".ffn_up.bias"));
     // Llama 3's scaling is stored as its result.
     if let Some(factors) = to.factors(FACTORS)? {
-        to.divide_frequencies(factors.clone(), factors);
+        to.rope.insert("rope_type".into(), "gguf".into());
+        to.rope.insert("factors".into(), factors.into());
     }
     biases(to)
 }
@@ -226,7 +219,9 @@ pub fn phi3(to: &mut Translation) -> Result<()> {
         to.set("original_max_position_embeddings", length);
     }
     if let Some((short, long)) = to.factors(SHORT_FACTORS)?.zip(to.factors(LONG_FACTORS)?) {
-        to.divide_frequencies(short, long);
+        to.rope.insert("rope_type".into(), "longrope".into());
+        to.rope.insert("short_factor".into(), short.into());
+        to.rope.insert("long_factor".into(), long.into());
     }
     Ok(())
 }

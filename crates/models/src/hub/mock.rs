@@ -132,6 +132,14 @@ impl State {
         if let Some(name) = request.path.strip_prefix("/api/resolve-cache/") {
             return (format!("200 OK\r\netag: W/\"{}\"", etag(name)), self.files[name].clone());
         }
+        if request.path.starts_with(&format!("/api/models/{REPOSITORY}/revision/")) {
+            let siblings: Vec<_> =
+                self.files.keys().map(|name| serde_json::json!({"rfilename": name})).collect();
+            return (
+                "200 OK".into(),
+                serde_json::json!({"sha": COMMIT, "siblings": siblings}).to_string().into(),
+            );
+        }
         if request.path.starts_with("/tiny/") {
             return redirect(format!("location: /owner{}", request.path));
         }

@@ -41,11 +41,11 @@ pub fn obtain(
         return Ok(cache.snapshot(&connect()?.model(id, wanted)?));
     };
     // The cache may not say whether the optional files exist: another tool filled it, or a mirror did.
-    let unknown = || unknown_small_files(cache, &commit);
+    let unknown = || unknown_small_files(cache, &commit, wanted);
     let ask_once = |mut fetcher: Fetcher| {
         // There is a model to go on with, which is not worth holding up.
         fetcher.client.retries = 0;
-        fetcher.small_files(&commit)
+        fetcher.small_files(&commit, wanted)
     };
     if !unknown().is_empty()
         && let Err(error) = connect().and_then(ask_once)
@@ -64,9 +64,11 @@ fn cached_gguf(cache: &Cache, id: &ModelId, tag: &str) -> Option<PathBuf> {
 }
 
 /// The optional files of which the cache does not know whether they exist.
-fn unknown_small_files(cache: &Cache, commit: &str) -> Vec<String> {
-    let files =
-        TEXT_FILES.iter().map(|&file| file.into()).chain(encoder::optional_files(&cache.snapshot(commit)));
+fn unknown_small_files(cache: &Cache, commit: &str, wanted: Wanted) -> Vec<String> {
+    let files = TEXT_FILES
+        .iter()
+        .map(|&file| file.into())
+        .chain(encoder::optional_files(&cache.snapshot(commit), wanted));
     files.filter(|file| cache.knowledge(commit, file) == Knowledge::Unknown).collect()
 }
 
@@ -105,7 +107,7 @@ impl Fetcher<'_> {
             Config::from_keys(keys, &mut Vec::new()).at(|| id)?;
         }
 
-        self.small_files(commit)?;
+        self.small_files(commit, wanted)?;
         let lacks = |what: &str| {
             self.advice_for_gguf(id).unwrap_or_else(|| {
                 invalid!("{id} has no {what}; load it with transformers, and name the folder that `save_pretrained` writes")
@@ -145,10 +147,10 @@ impl Fetcher<'_> {
     }
 
     /// In two rounds, since an encoder's list of modules names more files.
-    fn small_files(&self, commit: &str) -> Result<()> {
+    fn small_files(&self, commit: &str, wanted: Wanted) -> Result<()> {
         let mut asked = BTreeSet::new();
         for _ in 0..2 {
-            for file in unknown_small_files(self.cache, commit) {
+            for file in unknown_small_files(self.cache, commit, wanted) {
                 if asked.insert(file.clone()) {
                     self.file(commit, &file)?;
                 }

@@ -377,3 +377,48 @@ fn reads_the_variables_in_order_of_precedence() {
     let timeout = settings(&[("HF_HOME", "/c"), ("HF_HUB_ETAG_TIMEOUT", "soon")]);
     assert_fails(timeout, Input, "HF_HUB_ETAG_TIMEOUT must be a number");
 }
+
+#[test]
+fn a_tag_fetches_the_parts_of_one_gguf_file_and_then_needs_no_request() {
+    let setup = Setup::new("llama");
+    let names = [
+        "tiny-Q4_K_M.gguf",
+        "tiny-BF16.gguf",
+        "tiny.f16.gguf",
+        "mmproj-F16.gguf",
+        "Q8_0/tiny-Q8_0-00001-of-00002.gguf",
+        "Q8_0/tiny-Q8_0-00002-of-00002.gguf",
+        "tiny-Q2_K.gguf",
+        "tiny-UD-Q2_K.gguf",
+        "../tiny-Q3_K.gguf",
+    ];
+    setup.hub.state().files = names.iter().map(|&name| (name.into(), name.into())).collect();
+    let content = |id: &str| fs::read_to_string(setup.obtain(id).unwrap()).unwrap();
+    let chosen = [("q4_k_m", 0), ("F16", 2), ("Q8_0", 4), ("UD-Q2_K", 7), ("tiny-BF16.gguf", 1)];
+    for _ in 0..2 {
+        setup.take_requests();
+        for (tag, index) in chosen {
+            assert_eq!(content(&format!("hf.co/{REPOSITORY}:{tag}")), names[index]);
+        }
+    }
+    assert!(setup.take_requests().is_empty());
+    assert_eq!(setup.cached("blobs").read_dir().unwrap().count(), 6);
+
+    fs::remove_file(setup.cached(&format!("snapshots/{COMMIT}/{}", names[5]))).unwrap();
+    assert!(
+        setup.obtain("owner/tiny:Q8_0").unwrap().with_file_name("tiny-Q8_0-00002-of-00002.gguf").exists()
+    );
+
+    fs::remove_dir_all(setup.cached("")).unwrap();
+    for (id, phrase) in [
+        ("owner/tiny", "owner/tiny:TAG, where TAG is one of BF16, F16, Q2_K, Q4_K_M, Q8_0"),
+        ("owner/tiny:Q3_K", "no GGUF file that ends in Q3_K"),
+        ("owner/tiny:Q2_K", "several files"),
+        ("owner/tiny:../x", "is not a tag"),
+        ("owner/other:Q8_0", "is neither a folder nor a model on"),
+        ("llama3.2:3b", "Ollama's own library"),
+    ] {
+        let error = setup.obtain(id).unwrap_err();
+        assert!(error.kind() == Input && error.to_string().contains(phrase), "{id}: {error}");
+    }
+}
