@@ -123,6 +123,8 @@ def adapt_converter() -> None:
 
 def convert(source: Path, folder: Path, target: Path) -> None:
     sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", "bf16"]
+    if folder.name == "qwen3_5":
+        sys.argv.append("--no-mtp")
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 

@@ -95,7 +95,10 @@ fn quantised_models_match_the_tools_that_made_them() {
         let on_sim = distance(&model, &expected, &engine);
         assert!(on_sim < 0.03, "{model:?}: {on_sim}");
         assert!(notes.lock().unwrap().contains("as int8 with a scale for each row"), "{notes:?}");
-        assert!(LanguageModel::load(&model, &engine).unwrap().plan().unwrap().engine_fraction > 0.99);
+        assert!(
+            LanguageModel::load(&model, &engine).unwrap().plan().unwrap().entries[0].engine_mac_fraction
+                > 0.99
+        );
 
         let four_bits = distance(&model, &expected, &cpu().weights(Weights::Int4));
         assert!(on_cpu < four_bits && four_bits < 0.3, "{model:?}: {four_bits}");

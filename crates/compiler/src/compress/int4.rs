@@ -41,9 +41,7 @@ fn input_factors(weight: &Tensor, importance: &[f32]) -> Vec<f32> {
     let logs: Vec<_> = loudness
         .iter()
         .zip(importance)
-        .map(|(loudness, importance)| {
-            knob("LOUD", 0.25) * loudness.ln() - knob("IMP", 0.25) * importance.ln()
-        })
+        .map(|(loudness, importance)| 0.25 * (loudness / importance).ln())
         .collect();
     let mean = logs.iter().sum::<f32>() / logs.len() as f32;
     logs.iter().map(|log| half((log - mean).exp().clamp(1.0 / 64.0, 4.0))).collect()
@@ -81,16 +79,15 @@ impl Scaled<'_> {
         let depth = self.input_factors.len();
         let cost = |column: usize| moments.importance[column] * self.input_factors[column].powi(2);
         let mut codes = vec![0; self.weight.count()];
-        let width = depth.div_ceil(depth.div_ceil(knob("GROUP", GROUP as f32) as usize));
+        let width = depth.div_ceil(depth.div_ceil(GROUP));
         for first in (0..depth).step_by(width) {
             // The costliest are rounded first, while most others are left to make up for them.
             let mut columns = Vec::from_iter(first..depth.min(first + width));
             columns.sort_by(|&left, &right| cost(left).total_cmp(&cost(right)));
             let mut covariance = inputs.covariance(moments, &columns);
-            let belief = knob("BELIEF", BELIEF);
             for ((row, column), entry) in covariance.indexed_iter_mut() {
                 let factors = self.input_factors[columns[row]] * self.input_factors[columns[column]];
-                *entry = if row == column { cost(columns[row]) } else { *entry * factors * belief };
+                *entry = if row == column { cost(columns[row]) } else { *entry * factors * BELIEF };
             }
             let feedback = Feedback::new(covariance);
             let mut row = vec![0.0; columns.len()];
@@ -113,28 +110,6 @@ impl Scaled<'_> {
         codes
     }
 
-    /// The nearest levels are on the whole a little smaller than the weights, which would add up from layer to layer.
-    fn restore_sizes(&mut self, codes: &[u8], importance: &[f32]) {
-        let costs: Vec<_> = importance
-            .iter()
-            .zip(&self.input_factors)
-            .map(|(importance, factor)| importance * factor * factor)
-            .collect();
-        let mut row = vec![0.0; costs.len()];
-        for (output, codes) in codes.chunks(costs.len()).enumerate() {
-            self.read(output, 0, &mut row);
-            let (mut whole, mut kept) = (0.0, 0.0);
-            for ((weight, &code), cost) in row.iter().zip(codes).zip(&costs) {
-                whole += cost * weight * weight;
-                kept += cost * weight * self.levels.0[usize::from(code & 15)];
-            }
-            if kept > 0.0 {
-                self.output_factors[output] =
-                    half(self.output_factors[output] * (whole / kept).clamp(0.9, 1.1));
-            }
-        }
-    }
-
     /// What cancels the error that the mean input would cause.
     fn correction(&self, codes: &[u8], means: &[f32]) -> Vec<f32> {
         let means: Vec<_> =
@@ -148,10 +123,6 @@ impl Scaled<'_> {
         };
         codes.chunks(means.len()).enumerate().map(correction).collect()
     }
-}
-
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
 /// The table as it is stored, and the weight on its scale.
@@ -175,8 +146,7 @@ fn fit<'a>(weight: &'a Tensor, moments: Option<&Moments>) -> Result<(Tensor, Sca
 
     let sample = (0..outputs).step_by(outputs.div_ceil(SAMPLE_ROWS)).map(&mut histogram);
     let table = fit_table(&sample.collect::<Result<Vec<_>>>()?);
-    let wide = knob("WIDE", 1.0);
-    let scale = |output| histogram(output).map(|row| row.best_scale(&table) * row.largest * wide);
+    let scale = |output| histogram(output).map(|row| row.best_scale(&table) * row.largest);
     let scales = (0..outputs).map(scale).collect::<Result<Vec<_>>>()?;
     // The table takes the weights' size, so that the product keeps its range on the engine.
     let size =
@@ -189,14 +159,11 @@ fn fit<'a>(weight: &'a Tensor, moments: Option<&Moments>) -> Result<(Tensor, Sca
 
 pub fn quantise(weight: &Tensor, inputs: Option<&Inputs>) -> Result<Replacement> {
     let moments = inputs.and_then(Inputs::moments);
-    let (table, mut scaled) = fit(weight, moments.as_ref())?;
+    let (table, scaled) = fit(weight, moments.as_ref())?;
     let codes = match inputs.zip(moments.as_ref()) {
         Some((inputs, moments)) => scaled.compensating_codes(inputs, moments),
         None => scaled.nearest_codes(),
     };
-    if let Some(moments) = moments.as_ref().filter(|_| knob("SIZES", 0.0) > 0.0) {
-        scaled.restore_sizes(&codes, &moments.importance);
-    }
     let correction = moments.as_ref().map(|moments| scaled.correction(&codes, &moments.means));
     let pairs: Vec<_> = codes.chunks(2).map(|pair| pair[0] | pair.get(1).unwrap_or(&0) << 4).collect();
     let codes = Tensor::from_bytes(TensorType::new(DType::UInt4, weight.shape()), Bytes::new(pairs))?;

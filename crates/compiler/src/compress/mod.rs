@@ -186,9 +186,7 @@ impl<'a> Conversion<'a> {
         let in_format =
             |format| (0..formats.len()).filter(|&index| formats[index] == format).map(count).sum::<usize>();
         let (narrow, wide) = (in_format(WeightFormat::Int4), in_format(WeightFormat::Int8));
-        let mut spare = (((int4::knob("BITS", MEAN_BITS as f32) as f64 - 4.0) / 4.0 * (narrow + wide) as f64)
-            as usize)
-            .saturating_sub(wide);
+        let mut spare = (((MEAN_BITS - 4.0) / 4.0 * (narrow + wide) as f64) as usize).saturating_sub(wide);
         for (index, _) in needs {
             if count(index) <= spare {
                 spare -= count(index);

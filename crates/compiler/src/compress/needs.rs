@@ -1,7 +1,7 @@
 //! How much a language model loses when one of its matrices has 4 bits and not 8.
 //!
 //! Every matrix gets about the same relative error, so what differs is where that error goes. The ratios follow the
-//! Fisher information of SmolLM2's matrices, which a backward pass gives; most devices and families have none.
+//! Fisher information of SmolLM2-360M's matrices. Measuring it for each model would take a backward pass.
 
 use std::collections::HashSet;
 
@@ -16,6 +16,7 @@ const QUERIES: f64 = 1.5;
 const LAST_BLOCK: f64 = 8.0;
 /// A few such matrices make the huge values of the first token, on which every later attention rests.
 const OUTSIZED_INPUT: f64 = 100.0;
+const OUTSIZED_PEAK: f32 = 20.0;
 
 pub struct Needs {
     keys: HashSet<ValueId>,
@@ -35,14 +36,11 @@ impl Needs {
     pub fn of(&self, product: &Op, inputs: &Inputs) -> f64 {
         let result = &product.results[0];
         let roles = [
-            (inputs.peak > 20.0, OUTSIZED_INPUT),
+            (inputs.peak > OUTSIZED_PEAK, OUTSIZED_INPUT),
             (self.last.contains(result), LAST_BLOCK),
             (self.keys.contains(result), KEYS),
-            (self.queries.contains(result), super::int4::knob("Q", QUERIES as f32).into()),
+            (self.queries.contains(result), QUERIES),
         ];
-        if super::int4::knob("SHOW", 0.0) > 0.0 && inputs.peak > 3.0 {
-            eprintln!("{:?} {}", product.origin.scope, inputs.peak);
-        }
         roles.into_iter().find_map(|(has, need)| has.then_some(need)).unwrap_or(1.0)
     }
 }

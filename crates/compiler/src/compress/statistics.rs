@@ -33,7 +33,7 @@ impl Inputs {
         let lengths: Vec<_> = floats.chunks(width).map(length).collect();
         let typical = median(&lengths);
         let peak = lengths.iter().fold(0f32, |peak, length| peak.max(length / typical));
-        let limit = super::int4::knob("LIMIT", 3.0) * typical;
+        let limit = 3.0 * typical;
         for (row, length) in floats.chunks_mut(width).zip(lengths).filter(|&(_, length)| length > limit) {
             row.iter_mut().for_each(|x| *x *= limit / length);
         }

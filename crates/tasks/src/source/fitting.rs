@@ -16,10 +16,10 @@ use crate::Options;
 
 /// More kinds of text than [`SAMPLE`], since the fit needs to see which inputs vary together.
 const TEXT: &str = include_str!("fitting.txt");
-/// The text is read in pieces of this many tokens, or as many as the context holds, ...
+/// The text is read in short pieces, since a model treats each first token unlike any other, ...
 const PIECE: usize = 128;
 /// ... and no further than this, whatever the tokenizer.
-const MOST_TOKENS: usize = 2560;
+const MOST_TOKENS: usize = 3072;
 
 pub struct Reading {
     function: Function,
@@ -53,13 +53,9 @@ impl Reading {
         for tokens in [&mut start, &mut tokens] {
             tokens.retain(|&token| (token as usize) < vocabulary);
         }
-        tokens.truncate(std::env::var("TOKENS").map_or(MOST_TOKENS, |t| t.parse().unwrap()));
+        tokens.truncate(MOST_TOKENS);
         // Each piece begins as the model's texts do, since some models go astray without their first token.
-        let count = tokens
-            .len()
-            .min(std::env::var("PIECE").map_or(PIECE, |t| t.parse().unwrap()))
-            .min(model.limits.context)
-            .max(1);
+        let count = tokens.len().min(PIECE).min(model.limits.context).max(1);
         start.truncate(usize::from(count > 1));
         let arguments =
             |piece: &[u32]| [&text_inputs(&[&start, piece].concat(), 0), model.adapter_values()].concat();
