@@ -27,8 +27,30 @@ import transformers
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 GGUF, MLX, MODELS = FIXTURES / "gguf", FIXTURES / "mlx", FIXTURES / "models"
 
-# Converted as they are, so that each keeps the answers of its folder.
-CONVERTED = ["llama-sharded", "qwen2", "qwen3", "phi3", "smollm3", "granite", "gemma3", "gemma4", "lfm2", "qwen3_5"]
+NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": None}
+# The fixture that each file is made from. Where GGUF cannot say a setting, it is changed, and the weights are new.
+CONVERTED: dict[str, dict[str, Any]] = {
+    "llama-sharded": {},
+    "qwen2": NO_WINDOW,
+    "qwen3": NO_WINDOW,
+    "phi3": {},
+    "smollm3": NO_WINDOW,
+    "granite": {},
+    "gemma3": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 6,
+        "layer_types": None,
+        "sliding_window_pattern": 6,
+        "query_pre_attn_scalar": 16,
+    },
+    "gemma4": {},
+    "lfm2": {},
+    "qwen3_5": {},
+}
+FLAGS = {"qwen2": ["--fuse-qkv"], "qwen3_5": ["--no-mtp"]}
+# The fixtures are narrower than MLX's usual group.
+WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 # Where a block has its fp16 numbers.
 FORMS = {
     "Q4_0": [0],
@@ -92,7 +114,9 @@ def write_sentence_piece() -> None:
     writer.add_tokenizer_model("llama")
     writer.add_token_list([pieces.id_to_piece(id) for id in ids])
     writer.add_token_scores([pieces.get_score(id) for id in ids])
-    writer.add_token_types([next((kind for kind, has in tests.items() if has(id)), kinds.NORMAL) for id in ids])
+    writer.add_token_types(
+        [next((kind for kind, has in tests.items() if has(id)), kinds.NORMAL) for id in ids]
+    )
     writer.add_bos_token_id(pieces.bos_id())
     writer.add_eos_token_id(pieces.eos_id())
     finish(writer)
@@ -123,18 +147,29 @@ def adapt_converter() -> None:
 
 def convert(source: Path, folder: Path, target: Path) -> None:
     sys.argv = ["convert", str(folder), "--outfile", str(target), "--outtype", "bf16"]
-    if folder.name == "qwen3_5":
-        sys.argv.append("--no-mtp")
+    sys.argv += FLAGS.get(target.stem, [])
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
-def wide_llama(folder: Path) -> None:
-    """The other fixtures are narrower than MLX's usual group."""
-    shutil.copytree(MODELS / "llama", folder, ignore=shutil.ignore_patterns("expected.json"))
+def changed(name: str, changes: dict[str, Any], folder: Path) -> Path:
+    """A new random text model, with a fixture's tokenizer."""
+    shutil.copytree(MODELS / name, folder, ignore=shutil.ignore_patterns("expected.json", "model*"))
+    keys = json.loads((folder / "config.json").read_text())
+    config = transformers.AutoConfig.for_model(**keys.get("text_config", keys) | changes)
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.1}
-    config = transformers.AutoConfig.from_pretrained(folder, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def write_converted(source: Path, name: str, scratch: Path) -> None:
+    folder = changed(name, CONVERTED[name], scratch / name) if CONVERTED[name] else MODELS / name
+    convert(source, folder, GGUF / f"{name}.gguf")
+    tokens = json.loads((MODELS / name / "expected.json").read_text())["tokens"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    write_expected(GGUF / f"{name}.json", tokens, model(torch.tensor([tokens])).logits[0].detach())
 
 
 def write_expected(path: Path, tokens: list[int], logits: Any) -> None:
@@ -182,13 +217,12 @@ def main() -> None:
     write_forms()
     write_sentence_piece()
     with tempfile.TemporaryDirectory() as scratch:
-        wide = Path(scratch) / "wide"
-        wide_llama(wide)
+        wide = changed("llama", WIDE, Path(scratch) / "wide")
         write_mlx(wide)
         adapt_converter()
         write_quantised_gguf(source, wide)
-    for name in CONVERTED:
-        convert(source, MODELS / name, GGUF / f"{name}.gguf")
+        for name in CONVERTED:
+            write_converted(source, name, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anekit::{Content, Event, LanguageModel, Options, Prompt, Weights};
 
-use crate::language::{expected, greedy, mean_distance};
+use crate::language::{greedy, mean_distance};
 use crate::{cpu, fixture, message, sim};
 
 #[derive(serde::Deserialize)]
@@ -15,13 +15,16 @@ struct Scored {
     logprobs: Vec<f32>,
 }
 
+fn scored(path: &str) -> Scored {
+    serde_json::from_slice(&std::fs::read(fixture(path)).unwrap()).unwrap()
+}
+
 /// Each quantised model, with its own tool's answers.
 fn quantised() -> [(PathBuf, Scored); 2] {
-    [("gguf/wide-Q4_K_M.gguf", "gguf/wide-Q4_K_M.json"), ("mlx", "mlx/expected.json")].map(
-        |(model, answers)| {
-            (fixture(model), serde_json::from_slice(&std::fs::read(fixture(answers)).unwrap()).unwrap())
-        },
-    )
+    [
+        (fixture("gguf/wide-Q4_K_M.gguf"), scored("gguf/wide-Q4_K_M.json")),
+        (fixture("mlx"), scored("mlx/expected.json")),
+    ]
 }
 
 fn distance(model: &Path, expected: &Scored, options: &Options) -> f32 {
@@ -53,24 +56,24 @@ fn patched(name: &str, marker: &[u8], replacement: &[u8]) -> tempfile::NamedTemp
 }
 
 #[test]
-fn each_family_as_gguf_has_the_answers_of_its_folder() {
-    let names =
-        fixture("models").read_dir().unwrap().flatten().map(|entry| entry.file_name().into_string().unwrap());
-    let converted: Vec<_> = names.filter(|name| fixture(&format!("gguf/{name}.gguf")).exists()).collect();
-    assert!(converted.len() >= 10);
-    for name in converted {
-        let expected = expected(&name);
+fn each_family_as_gguf_matches_transformers() {
+    for name in [
+        "llama-sharded",
+        "qwen2",
+        "qwen3",
+        "phi3",
+        "smollm3",
+        "granite",
+        "gemma3",
+        "gemma4",
+        "lfm2",
+        "qwen3_5",
+    ] {
         let (options, notes) = noting(cpu());
-        let mut model = LanguageModel::load(fixture(&format!("gguf/{name}.gguf")), &options).unwrap();
-        assert_eq!(*notes.lock().unwrap(), "", "{name}");
-        let distance =
-            mean_distance(&model.score(&expected.text, None).unwrap().logprobs, &expected.logprobs);
+        let expected = scored(&format!("gguf/{name}.json"));
+        let distance = distance(&fixture(&format!("gguf/{name}.gguf")), &expected, &options);
         assert!(distance < 1e-4, "{name}: {distance}");
-        assert_eq!(
-            model.generate(&Prompt::raw(&expected.prompt), &greedy(32)).unwrap().tokens,
-            expected.greedy,
-            "{name}"
-        );
+        assert_eq!(*notes.lock().unwrap(), "", "{name}");
     }
 }
 
@@ -81,7 +84,7 @@ fn a_gguf_file_chats_with_its_own_template_and_end_token() {
         let answer = model.generate(&Prompt::user("Hi <|end|>"), &greedy(200).ignore_eos(false)).unwrap();
         (answer.prompt_tokens, answer.text, answer.finish)
     };
-    assert_eq!(answer("gguf/qwen3.gguf"), answer("models/qwen3"));
+    assert_eq!(answer("gguf/llama-sharded.gguf"), answer("models/llama-sharded"));
 }
 
 #[test]

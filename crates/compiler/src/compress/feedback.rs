@@ -14,7 +14,7 @@ const FACTORING_STEP: usize = 64;
 pub struct Feedback(Array2<f32>);
 
 impl Feedback {
-    /// Factors a positive definite covariance, by Cholesky's method.
+    /// Factors a positive definite covariance, by Cholesky's method. Only its upper half is read.
     pub fn new(mut matrix: Array2<f32>) -> Self {
         let size = matrix.nrows();
         let diagonal = matrix.diag().to_vec();

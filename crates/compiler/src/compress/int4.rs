@@ -16,9 +16,9 @@ use super::{Replacement, Stored, storable};
 /// The most rows that the table is fitted to.
 const SAMPLE_ROWS: usize = 256;
 /// Errors are passed on within groups of at most so many columns. The work grows with their square.
-const GROUP: usize = 1024;
+const GROUP: usize = 2560;
 /// A short text shows inputs to vary together more than they do, so only this share of that is believed.
-const BELIEF: f32 = 0.8;
+const BELIEF: f32 = 0.65;
 /// The outputs that are rounded side by side.
 const BATCH: usize = 256;
 

@@ -1,10 +1,13 @@
 //! What a `linear` was seen to multiply.
 
 use anekit_mil::{DType, Tensor};
-use ndarray::Array2;
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array2, s};
 
 /// The share of the mean input that is left to a correction of the bias. The sample's mean is not every text's.
 const CORRECTED: f32 = 0.9;
+/// The rows of a covariance that one product makes.
+const BAND: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct Inputs {
@@ -76,7 +79,7 @@ impl Inputs {
         is_usable.then_some(Moments { means, importance, typical })
     }
 
-    /// How some columns vary together, in the units of their importance.
+    /// How some columns vary together, in the units of their importance. It is symmetric, so only the upper half is filled.
     pub(super) fn covariance(&self, moments: &Moments, columns: &[usize]) -> Array2<f32> {
         let unit = (moments.typical * self.count() as f32).sqrt().recip();
         // Taking this much of the mean from each row takes `CORRECTED` of its square from their products.
@@ -89,7 +92,19 @@ impl Inputs {
         });
         let rows = Array2::from_shape_vec((self.count(), columns.len()), rows)
             .expect("each row has all the columns");
-        rows.t().dot(&rows).as_standard_layout().into_owned()
+        let mut covariance = Array2::zeros((columns.len(), columns.len()));
+        for first in (0..columns.len()).step_by(BAND) {
+            let end = columns.len().min(first + BAND);
+            let mut band = covariance.slice_mut(s![first..end, first..]);
+            general_mat_mul(
+                1.0,
+                &rows.slice(s![.., first..end]).t(),
+                &rows.slice(s![.., first..]),
+                0.0,
+                &mut band,
+            );
+        }
+        covariance
     }
 }
 

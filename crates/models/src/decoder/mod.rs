@@ -133,7 +133,7 @@ impl Decoder {
 
 fn read_config(model: &Path, notes: &mut Vec<String>) -> Result<Config> {
     if gguf::recognises(model) {
-        return Config::from_keys(gguf::Model::open(model)?.config()?, notes).at(|| model.display());
+        return Config::from_keys(gguf::Model::open(model)?.config(notes)?, notes).at(|| model.display());
     }
     Config::read(&config_path(model)?, notes)
 }

@@ -110,7 +110,7 @@ const ARCHITECTURES: &[Architecture] = &[
     },
     Architecture { model_type: "gemma4_text", renames: &[GEMMA, GEMMA_4], ..plain("gemma4", config::gemma4) },
     Architecture { renames: &[PHI], ..plain("phi3", config::phi3) },
-    Architecture { pairs_channels: true, ..plain("smollm3", config::llama) },
+    Architecture { pairs_channels: true, ..plain("smollm3", config::smollm3) },
     Architecture { pairs_channels: true, ..plain("granite", config::granite) },
     Architecture { renames: &[LFM], ..plain("lfm2", config::lfm2) },
 ];

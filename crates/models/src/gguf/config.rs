@@ -1,10 +1,10 @@
 //! A GGUF file's metadata as the keys of a `config.json`, which the family's own description then reads.
 
-use anekit_mil::{Result, bail, ensure, invalid};
+use anekit_mil::{Result, ensure, invalid};
 use serde_json::{Map, Value, json};
 
 use super::Model;
-use crate::json::{Keys, MAX_SIZE};
+use crate::json::{Keys, MAX_SIZE, name_list};
 
 /// Tensors that are settings of the rotary embedding.
 pub const ROPE_TENSORS: [&str; 3] = [FACTORS, SHORT_FACTORS, LONG_FACTORS];
@@ -22,7 +22,7 @@ pub struct Translation<'a> {
     head_size: usize,
 }
 
-pub fn translate(model: &Model) -> Result<Keys> {
+pub fn translate(model: &Model, notes: &mut Vec<String>) -> Result<Keys> {
     let architecture = model.architecture()?;
     let prefix = format!("{}.", architecture.name);
     let own = |key: &str| Some((key.strip_prefix(&prefix)?.into(), model.file.value(key)?));
@@ -32,8 +32,10 @@ pub fn translate(model: &Model) -> Result<Keys> {
     to.common()?;
     (architecture.configure)(&mut to)?;
     to.config.entry("rope_parameters").or_insert(to.rope.into());
-    // The config's reader tells the user of keys that it does not know.
-    to.config.extend(to.keys.0.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value)));
+    if !to.keys.0.is_empty() {
+        let unknown = name_list(to.keys.0.keys().map(|key| format!("{prefix}{key}")));
+        notes.push(format!("the GGUF file has unknown keys, which are ignored: {unknown}"));
+    }
     Ok(Keys(to.config))
 }
 
@@ -183,7 +185,7 @@ impl Translation<'_> {
 }
 
 pub fn biases(to: &mut Translation) -> Result<()> {
-    to.set("attention_bias", to.has_tensor(".attn_q.bias"));
+    to.set("attention_bias", to.has_tensor(".attn_q.bias") || to.has_tensor(".attn_qkv.bias"));
     Ok(())
 }
 
@@ -195,6 +197,13 @@ pub fn llama(to: &mut Translation) -> Result<()> {
         to.rope.insert("factors".into(), factors.into());
     }
     biases(to)
+}
+
+pub fn smollm3(to: &mut Translation) -> Result<()> {
+    if let Some(has_rope) = to.keys.take::<Vec<bool>>("attention.rope_pattern")? {
+        to.set("no_rope_layers", Vec::from_iter(has_rope.into_iter().map(u8::from)));
+    }
+    llama(to)
 }
 
 pub fn granite(to: &mut Translation) -> Result<()> {
@@ -283,11 +292,6 @@ pub fn lfm2(to: &mut Translation) -> Result<()> {
 }
 
 pub fn qwen35(to: &mut Translation) -> Result<()> {
-    if to.has_tensor(".attn_qkv_gate.weight") {
-        bail!(
-            "its projections are merged, which is not supported; convert the model again without that option"
-        );
-    }
     let period = to.keys.size_or("full_attention_interval", 4)?;
     let by_period = (1..=to.layers).map(|layer| !layer.is_multiple_of(period)).collect();
     let is_recurrent: Vec<bool> = to.keys.take("attention.recurrent_layers")?.unwrap_or(by_period);

@@ -32,8 +32,8 @@ impl Model {
     }
 
     /// As `config.json` would have it.
-    pub(crate) fn config(&self) -> Result<Keys> {
-        config::translate(self).at(|| self.path.display())
+    pub(crate) fn config(&self, notes: &mut Vec<String>) -> Result<Keys> {
+        config::translate(self, notes).at(|| self.path.display())
     }
 
     pub(crate) fn checkpoint(&self) -> Result<Checkpoint> {

@@ -10,25 +10,33 @@ use crate::json::Keys;
 
 pub fn translate(model: &Model) -> Result<Checkpoint> {
     let architecture = model.architecture()?;
-    let Keys(config) = super::config::translate(model)?;
+    let Keys(config) = super::config::translate(model, &mut Vec::new())?;
     let size = |key: &str| config.get(key).and_then(|size| size.as_u64()).unwrap_or(0) as usize;
     // A type that we cannot read is reported before any work is done on the others.
-    let tensors = model.file.tensors.iter().map(|entry| entry.tensor()).collect::<Result<Vec<_>>>()?;
-    let mut checkpoint = Checkpoint::of_gguf();
-    for (entry, mut tensor) in model.file.tensors.iter().zip(tensors) {
+    let mut tensors = Vec::new();
+    for entry in &model.file.tensors {
         let (layer, own) = split_layer(&entry.name);
-        if ROPE_TENSORS.contains(&own)
-            || layer.is_some_and(|layer| layer >= size("num_hidden_layers") && is_for_drafts(model))
-        {
+        let is_beyond = layer.is_some_and(|layer| layer >= size("num_hidden_layers"));
+        if ROPE_TENSORS.contains(&own) || (is_beyond && has_layers_for_drafts(model)) {
             continue;
         }
-        let name = rename(architecture, layer, own).unwrap_or(entry.name.clone());
+        let keeps_qkv = architecture.name == "phi3"
+            || layer
+                .zip(config.get("layer_types"))
+                .is_some_and(|(layer, kinds)| kinds[layer] == "linear_attention");
+        let parts = separate(own, entry.tensor()?, keeps_qkv, size)?;
+        tensors.extend(parts.into_iter().map(|(own, tensor)| (&entry.name, layer, own, tensor)));
+    }
+    let mut checkpoint = Checkpoint::of_gguf();
+    for (stored_name, layer, own, mut tensor) in tensors {
+        let own = own.as_str();
+        let name = rename(architecture, layer, own).unwrap_or(stored_name.clone());
         if architecture.pairs_channels && (own.starts_with("attn_q.") || own.starts_with("attn_k.")) {
             // In each head, the even channels come first.
             let head_size = size("head_dim");
             let rows = tensor.shape().first().copied().unwrap_or(0);
             tensor =
-                transpose_runs(&tensor, 0, 0, [rows / head_size.max(1), head_size / 2, 2, 1], &entry.name)?;
+                transpose_runs(&tensor, 0, 0, [rows / head_size.max(1), head_size / 2, 2, 1], stored_name)?;
         }
         if architecture.gains_have_one && own.ends_with("norm.weight") && own != "ssm_norm.weight" {
             tensor = map(&tensor, |gain| gain - 1.0);
@@ -41,7 +49,40 @@ pub fn translate(model: &Model) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-fn is_for_drafts(model: &Model) -> bool {
+/// Takes apart a tensor that the converter has made of several, one's rows after another's.
+fn separate(
+    own: &str,
+    tensor: Tensor,
+    keeps_qkv: bool,
+    size: impl Fn(&str) -> usize,
+) -> Result<Vec<(String, Tensor)>> {
+    let (layer, role) = own.rsplit_once('.').unwrap_or_default();
+    let keys = size("num_key_value_heads").saturating_mul(size("head_dim"));
+    let value_heads = size("linear_num_value_heads");
+    // The first has the rows that the others leave.
+    let (first, others) = match layer {
+        "attn_qkv" if !keeps_qkv => ("attn_q", vec![("attn_k", keys), ("attn_v", keys)]),
+        "attn_qkv_gate" => ("attn_qkv", vec![("attn_gate", value_heads * size("linear_value_head_dim"))]),
+        "ssm_beta_alpha" => ("ssm_beta", vec![("ssm_alpha", value_heads)]),
+        _ => return Ok(vec![(own.into(), tensor)]),
+    };
+    let mut end = tensor.shape().first().copied().unwrap_or(0);
+    let mut parts = Vec::new();
+    for (name, rows) in others.into_iter().rev() {
+        let has_rows = rows < end && (tensor.ty().rank() == 2 || !tensor.dtype().is_blocks());
+        ensure!(
+            has_rows,
+            "the tensor `{}` does not fit the model's heads; convert the model again",
+            own.escape_debug()
+        );
+        end -= rows;
+        parts.push((format!("{name}.{role}"), tensor.narrow(0, end, rows)));
+    }
+    parts.push((format!("{first}.{role}"), tensor.narrow(0, 0, end)));
+    Ok(parts)
+}
+
+fn has_layers_for_drafts(model: &Model) -> bool {
     model.file.keys().any(|key| key.ends_with(".nextn_predict_layers"))
 }
 
@@ -102,20 +143,21 @@ fn transpose_runs(
         "the tensor `{name}` is {shape:?}, which does not fit the model's heads; convert the model again"
     );
     let (before, extent, after) = anekit_mil::shape::around(shape, axis);
-    let moved = run * after;
+    // It moves whole runs, if those also make up what lies before `start`.
+    let unit = if start.is_multiple_of(run) { run } else { 1 };
+    let moved = unit * after;
     let source = match tensor.dtype() {
         // A block cannot be cut.
         DType::Blocks(form) if !moved.is_multiple_of(form.weights()) => tensor.cast(DType::Fp16),
         _ => tensor.clone(),
     };
-    ensure!(start.is_multiple_of(run), "heads of such sizes are not supported in the tensor `{name}`");
-    let swapped = (0..outer * second * first).map(|index| {
+    let swapped = (0..outer * second * first).flat_map(|index| {
         let within = index % (first * second);
-        start / run + index - within + within % first * second + within / first
+        let place = start + run * (index - within + within % first * second + within / first);
+        place..place + run
     });
-    let order: Vec<_> = (0..start / run).chain(swapped).collect();
-    let starts =
-        (0..before).flat_map(|row| order.iter().map(move |place| row * extent * after + place * moved));
+    let order: Vec<_> = (0..start).chain(swapped).step_by(unit).collect();
+    let starts = (0..before).flat_map(|row| order.iter().map(move |place| (row * extent + place) * after));
     let result = source.take_runs(shape, starts, moved);
     // The copy takes its place in memory.
     tensor.bytes().release();

@@ -135,7 +135,7 @@ impl LanguageModel {
         let source = match Source::open(model, Wanted::LanguageModel, options)? {
             Source::Language(source) => source,
             Source::Graph(graph) => {
-                let command = if graph.interface.text.is_some() { "embed" } else { "run" };
+                let command = if graph.interface.text.is_some() { "embed or rerank" } else { "run" };
                 bail!("{} is not a language model; use it with {command}", model.display());
             }
         };
