@@ -9,7 +9,9 @@ import pytest
 from command import BINARY, FIXTURES, anekit, shared
 
 CHIPS = "m1,m2,m3,m4,m5,m6"
-FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "phi3", "granite4", "gemma3", "gemma4"]
+# The host runs their recurrences.
+RECURRENT = ["lfm2", "qwen3_5"]
 
 
 def test_check_agrees_with_apples_compiler(figure):
@@ -24,8 +26,9 @@ def test_check_agrees_with_apples_compiler(figure):
 
 
 @pytest.mark.parametrize("weights", ["stored", "int8", "int4"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + RECURRENT)
 def test_every_form_of_a_language_model_has_a_witness(family, weights):
     report = anekit("check", FIXTURES / "models" / family, "--chip", CHIPS, "--weights", weights)
     assert [finding for finding in report["findings"] if finding["rule"] == "UNWITNESSED"] == []
-    assert [plan["engine_mac_fraction"] for plan in report["plans"]] == [1] * 12
+    least = 0.95 if family in RECURRENT else 1
+    assert [plan["engine_mac_fraction"] >= least for plan in report["plans"]] == [True] * 12

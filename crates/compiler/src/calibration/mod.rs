@@ -94,7 +94,7 @@ impl Calibration {
     /// For a model that cannot be run: every value is of a size that needs no scale.
     pub fn assumed(function: &Function) -> Self {
         let ordinary =
-            Observed { peak: 64.0, highest: 64.0, typical: 4.0, longest_row: 256.0, has_nan: false };
+            Observed { peak: 64.0, highest: 64.0, typical: 4.0, longest_row: 128.0, has_nan: false };
         let results = function.computations().flat_map(|op| &op.results);
         Self(results.map(|&result| (function[result].name.clone(), ordinary)).collect())
     }
