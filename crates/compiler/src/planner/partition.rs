@@ -104,9 +104,31 @@ fn programs<'a>(
     programs
 }
 
+/// The values that each part reads. A program that shares an earlier one's cache finds the new rows stored in it.
+fn reads(analysis: &Analysis, parts: &[Part]) -> Vec<Vec<ValueId>> {
+    let mut stored = HashSet::new();
+    let mut all = Vec::new();
+    for part in parts {
+        let mut reads = Vec::new();
+        for operand in part.ops.iter().flat_map(|op| op.operands()) {
+            let Some(write) = analysis.writes.get(operand) else {
+                reads.push(operand);
+                continue;
+            };
+            reads.extend([write.cache, write.slots]);
+            if part.host_reasons.is_some() || stored.insert(operand) {
+                reads.push(write.x);
+            }
+        }
+        all.push(reads);
+    }
+    all
+}
+
 fn assign_outputs(function: &Function, analysis: &Analysis, parts: &mut Vec<Part>) {
     let mut needed: HashSet<_> = function.body.outputs.iter().copied().collect();
-    for part in parts.iter_mut().rev() {
+    let reads = reads(analysis, parts);
+    for (part, reads) in parts.iter_mut().zip(reads).rev() {
         part.outputs = part
             .ops
             .iter()
@@ -114,7 +136,7 @@ fn assign_outputs(function: &Function, analysis: &Analysis, parts: &mut Vec<Part
             .copied()
             .filter(|result| needed.contains(result))
             .collect();
-        needed.extend(part.ops.iter().flat_map(|op| analysis.writes.operands(op)));
+        needed.extend(reads);
     }
     let constants: Vec<_> =
         function.body.outputs.iter().copied().filter(|&output| function[output].constant.is_some()).collect();
