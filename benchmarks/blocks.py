@@ -3,7 +3,7 @@
 Usage: python benchmarks/blocks.py FILE... [--threads N] [--rounds N]
        python benchmarks/blocks.py FILE... --text TEXT [--tokens N] [--devices cpu sim]
 
-The first form times both in turn, each turn in a new process. The second compares their tokens and perplexity.
+The first form times both in turn, each turn in a new process. The second compares tokens and perplexity.
 Build with `cargo build --release` first, and install benchmarks/requirements.txt.
 """
 

@@ -28,7 +28,7 @@ FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 GGUF, MLX, MODELS = FIXTURES / "gguf", FIXTURES / "mlx", FIXTURES / "models"
 
 NO_WINDOW = {"use_sliding_window": False, "sliding_window": None, "layer_types": None}
-# The fixture that each file is made from. Where GGUF cannot say a setting, it is changed, and the weights are new.
+# The fixture that each file is made from. If GGUF cannot say a setting, that is changed, with new weights.
 CONVERTED: dict[str, dict[str, Any]] = {
     "llama-sharded": {},
     "qwen2": NO_WINDOW,
@@ -36,6 +36,7 @@ CONVERTED: dict[str, dict[str, Any]] = {
     "phi3": {},
     "smollm3": NO_WINDOW,
     "granite": {},
+    "granite4": {"num_experts_per_tok": 0, "time_step_limit": None},
     "gemma3": {
         "hidden_size": 16,
         "intermediate_size": 16,

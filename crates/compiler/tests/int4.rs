@@ -8,6 +8,8 @@ use rand_chacha::ChaCha8Rng;
 
 const WIDTH: usize = 96;
 const ROWS: usize = 200;
+/// Enough of them for the fit to believe most of what they show.
+const PIECES: usize = 40;
 
 fn uniform(random: &mut ChaCha8Rng, shape: [usize; 2]) -> Tensor {
     Tensor::new(shape, (0..shape[0] * shape[1]).map(|_| random.random_range(-1f32..1.0)).collect())
@@ -44,7 +46,7 @@ fn converted(function: &Function, samples: &Samples) -> Result<Function> {
 
 fn inputs(rows: &Tensor) -> Inputs {
     let (piece, peak) = Inputs::prepared(rows);
-    Inputs { pieces: vec![piece], peak }
+    Inputs { pieces: vec![piece; PIECES], peak }
 }
 
 #[test]

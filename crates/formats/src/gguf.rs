@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 
-use anekit_mil::{
-    BlockForm, Bytes, Context, DType, Result, Tensor, TensorType, bail, ensure, invalid, shape,
-};
+use anekit_mil::{BlockForm, Bytes, Context, DType, Result, Tensor, TensorType, bail, ensure, invalid};
 use serde_json::Value;
 
 const MAGIC: &[u8; 4] = b"GGUF";
@@ -15,6 +13,7 @@ const MOST_ENTRIES: u64 = 1 << 16;
 const MOST_ITEMS: u64 = 1 << 22;
 const MOST_NAME_BYTES: usize = 1 << 16;
 const MOST_AXES: u32 = 4;
+const MOST_ELEMENTS: usize = 1 << 36;
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 const STRING: u32 = 8;
@@ -79,6 +78,11 @@ impl Entry {
     }
 
     pub fn tensor(&self) -> Result<Tensor> {
+        self.data().and_then(|(ty, bytes)| Tensor::from_bytes(ty, bytes))
+    }
+
+    /// It may be more than one [`Tensor`] can hold.
+    pub fn data(&self) -> Result<(TensorType, Bytes)> {
         let Some((dtype, bytes)) = &self.data else {
             let readable: Vec<_> = TYPES.iter().filter(|row| row.2.is_some()).map(|row| row.1).collect();
             bail!(
@@ -89,7 +93,7 @@ impl Entry {
                 readable.join(", ")
             );
         };
-        Tensor::from_bytes(TensorType::new(*dtype, self.shape.clone()), bytes.clone())
+        Ok((TensorType::new(*dtype, self.shape.clone()), bytes.clone()))
     }
 }
 
@@ -172,7 +176,13 @@ struct Listing {
 impl Listing {
     fn find(self, file: &Bytes, data_start: u64) -> Result<Entry> {
         let Self { name, shape, kind, offset } = self;
-        let count = shape::checked_count(&shape).at(|| format!("the tensor {name:?}"))?;
+        // An empty axis must not excuse the others.
+        let extent = shape.iter().fold(1usize, |extent, &axis| extent.saturating_mul(axis.max(1)));
+        ensure!(
+            extent <= MOST_ELEMENTS,
+            "it is damaged: the tensor {name:?} is {shape:?}, which is too large"
+        );
+        let count = shape.iter().product();
         let known = TYPES.iter().find(|row| row.0 == kind);
         let form = known.map_or(format!("the unknown type {kind}"), |row| row.1.into());
         let Some(dtype) = known.and_then(|row| row.2) else {

@@ -103,13 +103,17 @@ impl Checkpoint {
 
     /// Adds a tensor of floats or of blocks.
     pub fn insert(&mut self, name: String, tensor: &Tensor) -> Result<()> {
+        self.insert_data(name, (tensor.ty().clone(), tensor.bytes().clone()))
+    }
+
+    /// The same for data that may be more than one [`Tensor`] can hold.
+    pub fn insert_data(&mut self, name: String, (ty, bytes): (TensorType, Bytes)) -> Result<()> {
         ensure!(
             !self.contains(&name),
             "two tensors stand for `{}`; convert the model again",
             name.escape_debug()
         );
-        let (shape, bytes) = (tensor.shape().into(), tensor.bytes().clone());
-        self.entries.insert(name, Entry { dtype: Ok(tensor.dtype()), shape, bytes, used: false });
+        self.entries.insert(name, Entry { dtype: Ok(ty.dtype), shape: ty.shape, bytes, used: false });
         Ok(())
     }
 

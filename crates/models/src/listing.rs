@@ -44,7 +44,7 @@ impl Listing {
         };
         let check = || {
             Decoder::sizes(path)?;
-            file.tensors.iter().try_for_each(|entry| entry.tensor().map(drop))?;
+            file.tensors.iter().try_for_each(|entry| entry.data().map(drop))?;
             model.text_files()
         };
         Ok(Self {

@@ -75,7 +75,7 @@ impl Quantisation {
             let [codes, scales, offsets] =
                 ["weight", "scales", "biases"].map(|role| checkpoint.remove(&format!("{layer}.{role}")));
             let weight = join(&layer, self.of_layer(&layer), &codes?, &scales?, &offsets?)?;
-            checkpoint.insert(format!("{layer}.weight"), &weight)?;
+            checkpoint.insert_data(format!("{layer}.weight"), weight)?;
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ fn join(
     codes: &Tensor,
     scales: &Tensor,
     offsets: &Tensor,
-) -> Result<Tensor> {
+) -> Result<(TensorType, Bytes)> {
     let layer = layer.escape_debug();
     let form = match bits {
         2..=4 => BlockForm::Q4_1,
@@ -127,7 +127,7 @@ fn join(
         fill(form, &unpack(packed, bits), &mut block[4..]);
     });
     codes.bytes().release();
-    Tensor::from_bytes(ty, Bytes::new(blocks))
+    Ok((ty, Bytes::new(blocks)))
 }
 
 /// The codes form one stream of bits, lowest first.

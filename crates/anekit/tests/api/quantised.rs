@@ -64,6 +64,7 @@ fn each_family_as_gguf_matches_transformers() {
         "phi3",
         "smollm3",
         "granite",
+        "granite4",
         "gemma3",
         "gemma4",
         "lfm2",

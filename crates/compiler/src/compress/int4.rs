@@ -17,8 +17,8 @@ use super::{Replacement, Stored, storable};
 const SAMPLE_ROWS: usize = 256;
 /// Errors are passed on within groups of at most so many columns. The work grows with their square.
 const GROUP: usize = 2560;
-/// A short text shows inputs to vary together more than they do, so only this share of that is believed.
-const BELIEF: f32 = 0.65;
+/// A short text shows inputs to vary together more than they do. Of one with so many tokens, half is believed.
+const DOUBT: f32 = 2000.0;
 /// The outputs that are rounded side by side.
 const BATCH: usize = 256;
 
@@ -79,6 +79,7 @@ impl Scaled<'_> {
         let depth = self.input_factors.len();
         let cost = |column: usize| moments.importance[column] * self.input_factors[column].powi(2);
         let mut codes = vec![0; self.weight.count()];
+        let belief = inputs.count() as f32 / (inputs.count() as f32 + DOUBT);
         let width = depth.div_ceil(depth.div_ceil(GROUP));
         for first in (0..depth).step_by(width) {
             // The costliest are rounded first, while most others are left to make up for them.
@@ -87,7 +88,7 @@ impl Scaled<'_> {
             let mut covariance = inputs.covariance(moments, &columns);
             for ((row, column), entry) in covariance.indexed_iter_mut() {
                 let factors = self.input_factors[columns[row]] * self.input_factors[columns[column]];
-                *entry = if row == column { cost(columns[row]) } else { *entry * factors * BELIEF };
+                *entry = if row == column { cost(columns[row]) } else { *entry * factors * belief };
             }
             let feedback = Feedback::new(covariance);
             let mut row = vec![0.0; columns.len()];

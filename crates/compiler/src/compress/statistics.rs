@@ -43,7 +43,7 @@ impl Inputs {
         (Tensor::new([input.ty().rows(), width], floats).cast(DType::Bf16), peak)
     }
 
-    fn count(&self) -> usize {
+    pub(super) fn count(&self) -> usize {
         self.pieces.iter().map(|piece| piece.shape()[0]).sum()
     }
 

@@ -45,10 +45,8 @@ impl Rounded {
             let first: i32 = integers[..16].iter().sum();
             let second: i32 = integers[16..].iter().sum();
             let sums = if runs_per_scale == 2 { [first + second, 0] } else { [first, second] };
-            for side in 0..2 {
-                self.scales[2 * group + side] = scale;
-                self.sums[2 * group + side] = scale * sums[side] as f32;
-            }
+            self.scales[2 * group..][..2].fill(scale);
+            self.sums[2 * group..][..2].copy_from_slice(&sums.map(|sum| scale * sum as f32));
         }
     }
 }

@@ -99,6 +99,8 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
 ) {
     let passes = PANEL / (WIDTH * V::LANES);
     let line_bytes = W::STEP / passes;
+    // With so few sums, each step would wait for the last. Memory would not, if the weights are narrow.
+    let alternates = ROWS * WIDTH <= 2 && W::STEP <= PANEL;
     // Memory would rest during all passes but the first. So if no other tile gives it work, the passes take turns at
     // each chunk, and each requests its share of a later one.
     let takes_turns = passes > 1 && upcoming.is_alone;
@@ -115,6 +117,7 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
             for pass in 0..passes {
                 let column = pass * WIDTH * V::LANES;
                 let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
+                let mut resting = sums;
                 if first > 0 {
                     load_sums(&mut sums, tile, column);
                 }
@@ -145,8 +148,16 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                                 *sum = sum.add_product(factor, weight);
                             }
                         }
+                        if alternates {
+                            std::mem::swap(&mut sums, &mut resting);
+                        }
                         right = right.add(W::STEP);
                         ahead = ahead.wrapping_add(stride);
+                    }
+                }
+                if alternates {
+                    for (sum, &other) in sums.as_flattened_mut().iter_mut().zip(resting.as_flattened()) {
+                        *sum = sum.add_product(other, V::splat(1.0));
                     }
                 }
                 store_sums(&sums, tile, column);

@@ -1,6 +1,6 @@
 //! A GGUF file's metadata as the keys of a `config.json`, which the family's own description then reads.
 
-use anekit_mil::{Result, ensure, invalid};
+use anekit_mil::{Result, bail, ensure, invalid};
 use serde_json::{Map, Value, json};
 
 use super::Model;
@@ -25,18 +25,36 @@ pub struct Translation<'a> {
 pub fn translate(model: &Model, notes: &mut Vec<String>) -> Result<Keys> {
     let architecture = model.architecture()?;
     let prefix = format!("{}.", architecture.name);
-    let own = |key: &str| Some((key.strip_prefix(&prefix)?.into(), model.file.value(key)?));
+    let own = |key: &str| Some((key.strip_prefix(&prefix)?.into(), shared_by_layers(model.file.value(key)?)));
     let keys = Keys(model.file.keys().filter_map(own).collect());
     let mut to = Translation { model, keys, config: Map::new(), rope: Map::new(), layers: 0, head_size: 0 };
     to.set("model_type", architecture.model_type);
     to.common()?;
     (architecture.configure)(&mut to)?;
+    to.keys.0.shift_remove("rope.scaling.finetuned");
+    if let Some(key) = to.keys.0.keys().find(|key| key.starts_with("rope.")) {
+        bail!(
+            "`{prefix}{}` is not supported; use the model that the file was converted from",
+            key.escape_debug()
+        );
+    }
+    to.rope.entry("rope_theta").or_insert(1e4.into());
     to.config.entry("rope_parameters").or_insert(to.rope.into());
     if !to.keys.0.is_empty() {
         let unknown = name_list(to.keys.0.keys().map(|key| format!("{prefix}{key}")));
         notes.push(format!("the GGUF file has unknown keys, which are ignored: {unknown}"));
     }
     Ok(Keys(to.config))
+}
+
+/// A size may be listed for each layer though all have the same.
+fn shared_by_layers(value: Value) -> Value {
+    match value.as_array().map(Vec::as_slice) {
+        Some([first @ Value::Number(_), rest @ ..]) if rest.iter().all(|other| other == first) => {
+            first.clone()
+        }
+        _ => value,
+    }
 }
 
 impl Translation<'_> {
@@ -136,6 +154,8 @@ impl Translation<'_> {
     fn rope(&mut self) -> Result<()> {
         let names = [
             ("rope.freq_base", "rope_theta"),
+            // Ollama's spelling for Gemma.
+            ("rope.global.freq_base", "rope_theta"),
             ("rope.scaling.type", "rope_type"),
             ("rope.scaling.factor", "factor"),
             ("rope.scaling.original_context_length", "original_max_position_embeddings"),
@@ -144,12 +164,15 @@ impl Translation<'_> {
             ("rope.scaling.yarn_beta_fast", "beta_fast"),
             ("rope.scaling.yarn_beta_slow", "beta_slow"),
         ];
-        self.rope.insert("rope_theta".into(), 10000.into());
         for (from, to) in names {
             self.rope.extend(self.keys.0.shift_remove(from).map(|value| (to.into(), value)));
         }
-        if self.rope.get("rope_type").is_none_or(|kind| kind == "none") {
-            self.rope.insert("rope_type".into(), "default".into());
+        // As in llama.cpp, a factor without a type is linear, and a factor of 0 is none.
+        let has_factor = self.rope.get("factor").is_some_and(|factor| factor != 0.0);
+        let kind = self.rope.entry("rope_type").or_insert(if has_factor { "linear" } else { "none" }.into());
+        if kind == "none" {
+            *kind = "default".into();
+            self.rope.shift_remove("factor");
         }
         let rotated = self.keys.size_or("rope.dimension_count", self.head_size)?;
         if rotated != self.head_size {
@@ -177,7 +200,10 @@ impl Translation<'_> {
             ("attention.sliding_window", "sliding_window"),
             ("final_logit_softcapping", "final_logit_softcapping"),
         ]);
-        let theta = self.keys.positive("rope.freq_base_swa")?.unwrap_or(10000.0);
+        self.rope.entry("rope_theta").or_insert(1e6.into());
+        let theta =
+            self.keys.positive("rope.freq_base_swa")?.or(self.keys.positive("rope.local.freq_base")?);
+        let theta = theta.unwrap_or(1e4);
         let windowed = json!({"rope_type": "default", "rope_theta": theta});
         self.set("rope_parameters", json!({"full_attention": self.rope, "sliding_attention": windowed}));
         Ok(is_windowed)
@@ -211,6 +237,9 @@ pub fn granite(to: &mut Translation) -> Result<()> {
         !to.keys.departs_from("rope.scaling.finetuned", true),
         "Granite without a rotary embedding is not supported"
     );
+    // Granite 4 has these even where it has neither experts nor Mamba layers, whose tensors would be refused.
+    to.keys.0.retain(|key, _| !key.starts_with("ssm."));
+    to.keys.0.shift_remove("expert_shared_feed_forward_length");
     to.set("attention_multiplier", (to.head_size as f64).sqrt().recip());
     to.carry(&[
         ("attention.scale", "attention_multiplier"),

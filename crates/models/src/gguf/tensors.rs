@@ -12,12 +12,19 @@ pub fn translate(model: &Model) -> Result<Checkpoint> {
     let architecture = model.architecture()?;
     let Keys(config) = super::config::translate(model, &mut Vec::new())?;
     let size = |key: &str| config.get(key).and_then(|size| size.as_u64()).unwrap_or(0) as usize;
+    let mut checkpoint = Checkpoint::of_gguf();
     // A type that we cannot read is reported before any work is done on the others.
     let mut tensors = Vec::new();
     for entry in &model.file.tensors {
         let (layer, own) = split_layer(&entry.name);
         let is_beyond = layer.is_some_and(|layer| layer >= size("num_hidden_layers"));
         if ROPE_TENSORS.contains(&own) || (is_beyond && has_layers_for_drafts(model)) {
+            continue;
+        }
+        // Outside the blocks, the converter leaves tables as they are. Gemma 4 has one that is too large for a tensor.
+        if layer.is_none() && entry.shape.len() == 2 {
+            checkpoint
+                .insert_data(rename(architecture, layer, own).unwrap_or(entry.name.clone()), entry.data()?)?;
             continue;
         }
         let keeps_qkv = architecture.name == "phi3"
@@ -27,7 +34,6 @@ pub fn translate(model: &Model) -> Result<Checkpoint> {
         let parts = separate(own, entry.tensor()?, keeps_qkv, size)?;
         tensors.extend(parts.into_iter().map(|(own, tensor)| (&entry.name, layer, own, tensor)));
     }
-    let mut checkpoint = Checkpoint::of_gguf();
     for (stored_name, layer, own, mut tensor) in tensors {
         let own = own.as_str();
         let name = rename(architecture, layer, own).unwrap_or(stored_name.clone());

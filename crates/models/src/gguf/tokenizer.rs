@@ -101,7 +101,11 @@ fn tokenizer(model: &Model, vocabulary: &Vocabulary) -> Result<Value> {
                 Splitting::named(&model.get::<String>("tokenizer.ggml.pre")?.unwrap_or("default".into()))?;
             (splitting.byte_level(), listed_merges(model, &ids)?, splitting.is_like_llama_3)
         }
-        "llama" => (sentence_piece(model, true)?, merges_by_score(model, vocabulary)?, true),
+        "llama" => (
+            sentence_piece(model, model.require::<String>("general.architecture")? != "gemma3")?,
+            merges_by_score(model, vocabulary)?,
+            true,
+        ),
         "gemma4" => (sentence_piece(model, false)?, listed_merges(model, &ids)?, true),
         other => bail!(
             "the tokenizer {other:?} is not supported; use a model whose tokenizer is gpt2, llama or gemma4"

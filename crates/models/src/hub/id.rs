@@ -51,7 +51,7 @@ impl ModelId {
             ensure!(
                 repository.contains('/'),
                 "{text:?} looks like a name in Ollama's own library; give a hub id and a tag, as in owner/name:Q4_K_M, or the \
-                 file that `ollama show --modelfile` names"
+                 path of Ollama's file"
             );
         }
         Ok(Self { repository: repository.into(), revision: revision.into(), tag: tag.map(String::from) })

@@ -18,8 +18,10 @@ use crate::Options;
 const TEXT: &str = include_str!("fitting.txt");
 /// The text is read in short pieces, since a model treats each first token unlike any other, ...
 const PIECE: usize = 128;
-/// ... and no further than this, whatever the tokenizer.
-const MOST_TOKENS: usize = 3072;
+/// ... and as far as this much work goes, within these bounds. Large models lose less to rounding.
+const MOST_MACS: usize = 4 << 40;
+const FEWEST_TOKENS: usize = 2560;
+const MOST_TOKENS: usize = 8192;
 
 pub struct Reading {
     function: Function,
@@ -53,7 +55,9 @@ impl Reading {
         for tokens in [&mut start, &mut tokens] {
             tokens.retain(|&token| (token as usize) < vocabulary);
         }
-        tokens.truncate(MOST_TOKENS);
+        let token_macs: usize =
+            linear_weights(&model.function(NEXT, 1)?).map(|(_, weight)| weight.count()).sum();
+        tokens.truncate((MOST_MACS / token_macs.max(1)).clamp(FEWEST_TOKENS, MOST_TOKENS));
         // Each piece begins as the model's texts do, since some models go astray without their first token.
         let count = tokens.len().min(PIECE).min(model.limits.context).max(1);
         start.truncate(usize::from(count > 1));
