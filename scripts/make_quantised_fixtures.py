@@ -191,22 +191,43 @@ def write_quantised_gguf(source: Path, folder: Path) -> None:
     write_expected(target.with_suffix(".json"), tokens, model.scores[: len(tokens)])
 
 
-def write_mlx(folder: Path) -> None:
-    """Each projection has another width of code."""
+def mixed_widths(path: str, _: Any) -> Any:
+    """Each projection has another width of code, or of group."""
     bits = {"q_proj": 2, "k_proj": 3, "v_proj": 5, "o_proj": 6, "gate_proj": 8}
     groups = {"up_proj": 32, "down_proj": 128}
+    name = path.split(".")[-1]
+    return name not in bits | groups or {"bits": bits.get(name, 4), "group_size": groups.get(name, 64)}
 
-    def choose(path: str, _: Any) -> Any:
-        name = path.split(".")[-1]
-        return name not in bits | groups or {"bits": bits.get(name, 4), "group_size": groups.get(name, 64)}
 
-    shutil.rmtree(MLX, ignore_errors=True)
-    mlx_lm.convert(str(folder), str(MLX), quantize=True, quant_predicate=choose)
-    (MLX / "README.md").unlink(missing_ok=True)
-    model, tokenizer = mlx_lm.load(str(MLX))[:2]
+def write_mlx(folder: Path, target: Path, **settings: Any) -> None:
+    shutil.rmtree(target, ignore_errors=True)
+    mlx_lm.convert(str(folder), str(target), quantize=True, **settings)
+    (target / "README.md").unlink(missing_ok=True)
+    # mlx-lm saves the tokenizer of the family's class, which is not the fixture's.
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder / name, target)
+    model = mlx_lm.load(str(target))[0]
     model.set_dtype(mx.float32)
-    tokens = tokenizer.encode(TEXT)
-    write_expected(MLX / "expected.json", tokens, model(mx.array([tokens]))[0])
+    tokens = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(TEXT)
+    write_expected(target / "expected.json", tokens, model(mx.array([tokens]))[0])
+
+
+def wrapped_delta_net(folder: Path) -> Path:
+    """mlx-lm knows Qwen3.5 only as it is published, with a `text_config`."""
+    layers = {"layer_types": None, "full_attention_interval": 2}
+    changed(
+        "qwen3_5",
+        layers | {"num_hidden_layers": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+        folder,
+    )
+    text = json.loads((folder / "config.json").read_text()) | {"full_attention_interval": 2}
+    wrapper = {
+        "model_type": "qwen3_5",
+        "text_config": text,
+        "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+    (folder / "config.json").write_text(json.dumps(wrapper))
+    return folder
 
 
 def main() -> None:
@@ -219,7 +240,8 @@ def main() -> None:
     write_sentence_piece()
     with tempfile.TemporaryDirectory() as scratch:
         wide = changed("llama", WIDE, Path(scratch) / "wide")
-        write_mlx(wide)
+        write_mlx(wide, MLX / "llama", quant_predicate=mixed_widths)
+        write_mlx(wrapped_delta_net(Path(scratch) / "wrapped"), MLX / "qwen3_5", q_group_size=32)
         adapt_converter()
         write_quantised_gguf(source, wide)
         for name in CONVERTED:

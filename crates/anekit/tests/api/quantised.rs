@@ -23,7 +23,7 @@ fn scored(path: &str) -> Scored {
 fn quantised() -> [(PathBuf, Scored); 2] {
     [
         (fixture("gguf/wide-Q4_K_M.gguf"), scored("gguf/wide-Q4_K_M.json")),
-        (fixture("mlx"), scored("mlx/expected.json")),
+        (fixture("mlx/llama"), scored("mlx/llama/expected.json")),
     ]
 }
 
@@ -111,9 +111,12 @@ fn quantised_models_match_the_tools_that_made_them() {
 
 #[test]
 fn mlx_weights_are_read_exactly() {
-    let [_, (folder, expected)] = quantised();
-    let distance = distance(&folder, &expected, &cpu().weights(Weights::Fp16));
-    assert!(distance < 1e-3, "{distance}");
+    // mlx-lm changes Qwen3.5's gains and kernels as it converts.
+    for folder in ["mlx/llama", "mlx/qwen3_5"] {
+        let expected = scored(&format!("{folder}/expected.json"));
+        let distance = distance(&fixture(folder), &expected, &cpu().weights(Weights::Fp16));
+        assert!(distance < 1e-3, "{folder}: {distance}");
+    }
 }
 
 #[test]

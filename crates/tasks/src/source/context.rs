@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anekit_models::Decoder;
+use anekit_models::{Decoder, gguf, mlx};
 
 use crate::names::CONTEXT;
 use crate::{Options, Weights};
@@ -20,6 +20,7 @@ pub fn choose(folder: &Path, options: &Options) -> Option<usize> {
     let weight_bytes = match options.weights {
         Weights::Int4 => sizes.parameters / 2,
         Weights::Int8 => sizes.parameters,
+        Weights::Stored => stored_bytes(folder, sizes.parameters, options),
         _ => 2 * sizes.parameters,
     };
     // The CPU caches fp32. An engine caches fp16, but has two copies while it changes rungs.
@@ -32,6 +33,18 @@ pub fn choose(folder: &Path, options: &Options) -> Option<usize> {
         ));
     }
     Some(context)
+}
+
+fn stored_bytes(model: &Path, parameters: usize, options: &Options) -> usize {
+    if mlx::recognises(model) {
+        return parameters;
+    }
+    let Some(file) = gguf::recognises(model).then(|| gguf::Model::open(model).ok()).flatten() else {
+        return 2 * parameters;
+    };
+    let bytes: usize = file.file.tensors.iter().filter_map(|entry| entry.bytes()).sum();
+    // An engine gets blocks as int8.
+    if options.reads_blocks { bytes } else { bytes.max(parameters) }
 }
 
 fn fitting(mut context: usize, memory: usize, bytes: impl Fn(usize) -> usize) -> usize {

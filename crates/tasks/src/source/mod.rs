@@ -125,6 +125,12 @@ impl Source {
 
     fn of_hub_model(model: &Path, wanted: Wanted, options: &Options) -> Result<Self> {
         let folder = locate(model, wanted, options)?;
+        ensure!(
+            matches!(wanted, Wanted::LanguageModel | Wanted::Any) || !gguf::recognises(&folder),
+            "{} is a GGUF file, of which only language models are read; {}",
+            model.display(),
+            wanted.advice()
+        );
         let transformer = encoder::transformer_folder(&folder);
         wanted.refuse_unknown_family(&transformer).at(|| folder.display())?;
         if wanted.takes_as_encoder(&folder) {
