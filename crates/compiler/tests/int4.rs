@@ -46,7 +46,7 @@ fn converted(function: &Function, samples: &Samples) -> Result<Function> {
 
 fn inputs(rows: &Tensor) -> Inputs {
     let (piece, peak) = Inputs::prepared(rows);
-    Inputs { pieces: vec![piece; PIECES], peak }
+    Inputs { pieces: vec![piece; PIECES], file: None, peak }
 }
 
 #[test]

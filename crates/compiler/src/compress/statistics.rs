@@ -1,6 +1,6 @@
 //! What a `linear` was seen to multiply.
 
-use anekit_mil::{DType, Tensor};
+use anekit_mil::{Bytes, DType, Tensor};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, s};
 
@@ -11,8 +11,10 @@ const BAND: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct Inputs {
-    /// Each is `[rows, depth]`, as [`prepared`](Self::prepared) makes it. They may lie in a file.
+    /// Each is `[rows, depth]`, as [`prepared`](Self::prepared) makes it.
     pub pieces: Vec<Tensor>,
+    /// The mapped file that they lie in, among other weights' pieces. Reading one maps its neighbours too.
+    pub file: Option<Bytes>,
     /// The length of the longest row before that, over the typical one's.
     pub peak: f32,
 }
@@ -55,8 +57,8 @@ impl Inputs {
                 piece.read_f32(index * row.len(), &mut row);
                 visit(&row);
             }
-            piece.bytes().release();
         }
+        self.file.iter().for_each(Bytes::release);
     }
 
     /// `None` if there is nothing to learn from them.

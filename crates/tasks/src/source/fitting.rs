@@ -137,6 +137,7 @@ impl Reading {
             for weight in &readers[&x] {
                 let inputs = samples.entry(weight.clone()).or_default();
                 inputs.pieces.push(piece.clone());
+                inputs.file = Some(bytes.clone());
                 inputs.peak = inputs.peak.max(peak);
             }
         }
