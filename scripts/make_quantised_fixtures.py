@@ -162,6 +162,10 @@ def changed(name: str, changes: dict[str, Any], folder: Path) -> Path:
     for parameter in model.parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     model.bfloat16().save_pretrained(folder)
+    if name == "granite4":
+        # The converter knows only the published name for its type of layer.
+        saved = folder / "config.json"
+        saved.write_text(saved.read_text().replace("full_attention", "attention"))
     return folder
 
 

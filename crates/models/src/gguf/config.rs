@@ -239,7 +239,11 @@ pub fn granite(to: &mut Translation) -> Result<()> {
     );
     // Granite 4 has these even where it has neither experts nor Mamba layers, whose tensors would be refused.
     to.keys.0.retain(|key, _| !key.starts_with("ssm."));
-    to.keys.0.shift_remove("expert_shared_feed_forward_length");
+    if let Some(width) =
+        to.keys.take::<usize>("expert_shared_feed_forward_length")?.filter(|&width| width > 0)
+    {
+        to.set("intermediate_size", width);
+    }
     to.set("attention_multiplier", (to.head_size as f64).sqrt().recip());
     to.carry(&[
         ("attention.scale", "attention_multiplier"),
