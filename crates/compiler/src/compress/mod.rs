@@ -44,7 +44,7 @@ pub type WeightKey = (usize, TensorType);
 pub type Samples = HashMap<WeightKey, Inputs>;
 
 /// With int4, matrices get int8 until the model has this many bits a weight. The rest is for scales.
-const MEAN_BITS: f64 = 4.95;
+const MEAN_BITS: f64 = 4.92;
 
 pub struct Settings {
     /// `None` changes only the weights that have scales by block, into the engine's nearest form.
