@@ -130,6 +130,7 @@ def test_a_padded_batch_runs_on_the_engine(name: str, side: str, tmp_path: Path,
     assert found["engine_mac_fraction"] > 0.99 and not found["warnings"]
     expected = model.base_model(**inputs).last_hidden_state.numpy()
     with np.load(tmp_path / "out.npz") as outputs:
+        assert sorted(outputs) == ["last_hidden_state", "sentence_embedding"]
         errors = np.abs(outputs["last_hidden_state"] - expected)[inputs.attention_mask.bool()]
     figure(f"{errors.max():.1e}, {found['engine_mac_fraction']:.4f} on the engine")
     assert errors.max() < TOLERANCES["sim"]
@@ -238,7 +239,10 @@ def test_a_score_near_zero_stays_on_the_engine(tmp_path: Path) -> None:
     model.classifier.bias -= model(**inputs).logits[0] - 1e-4
     model.save_pretrained(folder)
     np.savez(tmp_path / "in.npz", **{key: value.numpy() for key, value in inputs.items()})
-    found = anekit("run", folder, "-i", tmp_path / "in.npz", "--device", "sim")
+    shape = f"input_ids=1x{inputs.input_ids.shape[1]}"
+    anekit("compile", folder, "-o", tmp_path / "compiled", "--shape", shape)
+    found = anekit("run", tmp_path / "compiled", "-i", tmp_path / "in.npz", "--device", "sim")
+    assert "logits" in str(found["outputs"])
     assert found["engine_mac_fraction"] > 0.99 and not found["warnings"]
 
 
