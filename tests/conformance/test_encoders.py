@@ -246,6 +246,13 @@ def test_a_score_near_zero_stays_on_the_engine(tmp_path: Path) -> None:
     assert found["engine_mac_fraction"] > 0.99 and not found["warnings"]
 
 
+def test_a_classifier_compiles_to_its_two_outputs(tmp_path: Path) -> None:
+    save(tmp_path / "model", "bert", AutoModelForSequenceClassification, labels=3)
+    anekit("compile", tmp_path / "model", "-o", tmp_path / "compiled", "--shape", "input_ids=1x8")
+    outputs = package.Model(tmp_path / "compiled", device="cpu").outputs
+    assert len(outputs) == 2
+
+
 def test_several_labels_are_refused(tmp_path: Path) -> None:
     save(tmp_path, "bert", AutoModelForSequenceClassification, labels=3)
     with pytest.raises(package.InputError, match="has 3 labels"):

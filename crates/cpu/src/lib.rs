@@ -1,7 +1,8 @@
 //! Internal to `anekit`: nothing here is a stable interface.
 //!
 //! Runs portable graphs in fp32. Weights keep their stored type and are widened in registers, so
-//! decoding streams half the bytes of an fp32 engine. An op without a kernel runs its plain definition.
+//! decoding streams half the bytes of an fp32 engine. Weights in blocks are multiplied in integers.
+//! An op without a kernel runs its plain definition.
 
 mod blocks;
 mod buffers;

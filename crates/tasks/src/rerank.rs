@@ -57,7 +57,7 @@ impl Reranker {
         ensure!(
             labels == 1,
             "{name} has {labels} labels, so it gives no one score to rank by; give a cross-encoder with one label, \
-             such as {}, or use it with run for all of its `{LOGITS}`",
+             such as {}",
             Self::DEFAULT
         );
         Ok(Self { runner: opened.into_runner(LOGITS)? })

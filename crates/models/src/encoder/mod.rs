@@ -81,9 +81,14 @@ impl Encoder {
         }
         let mut checkpoint = Checkpoint::open(&transformer)?;
         let prefix = choose_names(&mut config, &checkpoint);
-        // Programs that run an encoder as a graph count on its two outputs.
-        let head = config.head.filter(|_| wanted != Wanted::Graph);
-        config.head = head.and_then(|head| head.fitted_to(&checkpoint));
+        // Programs that run an encoder as a graph count on its two outputs. Only a reranker's folder needs a third.
+        let is_kept = |labels| match wanted {
+            Wanted::Graph => false,
+            Wanted::Any => labels == 1,
+            _ => true,
+        };
+        config.head =
+            config.head.and_then(|head| head.fitted_to(&checkpoint)).filter(|head| is_kept(head.labels));
         config.takes_token_types |= config.head.is_some() && modules.text.gives_token_types;
         checkpoint.absorb(dense_layers, "");
         let mut parameters = Parameters::new(checkpoint, prefix);

@@ -51,10 +51,9 @@ impl Embedder {
         let dimensions =
             opened.width(EMBEDDING).ok_or_else(|| invalid!("the model gives no `{EMBEDDING}`"))?;
         if let Some(labels) = opened.width(LOGITS) {
-            let command = if labels == 1 { "rerank" } else { "run" };
+            let advice = if labels == 1 { "; use it with rerank for its scores" } else { "" };
             options.note(format_args!(
-                "the model has a scoring head, which embedding drops, so its vectors may be poor; use it with \
-                 {command} for its scores"
+                "the model has a scoring head, which embedding drops, so its vectors may be poor{advice}"
             ));
         }
         Ok(Self { runner: opened.into_runner(EMBEDDING)?, dimensions })
