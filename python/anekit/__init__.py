@@ -3,9 +3,10 @@
 Notes, such as which device `auto` chose and why, go to the logger `anekit`.
 """
 
+from ._conversation import ToolCall
 from ._errors import AccuracyWarning, DeviceError, Error, InputError
 from ._graph import Graph, Value
-from ._language import Embedder, Generation, LanguageModel, Reranker, Sampling, Score, Stream
+from ._language import Embedder, Generation, LanguageModel, Logprob, Reranker, Sampling, Score, Stream
 from ._model import HostOp, Model, Plan, Port, compile, load
 from ._native import VERSION
 from ._options import Options
@@ -29,6 +30,7 @@ __all__ = [
     "HostOp",
     "InputError",
     "LanguageModel",
+    "Logprob",
     "Model",
     "Options",
     "Plan",
@@ -38,6 +40,7 @@ __all__ = [
     "Score",
     "Step",
     "Stream",
+    "ToolCall",
     "Trainer",
     "TrainingSummary",
     "Value",

@@ -1,15 +1,18 @@
 """Language models, sentence encoders and cross-encoders."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias, TypedDict, Unpack
+from numbers import Integral
+from typing import Any, Self, TypeAlias, TypedDict, Unpack
 
 from . import _native
 from ._arrays import Array
+from ._conversation import ToolCall, as_json, chosen_tool, native_message
 from ._errors import InputError, warn_of
 from ._options import Options, Path
 
-Prompt: TypeAlias = str | Sequence[Mapping[str, str]]
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class Sampling(TypedDict, total=False):
@@ -22,11 +25,33 @@ class Sampling(TypedDict, total=False):
     seed: int
     ignore_eos: bool
     stop: str | Sequence[str]
+    min_p: float
+    repetition_penalty: float
+    logit_bias: dict[int, float]
+    logprobs: int
+    """How many of the likeliest tokens to list beside each token's own log-probability."""
+    schema: Mapping[str, Any] | str | type
+    """A JSON schema that the text is to obey: a dict, its JSON, or a pydantic model."""
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    """`auto`, `none`, `required`, or a tool's name."""
+    parallel_tool_calls: bool
+    thinking: bool
+    chat_template_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability, and by id those of the likeliest tokens at its place."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
 
 
 @dataclass(frozen=True)
 class Generation:
-    """The fields of `anekit generate --json`."""
+    """The fields of `anekit generate --json`, with any calls and log-probabilities."""
 
     text: str
     prompt_tokens: list[int]
@@ -36,9 +61,24 @@ class Generation:
     decode_tokens_per_s: float | None
     warnings: list[str] = field(default_factory=list)
     decode_passes: int = 0
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text
+
+    def message(self) -> dict[str, Any]:
+        """The answer as the conversation's next message, with its thoughts and its calls."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+            message.setdefault("tool_calls", []).append(
+                {"id": call.id, "type": "function", "function": function}
+            )
+        return message
 
 
 @dataclass(frozen=True)
@@ -69,7 +109,9 @@ class Stream:
             has_ended, fields = self._task.next()
             if not has_ended:
                 return str(fields["text"])
-            self.result = Generation(**fields)
+            calls = [ToolCall(id, name, json.loads(text)) for id, name, text in fields.pop("tool_calls")]
+            logprobs = [Logprob(*entry) for entry in fields.pop("logprobs")]
+            self.result = Generation(**fields, tool_calls=calls, logprobs=logprobs)
             warn_of(self.result.warnings)
             raise StopIteration
         except BaseException:
@@ -95,18 +137,32 @@ class LanguageModel:
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Unpack[Sampling]) -> Stream:
         """Answers a text or a list of messages. With `raw` or no chat template, continues a text."""
-        if isinstance(stop := sampling.get("stop"), str):
-            sampling["stop"] = [stop]
+        settings: dict[str, Any] = dict(sampling)
+        if isinstance(settings.get("stop"), str):
+            settings["stop"] = [settings["stop"]]
+        settings["schema"] = as_json(settings.get("schema"), "schema")
+        offer = {
+            "tools": [as_json(tool, "tools") for tool in settings.pop("tools", None) or []],
+            "tool_choice": chosen_tool(settings.pop("tool_choice", None)),
+            "parallel_tool_calls": settings.pop("parallel_tool_calls", None),
+            "thinking": settings.pop("thinking", None),
+            "chat_template_kwargs": as_json(
+                settings.pop("chat_template_kwargs", None), "chat_template_kwargs"
+            ),
+        }
+        return Stream(self._native.stream(self._native_prompt(prompt, raw), offer, settings))
+
+    def _native_prompt(self, prompt: Prompt, raw: bool) -> str | list[Any]:
         if isinstance(prompt, str):
-            is_raw = raw or not self._native.has_chat_template
-            return Stream(self._native.stream(prompt if is_raw else [("user", prompt)], dict(sampling)))
-        if raw or not all(isinstance(turn, Mapping) and set(turn) == {"role", "content"} for turn in prompt):
-            raise InputError(
-                "a prompt is a text, or without `raw` a list of messages with a role and a content each"
-            )
-        return Stream(
-            self._native.stream([(turn["role"], turn["content"]) for turn in prompt], dict(sampling))
-        )
+            if raw or not self._native.has_chat_template:
+                return prompt
+            prompt = [{"role": "user", "content": prompt}]
+        items: list[Any] = list(prompt)
+        if items and all(isinstance(item, Integral) and 0 <= int(item) < 2**32 for item in items):
+            return items
+        if raw:
+            raise InputError("with `raw`, a prompt is a text or token ids, and not a list of messages")
+        return [native_message(turn) for turn in items]
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Unpack[Sampling]) -> Generation:
         """As `stream`, all at once."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -18,6 +19,16 @@ def shared(path):
     if "ANEKIT_SHARED" not in os.environ:
         pytest.skip("needs ANEKIT_SHARED", allow_module_level=True)
     return Path(os.environ["ANEKIT_SHARED"], path).resolve(strict=True)
+
+
+def with_long_context(parent, template=None):
+    """A copy of the small Llama. Its tokens are bytes, so a prompt with tools has thousands."""
+    folder = shutil.copytree(FIXTURES / "models/llama", parent / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 8192}))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder
 
 
 def attempt(*arguments):

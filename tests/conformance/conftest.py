@@ -2,6 +2,7 @@
 
 ANEKIT names the binary, which should be optimised. ANEKIT_SHARED names a folder of other people's files:
 corpus/, data/, evidence/ and reference/. Without it, the tests that need them are skipped.
+So are those that need ANEKIT_TEMPLATES, a folder with the chat templates that llama.cpp collects.
 """
 
 import os

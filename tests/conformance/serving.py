@@ -7,6 +7,8 @@ import socket
 import subprocess
 from urllib.parse import urlsplit
 
+import openai
+
 from command import BINARY
 
 
@@ -41,16 +43,20 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, descriptors=None):
+def serve(*flags, descriptors=None, stderr=None):
     device = [] if "--device" in flags else ["--device", "cpu"]
     command = [BINARY, "serve", "--port", "0", *device, "--json", *map(str, flags)]
     if descriptors:
         command = ["sh", "-c", f'ulimit -n {descriptors} && exec "$0" "$@"', *command]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             yield Server(process)
         finally:
             process.kill()
+
+
+def client(server, key="unused"):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
 
 
 def events(response):

@@ -47,6 +47,7 @@ def folder(tmp_path):
     np.savez(tmp_path / "small.npz", x=np.ones((1, 8), np.float32))
     shutil.copy(FIXTURES / "models/llama/config.json", tmp_path)
     shutil.copy(FIXTURES / "checkpoints/data.txt", tmp_path / "small.txt")
+    (tmp_path / "schema.json").write_text('{"enum": ["blue", "green"]}')
     line = json.dumps({"text": (tmp_path / "small.txt").read_text()})
     (tmp_path / "small.jsonl").write_text(f"{line}\n" * 20)
     return tmp_path

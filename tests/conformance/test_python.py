@@ -7,15 +7,17 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import anekit
 import numpy as np
+import pydantic
 import pytest
 import torch
 from torch import nn
 
 import command
-from command import FIXTURES
+from command import FIXTURES, with_long_context
 
 LLAMA = FIXTURES / "models/llama"
 CPU, SIM = {"device": "cpu"}, {"device": "sim", "placement": "engine"}
@@ -227,6 +229,39 @@ def test_text_streams_as_transformers_gives_it():
         == command.anekit("generate", "Hi", "--model", LLAMA, "--seed", 1, "--max-tokens", 4)["tokens"]
     )
     assert len(model.score(expected["text"], 9).logprobs) == 8
+
+
+def test_schemas_tools_and_log_probabilities(tmp_path):
+    class Order(pydantic.BaseModel, extra="forbid"):
+        size: Literal["small", "large"]
+
+    model = anekit.LanguageModel(with_long_context(tmp_path), **CPU)
+    for schema in (Order, Order.model_json_schema(), json.dumps(Order.model_json_schema())):
+        Order.model_validate_json(model.generate("Tea?", schema=schema).text)
+
+    tools = [{"type": "function", "function": {"name": "order", "parameters": Order.model_json_schema()}}]
+    messages = [{"role": "user", "content": "Tea?"}]
+    answer = model.generate(messages, tools=tools, tool_choice="order")
+    [call] = answer.tool_calls
+    assert (call.name, list(call.arguments)) == ("order", ["size"])
+    messages += [answer.message(), {"role": "tool", "tool_call_id": call.id, "content": "Done"}]
+    assert len(model.generate(messages, tools=tools, max_tokens=0).prompt_tokens) > len(answer.prompt_tokens)
+
+    expected = json.loads((LLAMA / "expected.json").read_text())
+    bias = {expected["tokens"][5]: 100.0}
+    [ours] = model.generate(expected["tokens"][:5], max_tokens=1, logit_bias=bias, logprobs=2).logprobs
+    assert (ours.token, len(ours.top)) == (expected["tokens"][5], 2)
+    assert ours.logprob == pytest.approx(expected["logprobs"][4], abs=1e-3)
+
+    for prompt, settings, words in [
+        ("Hi", {"schema": {"enum": {1}}}, "cannot be written as JSON"),
+        ("Hi", {"schema": {"uniqueItems": True}}, "cannot be enforced"),
+        ("Hi", {"tools": [{"name": "order"}]}, "must have the form"),
+        ([{"role": "user", "text": "Hi"}], {}, "has the key 'text'"),
+        ([{"role": "user", "content": ["Hi"]}], {}, "must be a string"),
+    ]:
+        with pytest.raises(anekit.InputError, match=words):
+            model.generate(prompt, **settings)
 
 
 def test_embeddings_equal_the_command_line():

@@ -1,6 +1,7 @@
 """The server, through the official client and under abuse."""
 
 import contextlib
+import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +11,12 @@ import openai
 import pytest
 
 from command import FIXTURES, anekit
-from serving import events, serve
+from serving import client, events, serve
 
 TINY, ENCODER = str(FIXTURES / "models/llama"), str(FIXTURES / "encoders/bert")
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+CHAT = "/v1/chat/completions"
 ENDLESS = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "stream": True}
 
 
@@ -28,10 +30,6 @@ def real():
 def tiny():
     with serve("--model", TINY, "--embed", ENCODER, "--max-body", 20000) as server:
         yield server
-
-
-def client(server, key="unused"):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
 
 
 def eventually(condition):
@@ -136,7 +134,36 @@ def test_a_full_queue_is_429_and_work_stops_when_clients_leave(real):
         ("/v1/completions", {"prompt": "x", "stop": ""}, 400, "cannot be empty"),
         ("/v1/completions", {"prompt": "x y " * 2000, "stream": True}, 400, "the context holds"),
         ("/v1/chat/completions", {"messages": [{"role": "user"}]}, 400, "`messages[0].content` is missing"),
-        ("/v1/chat/completions", {"messages": QUESTION, "tools": [{}]}, 400, "`tools` is not supported"),
+        ("/v1/completions", {"prompt": [1, 260]}, 400, "has the id 260"),
+        ("/v1/completions", {"prompt": "x", "logit_bias": {"260": 1}}, 400, "`logit_bias` has the id 260"),
+        ("/v1/completions", {"prompt": "x", "logit_bias": {"x": 1}}, 400, "token ids as its keys"),
+        (
+            CHAT,
+            {"messages": QUESTION, "tools": [{"type": "web_search"}]},
+            400,
+            "`tools[0]` must have the type",
+        ),
+        (CHAT, {"messages": QUESTION, "tool_choice": "required"}, 400, "there are no tools"),
+        (CHAT, {"messages": QUESTION, "top_logprobs": 2}, 400, "needs `logprobs: true`"),
+        (CHAT, {"messages": QUESTION, "audio": {}}, 400, "`audio` is not supported"),
+        (
+            CHAT,
+            {"messages": QUESTION, "chat_template_kwargs": {"messages": []}},
+            400,
+            "from the conversation",
+        ),
+        (
+            CHAT,
+            {"messages": [{"role": "tool", "content": "4"}]},
+            400,
+            "`messages[0].tool_call_id` is required",
+        ),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
+        ("/v1/responses", {"input": "x", "previous_response_id": "resp_1"}, 400, "stores nothing"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "msg_1"}]}, 400, "stores nothing"),
+        ("/v1/responses", {}, 400, "`input` must be"),
+        ("/v1/embeddings", {"input": [[1, 2]]}, 400, "check_embedding_ctx_length"),
+        ("/v1/embeddings", {"input": [1, 2]}, 400, "check_embedding_ctx_length"),
         ("/v1/embeddings", {"input": []}, 400, "at least one"),
         ("/v1/embeddings", {"input": "x", "model": TINY}, 404, "not served"),
         ("/v1/completions", None, 405, "wrong method"),
@@ -182,6 +209,15 @@ def test_32_clients_get_their_own_answers_in_flat_memory(tiny, figure):
     expected = [tiny.ask("/v1/completions", body(index))[1]["choices"][0]["text"] for index in range(40)]
     assert len(set(expected)) > 30
 
+    def structured(index):
+        properties = {"request": {"const": index}, "word": {"type": "string", "maxLength": 4}}
+        schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+        asked = {
+            "input": "Hi",
+            "text": {"format": {"type": "json_schema", "schema": schema | {"type": "object"}}},
+        }
+        return json.loads(tiny.ask("/v1/responses", asked)[1]["output"][0]["content"][0]["text"])
+
     def request(index):
         kind = index % 7
         if kind == 0:
@@ -198,6 +234,8 @@ def test_32_clients_get_their_own_answers_in_flat_memory(tiny, figure):
             ) as connection:
                 text = "".join(event["choices"][0]["text"] for event in events(connection.getresponse()))
             assert text == expected[index % 40]
+        elif kind == 4:
+            assert structured(index)["request"] == index
         else:
             assert tiny.ask("/v1/completions", body(index))[1]["choices"][0]["text"] == expected[index % 40]
 

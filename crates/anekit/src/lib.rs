@@ -29,9 +29,10 @@ pub use anekit_runtime::{
 #[doc(inline)]
 pub use anekit_tasks::{
     Batch, Cost, DType, Draft, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph,
-    LanguageModel, Message, Model, Operand, Options, Outputs, Port, Progress, Prompt, Relevance, Reranker,
-    Samples, Score, Step, Tensor, TrainOptions, Trainer, TrainingRun, TrainingSummary, Value, Weights,
-    compile, compile_calibrated, engine, read_text, train_language_model,
+    LanguageModel, Logprob, Message, Model, Operand, Options, Outputs, Piece, Port, Progress, Prompt,
+    Relevance, Reranker, Samples, Schema, Score, Step, Tensor, Tool, ToolCall, ToolChoice, TrainOptions,
+    Trainer, TrainingRun, TrainingSummary, Value, Weights, compile, compile_calibrated, engine, read_text,
+    train_language_model,
 };
 #[doc(inline)]
 pub use anekit_tools::{

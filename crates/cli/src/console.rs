@@ -38,6 +38,16 @@ pub fn say(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape(&Message::of(text).spelt(as_flag), LAYOUT));
 }
 
+/// Writes a model's thoughts to stderr as they come, and faintly on a terminal.
+pub fn say_faintly(text: &str) {
+    let text = escape(text, LAYOUT);
+    let _ = if io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none() {
+        write!(io::stderr(), "\x1b[2m{text}\x1b[0m")
+    } else {
+        write!(io::stderr(), "{text}")
+    };
+}
+
 /// Shows the library's events, with a bar for whatever is in progress.
 #[derive(Default)]
 pub struct Reporter {

@@ -20,7 +20,7 @@ pub use checkpoint::has_weights;
 pub use decoder::{Adapter, Decoder, Lora, Trainable, number_layers};
 pub use listing::Listing;
 pub use text::{
-    Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Tokenizer, Truncation,
-    byte_tokenizer_files, text_files,
+    Call, CallSyntax, Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Thoughts, Tokenizer,
+    Truncation, byte_tokenizer_files, text_files, thinking_in, thinking_variables,
 };
 pub use wanted::Wanted;

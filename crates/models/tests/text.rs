@@ -19,8 +19,9 @@ fn pieces(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32]) -> Vec<String> {
     pieces
 }
 
-fn chat<'a>(messages: &'a [(&'a str, &'a str)]) -> Chat<'a> {
-    Chat { messages, asks_for_reply: true, parses_special_tokens: false }
+fn chat(turns: &[(&str, &str)]) -> Chat {
+    let messages = turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect();
+    Chat { messages, asks_for_reply: true, ..Chat::default() }
 }
 
 fn render(template: &str) -> Result<String> {
@@ -138,6 +139,10 @@ fn templates_render_as_in_transformers() {
             "False True True False",
         ),
         ("{{ 'a' is sequence }} {{ {} is sequence }} {{ tools is sequence }}", "True True False"),
+        (
+            "{{ [1e-7, 0.0001, 1.5e21] | tojson }} {{ 1e-5 }} {{ 1e16 | string }}",
+            "[1e-07, 0.0001, 1.5e+21] 1e-05 1e+16",
+        ),
         ("{{ [1.0, true] | tojson(separators=(',', ':')) }}", "[1.0,true]"),
         (
             "{{ tools is none }} {{ pad_token is defined }} {{ strftime_now('%d %b %Y') | length }}",

@@ -189,12 +189,11 @@ fn the_byte_tokenizer_gives_each_byte_its_value() {
     let ids = tokenizer.encode(&text, true).unwrap();
     assert!(ids.iter().copied().eq(text.bytes().map(u32::from)));
     assert_eq!(tokenizer.decode(&ids).unwrap(), text);
-    let messages = [("user", "Hi"), ("assistant", "Ho")];
-    let render = |messages, asks_for_reply| {
-        tokenizer
-            .render_chat(anekit_models::Chat { messages, asks_for_reply, parses_special_tokens: false })
-            .unwrap()
-            .text
+    let messages = [("user", "Hi"), ("assistant", "Ho")]
+        .map(|(role, text)| serde_json::json!({"role": role, "content": text}));
+    let render = |messages: &[_], asks_for_reply| {
+        let chat = anekit_models::Chat { messages: messages.into(), asks_for_reply, ..Default::default() };
+        tokenizer.render_chat(chat).unwrap().text
     };
     assert_eq!(render(&messages[..1], true), "user: Hi\nassistant: ");
     assert_eq!(render(&messages, false), "user: Hi\nassistant: Ho<|endoftext|>");

@@ -45,13 +45,12 @@ struct BodyGuard {
     leaves_idle: bool,
 }
 
-impl BodyGuard {
-    /// A function that changes nothing, for a body to own. Unlike a wrapping stream, it keeps the body's length.
-    fn ending_with_body<E>(self) -> impl FnMut(E) -> E {
-        move |error| {
-            let _owned = &self;
-            error
-        }
+/// A function that changes nothing and holds `guard`, for a body to own. Unlike a wrapping stream, it keeps the body's
+/// length.
+pub fn ending_with_body<E>(guard: impl Sized) -> impl FnMut(E) -> E {
+    move |error| {
+        let _owned = &guard;
+        error
     }
 }
 
@@ -133,11 +132,9 @@ async fn serve_connection(
     let router = TowerToHyperService::new(router);
     let answer = move |request: Request<Incoming>| {
         let guard = |leaves_idle| BodyGuard { idle_since: idle_since.clone(), leaves_idle };
-        let response = router.call(request.map(|body| body.map_err(guard(false).ending_with_body())));
+        let response = router.call(request.map(|body| body.map_err(ending_with_body(guard(false)))));
         let answered = guard(true);
-        async move {
-            response.await.map(|response| response.map(|body| body.map_err(answered.ending_with_body())))
-        }
+        async move { response.await.map(|response| response.map(|body| body.map_err(ending_with_body(answered)))) }
     };
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(limits.idle_timeout);

@@ -1,6 +1,7 @@
 //! `/v1/embeddings`.
 
 use anekit::Embedder;
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use base64::Engine;
@@ -8,6 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use crate::fields::Fields;
+use crate::log::Entry;
 use crate::reply::{ApiError, Reply, ok, with_warnings};
 use crate::service::Shared;
 use crate::turns::MAX_TEXTS;
@@ -39,10 +41,17 @@ impl Encoding {
     }
 }
 
-pub async fn embed(State(service): Shared, body: Body) -> Reply {
+pub async fn embed(State(service): Shared, Extension(entry): Extension<Entry>, body: Body) -> Reply {
     let mut fields = Fields::read(body, service.max_body).await?;
     let name = fields.text("model")?;
-    let worker = Worker::named(service.embedder.as_ref(), name, "`anekit serve --embed MODEL`")?;
+    let worker = Worker::named(service.embedder.as_slice(), name, "`anekit serve --embed MODEL`")?;
+    entry.set("model", &worker.name);
+    let first = &fields.peek("input")[0];
+    if first.is_number() || first.is_array() {
+        let problem = "must be text, since token ids would be of another model's vocabulary; in LangChain, pass \
+                       `check_embedding_ctx_length=False` to `OpenAIEmbeddings`";
+        return Err(fields.refuse("input", problem));
+    }
     let texts = fields.texts("input", MAX_TEXTS)?;
     if texts.is_empty() {
         return Err(fields.refuse("input", "must hold at least one text"));
@@ -65,6 +74,7 @@ pub async fn embed(State(service): Shared, body: Body) -> Reply {
         data.push(json!({"object": "embedding", "index": index, "embedding": vector}));
     }
     let tokens: usize = embeddings.iter().map(|embedding| embedding.tokens).sum();
+    entry.set("prompt_tokens", tokens);
     let body = json!({
         "object": "list",
         "model": worker.name,

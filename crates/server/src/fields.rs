@@ -13,9 +13,13 @@ use crate::reply::{ApiError, Reply};
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How much of a body that is too large is read and dropped, so that its sender gets to see the answer.
 const MAX_DRAINED: usize = 64 << 20;
-/// These label a request, and could not change its result.
-const LABELS: [&str; 6] =
-    ["user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"];
+/// These label a request or advise another server's caches. None could change a result.
+#[rustfmt::skip]
+const INERT: &[&str] = &[
+    "cache_control", "cache_prompt", "include_obfuscation", "keep_alive", "metadata", "prediction",
+    "prompt_cache_breakpoint", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+    "safety_identifier", "service_tier", "store", "user",
+];
 
 pub struct Fields {
     /// Where the object is in the request, such as `messages[2].`.
@@ -57,14 +61,11 @@ impl Fields {
             ))
         })?;
         match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-            Ok(object @ Value::Object(_)) => {
-                let mut fields = Self::of("", object)?;
-                for label in LABELS {
-                    fields.take(label);
-                }
-                Ok(Self { prefix: String::new(), ..fields })
-            }
+            Ok(object @ Value::Object(_)) => Ok(Self { prefix: String::new(), ..Self::of("", object)? }),
             Ok(_) => Err(bad("the body must be a JSON object".into())),
+            Err(error) if error.to_string().starts_with("recursion limit") => Err(bad(
+                "the body is not JSON that can be read, since it is nested too deeply; flatten it".into(),
+            )),
             Err(error) => Err(bad(format!("the body is not JSON: {error}"))),
         }
     }
@@ -77,6 +78,16 @@ impl Fields {
 
     pub fn refuse(&self, name: &str, problem: impl std::fmt::Display) -> ApiError {
         ApiError::field(&format!("{}{name}", self.prefix), problem)
+    }
+
+    /// For a field whose value the library will not have.
+    pub fn refuse_for(&self, name: &str, error: &anekit::Error) -> ApiError {
+        self.refuse(name, format_args!("is refused: {error}"))
+    }
+
+    /// A field that is left in place. It is null if it is absent.
+    pub fn peek(&self, name: &str) -> &Value {
+        self.rest.get(name).unwrap_or(&Value::Null)
     }
 
     pub fn take(&mut self, name: &str) -> Option<Value> {
@@ -97,6 +108,28 @@ impl Fields {
 
     pub fn text(&mut self, name: &str) -> Reply<Option<String>> {
         self.get(name, "a string", |value| serde_json::from_value(value).ok())
+    }
+
+    pub fn required_text(&mut self, name: &str) -> Reply<String> {
+        self.text(name)?.ok_or_else(|| self.refuse(name, "is required"))
+    }
+
+    pub fn object(&mut self, name: &str) -> Reply<Option<Self>> {
+        self.take(name).map(|object| Self::of(&format!("{}{name}", self.prefix), object)).transpose()
+    }
+
+    pub fn required_object(&mut self, name: &str) -> Reply<Self> {
+        self.object(name)?.ok_or_else(|| self.refuse(name, "is required"))
+    }
+
+    pub fn list(&mut self, name: &str) -> Reply<Option<Vec<Value>>> {
+        self.get(name, "a list", |value| if let Value::Array(items) = value { Some(items) } else { None })
+    }
+
+    /// A list of objects, which is empty if it is absent.
+    pub fn objects(&mut self, name: &str) -> Reply<Vec<Self>> {
+        let items = self.list(name)?.unwrap_or_default().into_iter().enumerate();
+        items.map(|(index, item)| Self::of(&format!("{}{name}[{index}]", self.prefix), item)).collect()
     }
 
     pub fn flag(&mut self, name: &str) -> Reply<bool> {
@@ -139,7 +172,13 @@ impl Fields {
         }
     }
 
-    pub fn finish(self) -> Reply<()> {
+    /// Accepts fields that could not change the result, whatever they hold.
+    pub fn ignore(&mut self, names: &[&str]) {
+        self.rest.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    pub fn finish(mut self) -> Reply<()> {
+        self.ignore(INERT);
         self.rest.keys().next().map_or(Ok(()), |name| {
             Err(self.refuse(name, "is not supported; leave it out").code("unsupported_parameter"))
         })

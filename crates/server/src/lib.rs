@@ -6,12 +6,16 @@
 #![forbid(unsafe_code)]
 
 mod auth;
+mod browser;
 mod completions;
 mod connections;
 mod embeddings;
 mod fields;
+mod generating;
+mod log;
 mod reply;
 mod rerank;
+mod responses;
 mod routes;
 mod service;
 mod spelling;
@@ -22,7 +26,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use browser::{Browsers, Host, Origin};
 pub use connections::Limits;
+use log::Log;
 pub use service::Service;
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
@@ -38,31 +44,50 @@ pub struct Server {
     service: Arc<Service>,
     listener: TcpListener,
     limits: Limits,
+    browsers: Arc<Browsers>,
+    log: Log,
     signals: StopSignals,
     runtime: Runtime,
 }
 
 impl Server {
-    pub fn new(service: Service, listener: std::net::TcpListener, limits: Limits) -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    /// `write_log` gets each line of the log, and may block.
+    pub fn new(
+        service: Service,
+        listener: std::net::TcpListener,
+        limits: Limits,
+        browsers: Browsers,
+        write_log: impl Fn(&str) + Send + 'static,
+    ) -> io::Result<Self> {
+        // With one thread to parse them, requests keep their order.
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
         let _context = runtime.enter();
         listener.set_nonblocking(true)?;
         let listener = TcpListener::from_std(listener)?;
         let signals = StopSignals::listen()?;
-        Ok(Self { service: Arc::new(service), listener, limits, signals, runtime })
+        let log = Log::start(write_log)?;
+        Ok(Self {
+            service: service.into(),
+            listener,
+            limits,
+            browsers: browsers.into(),
+            log,
+            signals,
+            runtime,
+        })
     }
 
-    /// Serves until a signal, tells `on_stop` how many requests are unfinished, and finishes those. A second
-    /// signal ends it at once.
-    pub fn run(self, on_stop: impl FnOnce(usize)) {
-        let Self { service, listener, limits, mut signals, runtime } = self;
+    /// Serves until a signal, and then finishes the requests that it has. A second signal ends it at once.
+    pub fn run(self) {
+        let Self { service, listener, limits, browsers, log, mut signals, runtime } = self;
         runtime.block_on(async {
             let (stop, stopped) = tokio::sync::watch::channel(());
-            let router = routes::router(service.clone());
+            let router = routes::router(service.clone(), browsers, log.clone());
             let serving = tokio::spawn(connections::serve(listener, router, limits, stopped));
 
             signals.next().await;
-            on_stop(service.unfinished());
+            log.write(format!("note: finishing {} requests before stopping", service.unfinished()));
             drop(stop);
             tokio::select! {
                 _ = serving => {}
@@ -70,6 +95,9 @@ impl Server {
                 () = signals.next() => {}
             }
         });
+        // The requests that are left write their lines as they are dropped.
+        drop(runtime);
+        log.flush();
     }
 }
 

@@ -1,21 +1,24 @@
 //! `/v1/rerank`, which OpenAI's API lacks. It has the form that Cohere, Jina, llama.cpp and vLLM share.
 
 use anekit::Reranker;
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use serde_json::{Value, json};
 
 use crate::fields::Fields;
+use crate::log::Entry;
 use crate::reply::{Reply, ok, with_warnings};
 use crate::service::Shared;
 use crate::turns::MAX_TEXTS;
 use crate::worker::Worker;
 
-pub async fn rerank(State(service): Shared, body: Body) -> Reply {
+pub async fn rerank(State(service): Shared, Extension(entry): Extension<Entry>, body: Body) -> Reply {
     let mut fields = Fields::read(body, service.max_body).await?;
     let name = fields.text("model")?;
-    let worker = Worker::named(service.reranker.as_ref(), name, "`anekit serve --rerank MODEL`")?;
-    let query = fields.text("query")?.ok_or_else(|| fields.refuse("query", "is required"))?;
+    let worker = Worker::named(service.reranker.as_slice(), name, "`anekit serve --rerank MODEL`")?;
+    entry.set("model", &worker.name);
+    let query = fields.required_text("query")?;
     let documents = documents(&mut fields)?;
     // vLLM's clients send 0 for all.
     let top_n = fields.count("top_n", 0..=u32::MAX as usize)?.filter(|&count| count > 0);
@@ -39,6 +42,7 @@ pub async fn rerank(State(service): Shared, body: Body) -> Reply {
         results.push(result);
     }
     let tokens: usize = relevances.iter().map(|relevance| relevance.tokens).sum();
+    entry.set("prompt_tokens", tokens);
     let body = json!({
         "object": "list",
         "model": worker.name,
@@ -67,7 +71,7 @@ fn documents(fields: &mut Fields) -> Reply<Vec<String>> {
 }
 
 fn text_of_object(mut document: Fields) -> Reply<String> {
-    let text = document.text("text")?.ok_or_else(|| document.refuse("text", "is required"))?;
+    let text = document.required_text("text")?;
     document.finish()?;
     Ok(text)
 }

@@ -8,14 +8,17 @@ use axum::routing::{get, post};
 use axum::{Router, middleware};
 use serde_json::json;
 
+use crate::browser::{self, Browsers};
+use crate::log::{self, Log};
 use crate::reply::{ApiError, Reply, ok};
 use crate::service::{Service, Shared};
-use crate::{auth, completions, embeddings, rerank};
+use crate::{auth, completions, embeddings, rerank, responses};
 
-pub fn router(service: Arc<Service>) -> Router {
+pub fn router(service: Arc<Service>, browsers: Arc<Browsers>, log: Log) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(completions::chat))
         .route("/v1/completions", post(completions::text))
+        .route("/v1/responses", post(responses::create))
         .route("/v1/embeddings", post(embeddings::embed))
         .route("/v1/rerank", post(rerank::rerank))
         .route("/v1/models", get(models))
@@ -25,6 +28,10 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/health", get(health))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
+        // A request meets these from the last to the first. A preflight has no key, and is answered before that is asked.
+        .layer(browsers.clone().cors())
+        .layer(middleware::from_fn_with_state(browsers, browser::refuse_others))
+        .layer(middleware::from_fn_with_state(log, log::record))
         .with_state(service)
 }
 

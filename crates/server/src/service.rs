@@ -6,15 +6,17 @@ use anekit::{Embedder, Reranker};
 use axum::extract::State;
 use serde_json::Value;
 
-use crate::completions::CompletionTask;
+use crate::generating::GenerationTask;
 use crate::turns::Turn;
 use crate::worker::Worker;
 
 /// The models that are served, and what is asked of a request.
 pub struct Service {
-    pub language: Option<Worker<CompletionTask>>,
+    pub language: Vec<Worker<GenerationTask>>,
     pub embedder: Option<Worker<Turn<Embedder>>>,
     pub reranker: Option<Worker<Turn<Reranker>>>,
+    /// Whether a language model thinks, unless a request says. `None` leaves it to the model.
+    pub thinking: Option<bool>,
     pub api_key: Option<String>,
     /// In bytes.
     pub max_body: usize,
@@ -25,14 +27,14 @@ pub(crate) type Shared = State<Arc<Service>>;
 impl Service {
     pub(crate) fn models(&self) -> Vec<Value> {
         let mut models = Vec::new();
-        models.extend(self.language.as_ref().map(Worker::describe));
+        models.extend(self.language.iter().map(Worker::describe));
         models.extend(self.embedder.as_ref().map(Worker::describe));
         models.extend(self.reranker.as_ref().map(Worker::describe));
         models
     }
 
     pub(crate) fn unfinished(&self) -> usize {
-        let completions = self.language.as_ref().map_or(0, Worker::unfinished);
+        let completions: usize = self.language.iter().map(Worker::unfinished).sum();
         let embeddings = self.embedder.as_ref().map_or(0, Worker::unfinished);
         let rankings = self.reranker.as_ref().map_or(0, Worker::unfinished);
         completions + embeddings + rankings

@@ -3,8 +3,11 @@
 use anekit::Setting;
 
 /// The settings that a request chooses. Their fields have the library's names.
-const REQUEST_FIELDS: [&str; 7] =
-    ["ignore_eos", "max_tokens", "seed", "stop", "temperature", "top_k", "top_p"];
+#[rustfmt::skip]
+const REQUEST_FIELDS: &[&str] = &[
+    "ignore_eos", "logit_bias", "max_tokens", "min_p", "repetition_penalty", "seed", "stop", "temperature", "top_k",
+    "top_p",
+];
 
 /// A field of the request, or else the way to start the server with the setting.
 pub fn as_field_or_command(setting: &Setting) -> String {

@@ -1,7 +1,7 @@
 //! A model on a thread of its own, behind a bounded queue.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -44,6 +44,8 @@ impl<T> Job<T> {
 /// A model that does tasks of the type `T`.
 pub struct Worker<T> {
     pub(crate) name: String,
+    /// Another name that it answers to.
+    pub alias: Option<PathBuf>,
     device: Device,
     started: u64,
     jobs: mpsc::Sender<Job<T>>,
@@ -80,6 +82,7 @@ impl<T: Send + 'static> Worker<T> {
         std::thread::Builder::new().name("anekit-model".into()).stack_size(STACK).spawn(work)?;
         Ok(Self {
             name: name.to_string_lossy().into(),
+            alias: None,
             device,
             started: now(),
             jobs,
@@ -88,27 +91,28 @@ impl<T: Send + 'static> Worker<T> {
         })
     }
 
-    /// The worker that a request's `model` field names: by its whole name, by its last part, or by default.
+    /// The worker that a request's `model` field names, by a whole name or its last part. The first is the default.
     /// `command` is how to start a server that has such a worker.
-    pub(crate) fn named<'a>(
-        worker: Option<&'a Self>,
-        name: Option<String>,
-        command: &str,
-    ) -> Reply<&'a Self> {
-        let Some(worker) = worker else {
+    pub(crate) fn named<'a>(workers: &'a [Self], name: Option<String>, command: &str) -> Reply<&'a Self> {
+        let Some(first) = workers.first() else {
             let way_out = format!("for this route, start the server as {command}");
             return Err(ApiError::no_model(&name.unwrap_or_default(), &way_out));
         };
-        if let Some(name) = name
-            && !worker.answers_to(&name)
-        {
-            return Err(ApiError::no_model(&name, &format!("this route serves {:?}", worker.name)));
+        let Some(name) = name else { return Ok(first) };
+        if let Some(worker) = workers.iter().find(|worker| worker.name == name) {
+            return Ok(worker);
         }
-        Ok(worker)
+        // A last part that two share names neither.
+        if let [worker] = Vec::from_iter(workers.iter().filter(|worker| worker.answers_to(&name)))[..] {
+            return Ok(worker);
+        }
+        let names: Vec<_> = workers.iter().map(|worker| format!("{:?}", worker.name)).collect();
+        Err(ApiError::no_model(&name, &format!("this route serves {}", names.join(", "))))
     }
 
     fn answers_to(&self, name: &str) -> bool {
-        name == self.name || Path::new(&self.name).file_name().is_some_and(|last| last == name)
+        let mut paths = [Path::new(&self.name)].into_iter().chain(self.alias.as_deref());
+        paths.any(|path| path == Path::new(name) || path.file_name().is_some_and(|last| last == name))
     }
 
     pub(crate) fn submit(&self, cancel: &CancelOnDrop, task: T) -> Reply<()> {

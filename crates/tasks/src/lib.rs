@@ -27,7 +27,8 @@ pub use compile::{compile, compile_calibrated};
 pub use embed::{Embedder, Embedding};
 pub use graph::{Graph, Operand, Value};
 pub use language::{
-    Batch, Draft, Finish, GenerateOptions, Generation, LanguageModel, Message, Prompt, Score, read_text,
+    Batch, Draft, Finish, GenerateOptions, Generation, LanguageModel, Logprob, Message, Piece, Prompt,
+    Schema, Score, Tool, ToolCall, ToolChoice, read_text,
 };
 pub use model::{Model, Outputs};
 pub use options::{Options, Weights};

@@ -12,6 +12,9 @@ pub const RUNTIME_IN_MEMORY: Setting = Setting::with("runtime", "in-memory");
 pub const SHAPE: Setting = Setting::new("shape");
 
 // Of generation.
+pub const LOGIT_BIAS: Setting = Setting::new("logit_bias");
+pub const MIN_P: Setting = Setting::new("min_p");
+pub const REPETITION_PENALTY: Setting = Setting::new("repetition_penalty");
 pub const TEMPERATURE: Setting = Setting::new("temperature");
 pub const TOP_P: Setting = Setting::new("top_p");
 

@@ -12,6 +12,7 @@ mod families;
 mod guard;
 mod interface;
 mod language;
+mod logprobs;
 mod lowering;
 mod onnx;
 mod passes;
@@ -19,6 +20,7 @@ mod quantised;
 mod range;
 mod rerank;
 mod samples;
+mod structured;
 mod training;
 mod verify;
 

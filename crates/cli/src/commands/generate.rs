@@ -2,13 +2,14 @@
 
 use std::io::IsTerminal;
 use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 
-use anekit::{Finish, GenerateOptions, Generation, LanguageModel, Message, Options, Prompt};
+use anekit::{Finish, GenerateOptions, Generation, LanguageModel, Message, Options, Piece, Prompt, Schema};
 use anekit_formats::files;
 use serde_json::json;
 
-use super::{DecodingFlags, ModelFlag, SpecialTokensFlag};
-use crate::console::{print_line, print_verbatim, say};
+use super::{DecodingFlags, ModelFlag, SpecialTokensFlag, ThinkingFlag};
+use crate::console::{print_line, print_verbatim, say, say_faintly};
 use crate::failure::{Failure, Outcome};
 use crate::profile::ProfileFlag;
 use crate::settings::{Settings, given};
@@ -18,7 +19,7 @@ pub struct Arguments {
     /// What to ask [default: read from standard input]
     prompt: Option<String>,
     /// Continue the prompt as it is, without the chat template
-    #[arg(long, conflicts_with = "system")]
+    #[arg(long, conflicts_with_all = ["system", "thinking"])]
     raw: bool,
     #[command(flatten)]
     flags: GenerationFlags,
@@ -34,9 +35,14 @@ pub struct GenerationFlags {
     special_tokens: SpecialTokensFlag,
     #[command(flatten)]
     decoding: DecodingFlags,
+    #[command(flatten)]
+    thinking: ThinkingFlag,
     /// A system message to put first
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
+    /// Answer with JSON that obeys the JSON schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     /// The most new tokens [default: 512]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -49,6 +55,12 @@ pub struct GenerationFlags {
     /// Sample from this many of the likeliest tokens; 0 for all [default: the model's]
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
+    /// Sample from the tokens that are at least this share as likely as the likeliest [default: the model's]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Above 1, make the tokens so far less likely to come again [default: the model's]
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repetition_penalty: Option<f32>,
     /// Make sampling repeatable
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
@@ -81,35 +93,42 @@ impl GenerationFlags {
         self.system.iter().map(|text| Message::new("system", text)).collect()
     }
 
-    /// Generates, showing the text as it comes unless JSON is wanted.
-    pub fn answer(
-        &self,
-        model: &mut LanguageModel,
-        prompt: &Prompt,
-        settings: &Settings,
-    ) -> Outcome<Generation> {
+    pub fn prompt(&self, messages: Vec<Message>) -> Prompt {
+        given(Prompt::chat(messages), self.thinking.is_on(), Prompt::thinking)
+    }
+
+    /// This reads the schema, whose faults should show before a model has loaded.
+    pub fn options(&self) -> Outcome<GenerateOptions> {
         let mut options = GenerateOptions::new().ignore_eos(self.ignore_eos);
         options = given(options, self.max_tokens, GenerateOptions::max_tokens);
         options = given(options, self.temperature, GenerateOptions::temperature);
         options = given(options, self.top_p, GenerateOptions::top_p);
         options = given(options, self.top_k, GenerateOptions::top_k);
+        options = given(options, self.min_p, GenerateOptions::min_p);
+        options = given(options, self.repetition_penalty, GenerateOptions::repetition_penalty);
         options = given(options, self.seed, GenerateOptions::seed);
+        options =
+            given(options, self.schema.as_deref().map(read_schema).transpose()?, GenerateOptions::schema);
         options = self.stop.iter().fold(options, GenerateOptions::stop);
-        let mut shown = Ok(());
-        let generation = model.stream(prompt, &options, |text| {
-            shown = if settings.json { Ok(()) } else { print_verbatim(text) };
-            if shown.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        shown?;
-        if !settings.json {
-            print_line("")?;
-        }
+        Ok(options.separate_reasoning(self.thinking.is_on().is_some()))
+    }
+
+    /// Generates, showing the answer as it comes unless JSON is wanted.
+    pub fn answer(
+        &self,
+        model: &mut LanguageModel,
+        prompt: &Prompt,
+        options: &GenerateOptions,
+        settings: &Settings,
+    ) -> Outcome<Generation> {
+        let generation =
+            if settings.json { model.generate(prompt, options)? } else { show(model, prompt, options)? };
         match generation.finish {
             Finish::Context => say(format_args!(
                 "note: stopped because the context of {} tokens is full; --context sets it",
                 model.context()
             )),
-            Finish::MaxTokens if self.max_tokens.is_none() => say(format_args!(
+            Finish::MaxTokens if self.max_tokens.is_none() || self.schema.is_some() => say(format_args!(
                 "note: stopped after {} tokens; --max-tokens allows more",
                 generation.tokens.len()
             )),
@@ -117,6 +136,39 @@ impl GenerationFlags {
         }
         Ok(generation)
     }
+}
+
+fn read_schema(path: &Path) -> Outcome<Schema> {
+    let text = files::read_start(path, Schema::MAX_BYTES)?;
+    text.parse().map_err(|error| Failure::Input(format!("{}: {error}", path.display())))
+}
+
+/// The text goes to stdout, and any thoughts to stderr.
+fn show(model: &mut LanguageModel, prompt: &Prompt, options: &GenerateOptions) -> Outcome<Generation> {
+    let mut shown = Ok(());
+    let mut is_thinking = false;
+    let generation = model.stream_pieces(prompt, options, |piece| {
+        match piece {
+            Piece::Reasoning(thought) => {
+                is_thinking = true;
+                say_faintly(thought);
+            }
+            Piece::Text(text) => {
+                if std::mem::take(&mut is_thinking) {
+                    say("\n");
+                }
+                shown = print_verbatim(text);
+            }
+            _ => {}
+        }
+        if shown.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    shown?;
+    if is_thinking {
+        say("");
+    }
+    print_line("")?;
+    Ok(generation)
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
@@ -133,6 +185,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     if text.is_empty() && !arguments.raw {
         return Err(Failure::Input("the prompt is empty; give the model something to answer".into()));
     }
+    let options = arguments.flags.options()?;
     let mut model = arguments.flags.load(arguments.profile.options(settings.options()))?;
     let mut messages = arguments.flags.opening();
     let prompt = if arguments.raw {
@@ -142,10 +195,10 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         Prompt::raw(text)
     } else {
         messages.push(Message::new("user", text));
-        Prompt::chat(messages)
+        arguments.flags.prompt(messages)
     };
     let (generation, timings) =
-        arguments.profile.watch(|| arguments.flags.answer(&mut model, &prompt, settings));
+        arguments.profile.watch(|| arguments.flags.answer(&mut model, &prompt, &options, settings));
     let generation = generation?;
     if let Some(timings) = &timings {
         timings.show(model.device());
@@ -162,6 +215,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     };
     let mut result = json!({
         "text": generation.text,
+        "reasoning_content": generation.reasoning,
         "prompt_tokens": generation.prompt_tokens,
         "tokens": generation.tokens,
         "finish": finish,

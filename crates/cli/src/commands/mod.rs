@@ -77,6 +77,19 @@ impl SpecialTokensFlag {
     }
 }
 
+#[derive(clap::Args)]
+pub struct ThinkingFlag {
+    /// Whether a model that can think before it answers does so [default: the model's]
+    #[arg(long, value_name = "on|off", value_parser = ["on", "off"], hide_possible_values = true)]
+    thinking: Option<String>,
+}
+
+impl ThinkingFlag {
+    fn is_on(&self) -> Option<bool> {
+        self.thinking.as_ref().map(|word| word == "on")
+    }
+}
+
 /// The texts of a file that has one on each line.
 fn read_lines(file: &Path) -> Outcome<Vec<String>> {
     let lines: Vec<_> = anekit::read_text(file)?.lines().map(String::from).collect();

@@ -40,6 +40,12 @@ fn reset_forgets_and_exit_ends() {
 }
 
 #[test]
+fn the_commands_of_a_terminal_are_messages_in_a_pipe() {
+    let said = llama("chat").stdin("/save the whales\n").json();
+    assert_eq!(said["messages"][0], json!({"role": "user", "content": "/save the whales"}));
+}
+
+#[test]
 fn a_long_conversation_drops_its_oldest_messages() {
     let printed = llama("chat --context 64 --json").stdin(&"Hello\n".repeat(5)).exits(0);
     assert!(printed.stderr.contains("oldest messages"), "{}", printed.stderr);

@@ -18,6 +18,7 @@ mod outputs;
 mod perplexity;
 mod rerank;
 mod run;
+mod schema;
 mod sizes;
 #[path = "../support/mod.rs"]
 mod support;

@@ -6,6 +6,7 @@
 
 use aho_corasick::AhoCorasick;
 use anekit_mil::{Result, invalid};
+use serde_json::Value;
 
 /// Unicode keeps these for a program's own use, so no normalizer changes them.
 const MARKS: std::ops::RangeInclusive<char> = '\u{FDD0}'..='\u{FDEF}';
@@ -17,16 +18,43 @@ pub struct Marked {
     pub mark: Option<char>,
 }
 
-/// A mark that none of `texts` holds.
-pub fn free_mark<'a>(texts: impl Iterator<Item = &'a str> + Clone) -> Result<char> {
+/// A mark that `text` does not hold.
+pub fn free_mark(text: &str) -> Result<char> {
     let mut marks = MARKS;
-    marks.find(|&mark| !texts.clone().any(|text| text.contains(mark))).ok_or_else(|| {
+    marks.find(|&mark| !text.contains(mark)).ok_or_else(|| {
         invalid!("the conversation holds all of the noncharacters U+FDD0 to U+FDEF; remove one of them")
     })
 }
 
+/// Whether any string of a JSON value spells a special token.
+pub fn spells_any(value: &Value, special_tokens: &AhoCorasick) -> bool {
+    match value {
+        Value::String(text) => special_tokens.is_match(text),
+        Value::Array(items) => items.iter().any(|item| spells_any(item, special_tokens)),
+        Value::Object(entries) => {
+            entries.iter().any(|(key, item)| special_tokens.is_match(key) || spells_any(item, special_tokens))
+        }
+        _ => false,
+    }
+}
+
+/// Marks every string of a JSON value, keys too.
+pub fn mark_all(value: &mut Value, special_tokens: &AhoCorasick, mark: char) {
+    match value {
+        Value::String(text) => *text = marked(text, special_tokens, mark),
+        Value::Array(items) => items.iter_mut().for_each(|item| mark_all(item, special_tokens, mark)),
+        Value::Object(entries) => {
+            for (key, mut item) in std::mem::take(entries) {
+                mark_all(&mut item, special_tokens, mark);
+                entries.insert(marked(&key, special_tokens, mark), item);
+            }
+        }
+        _ => {}
+    }
+}
+
 /// `text`, with a mark inside each special token that it spells.
-pub fn mark(text: &str, special_tokens: &AhoCorasick, mark: char) -> String {
+fn marked(text: &str, special_tokens: &AhoCorasick, mark: char) -> String {
     // One spelling may begin inside another.
     let mut starts: Vec<_> = special_tokens.find_overlapping_iter(text).map(|found| found.start()).collect();
     starts.sort_unstable();

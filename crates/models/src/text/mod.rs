@@ -6,9 +6,9 @@ mod encode;
 mod generation;
 mod literal;
 mod pieces;
-mod python_json;
 mod setup;
 mod stream;
+mod token_bytes;
 mod tokenizer;
 mod tokenizer_config;
 
@@ -16,7 +16,7 @@ use std::path::Path;
 
 use anekit_mil::Result;
 pub use byte_tokenizer::byte_tokenizer_files;
-pub use chat::Chat;
+pub use chat::{Call, CallSyntax, Chat, Thoughts, thinking_in, thinking_variables};
 pub use encode::Truncation;
 pub use generation::GenerationDefaults;
 pub(crate) use generation::is_generation_key;

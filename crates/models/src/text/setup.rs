@@ -47,7 +47,7 @@ pub fn apply_class(tokenizer: &mut Tokenizer, config: &TokenizerConfig) -> Resul
     Ok(())
 }
 
-fn is_byte_level(tokenizer: &Tokenizer) -> bool {
+pub fn is_byte_level(tokenizer: &Tokenizer) -> bool {
     json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()]).to_string().contains("\"ByteLevel\"")
 }
 

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use aho_corasick::AhoCorasick;
 use anekit_mil::{Context, Error, Result, ensure, invalid};
@@ -18,6 +18,7 @@ pub struct Tokenizer {
     pub(super) config: Arc<TokenizerConfig>,
     /// Finds the spellings of the special tokens.
     pub(super) special_tokens: AhoCorasick,
+    pub(super) token_bytes: Arc<OnceLock<Result<Vec<Vec<u8>>>>>,
 }
 
 impl Tokenizer {
@@ -60,7 +61,7 @@ impl Tokenizer {
         let spellings = added.values().filter(|token| token.special).map(|token| &token.content);
         let special_tokens = AhoCorasick::new(spellings)
             .map_err(|error| invalid!("{} has too many special tokens: {error}", path.display()))?;
-        Ok(Self { inner: inner.into(), config: config.into(), special_tokens })
+        Ok(Self { inner: inner.into(), config: config.into(), special_tokens, token_bytes: Arc::default() })
     }
 
     /// Loads the files of a folder that is not on disk yet.
@@ -92,7 +93,11 @@ impl Tokenizer {
     }
 
     pub fn end_token(&self) -> Option<u32> {
-        self.inner.token_to_id(self.config.named_tokens.get("eos_token")?)
+        self.id_of(self.config.named_tokens.get("eos_token")?)
+    }
+
+    pub fn id_of(&self, spelling: &str) -> Option<u32> {
+        self.inner.token_to_id(spelling)
     }
 
     /// How a special token is spelt, or `None` for any other.

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
+use super::chat::Template;
 use super::{CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_CONFIG_FILE};
 use crate::checkpoint::CONFIG_FILE;
 use crate::files;
@@ -20,7 +21,9 @@ pub struct TokenizerConfig {
     /// Special tokens that have no role of their own.
     pub extra_tokens: Vec<String>,
     pub added_tokens: BTreeMap<u32, AddedToken>,
-    pub chat_template: Option<String>,
+    pub chat_template: Option<Template>,
+    /// Some models have another template for conversations that offer tools.
+    pub tool_template: Option<Template>,
     /// transformers' class for the tokenizer, and the model's family. Each is empty if no file says.
     pub class: String,
     pub model_type: String,
@@ -47,11 +50,11 @@ impl TokenizerConfig {
             config.read_tokens(&mut legacy).at(|| legacy_path.display())?;
         }
         let template_path = folder.join(CHAT_TEMPLATE_FILE);
-        config.chat_template = if files::is_listed(&template_path) {
-            Some(files::read_text(&template_path)?)
+        if files::is_listed(&template_path) {
+            config.chat_template = Some(Template::new(files::read_text(&template_path)?));
         } else {
-            inline_template(&mut keys).at(|| path.display())?
-        };
+            config.read_templates(&mut keys).at(|| path.display())?;
+        }
         // A tokenizer can do without the model's config, whose own reader reports any fault in it.
         let model = Keys::read(&folder.join(CONFIG_FILE)).unwrap_or_default();
         let text = |keys: &Keys, key: &str| keys.0.get(key)?.as_str().map(String::from);
@@ -92,15 +95,22 @@ impl TokenizerConfig {
         }
         Ok(())
     }
-}
 
-fn inline_template(keys: &mut Keys) -> Result<Option<String>> {
-    if !keys.0.get("chat_template").is_some_and(Value::is_array) {
-        return keys.take("chat_template");
-    }
-    let templates: Vec<NamedTemplate> = keys.take("chat_template")?.unwrap_or_default();
-    match templates.into_iter().find(|template| template.name == "default") {
-        Some(named) => Ok(Some(named.template)),
-        None => bail!("no `chat_template` is named \"default\"; save the one to use as {CHAT_TEMPLATE_FILE}"),
+    fn read_templates(&mut self, keys: &mut Keys) -> Result<()> {
+        if !keys.0.get("chat_template").is_some_and(Value::is_array) {
+            self.chat_template = keys.take("chat_template")?.map(Template::new);
+            return Ok(());
+        }
+        let templates: Vec<NamedTemplate> = keys.take("chat_template")?.unwrap_or_default();
+        let named = |name: &str| {
+            let found = templates.iter().find(|template| template.name == name)?;
+            Some(Template::new(found.template.clone()))
+        };
+        self.chat_template = named("default");
+        self.tool_template = named("tool_use");
+        if self.chat_template.is_none() {
+            bail!("no `chat_template` is named \"default\"; save the one to use as {CHAT_TEMPLATE_FILE}");
+        }
+        Ok(())
     }
 }

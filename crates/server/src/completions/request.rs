@@ -1,146 +1,175 @@
 //! What a completion request asks for.
 
-use anekit::{GenerateOptions, Message, Prompt};
+use anekit::{GenerateOptions, Message, Prompt, ToolCall};
 use serde_json::{Value, json};
 
+use super::response::{Completion, Wishes};
 use crate::fields::Fields;
+use crate::generating::sampling::{self, MAX_TOKENS, MAX_TOP_LOGPROBS};
+use crate::generating::{Echo, Request, Served, conversation};
 use crate::reply::Reply;
 
 /// Prompts times `n`.
 const MAX_CHOICES: usize = 128;
-const MAX_STOPS: usize = 16;
-const MAX_TOKENS: usize = i32::MAX as usize;
 /// OpenAI's default for a plain completion. A chat goes on to the end of the context.
 const COMPLETION_TOKENS: usize = 16;
 
-pub struct CompletionRequest {
-    pub is_chat: bool,
-    /// Each prompt, and the text to put before its answer.
-    pub prompts: Vec<(Prompt, String)>,
-    pub answers_each: usize,
-    pub options: GenerateOptions,
-    pub seed: Option<u64>,
-    pub is_streamed: bool,
-    pub streams_usage: bool,
+pub fn chat(mut fields: Fields, served: &Served) -> Reply<(Request, Completion)> {
+    let messages: Vec<_> = fields.objects("messages")?.into_iter().map(message).collect::<Reply<_>>()?;
+    if messages.is_empty() {
+        return Err(fields.refuse("messages", "must hold at least one message"));
+    }
+    let prompt = conversation::with_tools(Prompt::chat(messages), &mut fields)?;
+    let effort = conversation::effort(&mut fields, "reasoning_effort")?;
+    let prompt = conversation::with_variables(prompt, effort, &mut fields, served)?;
+    fields.unused("modalities", &[json!(["text"])])?;
+    fields.unused("verbosity", &[json!("medium")])?;
+    fields.unused("functions", &[json!([])])?;
+    fields.unused("function_call", &[json!("none"), json!("auto")])?;
+
+    let newer = fields.count("max_completion_tokens", 1..=MAX_TOKENS)?;
+    let max_tokens = fields.count("max_tokens", 1..=MAX_TOKENS)?.or(newer).unwrap_or(MAX_TOKENS);
+    let mut options = options(&mut fields)?.max_tokens(max_tokens).separate_reasoning(true);
+    let has_logprobs = fields.flag("logprobs")?;
+    let top = fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    if has_logprobs {
+        options = options.logprobs(top);
+    } else if top > 0 {
+        return Err(fields.refuse("top_logprobs", "needs `logprobs: true`"));
+    }
+
+    let request = request(&mut fields, "messages", vec![prompt], options)?;
+    let wishes = Wishes { is_chat: true, has_logprobs, scores_prompt: false };
+    finish(fields, request, wishes, served)
 }
 
-impl CompletionRequest {
-    pub fn chat(mut fields: Fields) -> Reply<Self> {
-        let list =
-            fields.get("messages", "a list", |value| serde_json::from_value::<Vec<Value>>(value).ok())?;
-        let list = list
-            .filter(|list| !list.is_empty())
-            .ok_or_else(|| fields.refuse("messages", "must hold at least one message"))?;
-        let messages = list
-            .into_iter()
-            .enumerate()
-            .map(|(index, value)| message(Fields::of(&format!("messages[{index}]"), value)?));
-        let prompt = Prompt::chat(messages.collect::<Reply<Vec<_>>>()?);
-        fields.unused("tools", &[json!([])])?;
-        fields.unused("tool_choice", &[json!("none"), json!("auto")])?;
-        fields.unused("parallel_tool_calls", &[json!(true), json!(false)])?;
-        fields.unused("response_format", &[json!({"type": "text"})])?;
-        fields.unused("modalities", &[json!(["text"])])?;
-        fields.unused("top_logprobs", &[json!(0)])?;
-        let most = fields.count("max_completion_tokens", 1..=MAX_TOKENS)?;
-        Self::new(fields, true, vec![(prompt, String::new())], most.unwrap_or(MAX_TOKENS))
+pub fn text(mut fields: Fields, served: &Served) -> Reply<(Request, Completion)> {
+    let expected = format!("a text or a list of token ids, or a list of at most {MAX_CHOICES} of either");
+    let given = fields.get("prompt", &expected, prompts)?.unwrap_or_default();
+    if given.is_empty() {
+        return Err(fields.refuse("prompt", "must hold at least one text"));
     }
+    let prompts = given.iter().map(|prompt| match prompt {
+        Echo::Text(text) => Prompt::raw(text),
+        Echo::Ids(ids) => Prompt::ids(ids.clone()),
+    });
+    let echoes = fields.flag("echo")?;
+    fields.unused("best_of", &[json!(1)])?;
+    fields.unused("suffix", &[json!("")])?;
 
-    pub fn text(mut fields: Fields) -> Reply<Self> {
-        let texts = fields.texts("prompt", MAX_CHOICES)?;
-        let echo = fields.flag("echo")?;
-        if texts.is_empty() {
-            return Err(fields.refuse("prompt", "must hold at least one text"));
+    // It may ask for no tokens, to have its prompt echoed or scored.
+    let max_tokens = fields.count("max_tokens", 0..=MAX_TOKENS)?.unwrap_or(COMPLETION_TOKENS);
+    let mut options = options(&mut fields)?.max_tokens(max_tokens);
+    let top = match fields.peek("logprobs") {
+        Value::Bool(_) => fields.flag("logprobs")?.then_some(0),
+        _ => fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?,
+    };
+    if let Some(top) = top {
+        options = options.logprobs(top);
+        if echoes {
+            options = options.prompt_logprobs(top);
         }
-        fields.unused("best_of", &[json!(1)])?;
-        fields.unused("suffix", &[json!("")])?;
-        let prompts =
-            texts.into_iter().map(|text| (Prompt::raw(&text), if echo { text } else { String::new() }));
-        Self::new(fields, false, prompts.collect(), COMPLETION_TOKENS)
     }
 
-    fn new(
-        mut fields: Fields,
-        is_chat: bool,
-        prompts: Vec<(Prompt, String)>,
-        max_tokens: usize,
-    ) -> Reply<Self> {
-        fields.unused("logprobs", &[json!(false)])?;
-        fields.unused("logit_bias", &[json!({})])?;
-        // A plain completion may ask for no tokens, to have its prompt echoed.
-        let fewest = if is_chat { 1 } else { 0 };
-        let max_tokens = fields.count("max_tokens", fewest..=MAX_TOKENS)?.unwrap_or(max_tokens);
-        let options = sampling(&mut fields)?.max_tokens(max_tokens);
-
-        let mut streams_usage = false;
-        if let Some(object) = fields.take("stream_options") {
-            let mut stream_options = Fields::of("stream_options", object)?;
-            streams_usage = stream_options.flag("include_usage")?;
-            stream_options.unused("include_obfuscation", &[json!(false)])?;
-            stream_options.finish()?;
-        }
-        let request = Self {
-            is_chat,
-            answers_each: fields.count("n", 1..=MAX_CHOICES / prompts.len())?.unwrap_or(1),
-            prompts,
-            options,
-            seed: fields.get("seed", "a whole number", |seed| {
-                seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned))
-            })?,
-            is_streamed: fields.flag("stream")?,
-            streams_usage,
-        };
-        fields.finish()?;
-        Ok(request)
+    let mut request = request(&mut fields, "prompt", prompts.collect(), options)?;
+    if echoes {
+        request.echoes = given;
     }
+    let wishes =
+        Wishes { is_chat: false, has_logprobs: top.is_some(), scores_prompt: echoes && top.is_some() };
+    finish(fields, request, wishes, served)
 }
 
-fn sampling(fields: &mut Fields) -> Reply<GenerateOptions> {
-    let mut options = GenerateOptions::new().ignore_eos(fields.flag("ignore_eos")?);
-    let presence = fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
-    let frequency = fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
-    options = options.penalties(presence, frequency);
-    if let Some(temperature) = fields.number("temperature", 0.0..=2.0)? {
-        options = options.temperature(temperature);
+fn options(fields: &mut Fields) -> Reply<GenerateOptions> {
+    let options = sampling::options(fields)?;
+    Ok(match conversation::schema(fields, "response_format")? {
+        Some(schema) => options.schema(schema),
+        None => options,
+    })
+}
+
+fn request(
+    fields: &mut Fields,
+    field: &'static str,
+    prompts: Vec<Prompt>,
+    options: GenerateOptions,
+) -> Reply<Request> {
+    Ok(Request {
+        field,
+        answers_each: fields.count("n", 1..=MAX_CHOICES / prompts.len())?.unwrap_or(1),
+        prompts,
+        echoes: Vec::new(),
+        options,
+        seed: sampling::seed(fields)?,
+        is_streamed: fields.flag("stream")?,
+    })
+}
+
+fn finish(
+    mut fields: Fields,
+    request: Request,
+    wishes: Wishes,
+    served: &Served,
+) -> Reply<(Request, Completion)> {
+    let streams_usage = sampling::streams_usage(&mut fields)?;
+    fields.finish()?;
+    let completion = Completion::new(&served.model, wishes, request.is_streamed, streams_usage);
+    Ok((request, completion))
+}
+
+fn prompts(given: Value) -> Option<Vec<Echo>> {
+    let one = |prompt: Value| match prompt {
+        Value::String(text) => Some(Echo::Text(text)),
+        ids => serde_json::from_value(ids).ok().map(Echo::Ids),
+    };
+    match given {
+        Value::Array(list) if !list.first().is_some_and(Value::is_number) => {
+            if list.len() > MAX_CHOICES {
+                None
+            } else {
+                list.into_iter().map(one).collect()
+            }
+        }
+        single => Some(vec![one(single)?]),
     }
-    if let Some(top_p) = fields.number("top_p", 0.0..=1.0)? {
-        options = options.top_p(top_p);
-    }
-    if let Some(top_k) = fields.count("top_k", 0..=MAX_TOKENS)? {
-        options = options.top_k(top_k);
-    }
-    for stop in fields.texts("stop", MAX_STOPS)? {
-        options = options.stop(stop);
-    }
-    Ok(options)
 }
 
 fn message(mut fields: Fields) -> Reply<Message> {
-    let role = match fields.text("role")?.as_deref() {
-        Some("system" | "developer") => "system",
-        Some("user") => "user",
-        Some("assistant") => "assistant",
-        _ => return Err(fields.refuse("role", "must be system, developer, user or assistant")),
-    };
-    let content = fields.get("content", "a string, or a list of text parts", content_text)?;
-    let content = content.ok_or_else(|| fields.refuse("content", "is missing"))?;
-    // A client that sends our own answer back may fill these in.
+    let mut message = Message::new(conversation::role(&mut fields)?, "");
+    message.name = fields.text("name")?;
+    let mut content = conversation::content(&mut fields, "content")?;
+    if message.role == "assistant" {
+        message.tool_calls =
+            fields.objects("tool_calls")?.into_iter().map(tool_call).collect::<Reply<_>>()?;
+        message.reasoning = fields.text("reasoning_content")?.or(fields.text("reasoning")?);
+        content = content.or(fields.text("refusal")?);
+        if !message.tool_calls.is_empty() || message.reasoning.is_some() {
+            content.get_or_insert_default();
+        }
+    }
+    if message.role == "tool" {
+        message.tool_call_id = Some(fields.required_text("tool_call_id")?);
+    }
+    message.content = content.ok_or_else(|| fields.refuse("content", "is missing"))?;
+    // A client that sends an answer back may fill these in.
     fields.unused("tool_calls", &[json!([])])?;
-    fields.unused("annotations", &[json!([])])?;
+    fields.ignore(&["annotations", "parsed"]);
     fields.finish()?;
-    Ok(Message::new(role, content))
+    Ok(message)
 }
 
-fn content_text(content: Value) -> Option<String> {
-    if let Value::String(text) = content {
-        return Some(text);
-    }
-    let mut texts = Vec::new();
-    for part in content.as_array()? {
-        if part["type"] != "text" {
-            return None;
-        }
-        texts.push(part["text"].as_str()?);
-    }
-    Some(texts.join("\n"))
+fn tool_call(mut fields: Fields) -> Reply<ToolCall> {
+    let mut function = fields.required_object("function")?;
+    let arguments = match function.take("arguments") {
+        Some(Value::String(json)) => json,
+        Some(object) => object.to_string(),
+        None => String::new(),
+    };
+    let call = ToolCall::new(fields.required_text("id")?, function.required_text("name")?, arguments);
+    function.ignore(&["parsed_arguments"]);
+    function.finish()?;
+    fields.unused("type", &[json!("function")])?;
+    fields.ignore(&["index"]);
+    fields.finish()?;
+    Ok(call)
 }

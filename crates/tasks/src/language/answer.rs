@@ -1,65 +1,79 @@
-//! One generation in progress: its tokens so far, and the text that they have become.
+//! One generation in progress: its tokens so far, and the pieces that they have become.
 
 use std::ops::ControlFlow;
 use std::time::Instant;
 
 use anekit_mil::Result;
-use anekit_models::{GenerationDefaults, TextStream, Tokenizer};
+use anekit_models::{TextStream, Tokenizer};
 
+use super::logprobs::Logprob;
 use super::lookup::Lookup;
-use super::sampler::{GenerateOptions, Sampler};
+use super::sampler::Sampler;
 use super::stop::Stops;
-use super::{Finish, Generation};
+use super::structure::{Constraint, Reader, Structure};
+use super::{Finish, GenerateOptions, Generation, LanguageModel, Piece};
 
-pub type OnText<'a> = &'a mut dyn FnMut(&str) -> ControlFlow<()>;
+pub type OnPiece<'a> = &'a mut dyn FnMut(&Piece) -> ControlFlow<()>;
 
 pub struct Answer {
     /// The prompt's, and then the new ones.
     pub tokens: Vec<u32>,
     pub sampler: Sampler,
     pub lookup: Lookup,
-    pub decode_passes: usize,
-    pub warnings: Vec<String>,
+    /// Filled in as it goes, but for the tokens, the speeds and the finish.
+    pub generation: Generation,
     prompt_length: usize,
     /// The most that `tokens` may come to, and what to call reaching that.
     limit: (usize, Finish),
     options: GenerateOptions,
     end_tokens: Vec<u32>,
+    constraint: Option<Constraint>,
     tokenizer: Tokenizer,
-    pieces: TextStream,
+    /// Tokens become text, which may reach a stop sequence, and is then taken apart.
+    text: TextStream,
     stops: Stops,
-    text: String,
-    /// When the model turned to it, and how many of its tokens were in the cache then.
-    start: Option<(Instant, usize)>,
+    reader: Reader,
+    markers: Vec<u32>,
+    /// When the model turned to it.
+    start: Option<Instant>,
     first_token: Option<Instant>,
 }
 
 impl Answer {
     pub fn new(
         prompt: Vec<u32>,
+        structure: &Structure,
         options: &GenerateOptions,
-        defaults: &GenerationDefaults,
-        tokenizer: &Tokenizer,
-        context: usize,
+        model: &LanguageModel,
     ) -> Result<Self> {
+        let LanguageModel { defaults, tokenizer, decoder, .. } = model;
         // The last token is never read, so it needs no place in the context.
         let limit = match prompt.len().saturating_add(options.max_tokens) {
-            length if length <= context + 1 => (length, Finish::MaxTokens),
-            _ => (context + 1, Finish::Context),
+            length if length <= model.context() + 1 => (length, Finish::MaxTokens),
+            _ => (model.context() + 1, Finish::Context),
         };
+        let mut constraint = None;
+        if structure.is_enforced() {
+            constraint = Some(Constraint::new(structure, model.vocabulary()?)?);
+        }
+        let mut generation = Generation::empty();
+        if options.prompt_logprobs.is_some() {
+            generation.prompt_logprobs.push(Logprob::unpredicted(prompt[0], tokenizer)?);
+        }
         Ok(Self {
-            sampler: Sampler::new(options, defaults)?,
+            sampler: Sampler::new(options, defaults, decoder.vocabulary)?,
             lookup: Lookup::default(),
-            decode_passes: 0,
-            warnings: Vec::new(),
+            generation,
             prompt_length: prompt.len(),
             limit,
             options: options.clone(),
-            end_tokens: if options.ignore_eos { Vec::new() } else { defaults.end_tokens.clone() },
+            end_tokens: defaults.end_tokens.clone(),
+            constraint,
             tokenizer: tokenizer.clone(),
-            pieces: tokenizer.stream(&prompt),
+            text: tokenizer.stream(&prompt),
             stops: Stops::new([&options.stop[..], &defaults.stop_strings].concat()),
-            text: String::new(),
+            reader: Reader::new(structure),
+            markers: structure.markers(tokenizer),
             start: None,
             first_token: None,
             tokens: prompt,
@@ -67,7 +81,10 @@ impl Answer {
     }
 
     pub fn begin(&mut self, cached_tokens: usize) {
-        self.start.get_or_insert((Instant::now(), cached_tokens));
+        if self.start.is_none() {
+            self.start = Some(Instant::now());
+            self.generation.cached_tokens = cached_tokens;
+        }
     }
 
     pub fn has_begun_text(&self) -> bool {
@@ -79,66 +96,119 @@ impl Answer {
         self.limit.0 - self.tokens.len()
     }
 
+    /// Whether it still needs the logits within its prompt.
+    pub fn is_scoring(&self) -> bool {
+        self.options.prompt_logprobs.is_some() && self.generation.prompt_logprobs.len() < self.prompt_length
+    }
+
+    /// The start of its tokens that may come from a cache, since no logits are needed of them.
+    pub fn cacheable(&self) -> &[u32] {
+        let known = if self.is_scoring() { self.generation.prompt_logprobs.len() } else { self.tokens.len() };
+        &self.tokens[..known - 1]
+    }
+
     /// Why it needs no more tokens, whatever those would be.
     pub fn obstacle(&self) -> Option<Finish> {
-        if self.room() == 0 {
+        if self.room() == 0 && !self.is_scoring() {
             return Some(self.limit.1);
         }
         self.options.is_cancelled().then_some(Finish::Stopped)
     }
 
-    /// Draws the next token, and says why if that is the last.
-    pub fn push(&mut self, logits: Vec<f32>, on_text: OnText) -> Result<Option<Finish>> {
-        let token = self.sampler.pick(logits, &self.tokens);
+    /// Takes the logits that follow the token at `position`, and says why if the answer ends with them.
+    pub fn take(&mut self, position: usize, logits: &[f32], on_piece: OnPiece) -> Result<Option<Finish>> {
+        let next = position + 1;
+        if next == self.tokens.len() {
+            return if self.room() == 0 { Ok(self.obstacle()) } else { self.draw(logits, on_piece) };
+        }
+        if let Some(top) = self.options.prompt_logprobs
+            && next == self.generation.prompt_logprobs.len()
+        {
+            let scored = &mut self.generation.prompt_logprobs;
+            scored.push(Logprob::new(self.tokens[next], logits, top, &self.tokenizer)?);
+        }
+        Ok(None)
+    }
+
+    fn draw(&mut self, logits: &[f32], on_piece: OnPiece) -> Result<Option<Finish>> {
+        let token = self.pick(logits.to_vec())?;
         self.first_token.get_or_insert_with(Instant::now);
         self.lookup.learn(&self.tokens, token);
         self.tokens.push(token);
-        if self.end_tokens.contains(&token) {
+        // No grammar goes on past an end token.
+        let heeds_end = !self.options.ignore_eos || self.constraint.is_some();
+        if heeds_end && self.end_tokens.contains(&token) {
             return Ok(Some(Finish::End));
         }
-        let (piece, has_stopped) = match self.tokenizer.special_spelling(token) {
-            Some(spelling) => self.stops.push_special(&spelling),
-            None => self.stops.push(&self.pieces.push(token)?),
+        let is_complete = match &mut self.constraint {
+            Some(constraint) => constraint.push(token)?,
+            None => false,
         };
-        self.text += &piece;
-        if !piece.is_empty() && on_text(&piece).is_break() {
-            return Ok(Some(Finish::Stopped));
+
+        let mut pieces = Vec::new();
+        if let Some(top) = self.options.logprobs {
+            pieces.push(Piece::Logprob(Logprob::new(token, logits, top, &self.tokenizer)?));
         }
-        Ok(if has_stopped { Some(Finish::StopSequence) } else { self.obstacle() })
+        let (text, has_stopped) = match self.tokenizer.special_spelling(token) {
+            Some(spelling) if self.markers.contains(&token) => self.stops.push(&spelling),
+            Some(spelling) => self.stops.push_special(&spelling),
+            None => self.stops.push(&self.text.push(token)?),
+        };
+        let was_thinking = self.reader.is_thinking();
+        pieces.extend(self.reader.push(&text, false));
+        if was_thinking || self.reader.is_thinking() {
+            self.generation.reasoning_tokens = self.tokens.len() - self.prompt_length;
+        }
+
+        self.generation.extend(&pieces);
+        Ok(if pieces.iter().try_for_each(on_piece).is_break() {
+            Some(Finish::Stopped)
+        } else if has_stopped {
+            Some(Finish::StopSequence)
+        } else if is_complete {
+            Some(Finish::End)
+        } else {
+            self.obstacle()
+        })
     }
 
-    pub fn finish(mut self, mut finish: Finish, on_text: OnText) -> Result<Generation> {
-        let tokens = self.tokens.split_off(self.prompt_length);
-        let cached_tokens = self.start.map_or(0, |(_, cached)| cached);
-        let prefill_tokens_per_s = self.start.zip(self.first_token).map(|((started, _), first)| {
-            (self.prompt_length - cached_tokens) as f64 / (first - started).as_secs_f64()
-        });
-        let decode_tokens_per_s = match self.first_token {
-            Some(first) if tokens.len() > 1 => {
-                Some((tokens.len() - 1) as f64 / first.elapsed().as_secs_f64())
+    fn pick(&mut self, mut logits: Vec<f32>) -> Result<u32> {
+        if let Some(constraint) = &mut self.constraint {
+            let is_ready_to_end = !self.generation.tool_calls.is_empty() && !self.options.ignore_eos;
+            constraint.restrict(&mut logits, is_ready_to_end)?;
+            if self.options.ignore_eos {
+                constraint.put_off_end(&mut logits);
             }
-            _ => None,
-        };
+        }
+        Ok(self.sampler.pick(logits, &self.tokens))
+    }
+
+    pub fn finish(mut self, mut finish: Finish, on_piece: OnPiece) -> Result<Generation> {
         let (rest, has_stopped) = match finish {
             Finish::StopSequence => Default::default(),
-            _ => self.stops.finish(&self.pieces.finish()?),
+            _ => self.stops.finish(&self.text.finish()?),
         };
-        if has_stopped && finish != Finish::Stopped {
-            finish = Finish::StopSequence;
+        let pieces = self.reader.push(&rest, true);
+        if finish != Finish::Stopped {
+            let _ = pieces.iter().try_for_each(on_piece);
+            if has_stopped {
+                finish = Finish::StopSequence;
+            }
         }
-        if !rest.is_empty() && finish != Finish::Stopped {
-            let _ = on_text(&rest);
+
+        let mut generation = self.generation;
+        generation.extend(&pieces);
+        generation.finish = finish;
+        generation.tokens = self.tokens.split_off(self.prompt_length);
+        generation.prompt_tokens = self.tokens;
+        if let Some((start, first)) = self.start.zip(self.first_token) {
+            let computed = self.prompt_length - generation.cached_tokens;
+            generation.prefill_tokens_per_s = Some(computed as f64 / (first - start).as_secs_f64());
+            if generation.tokens.len() > 1 {
+                let decoded = generation.tokens.len() - 1;
+                generation.decode_tokens_per_s = Some(decoded as f64 / first.elapsed().as_secs_f64());
+            }
         }
-        Ok(Generation {
-            text: self.text + &rest,
-            prompt_tokens: self.tokens,
-            cached_tokens,
-            tokens,
-            finish,
-            prefill_tokens_per_s,
-            decode_tokens_per_s,
-            decode_passes: self.decode_passes,
-            warnings: self.warnings,
-        })
+        Ok(generation)
     }
 }

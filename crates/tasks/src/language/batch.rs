@@ -7,7 +7,7 @@ use anekit_runtime::Want;
 
 use super::answer::Answer;
 use super::conversations::Id;
-use super::{Finish, GenerateOptions, Generation, LanguageModel, Prompt};
+use super::{Finish, GenerateOptions, Generation, LanguageModel, Piece, Prompt};
 use crate::Result;
 
 /// The answers that are under way wait for at most about this many tokens of prompts, or one chunk.
@@ -50,7 +50,7 @@ struct Member {
     end: Option<mil::Result<Finish>>,
 }
 
-type OnText<'a> = &'a mut dyn FnMut(usize, &str) -> ControlFlow<()>;
+type OnPiece<'a> = &'a mut dyn FnMut(usize, &Piece) -> ControlFlow<()>;
 
 impl<'a> Batch<'a> {
     pub(super) fn new(model: &'a mut LanguageModel) -> Self {
@@ -83,12 +83,23 @@ impl<'a> Batch<'a> {
         &mut self,
         mut on_text: impl FnMut(usize, &str) -> ControlFlow<()>,
     ) -> Vec<(usize, Result<Generation>)> {
+        self.step_pieces(|number, piece| match piece {
+            Piece::Text(text) => on_text(number, text),
+            _ => ControlFlow::Continue(()),
+        })
+    }
+
+    /// As [`step`](Self::step), with the thoughts, calls and log-probabilities too.
+    pub fn step_pieces(
+        &mut self,
+        mut on_piece: impl FnMut(usize, &Piece) -> ControlFlow<()>,
+    ) -> Vec<(usize, Result<Generation>)> {
         for member in &mut self.members {
             member.end = member.answer.obstacle().map(Ok);
         }
         if self.members.iter().all(|member| member.end.is_none()) {
             self.admit();
-            self.pass(&mut on_text);
+            self.pass(&mut on_piece);
         }
         let mut ended = Vec::new();
         for mut member in self.members.extract_if(.., |member| member.end.is_some()) {
@@ -96,7 +107,7 @@ impl<'a> Batch<'a> {
             let Member { number, answer, end, .. } = member;
             let finish = end.expect("it has ended");
             let generation =
-                finish.and_then(|finish| answer.finish(finish, &mut |text| on_text(number, text)));
+                finish.and_then(|finish| answer.finish(finish, &mut |piece| on_piece(number, piece)));
             ended.push((number, generation.map_err(Into::into)));
         }
         ended
@@ -121,9 +132,7 @@ impl<'a> Batch<'a> {
         // One prompt is read at a time, so that the next can share its start.
         let may_start = running < self.model.lanes() && (0..running).all(|index| self.unread(index) == 1);
         if let Some(member) = self.members.get_mut(running).filter(|_| may_start) {
-            let tokens = &member.answer.tokens;
-            // The last token is always read again, for its logits.
-            member.conversation = Some(self.model.decoder.conversations.open(&tokens[..tokens.len() - 1]));
+            member.conversation = Some(self.model.decoder.conversations.open(member.answer.cacheable()));
         }
         while let running @ 2.. = self.running() {
             let mut growths: Vec<_> = (0..running).map(|index| self.unread(index)).collect();
@@ -140,32 +149,42 @@ impl<'a> Batch<'a> {
     }
 
     /// Chunks of a prompt take turns with decoding, so that a long one does not halt the other answers.
-    fn pass(&mut self, on_text: OnText) {
+    fn pass(&mut self, on_piece: OnPiece) {
         let (decoding, reading): (Vec<_>, Vec<_>) =
             (0..self.running()).partition(|&index| self.unread(index) == 1);
         let reader = reading.first().filter(|_| decoding.is_empty() || self.read_lately < LONGEST_PAUSE);
         self.read_lately = reader.map_or(0, |&reader| self.read_lately + self.unread(reader));
         let (served, outcome) = match reader {
-            Some(&reader) => (vec![reader], self.read(reader, on_text)),
+            Some(&reader) => (vec![reader], self.read(reader, on_piece)),
             None if decoding.is_empty() => return,
-            None => (decoding.clone(), self.decode(&decoding, on_text)),
+            None => (decoding.clone(), self.decode(&decoding, on_piece)),
         };
         if let Err(error) = outcome {
             served.into_iter().for_each(|index| self.members[index].end = Some(Err(error.clone())));
         }
     }
 
-    fn read(&mut self, index: usize, on_text: OnText) -> mil::Result<()> {
+    fn read(&mut self, index: usize, on_piece: OnPiece) -> mil::Result<()> {
         let member = &mut self.members[index];
-        if let Some(logits) = self.model.decoder.read(member.id(), &member.answer.tokens)? {
-            member.answer.decode_passes += usize::from(member.answer.has_begun_text());
-            member.push(logits, on_text);
+        let decoder = &mut self.model.decoder;
+        let logits = decoder.read(member.id(), &member.answer.tokens, member.answer.is_scoring())?;
+        if logits.is_empty() {
+            return Ok(());
+        }
+        member.answer.generation.decode_passes += usize::from(member.answer.has_begun_text());
+        let rows = logits.chunks(decoder.vocabulary);
+        let first = decoder.conversations.length(member.id()) - rows.len();
+        for (position, logits) in (first..).zip(rows) {
+            member.take(position, logits, on_piece);
+            if member.end.is_some() {
+                break;
+            }
         }
         Ok(())
     }
 
     /// Each member has a row for its last token, and its share of the spare rows for a draft.
-    fn decode(&mut self, indices: &[usize], on_text: OnText) -> mil::Result<()> {
+    fn decode(&mut self, indices: &[usize], on_piece: OnPiece) -> mil::Result<()> {
         let LanguageModel { decoder, drafter, .. } = &mut *self.model;
         let mut spare = decoder.lanes() - indices.len();
         let mut rows = Vec::new();
@@ -184,11 +203,11 @@ impl<'a> Batch<'a> {
         let mut first_row = 0;
         for (&index, rows) in indices.iter().zip(&rows) {
             let member = &mut self.members[index];
-            member.answer.decode_passes += usize::from(member.answer.has_begun_text());
+            member.answer.generation.decode_passes += usize::from(member.answer.has_begun_text());
             for (row, logits) in
                 logits.chunks(decoder.vocabulary).skip(first_row).take(rows.len()).enumerate()
             {
-                member.push(logits.to_vec(), on_text);
+                member.take(member.answer.tokens.len() - 1, logits, on_piece);
                 // The next row's logits hold only if its token is the one that was drawn.
                 if member.end.is_some() || member.answer.tokens.last() != rows.get(row + 1) {
                     break;
@@ -206,13 +225,13 @@ impl Member {
         self.conversation.expect("it is running")
     }
 
-    fn push(&mut self, logits: Vec<f32>, on_text: OnText) {
-        self.end = self.answer.push(logits, &mut |text| on_text(self.number, text)).transpose();
+    fn take(&mut self, position: usize, logits: &[f32], on_piece: OnPiece) {
+        self.end = self.answer.take(position, logits, &mut |piece| on_piece(self.number, piece)).transpose();
     }
 
     fn leave(&mut self, model: &mut LanguageModel) {
         if let Some(id) = self.conversation.take() {
-            model.decoder.conversations.add_warnings(id, &mut self.answer.warnings);
+            model.decoder.conversations.add_warnings(id, &mut self.answer.generation.warnings);
             model.decoder.conversations.close(id);
         }
     }

@@ -86,14 +86,20 @@ impl Decoder {
         }
     }
 
-    /// Reads the next chunk of a conversation's `tokens`. If that ends them, it gives the logits that follow.
-    pub fn read(&mut self, id: Id, tokens: &[u32]) -> Result<Option<Vec<f32>>> {
+    /// Reads the next chunk of a conversation's `tokens`. It gives the logits after each of them if it `wants_all`, and
+    /// otherwise only those after the very last.
+    pub fn read(&mut self, id: Id, tokens: &[u32], wants_all: bool) -> Result<Vec<f32>> {
         self.conversations.expect(id, tokens.len());
         let rest = &tokens[self.conversations.length(id)..];
         let chunk = &rest[..self.conversations.chunk(rest.len())];
-        let is_last = chunk.len() == rest.len();
-        let logits = self.pass(&[(id, chunk)], if is_last { Want::LastRow } else { Want::Nothing })?;
-        Ok(is_last.then_some(logits))
+        let want = if wants_all {
+            Want::All
+        } else if chunk.len() == rest.len() {
+            Want::LastRow
+        } else {
+            Want::Nothing
+        };
+        self.pass(&[(id, chunk)], want)
     }
 
     /// Visits the logits that follow each of `tokens`, from the one at `first` on, and adds to the `warnings`.

@@ -12,7 +12,8 @@ use anekit_models::{Tokenizer, Wanted};
 
 use super::answer::Answer;
 use super::decoder::Decoder;
-use super::sampler::{Sampler, log_probability};
+use super::logprobs::log_probability;
+use super::sampler::Sampler;
 use crate::Options;
 use crate::names::DRAFT;
 use crate::source::{SAMPLE, Source};
@@ -136,7 +137,10 @@ fn ask(
     let id = model.conversations.open(&tokens[..start - 1]);
     let mut chance = 1.0;
     while tokens.len() < start + most && tokens.len() <= model.context && chance >= thresholds.asking {
-        let Some(logits) = model.read(id, &tokens)? else { continue };
+        let logits = model.read(id, &tokens, false)?;
+        if logits.is_empty() {
+            continue;
+        }
         let token = sampler.pick(logits.clone(), &tokens);
         chance *= AGREEMENT + (1.0 - AGREEMENT) * log_probability(&logits, token).exp();
         // A second row is nearly free, since the pass waits for memory.

@@ -5,14 +5,20 @@ mod batch;
 mod conversations;
 mod decoder;
 mod draft;
+mod generation;
+mod logprobs;
 mod lookup;
+mod message;
+mod options;
 mod prompt;
 mod sampler;
 mod snapshots;
 mod stop;
+mod structure;
 
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anekit_mil::{bail, ensure, message};
 use anekit_models::files::TextFile;
@@ -24,9 +30,15 @@ pub use batch::Batch;
 use decoder::Decoder;
 pub use draft::Draft;
 use draft::Drafter;
-pub use prompt::{Message, Prompt};
-pub use sampler::GenerateOptions;
-use sampler::log_probability;
+pub use generation::{Finish, Generation, Piece};
+pub use logprobs::Logprob;
+use logprobs::log_probability;
+pub use message::{Message, ToolCall};
+pub use options::GenerateOptions;
+use prompt::Encoded;
+pub use prompt::Prompt;
+pub use structure::{Schema, Tool, ToolChoice};
+use structure::{Structure, Vocabulary};
 
 use crate::names::{CONTEXT, SAMPLES};
 use crate::source::Source;
@@ -54,49 +66,10 @@ pub struct LanguageModel {
     decoder: Decoder,
     drafter: Drafter,
     tokenizer: Tokenizer,
+    vocabulary: OnceLock<anekit_mil::Result<Vocabulary>>,
     defaults: GenerationDefaults,
     limits: Limits,
     options: Options,
-}
-
-/// Why generation stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Finish {
-    /// The model ended its text.
-    End,
-    /// The limit on new tokens was reached.
-    MaxTokens,
-    /// The context is full.
-    Context,
-    /// The caller asked to stop.
-    Stopped,
-    /// The text reached a [stop sequence](GenerateOptions::stop).
-    StopSequence,
-}
-
-/// Generated text.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Generation {
-    /// The new text, without special tokens.
-    pub text: String,
-    /// The prompt's ids, after any chat template.
-    pub prompt_tokens: Vec<u32>,
-    /// How many of those were found in the cache.
-    pub cached_tokens: usize,
-    /// The new ids, including the end token if there was one.
-    pub tokens: Vec<u32>,
-    /// Why there are no more.
-    pub finish: Finish,
-    /// Prompt tokens computed each second, not counting those found in the cache.
-    pub prefill_tokens_per_s: Option<f64>,
-    /// New tokens each second, after the first. `None` if there was only one.
-    pub decode_tokens_per_s: Option<f64>,
-    /// How many passes of the model those took. With [drafts](Options::draft), a pass can yield several.
-    pub decode_passes: usize,
-    /// Why the engine's answer is not the CPU's, with the layer at fault. As a rule there are none.
-    pub warnings: Vec<String>,
 }
 
 /// How likely a model finds a text.
@@ -144,7 +117,8 @@ impl LanguageModel {
         let limits = source.limits;
         let decoder = Decoder::new(source, target)?;
         let drafter = Drafter::new(options, &decoder, &tokenizer)?;
-        Ok(Self { decoder, drafter, tokenizer, defaults, limits, options: options.clone() })
+        let vocabulary = OnceLock::new();
+        Ok(Self { decoder, drafter, tokenizer, vocabulary, defaults, limits, options: options.clone() })
     }
 
     /// Where the model runs; never [`Device::Auto`].
@@ -181,23 +155,34 @@ impl LanguageModel {
 
     /// The ids that the model would be given for a prompt.
     pub fn tokenize(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        Ok(prompt.tokens(&self.tokenizer, &self.options, usize::MAX)?)
+        Ok(prompt.encode(&self.tokenizer, &self.options, usize::MAX)?.tokens)
+    }
+
+    /// The text of some ids, without special tokens.
+    pub fn detokenize(&self, ids: &[u32]) -> Result<String> {
+        Ok(self.tokenizer.decode(ids)?)
     }
 
     /// How many tokens a prompt has, or `None` if that is far more than the context holds.
     ///
     /// Unlike [`tokenize`](Self::tokenize), this takes little time however long the prompt is.
     pub fn count_tokens(&self, prompt: &Prompt) -> Result<Option<usize>> {
-        Ok(self.tokenize_unless_huge(prompt)?.map(|tokens| tokens.len()))
+        Ok(self.tokenize_unless_huge(prompt)?.map(|encoded| encoded.tokens.len()))
     }
 
-    fn tokenize_unless_huge(&self, prompt: &Prompt) -> Result<Option<Vec<u32>>> {
+    fn tokenize_unless_huge(&self, prompt: &Prompt) -> Result<Option<Encoded>> {
+        let known = self.decoder.vocabulary;
+        if let Some(id) = prompt.given_ids().iter().find(|&&id| id as usize >= known) {
+            bail!(
+                "the prompt has the id {id}, but this model's ids are below {known}; use its own tokenizer"
+            );
+        }
         if prompt.bytes() > Prompt::MAX_BYTES {
             return Ok(None);
         }
         let most = self.context().max(ALWAYS_COUNTED);
-        let tokens = prompt.tokens(&self.tokenizer, &self.options, most + 1)?;
-        Ok((tokens.len() <= most).then_some(tokens))
+        let encoded = prompt.encode(&self.tokenizer, &self.options, most + 1)?;
+        Ok((encoded.tokens.len() <= most).then_some(encoded))
     }
 
     /// Continues a prompt.
@@ -212,10 +197,23 @@ impl LanguageModel {
         options: &GenerateOptions,
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Generation> {
+        self.stream_pieces(prompt, options, |piece| match piece {
+            Piece::Text(text) => on_text(text),
+            _ => ControlFlow::Continue(()),
+        })
+    }
+
+    /// As [`stream`](Self::stream), with the thoughts, calls and log-probabilities too.
+    pub fn stream_pieces(
+        &mut self,
+        prompt: &Prompt,
+        options: &GenerateOptions,
+        mut on_piece: impl FnMut(&Piece) -> ControlFlow<()>,
+    ) -> Result<Generation> {
         let mut batch = self.batch();
         batch.add(prompt, options)?;
         loop {
-            if let Some((_, generation)) = batch.step(|_, text| on_text(text)).pop() {
+            if let Some((_, generation)) = batch.step_pieces(|_, piece| on_piece(piece)).pop() {
                 return generation;
             }
         }
@@ -227,11 +225,17 @@ impl LanguageModel {
     }
 
     fn start(&mut self, prompt: &Prompt, options: &GenerateOptions) -> Result<Answer> {
-        let tokens = self.tokens_that_fit(prompt)?;
+        let Encoded { tokens, thinking } = self.tokens_that_fit(prompt)?;
         self.decoder.check_ids(&tokens)?;
-        let answer = Answer::new(tokens, options, &self.defaults, &self.tokenizer, self.context())?;
+        let structure = Structure::new(&prompt.offer, thinking, options, &self.tokenizer);
+        let answer = Answer::new(tokens, &structure, options, self)?;
         self.note_unsupported_settings();
         Ok(answer)
+    }
+
+    fn vocabulary(&self) -> anekit_mil::Result<&Vocabulary> {
+        let build = || Vocabulary::new(&self.tokenizer, self.decoder.vocabulary, &self.defaults.end_tokens);
+        self.vocabulary.get_or_init(build).as_ref().map_err(Clone::clone)
     }
 
     /// Says so once, at the first generation, since scoring has no use for them.
@@ -243,16 +247,16 @@ impl LanguageModel {
         }
     }
 
-    fn tokens_that_fit(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+    fn tokens_that_fit(&self, prompt: &Prompt) -> Result<Encoded> {
         let Limits { context, max_context, .. } = self.limits;
-        let Some(tokens) = self.tokenize_unless_huge(prompt)? else {
+        let Some(encoded) = self.tokenize_unless_huge(prompt)? else {
             bail!(
                 "the prompt has {} bytes, far more than the context of {context} tokens holds; shorten it, since \
                  this model allows a {CONTEXT} of {max_context} at most",
                 prompt.bytes()
             );
         };
-        let count = tokens.len();
+        let count = encoded.tokens.len();
         ensure!(count > 0, "the prompt is empty; give the model some text to continue");
         let way_out = if count <= max_context {
             message!("raise {CONTEXT} (this model allows {max_context}) or shorten the prompt")
@@ -263,7 +267,7 @@ impl LanguageModel {
             count <= context,
             "the prompt has {count} tokens, but the context holds {context}; {way_out}"
         );
-        Ok(tokens)
+        Ok(encoded)
     }
 
     /// Scores the first `max_tokens` tokens of a text, or all of it, tokenized as a [`Prompt::raw`] is.

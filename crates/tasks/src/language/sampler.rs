@@ -1,103 +1,15 @@
 //! Chooses tokens from logits, applying the settings in the order that transformers does.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anekit_mil::{Result, ensure};
 use anekit_models::GenerationDefaults;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::names::{TEMPERATURE, TOP_P};
-
-/// Settings for one generation. Those left alone come from the model's `generation_config.json`.
-#[derive(Clone, Debug)]
-pub struct GenerateOptions {
-    pub(super) max_tokens: usize,
-    pub(super) ignore_eos: bool,
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<usize>,
-    seed: Option<u64>,
-    pub(super) stop: Vec<String>,
-    /// For presence, then for frequency.
-    penalties: [f32; 2],
-    cancel: Option<Arc<AtomicBool>>,
-}
-
-impl Default for GenerateOptions {
-    fn default() -> Self {
-        Self {
-            max_tokens: 512,
-            ignore_eos: false,
-            temperature: None,
-            top_p: None,
-            top_k: None,
-            seed: None,
-            stop: Vec::new(),
-            penalties: [0.0; 2],
-            cancel: None,
-        }
-    }
-}
-
-impl GenerateOptions {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The most new tokens; 512 by default.
-    pub fn max_tokens(self, max_tokens: usize) -> Self {
-        Self { max_tokens, ..self }
-    }
-
-    /// Goes on past the model's end token.
-    pub fn ignore_eos(self, ignore_eos: bool) -> Self {
-        Self { ignore_eos, ..self }
-    }
-
-    /// Divides the logits before sampling; 0 always takes the likeliest token.
-    pub fn temperature(self, temperature: f32) -> Self {
-        Self { temperature: Some(temperature), ..self }
-    }
-
-    /// Samples from the fewest likeliest tokens whose probabilities add up to this.
-    pub fn top_p(self, top_p: f32) -> Self {
-        Self { top_p: Some(top_p), ..self }
-    }
-
-    /// Samples from this many of the likeliest tokens; 0 for all.
-    pub fn top_k(self, top_k: usize) -> Self {
-        Self { top_k: Some(top_k), ..self }
-    }
-
-    /// Makes sampling repeatable.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
-    }
-
-    /// Ends the text just before `sequence`, which may spell a special token. Each call adds one.
-    pub fn stop(mut self, sequence: impl Into<String>) -> Self {
-        self.stop.push(sequence.into());
-        self
-    }
-
-    /// Lowers a token's logit by `presence` once it has been generated, and by `frequency` for each time.
-    pub fn penalties(self, presence: f32, frequency: f32) -> Self {
-        Self { penalties: [presence, frequency], ..self }
-    }
-
-    /// Lets another thread end the generation, even within a long prompt, by setting `flag`.
-    pub fn cancel_on(self, flag: Arc<AtomicBool>) -> Self {
-        Self { cancel: Some(flag), ..self }
-    }
-
-    pub(super) fn is_cancelled(&self) -> bool {
-        self.cancel.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed))
-    }
-}
+use super::GenerateOptions;
+use super::logprobs::largest;
+use crate::names::{LOGIT_BIAS, MIN_P, REPETITION_PENALTY, TEMPERATURE, TOP_P};
 
 #[derive(Clone)]
 pub struct Sampler {
@@ -108,6 +20,7 @@ pub struct Sampler {
     repetition_penalty: f32,
     penalties: [f32; 2],
     picked: HashMap<u32, f32>,
+    biases: BTreeMap<u32, f32>,
     suppressed: Vec<i64>,
     /// Emptied by the first pick.
     suppressed_first: Vec<i64>,
@@ -115,7 +28,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(options: &GenerateOptions, defaults: &GenerationDefaults) -> Result<Self> {
+    pub fn new(options: &GenerateOptions, defaults: &GenerationDefaults, vocabulary: usize) -> Result<Self> {
         let temperature = options.temperature.unwrap_or(defaults.temperature);
         let top_p = options.top_p.unwrap_or(defaults.top_p);
         ensure!(
@@ -123,6 +36,20 @@ impl Sampler {
             "{TEMPERATURE} must be 0 or more, not {temperature}"
         );
         ensure!((0.0..=1.0).contains(&top_p), "{TOP_P} must be from 0 to 1, not {top_p}");
+        let min_p = options.min_p.unwrap_or(defaults.min_p);
+        ensure!((0.0..=1.0).contains(&min_p), "{MIN_P} must be from 0 to 1, not {min_p}");
+        let repetition_penalty = options.repetition_penalty.unwrap_or(defaults.repetition_penalty);
+        ensure!(
+            repetition_penalty > 0.0 && repetition_penalty.is_finite(),
+            "{REPETITION_PENALTY} must be above 0, not {repetition_penalty}"
+        );
+        for (&token, &bias) in &options.logit_bias {
+            ensure!(
+                (token as usize) < vocabulary,
+                "{LOGIT_BIAS} has the id {token}, but this model's ids are below {vocabulary}; use its own tokenizer"
+            );
+            ensure!(bias < f32::INFINITY, "{LOGIT_BIAS} must be a number, not {bias}");
+        }
         ensure!(options.stop.iter().all(|stop| !stop.is_empty()), "a stop sequence cannot be empty");
         ensure!(
             options.penalties.iter().all(|penalty| penalty.is_finite()),
@@ -131,18 +58,20 @@ impl Sampler {
         Ok(Self {
             penalties: options.penalties,
             picked: HashMap::new(),
+            biases: options.logit_bias.clone(),
             suppressed: defaults.suppress_tokens.clone(),
             suppressed_first: defaults.begin_suppress_tokens.clone(),
             temperature,
             top_p,
             top_k: options.top_k.or(defaults.top_k).filter(|&count| count > 0).unwrap_or(usize::MAX),
-            min_p: defaults.min_p,
-            repetition_penalty: defaults.repetition_penalty,
+            min_p,
+            repetition_penalty,
             random: options.seed.map_or_else(ChaCha8Rng::from_os_rng, ChaCha8Rng::seed_from_u64),
         })
     }
 
     pub fn pick(&mut self, mut logits: Vec<f32>, earlier: &[u32]) -> u32 {
+        self.biases.iter().for_each(|(&token, bias)| logits[token as usize] += bias);
         let [presence, frequency] = self.penalties;
         self.picked.iter().for_each(|(&token, times)| logits[token as usize] -= presence + frequency * times);
         for token in self.suppressed.iter().copied().chain(self.suppressed_first.drain(..)) {
@@ -168,10 +97,10 @@ impl Sampler {
                 };
             }
         }
-        let top = largest(&logits);
         if self.temperature == 0.0 {
-            return logits.iter().position(|&logit| logit == top).unwrap_or(0) as u32;
+            return likeliest(&logits);
         }
+        let top = largest(&logits);
         let mut candidates: Vec<_> = logits
             .iter()
             .map(|logit| f64::from(((logit - top) / self.temperature).exp()))
@@ -209,14 +138,10 @@ fn reach(candidates: &[(f64, u32)], target: f64) -> usize {
     reached.unwrap_or(candidates.len().saturating_sub(1))
 }
 
-fn largest(logits: &[f32]) -> f32 {
-    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
-}
-
-pub fn log_probability(logits: &[f32], token: u32) -> f32 {
+/// The first of any that tie.
+pub fn likeliest(logits: &[f32]) -> u32 {
     let top = largest(logits);
-    let total: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
-    logits[token as usize] - top - total.ln() as f32
+    logits.iter().position(|&logit| logit == top).unwrap_or(0) as u32
 }
 
 #[cfg(test)]
@@ -234,6 +159,7 @@ mod tests {
             repetition_penalty: 1.0,
             penalties: [0.0; 2],
             picked: HashMap::new(),
+            biases: BTreeMap::new(),
             suppressed: Vec::new(),
             suppressed_first: Vec::new(),
             random,
@@ -258,6 +184,10 @@ mod tests {
             // Each pick lowers its own token, until all four are picked equally often.
             (frequencies(|sampler| sampler.penalties = [0.0, 0.1]), [0.25; 4]),
             (frequencies(|sampler| sampler.suppressed = vec![1, -1, 9]), [1.0 / 6.0, 0.0, 2.0 / 6.0, 0.5]),
+            (
+                frequencies(|sampler| sampler.biases = [(0, 4f32.ln()), (3, -100.0)].into()),
+                [0.4, 0.4, 0.2, 0.0],
+            ),
             (frequencies(|sampler| sampler.top_k = 2), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
             (frequencies(|sampler| sampler.top_p = 0.75), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
             (frequencies(|sampler| sampler.top_p = 0.0), [0.0, 1.0, 0.0, 0.0]),

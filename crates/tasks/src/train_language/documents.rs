@@ -8,7 +8,7 @@ use std::path::Path;
 use anekit_mil::{Error, Result, bail};
 use anekit_models::files::{self, TextFile};
 use anekit_models::{Chat, Tokenizer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::older_tokens;
 use super::rows::{self, Layout};
@@ -97,10 +97,10 @@ impl Encoder<'_> {
 
     /// The template writes the special tokens, and ends each turn itself.
     fn conversation(&self, messages: &[Value], sink: Sink) -> Result<()> {
-        let messages = &messages.iter().map(turn).collect::<Result<Vec<_>>>()?;
+        let messages = messages.iter().map(turn).collect::<Result<Vec<_>>>()?;
         let parses_special_tokens = self.parses_special_tokens || !self.is_exact;
         let mut chat =
-            self.tokenizer.render_chat(Chat { messages, asks_for_reply: false, parses_special_tokens })?;
+            self.tokenizer.render_chat(Chat { messages, parses_special_tokens, ..Chat::default() })?;
         if !self.is_exact {
             return older_tokens::encode(chat.text.as_bytes(), self.tokenizer, false, sink);
         }
@@ -109,14 +109,14 @@ impl Encoder<'_> {
     }
 }
 
-fn turn(message: &Value) -> Result<(&str, &str)> {
+fn turn(message: &Value) -> Result<Value> {
     let (Some(role), Some(content)) = (message["role"].as_str(), message["content"].as_str()) else {
         bail!("give each message a string `role` and a string `content`");
     };
     let mut fields = message.as_object().into_iter().flatten();
     match fields.find(|(key, value)| !matches!(key.as_str(), "role" | "content") && !value.is_null()) {
         Some((key, _)) => bail!("a message has the field {key:?}, which is not supported; remove it"),
-        None => Ok((role, content)),
+        None => Ok(json!({"role": role, "content": content})),
     }
 }
 

@@ -1,31 +1,26 @@
 //! `anekit serve`.
 
+mod models;
+
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anekit::{Embedder, LanguageModel, Options, Reranker};
-use anekit_server::{Limits, Server, Service, Worker};
+use anekit_server::{Browsers, Host, Limits, Origin, Server, Service, Worker};
+use models::{ModelFlags, Served};
 use serde_json::json;
 
-use super::{DecodingFlags, SpecialTokensFlag};
+use super::{DecodingFlags, SpecialTokensFlag, ThinkingFlag};
 use crate::console::{print_line, say};
 use crate::failure::{Failure, Outcome};
 use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The language model, as for --model
-    #[arg(value_name = "MODEL", conflicts_with = "model")]
-    named_model: Option<PathBuf>,
-    /// The language model: a Hugging Face id or folder, a .gguf file or owner/name:Q4_K_M, an MLX folder, or a
-    /// compiled folder [default: SmolLM2-135M-Instruct, unless only --embed or --rerank is given]
-    #[arg(long, short)]
-    model: Option<PathBuf>,
-    /// A LoRA adapter for it
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
+    #[command(flatten)]
+    models: ModelFlags,
     /// A sentence encoder for /v1/embeddings
     #[arg(long, value_name = "MODEL")]
     embed: Option<PathBuf>,
@@ -42,6 +37,12 @@ pub struct Arguments {
     #[arg(long, value_name = "KEY", env = "ANEKIT_API_KEY", hide_env_values = true)]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     api_key: Option<String>,
+    /// Let this site's pages use the server, as local pages may, or * for all; repeatable
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<Origin>,
+    /// Answer to this name too, such as a proxy's, or * for all; repeatable
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<Host>,
     /// The largest request body
     #[arg(long, value_name = "BYTES", default_value = "1048576")]
     max_body: NonZeroUsize,
@@ -58,6 +59,8 @@ pub struct Arguments {
     special_tokens: SpecialTokensFlag,
     #[command(flatten)]
     decoding: DecodingFlags,
+    #[command(flatten)]
+    thinking: ThinkingFlag,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
@@ -71,14 +74,20 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         max_connections: arguments.max_connections.get(),
         idle_timeout: Duration::from_secs(arguments.idle_timeout.into()),
     };
-    let server = Server::new(service, listener, limits)
+    let browsers = Browsers {
+        hosts: arguments.allow_host.into_iter().chain(arguments.host.parse()).collect(),
+        origins: arguments.allow_origin,
+        // No page has the key, and a server that others can reach has names that we cannot know.
+        refuses_others: address.ip().is_loopback() && arguments.api_key.is_none(),
+    };
+    let server = Server::new(service, listener, limits, browsers, |line| say(line))
         .map_err(|error| Failure::System(format!("the server failed: {error}")))?;
 
     say(format_args!("listening on http://{address}"));
     if settings.json {
         print_line(json!({"url": format!("http://{address}")}))?;
     }
-    server.run(|unfinished| say(format_args!("note: finishing {unfinished} requests before stopping")));
+    server.run();
     Ok(())
 }
 
@@ -100,16 +109,17 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
     let max_queue = arguments.max_queue.into();
     let no_thread = |error| Failure::System(format!("cannot start a thread for the model: {error}"));
 
-    let mut language = None;
-    let named = arguments.named_model.as_deref().or(arguments.model.as_deref());
+    let mut language = Vec::new();
     let has_encoder = arguments.embed.is_some() || arguments.rerank.is_some();
-    let only_encodes = has_encoder && named.is_none() && arguments.adapter.is_none();
+    let only_encodes = has_encoder && arguments.models.is_empty();
     if !only_encodes {
-        let name = named.unwrap_or(LanguageModel::DEFAULT.as_ref());
-        let options = arguments.special_tokens.options(arguments.decoding.options(settings.options()));
-        let options = given(options, arguments.adapter.as_ref(), Options::adapter);
-        let model = LanguageModel::load(name, &options)?;
-        language = Some(Worker::for_completions(name, model, max_queue).map_err(no_thread)?);
+        for Served { name, alias, model, adapter } in arguments.models.served()? {
+            let options = arguments.special_tokens.options(arguments.decoding.options(settings.options()));
+            let model = LanguageModel::load(model, &given(options, adapter, Options::adapter))?;
+            let mut worker = Worker::generating(&name, model, max_queue).map_err(no_thread)?;
+            worker.alias = alias;
+            language.push(worker);
+        }
     }
     // Beside a language model, --context is meant for that one.
     let encoder_options = if only_encodes {
@@ -128,5 +138,6 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
         reranker = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
     }
     let api_key = arguments.api_key.clone();
-    Ok(Service { language, embedder, reranker, api_key, max_body: arguments.max_body.get() })
+    let thinking = arguments.thinking.is_on();
+    Ok(Service { language, embedder, reranker, thinking, api_key, max_body: arguments.max_body.get() })
 }

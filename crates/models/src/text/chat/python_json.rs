@@ -1,9 +1,10 @@
 //! The `tojson` filter of transformers: Python's `json.dumps`, whose spacing models were trained on.
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-const MAX_DEPTH: usize = 64;
+/// More than any JSON that was parsed can have.
+const MAX_DEPTH: usize = 256;
 const MAX_INDENT: usize = 64;
 
 struct Writer {
@@ -33,6 +34,26 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(writer.text)
 }
 
+/// With the filter's defaults.
+pub fn dumps(value: &serde_json::Value) -> String {
+    let defaults = Kwargs::from_iter::<[(&str, Value); 0]>([]);
+    tojson(&Value::from(Serde(value)), defaults).expect("parsed JSON can be written")
+}
+
+/// Python's `str`. It differs from the library's own text for floats that are very small or very large.
+pub fn text_of(value: &Value) -> String {
+    if value.is_number()
+        && !value.is_integer()
+        && let Ok(number) = f64::try_from(value.clone())
+        // Rust turns to an exponent where Python does, but writes it without a sign or a second digit.
+        && let Some((digits, exponent)) = format!("{number:?}").split_once('e')
+        && let Ok(exponent) = exponent.parse::<i32>()
+    {
+        return format!("{digits}e{exponent:+03}");
+    }
+    value.to_string()
+}
+
 fn refusal(reason: &str) -> Error {
     Error::new(ErrorKind::InvalidOperation, format!("tojson: {reason}"))
 }
@@ -43,7 +64,7 @@ impl Writer {
             _ if depth > MAX_DEPTH => return Err(refusal("the value is nested too deeply")),
             ValueKind::None => self.text += "null",
             ValueKind::Bool => self.text += if value.is_true() { "true" } else { "false" },
-            ValueKind::Number => self.text += &value.to_string(),
+            ValueKind::Number => self.text += &text_of(value),
             ValueKind::String => self.string(&value.to_string()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.collection(value, depth)?,
             kind => return Err(refusal(&format!("JSON has no {kind} value"))),

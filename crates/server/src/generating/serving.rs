@@ -6,27 +6,26 @@ use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use anekit::{Batch, LanguageModel, Prompt};
+use anekit::{Batch, LanguageModel, Piece, Prompt};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::request::CompletionRequest;
-use super::response::Update;
+use super::{Echo, Request, Update};
 use crate::reply::{ApiError, Reply};
 use crate::worker::{Job, Queue, Worker};
 
 /// A request, whose choices are generated one after another.
-pub struct CompletionTask {
-    pub(super) request: CompletionRequest,
-    pub(super) updates: UnboundedSender<Update>,
+pub struct GenerationTask {
+    request: Request,
+    updates: UnboundedSender<Update>,
     /// How many of its choices have been started.
-    pub(super) started: usize,
+    started: usize,
 }
 
 /// By the number of their generation in the batch.
-type Answering = HashMap<usize, Job<CompletionTask>>;
+type Answering = HashMap<usize, Job<GenerationTask>>;
 
-impl Worker<CompletionTask> {
-    pub fn for_completions(name: &Path, mut model: LanguageModel, max_queue: usize) -> io::Result<Self> {
+impl Worker<GenerationTask> {
+    pub fn generating(name: &Path, mut model: LanguageModel, max_queue: usize) -> io::Result<Self> {
         Self::start(name, model.device(), max_queue, move |queue| {
             // A panic has been printed by the time it is caught, and the clients of that batch get a 500.
             while catch_unwind(AssertUnwindSafe(|| serve(model.batch(), &queue))).is_err() {}
@@ -34,7 +33,7 @@ impl Worker<CompletionTask> {
     }
 }
 
-fn serve(mut batch: Batch, queue: &Queue<CompletionTask>) {
+fn serve(mut batch: Batch, queue: &Queue<GenerationTask>) {
     let mut answering = Answering::new();
     loop {
         while answering.len() < batch.model().lanes() {
@@ -45,7 +44,8 @@ fn serve(mut batch: Batch, queue: &Queue<CompletionTask>) {
                 None => break,
             }
         }
-        let ended = batch.step(|number, text| answering[&number].task.send(Update::Text(text.into())));
+        let ended =
+            batch.step_pieces(|number, piece| answering[&number].task.send(Update::Piece(piece.clone())));
         for (number, generation) in ended {
             let job = answering.remove(&number).expect("each generation is a request's");
             match generation {
@@ -60,7 +60,7 @@ fn serve(mut batch: Batch, queue: &Queue<CompletionTask>) {
     }
 }
 
-fn start_choice(mut job: Job<CompletionTask>, batch: &mut Batch, answering: &mut Answering) {
+fn start_choice(mut job: Job<GenerationTask>, batch: &mut Batch, answering: &mut Answering) {
     match job.task.next_choice(batch) {
         Ok(Some(number)) => _ = answering.insert(number, job),
         Ok(None) => {}
@@ -68,7 +68,11 @@ fn start_choice(mut job: Job<CompletionTask>, batch: &mut Batch, answering: &mut
     }
 }
 
-impl CompletionTask {
+impl GenerationTask {
+    pub(super) fn new(request: Request, updates: UnboundedSender<Update>) -> Self {
+        Self { request, updates, started: 0 }
+    }
+
     /// `Break` if the client has left.
     fn send(&self, update: Update) -> ControlFlow<()> {
         if self.updates.send(update).is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
@@ -79,13 +83,16 @@ impl CompletionTask {
         let request = &self.request;
         if self.started == 0 {
             // Whatever can be refused is refused before a stream has begun.
-            let field = if request.is_chat { "messages" } else { "prompt" };
-            for (prompt, _) in &request.prompts {
-                check_length(batch.model(), prompt, field)?;
+            for prompt in &request.prompts {
+                check_length(batch.model(), prompt, request.field)?;
             }
         }
-        let Some((prompt, echo)) = request.prompts.get(self.started / request.answers_each) else {
-            return Ok(None);
+        let index = self.started / request.answers_each;
+        let Some(prompt) = request.prompts.get(index) else { return Ok(None) };
+        let echo = match request.echoes.get(index) {
+            Some(Echo::Text(text)) => text.clone(),
+            Some(Echo::Ids(ids)) => batch.model().detokenize(ids)?,
+            None => String::new(),
         };
         let mut options = request.options.clone();
         if let Some(seed) = request.seed {
@@ -93,7 +100,7 @@ impl CompletionTask {
         }
         let number = batch.add(prompt, &options)?;
         if !echo.is_empty() {
-            let _ = self.send(Update::Text(echo.clone()));
+            let _ = self.send(Update::Piece(Piece::Text(echo)));
         }
         self.started += 1;
         Ok(Some(number))
