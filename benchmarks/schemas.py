@@ -1,7 +1,7 @@
 """Whether seeded answers obey varied JSON schemas, and what enforcing them costs.
 
 Each answer is followed by one without the schema, of the same prompt, seed and number of tokens.
-Drafts are off. It needs the Python package, built with optimisation, and jsonschema.
+Drafts are off. It needs the anekit package installed, and jsonschema.
 """
 
 import argparse

@@ -127,7 +127,7 @@ def test_the_template_gets_names_thoughts_and_variables(server):
     assert count(chat_template_kwargs={"greeting": "Hi"}) == plain + 2
     assert count(reasoning_effort="high") == count(chat_template_kwargs={"enable_thinking": True}) > plain
     assert count(reasoning_effort="high", chat_template_kwargs={"enable_thinking": False}) == plain
-    assert count(prediction={"type": "content", "content": "Hi"}, prompt_cache_retention="24h") == plain
+    assert count(prediction={"type": "content", "content": "Hi"}, keep_alive=5, typical_p=1.0) == plain
 
 
 def test_the_flag_sets_whether_a_model_thinks_by_default(tmp_path):

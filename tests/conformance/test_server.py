@@ -145,6 +145,8 @@ def test_a_full_queue_is_429_and_work_stops_when_clients_leave(real):
         ),
         (CHAT, {"messages": QUESTION, "tool_choice": "required"}, 400, "there are no tools"),
         (CHAT, {"messages": QUESTION, "top_logprobs": 2}, 400, "needs `logprobs: true`"),
+        (CHAT, {"messages": QUESTION, "typical_p": 0.5}, 400, "`typical_p` is not supported"),
+        (CHAT, {"messages": QUESTION, "tools": [{}] * 129}, 400, "over 128 tools"),
         (CHAT, {"messages": QUESTION, "audio": {}}, 400, "`audio` is not supported"),
         (
             CHAT,

@@ -54,7 +54,6 @@ pub fn text(mut fields: Fields, served: &Served) -> Reply<(Request, Completion)>
         Echo::Ids(ids) => Prompt::ids(ids.clone()),
     });
     let echoes = fields.flag("echo")?;
-    fields.unused("best_of", &[json!(1)])?;
     fields.unused("suffix", &[json!("")])?;
 
     // It may ask for no tokens, to have its prompt echoed or scored.
@@ -153,7 +152,7 @@ fn message(mut fields: Fields) -> Reply<Message> {
     message.content = content.ok_or_else(|| fields.refuse("content", "is missing"))?;
     // A client that sends an answer back may fill these in.
     fields.unused("tool_calls", &[json!([])])?;
-    fields.ignore(&["annotations", "parsed"]);
+    fields.ignore(&["annotations", "id", "parsed", "provider_specific_fields", "status", "timestamp"]);
     fields.finish()?;
     Ok(message)
 }

@@ -49,6 +49,10 @@ pub fn content(fields: &mut Fields, name: &str) -> Reply<Option<String>> {
 
 pub fn with_tools(prompt: Prompt, fields: &mut Fields) -> Reply<Prompt> {
     let definitions = fields.list("tools")?.unwrap_or_default().into_iter().enumerate();
+    // Each tool's schema is compiled, so this comes first.
+    if definitions.len() > Prompt::MAX_TOOLS {
+        return Err(fields.refuse("tools", format_args!("has over {} tools; offer fewer", Prompt::MAX_TOOLS)));
+    }
     let mut tools: Vec<_> =
         definitions.map(|(index, given)| tool(fields, index, given)).collect::<Reply<_>>()?;
     let choice = tool_choice(fields, &mut tools)?;

@@ -1,7 +1,7 @@
 //! The fields that steer the choice of tokens, which all of a language model's routes take.
 
 use anekit::GenerateOptions;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::fields::Fields;
 use crate::reply::Reply;
@@ -9,8 +9,20 @@ use crate::reply::Reply;
 pub const MAX_TOKENS: usize = i32::MAX as usize;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_STOPS: usize = 16;
+/// Other servers' settings, each with the value that turns it off. Clients that were written for those send them.
+const OFF: [(&str, u8); 6] = [
+    ("best_of", 1),
+    ("length_penalty", 1),
+    ("min_tokens", 0),
+    ("mirostat", 0),
+    ("repeat_penalty", 1),
+    ("typical_p", 1),
+];
 
 pub fn options(fields: &mut Fields) -> Reply<GenerateOptions> {
+    for (name, off) in OFF {
+        fields.unused(name, &[json!(off), json!(f64::from(off))])?;
+    }
     let mut options = GenerateOptions::new().ignore_eos(fields.flag("ignore_eos")?);
     let presence = fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
     let frequency = fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);

@@ -34,6 +34,8 @@ pub(super) struct Encoded {
 impl Prompt {
     /// The most text that a prompt may have: 32 bytes for each token of the longest context that any model is given.
     pub const MAX_BYTES: usize = 32 << 20;
+    /// The most tools that a prompt may offer.
+    pub const MAX_TOOLS: usize = 128;
 
     fn of(content: Content) -> Self {
         Self { content, offer: Offer::default(), variables: Map::new() }

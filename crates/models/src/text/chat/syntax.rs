@@ -5,6 +5,7 @@
 use serde_json::Value;
 
 use super::python_json;
+use super::values::GEMMA_QUOTES;
 
 /// The markers round a model's thoughts.
 pub struct Thoughts {
@@ -127,9 +128,16 @@ const GEMMA_4: CallSyntax = CallSyntax {
     before_name: "call:",
     before_arguments: "",
     after_arguments: "",
-    inner_markers: &[super::values::GEMMA_QUOTE],
+    inner_markers: &GEMMA_QUOTES,
     notation: Notation::Gemma,
     ..HERMES
+};
+
+const FUNCTION_GEMMA: CallSyntax = CallSyntax {
+    open: "<start_function_call>",
+    between: Some("<end_function_call><start_function_call>"),
+    close: "<end_function_call>",
+    ..GEMMA_4
 };
 
 const LFM_2: CallSyntax = CallSyntax {
@@ -140,9 +148,10 @@ const LFM_2: CallSyntax = CallSyntax {
 };
 
 /// The first whose sign a template holds is its syntax.
-const SIGNS: [(&str, &CallSyntax); 9] = [
+const SIGNS: [(&str, &CallSyntax); 10] = [
     ("<parameter=", &QWEN_3_5),
     ("<|tool_call>", &GEMMA_4),
+    ("<start_function_call>", &FUNCTION_GEMMA),
     ("[ARGS]", &MISTRAL_NAMED),
     ("[TOOL_CALLS]", &MISTRAL_LIST),
     ("<|tool_call_start|>", &LFM_2),

@@ -4,7 +4,8 @@
 
 use serde_json::{Map, Value};
 
-pub const GEMMA_QUOTE: &str = "<|\"|>";
+/// Gemma 4's and FunctionGemma's. Each is a token of its own, so nothing between two needs an escape.
+pub const GEMMA_QUOTES: [&str; 2] = ["<|\"|>", "<escape>"];
 const MAX_DEPTH: usize = 64;
 
 pub struct Cursor<'a> {
@@ -96,7 +97,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn open_quote(&mut self) -> Option<&'static str> {
-        [GEMMA_QUOTE, "\"\"\"", "'''", "\"", "'"].into_iter().find(|quote| self.takes(quote))
+        GEMMA_QUOTES.into_iter().chain(["\"\"\"", "'''", "\"", "'"]).find(|quote| self.takes(quote))
     }
 
     /// The rest of a string, after its opening quote.
@@ -107,9 +108,8 @@ impl<'a> Cursor<'a> {
                 self.rest = rest;
                 return Some(text);
             }
-            // Gemma's quote is a token of its own, so nothing needs an escape.
             match self.letter()? {
-                '\\' if quote != GEMMA_QUOTE => self.unescape(&mut text)?,
+                '\\' if !GEMMA_QUOTES.contains(&quote) => self.unescape(&mut text)?,
                 letter => text.push(letter),
             }
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anekit_mil::{Result, invalid};
 use anekit_models::Tokenizer;
 use llguidance::api::TopLevelGrammar;
+use llguidance::earley::SlicedBiasComputer;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 
@@ -12,6 +13,9 @@ use super::limits::MAX_NAMES;
 use super::schema::unenforceable;
 use super::{Structure, all_markers};
 use crate::language::sampler::likeliest;
+
+/// Kinds of token that llguidance can allow all at once, besides its own. They halve the cost of a pattern for prose.
+const WORDS: [&str; 2] = ["[a-z ]{1,10}", "[A-Za-z ]{1,10}"];
 
 /// A model's tokens as llguidance needs them. It takes a moment to build, so a model keeps its own.
 pub struct Vocabulary {
@@ -59,7 +63,8 @@ impl Vocabulary {
         let info = TokRxInfo::new(words.len() as u32, end_tokens[0]);
         let trie = TokTrie::from(&info, &words).with_eos_tokens(&end_tokens);
         let tokens: TokEnv = Arc::new(Tokens { trie, tokenizer: tokenizer.clone() });
-        let mut factory = ParserFactory::new_simple(&tokens)
+        let slices = [SlicedBiasComputer::general_slices(), WORDS.map(String::from).into()].concat();
+        let mut factory = ParserFactory::new(&tokens, Default::default(), &slices)
             .map_err(|error| invalid!("no schema can be enforced with this model's tokenizer: {error}"))?;
         // Its verbose errors quote the answer so far.
         factory.quiet().limits_mut().verbose_errors = false;

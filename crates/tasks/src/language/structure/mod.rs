@@ -68,6 +68,7 @@ impl<'a> Structure<'a> {
 
     /// The special tokens that the reader must be shown, though they are no text.
     pub fn markers(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        // A grammar takes all of a model's markers for text, so a JSON string may hold any of them.
         if self.schema.is_some() || self.syntax.is_some() {
             return all_markers(tokenizer);
         }

@@ -188,7 +188,10 @@ fn a_family_s_own_notation_is_read_when_nothing_is_enforced() {
         "<|tool_call>call:weather{city:<|\"|>42\n<|\"|>,days:3,more:[true,null,{a:-1.5}]}<tool_call|>";
     let python = r#"<|tool_call_start|>[weather(city='4\x32\n', days=3, more=(True, None, {"a": -1.5}))]<|tool_call_end|>"#;
     let arguments = json!({"city": "42\n", "days": 3, "more": [true, null, {"a": -1.5}]});
-    for (signs, answer) in [(QWEN_3_5, xml), (GEMMA, gemma), (LFM, python)] {
+    let older = gemma.replace("<|\"|>", "<escape>").replace("<|tool_call>", "<start_function_call>");
+    let older = older.replace("<tool_call|>", "<end_function_call>");
+    for (signs, answer) in [(QWEN_3_5, xml), (GEMMA, gemma), ("<start_function_call>", &older), (LFM, python)]
+    {
         let mut case = Case::of(signs);
         assert!(!case.structure().is_enforced());
         let call = json!(["weather", arguments]);
@@ -214,6 +217,23 @@ fn a_call_that_is_cut_short_or_malformed_stays_text() {
         (LFM, &deep),
     ] {
         assert_eq!(Case::of(signs).read(answer), json!(["", answer, []]));
+    }
+}
+
+#[test]
+fn any_jumble_of_markers_reads_the_same_however_it_is_cut() {
+    #[rustfmt::skip]
+    let words = [
+        "<think>", "</think>", "<response>", "</response>", "<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>",
+        "[TOOL_CALLS]", r#"{"name": "time"}"#, "call:time{}", "time[ARGS]{}", " ", "\n", "é", "<", "{",
+    ];
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    for signs in [HERMES, LLAMA, GEMMA, "[ARGS]", "<tool_call> <think> <response></response>"] {
+        let case = Case::of(signs);
+        for _ in 0..300 {
+            let count = random.random_range(0..8);
+            case.read(&String::from_iter((0..count).map(|_| words[random.random_range(0..words.len())])));
+        }
     }
 }
 

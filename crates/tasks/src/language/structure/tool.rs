@@ -8,9 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::limits;
 use super::schema::{self, Schema};
-use crate::{Error, Result};
+use crate::{Error, Prompt, Result};
 
-const MAX_TOOLS: usize = 128;
 const MAX_NAME: usize = 128;
 /// With any of these, an object's own `properties` may not be all that it needs.
 const OPENING_KEYWORDS: [&str; 7] =
@@ -121,7 +120,8 @@ impl Tool {
 
 impl Offer {
     pub fn check(&self) -> mil::Result<()> {
-        ensure!(self.tools.len() <= MAX_TOOLS, "there are over {MAX_TOOLS} tools; offer fewer");
+        let most = Prompt::MAX_TOOLS;
+        ensure!(self.tools.len() <= most, "there are over {most} tools; offer fewer");
         for (index, tool) in self.tools.iter().enumerate() {
             let is_new = self.tools[..index].iter().all(|earlier| earlier.name() != tool.name());
             ensure!(is_new, "two tools have the name `{}`; rename one", tool.name());
