@@ -99,6 +99,19 @@ def test_a_llama_2_tokenizer(tmp_path, family, settings, normalized):
     assert chat["prompt_tokens"] == tokenizer.apply_chat_template(MESSAGES).input_ids
 
 
+def test_a_schema_holds_with_sentencepiece_s_spaces_and_bytes(tmp_path):
+    folder = copy(tmp_path)
+    (folder / "tokenizer.json").write_text(json.dumps(llama_2_tokenizer(False)))
+    settings = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
+    expected = {"the a": ["at the é", "</s>"]}
+    (schema := tmp_path / "schema.json").write_text(json.dumps({"const": expected}))
+    for seed in range(4):
+        flags = ["--model", folder, "--schema", schema, "--seed", seed, "--temperature", 1, "--device", "cpu"]
+        assert json.loads(anekit("generate", "--raw", "the", *flags)["text"]) == expected
+
+
 def test_a_prefix_space_that_only_the_config_asks_for(tmp_path):
     folder = copy(tmp_path, "gpt2")
     edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
