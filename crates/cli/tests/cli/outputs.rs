@@ -11,7 +11,7 @@ use crate::run::npy;
 use crate::support::{anekit, copy_folder, fixture, snapshot};
 
 /// Every flag that takes a path is either here or a destination, so a new one cannot go untested.
-const READ_ONLY: [&str; 7] = ["model", "adapter", "embed", "rerank", "file", "data", "tokenizer"];
+const READ_ONLY: [&str; 8] = ["model", "adapter", "embed", "rerank", "file", "data", "tokenizer", "schema"];
 
 /// For each destination, command lines that work and the paths that each reads.
 const CASES: &[(&str, &str, &str, &[&str])] = &[
