@@ -11,6 +11,7 @@ from ._model import HostOp, Model, Plan, Port, compile, load
 from ._native import VERSION
 from ._options import Options
 from ._reports import Check, Divergence, Estimate, Finding, Verification, check, estimate, verify
+from ._speech import Segment, Transcriber, Transcript
 from ._torch import from_torch
 from ._training import Step, Trainer, TrainingSummary, train
 
@@ -38,11 +39,14 @@ __all__ = [
     "Reranker",
     "Sampling",
     "Score",
+    "Segment",
     "Step",
     "Stream",
     "ToolCall",
     "Trainer",
     "TrainingSummary",
+    "Transcriber",
+    "Transcript",
     "Value",
     "Verification",
     "check",

@@ -8,6 +8,7 @@ __all__ = [
     "DEFAULT_EMBEDDER",
     "DEFAULT_LANGUAGE_MODEL",
     "DEFAULT_RERANKER",
+    "DEFAULT_TRANSCRIBER",
     "VERSION",
     "Embedder",
     "Graph",
@@ -16,6 +17,7 @@ __all__ = [
     "Reranker",
     "Task",
     "Trainer",
+    "Transcriber",
     "Value",
     "check",
     "command",
@@ -28,13 +30,14 @@ __all__ = [
 _Keywords: TypeAlias = Mapping[str, Any]
 _Port: TypeAlias = tuple[str, str, list[int | None] | None]
 _Entry: TypeAlias = tuple[str, int, float, list[tuple[str, str, str]], int]
-_Samples: TypeAlias = str | list[dict[str, Any]] | None
+_Samples: TypeAlias = Path | list[dict[str, Any]] | None
 _Report: TypeAlias = tuple[str, str, str]
 
 VERSION: str
 DEFAULT_LANGUAGE_MODEL: str
 DEFAULT_EMBEDDER: str
 DEFAULT_RERANKER: str
+DEFAULT_TRANSCRIBER: str
 
 @final
 class Task:
@@ -94,6 +97,15 @@ class Reranker:
     @property
     def device(self) -> str: ...
     def score(self, query: str, texts: list[str]) -> Task: ...
+
+@final
+class Transcriber:
+    def __new__(cls, model: Path, keywords: _Keywords) -> Transcriber: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def languages(self) -> list[str]: ...
+    def transcribe(self, sound: Path | bytes | tuple[Array, int], own: _Keywords) -> Task: ...
 
 @final
 class Trainer:

@@ -9,17 +9,19 @@ from numpy.typing import ArrayLike
 from ._errors import InputError
 
 Path: TypeAlias = str | os.PathLike[str]
-Samples: TypeAlias = str | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
-"""A text for a language model. For a graph, the inputs of one call or of several."""
+Samples: TypeAlias = Path | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]]
+"""A text for a language model, the `pathlib.Path` of a sound file for a speech model, or for a graph the
+inputs of one call or of several."""
 
 
-def native_samples(samples: Samples | None) -> str | list[dict[str, ArrayLike]] | None:
-    if samples is None or isinstance(samples, str):
+def native_samples(samples: Samples | None) -> Path | list[dict[str, ArrayLike]] | None:
+    if samples is None or isinstance(samples, str | os.PathLike):
         return samples
     calls = [samples] if isinstance(samples, Mapping) else samples
     if not isinstance(calls, Sequence) or not all(isinstance(call, Mapping) for call in calls):
         raise InputError(
-            "`inputs` is a text, a dict of arrays by their inputs' names, or a list of such dicts"
+            "`inputs` is a text, a sound's path, a dict of arrays by their inputs' names, "
+            "or a list of such dicts"
         )
     return [dict(call) for call in calls]
 

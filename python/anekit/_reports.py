@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from . import _native
 from ._model import Source, source_of
-from ._options import Options, Samples, native_samples
+from ._options import Options, Path, Samples, native_samples
 from ._tuples import Extensible
 
 
@@ -116,12 +116,13 @@ def verify(
     inputs: Mapping[str, ArrayLike] | None = None,
     *,
     text: str | None = None,
+    audio: Path | None = None,
     seed: int | None = None,
     tolerance: float | None = None,
     **options: Unpack[Options],
 ) -> Verification:
-    """Runs `sim` or `ane` beside `cpu`: on `inputs`, on `text` for a language model, or on seeded data."""
-    own = {"text": text, "seed": seed, "tolerance": tolerance}
+    """Runs `sim` or `ane` beside `cpu`: on `inputs`, `text` or the sound file `audio`, or else on made-up data."""
+    own = {"text": text, "audio": audio, "seed": seed, "tolerance": tolerance}
     return Verification(_native.verify(source_of(model), dict(inputs or {}), own, dict(options)))
 
 

@@ -1,7 +1,7 @@
 //! Runs neural networks directly on the Apple Neural Engine, on a simulator of it, or on the CPU.
 //!
-//! [`LanguageModel`] generates and scores text. [`Model`] runs any graph: one from a MIL file, or one
-//! built with [`Graph`]. [`compile`] saves either for later. [`Options`] chooses the [`Device`].
+//! [`LanguageModel`] generates and scores text, and [`Transcriber`] writes down speech. [`Model`] runs any graph: one from a MIL file, or one
+//! built with [`Graph`]. [`compile`] saves any of them for later. [`Options`] chooses the [`Device`].
 //!
 //! ```
 //! use anekit::{DType, Device, Graph, Model, Options, Tensor};
@@ -28,11 +28,11 @@ pub use anekit_runtime::{
 };
 #[doc(inline)]
 pub use anekit_tasks::{
-    Batch, Cost, DType, Draft, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph,
+    Audio, Batch, Cost, DType, Draft, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph,
     LanguageModel, Logprob, Message, Model, Operand, Options, Outputs, Piece, Port, Progress, Prompt,
-    Relevance, Reranker, Samples, Schema, Score, Step, Tensor, Tool, ToolCall, ToolChoice, TrainOptions,
-    Trainer, TrainingRun, TrainingSummary, Value, Weights, compile, compile_calibrated, engine, read_text,
-    train_language_model,
+    Relevance, Reranker, Samples, Schema, Score, Segment, Step, Tensor, Tool, ToolCall, ToolChoice,
+    TrainOptions, Trainer, TrainingRun, TrainingSummary, TranscribeOptions, Transcriber, Transcript,
+    Transcription, Value, Weights, compile, compile_calibrated, engine, read_text, train_language_model,
 };
 #[doc(inline)]
 pub use anekit_tools::{

@@ -2,17 +2,20 @@
 
 use std::path::Path;
 
-use anekit::{Options, Prompt, Samples, Tensor};
+use anekit::{Audio, Options, Prompt, Samples, Tensor};
 use anekit_formats::files;
 
 use crate::failure::{Failure, Outcome};
 use crate::{arrays, pictures};
 
+const SOUND_ENDINGS: &[&str] =
+    &["aac", "aif", "aiff", "caf", "flac", "m4a", "mp3", "mp4", "oga", "ogg", "wav"];
+
 /// For the commands that plan a model without running it.
 #[derive(clap::Args)]
 pub struct SampleFlag {
     /// Sample data, for shapes, branches and ranges: FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text
-    /// file
+    /// file; for a speech model, a sound file
     #[arg(long, short, value_name = "INPUT")]
     input: Vec<String>,
 }
@@ -27,6 +30,9 @@ impl SampleFlag {
 pub fn with_samples(options: Options, flags: &[String]) -> Outcome<Options> {
     if flags.is_empty() {
         return Ok(options);
+    }
+    if let Some(audio) = audio(flags)? {
+        return Ok(options.samples(Samples::audio(audio)?));
     }
     if let Some(text) = text(flags)? {
         return Ok(options.samples(Samples::text(text)));
@@ -75,6 +81,14 @@ fn split(flag: &str) -> Option<(&str, &Path)> {
     }
     let mut splits = flag.match_indices('=').map(|(at, _)| (&flag[..at], Path::new(&flag[at + 1..])));
     splits.clone().find(|(_, file)| file.exists()).or(splits.next())
+}
+
+/// The sound of a lone input that has such a name.
+pub fn audio(flags: &[String]) -> Outcome<Option<Audio>> {
+    let [input] = flags else { return Ok(None) };
+    let ending = Path::new(input).extension().unwrap_or_default();
+    let is_sound = SOUND_ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known));
+    Ok(is_sound.then(|| Audio::open(input)).transpose()?)
 }
 
 /// The text of a lone input that names no array or image. One word is a file's name, so that a mistyped

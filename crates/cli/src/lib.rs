@@ -21,7 +21,7 @@ use std::ffi::OsString;
 use clap::Parser;
 use commands::{
     bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, models, perplexity,
-    rerank, run, train, verify,
+    rerank, run, train, transcribe, verify,
 };
 use failure::Failure;
 use settings::Settings;
@@ -54,6 +54,8 @@ enum Command {
     Embed(embed::Arguments),
     /// Score how well texts answer a query
     Rerank(rerank::Arguments),
+    /// Write down speech, as text or subtitles
+    Transcribe(transcribe::Arguments),
     /// Say whether a chip will take a model
     Check(check::Arguments),
     /// Run the engine beside the CPU, and name where they first part
@@ -105,6 +107,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Train(arguments) => train::run(*arguments, &settings),
         Command::Embed(arguments) => embed::run(arguments, &settings),
         Command::Rerank(arguments) => rerank::run(arguments, &settings),
+        Command::Transcribe(arguments) => transcribe::run(arguments, &settings),
         Command::Verify(arguments) => verify::run(arguments, &settings),
         Command::Estimate(arguments) => estimate::run(arguments, &settings),
         Command::Bench(arguments) => bench::run(arguments, &settings),

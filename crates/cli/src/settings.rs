@@ -27,7 +27,7 @@ pub struct Settings {
     /// the memory allow]
     #[arg(long, global = true, value_name = "N")]
     context: Option<usize>,
-    /// How many layers share one program on the engine [default: a fifth of them, at least 3]
+    /// How many layers share one program on the engine [default: a fifth of them, at least 3, or 6 for speech]
     #[arg(long, global = true, value_name = "N")]
     layers_per_program: Option<usize>,
     /// Fix the shape of a flexible input

@@ -7,6 +7,9 @@ use anekit_mil::{Function, Op};
 use crate::Chip;
 use crate::calibration::Scales;
 
+/// Espresso runs three fused layers on hardware; fewer would only add dispatches.
+const FEWEST_LAYERS: usize = 3;
+
 /// Says why an op must stay on the host although it can be lowered, if it must.
 pub type Veto = Arc<dyn Fn(&Function, &Op) -> Option<String> + Send + Sync>;
 
@@ -16,8 +19,9 @@ pub type Progress = Arc<dyn Fn(usize, usize) + Send + Sync>;
 #[derive(Clone)]
 pub struct PlanOptions {
     pub chip: Chip,
-    /// By default, as few as keep a model's layers within five programs, and at least three.
+    /// By default, as few as keep a model's layers within five programs, and at least `fewest_layers`.
     pub layers_per_program: Option<usize>,
+    pub fewest_layers: usize,
     /// The most portable ops in one program.
     pub ops_per_program: Option<usize>,
     /// Use the engine even for work too small to repay a dispatch.
@@ -44,6 +48,7 @@ impl PlanOptions {
         Self {
             chip,
             layers_per_program: None,
+            fewest_layers: FEWEST_LAYERS,
             ops_per_program: None,
             force_engine: false,
             outputs_are_logits: false,

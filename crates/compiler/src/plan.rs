@@ -195,6 +195,8 @@ pub enum View {
     Cache { positions: String },
     /// New columns for a cache, which the host stores at the slots that `positions` names.
     CacheUpdate { positions: String },
+    /// A state, `[1, channels, 1, slots]`, that one program fills and others read where it lies.
+    State,
     /// The largest magnitude that the program met, whatever the value named: infinite after an overflow.
     Peak,
     /// One row, whose element `i` holds the largest magnitude of `values[i]`, under whatever scale the program has it.
@@ -283,6 +285,11 @@ impl Entry {
 }
 
 impl View {
+    /// Whether the port's surface belongs to a session.
+    pub fn is_state(&self) -> bool {
+        matches!(self, Self::Cache { .. } | Self::State)
+    }
+
     /// Whether the port holds magnitudes, and not a value.
     pub fn is_peak(&self) -> bool {
         matches!(self, Self::Peak | Self::Peaks { .. })

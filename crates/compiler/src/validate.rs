@@ -65,6 +65,10 @@ impl Plan {
     }
 }
 
+fn holds_state(port: &Named, state: &Named) -> bool {
+    port.ty.dtype == DType::Fp16 && port.ty.shape == [1, state.ty.width(), 1, state.ty.rows()]
+}
+
 /// The values made so far.
 struct Values(HashMap<String, TensorType>);
 
@@ -97,6 +101,7 @@ impl Values {
             View::Placement | View::Mask { .. } => is_half && self.positions(&value.name).is_some(),
             View::Visible => is_half && is_made && value.ty.dtype == DType::Int32,
             View::Cache { positions } => is_half && self.positions(positions).is_some(),
+            View::State => holds_state(port, value),
             View::CacheUpdate { .. } | View::Peak | View::Peaks { .. } => false,
         }
     }
@@ -132,6 +137,7 @@ impl Values {
                     && inputs.iter().any(is_its_cache)
                     && self.positions(positions).is_some_and(|rows| rows <= port.ty.width())
             }
+            View::State => holds_state(port, value),
             View::Peak => port.ty.dtype == DType::Fp16,
             View::Peaks { values } => port.ty.dtype == DType::Fp16 && port.ty.count() >= values.len(),
             _ => false,

@@ -31,7 +31,7 @@ pub struct Entry {
     pub definition: Arc<dyn Definition>,
     /// Present if the entry reads a sequence some rows at a time, so that a call may be padded.
     pub rows: Option<Rows>,
-    /// Present if the model reads text, so that it can be tried before a user gives it any.
+    /// Present if the model reads text or sound, so that it can be tried before a user gives it any.
     pub built_in: Option<BuiltIn>,
 }
 
@@ -138,6 +138,8 @@ pub enum Purpose {
     Graph,
     /// Its outputs only feed a softmax, and it is called for each token with some inputs that stay the same.
     Language,
+    /// As `Language`, with an encoder as a further entry, which fills the states that each token reads.
+    Speech,
     /// A forward and a backward pass, in which an overflow is reported so that the step can be skipped.
     Training,
 }
@@ -151,7 +153,18 @@ pub struct CarriedState {
     pub output: String,
 }
 
+impl Purpose {
+    pub fn gives_logits(self) -> bool {
+        matches!(self, Self::Language | Self::Speech)
+    }
+}
+
 impl Module {
+    /// Whether the entries share caches, and so are compiled together. Any that has no rows then has fixed shapes.
+    pub fn is_one_plan(&self) -> bool {
+        self.entries.iter().any(|entry| entry.rows.is_some())
+    }
+
     /// A module of one entry, without states.
     pub fn new(name: &str, definition: Arc<dyn Definition>, purpose: Purpose) -> Self {
         let entry = Entry { name: name.into(), definition, rows: None, built_in: None };

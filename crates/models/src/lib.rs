@@ -12,6 +12,7 @@ mod json;
 mod layers;
 mod listing;
 pub mod mlx;
+pub mod speech;
 mod text;
 mod wanted;
 

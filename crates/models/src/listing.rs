@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::{CONFIG_FILE, Checkpoint};
 use crate::json::Keys;
-use crate::{Decoder, Wanted, encoder, gguf, mlx};
+use crate::{Decoder, Wanted, encoder, gguf, mlx, speech};
 
 pub struct Listing {
     pub format: &'static str,
@@ -64,6 +64,9 @@ impl Listing {
                 quantisation.join_listed(tensors);
             }
             Wanted::Any.refuse_unknown_family(folder)?;
+            if speech::recognises(folder) {
+                return speech::Config::from_keys(Keys(config.0.clone())).map(drop);
+            }
             if encoder::recognises(folder, Wanted::Any) { Ok(()) } else { Decoder::sizes(folder).map(drop) }
         };
         Ok(Self {

@@ -7,6 +7,7 @@ mod language;
 mod model;
 mod reports;
 mod settings;
+mod speech;
 mod spelling;
 mod task;
 mod training;
@@ -33,6 +34,7 @@ mod _native {
         language::LanguageModel,
         model::Model,
         reports::{check, compile, estimate, verify},
+        speech::Transcriber,
         task::Task,
         training::{Trainer, train},
     };
@@ -42,6 +44,7 @@ mod _native {
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("DEFAULT_LANGUAGE_MODEL", anekit::LanguageModel::DEFAULT)?;
         module.add("DEFAULT_RERANKER", anekit::Reranker::DEFAULT)?;
+        module.add("DEFAULT_TRANSCRIBER", anekit::Transcriber::DEFAULT)?;
         module.add("DEFAULT_EMBEDDER", anekit::Embedder::DEFAULT)
     }
 }

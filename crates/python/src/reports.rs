@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anekit::{EntrySummary, EstimateOptions, Options, PlanSummary, Samples, VerifyOptions};
+use anekit::{Audio, EntrySummary, EstimateOptions, Options, PlanSummary, Samples, VerifyOptions};
 use anekit_mil::Message;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -11,7 +11,7 @@ use crate::arrays::{borrowed, tensors};
 use crate::graph::Source;
 use crate::settings::{configure, options, word};
 use crate::spelling::as_keyword;
-use crate::task::wait;
+use crate::task::{raise, wait};
 
 /// As JSON, as text and as a page.
 type Report = (String, String, String);
@@ -38,6 +38,7 @@ pub fn entries(plan: &PlanSummary) -> Vec<Entry> {
 #[derive(FromPyObject)]
 pub enum Inputs<'py> {
     Text(String),
+    Sound(PathBuf),
     Calls(Vec<Bound<'py, PyDict>>),
 }
 
@@ -45,6 +46,9 @@ fn with_samples(options: Options, inputs: Option<Inputs>) -> PyResult<Options> {
     Ok(match inputs {
         None => options,
         Some(Inputs::Text(text)) => options.samples(Samples::text(text)),
+        Some(Inputs::Sound(path)) => {
+            options.samples(Audio::open(path).and_then(Samples::audio).map_err(raise)?)
+        }
         Some(Inputs::Calls(calls)) => {
             let calls = calls.iter().map(tensors).collect::<PyResult<Vec<_>>>()?;
             options.samples(Samples::arrays(calls.iter().map(borrowed)))
@@ -83,6 +87,7 @@ pub fn verify(
         .fold(VerifyOptions::new(), |settings, (name, tensor)| settings.input(name, tensor));
     let settings = configure! { own, settings = given;
         text: String => settings.text(text),
+        audio: PathBuf => Audio::open(audio).and_then(|audio| settings.audio(audio)).map_err(raise)?,
         seed: u64 => settings.seed(seed),
         tolerance: f64 => settings.tolerance(tolerance),
     };

@@ -1,6 +1,6 @@
 //! Whether a plan fits into what a Neural Engine can map, and into a Mac's memory.
 
-use anekit_compiler::plan::{Entry, Step, View};
+use anekit_compiler::plan::{Entry, Step};
 use anekit_compiler::{Chip, Plan, Tier};
 use anekit_mil::{Message, message};
 
@@ -66,7 +66,7 @@ fn cache_bytes(entry: &Entry) -> u64 {
         Step::Engine { inputs, .. } => &inputs[..],
         Step::Host { .. } => &[],
     });
-    let caches = ports.filter(|binding| matches!(binding.view, View::Cache { .. }));
+    let caches = ports.filter(|binding| binding.view.is_state());
     caches.map(|cache| cache.port.ty.dtype.bytes(cache.port.ty.count()) as u64).sum()
 }
 
@@ -95,8 +95,7 @@ mod tests {
     #[test]
     fn the_caches_count_against_a_macs_memory() -> anekit_mil::Result<()> {
         let module = language_module(256)?;
-        let entry = &module.entries[0];
-        let job = Job::of_buckets(&module, entry, entry.rows.as_ref().unwrap(), None)?;
+        let job = Job::of_module(&module, None)?;
         let plan = job.plan(Chip::DEFAULT, &Settings::default())?;
         // Two layers have keys and values of 16 channels.
         let needed = plan.resident_weight_bytes() + 2 * 2 * 16 * 256 * 2;

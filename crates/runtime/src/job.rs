@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use anekit_compiler::calibration::Tuning;
 use anekit_compiler::{Chip, Plan, PlanOptions};
-use anekit_mil::module::{Entry, Purpose, Rows, Trial};
+use anekit_mil::module::{Bucket, Entry, Purpose, Trial};
 use anekit_mil::{Function, Module, Program, Result};
 
 use crate::folder::{Refusal, note_lowering_again};
 use crate::{Guard, Placement, Settings, guard};
+
+/// A small speech model's layer takes less time for a token than a dispatch does, so all of them share one program.
+const SPEECH_LAYERS: usize = 6;
 
 #[derive(Clone)]
 pub struct Job {
@@ -50,14 +53,22 @@ impl Job {
         Self { as_written: module.as_written.clone(), stored, ..Self::new(vec![function], module.purpose) }
     }
 
-    /// The job for all the buckets of an entry. They make one plan, so that they share weights and caches.
-    pub fn of_buckets(module: &Module, entry: &Entry, rows: &Rows, stored: Option<Plan>) -> Result<Self> {
-        let mut functions = Vec::new();
-        for bucket in &rows.buckets {
-            let fixed = entry.definition.fix(&bucket.shapes, &[])?.required()?;
-            functions.push(Function { name: bucket.name.clone(), ..fixed.function });
+    /// The job for a module that [is one plan](Module::is_one_plan): a function for each bucket of each entry in turn,
+    /// and one for an entry that has none.
+    pub fn of_module(module: &Module, stored: Option<Plan>) -> Result<Self> {
+        let mut job = Self { stored, ..Self::new(Vec::new(), module.purpose) };
+        for entry in &module.entries {
+            let mut buckets = vec![Bucket { name: entry.name.clone(), shapes: Vec::new() }];
+            if let Some(rows) = &entry.rows {
+                buckets.clone_from(&rows.buckets);
+                job.separate_programs |= rows.separate_programs;
+            }
+            for Bucket { name, shapes } in buckets {
+                let fixed = entry.definition.fix(&shapes, &[])?.required()?;
+                job.functions.push(Function { name, ..fixed.function });
+            }
         }
-        Ok(Self { stored, separate_programs: rows.separate_programs, ..Self::new(functions, module.purpose) })
+        Ok(job)
     }
 
     /// Adds the entry's built-in samples, if it has any and is to be guarded.
@@ -92,10 +103,10 @@ impl Job {
         chip: Chip,
         settings: &Settings,
     ) -> Result<(Cow<'_, [Function]>, PlanOptions)> {
-        let options = PlanOptions {
+        let mut options = PlanOptions {
             layers_per_program: settings.layers_per_program,
             force_engine: settings.placement == Placement::Engine,
-            outputs_are_logits: self.purpose == Purpose::Language,
+            outputs_are_logits: self.purpose.gives_logits(),
             training: self.purpose == Purpose::Training,
             watch: self.is_guarded(settings),
             separate_programs: self.separate_programs,
@@ -103,6 +114,9 @@ impl Job {
             progress: settings.lowering_progress(),
             ..PlanOptions::new(chip)
         };
+        if self.purpose == Purpose::Speech {
+            options.fewest_layers = SPEECH_LAYERS;
+        }
         let Some(tuning) = &self.tuning else { return Ok((Cow::Borrowed(&self.functions), options)) };
         let (functions, scales) = tuning.apply(&self.functions)?;
         Ok((functions.into(), PlanOptions { scales: Some(Arc::new(scales)), ..options }))

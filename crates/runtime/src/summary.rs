@@ -14,7 +14,7 @@ pub struct PlanSummary {
     pub chip: Chip,
     /// Each engine program's folder, relative to the compiled folder.
     pub programs: Vec<String>,
-    /// The ways to call the plan: `main`, or `prefill` and `decode` for a language model.
+    /// The ways to call the plan: `main`, or `prefill` and `decode` for a language model. A speech model has `encode` too.
     pub entries: Vec<EntrySummary>,
     /// The bytes of weights that the engine holds while the programs are loaded.
     pub resident_weight_bytes: u64,

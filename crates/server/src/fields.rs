@@ -5,14 +5,12 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use futures_util::StreamExt;
 use serde_json::{Map, Value};
 
+use crate::body::{self, Limit};
 use crate::reply::{ApiError, Reply};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-/// How much of a body that is too large is read and dropped, so that its sender gets to see the answer.
-const MAX_DRAINED: usize = 64 << 20;
 /// These label a request or advise another server's caches. None could change a result.
 #[rustfmt::skip]
 const INERT: &[&str] = &[
@@ -31,37 +29,9 @@ pub struct Fields {
 impl Fields {
     pub async fn read(body: Body, limit: usize) -> Reply<Self> {
         let bad = |message: String| ApiError::new(StatusCode::BAD_REQUEST, message);
-        let mut chunks = body.into_data_stream();
-        let mut bytes = Vec::new();
-        let mut length = 0;
-        let receive = async {
-            while length <= limit.saturating_add(MAX_DRAINED)
-                && let Some(chunk) = chunks.next().await
-            {
-                let chunk = chunk.map_err(|error| bad(format!("the body was cut off: {error}")))?;
-                length += chunk.len();
-                if length <= limit {
-                    bytes.extend_from_slice(&chunk);
-                }
-            }
-            Ok(())
-        };
-        let received = tokio::time::timeout(BODY_TIMEOUT, receive).await;
-        if length > limit {
-            let message = format!(
-                "the body is over {limit} bytes; send less, or raise the limit with \
-                 `anekit serve --max-body BYTES`"
-            );
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).code("request_too_large"));
-        }
-        received.unwrap_or_else(|_| {
-            Err(ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                format!("the body did not arrive within {BODY_TIMEOUT:?}"),
-            ))
-        })?;
+        let bytes = body::receive(body, Limit { bytes: limit, flag: "max-body", time: BODY_TIMEOUT }).await?;
         match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-            Ok(object @ Value::Object(_)) => Ok(Self { prefix: String::new(), ..Self::of("", object)? }),
+            Ok(Value::Object(object)) => Ok(Self::of_request(object)),
             Ok(_) => Err(bad("the body must be a JSON object".into())),
             Err(error) if error.to_string().starts_with("recursion limit") => Err(bad(
                 "the body is not JSON that can be read, since it is nested too deeply; flatten it".into(),
@@ -70,10 +40,14 @@ impl Fields {
         }
     }
 
-    pub fn of(path: &str, object: Value) -> Reply<Self> {
-        let Value::Object(mut rest) = object else { return Err(ApiError::field(path, "must be an object")) };
+    pub fn of_request(mut rest: Map<String, Value>) -> Self {
         rest.retain(|_, value| !value.is_null());
-        Ok(Self { prefix: format!("{path}."), rest })
+        Self { prefix: String::new(), rest }
+    }
+
+    pub fn of(path: &str, object: Value) -> Reply<Self> {
+        let Value::Object(object) = object else { return Err(ApiError::field(path, "must be an object")) };
+        Ok(Self { prefix: format!("{path}."), ..Self::of_request(object) })
     }
 
     pub fn refuse(&self, name: &str, problem: impl std::fmt::Display) -> ApiError {

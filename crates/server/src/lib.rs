@@ -5,7 +5,9 @@
 
 #![forbid(unsafe_code)]
 
+mod audio;
 mod auth;
+mod body;
 mod browser;
 mod completions;
 mod connections;

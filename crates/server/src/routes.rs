@@ -12,7 +12,7 @@ use crate::browser::{self, Browsers};
 use crate::log::{self, Log};
 use crate::reply::{ApiError, Reply, ok};
 use crate::service::{Service, Shared};
-use crate::{auth, completions, embeddings, rerank, responses};
+use crate::{audio, auth, completions, embeddings, rerank, responses};
 
 pub fn router(service: Arc<Service>, browsers: Arc<Browsers>, log: Log) -> Router {
     Router::new()
@@ -21,6 +21,8 @@ pub fn router(service: Arc<Service>, browsers: Arc<Browsers>, log: Log) -> Route
         .route("/v1/responses", post(responses::create))
         .route("/v1/embeddings", post(embeddings::embed))
         .route("/v1/rerank", post(rerank::rerank))
+        .route("/v1/audio/transcriptions", post(audio::transcribe))
+        .route("/v1/audio/translations", post(audio::translate))
         .route("/v1/models", get(models))
         .route("/v1/models/{*id}", get(model))
         // The key guards only the routes above.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anekit::{Embedder, Reranker};
+use anekit::{Embedder, Reranker, Transcriber};
 use axum::extract::State;
 use serde_json::Value;
 
@@ -15,11 +15,14 @@ pub struct Service {
     pub language: Vec<Worker<GenerationTask>>,
     pub embedder: Option<Worker<Turn<Embedder>>>,
     pub reranker: Option<Worker<Turn<Reranker>>>,
+    pub transcriber: Option<Worker<Turn<Transcriber>>>,
     /// Whether a language model thinks, unless a request says. `None` leaves it to the model.
     pub thinking: Option<bool>,
     pub api_key: Option<String>,
     /// In bytes.
     pub max_body: usize,
+    /// In bytes too, for a request with a sound file.
+    pub max_upload: usize,
 }
 
 pub(crate) type Shared = State<Arc<Service>>;
@@ -30,6 +33,7 @@ impl Service {
         models.extend(self.language.iter().map(Worker::describe));
         models.extend(self.embedder.as_ref().map(Worker::describe));
         models.extend(self.reranker.as_ref().map(Worker::describe));
+        models.extend(self.transcriber.as_ref().map(Worker::describe));
         models
     }
 
@@ -37,6 +41,7 @@ impl Service {
         let completions: usize = self.language.iter().map(Worker::unfinished).sum();
         let embeddings = self.embedder.as_ref().map_or(0, Worker::unfinished);
         let rankings = self.reranker.as_ref().map_or(0, Worker::unfinished);
-        completions + embeddings + rankings
+        let transcriptions = self.transcriber.as_ref().map_or(0, Worker::unfinished);
+        completions + embeddings + rankings + transcriptions
     }
 }

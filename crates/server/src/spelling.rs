@@ -5,13 +5,16 @@ use anekit::Setting;
 /// The settings that a request chooses. Their fields have the library's names.
 #[rustfmt::skip]
 const REQUEST_FIELDS: &[&str] = &[
-    "ignore_eos", "logit_bias", "max_tokens", "min_p", "repetition_penalty", "seed", "stop", "temperature", "top_k",
-    "top_p",
+    "ignore_eos", "logit_bias", "max_tokens", "min_p", "prompt", "repetition_penalty", "seed", "stop",
+    "temperature", "top_k", "top_p",
 ];
 
 /// A field of the request, or else the way to start the server with the setting.
 pub fn as_field_or_command(setting: &Setting) -> String {
     let name = setting.name();
+    if name == "translate" {
+        return "/v1/audio/translations".into();
+    }
     if REQUEST_FIELDS.contains(&name) {
         return match setting.value() {
             Some(value) => format!("`{name}: {value}`"),

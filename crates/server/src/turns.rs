@@ -1,4 +1,4 @@
-//! Encoders, whose requests take turns and are each a list of texts.
+//! Models whose requests take turns. Those of an encoder are each a list of texts.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -5,8 +5,8 @@ use anekit_mil::{self as mil, Context, Result, bail, ensure};
 use anekit_models::Tokenizer;
 use anekit_runtime::Job;
 
-use crate::Tensor;
-use crate::source::{GraphSource, LanguageSource, Source};
+use crate::source::{GraphSource, LanguageSource, Source, SpeechSource};
+use crate::{Audio, Tensor};
 
 /// More text than this adds time and little else.
 const MOST_TOKENS: usize = 4096;
@@ -19,6 +19,7 @@ pub struct Samples(Content);
 enum Content {
     Arrays(Vec<Vec<(String, Tensor)>>),
     Text(String),
+    Sound(Vec<f32>),
 }
 
 impl Samples {
@@ -35,10 +36,23 @@ impl Samples {
         Self(Content::Text(text.into()))
     }
 
+    /// For a speech model: a recording, of which the first 30 seconds are used.
+    pub fn audio(audio: Audio) -> crate::Result<Self> {
+        Ok(Self(Content::Sound(audio.first_window()?)))
+    }
+
+    fn kind(&self) -> &'static str {
+        match self.0 {
+            Content::Arrays(_) => "arrays",
+            Content::Text(_) => "text",
+            Content::Sound(_) => "sound",
+        }
+    }
+
     /// The data of each call of a graph, in the order and the types of its inputs.
     pub(crate) fn admitted(&self, graph: &GraphSource) -> Result<Vec<Vec<mil::Tensor>>> {
         let Content::Arrays(calls) = &self.0 else {
-            bail!("this model takes arrays as its samples, not text")
+            bail!("this model takes arrays as its samples, not {}", self.kind())
         };
         ensure!(!calls.is_empty(), "there is no sample to calibrate with");
         let admit = |(index, call): (usize, &Vec<(String, Tensor)>)| {
@@ -54,6 +68,7 @@ impl Samples {
         match source {
             Source::Graph(graph) => self.graph_job(graph),
             Source::Language(language) => Ok(Job { samples: self.reading(language)?, ..language.job()? }),
+            Source::Speech(speech) => Ok(Job { samples: vec![self.hearing(speech)?], ..speech.job()? }),
         }
     }
 
@@ -89,9 +104,16 @@ impl Samples {
         Ok(Job { samples: trials, ..graph.job(&fixed.function) })
     }
 
+    fn hearing(&self, speech: &SpeechSource) -> Result<Trial> {
+        let Content::Sound(samples) = &self.0 else {
+            bail!("a speech model takes a sound file as its sample, not {}", self.kind())
+        };
+        speech.trial(samples)
+    }
+
     fn reading(&self, language: &LanguageSource) -> Result<Vec<Trial>> {
         let Content::Text(text) = &self.0 else {
-            bail!("a language model takes a text as its sample, not arrays")
+            bail!("a language model takes a text as its sample, not {}", self.kind())
         };
         let tokens =
             Tokenizer::load(&language.folder)?.encode_start([Ok(text.as_str())], true, MOST_TOKENS)?;

@@ -13,14 +13,14 @@ use crate::names::{AS_IS, SAMPLES};
 use crate::source::Source;
 use crate::{Options, PlanSummary, Result, Samples};
 
-/// Compiles any model that [`Model::load`](crate::Model::load) takes, or a language model, into `destination`.
+/// Compiles any model that [`Model::load`](crate::Model::load) takes, or a language or speech model, into `destination`.
 ///
-/// This needs no Mac. [`Model::load`](crate::Model::load) and [`LanguageModel::load`](crate::LanguageModel::load)
-/// open the result on any device. `destination` must be new, empty or an earlier result, of which only the files
+/// This needs no Mac. [`Model::load`](crate::Model::load), [`LanguageModel::load`](crate::LanguageModel::load) or
+/// [`Transcriber::load`](crate::Transcriber::load) opens the result on any device. `destination` must be new, empty or an earlier result, of which only the files
 /// that anekit wrote are replaced.
 ///
 /// The plan is not changed afterwards, so give [`Options::samples`] like the data that it will meet. A model that
-/// reads text is also tried on some that is built in.
+/// takes text or sound is also tried on some that is built in.
 pub fn compile(
     model: impl AsRef<Path>,
     destination: impl AsRef<Path>,
@@ -59,14 +59,16 @@ fn write_plan(model: &Path, destination: &Path, options: &Options) -> Result<Pla
     if job.samples.is_empty() {
         job = source.with_built_in_samples(job, options)?;
     }
+    let is_speech = matches!(source, Source::Speech(_));
     let (program, language, interface) = match source {
         Source::Graph(graph) => (Program::new(job.functions.clone()), None, Some(graph.interface)),
         Source::Language(model) => (model.program, Some(model.limits), None),
+        Source::Speech(model) => (model.program, None, None),
     };
     let mut writer = Writer::new(&mut output)?;
     // The disk would be idle while the plan is made.
     let plan = beside(|| writer.write_portable_weights(&program), || job.plan(chip, &options.settings))?;
-    let contents = Contents { program, plan, language, interface };
+    let contents = Contents { program, plan, language, is_speech, interface };
     let draft = writer.finish(&contents, &text_files)?;
     output.refuse_inputs(&inputs)?;
     output.replace(draft)?;
@@ -87,11 +89,12 @@ fn beside<T>(
     })
 }
 
-/// The tokenizer and its settings, if the model reads text.
+/// The tokenizer and its settings, if the model reads or writes text.
 fn text_files(source: &Source) -> mil::Result<Vec<TextFile>> {
     let folder = match source {
         Source::Graph(graph) => graph.text_folder.as_ref(),
         Source::Language(model) => Some(&model.folder),
+        Source::Speech(model) => Some(&model.folder),
     };
     let Some(folder) = folder else { return Ok(Vec::new()) };
     // Better to learn of a missing tokenizer now than on the machine that the folder is for.

@@ -6,9 +6,9 @@ use anekit_runtime::Settings;
 
 use crate::engine::{self, Engine, Request};
 use crate::graph::NamedParameter;
-pub use crate::source::{GraphSource, Ladder, LanguageSource, SCORE, Source};
+pub use crate::source::{GraphSource, Ladder, LanguageSource, SCORE, Source, SpeechSource, babble};
 pub use crate::train_language::{StepJob, step_job};
-use crate::{Graph, Options, Result, TrainOptions, Trainer, Weights};
+use crate::{Audio, Graph, Options, Result, TrainOptions, Trainer, Transcriber, Weights};
 
 pub mod names {
     pub use crate::names::*;
@@ -72,6 +72,25 @@ impl ReadOptions for Options {
     fn for_reference(&self) -> Self {
         self.clone().weights(Weights::Stored).on_event(|_| {})
     }
+}
+
+/// The start of a sound, as much as a speech model hears at once.
+pub fn first_window(audio: Audio) -> Result<Vec<f32>> {
+    audio.first_window()
+}
+
+/// Hears a window, reads `tokens` one by one, and gives the logits after the last.
+pub fn hear_and_read(
+    model: &mut Transcriber,
+    samples: &[f32],
+    tokens: &[u32],
+) -> anekit_mil::Result<Vec<f32>> {
+    model.network.hear(samples)?;
+    let mut logits = Vec::new();
+    for (position, &token) in tokens.iter().enumerate() {
+        logits = model.network.read(&[token], position)?;
+    }
+    Ok(logits)
 }
 
 pub fn graph_of(builder: Builder) -> Graph {

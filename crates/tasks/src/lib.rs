@@ -1,6 +1,6 @@
 //! Internal to `anekit`: only what that crate exports from here is a stable interface.
 //!
-//! What people do with a model: run a graph, generate text, embed, rerank, train and compile. Each task opens a
+//! What people do with a model: run a graph, generate text, embed, rerank, transcribe, train and compile. Each task opens a
 //! [`Source`](internal::Source), makes a module of it and calls that through the runtime, so none knows its device.
 
 #![forbid(unsafe_code)]
@@ -17,6 +17,7 @@ mod names;
 mod options;
 mod rerank;
 mod source;
+mod speech;
 mod tensor;
 mod train;
 mod train_language;
@@ -34,6 +35,7 @@ pub use model::{Model, Outputs};
 pub use options::{Options, Weights};
 pub use rerank::{Relevance, Reranker};
 pub use source::Port;
+pub use speech::{Audio, Segment, TranscribeOptions, Transcriber, Transcript, Transcription};
 pub use tensor::{DType, Tensor};
 pub use train::{Cost, Step, TrainOptions, Trainer};
 pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};

@@ -75,10 +75,13 @@ impl Model {
             std::fs::metadata(path).map_err(|error| mil::Error::file("open", path, error))?;
         }
         let target = Target::choose(&options.settings)?;
-        let Source::Graph(source) = Source::open(path, Wanted::Graph, options)? else {
-            bail!("{} is a language model; use it with generate, chat or perplexity", path.display());
-        };
-        Self::new(source, target, 1)
+        match Source::open(path, Wanted::Graph, options)? {
+            Source::Graph(source) => Self::new(source, target, 1),
+            Source::Language(_) => {
+                bail!("{} is a language model; use it with generate, chat or perplexity", path.display())
+            }
+            Source::Speech(_) => bail!("{} is a speech model; use it with transcribe", path.display()),
+        }
     }
 
     /// Loads MIL text whose constants are all written in it.

@@ -18,6 +18,10 @@ pub const REPETITION_PENALTY: Setting = Setting::new("repetition_penalty");
 pub const TEMPERATURE: Setting = Setting::new("temperature");
 pub const TOP_P: Setting = Setting::new("top_p");
 
+// Of transcription.
+pub const PROMPT: Setting = Setting::new("prompt");
+pub const TRANSLATE: Setting = Setting::new("translate");
+
 // Of a training run.
 pub const ACCUMULATE: Setting = Setting::new("accumulate");
 pub const BATCH: Setting = Setting::new("batch");

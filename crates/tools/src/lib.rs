@@ -13,7 +13,7 @@ mod names;
 mod verify;
 
 use anekit_runtime::{Chip, Device, Guard, HostOp, Placement, PlanSummary, Result};
-use anekit_tasks::{Graph, Options, Tensor, Weights};
+use anekit_tasks::{Audio, Graph, Options, Tensor, Weights};
 pub use bench::{BenchOptions, BenchResult, Benchmark, Suite, bench};
 pub use check::{Check, Finding, Severity, check, check_graph};
 pub use estimate::{

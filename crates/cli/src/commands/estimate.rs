@@ -12,7 +12,7 @@ use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, a compiled folder, or a language model's config.json
+    /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, a compiled folder, or a language or speech model's config.json
     model: PathBuf,
     /// Cost a MIL program as it is written, without lowering
     #[arg(long)]

@@ -17,6 +17,7 @@ pub mod rerank;
 pub mod run;
 pub mod serve;
 pub mod train;
+pub mod transcribe;
 pub mod verify;
 
 use std::path::{Path, PathBuf};

@@ -13,7 +13,8 @@ use crate::settings::{Settings, given};
 pub struct Arguments {
     /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, or a compiled folder
     model: PathBuf,
-    /// FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text file or the text [default: seeded]
+    /// FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text file or the text; for a speech model, a
+    /// sound file [default: seeded]
     #[arg(long, short, value_name = "INPUT")]
     input: Vec<String>,
     /// The text that a language model reads [default: a built-in paragraph]
@@ -37,7 +38,9 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let mut asked = given(VerifyOptions::new(), arguments.text, VerifyOptions::text);
     asked = given(asked, arguments.seed, VerifyOptions::seed);
     asked = given(asked, arguments.tolerance, VerifyOptions::tolerance);
-    if let Some(text) = crate::inputs::text(&arguments.input)? {
+    if let Some(audio) = crate::inputs::audio(&arguments.input)? {
+        asked = asked.audio(audio)?;
+    } else if let Some(text) = crate::inputs::text(&arguments.input)? {
         asked = asked.text(text);
     } else {
         let inputs = crate::inputs::read(&arguments.input)?;

@@ -9,7 +9,7 @@ use anekit_mil::ops::{Call, Class, Magnitude};
 use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f16};
 
 use super::range::Range;
-use super::{DECODE_LANES, Kernels, LANES, ports, watch};
+use super::{DECODE_LANES, Kernels, LANES, ports, states, watch};
 use crate::PlanOptions;
 use crate::calibration::Observed;
 use crate::fp16::to_fp16;
@@ -30,6 +30,8 @@ pub struct Analysis<'a> {
     pub(super) compressed: HashMap<ValueId, Compressed>,
     /// These get no step of their own, and are lowered with the attention that reads them.
     pub writes: InPlaceWrites,
+    /// The states that the function only fills, or only attends to.
+    pub whole_states: HashSet<ValueId>,
     /// The layers with a recurrence over few rows.
     decoding_layers: HashSet<usize>,
     producers: HashMap<ValueId, &'a Op>,
@@ -45,10 +47,12 @@ pub struct Analysis<'a> {
 impl<'a> Analysis<'a> {
     pub fn new(source: &'a Function, options: &'a PlanOptions) -> Self {
         let has = |kinds: &[OpKind]| source.body.ops.iter().any(|op| kinds.contains(&op.kind));
+        let writes = InPlaceWrites::of(source);
         // Padding keeps a chain of linear layers in the proven forms, but would be cut and rejoined at each transpose,
         // and at each attention that has no caches.
         let is_padded = options.training
-            || has(&[OpKind::CacheWrite, OpKind::Rope])
+            || !writes.is_empty()
+            || has(&[OpKind::Rope])
             || !has(&[OpKind::Transpose, OpKind::Conv, OpKind::Attention]);
         let scores = Scores::of(source);
         let decodes = |op: &&Op| is_recurrence(op) && source.ty(op.results[0]).rows() <= DECODE_LANES;
@@ -60,7 +64,8 @@ impl<'a> Analysis<'a> {
             at_risk: watch::values_at_risk(source, &scores),
             scores,
             compressed: Compressed::all(source),
-            writes: InPlaceWrites::of(source),
+            writes,
+            whole_states: states::whole_states(source),
             decoding_layers: source.computations().filter(decodes).filter_map(|op| op.origin.layer).collect(),
             producers: source
                 .computations()

@@ -40,6 +40,9 @@ struct Operands {
 impl Lowerer<'_, '_> {
     pub(super) fn attention(&mut self, call: &Call) -> Result<Storage> {
         let attention = Attention::of(call)?;
+        if call.op.operands().any(|operand| call.function[operand].ty.is_state()) {
+            return self.attention_to_states(call, &attention);
+        }
         let writes = &self.analysis.writes;
         match (writes.get(call.id("key")?), writes.get(call.id("value")?)) {
             (Some(key), Some(value)) => self.cached_attention(call, &attention, key, value),

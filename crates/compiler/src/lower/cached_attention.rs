@@ -45,7 +45,7 @@ impl Lowerer<'_, '_> {
         key: CacheWrite,
         value: CacheWrite,
     ) -> Result<Storage> {
-        let Attention { queries, heads, key_heads, head_size, .. } = *attention;
+        let Attention { queries, head_size, .. } = *attention;
         ensure!(attention.items() == 1, "its caches hold more than one sequence");
         ensure!(!call.has("mask"), "it has a mask as well as caches");
         ensure!(attention.value_size == head_size, "its caches differ in width");
@@ -70,19 +70,38 @@ impl Lowerer<'_, '_> {
         let values = self.cache(attention, value, slots)?;
         let weight_scale = self.weight_scale(value.x);
 
+        let query = self.queries_by_key_head(call, attention)?;
+        let operands = Operands { query, keys, values, placement, mask, weight_scale };
+        let sums = if lanes <= DECODE_LANES { self.decode(&operands)? } else { self.prefill(&operands)? };
+        self.join_heads(sums, weight_scale, attention)
+    }
+
+    /// `[1, key heads, rows, head size]`, with the attention's scale.
+    pub(super) fn queries_by_key_head(&mut self, call: &Call, attention: &Attention) -> Result<ValueId> {
+        let Attention { queries, heads, key_heads, head_size, .. } = *attention;
+        let lanes = self.lanes(queries);
         let query = self.channels(call.id("query")?, queries)?;
         let query = self.scale(query, attention.scale)?;
         let query = self.swap(query, [1, heads, head_size, lanes])?;
-        let query = self.reshape(query, [1, key_heads, attention.group() * lanes, head_size])?;
-        let operands = Operands { query, keys, values, placement, mask, weight_scale };
-        let sums = if lanes <= DECODE_LANES { self.decode(&operands)? } else { self.prefill(&operands)? };
+        self.reshape(query, [1, key_heads, attention.group() * lanes, head_size])
+    }
+
+    /// The result, from sums that lie as those queries do.
+    pub(super) fn join_heads(
+        &mut self,
+        sums: ValueId,
+        weight_scale: f64,
+        attention: &Attention,
+    ) -> Result<Storage> {
+        let Attention { queries, heads, head_size, .. } = *attention;
+        let lanes = self.lanes(queries);
         let result = self.scale(sums, weight_scale.recip())?;
         let result = self.swap(result, [1, heads, lanes, head_size])?;
         Ok(Storage::channels(queries, self.reshape(result, [1, heads * head_size, 1, lanes])?))
     }
 
     /// The weights sum to 1, so the sum is no larger than a value; unscaled, their products would vanish.
-    fn weight_scale(&mut self, values: ValueId) -> f64 {
+    pub(super) fn weight_scale(&mut self, values: ValueId) -> f64 {
         let scale = match self.analysis.ranges.get(&values) {
             Some(Range::AtMost(bound)) => scale_for(*bound).max(0.5),
             _ => 0.5,

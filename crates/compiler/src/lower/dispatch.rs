@@ -25,6 +25,7 @@ impl Lowerer<'_, '_> {
             OpKind::MaxPool | OpKind::AvgPool => self.pool(call),
             OpKind::Rope => self.rope(call),
             OpKind::Attention => self.attention(call),
+            OpKind::CacheWrite => self.fill_state(call),
             OpKind::RmsNorm | OpKind::LayerNorm => self.norm(call),
             OpKind::NormGrad => self.norm_grad(call),
             OpKind::Softmax => self.softmax(call),
@@ -136,7 +137,6 @@ impl Lowerer<'_, '_> {
             | OpKind::WhileLoop
             | OpKind::ReadState
             | OpKind::WriteState
-            | OpKind::CacheWrite
             | OpKind::ConstexprAffineDequantize
             | OpKind::ConstexprBlockwiseShiftScale
             | OpKind::ConstexprCast

@@ -33,6 +33,7 @@ mod reductions;
 mod resampling;
 mod rope;
 mod slices;
+mod states;
 mod storage;
 mod transposes;
 mod vectors;

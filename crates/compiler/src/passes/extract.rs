@@ -47,13 +47,20 @@ fn live_ops<'a>(function: &Function, block: &'a Block, live: &mut [bool]) -> Vec
 pub fn extract(function: &Function, inputs: &[ValueId], ops: &[&Op], outputs: &[ValueId]) -> Function {
     let part = Function { opset: function.opset.clone(), ..Function::new(&function.name) };
     let mut copier = Copier { function, part, copies: HashMap::new() };
-    copier.values(inputs, false);
-    for op in ops {
-        let copy = copier.op(op);
-        copier.part.body.ops.push(copy);
-    }
-    copier.part.body.outputs = copier.values(outputs, false);
+    copier.part.body.outputs = copier.body(inputs, ops.iter().copied(), outputs);
     copier.part
+}
+
+/// One function with the inputs, the ops and the outputs of several, to be looked at and never run.
+pub fn side_by_side(functions: &[&Function]) -> Function {
+    let mut whole = Function::new("whole");
+    for function in functions {
+        let mut copier = Copier { function, part: whole, copies: HashMap::new() };
+        let outputs = copier.body(&function.body.inputs, function.computations(), &function.body.outputs);
+        whole = copier.part;
+        whole.body.outputs.extend(outputs);
+    }
+    whole
 }
 
 struct Copier<'a> {
@@ -63,6 +70,21 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
+    /// Appends the inputs and the ops, and gives the copies of the outputs.
+    fn body<'o>(
+        &mut self,
+        inputs: &[ValueId],
+        ops: impl Iterator<Item = &'o Op>,
+        outputs: &[ValueId],
+    ) -> Vec<ValueId> {
+        self.values(inputs, false);
+        for op in ops {
+            let copy = self.op(op);
+            self.part.body.ops.push(copy);
+        }
+        self.values(outputs, false)
+    }
+
     fn values(&mut self, ids: &[ValueId], are_defined_here: bool) -> Vec<ValueId> {
         let Self { function, part, copies } = self;
         let mut copy = |id: ValueId| {

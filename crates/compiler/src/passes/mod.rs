@@ -21,7 +21,7 @@ use anekit_mil::{
     Context, DType, Function, OpKind, Result, Setting, TensorType, Type, ValueId, bail, ensure, shape,
 };
 pub use attention::fuse_attention;
-pub use extract::{extract, prune};
+pub use extract::{extract, prune, side_by_side};
 pub use finish::finished;
 pub use pools::{CachePool, cache_pools, pool_caches, state_slots};
 pub use specialize::{shape_inputs, specialize};

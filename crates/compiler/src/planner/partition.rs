@@ -10,8 +10,6 @@ use crate::rules::MAX_PROGRAM_BYTES;
 
 /// With the output head, five programs of layers make six dispatches a token.
 const LAYER_PROGRAMS: usize = 5;
-/// Espresso runs three fused layers on hardware; fewer would only add dispatches.
-const FEWEST_LAYERS: usize = 3;
 /// Each layer has two cache ports, and a request takes at most 255 inputs.
 const MOST_LAYERS: usize = 100;
 /// In training, up to every second op has a port for a saved value, a weight or a gradient.
@@ -38,7 +36,8 @@ pub fn partition<'a>(
     // Layers whose weights are all inputs have the same text, so one program can serve them all.
     let has_baked_weights =
         ops.iter().any(|op| op.arg("weight").is_some_and(|weight| analysis.is_baked(weight)));
-    let usual = if has_baked_weights { layers.div_ceil(LAYER_PROGRAMS).max(FEWEST_LAYERS) } else { 1 };
+    let usual =
+        if has_baked_weights { layers.div_ceil(LAYER_PROGRAMS).max(options.fewest_layers) } else { 1 };
     let layers_per_program = options.layers_per_program.unwrap_or(usual).min(MOST_LAYERS);
     let most_ops = options.ops_per_program.unwrap_or(MOST_OPS).max(1);
     let mut parts = Vec::new();

@@ -51,7 +51,7 @@ impl<'a> Placement<'a> {
         for (index, &op) in placement.ops.iter().enumerate() {
             let mut reason = placement
                 .veto(op, analysis)
-                .or_else(|| placement.state_obstacle(index, host_states))
+                .or_else(|| placement.state_obstacle(index, analysis, host_states))
                 .or_else(|| lower::obstacle(analysis, op))
                 .or_else(|| Some((*in_fp32.get(op.results.first()?)?).into()));
             if !options.force_engine && is_on_counts(&Call::new(function, op), analysis, &counts) {
@@ -74,9 +74,12 @@ impl<'a> Placement<'a> {
         ops.find_map(|op| by_data(op).cloned().or_else(|| by_caller(op))).map(Reason::from)
     }
 
-    fn state_obstacle(&self, index: usize, host_states: &HostStates) -> Option<Reason> {
+    fn state_obstacle(&self, index: usize, analysis: &Analysis, host_states: &HostStates) -> Option<Reason> {
         let op = self.ops[index];
-        if !is_recurrence(op) && op.operands().any(|operand| self.function[operand].ty.is_state()) {
+        let is_unkept = |operand: ValueId| {
+            self.function[operand].ty.is_state() && !analysis.whole_states.contains(&operand)
+        };
+        if !is_recurrence(op) && op.operands().any(is_unkept) {
             return Some(
                 rules::broken("R-STATE", "the engine only keeps a cache that one attention writes and reads")
                     .into(),

@@ -8,7 +8,8 @@
 //! result = attention(query = queries, key = keys, value = values, positions = positions, causal = true, heads = 8)
 //! ```
 //!
-//! An encoder, or a decoder that is being trained, gives its keys and values to `attention` directly. Some
+//! An encoder, or a decoder that is being trained, gives its keys and values to `attention` directly. One that
+//! makes them for a decoder fills states with them, which the decoder gives to `attention` as they are. Some
 //! decoders have a [recurrence] in place of attention in most of their layers.
 
 mod attention;
@@ -23,7 +24,7 @@ pub mod visible;
 pub(super) use attention::ATTENTION;
 pub use attention::{Attention, causal_keys};
 pub(super) use cache::CACHE_WRITE;
-pub use cache::{CacheWrite, InPlaceWrites, cache_slots};
+pub use cache::{CacheWrite, InPlaceWrites, cache_slots, every_slot};
 pub(super) use delta_rule::DELTA_RULE;
 pub use delta_rule::DeltaRule;
 pub(super) use rope::ROPE;

@@ -2,11 +2,11 @@
 
 mod adapter;
 mod config;
-mod export;
+pub(crate) mod export;
 mod families;
 mod forward;
 mod numbering;
-mod random;
+pub(crate) mod random;
 pub(crate) mod rope;
 mod sizes;
 mod tables;

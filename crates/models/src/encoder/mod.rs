@@ -50,7 +50,7 @@ pub struct Encoder {
 pub(crate) fn recognises(folder: &Path, wanted: Wanted) -> bool {
     let Ok(config) = Keys::read(&transformer_folder(folder).join(CONFIG_FILE)) else { return false };
     let is_preferred = match wanted {
-        Wanted::LanguageModel => false,
+        Wanted::LanguageModel | Wanted::Speech => false,
         Wanted::Encoder | Wanted::CrossEncoder => true,
         Wanted::Graph | Wanted::Any => modules::has_pooling(folder),
     };
@@ -72,7 +72,7 @@ impl Encoder {
         let mut config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
         let (modules, dense_layers) =
             Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
-        let may_embed = !matches!(wanted, Wanted::CrossEncoder | Wanted::LanguageModel);
+        let may_embed = !matches!(wanted, Wanted::CrossEncoder | Wanted::LanguageModel | Wanted::Speech);
         if modules.is_default && may_embed {
             notes.push(format!(
                 "the model has no {MODULES_FILE} that says how to pool, so an embedding is the mean of its tokens, \

@@ -15,7 +15,7 @@ use crate::checkpoint::{CONFIG_FILE, SHARD_INDEX, SINGLE_FILE, shard_names};
 use crate::decoder::Config;
 use crate::json::{Keys, name_list};
 use crate::text::{TEXT_FILES, TOKENIZER_FILE};
-use crate::{Wanted, encoder, mlx};
+use crate::{Wanted, encoder, mlx, speech};
 
 /// The folder of a snapshot that holds all that we read of a model, or the GGUF file that its id names.
 pub fn obtain(
@@ -103,6 +103,8 @@ impl Fetcher<'_> {
         mlx::Quantisation::of(&keys).at(|| id)?;
         if encoder::Family::of(&keys).is_some() {
             encoder::Config::from_keys(keys).at(|| id)?;
+        } else if speech::Config::is_named_by(&keys) {
+            speech::Config::from_keys(keys).at(|| id)?;
         } else {
             Config::from_keys(keys, &mut Vec::new()).at(|| id)?;
         }

@@ -1,4 +1,4 @@
-//! Attention between the projections, in the three ways that models use it.
+//! Attention between the projections, in the ways that models use it.
 
 use anekit_mil::{OpKind, Result, ValueId, args};
 
@@ -20,6 +20,8 @@ pub enum Visibility {
     Stored { positions: ValueId },
     /// Those up to its own row. The rows are whole sequences of this length, one after another.
     Causal { sequence: usize },
+    /// All of them.
+    All,
     /// All of its sequence, with this added to the scores.
     Masked(ValueId),
 }
@@ -48,6 +50,10 @@ impl Layers<'_> {
                 operands.extend(args![causal = true]);
                 let result = self.op(OpKind::Attention, operands)?;
                 self.reshape(result, &shape)
+            }
+            Visibility::All => {
+                operands.extend(args![query = query, key = key, value = value]);
+                self.op(OpKind::Attention, operands)
             }
             Visibility::Masked(mask) => {
                 operands.extend(args![query = query, key = key, value = value, mask = mask]);

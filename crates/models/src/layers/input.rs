@@ -21,6 +21,8 @@ pub enum Shape {
     Matrix { outputs: usize, inputs: usize, transposed: bool },
     /// A convolution's kernel for each channel, as fp32 `[taps, channels]`.
     Taps { taps: usize, channels: usize },
+    /// A convolution's kernel over all channels, `[outputs, inputs, taps]` in its stored type.
+    Kernel { outputs: usize, inputs: usize, taps: usize },
 }
 
 impl Shape {
@@ -35,6 +37,7 @@ impl Shape {
             Self::Matrix { outputs, inputs, transposed: false } => vec![count * outputs, inputs],
             Self::Matrix { outputs, inputs, transposed: true } => vec![inputs, count * outputs],
             Self::Taps { taps, channels } => vec![count * channels, 1, taps],
+            Self::Kernel { outputs, inputs, taps } => vec![count * outputs, inputs, taps],
         }
     }
 }
@@ -66,6 +69,7 @@ impl ParameterInput {
             Shape::Vector { length } => TensorType::new(DType::Fp32, [length]),
             Shape::Matrix { outputs, inputs, .. } => TensorType::new(DType::Fp32, [outputs, inputs]),
             Shape::Taps { taps, channels } => TensorType::new(DType::Fp32, [taps, channels]),
+            Shape::Kernel { outputs, inputs, taps } => TensorType::new(DType::Fp32, [outputs, inputs, taps]),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The layers that decoders and encoders are written in. Activations are fp32 `[batch, sequence, channels]`.
+//! The layers that decoders, encoders and speech models are written in. Activations are fp32 `[batch, sequence, channels]`.
 //!
 //! A layer is named by its path in the checkpoint, and asks [`Parameters`] for its tensors. Those decide whether each
 //! is a constant or an input, and whether a linear layer has an adapter, so a model's `forward` never does.

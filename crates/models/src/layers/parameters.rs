@@ -191,6 +191,9 @@ pub fn read(checkpoint: &mut Checkpoint, name: &str, shape: Shape, part: Part) -
             let kernels = Tensor::from_bytes(ty, bytes)?.narrow(0, part.index * channels, channels);
             Ok(kernels.cast(DType::Fp32).reshape([channels, taps]).transpose())
         }
+        Shape::Kernel { outputs, .. } => {
+            Ok(Tensor::from_bytes(ty, bytes)?.narrow(0, part.index * outputs, outputs))
+        }
     }
 }
 
@@ -199,6 +202,7 @@ fn blank(shape: Shape) -> Result<Tensor> {
         Shape::Vector { length } => TensorType::new(DType::Fp32, [length]),
         Shape::Matrix { outputs, inputs, .. } => TensorType::new(DType::Bf16, [outputs, inputs]),
         Shape::Taps { taps, channels } => TensorType::new(DType::Fp32, [taps, channels]),
+        Shape::Kernel { outputs, inputs, taps } => TensorType::new(DType::Bf16, [outputs, inputs, taps]),
     };
     shape::check_memory(ty.dtype.bytes(shape::checked_count(&ty.shape)?))?;
     Ok(Tensor::placeholder(ty))

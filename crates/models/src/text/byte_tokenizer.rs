@@ -11,6 +11,11 @@ const CHAT_TEMPLATE: &str = "{% for message in messages %}{{ message['role'] + '
 
 /// The files of a tokenizer whose ids are the values of bytes, with 256 to end a text.
 pub fn byte_tokenizer_files() -> Vec<(String, Vec<u8>)> {
+    byte_tokenizer_with(&[])
+}
+
+/// The same, with more special tokens after that one.
+pub fn byte_tokenizer_with(special_tokens: &[&str]) -> Vec<(String, Vec<u8>)> {
     // GPT-2's spelling of bytes: printable ones stand for themselves, and the rest count on from U+0100.
     let mut spare = '\u{100}'..;
     let spelling = |byte: u8| match byte {
@@ -21,17 +26,21 @@ pub fn byte_tokenizer_files() -> Vec<(String, Vec<u8>)> {
     let vocabulary: Map<_, _> = letters.chain([END.into()]).zip((0..).map(|id: u32| id.into())).collect();
     let level =
         json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let tokenizer = json!({
-        "version": "1.0",
-        "added_tokens": [{
-            "id": 256,
-            "content": END,
+    let added = |(content, id): (&&str, u32)| {
+        json!({
+            "id": id,
+            "content": content,
             "single_word": false,
             "lstrip": false,
             "rstrip": false,
             "normalized": false,
             "special": true,
-        }],
+        })
+    };
+    let added_tokens: Vec<_> = [END].iter().chain(special_tokens).zip(256..).map(added).collect();
+    let tokenizer = json!({
+        "version": "1.0",
+        "added_tokens": added_tokens,
         "pre_tokenizer": level,
         "decoder": level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},

@@ -16,6 +16,7 @@ use std::path::Path;
 
 use anekit_mil::Result;
 pub use byte_tokenizer::byte_tokenizer_files;
+pub(crate) use byte_tokenizer::byte_tokenizer_with;
 pub use chat::{Call, CallSyntax, Chat, Thoughts, thinking_in, thinking_variables};
 pub use encode::Truncation;
 pub use generation::GenerationDefaults;

@@ -11,8 +11,8 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anekit_compiler::Plan;
 use anekit_compiler::calibration::Calibration;
+use anekit_compiler::{Plan, passes};
 use anekit_mil::device::Engine;
 use anekit_mil::module::{Invocation, Purpose, Trial};
 use anekit_mil::ops::Magnitude;
@@ -34,6 +34,7 @@ pub struct Comparison<'a> {
     references: Vec<HostFunction>,
     trials: Cow<'a, [Trial]>,
     expected: OnceCell<Expected>,
+    function: OnceCell<Function>,
 }
 
 struct Expected {
@@ -65,7 +66,14 @@ impl<'a> Comparison<'a> {
         let target = target.without_profile();
         let prepare = |function: &Function| HostFunction::unfused(&target.cpu, function.clone());
         let references = functions.iter().map(prepare).collect::<Result<_>>()?;
-        Ok(Self { target, functions, references, trials: trials.into(), expected: OnceCell::new() })
+        Ok(Self {
+            target,
+            functions,
+            references,
+            trials: trials.into(),
+            expected: OnceCell::new(),
+            function: OnceCell::new(),
+        })
     }
 
     /// For a verdict on all calls like the last. It runs the CPU now, so bad input is reported before anything is
@@ -92,9 +100,22 @@ impl<'a> Comparison<'a> {
         self.compared().flat_map(|trial| &trial.calls)
     }
 
-    /// The function of the last of those.
-    pub fn function(&self) -> &'a Function {
-        &self.functions[self.calls().last().map_or(0, |call| call.entry)]
+    /// The ops that those run. Sizes of one function have the same names, so the last that is called stands for all.
+    pub fn function(&self) -> &Function {
+        self.function.get_or_init(|| {
+            let output =
+                |function: &'a Function| function.body.outputs.first().map(|&first| &function[first].name);
+            let mut parts: Vec<&Function> = Vec::new();
+            for function in self.calls().map(|call| &self.functions[call.entry]) {
+                parts.retain(|&earlier| output(earlier) != output(function));
+                parts.push(function);
+            }
+            match parts[..] {
+                [] => self.functions[0].clone(),
+                [only] => only.clone(),
+                _ => passes::side_by_side(&parts),
+            }
+        })
     }
 
     fn compared(&self) -> impl Iterator<Item = &Trial> {

@@ -39,6 +39,7 @@ impl Backend for OnCpu {
 
     fn run(
         &mut self,
+        _entry: usize,
         arguments: &[Tensor],
         want: Want,
         session: &mut Session,

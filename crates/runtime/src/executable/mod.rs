@@ -43,6 +43,7 @@ trait Backend: Send {
     /// Takes the function's arguments, the carried states among them.
     fn run(
         &mut self,
+        entry: usize,
         arguments: &[Tensor],
         want: Want,
         session: &mut Session,
@@ -50,7 +51,13 @@ trait Backend: Send {
     ) -> Result<Outcome>;
 
     /// Does whatever a run with these arguments would do first.
-    fn prepare(&mut self, _arguments: &[Tensor], _session: &Session, _context: &mut Context) -> Result<()> {
+    fn prepare(
+        &mut self,
+        _entry: usize,
+        _arguments: &[Tensor],
+        _session: &Session,
+        _context: &mut Context,
+    ) -> Result<()> {
         Ok(())
     }
 
@@ -110,7 +117,7 @@ impl Executable {
     /// Makes an entry ready for a call like this one, which [`call`](Self::call) otherwise does itself.
     pub fn prepare(&mut self, session: &Session, entry: usize, data: &[Tensor], want: Want) -> Result<()> {
         self.with_variant(entry, data, want, |Variant { carried, backend }, context| {
-            backend.prepare(&carried.arguments(data, session), session, context)
+            backend.prepare(entry, &carried.arguments(data, session), session, context)
         })
     }
 
@@ -124,7 +131,7 @@ impl Executable {
     ) -> Result<Outcome> {
         self.with_variant(entry, data, want, |Variant { carried, backend }, context| {
             let arguments = carried.arguments(data, session);
-            let mut outcome = backend.run(&arguments, want, session, context)?;
+            let mut outcome = backend.run(entry, &arguments, want, session, context)?;
             if want == Want::All {
                 carried.keep(&mut outcome.outputs, session);
             }
@@ -178,13 +185,15 @@ impl Executable {
         let entry = &self.module.entries[request.entry];
         let signature = || Signature::new(request, &fixed.deciding);
         if self.target.is_engine() {
-            let job = match &entry.rows {
-                Some(rows) => Job::of_buckets(&self.module, entry, rows, self.stored.clone())?,
-                None => Job::of_function(&self.module, entry, &fixed.function, self.stored.clone()),
+            let job = if self.module.is_one_plan() {
+                Job::of_module(&self.module, self.stored.clone())?
+            } else {
+                Job::of_function(&self.module, entry, &fixed.function, self.stored.clone())
             };
             let context =
                 &mut Context { target: &mut self.target, make_room: &mut || self.variants.pop().is_some() };
-            if let Some(backend) = OnEngine::new(entry, signature(), job, !request.data.is_empty(), context)?
+            if let Some(backend) =
+                OnEngine::new(&self.module, signature(), job, !request.data.is_empty(), context)?
             {
                 return Ok(Box::new(backend));
             }

@@ -1,8 +1,8 @@
 //! A variant on an engine, which is slow to compile. So it serves every call that it can, padding those with rows.
 
 use anekit_compiler::Plan;
-use anekit_mil::module::{Entry, Invocation, Rows};
-use anekit_mil::{Result, Tensor, invalid};
+use anekit_mil::module::{Invocation, Rows};
+use anekit_mil::{Module, Result, Tensor, invalid};
 
 use super::Backend;
 use super::signature::{Request, Signature};
@@ -11,10 +11,15 @@ use crate::guard::{Context, Guarded};
 use crate::{Job, Outcome, PlanSummary, Runner, Session, Want, summarise};
 
 pub struct OnEngine {
-    signature: Signature,
-    /// Present if calls of any length are padded. The job then has a function for each bucket.
-    rows: Option<Rows>,
+    reach: Reach,
     plans: Plans,
+}
+
+/// The calls that a variant serves.
+enum Reach {
+    Like(Signature),
+    /// Those of every entry, of which these are the rows. The job is [that of the module](Job::of_module).
+    All(Vec<Option<Rows>>),
 }
 
 enum Plans {
@@ -30,14 +35,15 @@ enum Plans {
 impl OnEngine {
     /// `None` if the target has turned to the CPU. Without data, some plan is loaded all the same.
     pub fn new(
-        entry: &Entry,
+        module: &Module,
         signature: Signature,
         job: Job,
         has_data: bool,
         context: &mut Context,
     ) -> Result<Option<Self>> {
         let plans = if job.is_guarded(context.target.settings()) {
-            let job = job.with_built_in_samples(entry, context.target.settings())?;
+            let job =
+                job.with_built_in_samples(&module.entries[signature.entry], context.target.settings())?;
             let loads_now = !has_data || !job.samples.is_empty();
             let mut guarded = Guarded::new(job, context)?;
             if loads_now {
@@ -50,33 +56,51 @@ impl OnEngine {
             let entries = names.iter().map(|name| plan_entry(&plan, name)).collect::<Result<_>>()?;
             Plans::One { runner: runner.into(), entries, summary: summarise(&plan) }
         };
-        Ok(context.target.is_engine().then(|| Self { signature, rows: entry.rows.clone(), plans }))
+        let reach = if module.is_one_plan() {
+            Reach::All(module.entries.iter().map(|entry| entry.rows.clone()).collect())
+        } else {
+            Reach::Like(signature)
+        };
+        Ok(context.target.is_engine().then_some(Self { reach, plans }))
     }
 
     /// The call of one of the job's functions that does for these arguments.
-    fn invocation(&self, arguments: &[Tensor]) -> Result<Invocation> {
-        let Some(Rows { buckets, padding, .. }) = &self.rows else {
-            return Ok(Invocation::new(arguments.into()));
+    fn invocation(&self, entry: usize, arguments: &[Tensor]) -> Result<Invocation> {
+        let Reach::All(entries) = &self.reach else { return Ok(Invocation::new(arguments.into())) };
+        let functions = |rows: &Option<Rows>| rows.as_ref().map_or(1, |rows| rows.buckets.len());
+        let first = entries[..entry].iter().map(functions).sum();
+        let Some(Rows { buckets, padding, .. }) = &entries[entry] else {
+            return Ok(Invocation { entry: first, ..Invocation::new(arguments.into()) });
         };
         let rows = arguments[0].count();
         let fitting = buckets.iter().enumerate().filter(|(_, bucket)| bucket.holds(arguments));
         let smallest = fitting.min_by_key(|(_, bucket)| bucket.rows());
-        let (entry, bucket) =
+        let (index, bucket) =
             smallest.ok_or_else(|| invalid!("the plan cannot take {rows} rows in one call"))?;
-        Ok(Invocation { entry, arguments: pad(arguments, padding, bucket.rows()), rows: Some(rows) })
+        Ok(Invocation {
+            entry: first + index,
+            arguments: pad(arguments, padding, bucket.rows()),
+            rows: Some(rows),
+        })
     }
 }
 
 impl Backend for OnEngine {
     fn serves(&self, request: &Request) -> bool {
-        match self.rows {
-            None => self.signature.fits(request),
-            Some(_) => self.signature.entry == request.entry,
+        match &self.reach {
+            Reach::Like(signature) => signature.fits(request),
+            Reach::All(_) => true,
         }
     }
 
-    fn prepare(&mut self, arguments: &[Tensor], session: &Session, context: &mut Context) -> Result<()> {
-        let call = self.invocation(arguments)?;
+    fn prepare(
+        &mut self,
+        entry: usize,
+        arguments: &[Tensor],
+        session: &Session,
+        context: &mut Context,
+    ) -> Result<()> {
+        let call = self.invocation(entry, arguments)?;
         match &mut self.plans {
             Plans::Guarded(guarded) => guarded.prepare(call, session, context),
             Plans::One { .. } => Ok(()),
@@ -85,12 +109,13 @@ impl Backend for OnEngine {
 
     fn run(
         &mut self,
+        entry: usize,
         arguments: &[Tensor],
         want: Want,
         session: &mut Session,
         context: &mut Context,
     ) -> Result<Outcome> {
-        let call = self.invocation(arguments)?;
+        let call = self.invocation(entry, arguments)?;
         let want = match (want, call.rows) {
             (Want::All, Some(rows)) => Want::Rows { first: 0, count: rows },
             (Want::LastRow, Some(rows)) => Want::Rows { first: rows - 1, count: 1 },

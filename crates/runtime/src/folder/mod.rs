@@ -7,7 +7,7 @@
 //! host/graph.mil, host/weights.bin the portable graph, for `cpu`, and the plan's host steps
 //! host/steps.bin                   any weights that only the host steps have
 //! host/traces.json                 where the model's values lie in the programs
-//! tokenizer.json, ...              for a language model
+//! tokenizer.json, ...              for a model that reads or writes text
 //! ```
 
 mod checksums;
@@ -34,7 +34,8 @@ pub const MANIFEST: &str = "plan.json";
 const FORMAT: &str = "anekit-plan";
 /// Version 2 added ports that return magnitudes, and inputs that are bound to their values.
 /// Version 3 added programs of several functions.
-const VERSION: u64 = 3;
+/// Version 4 added speech models, with states that a program fills.
+const VERSION: u64 = 4;
 const HOST_GRAPH: &str = "host/graph.mil";
 const TRACES: &str = "host/traces.json";
 const HOST_WEIGHTS: &str = "host/weights.bin";
@@ -47,6 +48,7 @@ pub struct Contents<I> {
     pub plan: Plan,
     /// Present for a language model.
     pub language: Option<Limits>,
+    pub is_speech: bool,
     /// Older folders lack it, as those of language models do.
     pub interface: Option<I>,
 }
@@ -67,6 +69,8 @@ struct Manifest<I> {
     entries: Vec<Entry>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     as_written: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    speech: bool,
 }
 
 /// How many tokens a language model holds, and the most that it could.
@@ -150,5 +154,11 @@ pub fn load<I: DeserializeOwned>(folder: &Path, settings: &Settings) -> Result<C
     }
     restore_origins(&mut program, &plan);
     plan.validate().map_err(|error| damaged(folder, error))?;
-    Ok(Contents { program, plan, language: manifest.language, interface: manifest.interface })
+    Ok(Contents {
+        program,
+        plan,
+        language: manifest.language,
+        is_speech: manifest.speech,
+        interface: manifest.interface,
+    })
 }

@@ -124,6 +124,7 @@ impl Writer {
             host_functions: plan.host_functions.len(),
             files: checksums,
             entries: plan.entries.clone(),
+            speech: contents.is_speech,
             as_written: plan.is_as_written,
         };
         draft.write(MANIFEST, &serde_json::to_vec_pretty(&manifest).map_err(unstorable)?)?;

@@ -14,7 +14,7 @@ mod repair;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use anekit_mil::module::{Invocation, Purpose, Trial};
+use anekit_mil::module::{Invocation, Trial};
 use anekit_mil::{ErrorKind, Result, Tensor, message};
 use band::Band;
 pub use check::tune;
@@ -261,7 +261,7 @@ impl Guarded {
             gauges.push(Gauge::of_entry(call.entry));
         }
         for (index, argument) in call.arguments.iter().enumerate() {
-            if self.job.purpose != Purpose::Language {
+            if !self.job.purpose.gives_logits() {
                 gauges.extend(Gauge::of_input(index, argument));
                 continue;
             }

@@ -7,6 +7,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use anekit_compiler::calibration::Tuning;
+use anekit_compiler::plan::Entry;
 use anekit_compiler::{Chip, Plan, estimate};
 use anekit_mil::ops::Call;
 use anekit_mil::{Function, OpKind, Result, ValueId};
@@ -154,8 +155,9 @@ impl Repairer<'_> {
     }
 }
 
+/// Of the multiply-adds, in the entry where the engine does least.
 fn share(plan: &Plan) -> f64 {
-    plan.entries[0].engine_mac_fraction()
+    plan.entries.iter().map(Entry::engine_mac_fraction).fold(1.0, f64::min)
 }
 
 /// Whether an output is off only through a choice among numbers that are themselves right. Making that exact would

@@ -70,6 +70,7 @@ impl Loader<'_> {
             _ if job.as_written.is_some() => "as it is",
             Purpose::Graph => "graph",
             Purpose::Language => "language",
+            Purpose::Speech => "speech",
             Purpose::Training => "training",
         };
         let placement = self.settings.placement.to_string();

@@ -67,7 +67,7 @@ impl Assignment {
                 .ok_or_else(|| invalid!("the plan does not bind the program's port `{}`", port.name))?;
             port.layout.check(&binding.port.ty).at(|| format!("port `{}`", port.name))?;
             let key = Key {
-                scope: if is_cache(binding) { None } else { Some(scope) },
+                scope: if binding.view.is_state() { None } else { Some(scope) },
                 value: binding.value.name.clone(),
                 view: binding.view.clone(),
                 shape: binding.port.ty.shape.clone(),
@@ -138,7 +138,7 @@ impl Assignment {
     fn slots_of_caches(&self) -> HashMap<(&str, &[usize]), Vec<usize>> {
         let mut caches: HashMap<_, Vec<_>> = HashMap::new();
         for (slot, (binding, _)) in self.slots.iter().enumerate() {
-            if is_cache(binding) {
+            if binding.view.is_state() {
                 caches
                     .entry((binding.value.name.as_str(), &binding.port.ty.shape[..]))
                     .or_default()
@@ -147,8 +147,4 @@ impl Assignment {
         }
         caches
     }
-}
-
-fn is_cache(binding: &Binding) -> bool {
-    matches!(binding.view, View::Cache { .. })
 }

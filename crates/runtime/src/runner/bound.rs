@@ -30,7 +30,7 @@ impl<E: Engine> Bound<E> {
         let mut for_columns: HashMap<_, E::Surface> = HashMap::new();
         for (index, place) in schedule.places.iter().enumerate() {
             let surface = match place.binding.view {
-                View::Cache { .. } => {
+                View::Cache { .. } | View::State => {
                     let cache =
                         own_cache(engine, session, &place.binding.value.name, place.layout, place.bytes)?;
                     attached.insert(index, cache.id);

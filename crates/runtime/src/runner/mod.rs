@@ -148,7 +148,7 @@ impl<E: Engine> Runner<E> {
         let schedule = &self.schedules[entry];
         if self.bound[entry].is_none() {
             for (other, bound) in self.schedules.iter().zip(&mut self.bound) {
-                if !other.caches().eq(schedule.caches()) {
+                if other.clashes_with(schedule) {
                     *bound = None;
                 }
             }

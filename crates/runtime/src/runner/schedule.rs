@@ -162,9 +162,15 @@ impl Schedule {
     }
 
     /// The name and the layout of each cache that the engine reads.
-    pub fn caches(&self) -> impl Iterator<Item = (&str, Layout)> {
-        let caches = self.places.iter().filter(|place| matches!(place.binding.view, View::Cache { .. }));
+    fn caches(&self) -> impl Iterator<Item = (&str, Layout)> {
+        let caches = self.places.iter().filter(|place| place.binding.view.is_state());
         caches.map(|place| (place.binding.value.name.as_str(), place.layout))
+    }
+
+    /// Whether the two need one cache in different sizes.
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        self.caches()
+            .any(|(name, layout)| other.caches().any(|theirs| theirs.0 == name && theirs.1 != layout))
     }
 
     /// Which of its dispatch's outputs a slot is.
@@ -208,7 +214,7 @@ fn uses_caches(plan: &Plan, step: &Step) -> bool {
     match step {
         Step::Host { function, .. } => plan.host_functions[*function].states().next().is_some(),
         Step::Engine { outputs, .. } => {
-            outputs.iter().any(|binding| matches!(binding.view, View::CacheUpdate { .. }))
+            outputs.iter().any(|binding| matches!(binding.view, View::CacheUpdate { .. } | View::State))
         }
     }
 }

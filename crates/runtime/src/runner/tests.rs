@@ -87,8 +87,7 @@ fn the_host_writes_no_more_for_a_late_token_or_a_large_context() -> Result<()> {
     let mut counts = Vec::new();
     for context in [64, 256] {
         let module = language_module(context)?;
-        let entry = &module.entries[0];
-        let job = Job::of_buckets(&module, entry, entry.rows.as_ref().unwrap(), None)?;
+        let job = Job::of_module(&module, None)?;
         let plan =
             job.plan(Chip::DEFAULT, &Settings { layers_per_program: Some(1), ..Settings::default() })?;
         let decode = plan.entries.iter().position(|entry| entry.name == "decode").unwrap();

@@ -109,7 +109,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
 
     /// Makes an input ready for a dispatch.
     pub fn fill(&mut self, port: &Port, session: &mut Session<S>) -> Result<()> {
-        if self.is_current[port.slot] {
+        if self.is_current[port.slot] || self.slots[port.slot].binding.view == View::State {
             return Ok(());
         }
         self.is_current[port.slot] = true;
@@ -123,7 +123,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
         }
         match self.purpose {
             Purpose::Graph => slot.write(&content),
-            Purpose::Language => slot.keep(content),
+            Purpose::Language | Purpose::Speech => slot.keep(content),
             Purpose::Training => {
                 // A scaled gradient can outgrow fp16 on the host too.
                 let dtype = slot.binding.port.ty.dtype;
@@ -157,6 +157,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
                 let columns = slot.read_lanes(0, positions.count())?;
                 cache(session, &slot.binding.value.name)?.store(&positions, &columns)?;
             }
+            View::State => cache(session, &self.slots[port.slot].binding.value.name)?.note_filled(),
             _ => self.on_engine[port.value].push(port.slot),
         }
         Ok(())

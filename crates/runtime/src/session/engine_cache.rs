@@ -42,6 +42,11 @@ impl<S: Surface> EngineCache<S> {
         self.surface.write(|bytes| self.layout.write(&rows.cast(DType::Fp16).transpose(), bytes))
     }
 
+    /// For when a program has written the whole surface.
+    pub fn note_filled(&mut self) {
+        self.filled = self.layout.width();
+    }
+
     /// Zeroes the columns that are about to be written again, since the engine adds to them.
     pub fn vacate(&mut self, positions: &Tensor) -> Result<()> {
         let slots = cache_slots(positions, self.layout.width())?;

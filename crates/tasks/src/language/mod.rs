@@ -40,6 +40,8 @@ pub use prompt::Prompt;
 pub use structure::{Schema, Tool, ToolChoice};
 use structure::{Structure, Vocabulary};
 
+pub(crate) use sampler::likeliest;
+
 use crate::names::{CONTEXT, SAMPLES};
 use crate::source::Source;
 use crate::{Device, Options, PlanSummary, Result};
@@ -107,6 +109,7 @@ impl LanguageModel {
         let options = &Options { reads_blocks: target.capabilities().reads_blocks, ..options.clone() };
         let source = match Source::open(model, Wanted::LanguageModel, options)? {
             Source::Language(source) => source,
+            Source::Speech(_) => bail!("{} is a speech model; use it with transcribe", model.display()),
             Source::Graph(graph) => {
                 let command = if graph.interface.text.is_some() { "embed or rerank" } else { "run" };
                 bail!("{} is not a language model; use it with {command}", model.display());

@@ -6,6 +6,7 @@ use anekit_runtime::TensorCache;
 
 use super::fitting::{self, Reading};
 use super::language::LanguageSource;
+use super::speech::SpeechSource;
 use crate::names::WEIGHTS;
 use crate::{Options, Weights};
 
@@ -38,6 +39,16 @@ pub fn compress_language_model(model: &mut LanguageSource, options: &Options) ->
     let is_fitted = settings.format == Some(WeightFormat::Int4) && !settings.outline;
     let reading = if is_fitted { Reading::of(model, options)? } else { None };
     convert(&mut model.program.functions, &settings, reading, options)
+}
+
+pub fn compress_speech_model(model: &mut SpeechSource, options: &Options) -> Result<()> {
+    let settings = Settings {
+        outline: model.is_outline,
+        is_for_engine: !options.reads_blocks,
+        spares_head: true,
+        ..settings(options)
+    };
+    convert(&mut model.program.functions, &settings, None, options)
 }
 
 fn convert(

@@ -41,10 +41,10 @@ pub struct LanguageSource {
 }
 
 /// One of the model's functions, for any of the [shapes](Ladder::shapes) of a ladder.
-struct ForTokens {
-    function: Function,
+pub(super) struct ForTokens {
+    pub function: Function,
     /// How many pools there are, unless the calls name no slots.
-    pools: Option<usize>,
+    pub pools: Option<usize>,
 }
 
 impl Definition for ForTokens {
@@ -199,10 +199,7 @@ impl LanguageSource {
     }
 
     pub fn job(&self) -> Result<Job> {
-        let module = self.module()?;
-        let entry = &module.entries[0];
-        let rows = entry.rows.as_ref().expect("a language model reads rows");
-        let mut job = Job::of_buckets(&module, entry, rows, self.stored.clone())?;
+        let mut job = Job::of_module(&self.module()?, self.stored.clone())?;
         job.outline = self.is_outline;
         Ok(job)
     }

@@ -11,6 +11,8 @@ mod language;
 mod picture;
 mod prefill;
 mod shaping;
+pub mod speech;
+mod voice;
 
 use std::path::{Path, PathBuf};
 
@@ -18,6 +20,7 @@ use anekit_compiler::Plan;
 use anekit_formats::{coreml, gguf, onnx, output};
 use anekit_mil::{Context, Program, Result, bail, ensure};
 use anekit_models::encoder::{self, Encoder};
+use anekit_models::speech::Whisper;
 use anekit_models::{Decoder, Wanted, hub};
 use anekit_runtime::Job;
 use anekit_runtime::folder::{self, Contents};
@@ -25,7 +28,9 @@ pub use built_in::SAMPLE;
 pub use graph::GraphSource;
 pub use interface::{Interface, Port};
 pub use ladder::{Ladder, MOST_ROWS, Row, first_seen};
-pub use language::{LanguageSource, SCORE};
+pub use language::{LanguageSource, SCORE, text_inputs};
+pub use speech::SpeechSource;
+pub use voice::babble;
 
 use crate::Options;
 use crate::names::{ADAPTER, CHIP, CONTEXT, LAYERS_PER_PROGRAM, MODEL, SAMPLES, WEIGHTS};
@@ -36,6 +41,7 @@ const UNSUPPORTED: [&str; 5] = ["safetensors", "bin", "pt", "pth", "tflite"];
 pub enum Source {
     Graph(GraphSource),
     Language(LanguageSource),
+    Speech(SpeechSource),
 }
 
 /// The folder or GGUF file of a Hugging Face model, downloaded if need be.
@@ -57,7 +63,7 @@ impl Source {
         Self::open_with(model, Wanted::Any, options, coreml::open_for_analysis)
     }
 
-    /// As [`open_for_analysis`](Self::open_for_analysis), but without samples a language model is only an outline. Its
+    /// As [`open_for_analysis`](Self::open_for_analysis), but without samples a language or speech model is only an outline. Its
     /// `config.json` will then do, alone or in a folder without weights.
     pub fn open_for_costing(model: &Path, options: &Options) -> Result<Self> {
         let options = &Options { outline: options.samples.is_none(), ..options.clone() };
@@ -68,6 +74,9 @@ impl Source {
             bail!("{setting} needs the model's weights, and {} is only its config", config.display());
         }
         let folder = config.parent().unwrap_or(model).into();
+        if let Some(whisper) = Whisper::outline(&config)? {
+            return SpeechSource::of_whisper(whisper, folder, options).map(Self::Speech);
+        }
         LanguageSource::of_decoder(Decoder::outline(&config, options.context)?, folder, options)
             .map(Self::Language)
     }
@@ -114,7 +123,10 @@ impl Source {
     fn of_compiled_folder(path: &Path, options: &Options) -> Result<Self> {
         let contents = folder::load(path, &options.settings)?;
         refuse_changes(&contents, options)?;
-        let Contents { program, plan, language, interface } = contents;
+        let Contents { program, plan, language, is_speech, interface } = contents;
+        if is_speech {
+            return SpeechSource::of_compiled(path, program, plan, options).map(Self::Speech);
+        }
         match language {
             Some(limits) => {
                 LanguageSource::of_compiled(path, program, plan, limits, options).map(Self::Language)
@@ -133,6 +145,9 @@ impl Source {
         );
         let transformer = encoder::transformer_folder(&folder);
         wanted.refuse_unknown_family(&transformer).at(|| folder.display())?;
+        if anekit_models::speech::recognises(&folder) {
+            return SpeechSource::of_whisper(Whisper::load(&folder)?, folder, options).map(Self::Speech);
+        }
         if wanted.takes_as_encoder(&folder) {
             let encoder = Encoder::load(&folder, wanted)?;
             return GraphSource::of_encoder(encoder, transformer, options).map(Self::Graph);
@@ -147,6 +162,7 @@ impl Source {
         match self {
             Self::Graph(graph) => graph.stored.as_ref(),
             Self::Language(language) => language.stored.as_ref(),
+            Self::Speech(speech) => speech.stored.as_ref(),
         }
     }
 
@@ -155,6 +171,7 @@ impl Source {
         match self {
             Self::Graph(graph) => graph.stored.take(),
             Self::Language(language) => language.stored.take(),
+            Self::Speech(speech) => speech.stored.take(),
         }
     }
 
@@ -167,14 +184,16 @@ impl Source {
             }
             (None, Self::Graph(graph)) => Ok(graph.job(&graph.fix_by_default()?)),
             (None, Self::Language(language)) => language.job(),
+            (None, Self::Speech(speech)) => speech.job(),
         }
     }
 
-    /// Adds the text on which a model is tried when it is loaded, if it reads text.
+    /// Adds the text or the sound on which a model is tried when it is loaded, if it takes either.
     pub fn with_built_in_samples(&self, job: Job, options: &Options) -> Result<Job> {
         let module = match self {
             Self::Graph(graph) => graph.module(),
             Self::Language(language) => language.module()?,
+            Self::Speech(speech) => speech.module(false)?,
         };
         job.with_built_in_samples(&module.entries[0], &options.settings)
     }

@@ -10,6 +10,7 @@ mod power;
 mod products;
 mod results;
 mod rig;
+mod speech;
 mod text;
 mod timing;
 mod workload;

@@ -42,6 +42,10 @@ impl Run {
             .per_second(1.0, "texts/s");
         let time = self.network(networks::classifier);
         self.add(&name("an image's class", "ResNet-18")).figure("ms", time).per_second(1.0, "images/s");
+        let time = self.speech();
+        self.add(&name("a window of speech", "Whisper-base on 30 s and 100 tokens"))
+            .figure("ms", time)
+            .per_second(1.0, "windows/s");
         let time = self.training();
         let tokens = training_size(is_small).1 as f64;
         self.add(&name("a training step", "Stories110M on 256 tokens"))
@@ -50,11 +54,11 @@ impl Run {
     }
 
     /// The simulator is too slow for whole models, so it checks the small ones.
-    fn runs_small(&self) -> bool {
+    pub(super) fn runs_small(&self) -> bool {
         self.settings.quick || self.device() == Device::Sim
     }
 
-    fn tolerance(&self) -> f64 {
+    pub(super) fn tolerance(&self) -> f64 {
         match self.options.chosen_weights() {
             Weights::Stored | Weights::Fp16 if self.device() == Device::Cpu => 0.005,
             Weights::Stored | Weights::Fp16 => 0.05,
@@ -198,9 +202,13 @@ fn language_folder(is_small: bool) -> Result<tempfile::TempDir> {
     let mut model = Trainable::random(config, 0)?;
     let parameters: Vec<_> =
         model.objective(1, 1)?.1.into_iter().map(|(name, _, value)| (name, value)).collect();
+    folder_of(model.export(&parameters, "")?.into_iter().chain(byte_tokenizer_files()))
+}
+
+pub(super) fn folder_of(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Result<tempfile::TempDir> {
     let folder =
         tempfile::tempdir().map_err(|error| Error::file("write in", &std::env::temp_dir(), error))?;
-    for (name, content) in model.export(&parameters, "")?.into_iter().chain(byte_tokenizer_files()) {
+    for (name, content) in files {
         let path = folder.path().join(name);
         std::fs::write(&path, content).map_err(|error| Error::file("write", &path, error))?;
     }

@@ -223,6 +223,7 @@ impl Costing {
             steps: self.steps,
             layers: layers.collect(),
             prefill: None,
+            decode: None,
             caveat: None,
         }
     }
@@ -310,7 +311,7 @@ fn moved_bytes(entry: &Entry, binding: &Binding) -> usize {
             ty.rows() * given.map_or(ty.width(), |given| given.ty.count())
         }
         // These stay in their surfaces, where only a token's few entries change.
-        View::Cache { .. } | View::Mask { .. } | View::Visible | View::Placement => 0,
+        View::Cache { .. } | View::State | View::Mask { .. } | View::Visible | View::Placement => 0,
         _ => ty.count(),
     })
 }

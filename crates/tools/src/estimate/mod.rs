@@ -10,7 +10,8 @@ use std::path::Path;
 use anekit_compiler::calibration::{Calibration, Tuning};
 use anekit_compiler::{Chip, Plan, estimate as physics, rules};
 use anekit_mil::{self as mil, ensure};
-use anekit_runtime::choice;
+use anekit_models::speech::ENCODE;
+use anekit_runtime::{Job, choice};
 use anekit_tasks::TrainingRun;
 use anekit_tasks::internal::{Ladder, ReadOptions, Source, program_of, step_job};
 use costing::{Copies, Costing};
@@ -69,8 +70,9 @@ impl EstimateOptions {
 }
 
 /// Predicts one call of a model: for a language model one pass of decoding, with [`Estimate::prefill`] beside it.
+/// For a speech model it is the encoding of a window, with [`Estimate::decode`] too.
 ///
-/// A language model's `config.json` is enough.
+/// The `config.json` of either is enough.
 pub fn estimate(model: impl AsRef<Path>, options: &Options, settings: &EstimateOptions) -> Result<Estimate> {
     let source = Source::open_for_costing(model.as_ref(), options)?;
     Ok(of_source(&model.as_ref().display().to_string(), source, options, *settings)?)
@@ -124,7 +126,11 @@ fn of_source(
         return of_language_model(name, source, options, settings);
     }
     settings.refuse_position()?;
-    let job = source.job(options)?;
+    let mut job = source.job(options)?;
+    if let Source::Speech(model) = &source {
+        let caveat = assume_sizes(&mut job, model.is_outline, options);
+        return Ok(Estimate { caveat, ..of_plan(name, &job.plan(chip, options.settings())?, settings)? });
+    }
     let Some(program) = &job.as_written else {
         let estimate = of_plan(name, &job.plan(chip, options.settings())?, settings)?;
         let is_blind = job.samples.is_empty() && job.stored.is_none() && job.is_guarded(options.settings());
@@ -155,12 +161,7 @@ fn of_language_model(
         "{POSITION} is {position}, but the context holds {context} tokens; raise {CONTEXT}"
     );
     let mut job = source.job(options)?;
-    // A run would take the sizes of the values from the built-in text.
-    let assumes_sizes = is_outline && job.is_guarded(options.settings());
-    if assumes_sizes {
-        job.tuning =
-            Some(Tuning { calibration: Calibration::assumed(&job.functions[0]), ..Tuning::default() });
-    }
+    let assumption = assume_sizes(&mut job, is_outline, options);
     let plan = job.plan(options.settings().chosen_chip(), options.settings())?;
 
     let decode_rung = ladder.rung_at(position, ladder.decode_rows);
@@ -177,12 +178,23 @@ fn of_language_model(
         caveats
             .push(options.settings().spelt(format_args!("later tokens cost more; {POSITION} says how much")));
     }
-    if assumes_sizes {
-        let caveat =
-            format_args!("this takes the model's values to be of ordinary sizes; {SAMPLES} measures them");
-        caveats.push(options.settings().spelt(caveat));
-    }
+    caveats.extend(assumption);
     Ok(Estimate { caveat: (!caveats.is_empty()).then(|| caveats.join("\n")), ..estimate })
+}
+
+/// A run would take the sizes of the values from a built-in sample, which an outline cannot read. Gives the caveat.
+fn assume_sizes(job: &mut Job, is_outline: bool, options: &Options) -> Option<String> {
+    if !is_outline || !job.is_guarded(options.settings()) {
+        return None;
+    }
+    let mut calibration = Calibration::assumed(&job.functions[0]);
+    if let Some(encoder) = job.functions.iter().find(|function| function.name == ENCODE) {
+        calibration.widen(&Calibration::assumed(encoder));
+    }
+    job.tuning = Some(Tuning { calibration, ..Tuning::default() });
+    let caveat =
+        format_args!("this takes the model's values to be of ordinary sizes; {SAMPLES} measures them");
+    Some(options.settings().spelt(caveat))
 }
 
 /// A pass of decoding and a chunk of a prompt, by their places among the plan's entries.
@@ -210,7 +222,13 @@ fn of_generation(
 
 fn of_plan(name: &str, plan: &Plan, settings: EstimateOptions) -> mil::Result<Estimate> {
     if plan.entries.len() > 1 {
-        return of_generation(name, plan, Ladder::entries(0), settings);
+        let mut decode = of_generation(name, plan, Ladder::entries(0), settings)?;
+        let Some(encoder) = plan.entries.iter().find(|entry| entry.name == ENCODE) else { return Ok(decode) };
+        // The host makes the features, and never reads the encoder's result.
+        let mut costing = settings.costing(plan.chip, Copies { inputs: true, outputs: false });
+        costing.entry(plan, encoder)?;
+        let prefill = decode.prefill.take();
+        return Ok(Estimate { prefill, decode: Some(decode.into()), ..costing.finish(name, ENCODE) });
     }
     ensure!(!plan.entries.is_empty(), "the plan has no entries; compile the model again");
     let mut costing = settings.costing(plan.chip, Copies::default());

@@ -20,7 +20,7 @@ pub struct Estimate {
     /// The interface that it assumes.
     #[serde(serialize_with = "as_text")]
     pub route: Route,
-    /// What is called: `main`, `decode`, `prefill` or `train`.
+    /// What is called: `main`, `decode`, `prefill`, `encode` or `train`.
     pub entry: String,
     /// The likeliest time, in milliseconds.
     pub ms: f64,
@@ -57,8 +57,11 @@ pub struct Estimate {
     pub steps: Vec<StepEstimate>,
     /// The layers, in order. Their times leave out dispatches and copies, which belong to steps.
     pub layers: Vec<LayerEstimate>,
-    /// For a language model, one chunk of a prompt.
+    /// For a language or speech model, one chunk of a prompt.
     pub prefill: Option<Box<Estimate>>,
+    /// For a speech model, whose own figures are those of encoding a window, one new token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decode: Option<Box<Estimate>>,
     #[serde(skip)]
     pub(super) caveat: Option<String>,
 }

@@ -37,6 +37,7 @@ fn totals(page: Page, estimate: &Estimate) -> Page {
         (format!("{ms} ms"), format!("{}; {low} to {high}", call.subject()))
     };
     let mut figures = vec![time(estimate)];
+    figures.extend(estimate.decode.as_deref().map(time));
     figures.extend(estimate.prefill.as_deref().map(time));
     figures.push((format!("{} mJ", significant(estimate.millijoules)), "on the engine's rail".into()));
     figures.push((estimate.bound.to_string(), "takes most of the time".into()));

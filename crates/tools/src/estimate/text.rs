@@ -43,6 +43,7 @@ impl Estimate {
                 _ => format!("a new token{place}"),
             },
             ("prefill", Some(tokens)) => format!("{tokens} tokens of a prompt{place}"),
+            _ if self.decode.is_some() => "encoding a window of sound".into(),
             (_, Some(tokens)) => format!("a training step of {tokens} tokens"),
             _ => "one call".into(),
         }
@@ -82,7 +83,7 @@ impl fmt::Display for Estimate {
             let ms = significant(self.weight_stream_ms);
             writeln!(f, "  streaming its {megabytes} MB of weights once takes {ms} ms")?;
         }
-        self.prefill.iter().try_for_each(|prefill| prefill.summarise(f))?;
+        self.decode.iter().chain(&self.prefill).try_for_each(|call| call.summarise(f))?;
         self.caveat.iter().try_for_each(|caveat| writeln!(f, "{caveat}"))?;
         write!(f, "\n{:>9}  {:<17}  step", "ms", "bound")?;
         for step in self.steps.iter().take(LISTED_STEPS) {

@@ -14,15 +14,17 @@ use anekit_compiler::plan::{Order, Step, Tap, View};
 use anekit_compiler::{Plan, rules};
 use anekit_mil::{self as mil, Function, ensure};
 use anekit_runtime::compare::{Comparison, Measures};
-use anekit_runtime::{Job, Setting, Target, Wrapper, summarise};
-use anekit_tasks::internal::{ReadOptions, Source, program_of};
+use anekit_runtime::{Job, Setting, Target, Wrapper, plan_entry, summarise};
+use anekit_tasks::internal::{ReadOptions, Source, first_window, program_of};
 pub use cause::Cause;
 use cause::Fault;
 use search::Search;
 use workload::Workload;
 
 use crate::names::{DEVICE_ANE, DEVICE_SIM, INPUTS, SAMPLES, TOLERANCE};
-use crate::{Chip, Device, Estimate, Graph, Guard, HostOp, Options, Placement, Result, Tensor, Weights};
+use crate::{
+    Audio, Chip, Device, Estimate, Graph, Guard, HostOp, Options, Placement, Result, Tensor, Weights,
+};
 
 /// Rounding may build up to the whole tolerance over many layers, but one op may take only this share of it.
 const ONE_OPS_SHARE: f64 = 0.4;
@@ -34,18 +36,19 @@ const ALL_ON_HOST: &str = "a run gets the right answer, but only as the guard ke
 pub struct VerifyOptions {
     inputs: Vec<(String, Tensor)>,
     text: Option<String>,
+    sound: Option<Vec<f32>>,
     seed: u64,
     tolerance: f64,
 }
 
 impl Default for VerifyOptions {
     fn default() -> Self {
-        Self { inputs: Vec::new(), text: None, seed: 0, tolerance: 0.05 }
+        Self { inputs: Vec::new(), text: None, sound: None, seed: 0, tolerance: 0.05 }
     }
 }
 
 impl VerifyOptions {
-    /// Seeded inputs for a graph, a built-in paragraph for a language model, and a tolerance of 5%.
+    /// Seeded inputs for a graph, built-in text or sound for a language or speech model, and a tolerance of 5%.
     pub fn new() -> Self {
         Self::default()
     }
@@ -59,6 +62,11 @@ impl VerifyOptions {
     /// The text that a language model reads, up to its context.
     pub fn text(self, text: impl Into<String>) -> Self {
         Self { text: Some(text.into()), ..self }
+    }
+
+    /// The sound that a speech model hears, up to 30 seconds.
+    pub fn audio(self, audio: Audio) -> Result<Self> {
+        Ok(Self { sound: Some(first_window(audio)?), ..self })
     }
 
     /// Chooses the inputs of a graph that is given none.
@@ -222,7 +230,9 @@ fn compare(
             .note("this folder only shows what its programs return; compile it again to see every layer");
         tap_ports(&mut plan);
     }
-    let entry = summarise(&plan).entries.swap_remove(0);
+    // It is the one that is called first: a speech model's encoder, or else the first of the plan.
+    let first = if matches!(source, Source::Speech(_)) { trial.calls[0].entry } else { 0 };
+    let entry = summarise(&plan).entries.swap_remove(plan_entry(&plan, &job.functions[first].name)?);
     (found.dispatches, found.engine_mac_fraction, found.host_ops) =
         (entry.dispatches, entry.engine_mac_fraction, entry.host_ops);
     found.estimate = Estimate::of_plan(&found.model, &plan).ok();
@@ -253,7 +263,7 @@ fn compare(
         options.settings().note("some outputs are not finite on cpu either, and those were not compared");
     }
 
-    let search = Search::new(&source, &functions[0], &simulated, options);
+    let search = Search::new(&source, comparison.function(), &simulated, options);
     let limit = ONE_OPS_SHARE * tolerance;
     let diverged = search.diverged_output(outputs, tolerance);
     let culprit = match search.culprit(limit) {

@@ -4,7 +4,7 @@ use anekit_mil::module::{Invocation, Trial};
 use anekit_mil::{Function, Result, Tensor, TensorType, ensure};
 use anekit_models::Tokenizer;
 use anekit_runtime::Job;
-use anekit_tasks::internal::{GraphSource, LanguageSource, ReadOptions, Source};
+use anekit_tasks::internal::{GraphSource, LanguageSource, ReadOptions, Source, babble};
 use rand::{Rng, SeedableRng};
 
 use super::VerifyOptions;
@@ -23,7 +23,14 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(source: &Source, options: &Options, settings: &VerifyOptions) -> Result<Self> {
+        let is_speech = matches!(source, Source::Speech(_));
+        ensure!(is_speech || settings.sound.is_none(), "only a speech model is verified on sound");
         let (mut job, calls) = match source {
+            Source::Speech(speech) => {
+                let has_other = !settings.inputs.is_empty() || settings.text.is_some();
+                ensure!(!has_other, "a speech model is verified on a sound file, not on arrays or text");
+                (speech.job()?, speech.trial(&settings.sound.clone().unwrap_or_else(babble))?.calls)
+            }
             Source::Graph(graph) => of_graph(graph, settings)?,
             Source::Language(language) => {
                 ensure!(settings.inputs.is_empty(), "a language model is verified on text, not on arrays");

@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anekit::{Embedder, LanguageModel, Options, Reranker};
+use anekit::{Embedder, LanguageModel, Options, Reranker, Transcriber};
 use anekit_server::{Browsers, Host, Limits, Origin, Server, Service, Worker};
 use models::{ModelFlags, Served};
 use serde_json::json;
@@ -27,6 +27,9 @@ pub struct Arguments {
     /// A cross-encoder for /v1/rerank
     #[arg(long, value_name = "MODEL")]
     rerank: Option<PathBuf>,
+    /// A Whisper model for /v1/audio/transcriptions and /v1/audio/translations
+    #[arg(long, value_name = "MODEL")]
+    transcribe: Option<PathBuf>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -43,9 +46,12 @@ pub struct Arguments {
     /// Answer to this name too, such as a proxy's, or * for all; repeatable
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<Host>,
-    /// The largest request body
+    /// The largest request body in JSON
     #[arg(long, value_name = "BYTES", default_value = "1048576")]
     max_body: NonZeroUsize,
+    /// The largest request with a sound file
+    #[arg(long, value_name = "BYTES", default_value = "26214400")]
+    max_upload: NonZeroUsize,
     /// How many requests each model takes on beyond the first. The language model answers up to 8 at once
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
     max_queue: u16,
@@ -110,7 +116,8 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
     let no_thread = |error| Failure::System(format!("cannot start a thread for the model: {error}"));
 
     let mut language = Vec::new();
-    let has_encoder = arguments.embed.is_some() || arguments.rerank.is_some();
+    let has_encoder =
+        arguments.embed.is_some() || arguments.rerank.is_some() || arguments.transcribe.is_some();
     let only_encodes = has_encoder && arguments.models.is_empty();
     if !only_encodes {
         for Served { name, alias, model, adapter } in arguments.models.served()? {
@@ -137,7 +144,21 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
         let model = Reranker::load(name, &encoder_options)?;
         reranker = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
     }
+    let mut transcriber = None;
+    if let Some(name) = &arguments.transcribe {
+        let model = Transcriber::load(name, &encoder_options)?;
+        transcriber = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
+    }
     let api_key = arguments.api_key.clone();
     let thinking = arguments.thinking.is_on();
-    Ok(Service { language, embedder, reranker, thinking, api_key, max_body: arguments.max_body.get() })
+    Ok(Service {
+        language,
+        embedder,
+        reranker,
+        transcriber,
+        thinking,
+        api_key,
+        max_body: arguments.max_body.get(),
+        max_upload: arguments.max_upload.get(),
+    })
 }

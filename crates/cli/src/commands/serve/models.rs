@@ -13,7 +13,7 @@ struct Flags {
     #[arg(value_name = "MODEL", conflicts_with = "model")]
     named_model: Option<PathBuf>,
     /// A language model: a Hugging Face id or folder, a .gguf file or owner/name:Q4_K_M, an MLX folder, or a compiled
-    /// folder; repeatable [default: SmolLM2-135M-Instruct, unless only --embed or --rerank is given]
+    /// folder; repeatable [default: SmolLM2-135M-Instruct, unless only --embed, --rerank or --transcribe is given]
     #[arg(long, short)]
     model: Vec<PathBuf>,
     /// A LoRA adapter for the model before it; repeatable. One with a name, or one of several, is served beside the

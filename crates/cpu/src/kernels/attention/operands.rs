@@ -4,21 +4,25 @@ use std::borrow::Cow;
 use std::ops::Deref;
 
 use anekit_mil::ops::Call;
-use anekit_mil::ops::transformer::{Attention, CacheWrite, InPlaceWrites, cache_slots};
+use anekit_mil::ops::transformer::{Attention, CacheWrite, InPlaceWrites, cache_slots, every_slot};
 use anekit_mil::{Result, Tensor, ValueId, invalid, shape};
 
 use crate::buffers::Buffer;
 use crate::gemm::{Machine, MatrixView};
 use crate::states::{Cache, CacheLayout, Packing, States};
 
-/// A `cache_write` whose result is needed as a tensor. Any other is done by its attention.
+/// A `cache_write` that no attention does in place.
 pub fn cache_write(call: &Call, states: &mut States) -> Result<Tensor> {
-    let write = CacheWrite { cache: call.id("cache")?, x: call.id("x")?, slots: call.id("slots")? };
-    let name = &call.function[write.cache].name;
-    let ty = call.function.ty(write.cache);
+    let name = &call.function[call.id("cache")?].name;
+    let ty = call.ty("cache")?;
     // Any layout will do, so the one that an attention has chosen stays.
     let known = states.get(name).map(Cache::layout).filter(|layout| layout.shape()[..] == ty.shape);
     let cache = states.in_layout(name, known.unwrap_or(CacheLayout::new(ty, Packing::Values, 1)));
+    let Some(write) = CacheWrite::of(call.op) else {
+        let x = call.tensor("x")?;
+        cache.write(&x.to_f32(), &every_slot(ty));
+        return Ok(x.clone());
+    };
     store(call, write, cache)?;
     Ok(Tensor::new(ty.shape.clone(), cache.to_rows()))
 }

@@ -7,9 +7,12 @@ use crate::{Function, Op, OpKind, Result, Tensor, TensorType, ValueId, ensure};
 
 /// Stores the rows of `x`, `[batch, rows, width]`, in the state `cache`, `[batch, slots, width]`, and gives the
 /// whole cache. `slots`, `[batch, rows]`, says where each row goes. A row whose slot is negative is padding, and
-/// is not stored.
-pub(in crate::ops) const CACHE_WRITE: OpDef =
-    OpDef::new(&[param("cache", Role::WrittenState), tensor("x"), tensor("slots")], types, evaluate);
+/// is not stored. Without `slots`, `x` fills the whole cache.
+pub(in crate::ops) const CACHE_WRITE: OpDef = OpDef::new(
+    &[param("cache", Role::WrittenState), tensor("x"), tensor("slots").optional()],
+    types,
+    evaluate,
+);
 
 fn types(call: &Call) -> Result<Vec<TensorType>> {
     let cache = call.float("cache")?;
@@ -26,6 +29,10 @@ fn types(call: &Call) -> Result<Vec<TensorType>> {
         "`x` must be [{batch}, rows, {width}] to fit the cache, not {:?}",
         x.shape
     );
+    if !call.has("slots") {
+        ensure!(x.shape == cache.shape, "without `slots`, `x` must be {:?}, not {:?}", cache.shape, x.shape);
+        return Ok(vec![cache.clone()]);
+    }
     let slots = call.ty("slots")?;
     ensure!(
         slots.dtype.is_integer() && slots.shape == x.shape[..2],
@@ -40,7 +47,8 @@ fn evaluate(call: &Call) -> Result<Vec<Tensor>> {
     let capacity = ty.shape[1];
     let width = ty.width();
     let rows = call.ty("x")?.shape[1];
-    let slots = cache_slots(call.tensor("slots")?, capacity)?;
+    let slots =
+        if call.has("slots") { cache_slots(call.tensor("slots")?, capacity)? } else { every_slot(ty) };
     let mut cache = call.numbers("cache")?;
     for (index, row) in call.numbers("x")?.chunks_exact(width).enumerate() {
         let Some(slot) = slots[index] else { continue };
@@ -61,7 +69,12 @@ pub fn cache_slots(positions: &Tensor, slots: usize) -> Result<Vec<Option<usize>
     positions.integers().map(slot).collect()
 }
 
-/// The operands of a `cache_write`.
+/// The slot of each row of a write that fills a cache of this type.
+pub fn every_slot(cache: &TensorType) -> Vec<Option<usize>> {
+    (0..cache.shape[1]).map(Some).cycle().take(cache.rows()).collect()
+}
+
+/// The operands of a `cache_write` that names its slots.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheWrite {
     pub cache: ValueId,
@@ -110,6 +123,10 @@ impl InPlaceWrites {
 
     pub fn get(&self, result: ValueId) -> Option<CacheWrite> {
         self.0.get(&result).copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn contains(&self, op: &Op) -> bool {

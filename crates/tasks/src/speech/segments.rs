@@ -1,0 +1,72 @@
+//! Cuts a window's tokens at their timestamps, and decides where the next window starts.
+
+use std::ops::Range;
+
+use anekit_formats::sound::RATE;
+
+use super::window::{Window, cut_in};
+
+/// The samples from one timestamp to the next.
+const TICK: usize = RATE / 50;
+/// How far a timestamp may be from the sound that it marks, ...
+const ERROR: usize = RATE / 4;
+/// ... or one of whole seconds, as many of the subtitles that Whisper learnt from have.
+const ROUNDED_ERROR: usize = RATE * 3 / 4;
+
+#[derive(Debug, PartialEq)]
+pub struct Span {
+    /// Of the window's samples.
+    pub samples: Range<usize>,
+    pub tokens: Vec<u32>,
+}
+
+/// The spans that are settled, and how many samples they settle. That is never 0.
+pub fn split(tokens: &[u32], first_time: u32, window: &Window) -> (Vec<Span>, usize) {
+    let mut spans = Vec::new();
+    let mut open = Span { samples: 0..window.length, tokens: Vec::new() };
+    for &token in tokens {
+        let Some(ticks) = token.checked_sub(first_time) else {
+            open.tokens.push(token);
+            continue;
+        };
+        let time = (ticks as usize * TICK).min(window.length);
+        if !open.tokens.is_empty() {
+            spans.push(Span { samples: open.samples.start..time, tokens: std::mem::take(&mut open.tokens) });
+        }
+        open.samples.start = time;
+    }
+    let Some(last) = spans.last() else {
+        spans.extend(Some(open).filter(|open| !open.tokens.is_empty()));
+        return (spans, window.length);
+    };
+    let has_heard_all = open.tokens.is_empty() && last.samples.end + error(last) >= window.end_of_speech();
+    if has_heard_all && window.is_closed {
+        return (spans, window.length);
+    }
+    if has_heard_all && spans.len() > 1 {
+        // The window's edge may have gone through its last word.
+        spans.pop();
+    }
+    let settled = seam(&mut spans, window);
+    (spans, settled.clamp(1, window.length))
+}
+
+fn error(span: &Span) -> usize {
+    if span.samples.end.is_multiple_of(RATE) { ROUNDED_ERROR } else { ERROR }
+}
+
+/// A window that starts within a word repeats it or loses it. So the next one starts after the last span that ends at a
+/// pause, and the spans after that are dropped, unless they are most of this window.
+fn seam(spans: &mut Vec<Span>, window: &Window) -> usize {
+    let last = spans.last().map_or(window.length, |last| last.samples.end);
+    for (index, span) in spans.iter().enumerate().rev().take_while(|(_, span)| 2 * span.samples.end >= last) {
+        let pause = window.pause_near(span.samples.end, error(span));
+        if let Some(cut) = pause.filter(|pause| pause.start > span.samples.start).map(cut_in) {
+            // What is taken for a long pause may be a far quieter voice.
+            let cut = cut.min(span.samples.end + RATE);
+            spans.truncate(index + 1);
+            return cut;
+        }
+    }
+    last
+}
