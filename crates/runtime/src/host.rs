@@ -33,7 +33,7 @@ impl HostFunction {
         self.executable.run(arguments, session.host_caches(&self.caches)?)
     }
 
-    /// As [`run`](Self::run), showing each argument and each result with its name.
+    /// As [`run`](Self::run), showing each argument, each result and each filled state with its name.
     pub fn run_observed<S: Surface>(
         &self,
         arguments: &[Tensor],
@@ -47,6 +47,10 @@ impl HostFunction {
         self.executable.run_observed(arguments, session.host_caches(&self.caches)?, &mut |step| {
             for (&value, tensor) in step.results.iter().zip(step.tensors) {
                 observe(&function[value].name, tensor);
+            }
+            // The function that reads a state which this one fills knows it only by the state's name.
+            if let Some(state) = step.op.arg("cache").filter(|_| step.op.arg("slots").is_none()) {
+                observe(&function[state].name, &step.tensors[0]);
             }
         })
     }

@@ -85,7 +85,7 @@ pub fn hear_and_read(
     samples: &[f32],
     tokens: &[u32],
 ) -> anekit_mil::Result<Vec<f32>> {
-    model.network.hear(samples)?;
+    model.network.hear(model.network.features.of(samples))?;
     let mut logits = Vec::new();
     for (position, &token) in tokens.iter().enumerate() {
         logits = model.network.read(&[token], position)?;

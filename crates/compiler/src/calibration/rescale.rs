@@ -108,6 +108,9 @@ impl Scaler<'_> {
 
     /// The scale at which a value is best read: the one that it has, unless that leaves it out of range.
     fn reading_scale(&mut self, value: ValueId) -> f64 {
+        if self.source[value].ty.is_state() {
+            return 1.0;
+        }
         let span = self.span(value);
         let first = self.versions.first_scale(value);
         if span.suits(first) {

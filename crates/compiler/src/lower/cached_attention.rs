@@ -101,7 +101,7 @@ impl Lowerer<'_, '_> {
     }
 
     /// The weights sum to 1, so the sum is no larger than a value; unscaled, their products would vanish.
-    pub(super) fn weight_scale(&mut self, values: ValueId) -> f64 {
+    fn weight_scale(&mut self, values: ValueId) -> f64 {
         let scale = match self.analysis.ranges.get(&values) {
             Some(Range::AtMost(bound)) => scale_for(*bound).max(0.5),
             _ => 0.5,

@@ -11,8 +11,10 @@ use anekit_mil::{Function, Op, OpKind, Result, ValueId, ensure};
 
 use super::Lowerer;
 use super::dispatch::no_such_op;
+use super::range::LARGEST_SCALE;
 use super::storage::Storage;
 use crate::plan::View;
+use crate::rules::SUM_CEILING;
 
 /// The states of one sequence that a function fills once or attends to, but not both: no surface is an input and an
 /// output at the same time.
@@ -57,7 +59,9 @@ impl Lowerer<'_, '_> {
             let port = self.input(state, View::State, [1, key_heads * head_size, 1, slots])?;
             self.reshape(port, [1, key_heads, head_size, slots])
         });
-        let weight_scale = self.weight_scale(call.id("value")?);
+        // Spread over so many slots, unscaled weights would make products that the sum's step swallows.
+        let weight_scale = self.mixing_scale(states[1]).map_or(0.5, |scale| scale.clamp(0.5, LARGEST_SCALE));
+        self.note_ceiling(states[1], SUM_CEILING / weight_scale.max(1.0));
 
         let query = self.queries_by_key_head(call, attention)?;
         let scores = self.product(query, keys?, [false, false])?;

@@ -25,12 +25,12 @@ pub struct Sound {
     source: Source,
     seconds: Option<f64>,
     resampler: Resampler,
+    has_ended: bool,
 }
 
 enum Source {
     Encoded(Box<Packets>),
     Samples { samples: Vec<f32>, rate: u32, taken: usize },
-    Ended,
 }
 
 /// Some samples of one channel.
@@ -86,7 +86,7 @@ impl Sound {
     }
 
     fn new(name: String, source: Source, seconds: Option<f64>) -> Self {
-        Self { name, source, seconds, resampler: Resampler::default() }
+        Self { name, source, seconds, resampler: Resampler::default(), has_ended: false }
     }
 
     pub fn name(&self) -> &str {
@@ -98,9 +98,17 @@ impl Sound {
         self.seconds
     }
 
+    /// How much of what has been read was damaged, and became silence.
+    pub fn lost_seconds(&self) -> f64 {
+        match &self.source {
+            Source::Encoded(packets) => packets.lost_seconds,
+            Source::Samples { .. } => 0.0,
+        }
+    }
+
     /// Adds to `samples` until there are at least `count`, or the sound ends.
     pub fn fill(&mut self, samples: &mut Vec<f32>, count: usize) -> Result<()> {
-        while samples.len() < count && !matches!(self.source, Source::Ended) {
+        while samples.len() < count && !self.has_ended {
             self.read(samples).at(|| &self.name)?;
         }
         Ok(())
@@ -108,7 +116,7 @@ impl Sound {
 
     fn read(&mut self, samples: &mut Vec<f32>) -> Result<()> {
         let Some(piece) = self.source.next()? else {
-            self.source = Source::Ended;
+            self.has_ended = true;
             return self.resampler.finish(samples);
         };
         ensure!(
@@ -128,7 +136,6 @@ impl Source {
                 *taken += piece.len();
                 Ok(Some(Piece { samples: piece.into(), rate: *rate }))
             }
-            Self::Ended => Ok(None),
         }
     }
 }

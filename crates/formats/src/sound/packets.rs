@@ -11,13 +11,15 @@ use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
 use symphonia::core::packet::Packet;
 
-use super::Piece;
+use super::{Piece, RATE};
 
 pub const CONVERT: &str = "`ffmpeg -i FILE sound.wav` converts all of it that can be read";
 /// A header and its packets may differ by an encoder's padding.
 const SLACK_SECONDS: f64 = 0.25;
 /// A program that writes WAV to a pipe does not know the length yet, and gives one at least as large as this.
 const OPEN_LENGTH: u32 = 0x7fff_0000;
+/// No codec has longer packets, whatever a damaged file says.
+const MOST_PACKET_SECONDS: f64 = 1.0;
 
 /// The first bytes of a file.
 pub struct Head {
@@ -48,8 +50,9 @@ pub struct Packets {
     is_open_ended: bool,
     /// Of the packets so far.
     seconds: f64,
-    /// How many of those the decoder took.
-    decoded: usize,
+    /// Of those that the decoder refused.
+    pub lost_seconds: f64,
+    has_sound: bool,
 }
 
 struct Track {
@@ -84,7 +87,14 @@ impl Packets {
             failure => explain(failure),
         })?;
         let track = Track::of(format.as_ref())?;
-        Ok(Self { format, track, is_open_ended: head.is_open_ended(), seconds: 0.0, decoded: 0 })
+        Ok(Self {
+            format,
+            track,
+            is_open_ended: head.is_open_ended(),
+            seconds: 0.0,
+            lost_seconds: 0.0,
+            has_sound: false,
+        })
     }
 
     /// Reads to the end and starts again. It also gives the seconds that there are.
@@ -95,16 +105,24 @@ impl Packets {
         Ok((Self::of_stream(stream, head)?, self.seconds))
     }
 
-    /// The mean of the channels of the next packet.
+    /// The mean of the channels of the next packet. A damaged one is silence, as it is in a player.
     pub fn decode_next(&mut self) -> Result<Option<Piece>> {
         let Some(packet) = self.next()? else {
-            ensure!(self.decoded > 0, "it holds no sound; give a recording that is not empty");
+            ensure!(self.has_sound || self.lost_seconds == 0.0, "none of it can be decoded; {CONVERT}");
+            ensure!(self.has_sound, "it holds no sound; give a recording that is not empty");
             return Ok(None);
         };
-        let sound = self.track.decoder.decode(&packet).map_err(|failure| {
-            invalid!("it cannot be decoded at {:.1} s ({failure}); {CONVERT}", self.seconds)
-        })?;
-        self.decoded += 1;
+        let seconds = self.track.seconds_of(&packet).min(MOST_PACKET_SECONDS);
+        let sound = match self.track.decoder.decode(&packet) {
+            Ok(sound) => sound,
+            Err(failure @ Failure::Unsupported(_)) => return Err(unsupported(failure)),
+            Err(_) => {
+                self.lost_seconds += seconds;
+                let samples = vec![0.0; (seconds * RATE as f64).round() as usize];
+                return Ok(Some(Piece { samples, rate: RATE as u32 }));
+            }
+        };
+        self.has_sound |= !sound.is_empty();
         let mut interleaved: Vec<f32> = Vec::new();
         sound.copy_to_vec_interleaved(&mut interleaved);
         let mean = |frame: &[f32]| frame.iter().sum::<f32>() / frame.len() as f32;
@@ -116,7 +134,7 @@ impl Packets {
         loop {
             match self.format.next_packet() {
                 Ok(Some(packet)) if packet.track_id == self.track.id => {
-                    self.seconds += packet.block_dur().get() as f64 * self.track.tick;
+                    self.seconds += self.track.seconds_of(&packet);
                     return Ok(Some(packet));
                 }
                 Ok(Some(_)) => {}
@@ -124,6 +142,7 @@ impl Packets {
                 // Ogg streams may follow one another in a file.
                 Err(Failure::ResetRequired) => self.track = Track::of(self.format.as_ref())?,
                 Err(failure) if is_early_end(&failure) && self.is_open_ended => return Ok(None),
+                Err(failure) if self.seconds == 0.0 => return Err(explain(failure)),
                 Err(failure) => return Err(self.check_length().err().unwrap_or_else(|| explain(failure))),
             }
         }
@@ -142,6 +161,10 @@ impl Packets {
 }
 
 impl Track {
+    fn seconds_of(&self, packet: &Packet) -> f64 {
+        packet.block_dur().get() as f64 * self.tick
+    }
+
     fn of(format: &dyn FormatReader) -> Result<Self> {
         let track = format.default_track(TrackType::Audio);
         let Some((track, codec)) =
@@ -152,12 +175,11 @@ impl Track {
         // Without a tag that counts its frames, an MP3's length is a guess, at which gapless decoding would stop.
         let is_guess = codec.codec == CODEC_ID_MP3 && track.delay.is_none();
         let options = AudioDecoderOptions::default().gapless(codec.codec != CODEC_ID_MP3);
+        if codec.codec == CODEC_ID_OPUS {
+            return Err(unsupported("it is Opus"));
+        }
         let decoder =
-            symphonia::default::get_codecs().make_audio_decoder(codec, &options).map_err(|failure| {
-                let cause =
-                    if codec.codec == CODEC_ID_OPUS { "it is Opus".into() } else { failure.to_string() };
-                invalid!("its kind of compression is not supported ({cause}); {CONVERT}")
-            })?;
+            symphonia::default::get_codecs().make_audio_decoder(codec, &options).map_err(unsupported)?;
         let tick =
             track.time_base.map_or(0.0, |base| f64::from(base.numer.get()) / f64::from(base.denom.get()));
         let promised = track.duration.filter(|_| !is_guess).map(|duration| duration.get() as f64 * tick);
@@ -175,6 +197,10 @@ fn explain(failure: Failure) -> Error {
         Failure::IoError(error) => unreadable(error),
         _ => invalid!("it is damaged ({failure}); {CONVERT}"),
     }
+}
+
+fn unsupported(cause: impl std::fmt::Display) -> Error {
+    invalid!("its kind of compression is not supported ({cause}); {CONVERT}")
 }
 
 pub fn unreadable(error: io::Error) -> Error {

@@ -14,6 +14,8 @@ const LENGTH: usize = 400;
 const LEAST_POWER: f32 = 1e-10;
 /// Anything more than so many powers of ten below a window's loudest is raised to that.
 const DECADES: f32 = 8.0;
+/// The levels are moved and scaled so that one unit is this many decibels.
+pub const DECIBELS: f32 = 40.0;
 
 pub struct Features {
     frames: usize,

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use anekit_mil::{Context, Program, Result, ensure};
 pub(crate) use config::Config;
-pub use features::{Features, HOP};
+pub use features::{DECIBELS, Features, HOP};
 pub use forward::{ENCODE, NEXT, SCORE};
 pub use random::random_files;
 pub use vocabulary::{Language, Vocabulary};

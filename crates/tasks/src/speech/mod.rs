@@ -3,6 +3,7 @@
 mod audio;
 mod decoding;
 mod network;
+mod noise;
 mod options;
 mod rules;
 mod segments;

@@ -51,9 +51,9 @@ impl Network {
         }
     }
 
-    /// Encodes a window, to which the tokens then attend.
-    pub fn hear(&mut self, samples: &[f32]) -> Result<()> {
-        self.call(ENCODER, &[self.features.of(samples)], Want::Nothing).map(drop)
+    /// Encodes the features of a window, to which the tokens then attend.
+    pub fn hear(&mut self, features: Tensor) -> Result<()> {
+        self.call(ENCODER, &[features], Want::Nothing).map(drop)
     }
 
     /// The logits after some tokens, the first of which is at `position`. Those before it must have been read.

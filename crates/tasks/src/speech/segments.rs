@@ -13,6 +13,10 @@ const ERROR: usize = RATE / 4;
 /// ... or one of whole seconds, as many of the subtitles that Whisper learnt from have.
 const ROUNDED_ERROR: usize = RATE * 3 / 4;
 
+/// Talk has about four tokens a second. Fewer than this, over so many samples, suggest that a sentence was left out.
+const FEWEST_TOKENS_A_SECOND: f32 = 2.5;
+const SHORTEST_JUDGED: usize = 4 * RATE;
+
 #[derive(Debug, PartialEq)]
 pub struct Span {
     /// Of the window's samples.
@@ -49,6 +53,29 @@ pub fn split(tokens: &[u32], first_time: u32, window: &Window) -> (Vec<Span>, us
     }
     let settled = seam(&mut spans, window);
     (spans, settled.clamp(1, window.length))
+}
+
+/// Whisper may pass over a sentence, above all one that is said twice. This finds a span with too little text for the
+/// sound since the one before, and a pause in that, at which to end the window for another try.
+pub fn earlier_end(spans: &[Span], window: &Window) -> Option<usize> {
+    let mut start = 0;
+    for span in spans {
+        let stretch = start..span.samples.end;
+        start = stretch.end;
+        let overlap =
+            |pause: &Range<usize>| pause.end.min(stretch.end).saturating_sub(pause.start.max(stretch.start));
+        let sound = stretch.len() - window.pauses.iter().map(overlap).sum::<usize>();
+        let seconds = sound as f32 / RATE as f32;
+        if sound < SHORTEST_JUDGED || span.tokens.len() as f32 >= FEWEST_TOKENS_A_SECOND * seconds {
+            continue;
+        }
+        let is_inside =
+            |pause: &&Range<usize>| stretch.start + RATE < pause.start && pause.end + RATE < stretch.end;
+        if let Some(pause) = window.pauses.iter().filter(is_inside).max_by_key(|pause| pause.len()) {
+            return Some(cut_in(pause));
+        }
+    }
+    None
 }
 
 fn error(span: &Span) -> usize {

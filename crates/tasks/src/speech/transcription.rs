@@ -6,7 +6,7 @@ use anekit_mil as mil;
 use super::decoding::{Attempt, Request};
 use super::segments::{self, Span};
 use super::window::{LEAD, Window};
-use super::{Segment, TranscribeOptions, Transcriber, Transcript};
+use super::{Segment, TranscribeOptions, Transcriber, Transcript, noise};
 use crate::Result;
 
 /// A sound of at most so many samples is one subtitle, and Whisper makes fewer mistakes without timestamps.
@@ -51,7 +51,7 @@ impl<'a> Transcription<'a> {
     pub fn advance(&mut self) -> Result<Option<&[Segment]>> {
         let most = self.model.network.features.window();
         // One sample more shows whether this window is the last.
-        self.sound.fill(&mut self.samples, most + 1)?;
+        self.read(most + 1)?;
         if self.samples.is_empty() {
             return Ok(None);
         }
@@ -59,7 +59,7 @@ impl<'a> Transcription<'a> {
         let settled = match Window::of(&self.samples, most) {
             None => self.samples.len().min(most),
             Some(window) if window.audible.start > MOST_LEAD => window.audible.start - LEAD,
-            Some(window) => self.transcribe(&window)?,
+            Some(window) => self.transcribe(&window, true)?,
         };
         self.samples.drain(..settled);
         self.position += settled;
@@ -77,17 +77,40 @@ impl<'a> Transcription<'a> {
         self.transcript
     }
 
+    fn read(&mut self, count: usize) -> mil::Result<()> {
+        let known = self.sound.lost_seconds();
+        self.sound.fill(&mut self.samples, count)?;
+        let lost = self.sound.lost_seconds() - known;
+        if lost > 0.0 {
+            let (name, end) = (self.sound.name(), seconds(self.position + self.samples.len()));
+            self.model.options.note(format_args!(
+                "{name} has {lost:.2} s of damaged sound before {end:.0} s, which is taken for silence"
+            ));
+        }
+        Ok(())
+    }
+
     /// Gives how many samples are settled.
-    fn transcribe(&mut self, window: &Window) -> mil::Result<usize> {
+    fn transcribe(&mut self, window: &Window, may_shorten: bool) -> mil::Result<usize> {
         let is_brief = window.length == self.samples.len() && self.position + window.length <= BRIEF;
         let has_timestamps = self.timestamps.unwrap_or(!is_brief);
-        self.model.network.hear(&self.samples[..window.length])?;
+        let features = self.model.network.features.of(&self.samples[..window.length]);
+        if noise::is_steady(&features, window.length) {
+            return Ok(window.length);
+        }
+        self.model.network.hear(features)?;
         let attempt = self.request.decode(self.model, has_timestamps)?;
         self.transcript.warnings = self.model.network.warnings.iter().cloned().collect();
         let Some(attempt) = attempt else { return Ok(window.length) };
         self.transcript.language = self.request.language.as_ref().map(|language| language.code.clone());
 
         let (spans, settled) = segments::split(&attempt.tokens, self.model.vocabulary.first_time, window);
+        if has_timestamps
+            && may_shorten
+            && let Some(length) = segments::earlier_end(&spans, window)
+        {
+            return self.transcribe(&Window { length, is_closed: true, ..window.clone() }, false);
+        }
         // The model may go on after the sound has ended.
         let end = window.audible.end.min(window.length);
         for mut span in spans.into_iter().filter(|span| span.samples.start < end) {

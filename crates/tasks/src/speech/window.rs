@@ -17,6 +17,7 @@ const LONG_PAUSE: usize = RATE / 2;
 pub const LEAD: usize = RATE / 5;
 
 /// The sound that the model hears at once. Positions are in samples.
+#[derive(Clone)]
 pub struct Window {
     /// Without the silence that pads it.
     pub length: usize,
