@@ -121,7 +121,7 @@ def verify(
     tolerance: float | None = None,
     **options: Unpack[Options],
 ) -> Verification:
-    """Runs `sim` or `ane` beside `cpu`: on `inputs`, `text` or the sound file `audio`, or else on made-up data."""
+    """Runs `sim` or `ane` beside `cpu`: on `inputs`, `text` or the file `audio`, or else on made-up data."""
     own = {"text": text, "audio": audio, "seed": seed, "tolerance": tolerance}
     return Verification(_native.verify(source_of(model), dict(inputs or {}), own, dict(options)))
 

@@ -12,12 +12,15 @@ from pathlib import Path
 import jsonschema
 import pydantic
 from openai import types
-from openai.types import chat, responses
+from openai.types import audio, chat, responses
 
 CLIENT_TYPES = {
     "CreateChatCompletionResponse": chat.ChatCompletion,
     "CreateChatCompletionStreamResponse": chat.ChatCompletionChunk,
     "CreateCompletionResponse": types.Completion,
+    "CreateTranscriptionResponseJson": audio.Transcription,
+    "CreateTranscriptionResponseVerboseJson": audio.TranscriptionVerbose,
+    "CreateTranslationResponseVerboseJson": audio.TranslationVerbose,
     "Response": responses.Response,
     "ResponseStreamEvent": responses.ResponseStreamEvent,
 }

@@ -47,6 +47,8 @@ def folder(tmp_path):
     np.savez(tmp_path / "small.npz", x=np.ones((1, 8), np.float32))
     shutil.copy(FIXTURES / "models/llama/config.json", tmp_path)
     shutil.copy(FIXTURES / "checkpoints/data.txt", tmp_path / "small.txt")
+    for name in ("talk.mp3", "interview.m4a"):
+        shutil.copy(FIXTURES / "speech/tone.wav", tmp_path / name)
     (tmp_path / "schema.json").write_text('{"enum": ["blue", "green"]}')
     line = json.dumps({"text": (tmp_path / "small.txt").read_text()})
     (tmp_path / "small.jsonl").write_text(f"{line}\n" * 20)
@@ -58,6 +60,8 @@ def test_command_examples(words, folder):
     def smaller(word):
         if re.fullmatch(r"(HuggingFaceTB|openai-community)/\S+", word):
             return str(FIXTURES / "models/llama")
+        if word.startswith("openai/whisper"):
+            return str(FIXTURES / "speech/whisper")
         # An output keeps its name, or it would be the input too.
         if word.startswith("output"):
             return word
@@ -67,6 +71,8 @@ def test_command_examples(words, folder):
     words = [smaller(word) for word in words]
     if words[0] in ("generate", "chat", "perplexity") and "--model" not in words:
         words += ["--model", str(FIXTURES / "models/llama")]
+    if words[0] == "transcribe" and "--model" not in words:
+        words += ["--model", str(FIXTURES / "speech/whisper")]
     if "--adapter" in words:
         words[words.index("--adapter") + 1] = str(FIXTURES / "adapters/llama-lora")
     if "--steps" in words:

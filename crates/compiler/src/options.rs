@@ -28,6 +28,8 @@ pub struct PlanOptions {
     pub force_engine: bool,
     /// The outputs only feed a softmax, so each row may be shifted to where fp16 is most exact.
     pub outputs_are_logits: bool,
+    /// The exact GELU takes three ops more, and is twenty times as near. Otherwise only a repair asks for that.
+    pub close_gelu: bool,
     /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
     pub training: bool,
     pub vetoes: Vec<Veto>,
@@ -52,6 +54,7 @@ impl PlanOptions {
             ops_per_program: None,
             force_engine: false,
             outputs_are_logits: false,
+            close_gelu: false,
             training: false,
             vetoes: Vec::new(),
             scales: None,

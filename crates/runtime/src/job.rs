@@ -11,7 +11,7 @@ use anekit_mil::{Function, Module, Program, Result};
 use crate::folder::{Refusal, note_lowering_again};
 use crate::{Guard, Placement, Settings, guard};
 
-/// A small speech model's layer takes less time for a token than a dispatch does, so all of them share one program.
+/// A small speech model's layer takes little more time for a token than a dispatch does, so all of them share one program.
 const SPEECH_LAYERS: usize = 6;
 
 #[derive(Clone)]
@@ -116,6 +116,8 @@ impl Job {
         };
         if self.purpose == Purpose::Speech {
             options.fewest_layers = SPEECH_LAYERS;
+            // With the usual form, the 32 layers of Whisper's largest encoder end 8% off.
+            options.close_gelu = true;
         }
         let Some(tuning) = &self.tuning else { return Ok((Cow::Borrowed(&self.functions), options)) };
         let (functions, scales) = tuning.apply(&self.functions)?;

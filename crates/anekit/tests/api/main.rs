@@ -20,6 +20,7 @@ mod quantised;
 mod range;
 mod rerank;
 mod samples;
+mod speech;
 mod structured;
 mod training;
 mod verify;

@@ -12,6 +12,7 @@ mod rejection;
 #[path = "../api/samples.rs"]
 mod samples;
 mod several;
+mod speech;
 mod warm_start;
 
 use anekit::engine::{Engine, Machine, PowerMeter};

@@ -1,9 +1,10 @@
 //! `anekit transcribe`.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anekit::{Audio, Device, TranscribeOptions, Transcriber, Transcript, Transcription};
-use anekit_formats::output::File;
+use anekit_formats::output::{File, Inputs, make_folder};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
@@ -69,11 +70,13 @@ impl Format {
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let format = arguments.format(settings)?;
-    let destinations = arguments.destinations(format)?;
+    let inputs = Inputs::watch(arguments.files.iter().chain([&arguments.model]));
+    let destinations = arguments.destinations(format, &inputs)?;
     let options = arguments.options();
     let mut model = None;
     let mut failures = Vec::new();
     for (path, destination) in arguments.files.iter().zip(destinations) {
+        let destination = arguments.claim(destination.as_deref())?;
         // A mistyped name should show before a model is downloaded, and should not cost the other files their turn.
         let audio = match open(path) {
             Ok(audio) => audio,
@@ -150,34 +153,30 @@ impl Arguments {
         Ok(format)
     }
 
-    /// For each sound, the file to write, unless it is printed.
-    fn destinations(&self, format: Format) -> Outcome<Vec<Option<File>>> {
-        let inputs: Vec<_> = self.files.iter().chain([&self.model]).map(PathBuf::as_path).collect();
-        let Some(folder) = &self.output_dir else {
-            return self
-                .files
-                .iter()
-                .map(|_| output::claim(self.output.as_deref(), "--output", &inputs))
-                .collect();
-        };
-        std::fs::create_dir_all(folder).map_err(|error| {
-            Failure::Input(format!("cannot make {}: {error}; choose another --output-dir", folder.display()))
-        })?;
-        let mut names = std::collections::HashMap::new();
-        let mut files = Vec::new();
+    /// For each sound, the file to write, unless it is printed. All are checked now, before the first is written.
+    fn destinations(&self, format: Format, inputs: &Inputs) -> Outcome<Vec<Option<PathBuf>>> {
+        let Some(folder) = &self.output_dir else { return Ok(vec![self.output.clone(); self.files.len()]) };
+        make_folder(folder, "--output-dir", inputs)?;
+        let mut sounds = HashMap::new();
+        let mut paths = Vec::new();
         for sound in &self.files {
             let name = sound.file_name().filter(|&name| name != STANDARD_INPUT).unwrap_or("stdin".as_ref());
             let path = folder.join(name).with_extension(format.extension());
             // A Mac's disk does not tell upper case from lower.
-            if let Some(other) = names.insert(path.to_string_lossy().to_lowercase(), sound) {
+            if let Some(other) = sounds.insert(path.to_string_lossy().to_lowercase(), sound) {
                 let [other, sound, path] = [other, sound, &path].map(|path| path.display());
                 return Err(Failure::Input(format!(
                     "{other} and {sound} would both be written to {path}; transcribe them apart"
                 )));
             }
-            files.push(output::claim(Some(&path), "--output-dir", &[sound, &self.model])?);
+            self.claim(Some(&path))?;
+            paths.push(Some(path));
         }
-        Ok(files)
+        Ok(paths)
+    }
+
+    fn claim(&self, path: Option<&Path>) -> Outcome<Option<File>> {
+        output::claim(path, if self.output.is_some() { "--output" } else { "--output-dir" }, &[])
     }
 }
 

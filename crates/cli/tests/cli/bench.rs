@@ -34,7 +34,7 @@ fn figures<'a>(results: &'a [Value], suite: &'a str) -> impl Iterator<Item = &'a
 fn every_suite_runs_on_the_cpu_or_says_why_not() {
     let (results, html) = quick_run("cpu");
     for (suite, count) in
-        [("dispatch", 1), ("matmul", 8), ("peak", 4), ("compile", 2), ("power", 0), ("models", 5)]
+        [("dispatch", 1), ("matmul", 8), ("peak", 4), ("compile", 2), ("power", 0), ("models", 6)]
     {
         assert_eq!(
             figures(&results, suite).filter(|result| result["samples"].as_u64() >= Some(3)).count(),
@@ -57,7 +57,7 @@ fn every_suite_runs_on_the_cpu_or_says_why_not() {
 fn figures_on_sim_are_marked_as_estimates_everywhere() {
     let (results, html) = quick_run("sim");
     assert!(results.iter().all(|result| result["samples"] == 0));
-    assert_eq!(figures(&results, "models").count(), 5);
+    assert_eq!(figures(&results, "models").count(), 6);
     assert!(html.contains("estimated for an m4, not measured") && html.contains("estimated TFLOPS"));
     let text = anekit("bench dispatch --device sim --chip m1").exits(0).stdout;
     assert!(text.starts_with("estimated for an m1, not measured") && !text.contains("median"), "{text}");

@@ -23,4 +23,5 @@ mod sizes;
 #[path = "../support/mod.rs"]
 mod support;
 mod train;
+mod transcribe;
 mod verify;

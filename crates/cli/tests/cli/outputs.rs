@@ -11,7 +11,8 @@ use crate::run::npy;
 use crate::support::{anekit, copy_folder, fixture, snapshot};
 
 /// Every flag that takes a path is either here or a destination, so a new one cannot go untested.
-const READ_ONLY: [&str; 8] = ["model", "adapter", "embed", "rerank", "file", "data", "tokenizer", "schema"];
+const READ_ONLY: [&str; 9] =
+    ["model", "adapter", "embed", "rerank", "transcribe", "file", "data", "tokenizer", "schema"];
 
 /// For each destination, command lines that work and the paths that each reads.
 const CASES: &[(&str, &str, &str, &[&str])] = &[
@@ -20,6 +21,8 @@ const CASES: &[(&str, &str, &str, &[&str])] = &[
     // Only the model's reader knows of its weights.
     ("run", "output", "weighty/model.mil --input x=x.npy --device cpu", &["weighty/weights/weight.bin"]),
     ("embed", "output", "--model bert --file text.txt --device cpu", &["bert", "text.txt"]),
+    ("transcribe", "output", "tone.wav --model whisper --device cpu", &["tone.wav", "whisper"]),
+    ("transcribe", "output-dir", "tone.wav --model whisper --device cpu", &["tone.wav", "whisper"]),
     ("check", "report", "g.mil", &["g.mil"]),
     ("check", "report", "weighty/model.mil", &["weighty/weights/weight.bin"]),
     ("estimate", "report", "plan", &["plan"]),
@@ -44,13 +47,19 @@ const CASES: &[(&str, &str, &str, &[&str])] = &[
 fn workspace() -> TempDir {
     let scratch = TempDir::new().unwrap();
     let at = |name: &str| scratch.path().join(name);
-    for (from, to) in [("models/llama", "llama"), ("encoders/bert", "bert"), ("plans/v1-graph", "plan")] {
+    for (from, to) in [
+        ("models/llama", "llama"),
+        ("encoders/bert", "bert"),
+        ("plans/v1-graph", "plan"),
+        ("speech/whisper", "whisper"),
+    ] {
         copy_folder(&fixture(from), &at(to));
     }
     let files = [
         ("plans/graph.mil", "g.mil"),
         ("checkpoints/config.json", "config.json"),
         ("checkpoints/data.txt", "text.txt"),
+        ("speech/tone.wav", "tone.wav"),
     ];
     for (from, to) in files {
         fs::copy(fixture(from), at(to)).unwrap();

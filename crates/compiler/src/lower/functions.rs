@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_PI_2, LOG2_E, PI, TAU};
 
 use anekit_mil::ops::Call;
-use anekit_mil::ops::elementwise::bounds;
+use anekit_mil::ops::elementwise::{Gelu, bounds};
 use anekit_mil::ops::training::Activation;
 use anekit_mil::{DType, OpKind, Result, ValueId, args, bail, f16};
 
@@ -88,6 +88,11 @@ impl Lowerer<'_, '_> {
                 let size = self.unary(OpKind::Abs, x)?;
                 let divisor = self.with_scalar(OpKind::Add, size, 1.0)?;
                 self.binary(OpKind::RealDiv, x, divisor)
+            }
+            OpKind::Gelu if self.needs_close_gelu(call)? => {
+                self.repaired("N-LUT", "it is spelt out, since the engine's table is off by up to 0.015");
+                let gate = self.normal_distribution(x)?;
+                self.binary(OpKind::Mul, x, gate)
             }
             // GELU's tanh form is within 5e-4 of the exact one, a tenth of the error of the engine's own table.
             OpKind::Silu | OpKind::Gelu => {
@@ -235,6 +240,30 @@ impl Lowerer<'_, '_> {
         let square = self.binary(OpKind::Mul, x, x)?;
         let slope = self.scale(square, -LOG2_E * cubic)?;
         let slope = self.with_scalar(OpKind::Add, slope, -LOG2_E * linear)?;
+        let power = self.binary(OpKind::Mul, x, slope)?;
+        self.logistic(power)
+    }
+
+    /// The tanh form's error has one sign over the small negative results that most of a layer's are, so it adds up.
+    fn needs_close_gelu(&self, call: &Call) -> Result<bool> {
+        let options = self.analysis.options;
+        let name = &call.function[call.op.results[0]].name;
+        let is_careful = options.scales.as_ref().is_some_and(|scales| scales.is_careful(name));
+        Ok(matches!(Gelu::of(call)?, Gelu::Exact) && (options.close_gelu || is_careful))
+    }
+
+    /// The exact GELU's gate as the sigmoid of a quintic, whose minimax fit leaves the GELU within 2.6e-5.
+    fn normal_distribution(&mut self, x: ValueId) -> Result<ValueId> {
+        const LINEAR: f64 = 1.595_015_7;
+        const CUBIC: f64 = 0.074_011_32;
+        const QUINTIC: f64 = -0.000_703_037_6;
+        let square = self.binary(OpKind::Mul, x, x)?;
+        // From 6 on the gate is wholly open or shut, and further out the polynomial would turn back.
+        let square = self.with_scalar(OpKind::Minimum, square, 36.0)?;
+        let slope = self.scale(square, -LOG2_E * QUINTIC)?;
+        let slope = self.with_scalar(OpKind::Add, slope, -LOG2_E * CUBIC)?;
+        let slope = self.binary(OpKind::Mul, slope, square)?;
+        let slope = self.with_scalar(OpKind::Add, slope, -LOG2_E * LINEAR)?;
         let power = self.binary(OpKind::Mul, x, slope)?;
         self.logistic(power)
     }

@@ -68,6 +68,13 @@ impl File {
     }
 }
 
+/// Makes a folder that a user has named for some [`File`]s, unless it exists.
+pub fn make_folder(path: &Path, label: &'static str, inputs: &Inputs) -> Result<()> {
+    inputs.refuse_inside(path, &label)?;
+    ensure!(path.is_dir() || !path.exists(), "{} is a file; name a folder with {label}", path.display());
+    fs::create_dir_all(path).map_err(|error| failure(path, error, &label))
+}
+
 /// Whether a path is a device or a pipe, which must be written into and never replaced.
 fn is_stream(path: &Path) -> bool {
     // `/dev/stdout` leads to an ordinary file when the shell redirects it to one.

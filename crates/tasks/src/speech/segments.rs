@@ -97,3 +97,64 @@ fn seam(spans: &mut Vec<Span>, window: &Window) -> usize {
     }
     last
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST_TIME: u32 = 1000;
+
+    /// A number with a point is a timestamp in seconds, and any other stands for so many tokens of text.
+    fn tokens(script: &str) -> Vec<u32> {
+        let of_word = |word: &str| match word.parse() {
+            Ok(count) => vec![7; count],
+            Err(_) => vec![FIRST_TIME + (word.parse::<f32>().unwrap() * 50.0).round() as u32],
+        };
+        script.split(' ').flat_map(of_word).collect()
+    }
+
+    fn samples(seconds: f32) -> usize {
+        (seconds * 50.0).round() as usize * TICK
+    }
+
+    fn window(is_closed: bool, pauses: &[[f32; 2]]) -> Window {
+        let pauses = pauses.iter().map(|&[start, end]| samples(start)..samples(end)).collect();
+        Window { length: 30 * RATE, is_closed, audible: 0..30 * RATE, pauses }
+    }
+
+    /// The spans that are kept, and the seconds that are settled.
+    fn outcome(script: &str, window: &Window) -> (usize, f32) {
+        let (spans, settled) = split(&tokens(script), FIRST_TIME, window);
+        (spans.len(), settled as f32 / RATE as f32)
+    }
+
+    #[test]
+    fn a_window_that_was_heard_to_its_closing_pause_is_settled() {
+        let closed = window(true, &[[27.3, 30.0]]);
+        assert_eq!(outcome("0.0 40 12.5 13.0 50 27.0", &closed), (2, 30.0));
+        assert_eq!(outcome("90", &closed), (1, 30.0));
+        assert_eq!(outcome("0.0", &closed), (0, 30.0));
+    }
+
+    #[test]
+    fn the_next_window_follows_the_last_timestamp_if_the_model_stops_early_or_is_cut_off() {
+        assert_eq!(outcome("0.0 40 12.5", &window(true, &[])), (1, 12.5));
+        assert_eq!(outcome("0.0 40 12.5 13.0 50", &window(true, &[])), (1, 12.5));
+        assert_eq!(outcome("0.0 40 12.5 13.0 50 29.9", &window(false, &[])), (1, 12.5));
+    }
+
+    #[test]
+    fn a_seam_moves_to_a_pause_as_far_as_its_timestamp_may_be_off() {
+        let open = window(false, &[[14.1, 14.5], [25.6, 26.2]]);
+        assert_eq!(outcome("0.0 40 14.2 14.2 40 25.0 25.0", &open), (2, 26.0));
+        assert_eq!(outcome("0.0 40 14.2 14.2 40 25.1 25.1", &open), (1, 14.3));
+    }
+
+    #[test]
+    fn too_little_text_for_its_sound_shortens_the_window() {
+        let window = window(true, &[[6.0, 11.0], [17.0, 30.0]]);
+        let end = |script| earlier_end(&split(&tokens(script), FIRST_TIME, &window).0, &window);
+        assert_eq!(end("0.0 21 17.0"), Some(samples(10.8)));
+        assert_eq!(end("0.0 42 17.0"), None);
+    }
+}
