@@ -6,7 +6,6 @@ of the whole command. The peer's leaves out starting Python and loading the mode
 """
 
 import argparse
-import difflib
 import json
 import re
 import sys
@@ -40,9 +39,15 @@ def words(text: str) -> list[str]:
     return re.findall("[a-z]+", text.lower().replace("mr.", "mister"))
 
 
-def share_heard(said: list[str], text: str) -> float:
-    blocks = difflib.SequenceMatcher(None, said, words(text), autojunk=False).get_matching_blocks()
-    return sum(block.size for block in blocks) / len(said)
+def word_error_rate(said: list[str], text: str) -> float:
+    """By edit distance. difflib would take the longest match first, which may be of another round of the clips."""
+    heard = words(text)
+    row = list(range(len(heard) + 1))
+    for word in said:
+        above, row = row, [row[0] + 1]
+        for index, other in enumerate(heard):
+            row.append(min(row[-1] + 1, above[index + 1] + 1, above[index] + (word != other)))
+    return row[-1] / len(said)
 
 
 def convert(model: str, folder: str) -> None:
@@ -84,7 +89,7 @@ def main() -> None:
             print(f"peak MB for {minutes} min: {measure([*ours, str(sound)]).peak_mb:.0f}", flush=True)
         said = write_sound(sound, arguments.seconds)
         measure([sys.executable, __file__, "convert", arguments.model, converted])
-        print("| Weights | anekit, s | faster-whisper, s | Ratio | Words heard |")
+        print("| Weights | anekit, s | faster-whisper, s | Ratio | Word error rates |")
         for weights, form in FORMS.items():
             own_times, peer_times = [], []
             for _ in range(arguments.rounds):
@@ -93,9 +98,9 @@ def main() -> None:
                 own_times.append(own.seconds)
                 peer_times.append(peer.result["seconds"])
             ratios = [peer / own for own, peer in zip(own_times, peer_times, strict=True)]
-            heard = " and ".join(f"{share_heard(said, run.result['text']):.1%}" for run in (own, peer))
+            errors = " and ".join(f"{word_error_rate(said, run.result['text']):.1%}" for run in (own, peer))
             times = f"{spread(own_times, 2)} | {spread(peer_times, 2)} | {spread(ratios, 2)}"
-            print(f"| {form} | {times} | {heard} |", flush=True)
+            print(f"| {form} | {times} | {errors} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ MELS = 16
 SECONDS = 2
 # More tokens than one call of the decoder takes.
 PROMPT = "A prompt that is long enough to be read in two chunks by the decoder."
-TOKENS = 32
+TOKENS = 24
+SEED = 36
+LEAST_LEAD = 0.6
 
 
 def make_tokenizer() -> Any:
@@ -36,7 +38,7 @@ def make_tokenizer() -> Any:
 
 
 def make_model() -> Any:
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
     ends = {"bos_token_id": 256, "eos_token_id": 256, "pad_token_id": 256, "decoder_start_token_id": 257}
     config = WhisperConfig(
         vocab_size=256 + len(IDS) + 50 * SECONDS + 1,
@@ -87,19 +89,24 @@ def expect(model: Any, tokenizer: Any, sound: Any) -> dict[str, Any]:
     features = extractor(sound / 32768, sampling_rate=16000, return_tensors="pt").input_features
     times = list(range(IDS["notimestamps"] + 1, model.config.vocab_size))
     barred = model.generation_config.suppress_tokens + times
+    leads: list[float] = []
 
     def greedy(**settings: Any) -> Any:
-        tokens = model.generate(features, max_new_tokens=TOKENS, suppress_tokens=barred, **settings)
-        return tokens[0].tolist()
+        settings |= {"max_new_tokens": TOKENS, "return_dict_in_generate": True, "output_scores": True}
+        scores = torch.cat(model.generate(features, suppress_tokens=barred, **settings).scores).topk(2)
+        leads.extend((scores.values[:, 0] - scores.values[:, 1]).tolist())
+        return scores.indices[:, 0].tolist()
 
     prompt = torch.tensor([IDS["startofprev"], *tokenizer.encode(f" {PROMPT}").ids])
-    return {
+    expected = {
         "language": CONTROL.split()[int(model.detect_language(features)) - 256],
         "detected": greedy(task="transcribe"),
         "translated": greedy(language="de", task="translate"),
         "prompt": PROMPT,
         "prompted": greedy(language="fr", task="transcribe", prompt_ids=prompt),
     }
+    assert min(leads) > LEAST_LEAD, "two scores are so near that fp16 may swap them; choose another SEED"
+    return expected
 
 
 def main() -> None:

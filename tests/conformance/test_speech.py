@@ -7,6 +7,7 @@ import functools
 import io
 import json
 import re
+import shutil
 import subprocess
 import wave
 from pathlib import Path
@@ -15,6 +16,7 @@ import anekit
 import numpy as np
 import openai
 import pytest
+from safetensors.numpy import load_file, save_file
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
 
 from command import BINARY, attempt
@@ -136,6 +138,22 @@ def test_the_engine_does_the_work_in_few_dispatches(chip, tmp_path):
         "decode": 2,
     }
     assert all(entry["engine_mac_fraction"] >= 0.99 for entry in entries.values())
+
+
+@pytest.mark.parametrize("guard", ["on", "off"])
+def test_small_values_spread_over_many_frames_are_not_lost(guard, tmp_path):
+    """Turbo's are so small that unscaled, its first attention to the sound is a quarter off."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/speech/whisper", tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    for name in weights:
+        if "encoder_attn.v_proj" in name:
+            weights[name] = weights[name] / 1024
+        if "encoder_attn.out_proj.weight" in name:
+            weights[name] = weights[name] * 1024
+    save_file(weights, tmp_path / "model.safetensors")
+    found = json.loads(attempt("verify", tmp_path, "--device", "sim", "--guard", guard, "--json").stdout)
+    errors = [layer["error"] for layer in found["layers"] if layer["op"] == "attention"]
+    assert len(errors) == 5 and max(errors) < 0.02
 
 
 def joined(order, pauses):

@@ -35,8 +35,7 @@ fn expected(key: &str) -> Value {
 
 fn assert_starts_as(transcript: &Transcript, key: &str) {
     let greedy: Vec<u32> = serde_json::from_value(expected(key)).unwrap();
-    // Later on, two of the random model's scores are so near that fp16 may swap them.
-    assert_eq!(transcript.segments[0].tokens[..24], greedy[..24], "{key}");
+    assert_eq!(transcript.segments[0].tokens[..greedy.len()], greedy, "{key}");
     assert!(transcript.warnings.is_empty(), "{:?}", transcript.warnings);
 }
 

@@ -11,7 +11,7 @@ use anekit_mil::{Function, Op, OpKind, Result, ValueId, ensure};
 
 use super::Lowerer;
 use super::dispatch::no_such_op;
-use super::range::LARGEST_SCALE;
+use super::matmul::Factor;
 use super::storage::Storage;
 use crate::plan::View;
 use crate::rules::SUM_CEILING;
@@ -59,15 +59,23 @@ impl Lowerer<'_, '_> {
             let port = self.input(state, View::State, [1, key_heads * head_size, 1, slots])?;
             self.reshape(port, [1, key_heads, head_size, slots])
         });
-        // Spread over so many slots, unscaled weights would make products that the sum's step swallows.
-        let weight_scale = self.mixing_scale(states[1]).map_or(0.5, |scale| scale.clamp(0.5, LARGEST_SCALE));
-        self.note_ceiling(states[1], SUM_CEILING / weight_scale.max(1.0));
-
         let query = self.queries_by_key_head(call, attention)?;
         let scores = self.product(query, keys?, [false, false])?;
         let weights = self.softmax_along(scores, 3)?;
-        let weights = self.scale(weights, weight_scale)?;
+
+        // Spread over so many slots, unscaled weights would make products that the sum's step swallows.
+        let Some(scale) = self.mixing_scale(states[1]) else {
+            let (values, unscaling) =
+                self.mixable(states[1], Factor { tensor: values?, is_transposed: true })?;
+            let sums = self.product(weights, values.tensor, [false, true])?;
+            let sums = unscaling.apply(self, sums, false)?;
+            return self.join_heads(sums, 1.0, attention);
+        };
+        // With a fixed scale the weights can take it, and they are far fewer than the values.
+        let scale = scale.max(0.5);
+        self.note_ceiling(states[1], SUM_CEILING / scale.max(1.0));
+        let weights = self.scale(weights, scale)?;
         let sums = self.product(weights, values?, [false, true])?;
-        self.join_heads(sums, weight_scale, attention)
+        self.join_heads(sums, scale, attention)
     }
 }

@@ -2,6 +2,7 @@
 
 mod channels;
 mod flow;
+mod frames;
 mod layers;
 mod measure;
 mod neighbours;
@@ -204,8 +205,11 @@ impl<'a> Comparison<'a> {
         match &outcome {
             Ok(Outcome { outputs, .. }) => {
                 for ((&output, actual), expected) in function.body.outputs.iter().zip(outputs).zip(expected) {
-                    let [actual, expected] =
+                    let [mut actual, expected] =
                         [actual, expected].map(|tensor| comparable(tensor, call.rows, true));
+                    if frames::are_encoded(function, output) {
+                        actual = Cow::Owned(frames::without_strays(&actual, &expected));
+                    }
                     let mut measure = measure_for(function, output);
                     let known = pass.outputs.entry(function[output].name.clone()).or_insert(measure.clone());
                     // The tokens of a text are judged together. Otherwise the worst call counts.
