@@ -16,6 +16,7 @@ import anekit
 import numpy as np
 import openai
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
 
@@ -81,6 +82,8 @@ def greedy(name, path, prompt=None, **settings):
     features = processor(samples(path) / 32768, sampling_rate=16000, return_tensors="pt").input_features
     if prompt:
         settings["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
+    # PyTorch's threads spin, and take ten times as long if other work has a core.
+    torch.set_num_threads(1)
     tokens = model.generate(features, **settings)[0]
     return processor.tokenizer.decode(tokens, skip_special_tokens=True, decode_with_timestamps=True).strip()
 
@@ -196,7 +199,8 @@ def test_silence_and_steady_noise_give_no_text(tmp_path):
 @pytest.fixture(scope="module")
 def german(tmp_path_factory):
     folder = tmp_path_factory.mktemp("german")
-    sentence = "Guten Morgen. Heute ist das Wetter sehr schön, und wir gehen in den Park."
+    # The model must be sure of this robot's words, or it would try again at a higher temperature.
+    sentence = "Guten Morgen. Ich habe eine Frage."
     subprocess.run(["espeak-ng", "-v", "de", "-s", "140", "-w", folder / "raw.wav", sentence], check=True)
     return convert(folder / "raw.wav", folder / "german.wav", "-ar", "16000")
 

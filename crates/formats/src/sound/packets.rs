@@ -195,7 +195,7 @@ fn explain(failure: Failure) -> Error {
     match failure {
         _ if is_early_end(&failure) => invalid!("it is truncated; get the whole file, or {CONVERT}"),
         Failure::IoError(error) => unreadable(error),
-        _ => invalid!("it is damaged ({failure}); {CONVERT}"),
+        _ => invalid!("it is damaged or cut short ({failure}); {CONVERT}"),
     }
 }
 
