@@ -40,7 +40,7 @@ def words(text: str) -> list[str]:
 
 
 def word_error_rate(said: list[str], text: str) -> float:
-    """By edit distance. difflib would take the longest match first, which may be of another round of the clips."""
+    """By edit distance. difflib takes the longest match first, which may be of another round of clips."""
     heard = words(text)
     row = list(range(len(heard) + 1))
     for word in said:
