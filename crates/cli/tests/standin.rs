@@ -497,7 +497,7 @@ fn bench_runs_every_suite_on_the_engine() {
         ("compile", 4),
         ("power", 3),
         ("coreml", 6),
-        ("models", 5),
+        ("models", 6),
     ];
     for (suite, count) in counts {
         let sampled =

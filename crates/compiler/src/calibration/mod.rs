@@ -95,8 +95,9 @@ impl Calibration {
     pub fn assumed(function: &Function) -> Self {
         let ordinary =
             Observed { peak: 64.0, highest: 64.0, typical: 4.0, longest_row: 128.0, has_nan: false };
-        let results = function.computations().flat_map(|op| &op.results);
-        Self(results.map(|&result| (function[result].name.clone(), ordinary)).collect())
+        let results = function.computations().flat_map(|op| op.results.iter().copied());
+        let values = results.chain(function.states());
+        Self(values.map(|value| (function[value].name.clone(), ordinary)).collect())
     }
 
     pub fn get(&self, name: &str) -> Option<Observed> {
