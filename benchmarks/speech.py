@@ -14,6 +14,8 @@ import time
 import wave
 from pathlib import Path
 
+from rapidfuzz.distance import Levenshtein
+
 from measuring import measure, parse_arguments, spread
 
 CLIPS = Path("/usr/share/pocketsphinx/test/data/librivox")
@@ -40,14 +42,7 @@ def words(text: str) -> list[str]:
 
 
 def word_error_rate(said: list[str], text: str) -> float:
-    """By edit distance. difflib takes the longest match first, which may be of another round of clips."""
-    heard = words(text)
-    row = list(range(len(heard) + 1))
-    for word in said:
-        above, row = row, [row[0] + 1]
-        for index, other in enumerate(heard):
-            row.append(min(row[-1] + 1, above[index + 1] + 1, above[index] + (word != other)))
-    return row[-1] / len(said)
+    return Levenshtein.distance(said, words(text)) / len(said)
 
 
 def convert(model: str, folder: str) -> None:

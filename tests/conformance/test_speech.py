@@ -17,6 +17,7 @@ import numpy as np
 import openai
 import pytest
 import torch
+from rapidfuzz.distance import Levenshtein
 from safetensors.numpy import load_file, save_file
 from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperProcessor
 
@@ -56,13 +57,7 @@ def words(text):
 
 
 def error_rate(said, heard):
-    said, heard = words(said), words(heard)
-    row = list(range(len(heard) + 1))
-    for word in said:
-        above, row = row, [row[0] + 1]
-        for index, other in enumerate(heard):
-            row.append(min(row[-1] + 1, above[index + 1] + 1, above[index] + (word != other)))
-    return row[-1] / len(said)
+    return Levenshtein.distance(words(said), words(heard)) / len(words(said))
 
 
 def transcribe(*arguments, model=TINY, device="cpu"):

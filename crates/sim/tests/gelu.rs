@@ -1,10 +1,11 @@
 //! The closer form of the exact GELU, which a speech model's plan asks for.
 
+mod support;
+
 use anekit_compiler::{Chip, PlanOptions, plan};
 use anekit_cpu::Threads;
-use anekit_mil::device::{Engine, Surface};
 use anekit_mil::ops::elementwise::Gelu;
-use anekit_mil::{Builder, DType, OpKind, Result, Tensor, TensorType, args, f16};
+use anekit_mil::{Builder, DType, OpKind, Result, TensorType, args, f16};
 use anekit_sim::Simulator;
 
 fn gelu(inputs: &[f32], close_gelu: bool) -> Result<Vec<f32>> {
@@ -14,15 +15,7 @@ fn gelu(inputs: &[f32], close_gelu: bool) -> Result<Vec<f32>> {
     builder.output("y", y)?;
     let options = PlanOptions { force_engine: true, close_gelu, ..PlanOptions::new(Chip::DEFAULT) };
     let plan = plan(&[builder.finish()], &options)?;
-
-    let simulator = Simulator::new(plan.chip, Threads::new(1));
-    let (program, ports) = simulator.load(&plan.programs[0])?;
-    let [input, output] = [&ports.inputs[0], &ports.outputs[0]].map(|port| port.layout);
-    let given = [simulator.surface(input.bytes())?];
-    let returned = [simulator.surface(output.bytes())?];
-    given[0].write(|bytes| input.write(&Tensor::new([inputs.len()], inputs.to_vec()), bytes))?;
-    simulator.evaluate(&mut simulator.bind(&program, &given, &returned)?)?;
-    returned[0].read(|bytes| output.read(bytes, inputs.len()).to_f32().into_owned())
+    support::run(&Simulator::new(plan.chip, Threads::new(1)), &plan, inputs, inputs.len())
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! Nobody knows whether the chip applies the scale of int8 weights before or after a sum. Lowering must suit both.
 
+mod support;
+
 use anekit_compiler::{Chip, PlanOptions, plan, plan_as_is};
 use anekit_cpu::Threads;
-use anekit_mil::device::{Engine, Surface};
 use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{
     Builder, DType, Function, OpKind, Program, Result, Tensor, TensorType, args, f16, reference,
@@ -32,16 +33,8 @@ fn product(codes: &[i8], scale: f32, after_norm: bool) -> Result<Function> {
 /// The first output on a chip that scales early, and on one that scales late.
 fn both_ways(plan: &anekit_compiler::Plan, inputs: &[f32]) -> Result<[f32; 2]> {
     let early = Simulator::new(plan.chip, Threads::new(1));
-    let run = |simulator: Simulator| -> Result<f32> {
-        let (program, ports) = simulator.load(&plan.programs[0])?;
-        let [input, output] = [&ports.inputs[0], &ports.outputs[0]].map(|port| port.layout);
-        let given = [simulator.surface(input.bytes())?];
-        let returned = [simulator.surface(output.bytes())?];
-        given[0].write(|bytes| input.write(&Tensor::new([inputs.len()], inputs.to_vec()), bytes))?;
-        simulator.evaluate(&mut simulator.bind(&program, &given, &returned)?)?;
-        returned[0].read(|bytes| output.read(bytes, 1).to_f32()[0])
-    };
-    Ok([run(early.clone())?, run(early.with_late_scales())?])
+    let late = early.clone().with_late_scales();
+    Ok([support::run(&early, plan, inputs, 1)?[0], support::run(&late, plan, inputs, 1)?[0]])
 }
 
 fn as_written(function: &Function) -> Result<anekit_compiler::Plan> {
