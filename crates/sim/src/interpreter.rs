@@ -270,6 +270,7 @@ fn kernel(call: &Call) -> Option<Kernel> {
         | OpKind::WriteState
         | OpKind::Quantize
         | OpKind::Dequantize
+        | OpKind::DynamicRound
         | OpKind::ConstexprAffineDequantize
         | OpKind::ConstexprBlockwiseShiftScale
         | OpKind::ConstexprCast

@@ -231,6 +231,7 @@ impl Tape {
             | OpKind::WriteState
             | OpKind::Quantize
             | OpKind::Dequantize
+            | OpKind::DynamicRound
             | OpKind::ConstexprAffineDequantize
             | OpKind::ConstexprBlockwiseShiftScale
             | OpKind::ConstexprCast

@@ -39,6 +39,8 @@ impl Lowerer<'_, '_> {
             OpKind::SliceUpdate => self.slice_update(call),
             OpKind::Quantize => self.quantize(call),
             OpKind::Dequantize => self.dequantize(call),
+            // The engine computes in fp16, and gains nothing from coarser numbers.
+            OpKind::DynamicRound => self.any_storage(call.id("x")?),
             OpKind::SliceBySize | OpKind::SliceByIndex | OpKind::Crop => self.slice(call),
             // How a value is stored does not depend on its shape.
             OpKind::Identity | OpKind::Reshape | OpKind::ExpandDims | OpKind::Squeeze => {

@@ -11,6 +11,7 @@ mod norms;
 mod peephole;
 mod pools;
 mod products;
+mod rounding;
 mod specialize;
 mod states;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub use attention::fuse_attention;
 pub use extract::{extract, prune, side_by_side};
 pub use finish::finished;
 pub use pools::{CachePool, cache_pools, pool_caches, state_slots};
+pub use rounding::without_dynamic_rounding;
 pub use specialize::{shape_inputs, specialize};
 pub use states::{LiftedState, lift_states};
 

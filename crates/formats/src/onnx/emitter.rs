@@ -12,6 +12,7 @@ use anekit_mil::{
 
 use super::ports::Names;
 use super::value::Value;
+use super::weights::Quantized;
 use super::{Port, Translation};
 
 /// The most elements of an input whose values may decide a shape or a branch.
@@ -42,16 +43,20 @@ struct State {
     deciding: BTreeSet<usize>,
     /// The values that carry a name from the file.
     named: BTreeSet<ValueId>,
+    /// Constants that are stored as integers. Each gets its floats when something first asks for them.
     quantized: HashMap<ValueId, Quantized>,
+    /// The floats that each `DynamicQuantizeLinear` was given.
+    unrounded: HashMap<Rounded, ValueId>,
+    /// The results of the ops that are made [once](Emitter::once).
+    shared: HashMap<(OpKind, ValueId), ValueId>,
 }
 
-/// The stored form of a constant that is `codes * scale`.
-#[derive(Clone)]
-pub struct Quantized {
-    pub codes: Tensor,
-    /// One number, or one for each index along `axis`.
-    pub scale: Tensor,
-    pub axis: usize,
+/// The results of a `DynamicQuantizeLinear`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Rounded {
+    pub codes: ValueId,
+    pub scale: ValueId,
+    pub zero_point: ValueId,
 }
 
 /// The elements of a constant that translation is about to make.
@@ -72,9 +77,22 @@ impl State {
 
     fn constant(&mut self, literal: Literal) -> ValueId {
         let id = self.add("const", literal.ty().tensor().expect("a tensor or a string").clone());
+        self.define(id, literal);
+        id
+    }
+
+    fn define(&mut self, id: ValueId, literal: Literal) {
         self.function[id].constant = Some(literal);
         self.function.body.ops.push(Op::new(OpKind::Const, Vec::new(), vec![id], self.origin.clone()));
-        id
+    }
+
+    /// Gives a quantised constant its floats. Any other value stays as it is.
+    fn expand(&mut self, id: ValueId) {
+        if self.function[id].constant.is_none()
+            && let Some(stored) = self.quantized.get(&id)
+        {
+            self.define(id, Literal::Tensor(stored.floats()));
+        }
     }
 
     /// Types an op and gives it results, without placing it in the function.
@@ -83,7 +101,10 @@ impl State {
         let mut op = Op::new(kind, Vec::new(), Vec::new(), self.origin.clone());
         for (name, arg) in args {
             match arg {
-                Arg::Values(values) => op.args.push((name.into(), values)),
+                Arg::Values(values) => {
+                    values.iter().for_each(|&value| self.expand(value));
+                    op.args.push((name.into(), values));
+                }
                 Arg::Literal(literal) => op.args.push((name.into(), vec![self.constant(literal)])),
                 Arg::Absent => {}
             }
@@ -153,6 +174,8 @@ impl Emitter {
             deciding: BTreeSet::new(),
             named: BTreeSet::new(),
             quantized: HashMap::new(),
+            unrounded: HashMap::new(),
+            shared: HashMap::new(),
         };
         Self { state: state.into(), steps: Cell::new(0), lacked_data: Cell::new(false) }
     }
@@ -229,7 +252,9 @@ impl Emitter {
     }
 
     pub fn constant_of(&self, id: ValueId) -> Option<Tensor> {
-        self.state.borrow().function.constant(id).cloned()
+        let state = &mut *self.state.borrow_mut();
+        state.expand(id);
+        state.function.constant(id).cloned()
     }
 
     pub fn tensor(&self, tensor: Tensor) -> Value<'_> {
@@ -273,8 +298,30 @@ impl Emitter {
         Ok(self.value(state.place(op)[0]))
     }
 
-    pub fn remember_quantized(&self, id: ValueId, stored: Quantized) {
-        self.state.borrow_mut().quantized.insert(id, stored);
+    /// An op of one operand, which all who ask for it share.
+    pub fn once(&self, kind: OpKind, x: ValueId) -> Result<Value<'_>> {
+        if let Some(&result) = self.state.borrow().shared.get(&(kind, x)) {
+            return Ok(self.value(result));
+        }
+        let result = self.op(kind, args![x = x])?;
+        self.state.borrow_mut().shared.insert((kind, x), result.id);
+        Ok(result)
+    }
+
+    pub fn remember_rounded(&self, rounded: Rounded, floats: ValueId) {
+        self.state.borrow_mut().unrounded.insert(rounded, floats);
+    }
+
+    pub fn unrounded(&self, rounded: Rounded) -> Option<Value<'_>> {
+        self.state.borrow().unrounded.get(&rounded).map(|&floats| self.value(floats))
+    }
+
+    /// The floats that a quantised constant stands for. They are not worked out unless something reads them.
+    pub fn dequantized(&self, stored: Quantized) -> Value<'_> {
+        let state = &mut *self.state.borrow_mut();
+        let id = state.add("const", stored.ty());
+        state.quantized.insert(id, stored);
+        self.value(id)
     }
 
     pub fn quantized(&self, id: ValueId) -> Option<Quantized> {

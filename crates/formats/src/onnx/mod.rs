@@ -4,6 +4,7 @@
 //! folds away as it is met, branches are chosen and loops unrolled, and what remains is a plain graph.
 
 mod emitter;
+mod fusion;
 mod node;
 mod ops;
 mod ports;
@@ -11,6 +12,7 @@ mod schema;
 mod tensors;
 mod value;
 mod walk;
+mod weights;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -190,7 +192,7 @@ impl Model {
         Self::new(File::open(path)?).at(|| path.display())
     }
 
-    pub fn new(file: File) -> Result<Self> {
+    pub fn new(mut file: File) -> Result<Self> {
         let mut faults = file.unsupported();
         if faults.len() > MOST_FAULTS_SHOWN {
             let hidden = faults.split_off(MOST_FAULTS_SHOWN).len();
@@ -212,6 +214,7 @@ impl Model {
         let inputs = checked(inputs, "input")?;
         let outputs = checked(outputs, "output")?;
         ensure!(!outputs.is_empty(), "the graph has no outputs");
+        fusion::fuse_integer_products(&mut file.graph);
         Ok(Self { file, inputs, outputs, names })
     }
 

@@ -1,8 +1,8 @@
 //! A model's stored tensors, each decoded once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anekit_mil::{Bytes, Context, DType, Result, Tensor, TensorType, bail, ensure, invalid, shape};
 
@@ -64,11 +64,12 @@ pub fn location(stored: &schema::Tensor) -> Option<&str> {
     stored.external_data.iter().find(|entry| entry.key == "location").map(|entry| entry.value.as_str())
 }
 
-/// Keeps what it decodes, so that the translations for different shapes share their weights.
+/// Keeps what it decodes, so that the translations for different shapes share their weights. Clones share it all.
+#[derive(Clone)]
 pub struct Store {
     /// Where external data is, unless the model came from memory.
     folder: Option<PathBuf>,
-    kept: Mutex<Kept>,
+    kept: Arc<Mutex<Kept>>,
 }
 
 #[derive(Default)]
@@ -76,13 +77,37 @@ struct Kept {
     files: HashMap<String, Bytes>,
     /// By the address of the message, which stays put for as long as the model lives.
     decoded: HashMap<usize, Tensor>,
-    /// By the identity of a decoded tensor.
-    transposed: HashMap<(usize, TensorType), Option<Tensor>>,
+    /// By what was done, and to which tensors.
+    derived: HashMap<(String, Vec<Source>), Tensor>,
+    /// Where the data of all those tensors starts. No other tensor can come to lie there.
+    lasting: HashSet<usize>,
+}
+
+/// How a tensor is known again in a later translation.
+#[derive(PartialEq, Eq, Hash)]
+enum Source {
+    Identity((usize, TensorType)),
+    Content(TensorType, Vec<u8>),
+}
+
+impl Kept {
+    /// `None` unless the first tensor lasts. Others, such as scales, may have been computed.
+    fn key(&self, purpose: &str, sources: &[&Tensor]) -> Option<(String, Vec<Source>)> {
+        let lasts = |tensor: &Tensor| self.lasting.contains(&tensor.identity().0);
+        let source = |tensor: &&Tensor| {
+            if lasts(tensor) {
+                Source::Identity(tensor.identity())
+            } else {
+                Source::Content(tensor.ty().clone(), tensor.bytes().to_vec())
+            }
+        };
+        lasts(sources.first()?).then(|| (purpose.into(), sources.iter().map(source).collect()))
+    }
 }
 
 impl Store {
     pub fn new(folder: Option<PathBuf>) -> Self {
-        Self { folder, kept: Mutex::default() }
+        Self { folder, kept: Arc::default() }
     }
 
     pub fn note_input(&self, location: &str) {
@@ -102,16 +127,27 @@ impl Store {
         }
         let tensor = self.decode(stored).at(|| format!("the tensor `{}`", stored.name.escape_debug()))?;
         let mut kept = self.kept();
-        kept.transposed.entry(tensor.identity()).or_default();
+        kept.lasting.insert(tensor.identity().0);
         kept.decoded.insert(address, tensor.clone());
         Ok(tensor)
     }
 
-    pub fn transposed(&self, matrix: &Tensor) -> Tensor {
-        match self.kept().transposed.get_mut(&matrix.identity()) {
-            Some(slot) => slot.get_or_insert_with(|| matrix.transpose()).clone(),
-            None => matrix.transpose(),
+    /// What `make` works out from `sources`. If the first is the file's own, or derived from one, that happens once.
+    /// `purpose` must say all else that the result depends on.
+    pub fn derived(&self, purpose: &str, sources: &[&Tensor], make: impl FnOnce() -> Tensor) -> Tensor {
+        let Some(key) = self.kept().key(purpose, sources) else { return make() };
+        if let Some(tensor) = self.kept().derived.get(&key) {
+            return tensor.clone();
         }
+        let made = make();
+        let mut kept = self.kept();
+        let tensor = kept.derived.entry(key).or_insert(made).clone();
+        kept.lasting.insert(tensor.identity().0);
+        tensor
+    }
+
+    pub fn transposed(&self, matrix: &Tensor) -> Tensor {
+        self.derived("transposed", &[matrix], || matrix.transpose())
     }
 
     fn decode(&self, stored: &schema::Tensor) -> Result<Tensor> {

@@ -91,6 +91,11 @@ impl<'a> Value<'a> {
         self.emitter.constant_of(self.id)
     }
 
+    /// Unlike [`constant`](Self::constant), this leaves a quantised one unexpanded.
+    pub fn is_constant(self) -> bool {
+        self.emitter.quantized(self.id).is_some() || self.constant().is_some()
+    }
+
     /// The elements, which decide a shape. See [`Emitter::known`].
     pub fn known(self) -> Result<Tensor> {
         self.emitter.known(self.id)
@@ -139,6 +144,11 @@ impl<'a> Value<'a> {
 
     pub fn log(self) -> Result<Self> {
         self.apply(OpKind::Log, args![epsilon = 0f32])
+    }
+
+    /// The floats that the results of `DynamicQuantizeLinear` stand for.
+    pub fn rounded(self) -> Result<Self> {
+        self.emitter.once(OpKind::DynamicRound, self.id)
     }
 
     pub fn negate(self) -> Result<Self> {

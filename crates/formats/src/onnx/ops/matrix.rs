@@ -1,9 +1,8 @@
 //! Matrix products.
 
-use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, args, bail, ensure};
+use anekit_mil::{DType, OpKind, Result, args, bail, ensure};
 
 use super::{ANY, Definition, Node, Value, op};
-use crate::onnx::emitter::Quantized;
 
 pub const OPS: &[Definition] = &[
     op("MatMul", 2, "", |node| product(node, node.input(0)?, node.input(1)?)),
@@ -14,24 +13,21 @@ pub const OPS: &[Definition] = &[
 
 /// A constant weight with its outputs first. One that the file stores as int8 stays so, for the chip to stream.
 pub fn weight<'a>(node: Node<'a>, value: Value<'a>, transposed: bool) -> Result<Value<'a>> {
-    let arrange = |tensor: Tensor| if transposed { node.scope.store().transposed(&tensor) } else { tensor };
-    match (node.emitter.quantized(value.id), value.constant()) {
-        (Some(Quantized { codes, scale, axis }), _)
-            if scale.count() == 1 || axis == usize::from(transposed) =>
-        {
-            let zero_point = Tensor::zeros(TensorType::new(DType::Int8, []));
-            let args =
-                args![quantized_data = arrange(codes), scale = scale, zero_point = zero_point, axis = 0];
-            node.emitter.unfolded(OpKind::ConstexprAffineDequantize, args)
-        }
-        (_, Some(constant)) if transposed => Ok(node.emitter.tensor(arrange(constant))),
+    if let Some(compressed) =
+        node.emitter.quantized(value.id).and_then(|stored| stored.by_channel(transposed))
+    {
+        let (kind, args) = compressed.definition();
+        return node.emitter.unfolded(kind, args);
+    }
+    match value.constant() {
+        Some(constant) if transposed => Ok(node.emitter.tensor(node.scope.store().transposed(&constant))),
         _ if transposed => value.permute(&[1, 0]),
         _ => Ok(value),
     }
 }
 
 fn is_weight(value: Value) -> bool {
-    value.rank() == 2 && value.count() > 0 && value.dtype().is_float() && value.constant().is_some()
+    value.rank() == 2 && value.count() > 0 && value.dtype().is_float() && value.is_constant()
 }
 
 /// The product as numpy defines it, in which a vector counts as a row on the left and a column on the right.

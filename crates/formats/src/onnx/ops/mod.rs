@@ -5,6 +5,7 @@ mod attention;
 mod control;
 mod convolution;
 mod creation;
+mod dynamic;
 mod elementwise;
 mod indexing;
 mod layout;
@@ -129,6 +130,7 @@ fn all() -> impl Iterator<Item = &'static Definition> {
         control::OPS,
         convolution::OPS,
         creation::OPS,
+        dynamic::OPS,
         elementwise::OPS,
         indexing::OPS,
         layout::OPS,
@@ -178,7 +180,7 @@ pub fn lookup(node: &schema::Node) -> Result<&'static Definition, String> {
 
 /// The supported ops, as a Markdown table.
 pub fn support_table() -> String {
-    let mut definitions: Vec<_> = all().collect();
+    let mut definitions: Vec<_> = all().filter(|op| !op.name.starts_with(super::fusion::DOMAIN)).collect();
     definitions.sort_by_key(|op| op.name);
     let row =
         |op: &Definition| format!("| {} | {} | {} |\n", op.name, op.attributes.replace(' ', ", "), op.limits);

@@ -4,9 +4,9 @@ use anekit_mil::{DType, OpKind, Result, Tensor, args, ensure};
 
 use super::convolution::{self, convolve};
 use super::matrix::product;
-use super::{Definition, Node, Value, op, several};
-use crate::onnx::emitter::Quantized;
-use crate::onnx::value::Operand;
+use super::{Definition, Node, Value, op};
+use crate::onnx::emitter::Rounded;
+use crate::onnx::weights::Quantized;
 
 const INTEGERS: &str = "Integer types only";
 
@@ -23,7 +23,6 @@ pub const OPS: &[Definition] = &[
         floats.cast(node.dtype("output_dtype")?.unwrap_or(floats.dtype()))
     })
     .limited(INTEGERS),
-    several("DynamicQuantizeLinear", 1, "", quantize_to_own_range),
     op("QLinearMatMul", 8, "", |node| {
         let floats = product(node, dequantized(node, 0, -2)?, dequantized(node, 3, -1)?)?;
         Grid::of(node, 6, -2)?.quantize(floats, node.input(7)?.dtype())
@@ -44,7 +43,8 @@ pub const OPS: &[Definition] = &[
 ];
 
 /// The numbers that integers stand for: `(integer - zero_point) * scale`.
-struct Grid<'a> {
+pub struct Grid<'a> {
+    node: Node<'a>,
     scale: Value<'a>,
     zero_point: Option<Value<'a>>,
     axis: i64,
@@ -69,13 +69,20 @@ fn spread<'a>(parameter: Value<'a>, x: Value<'a>, axis: i64, block: i64) -> Resu
 
 impl<'a> Grid<'a> {
     /// From the scale at input `first` and the zero point after it.
-    fn of(node: Node<'a>, first: usize, axis: i64) -> Result<Self> {
-        Ok(Self {
-            scale: node.input(first)?,
-            zero_point: node.optional(first + 1)?,
-            axis,
-            block: node.int("block_size", 0)?,
-        })
+    pub fn of(node: Node<'a>, first: usize, axis: i64) -> Result<Self> {
+        Self::at(node, first, first + 1, axis)
+    }
+
+    /// From the inputs at these positions.
+    pub fn at(node: Node<'a>, scale: usize, zero_point: usize, axis: i64) -> Result<Self> {
+        let block = node.int("block_size", 0)?;
+        ensure!(block >= 0, "`block_size` cannot be {block}");
+        Ok(Self { node, scale: node.input(scale)?, zero_point: node.optional(zero_point)?, axis, block })
+    }
+
+    /// One pair for a whole tensor.
+    pub fn whole(node: Node<'a>, scale: Value<'a>, zero_point: Value<'a>) -> Self {
+        Self { node, scale, zero_point: Some(zero_point), axis: 0, block: 0 }
     }
 
     /// The scale and the zero point as constants, if MIL's `quantize` and `dequantize` can take them.
@@ -100,7 +107,7 @@ impl<'a> Grid<'a> {
         Ok((spread(self.scale)?, self.zero_point.map(spread).transpose()?))
     }
 
-    fn quantize(&self, x: Value<'a>, dtype: DType) -> Result<Value<'a>> {
+    pub fn quantize(&self, x: Value<'a>, dtype: DType) -> Result<Value<'a>> {
         ensure!(dtype.is_integer(), "quantising to {dtype} is not supported");
         if let Some((scale, zero_point)) = self.native(dtype)
             && x.dtype() == self.scale.dtype()
@@ -126,7 +133,35 @@ impl<'a> Grid<'a> {
         codes.cast(if dtype.bits() < 8 { DType::Int8 } else { dtype })
     }
 
-    fn dequantize(&self, codes: Value<'a>) -> Result<Value<'a>> {
+    /// The constant that `codes` stand for, if all its parts are constants.
+    fn stored(&self, codes: Value) -> Result<Option<Quantized>> {
+        let zero_point = self.zero_point.map(Value::constant);
+        let (Some(stored), Some(scale)) = (codes.constant(), self.scale.constant()) else { return Ok(None) };
+        // A stack of matrices may have scales that simply broadcast.
+        let is_broadcast = self.block == 0 && scale.count() > 1 && scale.ty().rank() > 1 && self.axis < 0;
+        if is_broadcast || matches!(zero_point, Some(None)) {
+            return Ok(None);
+        }
+        let varies = scale.count() > 1 || self.zero_point.is_some_and(|zero| zero.count() > 1);
+        let axis = if varies { codes.axis(self.axis)? } else { 0 };
+        let store = self.node.scope.store();
+        Quantized::new(store, stored, scale, zero_point.flatten(), axis, self.block as usize).map(Some)
+    }
+
+    pub fn dequantize(&self, codes: Value<'a>) -> Result<Value<'a>> {
+        let emitter = self.node.emitter;
+        if let Some(stored) = self.stored(codes)? {
+            return Ok(emitter.dequantized(stored));
+        }
+        if let Some(zero_point) = self.zero_point
+            && let Some(floats) = emitter.unrounded(Rounded {
+                codes: codes.id,
+                scale: self.scale.id,
+                zero_point: zero_point.id,
+            })
+        {
+            return floats.rounded();
+        }
         ensure!(codes.dtype().is_integer(), "dequantising {} is not supported", codes.dtype());
         let has_one_type = self.zero_point.is_none_or(|zero| zero.dtype() == codes.dtype());
         let native = if has_one_type { self.native(codes.dtype()) } else { None };
@@ -138,19 +173,9 @@ impl<'a> Grid<'a> {
                 .mul(scale)?
                 .cast(self.scale.dtype());
         };
-        let is_symmetric = codes.dtype() == DType::Int8
-            && zero_point.iter().all(|zero| zero.bytes().iter().all(|&byte| byte == 0));
         let axis = self.axis_for(codes)?;
-        let floats = codes.emitter.op(
-            OpKind::Dequantize,
-            args![input = codes, scale = scale.clone(), zero_point = zero_point, axis = axis],
-        )?;
-        if is_symmetric && let Some(stored) = codes.constant() {
-            codes
-                .emitter
-                .remember_quantized(floats.id, Quantized { codes: stored, scale, axis: axis.unwrap_or(0) });
-        }
-        Ok(floats)
+        emitter
+            .op(OpKind::Dequantize, args![input = codes, scale = scale, zero_point = zero_point, axis = axis])
     }
 }
 
@@ -179,15 +204,4 @@ fn integer_product(node: Node) -> Result<Value> {
 fn centred(node: Node, input: usize, axis: i64, dtype: DType) -> Result<Value> {
     let x = node.input(input)?.cast(dtype)?;
     node.optional(input + 2)?.map_or(Ok(x), |zero_point| x.sub(spread(zero_point.cast(dtype)?, x, axis, 0)?))
-}
-
-fn quantize_to_own_range(node: Node) -> Result<Vec<Value>> {
-    let x = node.input(0)?;
-    let extreme = |kind| x.flatten()?.reduce(kind, &[0])?.reshape(&[]);
-    let low = extreme(OpKind::ReduceMin)?.min(0.0)?;
-    let high = extreme(OpKind::ReduceMax)?.max(0.0)?;
-    let scale = high.sub(low)?.div(255.0)?.only_where(high.differs(low)?, 1.0)?;
-    let zero_point = 0f64.beside(x).sub(low.div(scale)?)?.round()?.clamp(0.0, 255.0)?;
-    let codes = Grid { scale, zero_point: Some(zero_point), axis: 0, block: 0 }.quantize(x, DType::UInt8)?;
-    Ok(vec![codes, scale, zero_point.cast(DType::UInt8)?])
 }

@@ -4,14 +4,16 @@
 
 mod affine;
 mod codes;
+mod dynamic;
 mod sparse;
 mod streamed;
 mod table;
 
 pub use affine::Affine;
+pub use dynamic::Levels;
 pub use streamed::{Coding, Compressed};
 
-use super::{Call, OpDef, attribute, option, packed, tensor};
+use super::{Call, OpDef, attribute, like_float_x, option, packed, tensor};
 use crate::{DType, Result, Tensor, TensorType, ensure};
 
 pub(super) const QUANTIZE: OpDef = OpDef::new(
@@ -31,6 +33,13 @@ pub(super) const DEQUANTIZE: OpDef = OpDef::new(
     |call| affine::dequantize_type(call, "input"),
     |call| affine::dequantize(call, "input"),
 );
+
+/// Each element becomes the nearest of the [`Levels`] that cover the whole tensor. It exists only in portable graphs.
+pub(super) const DYNAMIC_ROUND: OpDef = OpDef::new(&[tensor("x")], like_float_x, |call| {
+    let numbers = call.tensor("x")?.to_f32();
+    let levels = Levels::of(&numbers);
+    single(call, numbers.iter().map(|&number| levels.round(number)).collect())
+});
 
 pub(super) const CONSTEXPR_AFFINE_DEQUANTIZE: OpDef = OpDef::new(
     &[packed("quantized_data"), tensor("scale"), packed("zero_point"), attribute("axis")],
