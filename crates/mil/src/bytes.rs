@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use memmap2::{Mmap, UncheckedAdvice};
 
+use crate::derived::Derivation;
+
 /// A pass over a file holds this many of its bytes in memory at a time.
 const PIECE: usize = 16 << 20;
 /// Fewer bytes would cost more to map again than they take.
@@ -16,6 +18,7 @@ const WORTH_RELEASING: usize = 256 << 10;
 pub struct Bytes {
     owner: Arc<Owner<dyn Content>>,
     range: Range<usize>,
+    _derivation: Option<Arc<Derivation>>,
 }
 
 struct Owner<T: ?Sized> {
@@ -72,7 +75,7 @@ impl Bytes {
 
     fn of(content: impl Content + 'static, stamp: Option<String>) -> Self {
         let range = 0..content.bytes().len();
-        Self { owner: Arc::new(Owner { stamp, digests: Mutex::default(), content }), range }
+        Self { owner: Arc::new(Owner { stamp, digests: Mutex::default(), content }), range, _derivation: None }
     }
 
     pub fn from_elements<T: bytemuck::Pod + Send + Sync>(elements: Vec<T>) -> Self {
@@ -82,7 +85,12 @@ impl Bytes {
     /// `length` bytes from `start`, or `None` if they run past the end.
     pub fn window(&self, start: usize, length: usize) -> Option<Self> {
         let end = start.checked_add(length).filter(|&end| end <= self.len())?;
-        Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
+        Some(Self { range: self.range.start + start..self.range.start + end, ..self.clone() })
+    }
+
+    /// The same bytes, which keep the record of how they were made alive.
+    pub(crate) fn holding(&self, derivation: &Arc<Derivation>) -> Self {
+        Self { _derivation: Some(derivation.clone()), ..self.clone() }
     }
 
     /// Lets the pages of a mapped file go from this process's memory, until they are next read.

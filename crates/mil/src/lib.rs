@@ -7,6 +7,7 @@ pub mod blob;
 pub mod block;
 mod builder;
 mod bytes;
+pub mod derived;
 pub mod device;
 mod dtype;
 mod error;

@@ -7,7 +7,7 @@ use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::ops::{Call, Class, Decomposed, Role, control};
 use anekit_mil::{
     Arg, Block, Builder, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Tensor, TensorType,
-    ValueId, args, ensure, f16, invalid,
+    ValueId, args, derived, ensure, f16, invalid,
 };
 
 /// Plain evaluation is slow. Heavy products of constants may take this many multiply-adds in all, and any more are
@@ -221,7 +221,9 @@ impl Folder<'_> {
     fn dense(&mut self, value: ValueId) -> ValueId {
         match self.state.compressed.get_mut(&value) {
             Some((weight, dense)) => {
-                *dense.get_or_insert_with(|| self.builder.tensor(weight.dense().cast(weight.ty().dtype)))
+                let expand = || weight.dense().cast(weight.ty().dtype);
+                let sources = [&weight.codes, weight.coding.numbers()];
+                *dense.get_or_insert_with(|| self.builder.tensor(derived::tensor("dense", &sources, expand)))
             }
             None => value,
         }
@@ -254,9 +256,7 @@ impl Folder<'_> {
             let Some(spare) = self.state.spare_elements.checked_sub(added) else { return Ok(None) };
             self.state.spare_elements = spare;
         }
-        let declared = op.results.iter().map(|&result| function.ty(result).dtype);
-        let values: Vec<_> =
-            call.evaluate()?.iter().zip(declared).map(|(value, dtype)| value.cast(dtype)).collect();
+        let values = derived::fold(&call)?;
         Ok(Some(values.into_iter().map(|value| self.builder.constant(Literal::Tensor(value))).collect()))
     }
 

@@ -1,7 +1,7 @@
 //! Applies [`Options::weights`], and converts the weights that a device cannot read as they are.
 
 use anekit_compiler::compress::{Conversion, Loss, Samples, Settings, WeightFormat};
-use anekit_mil::{Function, Result, Tensor};
+use anekit_mil::{Function, Result, derived};
 use anekit_runtime::TensorCache;
 
 use super::fitting::{self, Reading};
@@ -12,6 +12,12 @@ use crate::{Options, Weights};
 
 /// Fewer weights are converted in about the time that it takes to store them.
 const WORTH_KEEPING: usize = 1 << 20;
+
+/// Results can only be shared between conversions while their sources stay in memory.
+enum HowOften {
+    Once,
+    ForEachShape,
+}
 
 fn settings(options: &Options) -> Settings {
     let format = match options.weights {
@@ -26,7 +32,7 @@ fn settings(options: &Options) -> Settings {
 
 /// Compresses a graph whose shapes are fixed.
 pub fn compress_weights(function: &mut Function, options: &Options) -> Result<()> {
-    convert(std::slice::from_mut(function), &settings(options), None, options)
+    convert(std::slice::from_mut(function), &settings(options), None, HowOften::ForEachShape, options)
 }
 
 pub fn compress_language_model(model: &mut LanguageSource, options: &Options) -> Result<()> {
@@ -38,7 +44,7 @@ pub fn compress_language_model(model: &mut LanguageSource, options: &Options) ->
     };
     let is_fitted = settings.format == Some(WeightFormat::Int4) && !settings.outline;
     let reading = if is_fitted { Reading::of(model, options)? } else { None };
-    convert(&mut model.program.functions, &settings, reading, options)
+    convert(&mut model.program.functions, &settings, reading, HowOften::Once, options)
 }
 
 pub fn compress_speech_model(model: &mut SpeechSource, options: &Options) -> Result<()> {
@@ -48,13 +54,14 @@ pub fn compress_speech_model(model: &mut SpeechSource, options: &Options) -> Res
         spares_head: true,
         ..settings(options)
     };
-    convert(&mut model.program.functions, &settings, None, options)
+    convert(&mut model.program.functions, &settings, None, HowOften::Once, options)
 }
 
 fn convert(
     functions: &mut [Function],
     settings: &Settings,
     reading: Option<Reading>,
+    how_often: HowOften,
     options: &Options,
 ) -> Result<()> {
     if settings.format.is_none() && !settings.is_for_engine {
@@ -83,7 +90,7 @@ fn convert(
     } else {
         None
     };
-    let results: Vec<Tensor> = match cache {
+    let fetch = || match cache {
         Some(cache) => {
             let form = if settings.format.is_some() { options.weights } else { Weights::Int8 };
             let description = format!("{} million, as {form}", conversion.count() / 1_000_000);
@@ -94,9 +101,16 @@ fn convert(
                 &description,
                 &[&cache.name_tensors(&conversion.sources()), &samples],
                 run,
-            )?
+            )
         }
-        None => run()?,
+        None => run(),
+    };
+    let results = match how_often {
+        HowOften::Once => fetch()?,
+        HowOften::ForEachShape => {
+            let sources = conversion.sources();
+            derived::tensors(&options.weights.to_string(), &sources.iter().collect::<Vec<_>>(), fetch)?
+        }
     };
     if settings.format.is_none() {
         conversion.loss(&results).inspect(|loss| note_loss(loss, settings.outline, options));
