@@ -75,7 +75,11 @@ impl Bytes {
 
     fn of(content: impl Content + 'static, stamp: Option<String>) -> Self {
         let range = 0..content.bytes().len();
-        Self { owner: Arc::new(Owner { stamp, digests: Mutex::default(), content }), range, _derivation: None }
+        Self {
+            owner: Arc::new(Owner { stamp, digests: Mutex::default(), content }),
+            range,
+            _derivation: None,
+        }
     }
 
     pub fn from_elements<T: bytemuck::Pod + Send + Sync>(elements: Vec<T>) -> Self {

@@ -308,6 +308,11 @@ impl Emitter {
         Ok(result)
     }
 
+    pub fn is_made_by(&self, id: ValueId, kind: OpKind) -> bool {
+        let state = self.state.borrow();
+        state.makers.get(&id).is_some_and(|&maker| state.function.body.ops[maker].kind == kind)
+    }
+
     pub fn remember_rounded(&self, rounded: Rounded, floats: ValueId) {
         self.state.borrow_mut().unrounded.insert(rounded, floats);
     }

@@ -7,6 +7,7 @@ mod emitter;
 mod fusion;
 mod node;
 mod ops;
+mod order;
 mod ports;
 mod schema;
 mod tensors;
@@ -214,6 +215,7 @@ impl Model {
         let inputs = checked(inputs, "input")?;
         let outputs = checked(outputs, "output")?;
         ensure!(!outputs.is_empty(), "the graph has no outputs");
+        order::sort(&mut file.graph);
         fusion::fuse_integer_products(&mut file.graph);
         Ok(Self { file, inputs, outputs, names })
     }

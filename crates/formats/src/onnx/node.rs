@@ -67,6 +67,26 @@ impl<'a> Node<'a> {
         (0..self.items.len().max(1)).map(|index| self.input(index)).collect()
     }
 
+    /// Every input, or `None` for one that is left out.
+    pub fn given(self) -> Result<Vec<Option<Value<'a>>>> {
+        (0..self.items.len()).map(|index| self.optional(index)).collect()
+    }
+
+    /// Refuses inputs that we do not implement, each given by its position and its name.
+    pub fn refuse_inputs(self, inputs: &[(usize, &str)]) -> Result<()> {
+        for &(index, name) in inputs {
+            ensure!(self.item(index).is_err(), "the input `{name}` is not supported");
+        }
+        Ok(())
+    }
+
+    /// Refuses an attribute unless it has its default, which optimisers write out.
+    pub fn only(self, name: &str, default: i64) -> Result<()> {
+        let value = self.int(name, default)?;
+        ensure!(value == default, "`{name}` = {value} is not supported");
+        Ok(())
+    }
+
     pub fn wants(self, output: usize) -> bool {
         self.outputs.get(output).is_some_and(|name| !name.is_empty())
     }

@@ -151,6 +151,10 @@ impl<'a> Value<'a> {
         self.emitter.once(OpKind::DynamicRound, self.id)
     }
 
+    pub fn is_rounded(self) -> bool {
+        self.emitter.is_made_by(self.id, OpKind::DynamicRound)
+    }
+
     pub fn negate(self) -> Result<Self> {
         if self.dtype().is_float() { self.mul(-1.0) } else { self.taken_from(0.0) }
     }

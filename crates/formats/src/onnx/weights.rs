@@ -4,22 +4,34 @@
 //! it is asked for, and then once for the file.
 
 use anekit_mil::ops::compressed::{Coding, Compressed};
-use anekit_mil::{DType, Result, Tensor, TensorType, ensure, shape};
+use anekit_mil::{BlockForm, Bytes, DType, Result, Tensor, TensorType, ensure, f16, shape};
 
 use super::tensors::Store;
+
+/// The weights in a block of the forms that are used here.
+const BLOCK: usize = 32;
+/// Where a matrix's largest scale must lie for fp16 to hold its scales and offsets well.
+const HALF_SCALES: std::ops::RangeInclusive<f32> = 1.0 / 16_384.0..=128.0;
 
 /// A constant that is `(codes - zero_point) * scale`.
 #[derive(Clone)]
 pub struct Quantized {
     store: Store,
-    codes: Tensor,
+    pub codes: Tensor,
     /// One number, a vector along `axis`, or the shape of `codes` with one entry for each block along `axis`.
-    scale: Tensor,
+    pub scale: Tensor,
     /// One number, or as many as there are scales.
     zero_point: Option<Tensor>,
-    axis: usize,
+    pub axis: usize,
     /// How many neighbours along the axis share a scale, or 0 if they are not in blocks.
-    block: usize,
+    pub block: usize,
+}
+
+/// A weight of int8 codes with a scale for each output.
+pub struct ByChannel {
+    pub weight: Compressed,
+    /// What zero points add to all the weights of each output, unless that is nothing.
+    pub offsets: Option<Tensor>,
 }
 
 impl Quantized {
@@ -69,6 +81,26 @@ impl Quantized {
         self.zero_point.as_ref().map_or(vec![0.0], |zero| zero.to_f32().into_owned())
     }
 
+    /// The zero points in the type of the scales.
+    pub fn float_zeros(&self) -> Option<Tensor> {
+        let zeros = self.zero_point.as_ref()?;
+        Some(self.derived("zeros", || zeros.cast(self.scale.dtype())))
+    }
+
+    /// The middle of the codes' range, if they are no wider than a byte.
+    fn middle(&self) -> u8 {
+        let dtype = self.codes.dtype();
+        if dtype.is_signed_integer() { 0 } else { 1 << (dtype.bits().min(8) - 1) }
+    }
+
+    /// Whether every zero point is in the middle of the range, so that signed codes need none.
+    pub fn is_centred(&self) -> bool {
+        let answer = self.derived("centred", || {
+            Tensor::scalar(u8::from(self.zeros().iter().all(|&zero| zero == f32::from(self.middle()))))
+        });
+        answer.integer(0) == 1
+    }
+
     pub fn floats(&self) -> Tensor {
         self.derived("floats", || {
             let mut numbers = self.codes.to_f32().into_owned();
@@ -101,7 +133,7 @@ impl Quantized {
     }
 
     /// The weight as int8 with its outputs first, if it has that form. They come last in a `transposed` matrix.
-    pub fn by_channel(&self, transposed: bool) -> Option<Compressed> {
+    pub fn by_channel(&self, transposed: bool) -> Option<ByChannel> {
         let axis = usize::from(transposed);
         let dtype = self.codes.dtype();
         if dtype.bits() > 8
@@ -111,10 +143,7 @@ impl Quantized {
         {
             return None;
         }
-        let middle = if dtype.is_signed_integer() { 0 } else { 1u8 << (dtype.bits() - 1) };
-        if self.zeros().iter().any(|&zero| zero != f32::from(middle)) {
-            return None;
-        }
+        let middle = self.middle();
         let codes = self.store.derived(&format!("int8 {axis}"), &[&self.codes], || {
             let codes = centred(&self.codes, middle);
             if transposed { codes.transpose() } else { codes }
@@ -123,7 +152,86 @@ impl Quantized {
         let scales = self.derived(&format!("scales {axis}"), || {
             self.scale.reshape([self.scale.count()]).broadcast_to(&outputs)
         });
-        Some(Compressed { codes, coding: Coding::Scales(scales) })
+        let offsets = (!self.is_centred()).then(|| {
+            self.derived(&format!("offsets {axis}"), || {
+                let zeros = self.zeros().into_iter().cycle();
+                let offsets = scales.to_f64().into_iter().zip(zeros);
+                let offsets = offsets.map(|(scale, zero)| scale * (f64::from(middle) - f64::from(zero)));
+                Tensor::from_numbers(scales.ty().clone(), offsets)
+            })
+        });
+        Some(ByChannel { weight: Compressed { codes, coding: Coding::Scales(scales) }, offsets })
+    }
+
+    /// A matrix as the blocks that `cpu` multiplies where they lie, if its own are made of such. Their scales are fp16.
+    pub fn in_blocks(&self, transposed: bool) -> Option<Tensor> {
+        let depth_axis = usize::from(!transposed);
+        let &[rows, columns] = self.codes.shape() else { return None };
+        let (outputs, depth) = if transposed { (columns, rows) } else { (rows, columns) };
+        let form = match (self.codes.dtype().bits(), self.is_centred()) {
+            (..=4, true) => BlockForm::Q4_0,
+            (..=4, false) => BlockForm::Q4_1,
+            (8, true) => BlockForm::Q8_0,
+            (8, false) => BlockForm::Q8_OFFSET,
+            _ => return None,
+        };
+        let is_whole = |extent: usize| extent > 0 && extent.is_multiple_of(form.weights());
+        if self.axis != depth_axis || !is_whole(self.block) || !is_whole(depth) || outputs == 0 {
+            return None;
+        }
+        let largest = self.derived("largest scale", || {
+            Tensor::scalar(self.scale.to_f32().iter().fold(0f32, |largest, scale| largest.max(scale.abs())))
+        });
+        if !HALF_SCALES.contains(&largest.to_f32()[0]) {
+            return None;
+        }
+        Some(self.derived(&format!("blocks {transposed}"), || {
+            let arranged = |tensor: &Tensor| {
+                if transposed && tensor.count() > 1 { tensor.transpose() } else { tensor.clone() }
+            };
+            let codes = arranged(&self.codes);
+            let scales = arranged(&self.scale).to_f32().into_owned();
+            let zeros =
+                self.zero_point.as_ref().map_or(vec![0.0], |zeros| arranged(zeros).to_f32().into_owned());
+            let ty = TensorType::new(DType::Blocks(form), [outputs, depth]);
+            let mut bytes = Vec::with_capacity(ty.dtype.bytes(ty.count()));
+            let mut run = [0.0; BLOCK];
+            for start in (0..ty.count()).step_by(BLOCK) {
+                let pair = start / depth * depth.div_ceil(self.block) + start % depth / self.block;
+                codes.read_f32(start, &mut run);
+                let middle = f32::from(self.middle());
+                let zero = zeros[pair % zeros.len()] - middle;
+                push_block(
+                    &mut bytes,
+                    form,
+                    run.map(|code| (code - middle) as i8),
+                    scales[pair % scales.len()],
+                    zero,
+                );
+            }
+            Tensor::from_bytes(ty, Bytes::new(bytes)).expect("the blocks fill the matrix")
+        }))
+    }
+}
+
+/// Appends the block of the weights `(codes - zero) * scale`.
+fn push_block(bytes: &mut Vec<u8>, form: BlockForm, codes: [i8; BLOCK], scale: f32, zero: f32) {
+    let scale = f16::from_f32(scale);
+    bytes.extend(scale.to_le_bytes());
+    // What makes a code unsigned.
+    let shift = match form {
+        BlockForm::Q8_0 => 0,
+        BlockForm::Q8_OFFSET => 128,
+        _ => 8,
+    };
+    if form.halves().len() == 2 {
+        bytes.extend(f16::from_f32(-(zero + f32::from(shift)) * scale.to_f32()).to_le_bytes());
+    }
+    let codes = codes.map(|code| (code as u8).wrapping_add(shift));
+    if shift == 8 {
+        bytes.extend((0..BLOCK / 2).map(|index| codes[index] | codes[index + BLOCK / 2] << 4));
+    } else {
+        bytes.extend(codes);
     }
 }
 

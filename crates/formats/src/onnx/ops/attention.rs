@@ -18,15 +18,34 @@ fn by_head<'a>(node: Node<'a>, x: Value<'a>, heads: &str) -> Result<Value<'a>> {
     if x.rank() == 4 {
         return Ok(x);
     }
+    split_heads(x, node.count(heads, None)?)
+}
+
+/// `[batch, heads, sequence, size]`, from `[batch, sequence, heads * size]`.
+pub fn split_heads(x: Value, heads: usize) -> Result<Value> {
     let [batch, length, width] = x.dims()?;
-    let heads = node.count(heads, None)?;
+    ensure!(heads > 0 && width.is_multiple_of(heads), "{width} channels do not split into {heads} heads");
     x.reshape(&[batch, length, heads, width / heads])?.permute(&[0, 2, 1, 3])
 }
 
-/// Undoes [`by_head`] for a result that is to be laid out as `like` is.
-fn as_given<'a>(x: Value<'a>, like: Value) -> Result<Value<'a>> {
+pub fn join_heads(x: Value) -> Result<Value> {
     let [batch, heads, length, size] = x.dims()?;
-    if like.rank() == 4 { Ok(x) } else { x.permute(&[0, 2, 1, 3])?.reshape(&[batch, length, heads * size]) }
+    x.permute(&[0, 2, 1, 3])?.reshape(&[batch, length, heads * size])
+}
+
+/// Undoes [`by_head`] for a result that is to be laid out as `like` is.
+pub fn as_given<'a>(x: Value<'a>, like: Value) -> Result<Value<'a>> {
+    if like.rank() == 4 { Ok(x) } else { join_heads(x) }
+}
+
+/// Keys or values with a copy of each head for every query head that shares it.
+pub fn repeat_heads(x: Value, heads: usize) -> Result<Value> {
+    let [batch, own, length, size] = x.dims()?;
+    ensure!(own > 0 && heads.is_multiple_of(own), "{heads} query heads cannot share {own} key heads");
+    if heads == own {
+        return Ok(x);
+    }
+    x.insert_axis(2)?.tile(&[1, 1, heads / own, 1, 1])?.reshape(&[batch, heads, length, size])
 }
 
 fn attention(node: Node) -> Result<Vec<Value>> {
@@ -38,19 +57,7 @@ fn attention(node: Node) -> Result<Vec<Value>> {
     let keys = with_past(1)?;
     let values = with_past(2)?;
     let [_, heads, _, size] = query.dims()?;
-    let [_, key_heads, _, _] = keys.dims()?;
-    ensure!(
-        key_heads > 0 && heads.is_multiple_of(key_heads),
-        "{heads} query heads cannot share {key_heads} key heads"
-    );
-    let [shared_keys, shared_values] = [keys, values].map(|x| {
-        let [batch, _, length, size] = x.dims()?;
-        if heads == key_heads {
-            Ok(x)
-        } else {
-            x.insert_axis(2)?.tile(&[1, 1, heads / key_heads, 1, 1])?.reshape(&[batch, heads, length, size])
-        }
-    });
+    let [shared_keys, shared_values] = [keys, values].map(|x| repeat_heads(x, heads));
     let scores =
         query.mul(node.float("scale", (size as f64).sqrt().recip())?)?.matmul_transposed(shared_keys?)?;
     let cap = node.float("softcap", 0.0)?;
@@ -107,9 +114,8 @@ fn bias<'a>(node: Node<'a>, scores: Value<'a>) -> Result<Option<Value<'a>>> {
 
 fn rotate(node: Node) -> Result<Value> {
     let x = by_head(node, node.input(0)?, "num_heads")?;
-    let [batch, heads, length, size] = x.dims()?;
     let rotated = match node.int("rotary_embedding_dim", 0)? {
-        0 => size,
+        0 => x.ty().width(),
         _ => node.count("rotary_embedding_dim", None)?,
     };
     let table = |input| {
@@ -117,17 +123,26 @@ fn rotate(node: Node) -> Result<Value> {
             .map_or(node.input(input), |positions| node.input(input)?.gather(0, positions))?
             .insert_axis(1)
     };
-    let cos = table(1)?;
-    let sin = table(2)?;
+    as_given(turn(x, [table(1)?, table(2)?], rotated, node.flag("interleaved", false)?)?, node.input(0)?)
+}
+
+/// Rotates pairs among the first `rotated` channels of each head.
+pub fn turn<'a>(
+    x: Value<'a>,
+    [cos, sin]: [Value<'a>; 2],
+    rotated: usize,
+    is_interleaved: bool,
+) -> Result<Value<'a>> {
+    let [batch, heads, length, size] = x.dims()?;
+    ensure!(rotated <= size, "it cannot rotate {rotated} channels of a head of {size}");
     let part = x.narrow(3, 0, rotated)?;
     // The two members of a pair are neighbours, or half the rotated part apart.
-    let (pairs, axis) =
-        if node.flag("interleaved", false)? { ([rotated / 2, 2], 4) } else { ([2, rotated / 2], 3) };
+    let (pairs, axis) = if is_interleaved { ([rotated / 2, 2], 4) } else { ([2, rotated / 2], 3) };
     let pairs = part.reshape(&[batch, heads, length, pairs[0], pairs[1]])?;
     let real = pairs.pick(axis, 0)?;
     let imaginary = pairs.pick(axis, 1)?;
     let turned = [real.mul(cos)?.sub(imaginary.mul(sin)?)?, real.mul(sin)?.add(imaginary.mul(cos)?)?];
     let turned =
         if axis == 3 { concat(&turned, 3)? } else { stack(&turned, axis)?.reshape(&part.shape())? };
-    as_given(concat(&[turned, x.narrow(3, rotated, size - rotated)?], 3)?, node.input(0)?)
+    concat(&[turned, x.narrow(3, rotated, size - rotated)?], 3)
 }

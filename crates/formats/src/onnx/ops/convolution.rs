@@ -4,8 +4,9 @@ use anekit_mil::{OpKind, Result, args, ensure};
 
 use super::indexing::scatter_along;
 use super::layout::padded;
+use super::weight::{Use, Weight};
 use super::window::{Window, auto_pad, halves};
-use super::{Definition, Node, Value, matrix, op, several};
+use super::{Definition, Node, Value, op, several};
 use crate::onnx::tensors::extents;
 use crate::onnx::value::concat;
 
@@ -48,16 +49,21 @@ pub fn convolve<'a>(
 ) -> Result<Value<'a>> {
     let (input, kernel) = spatial(node, x, weight)?;
     let window = Window::of(node, &input, &kernel)?;
-    let args = args![
-        weight = matrix::weight(node, weight, false)?,
-        bias = bias,
-        strides = &window.each(|slide| slide.stride)[..],
-        dilations = &window.each(|slide| slide.dilation)[..],
-        pad_type = "custom",
-        pad = window.each(|slide| slide.pads).as_flattened(),
-        groups = node.count("group", Some(1))?,
-    ];
-    x.apply(OpKind::Conv, args)
+    let groups = node.count("group", Some(1))?;
+    let usage =
+        Use { kind: OpKind::Conv, is_transposed: false, takes_offsets: x.is_rounded() && groups == 1 };
+    Weight::new(node, weight, usage)?.apply(bias, 1, |weight, bias| {
+        let args = args![
+            weight = weight,
+            bias = bias,
+            strides = &window.each(|slide| slide.stride)[..],
+            dilations = &window.each(|slide| slide.dilation)[..],
+            pad_type = "custom",
+            pad = window.each(|slide| slide.pads).as_flattened(),
+            groups = groups,
+        ];
+        x.apply(OpKind::Conv, args)
+    })
 }
 
 fn transposed(node: Node) -> Result<Value> {

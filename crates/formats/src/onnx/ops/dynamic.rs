@@ -34,7 +34,7 @@ fn quantize_to_own_range(node: Node) -> Result<Vec<Value>> {
     let high = extreme(OpKind::ReduceMax)?.max(0.0)?;
     let scale = high.sub(low)?.div(255.0)?.only_where(high.differs(low)?, 1.0)?;
     let zero = 0f64.beside(x).sub(low.div(scale)?)?.round()?.clamp(0.0, 255.0)?;
-    let codes = Grid::whole(node, scale, zero).quantize(x, DType::UInt8)?;
+    let codes = Grid::along(node, scale, zero, 0).quantize(x, DType::UInt8)?;
     let zero_point = zero.cast(DType::UInt8)?;
     // Products take the rounded floats, and the ops above then go unread.
     node.emitter

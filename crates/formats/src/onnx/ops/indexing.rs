@@ -42,7 +42,7 @@ fn gather(node: Node) -> Result<Value> {
             let shape = [&x.shape()[..axis], &indices.shape(), &x.shape()[axis + 1..]].concat();
             x.narrow(axis, index.rem_euclid(extent) as usize, 1)?.reshape(&shape)
         }
-        _ => x.gather(axis, indices),
+        _ => super::lookup::pick(x, axis, indices),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use anekit_mil::{DType, OpKind, Result, args, bail, ensure};
 
+use super::weight::{Use, Weight};
 use super::{ANY, Definition, Node, Value, op};
 
 pub const OPS: &[Definition] = &[
@@ -11,22 +12,28 @@ pub const OPS: &[Definition] = &[
     op("Einsum", ANY, "equation", einsum),
 ];
 
-/// A constant weight with its outputs first. One that the file stores as int8 stays so, for the chip to stream.
-pub fn weight<'a>(node: Node<'a>, value: Value<'a>, transposed: bool) -> Result<Value<'a>> {
-    if let Some(compressed) =
-        node.emitter.quantized(value.id).and_then(|stored| stored.by_channel(transposed))
-    {
-        let (kind, args) = compressed.definition();
-        return node.emitter.unfolded(kind, args);
-    }
-    match value.constant() {
-        Some(constant) if transposed => Ok(node.emitter.tensor(node.scope.store().transposed(&constant))),
-        _ if transposed => value.permute(&[1, 0]),
-        _ => Ok(value),
-    }
+/// `x` times a matrix that has its outputs first, or last if it `is_transposed`.
+pub fn linear<'a>(
+    node: Node<'a>,
+    x: Value<'a>,
+    matrix: Value<'a>,
+    is_transposed: bool,
+    bias: Option<Value<'a>>,
+) -> Result<Value<'a>> {
+    let weight = Weight::new(
+        node,
+        matrix,
+        Use { kind: OpKind::Linear, is_transposed, takes_offsets: x.is_rounded() },
+    )?;
+    times(x, weight, bias)
 }
 
-fn is_weight(value: Value) -> bool {
+pub fn times<'a>(x: Value<'a>, weight: Weight<'a>, bias: Option<Value<'a>>) -> Result<Value<'a>> {
+    weight
+        .apply(bias, x.axis(-1)?, |weight, bias| x.apply(OpKind::Linear, args![weight = weight, bias = bias]))
+}
+
+pub fn is_weight(value: Value) -> bool {
     value.rank() == 2 && value.count() > 0 && value.dtype().is_float() && value.is_constant()
 }
 
@@ -40,7 +47,7 @@ pub fn product<'a>(node: Node<'a>, x: Value<'a>, y: Value<'a>) -> Result<Value<'
     );
     ensure!(x.dtype() == y.dtype(), "cannot multiply {} by {}", x.ty(), y.ty());
     match (left.len(), right.len()) {
-        _ if is_weight(y) => x.apply(OpKind::Linear, args![weight = weight(node, y, true)?]),
+        _ if is_weight(y) => linear(node, x, y, true, None),
         (_, 1) => product(node, x, y.insert_axis(1)?).and_then(|column| column.pick(column.rank() - 1, 0)),
         (1, _) => x.insert_axis(0)?.matmul(y).and_then(|row| row.pick(row.rank() - 2, 0)),
         _ => x.matmul(y),
@@ -76,7 +83,7 @@ fn gemm(node: Node) -> Result<Value> {
             .take_if(|addend| addend.constant().is_some() && is_bias(addend))
             .map(Value::flatten)
             .transpose()?;
-        x.apply(OpKind::Linear, args![weight = weight(node, y, !is_transposed)?, bias = bias])?
+        linear(node, x, y, !is_transposed, bias)?
     } else {
         x.apply(OpKind::Matmul, args![y = y, transpose_y = is_transposed])?
     };

@@ -9,8 +9,10 @@ mod dynamic;
 mod elementwise;
 mod indexing;
 mod layout;
+mod lookup;
 mod losses;
 mod matrix;
+mod microsoft;
 mod norms;
 mod pooling;
 mod quantized;
@@ -19,6 +21,7 @@ mod reduction;
 mod resize;
 mod sampling;
 mod signal;
+mod weight;
 mod window;
 
 use std::collections::HashMap;
@@ -146,7 +149,18 @@ fn all() -> impl Iterator<Item = &'static Definition> {
         signal::OPS,
     ]
     .into_iter()
+    .chain(microsoft::FAMILIES)
     .flatten()
+}
+
+static TABLE: LazyLock<HashMap<&str, &Definition>> =
+    LazyLock::new(|| all().map(|op| (op.name, op)).collect());
+
+/// The first result of the op of this name, with the node's attributes and other inputs.
+fn as_op<'a>(node: Node<'a>, name: &str, inputs: &[Option<Value<'a>>]) -> Result<Value<'a>> {
+    let items: Vec<_> = inputs.iter().map(|input| input.map(Item::from)).collect();
+    let results = TABLE[name].translate(Node { items: &items, ..node })?;
+    Ok(node.emitter.value(results[0].tensor()?))
 }
 
 pub fn is_standard(domain: &str) -> bool {
@@ -164,11 +178,13 @@ pub fn full_name(node: &schema::Node) -> String {
 
 /// A node's definition, or a phrase for what about the node we do not support.
 pub fn lookup(node: &schema::Node) -> Result<&'static Definition, String> {
-    static TABLE: LazyLock<HashMap<&str, &Definition>> =
-        LazyLock::new(|| all().map(|op| (op.name, op)).collect());
     let name = full_name(node);
     let definition = *TABLE.get(name.as_str()).ok_or_else(|| format!("the op {name}"))?;
-    let is_known = |attribute: &str| definition.attributes.split_whitespace().any(|known| known == attribute);
+    // ONNX leaves names that start with two underscores to tools, for notes of their own.
+    let is_known = |attribute: &str| {
+        attribute.starts_with("__")
+            || definition.attributes.split_whitespace().any(|known| known == attribute)
+    };
     if let Some(unknown) = node.attribute.iter().find(|attribute| !is_known(&attribute.name)) {
         return Err(format!("the attribute `{}` of {name}", unknown.name.escape_debug()));
     }

@@ -45,7 +45,7 @@ pub const OPS: &[Definition] = &[
     op("LRN", 1, "alpha beta bias size", local_response).in_fp32().limited("`size` up to 1,024"),
 ];
 
-fn moments<'a>(x: Value<'a>, axes: &[usize]) -> Result<(Value<'a>, Value<'a>)> {
+pub fn moments<'a>(x: Value<'a>, axes: &[usize]) -> Result<(Value<'a>, Value<'a>)> {
     let mean = x.reduce(OpKind::ReduceMean, axes)?;
     Ok((mean, x.sub(mean)?.square()?.reduce(OpKind::ReduceMean, axes)?))
 }

@@ -80,9 +80,9 @@ impl<'a> Grid<'a> {
         Ok(Self { node, scale: node.input(scale)?, zero_point: node.optional(zero_point)?, axis, block })
     }
 
-    /// One pair for a whole tensor.
-    pub fn whole(node: Node<'a>, scale: Value<'a>, zero_point: Value<'a>) -> Self {
-        Self { node, scale, zero_point: Some(zero_point), axis: 0, block: 0 }
+    /// One pair for a whole tensor, or one for each index along `axis`.
+    pub fn along(node: Node<'a>, scale: Value<'a>, zero_point: Value<'a>, axis: i64) -> Self {
+        Self { node, scale, zero_point: Some(zero_point), axis, block: 0 }
     }
 
     /// The scale and the zero point as constants, if MIL's `quantize` and `dequantize` can take them.
@@ -179,7 +179,8 @@ impl<'a> Grid<'a> {
     }
 }
 
-fn dequantized(node: Node, input: usize, axis: i64) -> Result<Value> {
+/// The floats of an input, whose scale and zero point come next.
+pub fn dequantized(node: Node, input: usize, axis: i64) -> Result<Value> {
     Grid::of(node, input + 1, axis)?.dequantize(node.input(input)?)
 }
 

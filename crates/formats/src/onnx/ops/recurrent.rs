@@ -4,6 +4,9 @@ use anekit_mil::{DType, OpKind, Result, args, bail, ensure};
 
 use super::elementwise::{hard_sigmoid, thresholded, with_alpha};
 use super::indexing::reverse_prefixes;
+use super::matrix::times;
+use super::quantized::Grid;
+use super::weight::{Use, Weight};
 use super::{Definition, Node, Value, several};
 use crate::onnx::value::stack;
 
@@ -17,6 +20,12 @@ pub const OPS: &[Definition] = &[
     several("RNN", 6, attributes!(""), |node| unroll(node, Kind::Plain)),
     several("GRU", 6, attributes!(" linear_before_reset"), |node| unroll(node, Kind::Gru)),
     several("LSTM", 8, attributes!(" input_forget"), |node| unroll(node, Kind::Lstm)),
+    several(
+        "com.microsoft.DynamicQuantizeLSTM",
+        12,
+        "activation_alpha activation_beta activations clip direction hidden_size input_forget",
+        |node| unroll(node, Kind::Lstm),
+    ),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,12 +98,45 @@ struct Cell<'a, 'b> {
     node: Node<'a>,
     kind: Kind,
     /// For a GRU, the rows of the two gates and then those of the candidate.
-    recurrence: Vec<(Value<'a>, Option<Value<'a>>)>,
+    recurrence: Vec<(Matrix<'a>, Option<Value<'a>>)>,
     peepholes: Option<[Value<'a>; 3]>,
     activations: &'b [Activation],
 }
 
-fn affine<'a>(x: Value<'a>, (weight, bias): (Value<'a>, Option<Value<'a>>)) -> Result<Value<'a>> {
+#[derive(Clone, Copy)]
+enum Matrix<'a> {
+    Floats(Value<'a>),
+    /// What it multiplies is rounded first.
+    Quantized(Weight<'a>),
+}
+
+/// Whether the node has scales, and so weights of integers with their outputs last.
+fn is_quantized(node: Node) -> bool {
+    node.item(8).is_ok()
+}
+
+/// One direction's quantised weight, from input 1 or 2.
+fn quantized(node: Node, input: usize, direction: usize) -> Result<Matrix> {
+    let own = |input: usize| {
+        let whole = node.input(input)?;
+        // A part of the first axis lies where the whole does, so it is known again for other shapes.
+        let Some(stored) = whole.constant() else { bail!("its weights and scales must be constants") };
+        let shape = whole.shape_from_rank(1)?;
+        ensure!(direction < shape[0], "its input {input} is {shape:?}, which lacks a direction");
+        let part = || stored.narrow(0, direction, 1).reshape(&shape[1..]);
+        Ok(node.emitter.tensor(node.scope.store().derived(&format!("part {direction}"), &[&stored], part)))
+    };
+    node.input(input)?.dims::<3>()?;
+    let floats = Grid::along(node, own(2 * input + 6)?, own(2 * input + 7)?, 1).dequantize(own(input)?)?;
+    let usage = Use { kind: OpKind::Linear, is_transposed: true, takes_offsets: true };
+    Weight::new(node, floats, usage).map(Matrix::Quantized)
+}
+
+fn affine<'a>(x: Value<'a>, (matrix, bias): (Matrix<'a>, Option<Value<'a>>)) -> Result<Value<'a>> {
+    let weight = match matrix {
+        Matrix::Floats(weight) => weight,
+        Matrix::Quantized(weight) => return times(x.rounded()?, weight, bias),
+    };
     if weight.constant().is_some() && bias.is_none_or(|bias| bias.constant().is_some()) {
         x.apply(OpKind::Linear, args![weight = weight, bias = bias])
     } else {
@@ -187,9 +229,11 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
     let [x, weights, recurrences] = node.inputs()?;
     let x = x.move_axis(batch_axis, 1)?;
     let [steps, batch, _] = x.dims()?;
-    let size = node.count("hidden_size", Some(recurrences.ty().width()))?;
+    let [_, rows, columns] = recurrences.dims()?;
+    let size = node.count("hidden_size", Some(if is_quantized(node) { rows } else { columns }))?;
     anekit_mil::ops::check_steps(steps)?;
-    let expected = [directions, gates * size, size];
+    let expected =
+        if is_quantized(node) { [directions, size, gates * size] } else { [directions, gates * size, size] };
     ensure!(
         recurrences.shape() == expected,
         "the recurrence weights must be {expected:?}, not {:?}",
@@ -211,7 +255,10 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
         let biases = own(3)?.map(|biases| biases.chunks::<2>(0)).transpose()?;
         let rows = |start, length| {
             let bias = biases.map(|biases| biases[1].narrow(0, start, length)).transpose()?;
-            Ok((recurrences.pick(0, index)?.narrow(0, start, length)?, bias))
+            if is_quantized(node) {
+                return Ok((quantized(node, 2, index)?, bias));
+            }
+            Ok((Matrix::Floats(recurrences.pick(0, index)?.narrow(0, start, length)?), bias))
         };
         let parts: &[_] =
             if kind == Kind::Gru { &[(0, 2 * size), (2 * size, size)] } else { &[(0, gates * size)] };
@@ -231,7 +278,12 @@ fn unroll(node: Node, kind: Kind) -> Result<Vec<Value>> {
             (sequence, Some(lengths)) => reverse_prefixes(sequence, lengths, 1, 0),
             (sequence, None) => sequence.reverse(0),
         };
-        let inputs = affine(oriented(x)?, (weights.pick(0, index)?, biases.map(|biases| biases[0])))?;
+        let matrix = if is_quantized(node) {
+            quantized(node, 1, index)?
+        } else {
+            Matrix::Floats(weights.pick(0, index)?)
+        };
+        let inputs = affine(oriented(x)?, (matrix, biases.map(|biases| biases[0])))?;
         let (outputs, last) =
             cell.run(inputs, (5..5 + states).map(initial).collect::<Result<_>>()?, lengths)?;
         for (parts, part) in results.iter_mut().zip([oriented(outputs)?].into_iter().chain(last)) {

@@ -87,6 +87,8 @@ fn fourier(node: Node) -> Result<Value> {
 
 fn short_time(node: Node) -> Result<Value> {
     let x = node.input(0)?;
+    // PyTorch leaves out the axis of a real signal's one part.
+    let x = if x.rank() == 2 { x.insert_axis(2)? } else { x };
     let step = length(node.input(1)?)?;
     let window = node.optional(2)?;
     let [_, samples, _] = x.dims()?;
