@@ -14,7 +14,7 @@ use std::collections::{HashMap, HashSet};
 
 use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::{Call, layout, reduction};
-use anekit_mil::{Function, Literal, Op, OpKind, Origin, Tensor, ValueId};
+use anekit_mil::{Function, Literal, Op, OpKind, Origin, Tensor, ValueId, derived};
 
 use super::prune;
 
@@ -235,7 +235,8 @@ impl Rewriter {
             return value;
         }
         if let Some(constant) = self.function.constant(value) {
-            return self.constant(constant.permute(&order));
+            let permuted = derived::tensor(&format!("permuted {order:?}"), &[constant], || constant.permute(&order));
+return self.constant(permuted);
         }
         let ty = self.function.ty(value);
         let ty = ty.with_shape(order.iter().map(|&axis| ty.shape[axis]).collect::<Vec<_>>());

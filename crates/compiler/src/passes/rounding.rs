@@ -3,17 +3,30 @@
 use std::collections::HashMap;
 
 use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::{Block, Function, Literal, Op, OpKind, Tensor, ValueId};
+use anekit_mil::{Block, DType, Function, Literal, Op, OpKind, Tensor, ValueId, derived};
 
 /// The function without its `dynamic_round` ops. An engine computes in fp16, so it would pay for them and gain nothing.
 ///
 /// A weight with zero points comes as int8 codes and a term beside their product. The two cancel too much for fp16,
-/// so they become one weight of floats.
+/// so they become one weight of floats. So do weights in blocks, beside which `cpu` rounds activations too.
 pub fn without_dynamic_rounding(function: &Function) -> Function {
     let mut function = function.clone();
+    expand_blocks(&mut function);
     let has_merged = merge_offsets(&mut function);
     drop_rounding(&mut function.body);
     if has_merged { super::prune(&function) } else { function }
+}
+
+fn expand_blocks(function: &mut Function) {
+    let products = function.body.ops.iter().filter(|op| op.kind == OpKind::Linear);
+    let weights: Vec<_> = products.filter_map(|op| op.arg("weight")).collect();
+    for weight in weights {
+        if let Some(blocks) = function.constant(weight).filter(|tensor| tensor.dtype().is_blocks()) {
+            let halves = derived::tensor("fp16", &[blocks], || blocks.cast(DType::Fp16));
+            function[weight].ty = halves.ty().clone().into();
+            function[weight].constant = Some(Literal::Tensor(halves));
+        }
+    }
 }
 
 fn drop_rounding(block: &mut Block) {
@@ -42,13 +55,10 @@ fn merge_offsets(function: &mut Function) -> bool {
     // The steps of a recurrence share their weight.
     let mut merged = HashMap::new();
     for (position, Shifted { mut product, weight, row, offsets }) in found.iter().cloned() {
-        let key = (
-            product.arg("weight"),
-            row.bytes().to_vec(),
-            offsets.iter().map(|x| x.to_bits()).collect::<Vec<_>>(),
-        );
-        let id = *merged.entry(key).or_insert_with(|| {
-            let floats = shifted_weight(&weight, &row.to_f32(), &offsets);
+        let offsets = Tensor::new([offsets.len()], offsets);
+        let sources = [&weight.codes, weight.coding.numbers(), &row, &offsets];
+        let floats = derived::tensor("shifted", &sources, || shifted_weight(&weight, &row.to_f32(), &offsets.to_f32()));
+        let id = *merged.entry(floats.identity()).or_insert_with(|| {
             function.add_value(String::new(), floats.ty().clone().into(), Some(Literal::Tensor(floats)))
         });
         for (_, operands) in product.args.iter_mut().filter(|(name, _)| name == "weight") {

@@ -87,6 +87,12 @@ impl<'a> Value<'a> {
         shape::axis(axis, self.rank())
     }
 
+    /// The axes of a list, in which ONNX Runtime lets one be named twice.
+    pub fn distinct_axes(self, axes: &[i64]) -> Result<Vec<usize>> {
+        let axes = axes.iter().map(|&axis| self.axis(axis)).collect::<Result<std::collections::BTreeSet<_>>>()?;
+        Ok(axes.into_iter().collect())
+    }
+
     pub fn constant(self) -> Option<Tensor> {
         self.emitter.constant_of(self.id)
     }

@@ -110,7 +110,7 @@ fn reshape(node: Node) -> Result<Value> {
 fn squeeze(node: Node) -> Result<Value> {
     let x = node.input(0)?;
     let own = x.shape();
-    let axes = shape::axes(&node.list("axes", 1)?.unwrap_or_default(), x.rank())?;
+    let axes = x.distinct_axes(&node.list("axes", 1)?.unwrap_or_default())?;
     ensure!(axes.iter().all(|&axis| own[axis] == 1), "cannot drop the axes {axes:?} of {own:?}");
     let is_kept = |&axis: &usize| if axes.is_empty() { own[axis] != 1 } else { !axes.contains(&axis) };
     x.reshape(&(0..own.len()).filter(is_kept).map(|axis| own[axis]).collect::<Vec<_>>())

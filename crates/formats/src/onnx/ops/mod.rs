@@ -9,6 +9,7 @@ mod dynamic;
 mod elementwise;
 mod indexing;
 mod layout;
+mod legacy;
 mod lookup;
 mod losses;
 mod matrix;
@@ -137,6 +138,7 @@ fn all() -> impl Iterator<Item = &'static Definition> {
         elementwise::OPS,
         indexing::OPS,
         layout::OPS,
+        legacy::OPS,
         losses::OPS,
         matrix::OPS,
         norms::OPS,

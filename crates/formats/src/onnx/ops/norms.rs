@@ -17,18 +17,22 @@ pub const OPS: &[Definition] = &[
     op("SimplifiedLayerNormalization", 2, LAST_AXES, |node| {
         over_last_axes(node, OpKind::RmsNorm, node.input(0)?, node.input(1)?, None)
     }),
-    several("BatchNormalization", 5, "epsilon momentum training_mode", batch).in_fp32(),
+    several("BatchNormalization", 5, "epsilon momentum spatial training_mode", batch).in_fp32(),
     op("InstanceNormalization", 3, "epsilon", |node| grouped(node, node.input(0)?.shape_from_rank(2)?[1])),
     op("GroupNormalization", 3, "epsilon num_groups stash_type", |node| {
         grouped(node, node.count("num_groups", None)?)
     }),
-    op("MeanVarianceNormalization", 1, "axes epsilon", |node| {
+    op("MeanVarianceNormalization", 1, "across_channels axes epsilon normalize_variance", |node| {
         let x = node.input(0)?;
-        let mut axes = shape::axes(&node.ints("axes")?.unwrap_or(vec![0, 2, 3]), x.rank())?;
+        let usual = if node.flag("across_channels", false)? { vec![0, 1, 2, 3] } else { vec![0, 2, 3] };
+        let mut axes = shape::axes(&node.ints("axes")?.unwrap_or(usual), x.rank())?;
         if axes.is_empty() {
             axes.extend(0..x.rank());
         }
         let (mean, variance) = moments(x, &axes)?;
+        if !node.flag("normalize_variance", true)? {
+            return x.sub(mean);
+        }
         x.sub(mean)?.div(variance.sqrt()?.add(node.float("epsilon", 1e-9)?)?)
     })
     .in_fp32(),
@@ -94,6 +98,10 @@ fn batch(node: Node) -> Result<Vec<Value>> {
         let [mean, variance] = [mean, variance].map(|value| node.emitter.value(value.id));
         let factor = scale.div(variance.add(epsilon)?.sqrt()?)?;
         let offset = shift.sub(mean.mul(factor)?)?;
+        if !node.flag("spatial", true)? {
+            // Each element of an item has statistics of its own.
+            return x.mul(factor)?.add(offset);
+        }
         x.mul(factor.along(channel, x.rank())?)?.add(offset.along(channel, x.rank())?)
     };
     if !node.flag("training_mode", false)? {

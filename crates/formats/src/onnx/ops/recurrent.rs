@@ -132,10 +132,18 @@ fn quantized(node: Node, input: usize, direction: usize) -> Result<Matrix> {
     Weight::new(node, floats, usage).map(Matrix::Quantized)
 }
 
+fn rounded_product<'a>(x: Value<'a>, weight: Weight<'a>, bias: Option<Value<'a>>) -> Result<Value<'a>> {
+    // The first state is usually zeros, and a product with a compressed weight is never folded.
+    if x.constant().is_some_and(|x| x.bytes().iter().all(|&byte| byte == 0)) {
+        return x.filled(&[weight.outputs()], 0.0)?.add_optional(bias);
+    }
+    times(x.rounded()?, weight, bias)
+}
+
 fn affine<'a>(x: Value<'a>, (matrix, bias): (Matrix<'a>, Option<Value<'a>>)) -> Result<Value<'a>> {
     let weight = match matrix {
         Matrix::Floats(weight) => weight,
-        Matrix::Quantized(weight) => return times(x.rounded()?, weight, bias),
+        Matrix::Quantized(weight) => return rounded_product(x, weight, bias),
     };
     if weight.constant().is_some() && bias.is_none_or(|bias| bias.constant().is_some()) {
         x.apply(OpKind::Linear, args![weight = weight, bias = bias])

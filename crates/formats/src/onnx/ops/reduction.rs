@@ -68,7 +68,7 @@ fn reduce<'a>(
 ) -> Result<Value<'a>> {
     let x = node.input(0)?;
     let keep = node.flag("keepdims", true)?;
-    let mut axes = shape::axes(&node.list("axes", 1)?.unwrap_or_default(), x.rank())?;
+    let mut axes = x.distinct_axes(&node.list("axes", 1)?.unwrap_or_default())?;
     if axes.is_empty() && !node.flag("noop_with_empty_axes", false)? {
         axes.extend(0..x.rank());
     }

@@ -53,6 +53,10 @@ impl<'a> Weight<'a> {
         }
     }
 
+    pub fn outputs(self) -> usize {
+        self.value.ty().rows()
+    }
+
     /// The result of `product`, which takes a weight and a bias, and whose outputs lie along `axis`.
     ///
     /// Codes that stay int8 have no zero points, so those are a term of their own: the sum of the inputs that meet,

@@ -116,6 +116,10 @@ impl Window {
 }
 
 pub fn auto_pad(node: Node) -> Result<&'static str> {
+    // Some exporters write the default as an empty string.
+    if node.text("auto_pad")?.is_some_and(|text| text.is_empty()) {
+        return Ok("NOTSET");
+    }
     node.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
 }
 

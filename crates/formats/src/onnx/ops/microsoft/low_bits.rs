@@ -15,6 +15,9 @@ pub const OPS: &[Definition] = &[
     op("com.microsoft.MatMulBnb4", 3, "K N block_size quant_type training_mode transB", matmul_by_table),
 ];
 
+/// The `accuracy_level` at which activations may be rounded to 8 bits.
+const INT8_ACCURACY: i64 = 4;
+
 /// The levels of bitsandbytes' two formats. The second half of the first is the negative of these.
 const FP4: [f32; 8] = [0.0, 1.0 / 192.0, 2.0 / 3.0, 1.0, 1.0 / 3.0, 0.5, 1.0 / 6.0, 0.25];
 const NF4: [f32; 16] = [
@@ -77,7 +80,6 @@ fn shaped(name: &str, tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
 fn matmul(node: Node) -> Result<Value> {
     node.refuse_inputs(&[(4, "g_idx")])?;
     node.only("weight_prepacked", 0)?;
-    // It is the least precision that the activations may have, and they keep all of theirs.
     let accuracy = node.int("accuracy_level", 0)?;
     ensure!((0..=4).contains(&accuracy), "`accuracy_level` must be from 0 to 4, not {accuracy}");
     let shape = [node.count("N", None)?, node.count("K", None)?];
@@ -92,7 +94,9 @@ fn matmul(node: Node) -> Result<Value> {
         Some(zeros) => unpacked(node, "zero_points", &zeros, TensorType::new(dtype, blocks), 1)?,
     };
     let weight = Quantized::new(node.scope.store(), codes, scales, Some(zeros), 1, block)?;
-    linear(node, node.input(0)?, node.emitter.dequantized(weight), false, node.optional(5)?)
+    // `cpu` rounds the activations to multiply by blocks, which only the last level allows.
+    let weight = if accuracy == INT8_ACCURACY { node.emitter.dequantized(weight) } else { node.emitter.tensor(weight.floats()) };
+    linear(node, node.input(0)?, weight, false, node.optional(5)?)
 }
 
 fn gather(node: Node) -> Result<Value> {
