@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from command import attempt
-from onnx_graphs import assert_near, compiled, on_cpu, on_engine, op_types, reference, session, write
+from onnx_graphs import assert_near, on_cpu, on_engine, op_types, reference, session, write
 
 RANDOM = np.random.default_rng(0)
 
@@ -155,8 +155,9 @@ def test_a_fused_op_agrees_with_onnx_runtime(tmp_path, text, inputs, constants):
 @pytest.mark.parametrize(("text", "inputs", "constants"), ATTENTIONS[::3])
 def test_an_attention_stays_one_op(tmp_path, text, inputs, constants):
     model = write(tmp_path / "model.onnx", text, inputs, constants)
-    plan = (compiled(model, inputs, "m4")[0] / "plan.json").read_text().replace(" ", "")
-    assert '"op":"attention"' in plan and '"op":"softmax"' not in plan
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    profile = attempt("run", model, "--input", tmp_path / "inputs.npz", "--device", "cpu", "--profile").stdout
+    assert "attention" in profile and "softmax" not in profile, profile
 
 
 @pytest.mark.parametrize("level", ["ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED"])

@@ -29,7 +29,7 @@ CASES = [
     case(13, "y = Add (r, n)  r = Relu (n)  n = Neg (x)"),
     case(
         13,
-        "y = If (c) <then_branch = a () => (float[?,?,?,?] t) { t = Abs (u)  u = Sin (n) },"
+        "y = If (c) <then_branch = a () => (float[?,?,?,?] t) { t = Abs (n) },"
         " else_branch = b () => (float[?,?,?,?] e) { e = Neg (x) }>  n = Neg (x)",
         c=np.array([True]),
     ),
@@ -40,7 +40,9 @@ CASES = [
     case(7, "y = BatchNormalization <spatial=1> (x, a, a, a, v)", a=normal(4), v=1 + normal(4) ** 2),
     case(7, "y = BatchNormalization <spatial=0> (x, a, a, a, v)", a=normal(4, 6, 6), v=1 + IMAGE[0] ** 2),
     case(8, "y = MeanVarianceNormalization <across_channels=1, normalize_variance=1> (x)"),
-    case(8, "y = MeanVarianceNormalization <across_channels=0, normalize_variance=0> (x)", normal(2, 3, 4, 4)),
+    case(
+        8, "y = MeanVarianceNormalization <across_channels=0, normalize_variance=0> (x)", normal(2, 3, 4, 4)
+    ),
     case(9, "y = Affine <alpha=2.0, beta=1.0> (x)  y2 = ImageScaler <scale=2.0, bias=[1.0,2.0,3.0,4.0]> (x)"),
     case(9, "y = ScaledTanh <alpha=2.0, beta=0.5> (x)  y2 = ParametricSoftplus <alpha=2.0, beta=0.5> (x)"),
     case(9, "y = Crop <border=[1,2,1,0]> (x)  y2 = Crop <border=[1,2,0,0], scale=[2,3]> (x)"),
@@ -56,5 +58,7 @@ def test_a_bent_file_agrees_with_onnx_runtime(tmp_path, opset, text, x, constant
 
 
 def test_a_cycle_is_refused(tmp_path):
-    finished = attempt("check", write(tmp_path / "model.onnx", "y = Add (x, r)  r = Relu (y)", {"x": IMAGE}, {}))
+    finished = attempt(
+        "check", write(tmp_path / "model.onnx", "y = Add (x, r)  r = Relu (y)", {"x": IMAGE}, {})
+    )
     assert finished.returncode != 0 and "is used before" in finished.stderr

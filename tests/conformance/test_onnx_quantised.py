@@ -75,11 +75,15 @@ LSTM = case(
 def dynamic(folder, text, inputs, constants, **settings):
     options = {"DefaultTensorType": 1, "MatMulConstBOnly": settings.pop("weights_only", True)}
     model = write(folder / "float.onnx", text, inputs, constants)
-    quantization.quantize_dynamic(model, folder / "model.onnx", reduce_range=True, extra_options=options, **settings)
+    quantization.quantize_dynamic(
+        model, folder / "model.onnx", reduce_range=True, extra_options=options, **settings
+    )
     return folder / "model.onnx"
 
 
-@pytest.mark.parametrize(("kind", "per_channel"), [("QInt8", False), ("QInt8", True), ("QUInt8", False), ("QUInt8", True)])
+@pytest.mark.parametrize(
+    ("kind", "per_channel"), [("QInt8", False), ("QInt8", True), ("QUInt8", False), ("QUInt8", True)]
+)
 @pytest.mark.parametrize(("text", "inputs", "constants"), [LAYERS, CONVS, BERT, LSTM])
 def test_a_dynamically_quantised_file_agrees(tmp_path, text, inputs, constants, kind, per_channel):
     model = dynamic(tmp_path, text, inputs, constants, weight_type=QuantType[kind], per_channel=per_channel)
@@ -141,7 +145,12 @@ OPERATORS = {"QGemm"} | {
 )
 def test_a_statically_quantised_file_agrees(tmp_path, form, kind, per_channel, level):
     inputs = {"x": IMAGE}
-    constants = {"w": normal(4, 4, 3, 3, scale=0.2), "b": normal(4), "v": normal(4, 8), "u": normal(8, 5, scale=0.3)}
+    constants = {
+        "w": normal(4, 4, 3, 3, scale=0.2),
+        "b": normal(4),
+        "v": normal(4, 8),
+        "u": normal(8, 5, scale=0.3),
+    }
     source = write(tmp_path / "float.onnx", NETWORK, inputs, constants | {"even": np.arange(8) % 2 == 0})
     model = tmp_path / "model.onnx"
     quantization.quantize_static(
@@ -168,7 +177,11 @@ def test_a_statically_quantised_file_agrees(tmp_path, form, kind, per_channel, l
 
 def n_bits(bits, block, depth, zeros=None, accuracy=0):
     blocks = -(-depth // block)
-    constants = {"w": codes(np.uint8, 24, blocks, block * bits // 8), "s": scales(24, blocks), "b": normal(24)}
+    constants = {
+        "w": codes(np.uint8, 24, blocks, block * bits // 8),
+        "s": scales(24, blocks),
+        "b": normal(24),
+    }
     if zeros == "packed":
         constants["z"] = codes(np.uint8, 24, -(-blocks * bits // 8))
     if zeros == "floats":
@@ -256,9 +269,18 @@ def test_weights_that_stay_in_blocks_agree(tmp_path, text, inputs, constants):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("y = ms.MatMulNBits <block_size=32, K=64, N=4> (x, w, s, , s)", "the input `g_idx` is not supported"),
-        ("y = ms.MatMulNBits <bits=3, block_size=32, K=64, N=4> (x, w, s)", "`bits` must be 2, 4 or 8, not 3"),
-        ("y = ms.MatMulNBits <block_size=32, K=64, N=5> (x, w, s)", "`B` is uint8 [4, 2, 16], which does not hold"),
+        (
+            "y = ms.MatMulNBits <block_size=32, K=64, N=4> (x, w, s, , s)",
+            "the input `g_idx` is not supported",
+        ),
+        (
+            "y = ms.MatMulNBits <bits=3, block_size=32, K=64, N=4> (x, w, s)",
+            "`bits` must be 2, 4 or 8, not 3",
+        ),
+        (
+            "y = ms.MatMulNBits <block_size=32, K=64, N=5> (x, w, s)",
+            "`B` is uint8 [4, 2, 16], which does not hold",
+        ),
         ("y = ms.MatMulNBits <block_size=16, K=64, N=4> (x, w, s)", "`scales` must be [4, 4], not [4, 2]"),
         ("y = DequantizeLinear <axis=2, block_size=4> (w, s)", "must be one number or [4, 2, 4], not [4, 2]"),
     ],

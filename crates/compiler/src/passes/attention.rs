@@ -235,8 +235,9 @@ impl Rewriter {
             return value;
         }
         if let Some(constant) = self.function.constant(value) {
-            let permuted = derived::tensor(&format!("permuted {order:?}"), &[constant], || constant.permute(&order));
-return self.constant(permuted);
+            let permuted =
+                derived::tensor(&format!("permuted {order:?}"), &[constant], || constant.permute(&order));
+            return self.constant(permuted);
         }
         let ty = self.function.ty(value);
         let ty = ty.with_shape(order.iter().map(|&axis| ty.shape[axis]).collect::<Vec<_>>());

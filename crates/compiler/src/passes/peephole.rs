@@ -121,7 +121,7 @@ impl Graph {
     /// Makes a constant's transpose, for all the ops that read it to share.
     fn transposed(&mut self, matrix: ValueId) -> ValueId {
         let stored = self.function.constant(matrix).expect("only constants are transposed");
-let tensor = anekit_mil::derived::tensor("transposed", &[stored], || stored.transpose());
+        let tensor = anekit_mil::derived::tensor("transposed", &[stored], || stored.transpose());
         let value = self.function.add_value(
             String::new(),
             tensor.ty().clone().into(),

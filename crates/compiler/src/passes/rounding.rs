@@ -57,7 +57,9 @@ fn merge_offsets(function: &mut Function) -> bool {
     for (position, Shifted { mut product, weight, row, offsets }) in found.iter().cloned() {
         let offsets = Tensor::new([offsets.len()], offsets);
         let sources = [&weight.codes, weight.coding.numbers(), &row, &offsets];
-        let floats = derived::tensor("shifted", &sources, || shifted_weight(&weight, &row.to_f32(), &offsets.to_f32()));
+        let floats = derived::tensor("shifted", &sources, || {
+            shifted_weight(&weight, &row.to_f32(), &offsets.to_f32())
+        });
         let id = *merged.entry(floats.identity()).or_insert_with(|| {
             function.add_value(String::new(), floats.ty().clone().into(), Some(Literal::Tensor(floats)))
         });

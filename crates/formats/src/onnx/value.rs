@@ -89,7 +89,8 @@ impl<'a> Value<'a> {
 
     /// The axes of a list, in which ONNX Runtime lets one be named twice.
     pub fn distinct_axes(self, axes: &[i64]) -> Result<Vec<usize>> {
-        let axes = axes.iter().map(|&axis| self.axis(axis)).collect::<Result<std::collections::BTreeSet<_>>>()?;
+        let axes =
+            axes.iter().map(|&axis| self.axis(axis)).collect::<Result<std::collections::BTreeSet<_>>>()?;
         Ok(axes.into_iter().collect())
     }
 

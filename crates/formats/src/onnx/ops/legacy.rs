@@ -6,7 +6,9 @@ use anekit_mil::{OpKind, Result, ensure};
 use super::{Definition, Node, Value, as_op, op};
 
 pub const OPS: &[Definition] = &[
-    op("Affine", 1, "alpha beta", |node| node.input(0)?.mul(node.float("alpha", 1.0)?)?.add(node.float("beta", 0.0)?)),
+    op("Affine", 1, "alpha beta", |node| {
+        node.input(0)?.mul(node.float("alpha", 1.0)?)?.add(node.float("beta", 0.0)?)
+    }),
     op("ScaledTanh", 1, "alpha beta", |node| {
         node.input(0)?.mul(node.float("beta", 1.0)?)?.tanh()?.mul(node.float("alpha", 1.0)?)
     }),
@@ -36,7 +38,8 @@ fn crop(node: Node) -> Result<Value> {
     let x = node.input(0)?;
     let [_, _, height, width] = x.dims()?;
     let border = node.sizes("border", 4, 0)?;
-    let mut kept = vec![height.saturating_sub(border[1] + border[3]), width.saturating_sub(border[0] + border[2])];
+    let mut kept =
+        vec![height.saturating_sub(border[1] + border[3]), width.saturating_sub(border[0] + border[2])];
     if node.has("scale") {
         kept = node.sizes("scale", 2, 1)?;
     }

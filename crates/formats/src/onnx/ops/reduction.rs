@@ -1,6 +1,6 @@
 //! Ops that combine the elements along axes.
 
-use anekit_mil::{DType, OpKind, Result, args, bail, ensure, shape};
+use anekit_mil::{DType, OpKind, Result, args, bail, ensure};
 
 use super::{Definition, Node, Value, op, several};
 use crate::onnx::value::{Operand, concat, stack};

@@ -95,7 +95,11 @@ fn matmul(node: Node) -> Result<Value> {
     };
     let weight = Quantized::new(node.scope.store(), codes, scales, Some(zeros), 1, block)?;
     // `cpu` rounds the activations to multiply by blocks, which only the last level allows.
-    let weight = if accuracy == INT8_ACCURACY { node.emitter.dequantized(weight) } else { node.emitter.tensor(weight.floats()) };
+    let weight = if accuracy == INT8_ACCURACY {
+        node.emitter.dequantized(weight)
+    } else {
+        node.emitter.tensor(weight.floats())
+    };
     linear(node, node.input(0)?, weight, false, node.optional(5)?)
 }
 
