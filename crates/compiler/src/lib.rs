@@ -12,6 +12,7 @@ mod features;
 mod fp16;
 mod lower;
 mod options;
+pub mod padding;
 pub mod passes;
 pub mod plan;
 mod planner;
