@@ -59,9 +59,10 @@ def _plan(entry: tuple[str, int, float, list[tuple[str, str, str]], int]) -> Pla
 class Model:
     """A graph, ready to run. Threads may share one: their calls take turns."""
 
-    def __init__(self, model: Path | Graph, **options: Unpack[Options]) -> None:
+    def __init__(self, model: Path | Graph, *, seed: int | None = None, **options: Unpack[Options]) -> None:
+        """`seed` is where the numbers of the model's random ops begin."""
         self._source = source_of(model)
-        self._native = _native.Model(self._source, dict(options))
+        self._native = _native.Model(self._source, dict(options), seed)
         self.inputs = [_port(*fields) for fields in self._native.inputs]
         self.outputs = [_port(*fields) for fields in self._native.outputs]
         # The input that each positional argument goes to, or None if the model does not use it.
@@ -99,7 +100,7 @@ class Model:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def reset(self) -> None:
-        """Sets the model's states to zeros."""
+        """Sets the model's states to zeros, and its random ops to their seed."""
         self._native.reset()
 
     def __repr__(self) -> str:
@@ -125,9 +126,9 @@ def source_of(model: Source) -> Path | _native.Graph:
     return model
 
 
-def load(model: Path | Graph, **options: Unpack[Options]) -> Model:
+def load(model: Path | Graph, *, seed: int | None = None, **options: Unpack[Options]) -> Model:
     """Loads a MIL, Core ML or ONNX file, a compiled folder, or a Graph."""
-    return Model(model, **options)
+    return Model(model, seed=seed, **options)
 
 
 def compile(

@@ -41,7 +41,7 @@ class Options(TypedDict, total=False):
     adapter: Path
     layers_per_program: int
     function: str
-    shapes: Mapping[str, Sequence[int]]
+    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
     as_is: bool
     parse_special_tokens: bool
     cache: bool

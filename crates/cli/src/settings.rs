@@ -30,7 +30,7 @@ pub struct Settings {
     /// How many layers share one program on the engine [default: a fifth of them, at least 3, or 6 for speech]
     #[arg(long, global = true, value_name = "N")]
     layers_per_program: Option<usize>,
-    /// Fix the shape of a flexible input
+    /// Fix the shape of a flexible input; repeat it to compile for several
     #[arg(long, global = true, value_name = "NAME=1x128", value_parser = parse_shape)]
     shape: Vec<(String, Vec<usize>)>,
     /// The function of a MIL program to use [default: main, or the only one]

@@ -203,7 +203,23 @@ pub enum View {
     Peaks { values: Vec<String> },
 }
 
+/// What stands between the name of a call and a number, in the name of an entry that is one of its stages.
+const STAGE: &str = "_stage_";
+
+/// The name of the entry for a stage of a call, counted from 1.
+pub fn stage_name(call: &str, stage: usize) -> String {
+    format!("{call}{STAGE}{stage}")
+}
+
 impl Plan {
+    /// The ways to call the plan, by name. Each is one entry, or the [stages](stage_name) that run in turn.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &[Entry])> {
+        fn call(entry: &Entry) -> &str {
+            entry.name.split_once(STAGE).map_or(&entry.name, |(call, _)| call)
+        }
+        self.entries.chunk_by(|one, next| call(one) == call(next)).map(|stages| (call(&stages[0]), stages))
+    }
+
     /// A plan that was stored, or one to be filled.
     pub fn new(
         chip: Chip,
@@ -265,7 +281,15 @@ impl Entry {
     }
 
     pub fn dispatches(&self) -> usize {
-        self.steps.iter().filter(|step| matches!(step, Step::Engine { .. })).count()
+        self.programs().count()
+    }
+
+    /// The program of each of the engine's steps.
+    pub fn programs(&self) -> impl Iterator<Item = usize> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Engine { program, .. } => Some(*program),
+            Step::Host { .. } => None,
+        })
     }
 
     /// The share of multiply-adds that the engine does. With none to do, whether it does anything.

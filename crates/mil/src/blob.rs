@@ -172,7 +172,7 @@ impl Record {
         Some(self.length.saturating_mul(8).saturating_sub(unused) / bits)
     }
 
-    fn data(&self, file: &Bytes) -> Result<Bytes> {
+    pub fn data(&self, file: &Bytes) -> Result<Bytes> {
         let Self { offset, position, length, .. } = *self;
         if position < offset + RECORD as u64 {
             let message = format!(

@@ -19,6 +19,7 @@ pub mod ops;
 pub mod reference;
 pub mod shape;
 mod spool;
+pub mod stages;
 mod strided;
 mod tensor;
 pub mod text;

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Function, Program, Result, Tensor};
+use crate::stages::Stages;
+use crate::{Error, Function, Program, Result, Tensor, ValueId, invalid};
 
 #[derive(Clone)]
 pub struct Module {
@@ -20,6 +21,10 @@ pub struct Module {
     pub carried: Vec<CarriedState>,
     /// How many sets of shapes are worth keeping ready at one time.
     pub shapes_kept: usize,
+    /// Calls may have any shapes, so an engine pads them where it can and leaves rare ones to the CPU.
+    pub shapes_vary: bool,
+    /// The functions of a stored plan, if it was made for several sets of shapes or for stages.
+    pub compiled: Vec<Compiled>,
     /// A program that the engine is to get just as it is written, in place of the one entry's lowering.
     pub as_written: Option<Program>,
 }
@@ -81,12 +86,25 @@ impl Invocation {
 pub trait Definition: Send + Sync {
     /// `data` holds every input, or is empty if only the shapes are known yet.
     fn fix(&self, shapes: &[Vec<usize>], data: &[Tensor]) -> Result<Fixing>;
+
+    /// For each input, the axes that may have other extents than a call gives them.
+    fn flexible_axes(&self) -> Vec<Vec<usize>> {
+        Vec::new()
+    }
+
+    /// Stages of which few have other shapes for this data than for the `earlier` shapes, if there are such. They hold
+    /// only while the inputs that are listed beside them keep their values.
+    fn divide(&self, _earlier: &[Vec<usize>], _data: &[Tensor]) -> Option<(Stages, Vec<usize>)> {
+        None
+    }
 }
 
 pub enum Fixing {
     Done(Fixed),
     /// The values of an input decide a shape or a branch, and none were given.
     NeedsData(Error),
+    /// A size depends on what the graph computes, so no one function will do.
+    InStages(Stages),
 }
 
 /// A function of fixed shapes.
@@ -94,6 +112,38 @@ pub struct Fixed {
     pub function: Function,
     /// The inputs whose values decided a shape or a branch, so that the function holds for those values only.
     pub deciding: Vec<usize>,
+}
+
+/// One of the functions of a stored plan.
+#[derive(Clone)]
+pub struct Compiled {
+    pub function: Function,
+    /// The inputs that decided its shapes, with their values.
+    pub decided: Vec<(usize, Vec<f64>)>,
+}
+
+impl Compiled {
+    pub fn new(fixed: Fixed, data: &[Tensor]) -> Self {
+        let decided = fixed.deciding.iter().map(|&input| (input, data[input].to_f64())).collect();
+        Self { function: fixed.function, decided }
+    }
+
+    /// Whether it does what a function for this data does. In one model, the values that it takes and gives tell that.
+    pub fn is(&self, fixed: &Fixed, data: &[Tensor]) -> bool {
+        let (own, other) = (&self.function, &fixed.function);
+        let are_alike = |ones: &[ValueId], others: &[ValueId]| {
+            let is_alike = |(&one, &another): (&ValueId, &ValueId)| {
+                own[one].name == other[another].name && own[one].ty == other[another].ty
+            };
+            ones.len() == others.len() && ones.iter().zip(others).all(is_alike)
+        };
+        let holds = |(input, values): &(usize, Vec<f64>)| {
+            data.get(*input).is_some_and(|given| given.to_f64() == *values)
+        };
+        are_alike(&own.body.inputs, &other.body.inputs)
+            && are_alike(&own.body.outputs, &other.body.outputs)
+            && self.decided.iter().all(holds)
+    }
 }
 
 /// The sizes of an entry whose first inputs, and whose outputs, are `[1, rows, ...]`.
@@ -168,7 +218,15 @@ impl Module {
     /// A module of one entry, without states.
     pub fn new(name: &str, definition: Arc<dyn Definition>, purpose: Purpose) -> Self {
         let entry = Entry { name: name.into(), definition, rows: None, built_in: None };
-        Self { entries: vec![entry], purpose, carried: Vec::new(), shapes_kept: 1, as_written: None }
+        Self {
+            entries: vec![entry],
+            purpose,
+            carried: Vec::new(),
+            shapes_kept: 1,
+            shapes_vary: false,
+            compiled: Vec::new(),
+            as_written: None,
+        }
     }
 }
 
@@ -185,6 +243,7 @@ impl Fixing {
         match self {
             Self::Done(fixed) => Ok(fixed),
             Self::NeedsData(error) => Err(error),
+            Self::InStages(_) => Err(invalid!("a size in this model depends on what it computes")),
         }
     }
 }

@@ -9,7 +9,7 @@ use pyo3::types::PyDict;
 
 use crate::arrays::{Named, arrays, borrowed, numpy_name, tensors};
 use crate::graph::Source;
-use crate::settings::options;
+use crate::settings::{misfit, options};
 use crate::task::{lock, log_notes, raise, wait};
 
 /// A call this short is made on the caller's thread: Ctrl-C can wait for it, and a handover would show.
@@ -54,8 +54,9 @@ impl State {
 #[pymethods]
 impl Model {
     #[new]
-    fn new(py: Python, source: Source, keywords: &Bound<PyDict>) -> PyResult<Self> {
-        let options = options(keywords)?;
+    fn new(py: Python, source: Source, keywords: &Bound<PyDict>, seed: &Bound<PyAny>) -> PyResult<Self> {
+        let seed: Option<u64> = seed.extract().map_err(|error| misfit("seed", error))?;
+        let options = seed.into_iter().fold(options(keywords)?, anekit::Options::seed);
         let model = wait(py, move || {
             source.with(
                 |path| anekit::Model::load(path, &options),

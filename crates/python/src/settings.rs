@@ -44,6 +44,23 @@ macro_rules! configure {
 }
 pub(crate) use configure;
 
+#[derive(FromPyObject)]
+enum Shapes {
+    One(Vec<usize>),
+    Several(Vec<Vec<usize>>),
+}
+
+impl Shapes {
+    fn add_to(&self, options: Options, input: &str) -> Options {
+        match self {
+            Self::One(shape) => options.shape(input, shape),
+            Self::Several(shapes) => {
+                shapes.iter().fold(options, |options, shape| options.shape(input, shape))
+            }
+        }
+    }
+}
+
 pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
     Ok(configure! { keywords, options = Options::new().spell_settings(as_keyword).on_event(listen);
         device: String => options.device(word(device)?),
@@ -58,7 +75,7 @@ pub fn options(keywords: &Bound<PyDict>) -> PyResult<Options> {
         adapter: PathBuf => options.adapter(adapter),
         layers_per_program: usize => options.layers_per_program(layers_per_program),
         function: String => options.function(function),
-        shapes: BTreeMap<String, Vec<usize>> => shapes.iter().fold(options, |all, (name, shape)| all.shape(name, shape)),
+        shapes: BTreeMap<String, Shapes> => shapes.iter().fold(options, |all, (name, shapes)| shapes.add_to(all, name)),
         as_is: bool => options.as_is(as_is),
         parse_special_tokens: bool => options.parse_special_tokens(parse_special_tokens),
         cache: bool => options.cache(cache),

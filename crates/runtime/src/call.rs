@@ -32,6 +32,8 @@ pub struct Outcome {
     pub engine_mac_fraction: f64,
     /// The call also ran on the CPU, to be compared.
     pub was_checked: bool,
+    /// The multiply-adds of the call, by which its stages are weighed.
+    pub(crate) macs: u64,
     pub(crate) gauges: Vec<Gauge>,
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anekit_compiler::calibration::Tuning;
-use anekit_compiler::{Chip, Plan, PlanOptions};
+use anekit_compiler::{Chip, Plan, PlanOptions, passes};
 use anekit_mil::module::{Bucket, Entry, Purpose, Trial};
 use anekit_mil::{Function, Module, Program, Result};
 
@@ -49,8 +49,14 @@ impl Job {
 
     /// The job for an entry, of which `fixed` is the function for one set of shapes.
     pub fn of_function(module: &Module, entry: &Entry, fixed: &Function, stored: Option<Plan>) -> Self {
-        let function = Function { name: entry.name.clone(), ..fixed.clone() };
+        let function = Function { name: entry.name.clone(), ..passes::without_dynamic_rounding(fixed) };
         Self { as_written: module.as_written.clone(), stored, ..Self::new(vec![function], module.purpose) }
+    }
+
+    /// The job for all of a module's [compiled functions](Module::compiled).
+    pub fn of_compiled(module: &Module, stored: Option<Plan>) -> Self {
+        let functions = module.compiled.iter().map(|known| passes::without_dynamic_rounding(&known.function));
+        Self { stored, ..Self::new(functions.collect(), module.purpose) }
     }
 
     /// The job for a module that [is one plan](Module::is_one_plan): a function for each bucket of each entry in turn,

@@ -36,7 +36,7 @@ pub use call::{Outcome, Want};
 pub use choices::{Chip, Device, Guard, Placement, Runtime, Wrapper};
 pub use convert::convert_faithfully;
 pub use error::{Error, ErrorKind, Result, Setting};
-pub use executable::{Executable, pad, plan_entry};
+pub use executable::{Executable, is_for_engine, pad, plan_entry};
 pub use job::Job;
 pub use loader::Loader;
 pub use profile::{OpTime, Profile};

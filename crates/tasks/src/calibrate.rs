@@ -1,6 +1,6 @@
 //! A user's sample data, as the calls from which a plan gets its shapes and its scales.
 
-use anekit_mil::module::{Definition, Invocation, Trial};
+use anekit_mil::module::Trial;
 use anekit_mil::{self as mil, Context, Result, bail, ensure};
 use anekit_models::Tokenizer;
 use anekit_runtime::Job;
@@ -23,7 +23,7 @@ enum Content {
 }
 
 impl Samples {
-    /// For a graph: the named inputs of one or more calls, all of the same shapes.
+    /// For a graph: the named inputs of one or more calls. A model is compiled for each of their shapes.
     pub fn arrays<'a>(calls: impl IntoIterator<Item = Vec<(&'a str, Tensor)>>) -> Self {
         let owned = |call: Vec<(&str, Tensor)>| {
             call.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect()
@@ -57,7 +57,7 @@ impl Samples {
         ensure!(!calls.is_empty(), "there is no sample to calibrate with");
         let admit = |(index, call): (usize, &Vec<(String, Tensor)>)| {
             let named: Vec<_> = call.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
-            let data = graph.admit(&named);
+            let data = graph.admit(&named, index as u64);
             if calls.len() == 1 { data } else { data.at(|| format!("sample {}", index + 1)) }
         };
         calls.iter().enumerate().map(admit).collect()
@@ -74,34 +74,15 @@ impl Samples {
 
     fn graph_job(&self, graph: &mut GraphSource) -> Result<Job> {
         let calls = self.admitted(graph)?;
-        let shapes: Vec<_> = calls[0].iter().map(|tensor| tensor.shape().to_vec()).collect();
-        let fixed = graph.fix(&shapes, &calls[0])?.required()?;
-        for &input in &fixed.deciding {
-            graph.interface.inputs[input].decided = Some(calls[0][input].to_f64());
+        for (port, tensor) in calls.iter().flat_map(|data| graph.interface.inputs.iter().zip(data)) {
+            let is_all_nan = tensor.count() > 0 && tensor.to_f32().iter().all(|number| number.is_nan());
+            ensure!(
+                !is_all_nan,
+                "the sample of `{}` is all NaN, so it says nothing of the model's range",
+                port.name().escape_debug()
+            );
         }
-        let mut trials = Vec::new();
-        for (index, data) in calls.iter().enumerate() {
-            for ((port, tensor), shape) in graph.interface.inputs.iter().zip(data).zip(&shapes) {
-                let name = port.name().escape_debug();
-                let place = || format!("sample {}", index + 1);
-                let (found, wanted) = (tensor.shape(), shape);
-                ensure!(
-                    found == wanted,
-                    "{}: input `{name}` is {found:?}, but in the first it is {wanted:?}",
-                    place()
-                );
-                let is_all_nan = tensor.count() > 0 && tensor.to_f32().iter().all(|number| number.is_nan());
-                ensure!(
-                    !is_all_nan,
-                    "the sample of `{name}` is all NaN, so it says nothing of the model's range"
-                );
-                port.check_decided(tensor).at(place)?;
-            }
-            trials.push(Trial::new(vec![Invocation::new(
-                graph.interface.first_arguments(&fixed.function, data),
-            )]));
-        }
-        Ok(Job { samples: trials, ..graph.job(&fixed.function) })
+        graph.job_for(&calls)
     }
 
     fn hearing(&self, speech: &SpeechSource) -> Result<Trial> {

@@ -54,10 +54,14 @@ fn write_plan(model: &Path, destination: &Path, options: &Options) -> Result<Pla
     ensure!(source.stored().is_none(), "{} is compiled already; give the original model", model.display());
     let chip = options.settings.chosen_chip();
     options.settings.note_unknown_chip(chip);
-    let text_files = text_files(&source)?;
+    let mut copies = text_files(&source)?;
     let mut job = source.job(options)?;
     if job.samples.is_empty() {
         job = source.with_built_in_samples(job, options)?;
+    }
+    if let Source::Graph(graph) = &source {
+        let copy = |content| TextFile { name: folder::STAGED_MODEL, content, is_editable: false };
+        copies.extend(graph.staged_model()?.map(copy));
     }
     let is_speech = matches!(source, Source::Speech(_));
     let (program, language, interface) = match source {
@@ -69,7 +73,7 @@ fn write_plan(model: &Path, destination: &Path, options: &Options) -> Result<Pla
     // The disk would be idle while the plan is made.
     let plan = beside(|| writer.write_portable_weights(&program), || job.plan(chip, &options.settings))?;
     let contents = Contents { program, plan, language, is_speech, interface };
-    let draft = writer.finish(&contents, &text_files)?;
+    let draft = writer.finish(&contents, &copies)?;
     output.refuse_inputs(&inputs)?;
     output.replace(draft)?;
     Ok(summarise(&contents.plan))

@@ -12,12 +12,16 @@ use crate::{Device, Graph, Options, PlanSummary, Port, Result, Tensor};
 
 /// A graph's module has one entry.
 const MAIN: usize = 0;
+/// They share their weights on the CPU, and the executable keeps plans within a share of the memory.
+const SHAPES_KEPT: usize = 32;
 
 /// A graph, ready to run on a device.
 pub struct Model {
     source: GraphSource,
     executable: Executable,
     session: Session,
+    /// How many have been made since the last reset, which decides what random ops draw.
+    calls: u64,
 }
 
 /// A model's outputs, in order. Index it by name.
@@ -76,7 +80,7 @@ impl Model {
         }
         let target = Target::choose(&options.settings)?;
         match Source::open(path, Wanted::Graph, options)? {
-            Source::Graph(source) => Self::new(source, target, 1),
+            Source::Graph(source) => Self::new(source, target),
             Source::Language(_) => {
                 bail!("{} is a language model; use it with generate, chat or perplexity", path.display())
             }
@@ -100,22 +104,37 @@ impl Model {
     }
 
     fn of_program(program: mil::Program, options: &Options) -> Result<Self> {
-        Self::new(GraphSource::of_program(program, options)?, Target::choose(&options.settings)?, 1)
+        Self::new(GraphSource::of_program(program, options)?, Target::choose(&options.settings)?)
     }
 
-    /// Keeps the graph ready for the last `shapes_kept` sets of shapes.
-    pub(crate) fn new(mut source: GraphSource, target: Target, shapes_kept: usize) -> Result<Self> {
+    fn new(source: GraphSource, target: Target) -> Result<Self> {
+        let module = mil::Module {
+            shapes_kept: SHAPES_KEPT,
+            shapes_vary: source.has_varying_shapes(),
+            ..source.module()
+        };
+        Self::of_module(source, module, target)
+    }
+
+    /// For a caller that pads its calls to so many sets of shapes itself.
+    pub(crate) fn for_shapes(source: GraphSource, target: Target, shapes_kept: usize) -> Result<Self> {
         let module = mil::Module { shapes_kept, ..source.module() };
+        Self::of_module(source, module, target)
+    }
+
+    fn of_module(mut source: GraphSource, module: mil::Module, target: Target) -> Result<Self> {
         let mut executable = Executable::new(module, source.stored.take(), target);
         let session = Session::default();
         if let Some(samples) = &source.options.samples {
             for data in samples.admitted(&source)? {
                 executable.prepare(&session, MAIN, &data, Want::All)?;
             }
-        } else if let Some(shapes) = source.settled_shapes()? {
-            executable.prepare_shapes(MAIN, &shapes)?;
+        } else {
+            for shapes in source.settled_shapes()? {
+                executable.prepare_shapes(MAIN, &shapes)?;
+            }
         }
-        Ok(Self { source, executable, session })
+        Ok(Self { source, executable, session, calls: 0 })
     }
 
     /// Where the model runs; never [`Device::Auto`].
@@ -143,15 +162,21 @@ impl Model {
         &self.source.interface.class_labels
     }
 
-    /// Sets the model's states to zeros, as they were before the first run.
+    /// Sets the model's states to zeros, and its random ops to their seed, as they were before the first run.
     pub fn reset(&mut self) {
         self.session.reset();
+        self.calls = 0;
     }
 
     /// Compiles the model for these inputs, and on an engine checks it on them, which [`run`](Self::run) otherwise does
-    /// whenever a shape or a range is new. The states do not change.
+    /// whenever a range is new, or a shape is new and not rare. The states do not change.
     pub fn prepare(&mut self, inputs: &[(&str, Tensor)]) -> Result<()> {
-        Ok(self.executable.prepare(&self.session, MAIN, &self.source.admit(inputs)?, Want::All)?)
+        Ok(self.executable.prepare(
+            &self.session,
+            MAIN,
+            &self.source.admit(inputs, self.calls)?,
+            Want::All,
+        )?)
     }
 
     /// How the model was last laid out on the engine. `None` on the CPU, and until flexible inputs have a shape.
@@ -163,13 +188,14 @@ impl Model {
     ///
     /// States keep their contents from one run to the next, until [`reset`](Self::reset).
     pub fn run(&mut self, inputs: &[(&str, Tensor)]) -> Result<Outputs> {
-        let data = self.source.admit(inputs)?;
+        let data = self.source.admit(inputs, self.calls)?;
         let Outcome { outputs, warnings, engine_mac_fraction, was_checked, .. } =
             self.executable.call(&mut self.session, MAIN, &data, Want::All)?;
+        self.calls += 1;
         let names = self.outputs().iter().map(|port| port.name().to_string());
         let tensors = names.zip(outputs.into_iter().map(Tensor::wrap)).collect();
         let outputs = Outputs { tensors, warnings, engine_mac_fraction, was_checked };
-        if !self.executable.is_guarded() && self.executable.capabilities().computes_in_fp16 {
+        if !self.executable.is_guarded() && self.executable.plan().is_some() {
             self.note_infinity(&outputs);
         }
         Ok(outputs)

@@ -9,7 +9,9 @@ use anekit_runtime::{
     Chip, Device, Event, Guard, Placement, Profile, Runtime, Setting, Settings, Wrapper, choice,
 };
 
-use crate::names::{ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, LAYERS_PER_PROGRAM, SAMPLES, SHAPE, WEIGHTS};
+use crate::names::{
+    ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, LAYERS_PER_PROGRAM, SAMPLES, SEED, SHAPE, WEIGHTS,
+};
 use crate::{Draft, Samples};
 
 choice! {
@@ -40,6 +42,7 @@ pub struct Options {
     pub(crate) function: Option<String>,
     pub(crate) shapes: Vec<(String, Vec<usize>)>,
     pub(crate) samples: Option<Samples>,
+    pub(crate) seed: Option<u64>,
     pub(crate) as_is: bool,
     pub(crate) parse_special_tokens: bool,
     /// A language model is only to be costed, so its weights are neither read nor converted.
@@ -137,9 +140,17 @@ impl Options {
     }
 
     /// Fixes the shape of a flexible input. Otherwise [`Model::run`](crate::Model::run) takes it from the data.
+    ///
+    /// An input may be given several, for each of which the model is compiled. The first shapes of all the inputs go
+    /// together, as do the second, and an input that is given one keeps it.
     pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
         self.shapes.push((input.into(), shape.to_vec()));
         self
+    }
+
+    /// Where the numbers of a graph's random ops begin. By default 0. Each call draws new ones.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
     }
 
     /// Gives a MIL program to the device as it is written, without lowering.
@@ -204,6 +215,7 @@ impl Options {
             (FUNCTION, self.function.is_some()),
             (LAYERS_PER_PROGRAM, self.settings.layers_per_program.is_some()),
             (SAMPLES, self.samples.is_some()),
+            (SEED, self.seed.is_some()),
             (SHAPE, !self.shapes.is_empty()),
             (WEIGHTS, self.weights != Weights::Stored),
         ];

@@ -4,13 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anekit::{Device, Model, Samples, Tensor};
+use anekit::{Device, Model, Options, Samples, Tensor};
 use serde_json::{Map, json};
 
 use crate::console::print_line;
 use crate::failure::Outcome;
 use crate::profile::ProfileFlag;
-use crate::settings::Settings;
+use crate::settings::{Settings, given};
 use crate::{arrays, escapes, inputs, output};
 
 const VALUES_SHOWN: usize = 8;
@@ -31,6 +31,9 @@ pub struct Arguments {
     /// Run this many times and report the median time
     #[arg(long, value_name = "N", default_value = "1")]
     repeat: NonZeroUsize,
+    /// Where the numbers of the model's random ops begin [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     #[command(flatten)]
     profile: ProfileFlag,
 }
@@ -40,6 +43,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let inputs = inputs::read(&arguments.input)?;
     let inputs = inputs.named();
     let options = arguments.profile.options(settings.options().as_is(arguments.as_is));
+    let options = given(options, arguments.seed, Options::seed);
     // This keeps compiling and checking out of the timed calls.
     let mut model = Model::load(&arguments.model, &options.samples(Samples::arrays([inputs.clone()])))?;
     let mut warnings = Vec::new();

@@ -4,16 +4,19 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 
-use anekit_mil::ops::Call;
+use anekit_mil::ops::{Call, Class};
 use anekit_mil::{
     Arg, Context, DType, Function, Literal, Op, OpKind, Origin, Result, Setting, Tensor, TensorType, ValueId,
-    args, bail, ensure,
+    args, bail, derived, ensure, invalid,
 };
 
+use super::division::{Types, address};
+use super::node::Item;
+use super::part::{Crossing, DRAW};
 use super::ports::Names;
 use super::value::Value;
 use super::weights::Quantized;
-use super::{Port, Translation};
+use super::{Translation, schema};
 
 /// The most elements of an input whose values may decide a shape or a branch.
 const MOST_DECIDING_ELEMENTS: usize = 4096;
@@ -28,11 +31,17 @@ pub struct Emitter {
     state: RefCell<State>,
     steps: Cell<usize>,
     lacked_data: Cell<bool>,
+    /// A value that decides a shape may take any work, and any input. Otherwise that needs a stage of its own.
+    works_out_anything: bool,
+    needs_stages: Cell<bool>,
+    types: RefCell<Option<Types>>,
 }
 
 struct State {
     function: Function,
     names: Names,
+    /// A number that no other stage of the graph has, which keeps their values' names apart.
+    stage: Option<usize>,
     origin: Origin,
     /// The position of the op that computes each value.
     makers: HashMap<ValueId, usize>,
@@ -71,7 +80,11 @@ pub fn made_count(shape: &[usize]) -> Result<usize> {
 
 impl State {
     fn add(&mut self, stem: &str, ty: TensorType) -> ValueId {
-        let name = self.names.claim(&format!("{stem}_{}", self.function.values.len()));
+        let number = self.function.values.len();
+        let name = self.names.claim(&match self.stage {
+            Some(stage) => format!("{stem}_{stage}_{number}"),
+            None => format!("{stem}_{number}"),
+        });
         self.function.add_value(name, ty.into(), None)
     }
 
@@ -134,7 +147,7 @@ impl State {
         if !is_constant || made > MOST_MADE_ELEMENTS.max(read) || call.macs() > MOST_FOLDED_MACS {
             return Ok(None);
         }
-        Ok(Some(call.evaluate()?.iter().zip(types).map(|(tensor, ty)| tensor.cast(ty.dtype)).collect()))
+        derived::fold(&call).map(Some)
     }
 
     /// The positions of the ops, not yet evaluated, that a value is computed by, and the inputs that they read.
@@ -163,10 +176,11 @@ impl State {
 }
 
 impl Emitter {
-    pub fn new(names: Names) -> Self {
+    pub fn new(names: Names, stage: Option<usize>, works_out_anything: bool) -> Self {
         let state = State {
             function: Function::new("main"),
             names,
+            stage,
             origin: Origin::default(),
             makers: HashMap::new(),
             input_names: Vec::new(),
@@ -177,7 +191,14 @@ impl Emitter {
             unrounded: HashMap::new(),
             shared: HashMap::new(),
         };
-        Self { state: state.into(), steps: Cell::new(0), lacked_data: Cell::new(false) }
+        Self {
+            state: state.into(),
+            steps: Cell::new(0),
+            lacked_data: Cell::new(false),
+            works_out_anything,
+            needs_stages: Cell::new(false),
+            types: None.into(),
+        }
     }
 
     pub fn value(&self, id: ValueId) -> Value<'_> {
@@ -185,32 +206,45 @@ impl Emitter {
     }
 
     /// Declares the next input. All of them come before any other value.
-    pub fn input(&self, port: &Port, shape: &[usize], data: Option<&Tensor>) -> ValueId {
+    pub fn input(&self, input: &Crossing, ty: TensorType, data: Option<&Tensor>) -> ValueId {
         let state = &mut *self.state.borrow_mut();
-        let id = state.function.add_value(
-            port.identifier.clone(),
-            TensorType::new(port.dtype, shape).into(),
-            None,
-        );
+        let id = state.function.add_value(input.identifier.clone(), ty.into(), None);
         state.function.body.inputs.push(id);
-        state.input_names.push(port.name.escape_debug().to_string());
+        state.input_names.push(input.name.escape_debug().to_string());
         state.known.push(data.cloned());
         id
     }
 
-    pub fn output(&self, port: &Port, mut id: ValueId) -> Result<()> {
+    /// The data of an input, for which alone the translation then holds.
+    pub fn deciding_input(&self, id: ValueId) -> Tensor {
         let state = &mut *self.state.borrow_mut();
-        let ty = state.function.ty(id);
-        ensure!(
-            ty.dtype == port.dtype,
-            "output `{}` is declared as {port}, but the graph gives {ty}",
-            port.name.escape_debug()
-        );
+        state.deciding.insert(id.0);
+        state.known[id.0].clone().expect("a stage is translated with its data")
+    }
+
+    /// The seed, the number of the call, and a number that no other draw of this call has.
+    pub fn next_draw(&self) -> Result<[u64; 3]> {
+        let input = self.state.borrow().input_names.iter().position(|name| name == DRAW);
+        let draw = self.known(ValueId(input.ok_or_else(|| invalid!("there is no seed to draw from"))?))?;
+        let place = self.state.borrow().stage.unwrap_or(0) * MOST_STEPS + self.steps.get();
+        Ok([draw.integer(0) as u64, draw.integer(1) as u64, place as u64])
+    }
+
+    pub fn output(&self, output: &Crossing, mut id: ValueId) -> Result<()> {
+        let state = &mut *self.state.borrow_mut();
+        if let Some(port) = &output.port {
+            let ty = state.function.ty(id);
+            ensure!(
+                ty.dtype == port.dtype,
+                "output `{}` is declared as {port}, but the graph gives {ty}",
+                port.name.escape_debug()
+            );
+        }
         if !state.makers.contains_key(&id) || state.function.body.outputs.contains(&id) {
             let copy = state.prepare(OpKind::Identity, args![x = id])?;
             id = state.place(copy)[0];
         }
-        state.function[id].name = port.identifier.clone();
+        state.function[id].name = output.identifier.clone();
         state.function.body.outputs.push(id);
         Ok(())
     }
@@ -222,6 +256,27 @@ impl Emitter {
 
     pub fn lacked_data(&self) -> bool {
         self.lacked_data.get()
+    }
+
+    pub fn needs_stages(&self) -> bool {
+        self.needs_stages.get()
+    }
+
+    pub fn record_types(&self) {
+        self.types.replace(Some(Types::new()));
+    }
+
+    pub fn note_types(&self, node: &schema::Node, results: &[Item]) {
+        if let Some(types) = &mut *self.types.borrow_mut() {
+            types.insert(
+                address(node),
+                results.iter().map(|item| Some(self.ty(item.tensor().ok()?))).collect(),
+            );
+        }
+    }
+
+    pub fn recorded_types(&self) -> Types {
+        self.types.take().unwrap_or_default()
     }
 
     /// Ascribes the ops that follow to a node of the file.
@@ -336,7 +391,7 @@ impl Emitter {
     /// Whether a value depends on no input that is too large to specialise on.
     pub fn is_knowable(&self, id: ValueId) -> bool {
         let state = self.state.borrow();
-        state.large_input(&state.ancestry(id).1).is_none()
+        self.works_out_anything || state.large_input(&state.ancestry(id).1).is_none()
     }
 
     /// The elements of a value that decides a shape or a branch. If they depend on inputs, they are worked out
@@ -347,13 +402,11 @@ impl Emitter {
         }
         let state = &mut *self.state.borrow_mut();
         let (ops, inputs) = state.ancestry(id);
-        if let Some(input) = state.large_input(&inputs) {
-            bail!(
-                "a shape or a branch here depends on the values of input `{}`, which is {}; only inputs of up to \
-                 {MOST_DECIDING_ELEMENTS} elements may decide one, so cut the model before this node",
-                state.input_names[input],
-                state.function.ty(ValueId(input))
-            );
+        let has_product = || ops.iter().any(|&op| state.function.body.ops[op].kind.is(Class::Product));
+        let is_work = state.large_input(&inputs).is_some() || (!inputs.is_empty() && has_product());
+        if is_work && !self.works_out_anything {
+            self.needs_stages.set(true);
+            bail!("a shape or a branch here depends on what the graph computes");
         }
         if let Some(&input) = inputs.iter().find(|&&input| state.known[input].is_none()) {
             self.lacked_data.set(true);

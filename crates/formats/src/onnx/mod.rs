@@ -1,15 +1,20 @@
 //! ONNX models, translated to MIL.
 //!
 //! A model is translated afresh for each set of input shapes. With every shape known, its shape arithmetic
-//! folds away as it is met, branches are chosen and loops unrolled, and what remains is a plain graph.
+//! folds away as it is met, branches are chosen and loops unrolled, and what remains is a plain graph. Where a size depends
+//! on data, the graph is first [split](split) into stages, and each of those is translated so.
 
+mod division;
 mod emitter;
+mod flow;
 mod fusion;
 mod node;
 mod ops;
 mod order;
+mod part;
 mod ports;
 mod schema;
+mod split;
 mod tensors;
 mod value;
 mod walk;
@@ -18,14 +23,15 @@ mod weights;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use anekit_mil::{Bytes, Context, Function, Result, Tensor, TensorType, bail, ensure, invalid};
+use anekit_mil::{Bytes, Context, Function, Result, Setting, TensorType, bail, ensure, invalid};
 use prost::Message;
 
 pub use ops::support_table;
+pub use part::{Part, Translation, draw};
 pub use ports::{Dim, Port};
+pub use split::Split;
 
 use crate::files;
-use emitter::Emitter;
 use ports::Names;
 use tensors::Store;
 
@@ -42,6 +48,10 @@ pub struct File {
     model: schema::Model,
     graph: schema::Graph,
     store: Store,
+    content: Bytes,
+    folder: Option<PathBuf>,
+    /// Whether any node draws random numbers.
+    draws: bool,
 }
 
 /// What a file says of itself.
@@ -82,13 +92,17 @@ impl File {
         let damaged = |why: &str| {
             invalid!("the file is truncated, damaged or not ONNX ({why}); export or download it again")
         };
-        let mut model =
-            schema::Model::decode(prost::bytes::Bytes::from_owner(Mapped(content))).map_err(|error| {
+        let mut model = schema::Model::decode(prost::bytes::Bytes::from_owner(Mapped(content.clone())))
+            .map_err(|error| {
                 // The cause comes last, after the path of fields that led to it.
                 damaged(error.to_string().rsplit(": ").next().unwrap_or_default())
             })?;
         let graph = model.graph.take().ok_or_else(|| damaged("it has no graph"))?;
-        let file = Self { model, graph, store: Store::new(folder) };
+        let mut file =
+            Self { model, graph, store: Store::new(folder.clone()), content, folder, draws: false };
+        let mut draws = false;
+        file.for_each_node(|node| draws |= ops::is_random(node));
+        file.draws = draws;
         file.note_external_data();
         Ok(file)
     }
@@ -146,6 +160,12 @@ impl File {
         }
     }
 
+    /// Whether a node may draw random numbers, itself, in an inner graph or in a function.
+    fn is_random(&self, node: &schema::Node) -> bool {
+        let may_draw = |node| ops::is_random(node) || ops::lookup(node).is_err();
+        self.draws && flow::with_inner(node).into_iter().any(may_draw)
+    }
+
     fn unsupported(&self) -> Vec<String> {
         let functions = walk::functions(&self.model);
         let mut faults = BTreeSet::new();
@@ -172,20 +192,11 @@ type NamedPorts = Vec<(String, Result<Port>)>;
 
 /// A file whose ops, inputs and outputs we support.
 pub struct Model {
-    file: File,
+    pub whole: Part,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
-    names: Names,
-}
-
-pub enum Translation {
-    Done {
-        function: Function,
-        /// The inputs whose values went into the function, so that it holds for those values only.
-        deciding: Vec<usize>,
-    },
-    /// A shape depends on the values of an input, and there was no data. The error says which.
-    NeedsData(anekit_mil::Error),
+    /// It has random ops, so it takes a [`draw`] after its inputs.
+    pub draws: bool,
 }
 
 impl Model {
@@ -217,7 +228,7 @@ impl Model {
         ensure!(!outputs.is_empty(), "the graph has no outputs");
         order::sort(&mut file.graph);
         fusion::fuse_integer_products(&mut file.graph);
-        Ok(Self { file, inputs, outputs, names })
+        Ok(Self { draws: file.draws, whole: Part::whole(file, &inputs, &outputs, names), inputs, outputs })
     }
 
     /// Every input's shape, from those that are given.
@@ -225,28 +236,44 @@ impl Model {
         ports::complete_shapes(&self.inputs, given)
     }
 
-    /// Translates for a shape of each input. `data` is empty or holds every input; it is read only where a
-    /// shape or a branch depends on it.
-    pub fn translate(&self, shapes: &[Vec<usize>], data: &[Tensor]) -> Result<Translation> {
-        let emitter = Emitter::new(self.names.clone());
-        let inputs = self.inputs.iter().zip(shapes).enumerate();
-        let inputs = inputs.map(|(index, (port, shape))| emitter.input(port, shape, data.get(index)));
-        let outcome = walk::model(&self.file, &emitter, inputs.collect()).and_then(|results| {
-            self.outputs.iter().zip(results).try_for_each(|(port, result)| emitter.output(port, result))
-        });
-        match outcome {
-            Ok(()) => Ok(emitter.finish()),
-            Err(error) if emitter.lacked_data() => Ok(Translation::NeedsData(error)),
-            Err(error) => Err(error),
+    pub fn translate_with_defaults(&self) -> Result<Function> {
+        match self.whole.translate(&self.complete_shapes(&vec![None; self.inputs.len()])?, &[])? {
+            Translation::Done { function, .. } => Ok(function),
+            Translation::NeedsData(error) => bail!("{error}"),
+            Translation::InStages(_) => bail!(
+                "the graph runs in stages, whose sizes depend on data; compile it with {}, and read those in the folder",
+                Setting::new("samples")
+            ),
         }
     }
 
-    pub fn translate_with_defaults(&self) -> Result<Function> {
-        match self.translate(&self.complete_shapes(&vec![None; self.inputs.len()])?, &[])? {
-            Translation::Done { function, .. } => Ok(function),
-            Translation::NeedsData(error) => bail!("{error}"),
+    /// The file, with any external data brought into it.
+    pub fn self_contained(&self) -> Result<Bytes> {
+        let file = &self.whole.file;
+        let mut copy = File::parse(file.content.clone(), file.folder.clone())?;
+        if !bring_in(&mut copy.graph, &copy.store)? {
+            return Ok(copy.content);
+        }
+        Ok(Bytes::new(schema::Model { graph: Some(copy.graph), ..copy.model }.encode_to_vec()))
+    }
+}
+
+/// Moves a graph's external data into it, and says whether it had any.
+fn bring_in(graph: &mut schema::Graph, store: &Store) -> Result<bool> {
+    let mut had_any = false;
+    let mut tensors: Vec<_> = graph.initializer.iter_mut().collect();
+    for attribute in graph.node.iter_mut().flat_map(|node| &mut node.attribute) {
+        tensors.extend(attribute.t.as_deref_mut());
+        if let Some(inner) = &mut attribute.g {
+            had_any |= bring_in(inner, store)?;
         }
     }
+    for tensor in tensors.into_iter().filter(|tensor| tensor.is_external) {
+        tensor.raw_data = prost::bytes::Bytes::from_owner(Mapped(store.tensor(tensor)?.bytes().clone()));
+        (tensor.is_external, tensor.external_data) = (false, Vec::new());
+        had_any = true;
+    }
+    Ok(had_any)
 }
 
 /// Names the op that reads or writes a value, for a message about that value.

@@ -47,6 +47,11 @@ impl Port {
         Ok(Self { name: info.name.clone(), identifier: names.claim(&info.name), dtype, dims })
     }
 
+    pub(super) fn flexible_axes(&self) -> Vec<usize> {
+        let dims = self.dims.iter().flatten().enumerate();
+        dims.filter(|(_, dim)| matches!(dim, Dim::Flexible(_))).map(|(axis, _)| axis).collect()
+    }
+
     /// Its type in MIL, if the rank is declared.
     pub fn ty(&self) -> Option<Type> {
         let extent = |dim: &Dim| if let Dim::Fixed(extent) = dim { Some(*extent) } else { None };
@@ -74,7 +79,7 @@ pub fn complete_shapes(inputs: &[Port], given: &[Option<&[usize]>]) -> Result<Ve
     {
         for (dim, &extent) in dims.iter().zip(shape) {
             if let Dim::Flexible(name) = dim {
-                named.entry(name).or_insert(extent);
+                named.entry(name.as_str()).or_insert(extent);
             }
         }
     }
@@ -92,7 +97,7 @@ pub fn complete_shapes(inputs: &[Port], given: &[Option<&[usize]>]) -> Result<Ve
                     Dim::Fixed(extent) => *extent,
                     Dim::Flexible(name) if name.is_empty() => default_extent(name, axis, dims.len()),
                     Dim::Flexible(name) => {
-                        *named.entry(name).or_insert(default_extent(name, axis, dims.len()))
+                        named_extent(name, &mut named, |name| default_extent(name, axis, dims.len()))
                     }
                 })
                 .collect(),
@@ -101,6 +106,23 @@ pub fn complete_shapes(inputs: &[Port], given: &[Option<&[usize]>]) -> Result<Ve
         shapes.push(shape);
     }
     Ok(shapes)
+}
+
+/// Exporters name the axis of a decoder's mask as a sum, such as `past_sequence_length + 1`.
+fn named_extent<'a>(
+    name: &'a str,
+    named: &mut HashMap<&'a str, usize>,
+    default: impl Fn(&str) -> usize,
+) -> usize {
+    if let Some(&extent) = named.get(name) {
+        return extent;
+    }
+    let is_sum = name.contains('+');
+    let term = |term: &'a str| match term.parse() {
+        Ok(number) if is_sum => number,
+        _ => *named.entry(term).or_insert(default(term)),
+    };
+    name.split('+').map(str::trim).map(term).fold(0, usize::saturating_add)
 }
 
 fn default_extent(name: &str, axis: usize, rank: usize) -> usize {
@@ -126,6 +148,10 @@ pub struct Names {
 impl Names {
     pub fn reserving<'a>(names: impl Iterator<Item = &'a str>) -> Self {
         Self { taken: HashSet::new(), reserved: names.map(Into::into).collect() }
+    }
+
+    pub fn taking<'a>(identifiers: impl Iterator<Item = &'a str>) -> Self {
+        Self { taken: identifiers.map(Into::into).collect(), reserved: HashSet::new() }
     }
 
     pub fn claim(&mut self, name: &str) -> String {

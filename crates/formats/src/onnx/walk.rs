@@ -55,17 +55,29 @@ struct Surroundings<'a> {
     depth: usize,
 }
 
-/// Translates a model's main graph, and gives its outputs.
-pub fn model(file: &File, emitter: &Emitter, inputs: Vec<ValueId>) -> Result<Vec<ValueId>> {
+/// Translates some nodes of a model, which read these initializers and inputs, and gives the values of some names.
+pub fn part<'a>(
+    file: &'a File,
+    emitter: &'a Emitter,
+    stored: impl Iterator<Item = &'a schema::Tensor>,
+    inputs: Vec<(&'a str, ValueId)>,
+    nodes: impl Iterator<Item = &'a schema::Node>,
+    outputs: impl Iterator<Item = &'a String>,
+) -> Result<Vec<ValueId>> {
     let functions = &functions(&file.model);
     let opset = standard_opset(&file.model.opset_import)?;
     let surroundings =
         Surroundings { store: &file.store, emitter, functions, opset, arguments: &[], depth: 0 };
-    let root = Scope { surroundings, parent: None, items: HashMap::new() };
-    root.graph(&file.graph, inputs.into_iter().map(Item::Tensor).collect())?
-        .iter()
-        .map(Item::tensor)
-        .collect()
+    refuse_sparse(&file.graph)?;
+    let mut scope = Scope::nested(surroundings, None)?;
+    scope.add_stored(stored.map(|tensor| tensor as &_))?;
+    scope.items.extend(inputs.into_iter().map(|(name, id)| (name, Some(Item::Tensor(id)))));
+    scope.run(nodes.map(|node| node as &_), outputs)?.iter().map(Item::tensor).collect()
+}
+
+fn refuse_sparse(graph: &schema::Graph) -> Result<()> {
+    ensure!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported; store them dense");
+    Ok(())
 }
 
 impl<'a> Scope<'a> {
@@ -85,28 +97,30 @@ impl<'a> Scope<'a> {
 
     /// Translates a graph that may read this scope's names.
     pub fn graph(&self, graph: &schema::Graph, inputs: Vec<Item>) -> Result<Vec<Item>> {
-        ensure!(
-            graph.sparse_initializer.is_empty(),
-            "sparse initializers are not supported; store them dense"
-        );
-        let Surroundings { emitter, store, .. } = self.surroundings;
+        refuse_sparse(graph)?;
         let mut scope = Scope::nested(self.surroundings, Some(self))?;
-        for stored in &graph.initializer {
-            emitter.step()?;
-            let weight = emitter.tensor(store.tensor(stored)?);
-            emitter.name(weight.id, &stored.name);
-            scope.items.insert(&stored.name, Some(weight.into()));
-        }
+        scope.add_stored(graph.initializer.iter())?;
         let names = graph.input.iter().map(|input| input.name.as_str());
         let names: Vec<_> = names.filter(|name| !scope.items.contains_key(name)).collect();
         ensure!(names.len() == inputs.len(), "the graph takes {} inputs, not {}", names.len(), inputs.len());
         scope.items.extend(names.into_iter().zip(inputs.into_iter().map(Some)));
-        scope.run(&graph.node, graph.output.iter().map(|output| &output.name))
+        scope.run(graph.node.iter(), graph.output.iter().map(|output| &output.name))
+    }
+
+    fn add_stored(&mut self, initializers: impl Iterator<Item = &'a schema::Tensor>) -> Result<()> {
+        let Surroundings { emitter, store, .. } = self.surroundings;
+        for stored in initializers {
+            emitter.step()?;
+            let weight = emitter.tensor(store.tensor(stored)?);
+            emitter.name(weight.id, &stored.name);
+            self.items.insert(&stored.name, Some(weight.into()));
+        }
+        Ok(())
     }
 
     fn run<'n>(
         mut self,
-        nodes: &'a [schema::Node],
+        nodes: impl Iterator<Item = &'a schema::Node>,
         outputs: impl Iterator<Item = &'n String>,
     ) -> Result<Vec<Item>> {
         for node in nodes {
@@ -114,7 +128,9 @@ impl<'a> Scope<'a> {
             let label = label.unwrap_or(&node.op_type);
             let place = || format!("node `{}` ({})", label.escape_debug(), ops::full_name(node));
             self.surroundings.emitter.enter(label);
-            let mut results = self.node(node).at(place)?.into_iter();
+            let results = self.node(node).at(place)?;
+            self.surroundings.emitter.note_types(node, &results);
+            let mut results = results.into_iter();
             for (index, name) in node.output.iter().enumerate() {
                 match results.next() {
                     _ if name.is_empty() => {}
@@ -187,6 +203,6 @@ impl<'a> Scope<'a> {
         let opset = standard_opset(&function.opset_import)?.or(self.surroundings.opset);
         let mut scope = Scope::nested(Surroundings { opset, arguments, ..self.surroundings }, None)?;
         scope.items.extend(function.input.iter().map(String::as_str).zip(items));
-        scope.run(&function.node, function.output.iter())
+        scope.run(function.node.iter(), function.output.iter())
     }
 }

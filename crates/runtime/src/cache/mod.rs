@@ -1,4 +1,4 @@
-//! Plans, the ranges in which they were checked, first-run verdicts, rejected ops, converted weights and the digests
+//! Plans, the ranges in which they were checked, first-run verdicts, rejected ops, converted and shared weights and the digests
 //! of weights, kept between runs.
 //!
 //! Each entry is one file, named after what it depends on. It is written beside its place and then renamed, so
@@ -6,6 +6,7 @@
 
 mod container;
 mod digests;
+pub(crate) mod pool;
 mod tensors;
 
 use std::fs;

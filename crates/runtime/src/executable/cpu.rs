@@ -4,8 +4,8 @@ use anekit_compiler::passes;
 use anekit_cpu::Cpu;
 use anekit_mil::{Function, Result, Tensor};
 
-use super::Backend;
 use super::signature::{Request, Signature};
+use super::variants::Backend;
 use crate::guard::Context;
 use crate::host::HostFunction;
 use crate::{Outcome, Session, Want};

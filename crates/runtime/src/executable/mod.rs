@@ -2,79 +2,106 @@
 //!
 //! Devices run fixed shapes, so an executable keeps a *variant* for each set of shapes that it met lately. A variant
 //! is either a function on the CPU or a plan on an engine, and past `Executable::backend` nothing knows which.
+//!
+//! A call of a graph may first be [padded](buckets) to shapes that have a variant, or run [in stages](staged), each of
+//! which is an entry with variants of its own.
 
+mod allowance;
+mod buckets;
 mod carried;
 mod cpu;
+mod padded;
 mod plan;
 mod signature;
+mod staged;
 #[cfg(test)]
 pub mod tests;
+mod variants;
+
+use std::sync::Arc;
 
 use anekit_compiler::Plan;
-use anekit_mil::module::{Fixed, Fixing, Purpose};
+use anekit_mil::module::{Definition, Fixed, Fixing, Purpose};
 use anekit_mil::{Module, Result, Tensor};
 
-use self::carried::Carried;
+use self::allowance::Allowance;
 use self::cpu::OnCpu;
-use self::plan::OnEngine;
+use self::padded::Paddings;
+use self::plan::{OnEngine, SharedPlans};
 pub use self::plan::{pad, plan_entry};
 use self::signature::{Request, Signature};
+use self::staged::Route;
+pub use self::staged::is_for_engine;
+use self::variants::{Backend, Variant, Variants};
 use crate::guard::Context;
 use crate::{Capabilities, Job, Outcome, PlanSummary, Session, Target, Want};
 
 pub struct Executable {
     module: Module,
+    /// The module's entries, and then the stages that any have been parted into.
+    entries: Vec<Callable>,
     /// A compiled folder's plan, which an engine tries before it lowers anything.
     stored: Option<Plan>,
+    /// That plan once it is loaded, if it has [several functions](Module::compiled).
+    compiled: Option<SharedPlans>,
     target: Target,
-    /// The most recently used is first.
-    variants: Vec<Variant>,
+    variants: Variants,
+    /// The plans of the last call that ran in stages, as one.
+    staged_plan: Option<PlanSummary>,
     /// How many ops on the host the last note told of.
     noted: Option<usize>,
+    has_noted_rare_shapes: bool,
 }
 
-struct Variant {
-    carried: Carried,
-    backend: Box<dyn Backend>,
+/// An entry, with what its calls so far have shown.
+struct Callable {
+    definition: Arc<dyn Definition>,
+    role: Role,
+    allowance: Allowance,
+    paddings: Paddings,
+    route: Route,
 }
 
-trait Backend: Send {
-    fn serves(&self, request: &Request) -> bool;
-    /// Takes the function's arguments, the carried states among them.
-    fn run(
-        &mut self,
-        entry: usize,
-        arguments: &[Tensor],
-        want: Want,
-        session: &mut Session,
-        context: &mut Context,
-    ) -> Result<Outcome>;
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Entry,
+    /// It goes to the engine if it has work for one.
+    Stage,
+    OnCpu,
+}
 
-    /// Does whatever a run with these arguments would do first.
-    fn prepare(
-        &mut self,
-        _entry: usize,
-        _arguments: &[Tensor],
-        _session: &Session,
-        _context: &mut Context,
-    ) -> Result<()> {
-        Ok(())
+impl Callable {
+    fn new(definition: Arc<dyn Definition>, role: Role) -> Self {
+        let paddings = Paddings::new(definition.flexible_axes());
+        Self { definition, role, allowance: Allowance::default(), paddings, route: Route::default() }
     }
+}
 
-    fn is_guarded(&self) -> bool {
-        false
-    }
-
-    /// For a plan, its summary and the bytes that the host copies in a call.
-    fn plan(&self) -> Option<(&PlanSummary, u64)> {
-        None
-    }
+/// What a caller wants done about a call.
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Run,
+    /// Do whatever a run would do first, and compile these shapes however rare they are.
+    Prepare,
+    /// Both, for a stage whose outputs a later one is to be prepared for.
+    PrepareAndRun,
 }
 
 impl Executable {
     /// Nothing is compiled until shapes are known.
     pub fn new(module: Module, stored: Option<Plan>, target: Target) -> Self {
-        Self { module, stored, target, variants: Vec::new(), noted: None }
+        let entries = module.entries.iter().map(|entry| Callable::new(entry.definition.clone(), Role::Entry));
+        Self {
+            entries: entries.collect(),
+            module,
+            stored,
+            compiled: None,
+            target,
+            variants: Variants::default(),
+            staged_plan: None,
+            noted: None,
+            has_noted_rare_shapes: false,
+        }
     }
 
     pub fn target(&self) -> &Target {
@@ -85,21 +112,19 @@ impl Executable {
         self.target.capabilities()
     }
 
-    /// Whether the variant that was used last compares the engine's answers with the CPU's.
+    /// Whether the engine's answers are compared with the CPU's.
     pub fn is_guarded(&self) -> bool {
-        self.variants.first().is_some_and(|variant| variant.backend.is_guarded())
+        self.variants.iter().any(|variant| variant.backend.is_guarded())
     }
 
     /// The plan that was used last. `None` on the CPU, and until there is one.
     pub fn plan(&self) -> Option<&PlanSummary> {
-        let (summary, _) = self.variants.first()?.backend.plan()?;
-        Some(summary)
+        self.staged_plan.as_ref().or_else(|| Some(self.variants.last_plan()?.0))
     }
 
     /// The bytes that the host copies to and from that plan's surfaces in a call.
     pub fn host_bytes(&self) -> Option<u64> {
-        let (_, bytes) = self.variants.first()?.backend.plan()?;
-        Some(bytes)
+        Some(self.variants.last_plan()?.1)
     }
 
     /// Makes an entry ready for inputs of these shapes, unless their values are needed too.
@@ -107,8 +132,8 @@ impl Executable {
         let shapes = shapes.iter().map(Vec::as_slice).collect();
         let request = Request { entry, shapes, data: &[], want: Want::All };
         match self.fix(&request)? {
-            Fixing::Done(fixed) => self.add_variant(&request, fixed)?,
-            Fixing::NeedsData(_) => {}
+            Fixing::Done(fixed) => self.add_variant(&request, fixed, true)?,
+            Fixing::NeedsData(_) | Fixing::InStages(_) => {}
         }
         self.note_host_ops();
         Ok(())
@@ -116,9 +141,11 @@ impl Executable {
 
     /// Makes an entry ready for a call like this one, which [`call`](Self::call) otherwise does itself.
     pub fn prepare(&mut self, session: &Session, entry: usize, data: &[Tensor], want: Want) -> Result<()> {
-        self.with_variant(entry, data, want, |Variant { carried, backend }, context| {
-            backend.prepare(entry, &carried.arguments(data, session), session, context)
-        })
+        // Only stages are run, and those have no states.
+        let caller = &mut Caller::Preparing(session, Session::default());
+        let prepared = self.act(Action::Prepare, &Request::new(entry, data, want), caller);
+        self.note_host_ops();
+        prepared.map(drop)
     }
 
     /// Calls one of the module's entries, by its index, on a tensor for each input that is not a state.
@@ -129,76 +156,146 @@ impl Executable {
         data: &[Tensor],
         want: Want,
     ) -> Result<Outcome> {
-        self.with_variant(entry, data, want, |Variant { carried, backend }, context| {
-            let arguments = carried.arguments(data, session);
-            let mut outcome = backend.run(entry, &arguments, want, session, context)?;
-            if want == Want::All {
-                carried.keep(&mut outcome.outputs, session);
-            }
-            Ok(outcome)
-        })
+        let outcome = self.act(Action::Run, &Request::new(entry, data, want), &mut Caller::Calling(session));
+        self.note_host_ops();
+        outcome
     }
 
-    /// Gives `work` the variant for a call, and leave to drop the others if it must load a plan.
-    fn with_variant<T>(
-        &mut self,
-        entry: usize,
-        data: &[Tensor],
-        want: Want,
-        work: impl FnOnce(&mut Variant, &mut Context) -> Result<T>,
-    ) -> Result<T> {
-        let request = Request { entry, shapes: data.iter().map(Tensor::shape).collect(), data, want };
-        let known = self.variants.iter().position(|variant| variant.backend.serves(&request));
-        if known.is_none() {
-            let fixed = self.fix(&request)?.required()?;
-            self.add_variant(&request, fixed)?;
+    /// Finds the way for a call. One that is only prepared has no outputs.
+    fn act(&mut self, action: Action, request: &Request, caller: &mut Caller) -> Result<Outcome> {
+        if let Some(stages) = self.entries[request.entry].route.always() {
+            return self.in_stages(action, &stages, request, caller);
         }
-        let mut variant = self.variants.remove(known.unwrap_or(0));
-        let make_room = &mut || self.variants.pop().is_some();
-        let done = work(&mut variant, &mut Context { target: &mut self.target, make_room });
-        self.variants.insert(0, variant);
-        self.note_host_ops();
-        done
+        if let Some(outcome) = self.padded(action, request, caller)? {
+            return Ok(outcome);
+        }
+        let calls = self.variants.find(request).map(|variant| variant.rare_calls);
+        if let Some(None) = calls {
+            return self.on_variant(action, request, caller);
+        }
+        let compiles = self.compiles(action, request, calls.flatten().unwrap_or(0));
+        if calls.is_some() && !compiles {
+            return self.on_variant(action, request, caller);
+        }
+        if !compiles && let Some(stages) = self.division(request) {
+            return self.in_stages(Action::Run, &stages, request, caller);
+        }
+        match self.fix(request)? {
+            Fixing::InStages(stages) => {
+                self.run_in_stages_from_now_on(request.entry, stages);
+                self.act(action, request, caller)
+            }
+            fixing => {
+                self.add_variant(request, fixing.required()?, compiles)?;
+                self.on_variant(action, request, caller)
+            }
+        }
+    }
+
+    /// Whether shapes that have had so many calls on the CPU, and no plan, are to get one.
+    fn compiles(&self, action: Action, request: &Request, calls: usize) -> bool {
+        let Callable { role, allowance, .. } = &self.entries[request.entry];
+        let is_due = !self.module.shapes_vary || action != Action::Run || allowance.admits(request, calls);
+        self.target.is_engine() && *role != Role::OnCpu && is_due
+    }
+
+    /// Acts on the variant for a call, which has leave to drop the others if it must load a plan.
+    fn on_variant(&mut self, action: Action, request: &Request, caller: &mut Caller) -> Result<Outcome> {
+        let mut variant = self.variants.take(request).expect("the caller has found or added one");
+        let make_room = &mut || self.variants.drop_oldest_plan();
+        let outcome =
+            variant.act(action, request, caller, &mut Context { target: &mut self.target, make_room });
+        self.variants.put_first(variant);
+        outcome
     }
 
     fn fix(&self, request: &Request) -> Result<Fixing> {
-        let entry = &self.module.entries[request.entry];
-        let definition = match &entry.rows {
+        let rows = self.module.entries.get(request.entry).and_then(|entry| entry.rows.as_ref());
+        let definition = match rows {
             Some(rows) if cpu::scope(request.want) == Want::LastRow => &rows.last_row,
-            _ => &entry.definition,
+            _ => &self.entries[request.entry].definition,
         };
-        let shapes: Vec<_> = request.shapes.iter().map(|shape| shape.to_vec()).collect();
-        definition.fix(&shapes, request.data)
+        definition.fix(&request.owned_shapes(), request.data)
     }
 
-    fn add_variant(&mut self, request: &Request, fixed: Fixed) -> Result<()> {
+    /// Without `compiles`, an engine gets the function only if a compiled folder holds it.
+    fn add_variant(&mut self, request: &Request, fixed: Fixed, compiles: bool) -> Result<()> {
+        drop(self.variants.take(request));
+        // A function of constants alone is the answer to one call.
+        let is_spent = fixed.function.computations().next().is_none() && !fixed.deciding.is_empty();
         // The engine limits how many programs are loaded at once, so the old ones go first.
-        self.variants.truncate(self.module.shapes_kept - 1);
-        let carried = Carried::new(&fixed.function, &self.module.carried);
-        let backend = self.backend(request, fixed)?;
-        self.variants.insert(0, Variant { carried, backend });
+        self.variants.make_way(request.entry, if is_spent { 1 } else { self.module.shapes_kept });
+        let variant = Variant::new(request.entry, &fixed.function, &self.module.carried);
+        let role = self.entries[request.entry].role;
+        let suits_engine = match role {
+            Role::Entry => true,
+            Role::Stage => is_for_engine(&fixed.function, self.target.settings()),
+            Role::OnCpu => false,
+        };
+        let (backend, is_rare) = self.backend(request, fixed, suits_engine, compiles)?;
+        self.variants.put_first(variant(backend, is_rare));
         Ok(())
     }
 
-    /// The one fork between the CPU and the engines.
-    fn backend(&mut self, request: &Request, fixed: Fixed) -> Result<Box<dyn Backend>> {
-        let entry = &self.module.entries[request.entry];
-        let signature = || Signature::new(request, &fixed.deciding);
-        if self.target.is_engine() {
-            let job = if self.module.is_one_plan() {
-                Job::of_module(&self.module, self.stored.clone())?
-            } else {
-                Job::of_function(&self.module, entry, &fixed.function, self.stored.clone())
-            };
-            let context =
-                &mut Context { target: &mut self.target, make_room: &mut || self.variants.pop().is_some() };
-            if let Some(backend) =
-                OnEngine::new(&self.module, signature(), job, !request.data.is_empty(), context)?
-            {
-                return Ok(Box::new(backend));
+    /// The one fork between the CPU and the engines. Also says whether it is the CPU only while the shapes are rare.
+    fn backend(
+        &mut self,
+        request: &Request,
+        fixed: Fixed,
+        suits_engine: bool,
+        compiles: bool,
+    ) -> Result<(Box<dyn Backend>, bool)> {
+        let signature = Signature::new(request, &fixed.deciding);
+        let mut is_rare = false;
+        if self.target.is_engine() && suits_engine {
+            let compiled = self.module.compiled.iter().position(|known| known.is(&fixed, request.data));
+            is_rare = !compiles && compiled.is_none();
+            if is_rare {
+                self.note_rare_shapes();
+            } else if let Some(backend) = self.on_engine(request, &fixed, signature.clone(), compiled)? {
+                return Ok((Box::new(backend), false));
             }
         }
-        Ok(Box::new(OnCpu::new(&self.target.cpu, signature(), fixed.function, request.want)?))
+        Ok((Box::new(OnCpu::new(&self.target.cpu, signature, fixed.function, request.want)?), is_rare))
+    }
+
+    /// `compiled` is the function's place among [those of the stored plan](Module::compiled).
+    fn on_engine(
+        &mut self,
+        request: &Request,
+        fixed: &Fixed,
+        signature: Signature,
+        compiled: Option<usize>,
+    ) -> Result<Option<OnEngine>> {
+        let Self { module, stored, target, variants, .. } = self;
+        let context = &mut Context { target, make_room: &mut || variants.drop_oldest_plan() };
+        if let Some(function) = compiled {
+            if self.compiled.is_none() {
+                self.compiled = SharedPlans::load(Job::of_compiled(module, stored.clone()), context)?;
+            }
+            return Ok(self.compiled.as_ref().map(|plans| OnEngine::sharing(plans, signature, function)));
+        }
+        // A stage goes by the name of the graph's one entry.
+        let entry = module.entries.get(request.entry).unwrap_or(&module.entries[0]);
+        let stored = stored.clone().filter(|_| module.compiled.is_empty());
+        let job = if module.is_one_plan() {
+            Job::of_module(module, stored)?
+        } else {
+            Job::of_function(module, entry, &fixed.function, stored)
+        };
+        if module.shapes_vary {
+            self.entries[request.entry].allowance.spend(signature.clone());
+        }
+        OnEngine::new(module, entry, signature, job, !request.data.is_empty(), context)
+    }
+
+    fn note_rare_shapes(&mut self) {
+        if !std::mem::replace(&mut self.has_noted_rare_shapes, true) {
+            self.target.settings().note(
+                "using cpu for shapes that are rare, since padding could change this model's answer and each shape \
+                 would cost a compile; those that recur, or that it is prepared for, go to the engine",
+            );
+        }
     }
 
     /// Says so when a graph's plan has other ops on the host than the last one had.
@@ -218,6 +315,29 @@ impl Executable {
                 first.reason
             ));
             self.noted = Some(ops.len());
+        }
+    }
+}
+
+/// The session of a call.
+enum Caller<'a> {
+    Calling(&'a mut Session),
+    /// One that must not change, and a blank one for whatever has to run.
+    Preparing(&'a Session, Session),
+}
+
+impl Caller<'_> {
+    fn session(&self) -> &Session {
+        match self {
+            Self::Calling(session) => session,
+            Self::Preparing(session, _) => session,
+        }
+    }
+
+    fn session_to_run_in(&mut self) -> &mut Session {
+        match self {
+            Self::Calling(session) => session,
+            Self::Preparing(_, blank) => blank,
         }
     }
 }

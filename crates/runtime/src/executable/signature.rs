@@ -13,8 +13,19 @@ pub struct Request<'a> {
     pub want: Want,
 }
 
+impl<'a> Request<'a> {
+    pub fn new(entry: usize, data: &'a [Tensor], want: Want) -> Self {
+        Self { entry, shapes: data.iter().map(Tensor::shape).collect(), data, want }
+    }
+
+    pub fn owned_shapes(&self) -> Vec<Vec<usize>> {
+        self.shapes.iter().map(|shape| shape.to_vec()).collect()
+    }
+}
+
+#[derive(Clone, PartialEq)]
 pub struct Signature {
-    pub entry: usize,
+    entry: usize,
     shapes: Vec<Vec<usize>>,
     /// The inputs whose values went into the function, with those values.
     deciding: Vec<(usize, Tensor)>,
@@ -24,7 +35,7 @@ impl Signature {
     pub fn new(request: &Request, deciding: &[usize]) -> Self {
         Self {
             entry: request.entry,
-            shapes: request.shapes.iter().map(|shape| shape.to_vec()).collect(),
+            shapes: request.owned_shapes(),
             deciding: deciding.iter().map(|&input| (input, request.data[input].clone())).collect(),
         }
     }

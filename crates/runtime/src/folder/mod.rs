@@ -7,6 +7,7 @@
 //! host/graph.mil, host/weights.bin the portable graph, for `cpu`, and the plan's host steps
 //! host/steps.bin                   any weights that only the host steps have
 //! host/traces.json                 where the model's values lie in the programs
+//! host/model.onnx                  for a graph that runs in stages, whose sizes no plan can foresee
 //! tokenizer.json, ...              for a model that reads or writes text
 //! ```
 
@@ -35,8 +36,10 @@ const FORMAT: &str = "anekit-plan";
 /// Version 2 added ports that return magnitudes, and inputs that are bound to their values.
 /// Version 3 added programs of several functions.
 /// Version 4 added speech models, with states that a program fills.
-const VERSION: u64 = 4;
+/// Version 5 added graphs that are compiled for several shapes, or in stages.
+const VERSION: u64 = 5;
 const HOST_GRAPH: &str = "host/graph.mil";
+pub const STAGED_MODEL: &str = "host/model.onnx";
 const TRACES: &str = "host/traces.json";
 const HOST_WEIGHTS: &str = "host/weights.bin";
 const STEP_WEIGHTS: &str = "host/steps.bin";

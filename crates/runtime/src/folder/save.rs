@@ -32,7 +32,7 @@ const UNLISTED_TEXT_FILES: [&str; 6] = [
     "generation_config.json",
 ];
 
-/// A tokenizer, or a file of settings that goes with one.
+/// A file that is copied as it is: a tokenizer, the settings that go with one, or a model that runs in stages.
 pub struct TextFile {
     pub name: &'static str,
     pub content: Bytes,

@@ -260,9 +260,12 @@ impl Guarded {
         if self.job.functions.len() > 1 {
             gauges.push(Gauge::of_entry(call.entry));
         }
+        // The functions of a graph may be stages, whose inputs have nothing to do with one another.
+        let earlier: usize =
+            self.job.functions[..call.entry].iter().map(|function| function.body.inputs.len()).sum();
         for (index, argument) in call.arguments.iter().enumerate() {
             if !self.job.purpose.gives_logits() {
-                gauges.extend(Gauge::of_input(index, argument));
+                gauges.extend(Gauge::of_input(earlier + index, argument));
                 continue;
             }
             if self.kept.get(&index).is_none_or(|(kept, _)| kept.identity() != argument.identity()) {

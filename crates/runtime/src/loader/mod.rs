@@ -193,7 +193,7 @@ impl<'a> Loader<'a> {
             let plan = job.plan_with(&functions, &plan_options)?;
             let Err(failure) = self.place(&plan, residents, make_room) else {
                 if let Some(key) = &key {
-                    self.cache_plan(key, &plan);
+                    self.cache_plan(key, job, &plan);
                 }
                 return Ok(plan);
             };

@@ -5,17 +5,22 @@ use std::fmt::Write;
 use anekit_compiler::plan::{Entry, Trace};
 use anekit_compiler::{Chip, Plan, passes};
 use anekit_mil::module::Purpose;
-use anekit_mil::{Bytes, Program, blob, device, text};
+use anekit_mil::{Bytes, Literal, Program, Result, ValueId, blob, device, invalid, text};
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
 use crate::Job;
+use crate::cache::pool::{self, Piece, Pool};
 use crate::cache::{self, Cache, Key, is_weight};
 
-/// The entry's first two parts are the host's text and weights.
+/// The entry's first part is the host's text.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     chip: Chip,
+    /// Names the [`Pool`] that its weights are in.
+    model: String,
+    /// Each is named by its index.
+    host_weights: Vec<Vec<Piece>>,
     programs: Vec<StoredProgram>,
     entries: Vec<Entry>,
     traces: Vec<Trace>,
@@ -25,9 +30,33 @@ struct Stored {
 struct StoredProgram {
     /// Which of the entry's parts holds the text.
     text: usize,
-    /// Which holds the weights.
-    weights: usize,
+    weights: Vec<Piece>,
     weights_digest: String,
+}
+
+/// Names a graph whatever its shapes, by its largest weight. `None` for a model that has one plan for all its calls.
+fn model_name(job: &Job) -> Option<String> {
+    let function = job.functions.first().filter(|_| job.purpose == Purpose::Graph)?;
+    let constants = (0..function.values.len()).filter_map(|index| function.constant(ValueId(index)));
+    Some(constants.max_by_key(|tensor| tensor.bytes().len())?.bytes().digest())
+}
+
+/// Takes the weights out of the host's steps. A large one gets a file of its own, which other plans can then share.
+fn host_files(host: &mut Program) -> Result<Vec<Bytes>> {
+    let large = |literal: &mut Literal| match literal {
+        Literal::Tensor(tensor) if tensor.bytes().len() >= pool::LEAST_FILE => Some(tensor.clone()),
+        _ => None,
+    };
+    let mut files = Vec::new();
+    for large in blob::literals(host).into_iter().filter_map(large).collect::<Vec<_>>() {
+        let file =
+            blob::gather(host, &files.len().to_string(), |tensor| tensor.identity() == large.identity());
+        if !file.is_empty() {
+            files.push(file.spool()?);
+        }
+    }
+    files.push(blob::gather(host, &files.len().to_string(), is_weight).spool()?);
+    Ok(files)
 }
 
 /// Origins are not printed, but they decide where a plan is cut and what it calls its ops.
@@ -81,10 +110,12 @@ impl Loader<'_> {
     }
 
     pub(super) fn cached_plan(&self, key: &Key) -> Option<Plan> {
-        let (stored, parts): (Stored, _) = self.cache.as_ref()?.get(key)?;
+        let cache = self.cache.as_ref()?;
+        let (stored, parts): (Stored, _) = cache.get(key)?;
+        let pool = Pool::open(cache, &stored.model);
         let text_of = |part: usize| str::from_utf8(parts.get(part)?).ok();
         let program = |program: &StoredProgram| {
-            let weights = parts.get(program.weights)?.clone();
+            let weights = pool.file(&program.weights, &parts)?;
             weights.assume_digest(program.weights_digest.clone());
             Some(device::Source { text: text_of(program.text)?.into(), weights })
         };
@@ -92,8 +123,8 @@ impl Loader<'_> {
         let mut host_functions = Vec::new();
         if !text_of(0)?.is_empty() {
             let mut host = text::parse(text_of(0)?).ok()?;
-            let weights = parts.get(1)?;
-            blob::load(&mut host, |_| Ok(weights.clone())).ok()?;
+            let file = |name: &str| pool.file(stored.host_weights.get(name.parse::<usize>().ok()?)?, &parts);
+            blob::load(&mut host, |name| file(name).ok_or_else(|| invalid!("the cache has lost it"))).ok()?;
             host_functions = host
                 .functions
                 .iter()
@@ -105,30 +136,45 @@ impl Loader<'_> {
         plan.validate().is_ok().then_some(plan)
     }
 
-    pub(super) fn cache_plan(&self, key: &Key, plan: &Plan) {
+    pub(super) fn cache_plan(&self, key: &Key, job: &Job, plan: &Plan) {
         let Some(cache) = &self.cache else { return };
         let mut host = Program::new(plan.host_functions.clone());
-        let host_weights = match blob::gather(&mut host, "weights.bin", is_weight).spool() {
-            Ok(weights) => weights,
+        let host_files = match host_files(&mut host) {
+            Ok(files) => files,
             Err(error) => return self.settings.note(format_args!("the plan is not cached: {error}")),
         };
         let host_text = if host.functions.is_empty() { String::new() } else { text::print(&host) };
-        let mut parts = vec![Bytes::new(host_text), host_weights];
+        let mut parts = vec![Bytes::new(host_text)];
+        let model = model_name(job).map(|name| format!("{} {name}", self.machine));
+        let mut pool = model.as_ref().map(|model| Pool::open(cache, model));
+        let mut add = |file: &Bytes, parts: &mut Vec<Bytes>| match &mut pool {
+            Some(pool) => pool.add(file, parts),
+            None => vec![Piece::own(file.clone(), parts)],
+        };
+        let host_weights = host_files.iter().map(|file| add(file, &mut parts)).collect();
         let mut programs = Vec::new();
         for program in &plan.programs {
-            // Separate programs may share their weights.
-            let [text, weights] = [Bytes::new(program.text.clone()), program.weights.clone()].map(|bytes| {
-                parts.iter().position(|known| std::ptr::eq(&**known, &*bytes)).unwrap_or_else(|| {
-                    parts.push(bytes);
-                    parts.len() - 1
-                })
+            let weights = add(&program.weights, &mut parts);
+            programs.push(StoredProgram {
+                text: parts.len(),
+                weights,
+                weights_digest: program.weights.digest(),
             });
-            programs.push(StoredProgram { text, weights, weights_digest: program.weights.digest() });
+            parts.push(Bytes::new(program.text.clone()));
+        }
+        if let Some(pool) = pool {
+            pool.save(self.settings);
         }
         let names: Vec<_> = plan.entries.iter().map(|entry| entry.name.as_str()).collect();
         let description = format!("{} for {}; programs: {}", names.join(" and "), plan.chip, programs.len());
-        let traces = plan.traces().cloned().collect();
-        let stored = Stored { chip: plan.chip, programs, entries: plan.entries.clone(), traces };
+        let stored = Stored {
+            chip: plan.chip,
+            model: model.unwrap_or_default(),
+            host_weights,
+            programs,
+            entries: plan.entries.clone(),
+            traces: plan.traces().cloned().collect(),
+        };
         cache.put(key, &description, &stored, &parts, self.settings);
     }
 }

@@ -77,7 +77,7 @@ impl Opened {
                 Shapes::buckets(settings.max_tokens, !target.capabilities().compiles_each_shape)
             }
         };
-        let model = Model::new(source, target, shapes.count())?;
+        let model = Model::for_shapes(source, target, shapes.count())?;
         Ok(Runner { vocabulary: tokenizer.vocabulary_size(), tokenizer, settings, model, shapes, output })
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anekit_compiler::{Plan, passes};
 use anekit_formats::{coreml, onnx};
-use anekit_mil::module::{CarriedState, Purpose};
-use anekit_mil::{Function, Module, Program, Result, bail, ensure};
+use anekit_mil::module::{CarriedState, Compiled, Purpose};
+use anekit_mil::{Bytes, Function, Module, Program, Result, bail, ensure};
 use anekit_models::TOKENIZER_FILE;
 use anekit_models::encoder::Encoder;
 use anekit_runtime::{Job, folder};
@@ -22,6 +22,8 @@ pub struct GraphSource {
     pub text_folder: Option<PathBuf>,
     /// A compiled folder's plan.
     pub stored: Option<Plan>,
+    /// That plan's functions, if it was made for several sets of shapes or for stages.
+    pub(super) compiled: Vec<Compiled>,
     pub(super) format: Arc<Format>,
     /// Those that change the graph are applied each time that its shapes are fixed.
     pub(crate) options: Options,
@@ -72,16 +74,34 @@ impl GraphSource {
         interface: Option<Interface>,
         options: &Options,
     ) -> Result<Self> {
+        let damaged = |error| folder::damaged(path, error);
         let source = match interface {
             None => Self::of_program(program, options)?,
+            Some(Interface { stages: Some(stages), .. }) => {
+                let weights = stages.weights.parse().map_err(|error| folder::damaged(path, error))?;
+                let model = onnx::Model::open(&path.join(folder::STAGED_MODEL))?;
+                let source = Self::of_onnx(model, &options.clone().weights(weights))?;
+                Self { compiled: compiled(&program, stages.decided).map_err(damaged)?, ..source }
+            }
             Some(interface) => {
-                let interface = interface
-                    .fixed_as(&program.functions[0])
-                    .map_err(|error| folder::damaged(path, error))?;
+                let mut interface = interface.fixed_as(&program.functions[0]).map_err(damaged)?;
+                let mut several = Vec::new();
+                if program.functions.len() > 1 {
+                    several =
+                        compiled(&program, vec![Vec::new(); program.functions.len()]).map_err(damaged)?;
+                    program
+                        .functions
+                        .drain(1..)
+                        .try_for_each(|other| interface.widen_for(&other))
+                        .map_err(damaged)?;
+                }
                 check_options(options)?;
                 let default_function = default_function(&program);
                 keep_function(&mut program, &default_function, options)?;
-                Self::new(interface, Format::Mil { program, description: None }, options)?
+                Self {
+                    compiled: several,
+                    ..Self::new(interface, Format::Mil { program, description: None }, options)?
+                }
             }
         };
         Ok(Self { stored: Some(plan), text_folder: Some(path.into()), ..source })
@@ -117,10 +137,11 @@ impl GraphSource {
             interface,
             text_folder: None,
             stored: None,
+            compiled: Vec::new(),
             format: format.into(),
             options: options.clone(),
         };
-        source.given_shapes()?;
+        source.shape_sets()?;
         Ok(source)
     }
 
@@ -132,11 +153,26 @@ impl GraphSource {
         }
     }
 
+    /// Whether it may meet shapes that it has not been told of, each of which would be lowered.
+    pub(crate) fn has_varying_shapes(&self) -> bool {
+        let is_all_compiled = self.stored.is_some() && !matches!(*self.format, Format::Onnx(_));
+        !is_all_compiled && self.as_written().is_none()
+    }
+
+    /// The file that a folder must hold beside the plan, if the graph runs in stages.
+    pub(crate) fn staged_model(&self) -> Result<Option<Bytes>> {
+        match &*self.format {
+            Format::Onnx(model) if self.interface.stages.is_some() => model.self_contained().map(Some),
+            _ => Ok(None),
+        }
+    }
+
     pub fn module(&self) -> Module {
         let definition = Self { stored: None, ..self.clone() };
         let mut module = Module {
             carried: self.interface.states.clone(),
             as_written: self.as_written().cloned(),
+            compiled: self.compiled.clone(),
             ..Module::new("main", Arc::new(definition), Purpose::Graph)
         };
         // An encoder may come without its tokenizer, for those who bring their own tokens.
@@ -153,6 +189,14 @@ impl GraphSource {
         let module = self.module();
         Job::of_function(&module, &module.entries[0], fixed, self.stored.clone())
     }
+}
+
+fn compiled(program: &Program, decided: Vec<Vec<(usize, Vec<f64>)>>) -> Result<Vec<Compiled>> {
+    ensure!(decided.len() == program.functions.len(), "its stages are not its graph's");
+    let functions = program.functions.iter().zip(decided);
+    functions
+        .map(|(function, decided)| Ok(Compiled { function: passes::fix_shapes(function, &[])?, decided }))
+        .collect()
 }
 
 fn default_function(program: &Program) -> String {

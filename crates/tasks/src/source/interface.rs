@@ -61,6 +61,20 @@ impl Port {
         self.dims.as_ref()?.iter().copied().collect()
     }
 
+    pub(crate) fn flexible_axes(&self) -> Vec<usize> {
+        self.dims
+            .iter()
+            .flatten()
+            .enumerate()
+            .filter(|(_, dim)| dim.is_none())
+            .map(|(axis, _)| axis)
+            .collect()
+    }
+
+    pub(crate) fn ty(&self, shape: &[usize]) -> mil::TensorType {
+        mil::TensorType::new(self.dtype, shape)
+    }
+
     pub(crate) fn check_shape(&self, shape: &[usize]) -> Result<()> {
         let fits = |dims: &Vec<Option<usize>>| {
             dims.len() == shape.len()
@@ -134,6 +148,17 @@ pub struct Interface {
     pub class_labels: Vec<String>,
     /// How an encoder's text becomes its inputs.
     pub text: Option<TextSettings>,
+    /// Present in a folder whose functions are the stages of a graph.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stages: Option<CompiledStages>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CompiledStages {
+    /// The [type](crate::Weights) that their weights were given, which stages of other shapes get too.
+    pub weights: String,
+    /// For each function, the inputs that decided its shapes, with their values.
+    pub decided: Vec<Vec<(usize, Vec<f64>)>>,
 }
 
 impl Interface {
@@ -212,6 +237,21 @@ impl Interface {
             port.decided = known.decided.clone();
         }
         Ok(Self { inputs: fixed.inputs, outputs: fixed.outputs, ..self.clone() })
+    }
+
+    /// Leaves open each axis on which another function of the same graph has another extent.
+    pub fn widen_for(&mut self, function: &Function) -> Result<()> {
+        let other = self.fixed_as(function)?;
+        for (port, other) in
+            self.inputs.iter_mut().chain(&mut self.outputs).zip(other.inputs.iter().chain(&other.outputs))
+        {
+            let both =
+                port.dims.take().zip(other.dims.as_ref()).filter(|(own, other)| own.len() == other.len());
+            port.dims = both.map(|(own, other)| {
+                own.iter().zip(other).map(|(own, other)| own.filter(|_| own == other)).collect()
+            });
+        }
+        Ok(())
     }
 
     pub fn input(&self, name: &str) -> Result<usize> {

@@ -16,7 +16,7 @@ use anekit_runtime::folder::{self, Limits};
 use super::built_in::{self, Reader};
 use super::{Ladder, compression, prefill};
 use crate::Options;
-use crate::names::{AS_IS, FUNCTION, SHAPE};
+use crate::names::{AS_IS, FUNCTION, SEED, SHAPE};
 
 /// The model's functions: logits for every position, and for the last alone.
 pub const SCORE: &str = "score";
@@ -206,7 +206,7 @@ impl LanguageSource {
 }
 
 fn check_options(options: &Options) -> Result<()> {
-    if let Some(setting) = options.given(&[AS_IS, SHAPE, FUNCTION]) {
+    if let Some(setting) = options.given(&[AS_IS, SHAPE, FUNCTION, SEED]) {
         bail!("{setting} does not apply to a language model");
     }
     Ok(())

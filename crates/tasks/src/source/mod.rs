@@ -1,6 +1,7 @@
 //! What a model's name or path leads to: one of the ways to make a module, and perhaps a plan already made for it.
 
 mod built_in;
+mod calls;
 mod compression;
 mod context;
 mod fitting;
@@ -12,6 +13,7 @@ mod picture;
 mod prefill;
 mod shaping;
 pub mod speech;
+mod stages;
 mod voice;
 
 use std::path::{Path, PathBuf};
@@ -177,12 +179,12 @@ impl Source {
 
     /// The job for any kind of model, with its shapes and its samples from the options if they have any.
     pub fn job(&mut self, options: &Options) -> Result<Job> {
-        match (&options.samples, &*self) {
+        match (&options.samples, &mut *self) {
             (Some(samples), _) => {
                 let job = samples.job(self)?;
                 self.with_built_in_samples(job, options)
             }
-            (None, Self::Graph(graph)) => Ok(graph.job(&graph.fix_by_default()?)),
+            (None, Self::Graph(graph)) => graph.job_for(&[]),
             (None, Self::Language(language)) => language.job(),
             (None, Self::Speech(speech)) => speech.job(),
         }

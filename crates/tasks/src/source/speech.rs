@@ -12,7 +12,7 @@ use anekit_runtime::{Job, folder, pad};
 use super::language::{ForTokens, text_inputs};
 use super::{compression, voice};
 use crate::Options;
-use crate::names::{ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, SHAPE};
+use crate::names::{ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, SEED, SHAPE};
 
 /// The module's entries.
 pub const DECODER: usize = 0;
@@ -150,7 +150,7 @@ impl SpeechSource {
 }
 
 fn check_options(options: &Options) -> Result<()> {
-    if let Some(setting) = options.given(&[ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, SHAPE]) {
+    if let Some(setting) = options.given(&[ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, SEED, SHAPE]) {
         bail!("{setting} does not apply to a speech model");
     }
     Ok(())

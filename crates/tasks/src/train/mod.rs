@@ -18,7 +18,7 @@ pub use passes::{Cost, ENTRY};
 use scaler::Scaler;
 
 use crate::graph::NamedParameter;
-use crate::names::{ADAPTER, AS_IS, CONTEXT, DEVICE_CPU, DRAFT, FUNCTION, SAMPLES, SHAPE, WEIGHTS};
+use crate::names::{ADAPTER, AS_IS, CONTEXT, DEVICE_CPU, DRAFT, FUNCTION, SAMPLES, SEED, SHAPE, WEIGHTS};
 use crate::source::Interface;
 use crate::{Device, Graph, Options, Result, Tensor, Value};
 
@@ -267,7 +267,8 @@ impl Trainer {
 
 /// Refuses the options that only apply to inference.
 pub(crate) fn check_options(options: &Options) -> mil::Result<()> {
-    if let Some(setting) = options.given(&[AS_IS, ADAPTER, SHAPE, FUNCTION, CONTEXT, WEIGHTS, SAMPLES, DRAFT])
+    if let Some(setting) =
+        options.given(&[AS_IS, ADAPTER, SHAPE, FUNCTION, CONTEXT, WEIGHTS, SAMPLES, DRAFT, SEED])
     {
         bail!("{setting} does not apply to training");
     }

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anekit_compiler::calibration::{Calibration, Tuning};
 use anekit_compiler::{Chip, Plan, estimate as physics, rules};
-use anekit_mil::{self as mil, ensure};
+use anekit_mil::{self as mil, bail, ensure};
 use anekit_models::speech::ENCODE;
 use anekit_runtime::{Job, choice};
 use anekit_tasks::TrainingRun;
@@ -137,7 +137,13 @@ fn of_source(
         let caveat = format_args!(
             "this plan allows for any input; with {SAMPLES} it is the leaner one that a run makes"
         );
-        return Ok(Estimate { caveat: is_blind.then(|| options.settings().spelt(caveat)), ..estimate });
+        let caveats: Vec<_> = estimate
+            .caveat
+            .clone()
+            .into_iter()
+            .chain(is_blind.then(|| options.settings().spelt(caveat)))
+            .collect();
+        return Ok(Estimate { caveat: (!caveats.is_empty()).then(|| caveats.join("\n")), ..estimate });
     };
     if let Err(refusal) = rules::enforce(&program.functions[0], chip) {
         options
@@ -221,7 +227,10 @@ fn of_generation(
 }
 
 fn of_plan(name: &str, plan: &Plan, settings: EstimateOptions) -> mil::Result<Estimate> {
-    if plan.entries.len() > 1 {
+    let Some((call, stages)) = plan.calls().next() else {
+        bail!("the plan has no entries; compile the model again")
+    };
+    if plan.entries.len() > 1 && call != "main" {
         let mut decode = of_generation(name, plan, Ladder::entries(0), settings)?;
         let Some(encoder) = plan.entries.iter().find(|entry| entry.name == ENCODE) else { return Ok(decode) };
         // The host makes the features, and never reads the encoder's result.
@@ -230,10 +239,10 @@ fn of_plan(name: &str, plan: &Plan, settings: EstimateOptions) -> mil::Result<Es
         let prefill = decode.prefill.take();
         return Ok(Estimate { prefill, decode: Some(decode.into()), ..costing.finish(name, ENCODE) });
     }
-    ensure!(!plan.entries.is_empty(), "the plan has no entries; compile the model again");
     let mut costing = settings.costing(plan.chip, Copies::default());
-    costing.entry(plan, &plan.entries[0])?;
-    Ok(costing.finish(name, &plan.entries[0].name))
+    stages.iter().try_for_each(|stage| costing.entry(plan, stage))?;
+    let caveat = plan.calls().nth(1).map(|_| "this is for the first of the model's sets of shapes".into());
+    Ok(Estimate { caveat, ..costing.finish(name, call) })
 }
 
 impl Estimate {

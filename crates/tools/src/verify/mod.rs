@@ -230,9 +230,11 @@ fn compare(
             .note("this folder only shows what its programs return; compile it again to see every layer");
         tap_ports(&mut plan);
     }
-    // It is the one that is called first: a speech model's encoder, or else the first of the plan.
-    let first = if matches!(source, Source::Speech(_)) { trial.calls[0].entry } else { 0 };
-    let entry = summarise(&plan).entries.swap_remove(plan_entry(&plan, &job.functions[first].name)?);
+    // It is the one that is called first: a speech model's encoder, or a language model's first of the plan.
+    let first = if matches!(source, Source::Language(_)) { 0 } else { trial.calls[0].entry };
+    let first = &plan.entries[plan_entry(&plan, &job.functions[first].name)?];
+    let call = plan.calls().position(|(_, stages)| stages.iter().any(|stage| stage.name == first.name));
+    let entry = summarise(&plan).entries.swap_remove(call.expect("each entry is part of a call"));
     (found.dispatches, found.engine_mac_fraction, found.host_ops) =
         (entry.dispatches, entry.engine_mac_fraction, entry.host_ops);
     found.estimate = Estimate::of_plan(&found.model, &plan).ok();

@@ -1,9 +1,9 @@
 //! The calls that a model is verified on.
 
 use anekit_mil::module::{Invocation, Trial};
-use anekit_mil::{Function, Result, Tensor, TensorType, ensure};
+use anekit_mil::{Result, Tensor, TensorType, ensure};
 use anekit_models::Tokenizer;
-use anekit_runtime::Job;
+use anekit_runtime::{Job, Wrapper};
 use anekit_tasks::internal::{GraphSource, LanguageSource, ReadOptions, Source, babble};
 use rand::{Rng, SeedableRng};
 
@@ -50,16 +50,22 @@ impl Workload {
 
 fn of_graph(graph: &GraphSource, settings: &VerifyOptions) -> Result<(Job, Vec<Invocation>)> {
     ensure!(settings.text.is_none(), "only a language model takes text; give this one arrays, with {INPUTS}");
-    let (function, arguments) = if settings.inputs.is_empty() {
-        let function = graph.fix_by_default()?;
-        let arguments = seeded(&function, settings.seed);
-        (function, arguments)
-    } else {
-        let inputs: Vec<_> =
-            settings.inputs.iter().map(|(name, tensor)| (&name[..], tensor.clone())).collect();
-        graph.bind(&inputs)?
-    };
-    Ok((graph.job(&function), vec![Invocation::new(arguments)]))
+    let mut inputs: Vec<_> =
+        settings.inputs.iter().map(|(name, tensor)| (&name[..], tensor.clone())).collect();
+    if inputs.is_empty() {
+        let (ports, function) = graph.fix_by_default()?;
+        if let Some(function) = function {
+            // Its states are given numbers too.
+            let arguments =
+                function.arguments().map(|input| (function[input].name.as_str(), function.ty(input).clone()));
+            return Ok((graph.job(&function), vec![Invocation::new(seeded(arguments, settings.seed))]));
+        }
+        let data = seeded(ports.iter().cloned(), settings.seed).into_iter().map(Wrapper::wrap);
+        inputs = ports.iter().map(|(name, _)| *name).zip(data).collect();
+    }
+    let mut job = graph.clone().job_for(&[graph.admit(&inputs, 0)?])?;
+    let calls = job.samples.remove(0).calls;
+    Ok((job, calls))
 }
 
 /// Reads a text as generation would: all but the last token in chunks, and the last as a step of decoding.
@@ -79,7 +85,7 @@ fn reading(language: &LanguageSource, options: &Options, text: Option<&str>) -> 
 }
 
 /// Floats are about standard normal. Integers are 0 or 1, which any table has rows for. A mask hides nothing.
-fn seeded(function: &Function, seed: u64) -> Vec<Tensor> {
+fn seeded<'a>(inputs: impl Iterator<Item = (&'a str, TensorType)>, seed: u64) -> Vec<Tensor> {
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(seed);
     let mut tensor = |name: &str, ty: &TensorType| {
         let is_one =
@@ -93,5 +99,5 @@ fn seeded(function: &Function, seed: u64) -> Vec<Tensor> {
         };
         Tensor::from_numbers(ty.clone(), (0..ty.count()).map(number))
     };
-    function.arguments().map(|input| tensor(&function[input].name, function.ty(input))).collect()
+    inputs.map(|(name, ty)| tensor(name, &ty)).collect()
 }

@@ -8,14 +8,13 @@ use crate::onnx::value::{concat, stack};
 
 /// Each change copies a sequence, so this bounds the work of a loop that grows one.
 const LONGEST_SEQUENCE: usize = 1 << 14;
-const UNROLLED: &str = "Unrolled, so its end must follow from constants or small inputs";
+const UNROLLED: &str = "Unrolled. If its end depends on what it computes, it runs slowly, on the host";
 const SCAN: &str =
     "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions";
 
 pub const OPS: &[Definition] = &[
     items("Identity", 1, "", |node| Ok(vec![node.item(0)?.clone()])),
-    items("If", 1, "else_branch then_branch", branch)
-        .limited("A condition computed from a large input needs branches of equal shapes"),
+    items("If", 1, "else_branch then_branch", branch),
     items("Loop", ANY, "body", repeat).limited(UNROLLED),
     items("Scan", ANY, SCAN, scan).limited("From opset 9"),
     op("OptionalHasElement", 1, "", |node| {
@@ -90,21 +89,21 @@ fn split_to_sequence(node: Node) -> Result<Vec<Item>> {
 fn branch(node: Node) -> Result<Vec<Item>> {
     let condition = node.input(0)?;
     let take = |name| node.scope.graph(node.graph(name)?, Vec::new());
-    if node.emitter.is_knowable(condition.id) {
-        return take(if condition.known_number()? != 0.0 { "then_branch" } else { "else_branch" });
-    }
     let choose = |(yes, no): (Item, Item)| {
         let yes = node.emitter.value(yes.tensor()?);
         let no = node.emitter.value(no.tensor()?);
-        ensure!(
-            yes.ty() == no.ty(),
-            "its branches give {} and {}, and a large input decides between them",
-            yes.ty(),
-            no.ty()
-        );
+        ensure!(yes.ty() == no.ty(), "its branches give {} and {}", yes.ty(), no.ty());
         Ok(yes.only_where(condition.reshape(&[])?, no)?.into())
     };
-    take("then_branch")?.into_iter().zip(take("else_branch")?).map(choose).collect()
+    let take_both =
+        || take("then_branch")?.into_iter().zip(take("else_branch")?).map(choose).collect::<Result<_>>();
+    // If both branches can be computed, the graph stays whole and holds for any data.
+    if !node.emitter.is_knowable(condition.id)
+        && let Ok(chosen) = take_both()
+    {
+        return Ok(chosen);
+    }
+    take(if condition.known_number()? != 0.0 { "then_branch" } else { "else_branch" })
 }
 
 /// The values that a loop carries from one pass to the next, and those that it collects from each.

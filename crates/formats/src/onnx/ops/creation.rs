@@ -5,8 +5,6 @@ use anekit_mil::{DType, Result, Tensor, TensorType, bail, ensure, shape};
 use super::{Definition, Node, Value, op};
 use crate::onnx::tensors::extents;
 
-const DECIDING: &str = "The condition must be a constant or come from small inputs";
-
 pub const OPS: &[Definition] = &[
     op("Constant", 0, "value value_float value_floats value_int value_ints", constant),
     op("ConstantOfShape", 1, "value", |node| {
@@ -32,25 +30,6 @@ pub const OPS: &[Definition] = &[
             .table(node.dtype("dtype")?.unwrap_or(x.dtype()), &[rows, columns], |index| is_one(index).into())
     }),
     op("OneHot", 3, "axis", one_hot),
-    op("NonZero", 1, "", |node| {
-        let shape = shape::with_rank(&node.input(0)?.shape(), 1);
-        let found = nonzero(node.input(0)?)?;
-        let strides = shape::strides(&shape);
-        node.emitter.table(DType::Int64, &[shape.len(), found.len()], |index| {
-            let axis = index / found.len();
-            (found[index % found.len()] / strides[axis] as usize % shape[axis]) as f64
-        })
-    })
-    .limited(DECIDING),
-    op("Compress", 2, "axis", |node| {
-        let x = if node.has("axis") { node.input(0)? } else { node.input(0)?.flatten()? };
-        let kept = nonzero(node.input(1)?)?;
-        x.gather(
-            x.axis(node.int("axis", 0)?)?,
-            node.emitter.table(DType::Int32, &[kept.len()], |index| kept[index] as f64)?,
-        )
-    })
-    .limited(DECIDING),
 ];
 
 fn constant(node: Node) -> Result<Value> {
@@ -100,15 +79,4 @@ fn one_hot(node: Node) -> Result<Value> {
     }
     let values = values.reshape(&[2])?;
     values.pick(0, 1)?.only_where(is_hot, values.pick(0, 0)?)
-}
-
-/// The row-major positions of the elements that are not zero.
-fn nonzero(x: Value) -> Result<Vec<usize>> {
-    Ok(x.known()?
-        .to_f64()
-        .into_iter()
-        .enumerate()
-        .filter(|(_, number)| *number != 0.0)
-        .map(|(at, _)| at)
-        .collect())
 }

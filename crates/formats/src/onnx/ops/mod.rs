@@ -17,10 +17,12 @@ mod microsoft;
 mod norms;
 mod pooling;
 mod quantized;
+mod random;
 mod recurrent;
 mod reduction;
 mod resize;
 mod sampling;
+mod selection;
 mod signal;
 mod weight;
 mod window;
@@ -144,10 +146,12 @@ fn all() -> impl Iterator<Item = &'static Definition> {
         norms::OPS,
         pooling::OPS,
         quantized::OPS,
+        random::OPS,
         recurrent::OPS,
         reduction::OPS,
         resize::OPS,
         sampling::OPS,
+        selection::OPS,
         signal::OPS,
     ]
     .into_iter()
@@ -167,6 +171,20 @@ fn as_op<'a>(node: Node<'a>, name: &str, inputs: &[Option<Value<'a>>]) -> Result
 
 pub fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
+}
+
+pub fn is_random(node: &schema::Node) -> bool {
+    is_standard(&node.domain) && random::OPS.iter().any(|op| op.name == node.op_type)
+}
+
+/// If the size of a node's result depends on its inputs' values, the axes of it that a later stage may pad.
+pub fn sized_by_data(node: &schema::Node) -> Option<&'static [usize]> {
+    selection::counted_axes(&node.op_type).filter(|_| is_standard(&node.domain))
+}
+
+pub fn makes_sequence(node: &schema::Node) -> bool {
+    let makers = ["SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SequenceErase", "SplitToSequence"];
+    is_standard(&node.domain) && makers.contains(&node.op_type.as_str())
 }
 
 pub fn full_name(node: &schema::Node) -> String {
