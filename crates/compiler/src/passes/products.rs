@@ -2,7 +2,7 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::{DType, OpKind, Tensor, args};
+use anekit_mil::{DType, OpKind, Tensor, args, derived};
 
 use super::peephole::{Graph, Rewrite, along, arrangements};
 
@@ -66,9 +66,16 @@ fn scaled_weight(graph: &Graph, product: &Call, factors: &[f64]) -> Option<Tenso
     if weight.dtype() != product.result_type().dtype || is_shared && weight.count() > SMALL_WEIGHT {
         return None;
     }
-    let shape = weight.shape();
     let groups = product.positive_or("groups", 1).ok()?;
     let is_transposed = product.op.kind == OpKind::ConvTranspose;
+    let factors = Tensor::new([factors.len()], factors.iter().map(|&factor| factor as f32).collect());
+    let recipe = format!("scaled {} of {groups} groups", product.op.kind);
+    let make = || Ok(scaled(weight, &factors.to_f32(), groups, is_transposed).into_iter().collect());
+    derived::tensors(&recipe, &[weight, &factors], make).ok()?.pop()
+}
+
+fn scaled(weight: &Tensor, factors: &[f32], groups: usize, is_transposed: bool) -> Option<Tensor> {
+    let shape = weight.shape();
     let run: usize = shape[1 + usize::from(is_transposed)..].iter().product();
     let mut scaled = weight.to_f32().into_owned();
     for (index, numbers) in scaled.chunks_exact_mut(run).enumerate() {
@@ -78,7 +85,7 @@ fn scaled_weight(graph: &Graph, product: &Call, factors: &[f64]) -> Option<Tenso
             index
         };
         for number in numbers.iter_mut() {
-            *number *= factors[channel] as f32;
+            *number *= factors[channel];
         }
     }
     let largest = scaled.iter().fold(0f32, |largest, number| largest.max(number.abs()));
