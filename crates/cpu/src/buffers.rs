@@ -1,6 +1,5 @@
 //! Reused memory for activations. A dropped buffer is the next one handed out, while it is still in cache.
 
-use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,20 +8,32 @@ use anekit_mil::{Bytes, DType, Tensor, TensorType};
 const CACHE_LINE_FLOATS: usize = 16;
 const HUGE_PAGE_FLOATS: usize = (2 << 20) / 4;
 
-/// Spare allocations by size. Sizes are powers of two; pages that are never written cost nothing.
-#[derive(Clone, Default)]
-pub struct Buffers(Arc<Mutex<HashMap<usize, Vec<Vec<f32>>>>>);
+/// Spare allocations, by the logarithm of their size. Sizes are powers of two; pages that are never written cost nothing.
+#[derive(Clone)]
+pub struct Buffers(Arc<[Mutex<Vec<Vec<f32>>>; usize::BITS as usize]>);
+
+impl Default for Buffers {
+    fn default() -> Self {
+        Self(Arc::new(std::array::from_fn(|_| Mutex::default())))
+    }
+}
 
 impl Buffers {
-    fn spare(&self) -> MutexGuard<'_, HashMap<usize, Vec<Vec<f32>>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Those that hold `length` floats.
+    fn spare(&self, length: usize) -> MutexGuard<'_, Vec<Vec<f32>>> {
+        self.0[length.next_power_of_two().ilog2() as usize].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Room for a tensor of any type.
+    pub fn take_for(&self, ty: &TensorType) -> Buffer {
+        self.take(ty.dtype.bytes(ty.count()).div_ceil(4))
     }
 
     /// `length` floats on a cache line, holding whatever their last user left.
     pub fn take(&self, length: usize) -> Buffer {
         let capacity = length.next_power_of_two();
         let alignment = if capacity >= HUGE_PAGE_FLOATS { HUGE_PAGE_FLOATS } else { CACHE_LINE_FLOATS };
-        let spare = self.spare().get_mut(&(capacity + alignment)).and_then(Vec::pop);
+        let spare = self.spare(length).pop();
         let floats = spare.unwrap_or_else(|| allocate(capacity, alignment));
         Buffer { start: floats.as_ptr().align_offset(4 * alignment), floats, length, home: self.clone() }
     }
@@ -53,6 +64,18 @@ impl Buffer {
         Tensor::from_bytes(TensorType::new(DType::Fp32, shape), Bytes::new(self))
             .expect("the buffer was taken for this shape")
     }
+
+    /// The first `count` elements, as another type.
+    pub fn elements<T: bytemuck::Pod>(&mut self, count: usize) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut bytemuck::cast_slice_mut::<f32, u8>(self)[..count * size_of::<T>()])
+    }
+
+    pub fn into_typed(self, ty: &TensorType) -> Tensor {
+        let bytes = Bytes::new(self).window(0, ty.dtype.bytes(ty.count()));
+        bytes
+            .and_then(|bytes| Tensor::from_bytes(ty.clone(), bytes).ok())
+            .expect("it was taken for this type")
+    }
 }
 
 impl Deref for Buffer {
@@ -78,6 +101,6 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         let floats = std::mem::take(&mut self.floats);
-        self.home.spare().entry(floats.len()).or_default().push(floats);
+        self.home.spare(self.length).push(floats);
     }
 }

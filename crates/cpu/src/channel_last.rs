@@ -1,30 +1,40 @@
 //! Keeps images channel-last from one convolution to the next.
 //!
 //! A pixel's channels are then a row of a matrix product, and pooling runs along whole registers. Elementwise
-//! ops, joins and reductions follow their operands; any other op gets the ordinary layout back by a transpose.
+//! ops, joins, slices, padding, resizing, norms and reductions follow their operands; any other op gets the ordinary
+//! layout back by a transpose.
 
 use std::collections::HashMap;
 
-use anekit_mil::ops::convolution::Conv;
-use anekit_mil::ops::{Call, layout, reduction, windows};
+use anekit_mil::ops::convolution::{Conv, Window};
+use anekit_mil::ops::movement::{Pad, PadMode};
+use anekit_mil::ops::resize::{self, Tap};
+use anekit_mil::ops::{Call, Class, layout, reduction, windows};
 use anekit_mil::{Function, Literal, Op, OpKind, Result, Tensor, TensorType, ValueId, shape};
 
 use crate::pointwise::{Activation, Binary};
 
-/// The geometry of each op whose `x` and result have become channel-last, by its result.
-pub type ChannelLastOps = HashMap<ValueId, Conv>;
+/// What an op does along the axes of an image, which its attributes no longer tell once those have moved.
+#[derive(Clone)]
+pub enum Geometry {
+    Windows(Conv),
+    /// Each resized axis, with a tap for each of its new positions.
+    Resized(Vec<(usize, Vec<Tap>)>),
+}
 
-/// The geometry of a convolution or pooling that has a kernel.
-pub fn geometry(call: &Call) -> Option<Conv> {
-    if has_empty_tensor(call) {
-        return None;
-    }
-    match call.op.kind {
-        OpKind::Conv => Conv::of(call).ok(),
-        OpKind::ConvTranspose => Conv::of_transposed(call).ok(),
-        OpKind::MaxPool | OpKind::AvgPool => windows::geometry(call).ok(),
-        _ => None,
-    }
+/// The geometry of each op whose `x` and result have become channel-last, by its result.
+pub type ChannelLastOps = HashMap<ValueId, Geometry>;
+
+/// The geometry of a convolution, a pooling or a resizing that has a kernel.
+pub fn geometry(call: &Call) -> Option<Geometry> {
+    let geometry = match call.op.kind {
+        OpKind::Conv => Conv::of(call).map(Geometry::Windows),
+        OpKind::ConvTranspose => Conv::of_transposed(call).map(Geometry::Windows),
+        OpKind::MaxPool | OpKind::AvgPool => windows::geometry(call).map(Geometry::Windows),
+        kind if kind.is(Class::Resize) => resize::taps(call).map(Geometry::Resized),
+        _ => return None,
+    };
+    if has_empty_tensor(call) { None } else { geometry.ok() }
 }
 
 pub fn has_empty_tensor(call: &Call) -> bool {
@@ -48,16 +58,31 @@ pub fn permuted(shape: &[usize], order: &[usize]) -> Vec<usize> {
 
 /// Rewrites the ops. Every value keeps its id and type, though some are no longer computed.
 pub fn rewrite(function: &mut Function) -> Result<ChannelLastOps> {
-    let ops = std::mem::take(&mut function.body.ops);
     let mut rewriter = Rewriter {
         function,
         twins: HashMap::new(),
         only_channel_last: HashMap::new(),
+        moves: HashMap::new(),
         converted: ChannelLastOps::new(),
     };
-    ops.into_iter().try_for_each(|op| rewriter.rewrite(op))?;
+    let ops = &mut rewriter.function.body.ops;
+    if !ops.iter().any(|op| is_windowed(op.kind)) {
+        return Ok(rewriter.converted);
+    }
+    std::mem::take(ops).into_iter().try_for_each(|op| rewriter.rewrite(op))?;
     rewriter.function.body.outputs.clone().into_iter().for_each(|output| rewriter.restore(output));
     Ok(rewriter.converted)
+}
+
+fn is_windowed(kind: OpKind) -> bool {
+    matches!(kind, OpKind::Conv | OpKind::ConvTranspose | OpKind::MaxPool | OpKind::AvgPool)
+}
+
+/// How a value is made from another, where a reader can do that itself.
+enum Move {
+    Transposed(ValueId, Vec<usize>),
+    /// With zeros, by these margins.
+    Padded(ValueId, Vec<[usize; 2]>),
 }
 
 struct Rewriter<'a> {
@@ -66,53 +91,158 @@ struct Rewriter<'a> {
     twins: HashMap<(ValueId, usize), ValueId>,
     /// The values that exist only in that form so far.
     only_channel_last: HashMap<ValueId, ValueId>,
+    moves: HashMap<ValueId, Move>,
     converted: ChannelLastOps,
 }
 
 impl Rewriter<'_> {
     fn rewrite(&mut self, mut op: Op) -> Result<()> {
         let call = Call::new(self.function, &op);
-        let geometry = geometry(&call);
+        if op.kind == OpKind::Pad
+            && let Pad { margins, mode: PadMode::Constant, value: 0.0 } = Pad::of(&call)?
+            && !has_empty_tensor(&call)
+        {
+            self.moves.insert(op.results[0], Move::Padded(call.id("x")?, margins));
+        }
         let image = op.operands().find(|operand| self.only_channel_last.contains_key(operand));
-        let rank = image.map_or(0, |image| self.function.ty(image).rank());
-        let follows = rank > 0 && !has_empty_tensor(&call);
-        let keeps_rank = follows && op.results.len() == 1 && call.result_type().rank() == rank;
+        if is_windowed(op.kind)
+            && let Some(Geometry::Windows(mut conv)) = geometry(&call)
+        {
+            self.absorb_padding(&mut op, &mut conv);
+            self.convert(&mut op, &["x"]);
+            self.converted.insert(op.results[0], Geometry::Windows(conv));
+        } else if let Some(image) = image
+            && op.results.len() == 1
+            && !has_empty_tensor(&call)
+        {
+            self.follow(&mut op, self.function.ty(image).rank())?;
+        }
+        op.operands().for_each(|operand| self.restore(operand));
+        if op.kind == OpKind::Transpose {
+            let call = Call::new(self.function, &op);
+            self.moves.insert(op.results[0], Move::Transposed(call.id("x")?, layout::permutation(&call)?));
+        }
+        self.function.body.ops.push(op);
+        Ok(())
+    }
+
+    /// Has a convolution read what is under a padding with zeros.
+    fn absorb_padding(&self, op: &mut Op, conv: &mut Conv) {
+        let Some(Move::Padded(source, margins)) = op.arg("x").and_then(|x| self.moves.get(&x)) else {
+            return;
+        };
+        if op.kind != OpKind::Conv || margins[..2] != [[0, 0]; 2] {
+            return;
+        }
+        let windows: [&mut Window; 2] = [&mut conv.width, &mut conv.height];
+        for (window, [before, after]) in windows.into_iter().zip(margins[2..].iter().rev()) {
+            window.input -= before + after;
+            window.pad_before += before;
+            window.pad_after += after;
+        }
+        op.args.retain(|(name, _)| name != "x");
+        op.args.push(("x".into(), vec![*source]));
+    }
+
+    /// Changes an op that reads a channel-last image of some rank to work on it as it is, if the op can.
+    fn follow(&mut self, op: &mut Op, rank: usize) -> Result<()> {
+        let call = Call::new(self.function, op);
+        let result = call.result_type();
+        let keeps_rank = result.rank() == rank;
         let moved = |axes: &[usize]| permuted(&to_first(rank), axes);
         match op.kind {
-            _ if geometry.is_some() => {
-                self.convert(&mut op, &["x"]);
-                self.converted.extend(geometry.map(|geometry| (op.results[0], geometry)));
-            }
             _ if keeps_rank && (Activation::of(&call).is_some() || Binary::of(&call).is_some()) => {
-                self.convert(&mut op, &["x", "y"]);
+                self.convert(op, &["x", "y", "input"]);
             }
+            OpKind::DynamicRound => self.convert(op, &["x"]),
             OpKind::Concat if keeps_rank => {
                 let axis = to_first(rank)[layout::concat_axis(&call)?];
-                self.set(&mut op, "axis", Tensor::scalar(axis as i32));
-                self.convert(&mut op, &["values"]);
+                self.set(op, "axis", Tensor::scalar(axis as i32));
+                self.convert(op, &["values"]);
             }
-            OpKind::ReduceMean | OpKind::ReduceSum | OpKind::ReduceMax if follows => {
+            OpKind::Softmax => {
+                let axis = to_first(rank)[reduction::softmax_axis(&call)?];
+                self.set(op, "axis", Tensor::scalar(axis as i32));
+                self.convert(op, &["x"]);
+            }
+            OpKind::LayerNorm | OpKind::RmsNorm if call.ty("x")?.rank() == rank => {
+                let axes = moved(&reduction::axes(&call)?);
+                // In any other order the axes would not be those of `gamma`.
+                if axes.is_sorted() {
+                    self.set(op, "axes", integers(&axes));
+                    self.convert(op, &["x"]);
+                }
+            }
+            OpKind::ReduceMean
+            | OpKind::ReduceSum
+            | OpKind::ReduceMax
+            | OpKind::ReduceMin
+            | OpKind::ReduceL2Norm => {
                 let axes = reduction::axes(&call)?;
                 // With the channels or all that follows them gone, the rest is in the ordinary order.
                 let ends_ordinary = axes.contains(&1) || (2..rank).all(|axis| axes.contains(&axis));
                 if keeps_rank || ends_ordinary {
-                    self.set(&mut op, "axes", integers(&moved(&axes)));
-                    self.convert_operands(&mut op, &["x"], rank);
+                    self.set(op, "axes", integers(&moved(&axes)));
+                    self.convert_operands(op, &["x"], rank);
                 }
                 if keeps_rank {
-                    self.convert_result(&mut op);
+                    self.convert_result(op);
                 }
             }
-            OpKind::Transpose if follows => {
+            OpKind::Transpose => {
                 let order = moved(&layout::permutation(&call)?);
-                self.set(&mut op, "perm", integers(&order));
-                self.convert_operands(&mut op, &["x"], rank);
+                self.set(op, "perm", integers(&order));
+                self.convert_operands(op, &["x"], rank);
+            }
+            OpKind::Pad if call.ty("x")?.rank() == rank => {
+                let margins = Pad::of(&call)?.margins;
+                let margins: Vec<_> = to_last(rank).into_iter().flat_map(|axis| margins[axis]).collect();
+                self.set(op, "pad", integers(&margins));
+                self.convert(op, &["x"]);
+            }
+            kind if kind.is(Class::Slice) && keeps_rank && !call.is_composite() => {
+                let spans = layout::spans(&call)?;
+                if spans.iter().all(|span| span.step > 0) {
+                    self.slice(op, &spans);
+                }
+            }
+            kind if kind.is(Class::Reshape)
+                && result.rank() > 2
+                && result.shape[..2] == call.ty("x")?.shape[..2] =>
+            {
+                let shape = permuted(&result.shape, &to_last(result.rank()));
+                op.kind = OpKind::Reshape;
+                op.args.retain(|(name, _)| name == "x");
+                self.set(op, "shape", integers(&shape));
+                self.convert_operands(op, &["x"], rank);
+                self.convert_result(op);
+            }
+            kind if kind.is(Class::Resize) => {
+                // An output is better transposed before it grows.
+                let grows_to_output = result.count() > call.ty("x")?.count()
+                    && self.function.body.outputs.contains(&op.results[0]);
+                let mut axes = resize::taps(&call)?;
+                if !grows_to_output && axes.iter().all(|&(axis, _)| axis > 1) {
+                    axes.iter_mut().for_each(|(axis, _)| *axis -= 1);
+                    self.convert(op, &["x"]);
+                    self.converted.insert(op.results[0], Geometry::Resized(axes));
+                }
             }
             _ => {}
         }
-        op.operands().for_each(|operand| self.restore(operand));
-        self.function.body.ops.push(op);
         Ok(())
+    }
+
+    /// Makes any forward slice a `slice_by_index` of the channel-last image.
+    fn slice(&mut self, op: &mut Op, spans: &[layout::Span]) {
+        let spans: Vec<_> = to_last(spans.len()).into_iter().map(|axis| spans[axis]).collect();
+        let list = |part: fn(&layout::Span) -> usize| integers(&spans.iter().map(part).collect::<Vec<_>>());
+        op.kind = OpKind::SliceByIndex;
+        op.args.retain(|(name, _)| name == "x");
+        self.set(op, "begin", list(|span| span.start));
+        self.set(op, "end", list(|span| span.start + (span.length - 1) * span.step as usize + 1));
+        self.set(op, "stride", list(|span| span.step as usize));
+        self.convert(op, &["x"]);
     }
 
     fn convert(&mut self, op: &mut Op, operands: &[&str]) {
@@ -157,6 +287,13 @@ impl Rewriter<'_> {
         if let Some(constant) = self.function.constant(value) {
             self.function[twin].constant =
                 Some(Literal::Tensor(constant.reshape(full.shape).permute(&to_last(rank))));
+            return twin;
+        }
+        if let Some(Move::Transposed(source, order)) = self.moves.get(&value)
+            && order.len() == rank
+        {
+            let both = permuted(order, &to_last(rank));
+            self.push(OpKind::Transpose, *source, ("perm", &both), twin).origin = origin;
             return twin;
         }
         let mut source = value;

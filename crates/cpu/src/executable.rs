@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anekit_mil::ops::Call;
+use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::ops::transformer::InPlaceWrites;
 use anekit_mil::{Context, Function, Op, Result, Tensor, ValueId, reference};
 
@@ -11,9 +12,10 @@ use crate::channel_last::{self, ChannelLastOps};
 use crate::fusion::{self, Step};
 use crate::gemm::{Isa, Machine};
 use crate::states::States;
-use crate::task::{Task, Weight};
+use crate::task::{Findings, Task, Weight};
 use crate::threads::Threads;
 use crate::weights::{Request, Weights};
+use crate::{integers, pruning};
 
 type Watcher = Arc<dyn Fn(&Observation) + Send + Sync>;
 
@@ -69,10 +71,13 @@ impl Cpu {
 
     /// Prepares a function whose shapes are fixed.
     pub fn prepare(&self, mut function: Function) -> Result<Executable> {
+        let compressed = Compressed::all(&function);
+        integers::rewrite(&mut function, &compressed);
         let channel_last = channel_last::rewrite(&mut function)?;
+        pruning::drop_unread(&mut function);
         let steps = fusion::steps(&function, &channel_last);
         let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
-        self.executable(function, steps, &channel_last, |requests| {
+        self.executable(function, steps, &Findings { channel_last, compressed }, |requests| {
             Ok(weights.pack(requests, &self.machine.threads)?.into_iter().map(Weight::Packed).collect())
         })
     }
@@ -83,7 +88,9 @@ impl Cpu {
     /// Such a function runs only a few times, so it keeps no packed copy of its weights.
     pub fn prepare_unfused(&self, function: Function) -> Result<Executable> {
         let steps = fusion::unfused_steps(&function);
-        self.executable(function, steps, &ChannelLastOps::new(), |requests| {
+        let findings =
+            Findings { channel_last: ChannelLastOps::new(), compressed: Compressed::all(&function) };
+        self.executable(function, steps, &findings, |requests| {
             Ok(requests.iter().map(|&request| Weight::Unpacked(request.clone())).collect())
         })
     }
@@ -92,11 +99,11 @@ impl Cpu {
         &self,
         function: Function,
         steps: Vec<Step>,
-        channel_last: &ChannelLastOps,
+        findings: &Findings,
         pack: impl FnOnce(&[&Request]) -> Result<Vec<Weight>>,
     ) -> Result<Executable> {
         let writes = InPlaceWrites::of(&function);
-        let tasks = Task::all(&function, steps, channel_last, &writes, pack)?;
+        let tasks = Task::all(self.machine.isa, &function, steps, findings, &writes, pack)?;
         Ok(Executable {
             machine: self.machine.clone(),
             watcher: self.watcher.clone(),

@@ -2,22 +2,25 @@
 
 use std::collections::HashMap;
 
-use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::ops::convolution::Conv;
 use anekit_mil::ops::transformer::InPlaceWrites;
+use anekit_mil::ops::{Call, Class};
 use anekit_mil::{Function, Op, OpKind, Result, Tensor, ValueId};
 
-use crate::channel_last::{self, ChannelLastOps};
-use crate::fusion::{Epilogue, Step};
-use crate::gemm::{Machine, Stage};
+use crate::buffers::Buffer;
+use crate::channel_last::{self, ChannelLastOps, Geometry};
+use crate::fusion::{Epilogue, Partner, Step};
+use crate::gemm::{Isa, Machine};
+use crate::integers;
 use crate::kernels::{
-    attention, elementwise, images, movement, norm, optional_floats, products, recurrences, reductions, rope,
-    training,
+    attention, casts, elementwise, images, logic, movement, norm, optional_floats, products, recurrences,
+    reductions, resize, rope, rounding, training,
 };
 use crate::pointwise::Binary;
+use crate::stages::Stage;
 use crate::states::States;
-use crate::weights::{Matrix, Order, Request};
+use crate::view::Operand;
+use crate::weights::{Conversion, Matrix, Order, Request};
 
 pub struct Task {
     step: Step,
@@ -26,7 +29,7 @@ pub struct Task {
     pub last_uses: Vec<ValueId>,
     is_empty: bool,
     /// For an op on images.
-    geometry: Option<Conv>,
+    geometry: Option<Geometry>,
     /// Those images come and go channel-last.
     is_channel_last: bool,
     weight: Option<Weight>,
@@ -38,19 +41,25 @@ pub enum Weight {
     Unpacked(Request),
 }
 
+/// What is known of a function's values beyond their types.
+pub struct Findings {
+    pub channel_last: ChannelLastOps,
+    pub compressed: HashMap<ValueId, Compressed>,
+}
+
 impl Task {
     pub fn all(
+        isa: Isa,
         function: &Function,
         steps: Vec<Step>,
-        channel_last: &ChannelLastOps,
+        Findings { channel_last, compressed }: &Findings,
         writes: &InPlaceWrites,
         pack: impl FnOnce(&[&Request]) -> Result<Vec<Weight>>,
     ) -> Result<Vec<Self>> {
-        let compressed = Compressed::all(function);
         let mut tasks: Vec<_> =
             steps.into_iter().map(|step| Self::new(function, step, channel_last)).collect();
         tasks.retain(|task| !writes.contains(task.leading_op(function)));
-        let requests: Vec<_> = tasks.iter().map(|task| task.request(function, &compressed)).collect();
+        let requests: Vec<_> = tasks.iter().map(|task| task.request(isa, function, compressed)).collect();
         let mut weights = pack(&requests.iter().flatten().collect::<Vec<_>>())?.into_iter();
         for (task, request) in tasks.iter_mut().zip(&requests) {
             if request.is_some() {
@@ -86,14 +95,14 @@ impl Task {
 
     fn new(function: &Function, step: Step, channel_last: &ChannelLastOps) -> Self {
         let call = Call::new(function, &function.body.ops[step.ops[0]]);
-        let rewritten = call.op.results.first().and_then(|result| channel_last.get(result)).copied();
+        let rewritten = call.op.results.first().and_then(|result| channel_last.get(result));
         let results = function.body.ops[step.ops[step.ops.len() - 1]].results.clone();
         Self {
             step,
             results,
             last_uses: Vec::new(),
             is_empty: channel_last::has_empty_tensor(&call),
-            geometry: rewritten.or_else(|| channel_last::geometry(&call)),
+            geometry: rewritten.cloned().or_else(|| channel_last::geometry(&call)),
             is_channel_last: rewritten.is_some(),
             weight: None,
         }
@@ -117,7 +126,12 @@ impl Task {
     }
 
     /// How to pack the leading op's weight, if it has one that is constant. Blocks are read as they are.
-    fn request(&self, function: &Function, compressed: &HashMap<ValueId, Compressed>) -> Option<Request> {
+    fn request(
+        &self,
+        isa: Isa,
+        function: &Function,
+        compressed: &HashMap<ValueId, Compressed>,
+    ) -> Option<Request> {
         if self.is_empty {
             return None;
         }
@@ -130,25 +144,45 @@ impl Task {
         if tensor.dtype().is_blocks() {
             return None;
         }
-        if let Some(conv) = &self.geometry {
+        if let Some(Geometry::Windows(conv)) = &self.geometry {
             return Some(images::request(op.kind, conv, tensor, coding));
         }
-        (op.kind == OpKind::Linear).then_some(Request { tensor, coding, groups: 1, order: Order::Taps(1) })
+        let order = match op.arg(integers::LEVELS) {
+            Some(_) => Order::Words(integers::Kernel::new(isa).word_depth),
+            None => Order::Taps(1),
+        };
+        (op.kind == OpKind::Linear).then_some(Request {
+            tensor,
+            coding,
+            conversion: Conversion::None,
+            groups: 1,
+            order,
+        })
     }
 
     /// What is done to each sum: the scale of an int8 weight, the bias, then the epilogues.
     fn stages<'a>(&'a self, call: &Call<'a>, weight: Option<&'a Matrix>) -> Result<Vec<Stage<'a>>> {
+        let count = call.result_type().count();
         let mut stages = Vec::new();
-        if let Some(scales) = weight.and_then(|weight| weight.scales.as_deref()) {
-            stages.push(Stage::Combine(Binary::Mul, scales.into()));
+        if let Some(scales) = weight.and_then(|weight| weight.scales.as_deref())
+            && !call.has(integers::LEVELS)
+        {
+            stages.push(Stage::Combine(Binary::Mul, Operand::periodic(scales.into(), count)));
         }
         if let Some(bias) = optional_floats(call, "bias")? {
-            stages.push(Stage::Combine(Binary::Add, bias));
+            stages.push(Stage::Combine(Binary::Add, Operand::periodic(bias, count)));
         }
-        for epilogue in &self.step.epilogues {
-            stages.push(match *epilogue {
+        for &epilogue in &self.step.epilogues {
+            stages.push(match epilogue {
                 Epilogue::Activate(activation) => Stage::Activate(activation),
-                Epilogue::Combine(operation, other) => Stage::Combine(operation, call.value(other)?.to_f32()),
+                Epilogue::Keep(slot) => Stage::Keep(slot),
+                Epilogue::Recall(slot) => Stage::Recall(slot),
+                Epilogue::CombineKept(operation, slot) => Stage::CombineKept(operation, slot),
+                Epilogue::Combine(operation, Partner { value, result }) => {
+                    let other = call.value(value)?;
+                    let shape = &call.function.ty(result).shape;
+                    Stage::Combine(operation, Operand::new(other.to_f32(), other.shape(), shape))
+                }
             });
         }
         Ok(stages)
@@ -170,35 +204,79 @@ impl Task {
                 Some(&packed_now)
             }
         };
-        if let Some(conv) = &self.geometry {
-            let run = if self.is_channel_last { images::run } else { images::run_channel_first };
-            return Ok(vec![run(machine, call, conv, weight, &self.stages(call, weight)?)?]);
-        }
+        let stages = || self.stages(call, weight);
+        let finish = |buffer: Buffer| buffer.into_tensor(&call.function.ty(self.results[0]).shape);
         let result = match call.op.kind {
             // Plain evaluation cannot see the states, so these never go there.
-            OpKind::CacheWrite => return Ok(vec![attention::cache_write(call, states)?]),
-            OpKind::Attention => Some(attention::attention(machine, call, writes, states)?),
-            OpKind::ShortConv => Some(recurrences::short_conv(machine, call, states)?),
-            OpKind::DeltaRule => Some(recurrences::delta_rule(machine, call, states)?),
+            OpKind::CacheWrite => Some(attention::cache_write(call, states)?),
+            OpKind::Attention => Some(finish(attention::attention(machine, call, writes, states)?)),
+            OpKind::ShortConv => Some(finish(recurrences::short_conv(machine, call, states)?)),
+            OpKind::DeltaRule => Some(finish(recurrences::delta_rule(machine, call, states)?)),
             _ if self.is_empty => None,
-            OpKind::Linear => Some(products::linear(machine, call, weight, &self.stages(call, weight)?)?),
-            OpKind::Matmul => Some(products::matmul(machine, call, &self.stages(call, weight)?)?),
-            OpKind::Transpose => return Ok(vec![movement::transpose(machine, call)?]),
-            OpKind::Rope => Some(rope::rope(machine, call)?),
-            OpKind::RmsNorm | OpKind::LayerNorm => norm::norm(machine, call)?,
-            OpKind::Softmax => return Ok(vec![norm::softmax(machine, call)?]),
-            OpKind::CrossEntropy => Some(training::cross_entropy(machine, call)?),
-            OpKind::CrossEntropyGrad => Some(training::cross_entropy_grad(machine, call)?),
-            OpKind::Scatter => Some(training::scatter(machine, call)?),
-            OpKind::ActivationGrad => training::activation_grad(machine, call)?,
-            OpKind::NormGrad => training::norm_grad(machine, call)?,
-            OpKind::ReduceSum | OpKind::ReduceMean | OpKind::ReduceMax => reductions::reduce(machine, call)?,
-            OpKind::Select => elementwise::select(machine, call)?,
-            _ => elementwise::run(machine, call)?,
+            OpKind::DynamicRound if self.results.len() == 2 => return integers::encode(machine, call),
+            OpKind::Cast if self.step.ops.len() == 1 => casts::cast(machine, call)?,
+            OpKind::Transpose => Some(movement::transpose(machine, call)?),
+            OpKind::Pad => movement::pad(machine, call)?,
+            kind if kind.is(Class::Slice) => movement::slice(machine, call)?,
+            OpKind::Softmax => Some(norm::softmax(machine, call)?),
+            OpKind::ReduceArgmax | OpKind::ReduceArgmin => reductions::position_of_extreme(machine, call)?,
+            _ => match self.run_in_floats(machine, call, weight, stages)? {
+                Some(buffer) => {
+                    Some(casts::as_declared(machine, finish(buffer), call.function.ty(self.results[0])))
+                }
+                None => logic::run(machine, call)?,
+            },
         };
-        match result {
-            Some(buffer) => Ok(vec![buffer.into_tensor(&call.function.ty(self.results[0]).shape)]),
-            None => call.evaluate(),
+        result.map_or_else(|| call.evaluate(), |tensor| Ok(vec![tensor]))
+    }
+
+    /// Runs the kernels whose result is a new buffer of floats, among which are all that take epilogues.
+    fn run_in_floats<'a>(
+        &self,
+        machine: &Machine,
+        call: &Call,
+        weight: Option<&Matrix>,
+        stages: impl Fn() -> Result<Vec<Stage<'a>>>,
+    ) -> Result<Option<Buffer>> {
+        if let Some(source) = self.step.source {
+            return Ok(Some(elementwise::chain(
+                machine,
+                call.value(source)?,
+                call.result_type(),
+                &stages()?,
+            )));
         }
+        Ok(match (&self.geometry, call.op.kind) {
+            (Some(Geometry::Windows(conv)), _) => {
+                let run = if self.is_channel_last { images::run } else { images::run_channel_first };
+                Some(run(machine, call, conv, weight, &stages()?)?)
+            }
+            (Some(Geometry::Resized(axes)), _) => {
+                Some(resize::resize(machine, call.tensor("x")?, axes, &stages()?))
+            }
+            (_, OpKind::Linear) => Some(match weight {
+                Some(weight) if call.has(integers::LEVELS) => {
+                    integers::linear(machine, call, weight, &stages()?)?
+                }
+                _ => products::linear(machine, call, weight, &stages()?)?,
+            }),
+            (_, OpKind::DynamicRound) => Some(rounding::dynamic_round(machine, call)?),
+            (_, OpKind::Matmul) => Some(products::matmul(machine, call, &stages()?)?),
+            (_, OpKind::RmsNorm | OpKind::LayerNorm) => norm::norm(machine, call, &stages()?)?,
+            (_, OpKind::Rope) => Some(rope::rope(machine, call)?),
+            (_, OpKind::Concat) => movement::concat(machine, call)?,
+            (_, OpKind::Tile) => movement::tile(machine, call)?,
+            (_, OpKind::Select) => elementwise::select(machine, call)?,
+            (_, OpKind::CrossEntropy) => Some(training::cross_entropy(machine, call)?),
+            (_, OpKind::CrossEntropyGrad) => Some(training::cross_entropy_grad(machine, call)?),
+            (_, OpKind::Scatter) => Some(training::scatter(machine, call)?),
+            (_, OpKind::ActivationGrad) => training::activation_grad(machine, call)?,
+            (_, OpKind::NormGrad) => training::norm_grad(machine, call)?,
+            (_, OpKind::ReduceSum | OpKind::ReduceMean | OpKind::ReduceL2Norm) => {
+                reductions::reduce(machine, call)?
+            }
+            (_, OpKind::ReduceMax | OpKind::ReduceMin) => reductions::reduce(machine, call)?,
+            _ => None,
+        })
     }
 }

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use anekit_mil::ops::compressed::Coding;
+use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{Bytes, DType, Error, Result, Tensor, TensorType};
 
 use crate::gemm::{Machine, PANEL, Palette, Panels, pack_panel};
+use crate::integers;
+use crate::kernels::images::winograd;
 use crate::threads::Threads;
-use crate::winograd;
 
 /// How the weights of one output are laid along the depth of a panel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,22 +17,74 @@ pub enum Order {
     /// They are `[channel][tap]`, and become `[tap][channel]` to meet a channel-last input.
     Taps(usize),
     Winograd,
+    /// They are int8, and lie together this many at a time, for a product in [integers].
+    Words(usize),
 }
 
-/// A weight whose first axis is its outputs, in `groups` that are multiplied apart.
+/// What is made of a weight before it is packed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Conversion {
+    None,
+    /// It is decoded to fp32.
+    Floats,
+    /// So too, and it is a transposed convolution's, whose first two axes change places within each group.
+    Transposed,
+}
+
+/// A weight whose first axis, once it is converted, is its outputs, in `groups` that are multiplied apart.
 #[derive(Clone)]
 pub struct Request {
     pub tensor: Tensor,
     pub coding: Option<Coding>,
+    pub conversion: Conversion,
     pub groups: usize,
     pub order: Order,
 }
 
-type Key = ((usize, TensorType), usize, Order);
+/// It names the weight as the model holds it, so that every shape finds the same packed copy.
+#[derive(PartialEq, Eq, Hash, Clone)]
+struct Key {
+    identity: (usize, TensorType),
+    /// The scales or the table, if they go into the packed weights.
+    decoded_by: Vec<u8>,
+    conversion: Conversion,
+    groups: usize,
+    order: Order,
+}
 
 impl Request {
     fn key(&self) -> Key {
-        (self.tensor.identity(), self.groups, self.order)
+        let is_idle = self.conversion == Conversion::Floats && self.tensor.dtype() == DType::Fp32;
+        let decoded_by = match &self.coding {
+            Some(coding) if self.conversion != Conversion::None => coding.numbers().bytes().to_vec(),
+            _ => Vec::new(),
+        };
+        Key {
+            identity: self.tensor.identity(),
+            decoded_by,
+            conversion: if is_idle { Conversion::None } else { self.conversion },
+            groups: self.groups,
+            order: self.order,
+        }
+    }
+
+    /// The request with its conversion done, which is the only kind that can be measured and filled.
+    fn converted(&self) -> Self {
+        if self.conversion == Conversion::None {
+            return self.clone();
+        }
+        let mut tensor = match self.coding.clone() {
+            Some(coding) => Compressed { codes: self.tensor.clone(), coding }.dense(),
+            None => self.tensor.cast(DType::Fp32),
+        };
+        if self.conversion == Conversion::Transposed {
+            let inputs = tensor.shape()[0] / self.groups;
+            let outputs = tensor.shape()[1];
+            let taps = tensor.shape()[2..].iter().product();
+            let swapped = tensor.reshape([self.groups, inputs, outputs, taps]).permute(&[0, 2, 1, 3]);
+            tensor = swapped.reshape([self.groups * outputs, inputs, taps]);
+        }
+        Self { tensor, coding: None, conversion: Conversion::None, ..*self }
     }
 
     fn dtype(&self) -> DType {
@@ -47,6 +100,7 @@ impl Request {
         let depth = match self.order {
             Order::Taps(_) => self.source_depth(),
             Order::Winograd => self.source_depth() / winograd::TAPS * winograd::POINTS,
+            Order::Words(word_depth) => return integers::panel_bytes(self.source_depth(), word_depth),
         };
         self.dtype().bytes(depth * PANEL)
     }
@@ -70,6 +124,10 @@ impl Request {
         let group = index / outputs.div_ceil(PANEL);
         let first = index % outputs.div_ceil(PANEL) * PANEL;
         let rows = group * outputs + first..group * outputs + outputs.min(first + PANEL);
+        if let Order::Words(word_depth) = self.order {
+            let weights = &self.tensor.bytes()[rows.start * depth..rows.end * depth];
+            return integers::pack_panel(weights, depth, word_depth, panel);
+        }
         let pack = |target: &mut [u8]| {
             if dtype == self.tensor.dtype() {
                 pack_panel(&self.tensor, depth, rows, target);
@@ -95,6 +153,10 @@ impl Request {
     fn matrix(&self, packed: Arc<Packed>) -> Matrix {
         let mut scales = None;
         let mut palette = Palette::UNUSED;
+        let is_coded = self.coding.is_some();
+        if self.conversion != Conversion::None {
+            return Matrix { dtype: DType::Fp32, groups: self.groups, is_coded, packed, palette, scales };
+        }
         match &self.coding {
             Some(Coding::Scales(factors)) => scales = Some(factors.to_f32().into_owned()),
             Some(Coding::Table(table)) => {
@@ -103,15 +165,16 @@ impl Request {
             }
             None => {}
         }
-        Matrix { dtype: self.dtype(), groups: self.groups, order: self.order, packed, palette, scales }
+        Matrix { dtype: self.dtype(), groups: self.groups, is_coded, packed, palette, scales }
     }
 
     /// Packs a weight for one use.
     pub fn pack_now(&self, machine: &Machine) -> Matrix {
-        let mut floats = machine.buffers.take(self.bytes() / 4);
-        let size = self.panel_bytes();
+        let source = self.converted();
+        let mut floats = machine.buffers.take(source.bytes() / 4);
+        let size = source.panel_bytes();
         let bytes = bytemuck::cast_slice_mut(&mut floats);
-        machine.threads.for_chunks(bytes, size, |start, panel| self.fill(start / size, panel));
+        machine.threads.for_chunks(bytes, size, |start, panel| source.fill(start / size, panel));
         self.matrix(Arc::new(Packed { bytes: Bytes::new(floats), _source: self.tensor.clone() }))
     }
 }
@@ -125,7 +188,8 @@ struct Packed {
 pub struct Matrix {
     dtype: DType,
     groups: usize,
-    pub order: Order,
+    /// Whether the model holds the weight as codes.
+    pub is_coded: bool,
     packed: Arc<Packed>,
     palette: Palette,
     /// For int8, the factor that each output's sum still needs.
@@ -133,6 +197,12 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    /// The panels of a group, of a weight that was asked for as floats.
+    pub fn group_floats(&self, group: usize) -> &[f32] {
+        assert_eq!(self.dtype, DType::Fp32);
+        bytemuck::cast_slice(self.panels(group).bytes)
+    }
+
     pub fn panels(&self, group: usize) -> Panels<'_> {
         let size = self.packed.bytes.len() / self.groups;
         Panels {
@@ -152,21 +222,22 @@ impl Weights {
     /// New ones go into one mapping, in order of use, so that huge pages back them and a prefetch that
     /// runs off the end of one fetches the next.
     pub fn pack(&mut self, requests: &[&Request], threads: &Threads) -> Result<Vec<Matrix>> {
+        let keys: Vec<_> = requests.iter().map(|request| request.key()).collect();
         let mut wanted = HashSet::new();
-        let is_new =
-            |request: &&Request| wanted.insert(request.key()) && !self.0.contains_key(&request.key());
-        let new: Vec<_> = requests.iter().copied().filter(is_new).collect();
+        let mut new: Vec<_> = keys.iter().zip(requests).collect();
+        new.retain(|(key, _)| wanted.insert(*key) && !self.0.contains_key(key));
         if !new.is_empty() {
             self.0.retain(|key, packed| Arc::strong_count(packed) > 1 || wanted.contains(key));
-            for (request, bytes) in new.iter().zip(pack_together(&new, threads)?) {
-                self.0.insert(request.key(), Arc::new(Packed { bytes, _source: request.tensor.clone() }));
+            let sources: Vec<_> = new.iter().map(|(_, request)| request.converted()).collect();
+            for ((key, request), bytes) in new.into_iter().zip(pack_together(&sources, threads)?) {
+                self.0.insert(key.clone(), Arc::new(Packed { bytes, _source: request.tensor.clone() }));
             }
         }
-        Ok(requests.iter().map(|request| request.matrix(self.0[&request.key()].clone())).collect())
+        Ok(requests.iter().zip(&keys).map(|(request, key)| request.matrix(self.0[key].clone())).collect())
     }
 }
 
-fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>> {
+fn pack_together(requests: &[Request], threads: &Threads) -> Result<Vec<Bytes>> {
     let mut starts = Vec::new();
     let mut total = 0;
     for request in requests {
@@ -187,7 +258,7 @@ fn pack_together(requests: &[&Request], threads: &Threads) -> Result<Vec<Bytes>>
         request.tensor.bytes().release();
     }
     let arena = Bytes::new(arena);
-    let window = |(request, start): (&&Request, usize)| {
+    let window = |(request, start): (&Request, usize)| {
         arena.window(start, request.bytes()).expect("the arena holds them all")
     };
     Ok(requests.iter().zip(starts).map(window).collect())

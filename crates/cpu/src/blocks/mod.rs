@@ -9,6 +9,9 @@ mod lanes;
 mod loops;
 mod rounding;
 
+#[cfg(target_arch = "aarch64")]
+pub use lanes::sdot;
+
 use std::ops::Range;
 
 use anekit_mil::{BlockForm, Tensor};

@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use anekit_mil::{DType, bf16, f16};
 
 use super::tile::{self, Nibble, Weight};
-use super::vector::Palette;
+use super::vector::{Palette, VectorLoop};
 use super::{Line, Panels, Strip, Tile, Upcoming};
 
 /// An instruction set that this processor has.
@@ -176,6 +176,13 @@ impl Isa {
         // SAFETY: an `Isa` is only made for instructions that are present.
         unsafe { dispatch!(self, call(work)) }
     }
+
+    /// Runs `work` on this instruction set's registers.
+    #[inline(always)]
+    pub(crate) fn run(self, work: impl VectorLoop) {
+        // SAFETY: an `Isa` is only made for instructions that are present.
+        unsafe { dispatch!(self, run(work)) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -232,6 +239,12 @@ macro_rules! kernels {
             $(#[$features])?
             pub unsafe fn call(work: impl FnOnce()) {
                 work()
+            }
+
+            $(#[$features])?
+            pub unsafe fn run(work: impl VectorLoop) {
+                // SAFETY: the caller's promise is the same.
+                unsafe { work.run::<$vector>() }
             }
         }
     };

@@ -18,9 +18,10 @@ use anekit_mil::DType;
 pub use isa::{Integers, Isa};
 pub use pack::{CHUNK, Strip, StripWriter, pack_panel, packed_length};
 pub use product::{MatrixView, STRIP_BYTES_PER_TASK, Sweep};
-pub use sink::{Sink, Stage};
+pub use sink::Sink;
+pub use tile::PREFETCH_DISTANCE;
 pub use transpose::transpose;
-pub use vector::Palette;
+pub use vector::{MOST_LANES, Palette, Vector, VectorLoop};
 
 use crate::buffers::Buffers;
 use crate::threads::Threads;

@@ -8,6 +8,14 @@ pub fn transpose(
     target: &mut [f32],
     target_stride: usize,
 ) {
+    // Pictures come with three channels, and masks go with two.
+    match (rows, columns) {
+        (2, _) if target_stride == 2 => return interleave::<2>(source, source_stride, columns, target),
+        (3, _) if target_stride == 3 => return interleave::<3>(source, source_stride, columns, target),
+        (_, 2) if source_stride == 2 => return deal::<2>(source, rows, target, target_stride),
+        (_, 3) if source_stride == 3 => return deal::<3>(source, rows, target, target_stride),
+        _ => {}
+    }
     let whole_rows = rows / 4 * 4;
     let whole_columns = columns / 4 * 4;
     for column in (0..whole_columns).step_by(4) {
@@ -26,6 +34,20 @@ pub fn transpose(
         for column in if row < whole_rows { whole_columns } else { 0 }..columns {
             target[column * target_stride + row] = source[row * source_stride + column];
         }
+    }
+}
+
+fn interleave<const ROWS: usize>(source: &[f32], stride: usize, columns: usize, target: &mut [f32]) {
+    let rows: [_; ROWS] = std::array::from_fn(|row| &source[row * stride..][..columns]);
+    for (column, target) in target.as_chunks_mut().0[..columns].iter_mut().enumerate() {
+        *target = rows.map(|row| row[column]);
+    }
+}
+
+fn deal<const COLUMNS: usize>(source: &[f32], rows: usize, target: &mut [f32], stride: usize) {
+    let rows = &source.as_chunks::<COLUMNS>().0[..rows];
+    for column in 0..COLUMNS {
+        target[column * stride..].iter_mut().zip(rows).for_each(|(target, row)| *target = row[column]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The few register operations that the tile loop needs, on each instruction set.
+//! The few register operations that the tile loop and its kin need, on each instruction set.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
@@ -29,9 +29,12 @@ pub const fn nibble_place(column: usize) -> (usize, usize) {
     (column / 8 * 4 + column % 4, column & 4)
 }
 
+pub const MOST_LANES: usize = 16;
+
 /// A register of floats. Every method needs its instruction set, and `LANES` valid elements at a pointer.
 pub trait Vector: Copy {
     const LANES: usize;
+    const REGISTERS: usize;
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load_f32(source: *const f32) -> Self;
     unsafe fn load_f16(source: *const u16) -> Self;
@@ -43,19 +46,96 @@ pub trait Vector: Copy {
     unsafe fn low_halves(self) -> Self;
     unsafe fn and(self, mask: Self) -> Self;
     unsafe fn store(self, target: *mut f32);
+    /// Only the first `count` lanes touch memory, and the others are zero. `count` is at most `LANES`.
+    unsafe fn load_first(source: *const f32, count: usize) -> Self;
+    unsafe fn store_first(self, target: *mut f32, count: usize);
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn subtract(self, other: Self) -> Self;
+    unsafe fn multiply(self, other: Self) -> Self;
+    unsafe fn divide(self, other: Self) -> Self;
+    /// A NaN stays a NaN. The bound must not be one.
+    unsafe fn at_least(self, bound: Self) -> Self;
+    unsafe fn at_most(self, bound: Self) -> Self;
+    /// Shifts each lane's low bits up to where a float has its exponent.
+    unsafe fn low_bits_as_exponent(self) -> Self;
+    /// A NaN if either is one.
+    unsafe fn max(self, other: Self) -> Self;
     /// `self + left * right`.
     unsafe fn add_product(self, left: Self, right: Self) -> Self;
     /// Never faults, whatever the address.
     unsafe fn prefetch(_address: *const u8) {}
     /// Into the second-level cache only.
     unsafe fn prefetch_far(_address: *const u8) {}
+
+    /// Combines the lanes in pairs, and those again, until one is left.
+    #[inline(always)]
+    unsafe fn fold(self, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let mut lanes = [0.0; MOST_LANES];
+        // SAFETY: the caller has the instructions, and the array holds any register.
+        unsafe { self.store(lanes.as_mut_ptr()) };
+        for half in [8, 4, 2, 1] {
+            if half < Self::LANES {
+                for lane in 0..half {
+                    lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+                }
+            }
+        }
+        lanes[0]
+    }
+
+    /// As [`load_first`](Self::load_first), but as quick as a plain load for a whole register.
+    #[inline(always)]
+    unsafe fn load_some(source: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise is the same.
+        unsafe { if count == Self::LANES { Self::load_f32(source) } else { Self::load_first(source, count) } }
+    }
+
+    #[inline(always)]
+    unsafe fn store_some(self, target: *mut f32, count: usize) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { if count == Self::LANES { self.store(target) } else { self.store_first(target, count) } }
+    }
+}
+
+/// Work that is written once for every kind of register. [`Isa::run`](super::Isa::run) picks the kind.
+pub trait VectorLoop {
+    /// It must be `#[inline(always)]`, to get the instruction set.
+    ///
+    /// # Safety
+    /// `V`'s instructions must be available.
+    unsafe fn run<V: Vector>(self);
+}
+
+/// For the instruction sets that cannot mask a load.
+#[inline(always)]
+unsafe fn first_of_four(source: *const f32, count: usize) -> [f32; 4] {
+    // SAFETY: the caller has `count` floats.
+    std::array::from_fn(|lane| if lane < count { unsafe { *source.add(lane) } } else { 0.0 })
+}
+
+#[inline(always)]
+unsafe fn store_first_of_four(lanes: [f32; 4], target: *mut f32, count: usize) {
+    for (lane, number) in lanes.into_iter().enumerate() {
+        if lane < count {
+            // SAFETY: the caller has room for `count` floats.
+            unsafe { *target.add(lane) = number };
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn first_of_eight(count: usize) -> __m256i {
+    // SAFETY: the caller has AVX2.
+    unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
 }
 
 /// Implements [`Vector`] with one expression for each method.
 macro_rules! vector {
-    ($ty:ty, $lanes:literal, $(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? = $body:expr;)+) => {
+    ($ty:ty, $registers:literal of $lanes:literal, $(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? = $body:expr;)+) => {
         impl Vector for $ty {
             const LANES: usize = $lanes;
+            const REGISTERS: usize = $registers;
             $(
                 #[inline(always)]
                 #[allow(unused_unsafe)]
@@ -70,7 +150,7 @@ macro_rules! vector {
 
 #[cfg(target_arch = "x86_64")]
 vector! {
-    __m512, 16,
+    __m512, 32 of 16,
     fn splat(value: f32) -> Self = _mm512_set1_ps(value);
     fn load_f32(source: *const f32) -> Self = _mm512_loadu_ps(source);
     fn load_f16(source: *const u16) -> Self = _mm512_cvtph_ps(_mm256_loadu_si256(source.cast()));
@@ -87,6 +167,17 @@ vector! {
     fn low_halves(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_castps_si512(self)));
     fn and(self, mask: Self) -> Self = _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(self), _mm512_castps_si512(mask)));
     fn store(self, target: *mut f32) = _mm512_storeu_ps(target, self);
+    fn load_first(source: *const f32, count: usize) -> Self = _mm512_maskz_loadu_ps(((1u32 << count) - 1) as u16, source);
+    fn store_first(self, target: *mut f32, count: usize) = _mm512_mask_storeu_ps(target, ((1u32 << count) - 1) as u16, self);
+    fn add(self, other: Self) -> Self = _mm512_add_ps(self, other);
+    fn subtract(self, other: Self) -> Self = _mm512_sub_ps(self, other);
+    fn multiply(self, other: Self) -> Self = _mm512_mul_ps(self, other);
+    fn divide(self, other: Self) -> Self = _mm512_div_ps(self, other);
+    fn at_least(self, bound: Self) -> Self = _mm512_max_ps(bound, self);
+    fn at_most(self, bound: Self) -> Self = _mm512_min_ps(bound, self);
+    fn low_bits_as_exponent(self) -> Self = _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self)));
+    // The instruction gives its second operand if either is a NaN.
+    fn max(self, other: Self) -> Self = _mm512_mask_max_ps(other, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(other, other), other, self);
     fn add_product(self, left: Self, right: Self) -> Self = _mm512_fmadd_ps(left, right, self);
     fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     fn prefetch_far(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
@@ -94,7 +185,7 @@ vector! {
 
 #[cfg(target_arch = "x86_64")]
 vector! {
-    __m256, 8,
+    __m256, 16 of 8,
     fn splat(value: f32) -> Self = _mm256_set1_ps(value);
     fn load_f32(source: *const f32) -> Self = _mm256_loadu_ps(source);
     fn load_f16(source: *const u16) -> Self = _mm256_cvtph_ps(_mm_loadu_si128(source.cast()));
@@ -123,13 +214,24 @@ vector! {
     fn low_halves(self) -> Self = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(self)));
     fn and(self, mask: Self) -> Self = _mm256_and_ps(self, mask);
     fn store(self, target: *mut f32) = _mm256_storeu_ps(target, self);
+    fn load_first(source: *const f32, count: usize) -> Self = _mm256_maskload_ps(source, first_of_eight(count));
+    fn store_first(self, target: *mut f32, count: usize) = _mm256_maskstore_ps(target, first_of_eight(count), self);
+    fn add(self, other: Self) -> Self = _mm256_add_ps(self, other);
+    fn subtract(self, other: Self) -> Self = _mm256_sub_ps(self, other);
+    fn multiply(self, other: Self) -> Self = _mm256_mul_ps(self, other);
+    fn divide(self, other: Self) -> Self = _mm256_div_ps(self, other);
+    fn at_least(self, bound: Self) -> Self = _mm256_max_ps(bound, self);
+    fn at_most(self, bound: Self) -> Self = _mm256_min_ps(bound, self);
+    fn low_bits_as_exponent(self) -> Self = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self)));
+    // The instruction gives its second operand if either is a NaN, and all ones are a NaN too.
+    fn max(self, other: Self) -> Self = _mm256_or_ps(_mm256_max_ps(other, self), _mm256_cmp_ps::<_CMP_UNORD_Q>(other, other));
     fn add_product(self, left: Self, right: Self) -> Self = _mm256_fmadd_ps(left, right, self);
     fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
 }
 
 #[cfg(target_arch = "aarch64")]
 vector! {
-    float32x4_t, 4,
+    float32x4_t, 32 of 4,
     fn splat(value: f32) -> Self = vdupq_n_f32(value);
     fn load_f32(source: *const f32) -> Self = vld1q_f32(source);
     // `vreinterpret_f16_u16` would be a call wherever fp16 arithmetic is not in the baseline.
@@ -152,11 +254,21 @@ vector! {
     fn low_halves(self) -> Self = vreinterpretq_f32_u32(vshlq_n_u32::<16>(vreinterpretq_u32_f32(self)));
     fn and(self, mask: Self) -> Self = vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(self), vreinterpretq_u32_f32(mask)));
     fn store(self, target: *mut f32) = vst1q_f32(target, self);
+    fn load_first(source: *const f32, count: usize) -> Self = bytemuck::cast(first_of_four(source, count));
+    fn store_first(self, target: *mut f32, count: usize) = store_first_of_four(bytemuck::cast(self), target, count);
+    fn add(self, other: Self) -> Self = vaddq_f32(self, other);
+    fn subtract(self, other: Self) -> Self = vsubq_f32(self, other);
+    fn multiply(self, other: Self) -> Self = vmulq_f32(self, other);
+    fn divide(self, other: Self) -> Self = vdivq_f32(self, other);
+    fn at_least(self, bound: Self) -> Self = vmaxq_f32(self, bound);
+    fn at_most(self, bound: Self) -> Self = vminq_f32(self, bound);
+    fn low_bits_as_exponent(self) -> Self = vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self)));
+    fn max(self, other: Self) -> Self = vmaxq_f32(self, other);
     fn add_product(self, left: Self, right: Self) -> Self = vfmaq_f32(self, left, right);
 }
 
 vector! {
-    [f32; 4], 4,
+    [f32; 4], 16 of 4,
     fn splat(value: f32) -> Self = [value; 4];
     fn load_f32(source: *const f32) -> Self = source.cast::<Self>().read();
     fn load_f16(source: *const u16) -> Self = source.cast::<[f16; 4]>().read().map(f16::to_f32);
@@ -171,6 +283,17 @@ vector! {
     fn and(self, mask: Self) -> Self =
         std::array::from_fn(|lane| f32::from_bits(self[lane].to_bits() & mask[lane].to_bits()));
     fn store(self, target: *mut f32) = target.cast::<Self>().write(self);
+    fn load_first(source: *const f32, count: usize) -> Self = first_of_four(source, count);
+    fn store_first(self, target: *mut f32, count: usize) = store_first_of_four(self, target, count);
+    fn add(self, other: Self) -> Self = std::array::from_fn(|lane| self[lane] + other[lane]);
+    fn subtract(self, other: Self) -> Self = std::array::from_fn(|lane| self[lane] - other[lane]);
+    fn multiply(self, other: Self) -> Self = std::array::from_fn(|lane| self[lane] * other[lane]);
+    fn divide(self, other: Self) -> Self = std::array::from_fn(|lane| self[lane] / other[lane]);
+    fn at_least(self, bound: Self) -> Self = std::array::from_fn(|lane| if self[lane] < bound[lane] { bound[lane] } else { self[lane] });
+    fn at_most(self, bound: Self) -> Self = std::array::from_fn(|lane| if self[lane] > bound[lane] { bound[lane] } else { self[lane] });
+    fn low_bits_as_exponent(self) -> Self = self.map(|word| f32::from_bits(word.to_bits() << 23));
+    fn max(self, other: Self) -> Self =
+        std::array::from_fn(|lane| if self[lane] > other[lane] || self[lane].is_nan() { self[lane] } else { other[lane] });
     fn add_product(self, left: Self, right: Self) -> Self =
         std::array::from_fn(|lane| self[lane] + left[lane] * right[lane]);
 }

@@ -6,7 +6,8 @@ use anekit_mil::{DType, Result, shape};
 
 use crate::blocks;
 use crate::buffers::Buffer;
-use crate::gemm::{Machine, Panels, Sink, Stage};
+use crate::gemm::{Machine, Panels, Sink};
+use crate::stages::Stage;
 use crate::weights::Matrix;
 
 pub fn linear(machine: &Machine, call: &Call, weight: Option<&Matrix>, stages: &[Stage]) -> Result<Buffer> {

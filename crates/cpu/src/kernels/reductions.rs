@@ -1,17 +1,18 @@
-//! Sums, means and maxima over axes that lie together.
+//! Reductions over axes that lie together.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{OpKind, Result, TensorType};
+use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, shape};
 use rten_simd::SimdOp;
-use rten_vecmath::Sum;
+use rten_vecmath::{Sum, SumSquare};
 
 use super::TASK_ELEMENTS;
 use crate::buffers::Buffer;
-use crate::gemm::Machine;
-use crate::pointwise::Binary;
+use crate::gemm::{MOST_LANES, Machine, Vector, VectorLoop};
+use crate::pointwise::{Activation, Binary};
 
-/// Rows are summed in runs of this many, so that rounding errors grow slowly.
-const RUN: usize = 256;
+/// Rows are summed in runs of this many, those runs in pieces, and then the pieces, so that rounding errors grow slowly.
+const RUN: usize = 16;
+const LEAST_PIECE: usize = 8 * RUN;
 
 /// The elements along and after some ascending axes, unless another axis comes between them.
 pub fn along_and_after(ty: &TensorType, axes: &[usize]) -> Option<(usize, usize)> {
@@ -21,6 +22,16 @@ pub fn along_and_after(ty: &TensorType, axes: &[usize]) -> Option<(usize, usize)
     is_joined.then(|| (ty.shape[first..=last].iter().product(), ty.shape[last + 1..].iter().product()))
 }
 
+/// How a group of numbers becomes one.
+#[derive(Clone, Copy)]
+pub enum Fold<'a> {
+    Sum,
+    /// The sum of the squared distances from a centre, of which each result has its own.
+    SquaresAbout(&'a [f32]),
+    Max,
+    Min,
+}
+
 pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
     let ty = call.ty("x")?;
     if !ty.dtype.is_float() {
@@ -28,39 +39,178 @@ pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
     }
     let Some((along, after)) = along_and_after(ty, &reduction::axes(call)?) else { return Ok(None) };
     let x = call.tensor("x")?.to_f32();
-    let mut result = machine.buffers.take(call.result_type().count());
-    let takes_largest = call.op.kind == OpKind::ReduceMax;
-    let operation = if takes_largest { Binary::Max } else { Binary::Add };
-    let fold = |target: &mut [f32], rows: &[f32]| {
-        let (first, rest) = rows.split_at(after);
-        target.copy_from_slice(first);
-        rest.chunks_exact(after).for_each(|row| operation.apply(target, row));
+    let origins;
+    let fold = match call.op.kind {
+        OpKind::ReduceMax => Fold::Max,
+        OpKind::ReduceMin => Fold::Min,
+        OpKind::ReduceL2Norm => {
+            origins = vec![0.0; x.len() / along];
+            Fold::SquaresAbout(&origins)
+        }
+        _ => Fold::Sum,
     };
-    machine.threads.for_chunks(
-        &mut result,
-        TASK_ELEMENTS.div_ceil(along).next_multiple_of(after),
-        |start, results| {
-            let mut partial = Vec::new();
-            for (target, group) in
-                results.chunks_exact_mut(after).zip(x[start * along..].chunks_exact(along * after))
-            {
-                if after == 1 && !takes_largest {
-                    target[0] =
-                        group.chunks(64 * RUN).map(|run| f64::from(Sum::new(run).dispatch())).sum::<f64>()
-                            as f32;
-                } else {
-                    partial.resize(along.div_ceil(RUN) * after, 0.0);
-                    partial
-                        .chunks_exact_mut(after)
-                        .zip(group.chunks(RUN * after))
-                        .for_each(|(part, run)| fold(part, run));
-                    fold(target, &partial);
+    let mut result = if after == 1 {
+        fold_rows(machine, &x, along, fold)
+    } else {
+        fold_columns(machine, &x, along, after, fold)
+    };
+    match call.op.kind {
+        OpKind::ReduceMean => Binary::Div.apply(&mut result, &[along as f32]),
+        OpKind::ReduceL2Norm => {
+            // Squares leave fp32's range long before their root does.
+            let is_out_of_range = |(index, sum): (usize, &f32)| {
+                let mut group =
+                    x[index / after * along * after + index % after..].iter().step_by(after).take(along);
+                !(1e-30..=f32::MAX).contains(sum) && group.any(|&number| number != 0.0)
+            };
+            if result.iter().enumerate().any(is_out_of_range) {
+                return Ok(None);
+            }
+            Activation::Sqrt.apply(machine.isa, &mut result);
+        }
+        _ => {}
+    }
+    Ok(Some(result))
+}
+
+/// Folds each row of `width` numbers. Squares are taken about zero.
+fn fold_rows(machine: &Machine, x: &[f32], width: usize, fold: Fold) -> Buffer {
+    let sum = |row: &[f32], of_part: fn(&[f32]) -> f32| {
+        row.chunks(TASK_ELEMENTS).map(|part| f64::from(of_part(part))).sum::<f64>() as f32
+    };
+    let extreme = |row: &[f32], operation: Binary| {
+        let (whole, rest) = row.split_at(row.len() / MOST_LANES * MOST_LANES);
+        let mut lanes = [row[0]; MOST_LANES];
+        if !whole.is_empty() {
+            machine.isa.run(Columns { rows: whole, fold, target: &mut lanes });
+        }
+        let mut extreme = [row[0]];
+        for &number in lanes.iter().chain(rest) {
+            operation.apply(&mut extreme, &[number]);
+        }
+        extreme[0]
+    };
+    let mut result = machine.buffers.take(x.len() / width);
+    machine.threads.for_chunks(&mut result, TASK_ELEMENTS.div_ceil(width), |start, results| {
+        for (result, row) in results.iter_mut().zip(x[start * width..].chunks(width)) {
+            *result = match fold {
+                Fold::Sum => sum(row, |part| Sum::new(part).dispatch()),
+                Fold::SquaresAbout(_) => sum(row, |part| SumSquare::new(part).dispatch()),
+                Fold::Max => extreme(row, Binary::Max),
+                Fold::Min => extreme(row, Binary::Min),
+            };
+        }
+    });
+    result
+}
+
+/// Folds the middle axis of `[groups, along, after]`.
+pub fn fold_columns(machine: &Machine, x: &[f32], along: usize, after: usize, fold: Fold) -> Buffer {
+    let piece = along.min(LEAST_PIECE.max(TASK_ELEMENTS / after));
+    let pieces = along.div_ceil(piece);
+    let mut result = machine.buffers.take(x.len() / along * pieces);
+    let chunk = TASK_ELEMENTS.div_ceil(piece).next_multiple_of(after);
+    machine.threads.for_chunks(&mut result, chunk, |start, targets| {
+        for (index, target) in (start / after..).zip(targets.chunks_mut(after)) {
+            let group = index / pieces;
+            let first = index % pieces * piece;
+            let rows = &x[(group * along + first) * after..][..piece.min(along - first) * after];
+            let fold = match fold {
+                Fold::SquaresAbout(centres) => Fold::SquaresAbout(&centres[group * after..][..after]),
+                _ => fold,
+            };
+            machine.isa.run(Columns { rows, fold, target });
+        }
+    });
+    match fold {
+        _ if pieces == 1 => result,
+        Fold::SquaresAbout(_) => fold_columns(machine, &result, pieces, after, Fold::Sum),
+        _ => fold_columns(machine, &result, pieces, after, fold),
+    }
+}
+
+/// Folds one or more rows, each as long as `target`.
+struct Columns<'a> {
+    rows: &'a [f32],
+    fold: Fold<'a>,
+    target: &'a mut [f32],
+}
+
+impl VectorLoop for Columns<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        let width = self.target.len();
+        let is_sum = matches!(self.fold, Fold::Sum | Fold::SquaresAbout(_));
+        let start = if is_sum { -0.0 } else { f32::NEG_INFINITY };
+        self.target.fill(start);
+        for run in self.rows.chunks(RUN * width) {
+            for column in (0..width).step_by(V::LANES) {
+                let lanes = V::LANES.min(width - column);
+                let rows = run.chunks_exact(width).map(|row| row[column..].as_ptr());
+                let target = self.target[column..].as_mut_ptr();
+                // SAFETY: the caller has the instructions, and each slice has `lanes` floats from `column` on.
+                unsafe {
+                    let minus = V::splat(-1.0);
+                    let mut folded = V::splat(start);
+                    match self.fold {
+                        Fold::Sum => {
+                            for row in rows {
+                                folded = folded.add(V::load_some(row, lanes));
+                            }
+                        }
+                        Fold::SquaresAbout(centres) => {
+                            let centre = V::load_some(centres[column..][..lanes].as_ptr(), lanes);
+                            for row in rows {
+                                let distance = V::load_some(row, lanes).subtract(centre);
+                                folded = folded.add_product(distance, distance);
+                            }
+                        }
+                        Fold::Max => {
+                            for row in rows {
+                                folded = folded.max(V::load_some(row, lanes));
+                            }
+                        }
+                        Fold::Min => {
+                            for row in rows {
+                                folded = folded.max(V::load_some(row, lanes).multiply(minus));
+                            }
+                        }
+                    }
+                    let earlier = V::load_some(target, lanes);
+                    let both = if is_sum { earlier.add(folded) } else { earlier.max(folded) };
+                    both.store_some(target, lanes);
                 }
             }
-            if call.op.kind == OpKind::ReduceMean {
-                Binary::Div.apply(results, &[along as f32]);
+        }
+        if matches!(self.fold, Fold::Min) {
+            Binary::Mul.apply(self.target, &[-1.0]);
+        }
+    }
+}
+
+/// `reduce_argmax` and `reduce_argmin`. The first of equals wins, and a NaN is larger than any number.
+pub fn position_of_extreme(machine: &Machine, call: &Call) -> Result<Option<Tensor>> {
+    let ty = call.result_type();
+    let x = call.tensor("x")?;
+    let (Some(floats), DType::Int32) = (x.as_slice::<f32>(), ty.dtype) else { return Ok(None) };
+    let (_, along, after) = shape::around(x.shape(), call.axis_or("axis", -1, "x")?);
+    let exceeds = |x: f32, y: f32| x > y || x.is_nan() && !y.is_nan();
+    let seeks_largest = call.op.kind == OpKind::ReduceArgmax;
+    let mut result = machine.buffers.take_for(ty);
+    let positions = result.elements::<i32>(ty.count());
+    machine.threads.for_chunks(positions, TASK_ELEMENTS.div_ceil(along), |start, positions| {
+        for (index, position) in (start..).zip(positions) {
+            let group = &floats[index / after * along * after + index % after..];
+            let mut best = group[0];
+            *position = 0;
+            for (at, &number) in group.iter().step_by(after).take(along).enumerate() {
+                let is_better = if seeks_largest { exceeds(number, best) } else { exceeds(best, number) };
+                if is_better {
+                    best = number;
+                    *position = at as i32;
+                }
             }
-        },
-    );
-    Ok(Some(result))
+        }
+    });
+    Ok(Some(result.into_typed(ty)))
 }

@@ -119,5 +119,5 @@ mod portable;
 mod x86;
 
 #[cfg(target_arch = "aarch64")]
-pub use neon::NeonPair;
+pub use neon::{NeonPair, sdot};
 pub use portable::Portable;

@@ -27,7 +27,7 @@ macro_rules! both {
 /// Stable Rust has no intrinsic for this instruction.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn sdot(mut sums: uint32x4_t, left: uint32x4_t, right: uint32x4_t) -> uint32x4_t {
+pub fn sdot(mut sums: uint32x4_t, left: uint32x4_t, right: uint32x4_t) -> uint32x4_t {
     // SAFETY: it touches only its registers, and this function has the feature that it needs.
     unsafe {
         std::arch::asm!(

@@ -2,12 +2,13 @@
 //!
 //! Scores are written where the second product reads them, so they never leave the cache or get copied.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use rten_simd::ops::{BitOps, IntOps, NumOps};
-use rten_simd::{Isa, Simd, SimdOp};
-
-use crate::gemm::{self, CHUNK, Machine, PANEL, Panels, Strip, StripWriter, Tile, Upcoming};
+use crate::gemm::{
+    self, CHUNK, Line, Machine, PANEL, Panels, Strip, StripWriter, Tile, Upcoming, Vector, VectorLoop,
+};
+use crate::smooth::exp2;
 
 const _: () = assert!(PANEL == anekit_mil::ops::transformer::visible::WORD);
 
@@ -60,8 +61,11 @@ pub fn attend(machine: &Machine, head: Head, queries: &mut [Query]) -> [SoftmaxS
     let mut softmaxes = [SoftmaxState::default(); QUERIES];
     let strips = scores.chunks_mut(block.strip_length).zip(softmaxes[..queries.len()].chunks_mut(height));
     for (scores, softmaxes) in strips {
-        Exponentiate { chunks: scores.as_chunks_mut().0, panels: depth.div_ceil(PANEL), softmaxes }
-            .dispatch();
+        machine.isa.run(Exponentiate {
+            chunks: scores.as_chunks_mut().0,
+            panels: depth.div_ceil(PANEL),
+            softmaxes,
+        });
     }
     block.weigh_values(queries, scores, &softmaxes, &mut tile);
     softmaxes
@@ -95,15 +99,8 @@ impl Block<'_> {
             for ((queries, packed), scores) in strips.zip(scores.chunks_mut(self.strip_length)) {
                 self.isa.tile(Strip::new(packed, queries.len(), size), keys, Upcoming::NONE, tile);
                 let chunks = &mut scores.as_chunks_mut::<CHUNK>().0[offset / CHUNK * queries.len()..];
-                self.isa.vectorized(
-                    #[inline(always)]
-                    || {
-                        for ((query, &products), chunk) in queries.iter().zip(&tile.0).zip(chunks) {
-                            let scores = query.score(products, self.head.scale, slot);
-                            chunk[offset % CHUNK..][..PANEL].copy_from_slice(&scores);
-                        }
-                    },
-                );
+                let part = offset % CHUNK / PANEL;
+                self.isa.run(Score { queries, tile, scale: self.head.scale, slot, chunks, part });
             }
         }
     }
@@ -122,11 +119,45 @@ impl Block<'_> {
             let strips = queries.chunks_mut(self.height).zip(softmaxes.chunks(self.height));
             for ((queries, softmaxes), weights) in strips.zip(weights.chunks(self.strip_length)) {
                 self.isa.tile(Strip::new(weights, queries.len(), self.depth), values, Upcoming::NONE, tile);
-                for ((query, softmax), sums) in queries.iter_mut().zip(softmaxes).zip(&tile.0) {
-                    let factor = softmax.sum.recip();
-                    for (result, sum) in query.result[channel..].iter_mut().zip(sums) {
-                        *result = sum * factor;
+                self.isa.run(Normalize { queries, softmaxes, tile, channel });
+            }
+        }
+    }
+}
+
+/// Turns the products of a strip of queries with a panel of slots into their scores.
+struct Score<'a> {
+    queries: &'a [Query<'a>],
+    tile: &'a Tile,
+    scale: f32,
+    /// The panel's first.
+    slot: usize,
+    /// A chunk for each query, and the line of it that the panel has.
+    chunks: &'a mut [[f32; CHUNK]],
+    part: usize,
+}
+
+impl VectorLoop for Score<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        for ((query, products), chunk) in self.queries.iter().zip(&self.tile.0).zip(self.chunks) {
+            let scores: &mut Line = &mut chunk.as_chunks_mut().0[self.part];
+            let mask = query.mask.map_or(&[][..], |mask| &mask[self.slot..]);
+            for lane in (0..PANEL).step_by(V::LANES) {
+                // SAFETY: the caller has the instructions, and the lanes lie within the lines and the mask.
+                unsafe {
+                    let mut score = V::load_f32(products.as_ptr().add(lane)).multiply(V::splat(self.scale));
+                    if lane < mask.len() {
+                        score =
+                            score.add(V::load_some(mask.as_ptr().add(lane), V::LANES.min(mask.len() - lane)));
                     }
+                    score.store(scores.as_mut_ptr().add(lane));
+                }
+            }
+            let seen = query.seen_bits(self.slot);
+            if seen != !0 {
+                for (bit, score) in scores.iter_mut().enumerate() {
+                    *score = if seen >> bit & 1 == 1 { *score } else { f32::NEG_INFINITY };
                 }
             }
         }
@@ -134,28 +165,39 @@ impl Block<'_> {
 }
 
 impl Query<'_> {
-    /// The scores of a panel of slots, from their products with this query.
+    /// A bit for each slot of a panel, which is set if the query sees it.
     #[inline(always)]
-    fn score(&self, mut sums: [f32; PANEL], scale: f32, first: usize) -> [f32; PANEL] {
-        sums.iter_mut().for_each(|sum| *sum *= scale);
-        if let Some(mask) = self.mask {
-            let mut add = |mask: &[f32]| sums.iter_mut().zip(mask).for_each(|(sum, mask)| *sum += mask);
-            match mask[first..].first_chunk::<PANEL>() {
-                Some(whole) => add(whole),
-                None => add(&mask[first..]),
+    fn seen_bits(&self, first: usize) -> u32 {
+        let before = |slot: usize| ((1u64 << slot.saturating_sub(first).min(PANEL)) - 1) as u32;
+        let visible = self.visible.map_or(!0, |words| words[first / PANEL] as u32);
+        before(self.seen.end) & !before(self.seen.start) & visible
+    }
+}
+
+/// Divides a panel of each query's weighted values by the sum of its weights.
+struct Normalize<'a, 'b> {
+    queries: &'a mut [Query<'b>],
+    softmaxes: &'a [SoftmaxState],
+    tile: &'a Tile,
+    channel: usize,
+}
+
+impl VectorLoop for Normalize<'_, '_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        for ((query, softmax), sums) in self.queries.iter_mut().zip(self.softmaxes).zip(&self.tile.0) {
+            let factor = softmax.sum.recip();
+            for (results, sums) in
+                query.result[self.channel..].chunks_mut(V::LANES).zip(sums.chunks_exact(V::LANES))
+            {
+                // SAFETY: the caller has the instructions, and each part has as many floats as are touched.
+                unsafe {
+                    V::load_f32(sums.as_ptr())
+                        .multiply(V::splat(factor))
+                        .store_some(results.as_mut_ptr(), results.len())
+                };
             }
         }
-        if first < self.seen.start || first + PANEL > self.seen.end {
-            for (slot, sum) in (first..).zip(&mut sums) {
-                *sum = if self.seen.contains(&slot) { *sum } else { f32::NEG_INFINITY };
-            }
-        }
-        if let Some(word) = self.visible.map(|words| words[first / PANEL]).filter(|&word| word != !0) {
-            for (bit, sum) in sums.iter_mut().enumerate() {
-                *sum = if word >> bit & 1 == 1 { *sum } else { f32::NEG_INFINITY };
-            }
-        }
-        sums
     }
 }
 
@@ -166,53 +208,44 @@ struct Exponentiate<'a> {
     softmaxes: &'a mut [SoftmaxState],
 }
 
-impl SimdOp for Exponentiate<'_> {
-    type Output = ();
-
+impl VectorLoop for Exponentiate<'_> {
     #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) {
+    unsafe fn run<V: Vector>(self) {
         const CHUNK_PANELS: usize = CHUNK / PANEL;
-        let ops = isa.f32();
+        /// Weights below 2 to the minus this are zero, since subnormal products are slow.
+        const DEPTH: u32 = 87;
         let rows = self.softmaxes.len();
         let lines = self.chunks.as_flattened_mut().as_chunks_mut::<PANEL>().0;
-        for (row, softmax) in self.softmaxes.iter_mut().enumerate() {
-            // A strip is `[chunk][row][panel of the chunk]`.
-            let place =
-                |panel: usize| (panel / CHUNK_PANELS * rows + row) * CHUNK_PANELS + panel % CHUNK_PANELS;
-            let mut largest = ops.splat(f32::NEG_INFINITY);
-            for panel in 0..self.panels {
-                for scores in lines[place(panel)].chunks_exact(ops.len()) {
-                    largest = ops.max(largest, ops.load(scores));
+        // A strip is `[chunk][row][panel of the chunk]`.
+        let place = |row: usize, panel: usize| {
+            (panel / CHUNK_PANELS * rows + row) * CHUNK_PANELS + panel % CHUNK_PANELS
+        };
+        // SAFETY: the caller has the instructions, and a line is whole registers.
+        unsafe {
+            // All the rows have this pass first, so that none waits for its own lanes to be folded.
+            for (row, softmax) in self.softmaxes.iter_mut().enumerate() {
+                let mut largest = V::splat(f32::NEG_INFINITY);
+                for panel in 0..self.panels {
+                    for scores in lines[place(row, panel)].chunks_exact(V::LANES) {
+                        // A NaN may be lost here, but it reaches the sum.
+                        largest = largest.at_least(V::load_f32(scores.as_ptr()));
+                    }
                 }
+                softmax.largest = largest.fold(|x, y| if x > y { x } else { y });
             }
-            let largest = largest.to_array().into_iter().fold(f32::NEG_INFINITY, f32::max);
-            let mut sum = ops.zero();
-            for panel in 0..self.panels {
-                for scores in lines[place(panel)].chunks_exact_mut(ops.len()) {
-                    let weights = exp_of_negative(isa, ops.sub(ops.load(scores), ops.splat(largest)));
-                    ops.store(weights, scores);
-                    sum = ops.add(sum, weights);
+            for (row, softmax) in self.softmaxes.iter_mut().enumerate() {
+                let largest = V::splat(softmax.largest);
+                let mut sum = V::splat(0.0);
+                for panel in 0..self.panels {
+                    for scores in lines[place(row, panel)].chunks_exact_mut(V::LANES) {
+                        let distance = V::load_f32(scores.as_ptr()).subtract(largest);
+                        let weights = exp2::<V, DEPTH>(distance.multiply(V::splat(LOG2_E)));
+                        weights.store(scores.as_mut_ptr());
+                        sum = sum.add(weights);
+                    }
                 }
+                softmax.sum = sum.fold(|x, y| x + y);
             }
-            *softmax = SoftmaxState { largest, sum: ops.sum(sum) };
         }
     }
-}
-
-/// Half the work of a general `exp`. Results too small to matter are zero, since subnormal products are slow.
-#[inline(always)]
-fn exp_of_negative<I: Isa>(isa: I, x: I::F32) -> I::F32 {
-    /// Adding this leaves a small number's nearest integer in the low bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
-    const LEAST: f32 = -60.0;
-    let ops = isa.f32();
-    let integers = isa.i32();
-    let rounded = ops.mul_add(x, ops.splat(std::f32::consts::LOG2_E), ops.splat(ROUNDER));
-    let rest = ops.mul_add(ops.sub(rounded, ops.splat(ROUNDER)), ops.splat(-std::f32::consts::LN_2), x);
-    let mut series = ops.splat(1.0 / 720.0);
-    for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = ops.mul_add(series, rest, ops.splat(1.0 / factorial));
-    }
-    let exponent = integers.shift_left::<23>(integers.add(rounded.reinterpret_cast(), integers.splat(127)));
-    ops.select(ops.zero(), ops.mul(series, exponent.reinterpret_cast()), ops.lt(x, ops.splat(LEAST)))
 }

@@ -10,6 +10,7 @@ use anekit_mil::{Result, Tensor, ValueId, invalid, shape};
 use crate::buffers::Buffer;
 use crate::gemm::{Machine, MatrixView};
 use crate::states::{Cache, CacheLayout, Packing, States};
+use crate::view::merged_axes;
 
 /// A `cache_write` that no attention does in place.
 pub fn cache_write(call: &Call, states: &mut States) -> Result<Tensor> {
@@ -44,7 +45,9 @@ impl Broadcast {
     /// All but the last `inner` axes of `shape` are the operand's batch.
     pub fn new(shape: &[usize], inner: usize, batch: &[usize]) -> Self {
         let own = &shape[..shape.len().saturating_sub(inner)];
-        Self { batch: batch.to_vec(), strides: shape::broadcast_strides(own, batch.len()) }
+        let (batch, strides) =
+            merged_axes(batch.iter().copied().zip(shape::broadcast_strides(own, batch.len())));
+        Self { batch, strides }
     }
 
     pub fn index(&self, item: usize) -> usize {

@@ -1,0 +1,88 @@
+//! Ops that move elements, and those that combine them along axes.
+
+use anekit_mil::{OpKind, Tensor, args};
+use rand::seq::SliceRandom;
+
+use crate::case::{compare, compare_some};
+
+#[test]
+fn norms_and_softmax() {
+    compare(|case| {
+        let rows = case.size(200);
+        let width = case.size(70);
+        let x = case.input(&[rows, width]);
+        let gamma = case.maybe(&[width]);
+        let beta = case.maybe(&[width]);
+        match case.size(3) {
+            1 => case.builder.op(OpKind::Softmax, args![x = x]),
+            2 => case.builder.op(OpKind::RmsNorm, args![x = x, axes = [1], gamma = gamma]),
+            _ => case.builder.op(OpKind::LayerNorm, args![x = x, axes = [1], gamma = gamma, beta = beta]),
+        }
+    });
+}
+
+#[test]
+fn reductions_along_any_axes() {
+    use OpKind::{
+        LayerNorm, ReduceArgmax, ReduceArgmin, ReduceL2Norm, ReduceMax, ReduceMean, ReduceMin, ReduceSum,
+    };
+    compare_some(160, |case| {
+        let shape = case.pick(&[[3, 9, 70], [2, 700, 40], [2, 9000, 3]]).map(|most| case.size(most));
+        let x = case.input(&shape);
+        let axes = case.pick(&[&[0usize][..], &[1], &[1], &[2], &[0, 1], &[1, 2]]);
+        match case.pick(&[
+            ReduceSum,
+            ReduceMean,
+            ReduceMax,
+            ReduceMin,
+            ReduceL2Norm,
+            ReduceArgmax,
+            ReduceArgmin,
+            LayerNorm,
+        ]) {
+            kind @ (ReduceArgmax | ReduceArgmin) => case.builder.op(kind, args![x = x, axis = axes[0]]),
+            kind => case.builder.op(kind, args![x = x, axes = axes]),
+        }
+    });
+}
+
+#[test]
+fn slices_repeats_and_joins() {
+    compare_some(160, |case| {
+        let shape = [3, 50, 130].map(|most| case.size(most));
+        let x = case.input(&shape);
+        match case.size(3) {
+            1 => {
+                let begin = shape.map(|extent| case.size(extent) - 1).map(|start| case.pick(&[0, start]));
+                let stride = [(); 3].map(|_| case.pick(&[1, 1, 1, 2, -1]));
+                let end = Tensor::new([3], stride.map(|step: i32| 1000 * step).to_vec());
+                let stride = Tensor::new([3], stride.to_vec());
+                let operands = args![x = x, begin = begin, end = end, stride = stride];
+                case.builder.op(OpKind::SliceByIndex, operands)
+            }
+            2 => {
+                let reps = [(); 3].map(|_| case.size(2));
+                case.builder.op(OpKind::Tile, args![x = x, reps = reps])
+            }
+            _ => {
+                let axis = case.size(3) - 1;
+                let mut other = shape;
+                other[axis] = case.size(5);
+                let other = case.input(&other);
+                case.builder.op(OpKind::Concat, args![values = vec![other, x, other], axis = axis])
+            }
+        }
+    });
+}
+
+#[test]
+fn transposes() {
+    compare(|case| {
+        let mut shape = [3, 6, 40, 70].map(|most| case.size(most));
+        let mut perm = [0, 1, 2, 3];
+        shape.shuffle(&mut case.random);
+        perm.shuffle(&mut case.random);
+        let x = case.input(&shape);
+        case.builder.op(OpKind::Transpose, args![x = x, perm = perm])
+    });
+}
