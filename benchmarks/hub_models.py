@@ -21,6 +21,8 @@ class Case:
     module: Any
     output: str
     inputs: dict[str, Any]
+    # The names of the first axes of every input and the output, if ONNX is to leave their sizes open.
+    flexible_axes: tuple[str, ...] = ()
 
 
 def picture() -> Any:
@@ -38,15 +40,19 @@ def classifier(name: str) -> Case:
     return Case(model, "logits", {"pixel_values": picture()})
 
 
-def minilm() -> Case:
-    from transformers import AutoModel, AutoTokenizer
+def tokens(model: str) -> Any:
+    from transformers import AutoTokenizer
 
     text = "The Neural Engine sits idle in most Macs, although it does much work for little power. " * 5
-    tokens = AutoTokenizer.from_pretrained(MINILM)(
-        text, padding="max_length", max_length=MINILM_TOKENS, return_tensors="pt"
-    )
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return tokenizer(text, padding="max_length", max_length=MINILM_TOKENS, return_tensors="pt")
+
+
+def minilm() -> Case:
+    from transformers import AutoModel
+
     model = AutoModel.from_pretrained(MINILM, attn_implementation="eager")
-    inputs = {name: value.int() for name, value in tokens.items()}
+    inputs = {name: value.int() for name, value in tokens(MINILM).items()}
     return Case(with_plain_mask(model), "last_hidden_state", inputs)
 
 
@@ -125,8 +131,15 @@ def to_onnx(case: Case, module: Any, path: Path) -> None:
     import torch
 
     example = tuple(case.inputs.values())
+    axes = {name: dict(enumerate(case.flexible_axes)) for name in [*case.inputs, case.output]}
     torch.onnx.export(
-        module, example, path, input_names=list(case.inputs), output_names=[case.output], dynamo=False
+        module,
+        example,
+        path,
+        input_names=list(case.inputs),
+        output_names=[case.output],
+        dynamic_axes=axes,
+        dynamo=False,
     )
 
 

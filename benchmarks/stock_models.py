@@ -116,21 +116,96 @@ def dinov2(_: Path) -> hub_models.Case:
     return hub_models.Case(model, "last_hidden_state", {"pixel_values": hub_models.picture()})
 
 
-def mobilenet(folder: Path) -> hub_models.Case:
+def of_pictures(model: Any, output: str, pixels: Any) -> hub_models.Case:
+    """A model that takes one tensor, and returns another or a dictionary that holds it."""
     import torch
-
-    sys.path.append(str(packages(folder)))
-    import timm
 
     class Named(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
-            self.model = timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True)
+            self.model = model
 
         def forward(self, pixel_values: Any) -> Any:
-            return {"logits": self.model(pixel_values)}
+            result = self.model(pixel_values)
+            return result if isinstance(result, dict) else {output: result}
 
-    return hub_models.Case(Named(), "logits", {"pixel_values": hub_models.picture()})
+    return hub_models.Case(Named(), output, {"pixel_values": pixels})
+
+
+def untrained(model: Any, output: str) -> hub_models.Case:
+    """Random weights, with batch norms fitted to the input so that values neither vanish nor explode."""
+    import torch
+
+    pixels = hub_models.picture()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+            # Equal constants would be merged by the exporter, as those of a trained model never are.
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    with torch.no_grad():
+        model.train()(torch.cat([pixels, hub_models.picture()]))
+    return of_pictures(model, output, pixels)
+
+
+def mobilenet(folder: Path) -> hub_models.Case:
+    sys.path.append(str(packages(folder)))
+    import timm
+
+    model = timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True)
+    return of_pictures(model, "logits", hub_models.picture())
+
+
+def from_torchvision(name: str, output: str, **options: Any) -> Callable[[Path], hub_models.Case]:
+    def make(folder: Path) -> hub_models.Case:
+        sys.path.append(str(packages(folder)))
+        import torchvision
+
+        return untrained(torchvision.models.get_model(name, **options), output)
+
+    return make
+
+
+def unet(_: Path) -> hub_models.Case:
+    """Ronneberger's four levels at a quarter of their width, with padding and batch norms."""
+    import torch
+    from torch import nn
+
+    def block(inputs: int, outputs: int) -> Any:
+        layers = []
+        for width in (inputs, outputs):
+            layers += [nn.Conv2d(width, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
+        return nn.Sequential(*layers)
+
+    class Level(nn.Module):  # type: ignore[misc]
+        def __init__(self, inputs: int, width: int, below: int) -> None:
+            super().__init__()
+            self.down = block(inputs, width)
+            inner = Level(width, 2 * width, below - 1) if below > 1 else block(width, 2 * width)
+            self.inner = nn.Sequential(nn.MaxPool2d(2), inner, nn.ConvTranspose2d(2 * width, width, 2, 2))
+            self.up = block(2 * width, width)
+
+        def forward(self, x: Any) -> Any:
+            skipped = self.down(x)
+            return self.up(torch.cat([skipped, self.inner(skipped)], 1))
+
+    return untrained(nn.Sequential(Level(3, 16, 4), nn.Conv2d(16, 2, 1)), "logits")
+
+
+def quantised_minilm(path: Path) -> Arrays:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), path)
+    return {name: value.long().numpy() for name, value in hub_models.tokens(hub_models.MINILM).items()}
+
+
+def distilbert(_: Path) -> hub_models.Case:
+    from transformers import AutoModel
+
+    name = "distilbert/distilbert-base-uncased"
+    tokens = hub_models.tokens(name)
+    inputs = {key: tokens[key] for key in ("input_ids", "attention_mask")}
+    model = AutoModel.from_pretrained(name, attn_implementation="eager")
+    return hub_models.Case(model, "last_hidden_state", inputs, flexible_axes=("batch", "sequence"))
 
 
 MODELS: dict[str, Callable[[Path], Arrays]] = {
@@ -145,11 +220,30 @@ MODELS: dict[str, Callable[[Path], Arrays]] = {
     "resnet-50": exported(lambda _: hub_models.classifier("microsoft/resnet-50")),
     "mobilenet-v3": exported(mobilenet),
 }
+# With those that are only timed.
+ALL_MODELS = MODELS | {
+    "efficientnet-b0": exported(from_torchvision("efficientnet_b0", "logits")),
+    "deeplab-v3": exported(from_torchvision("deeplabv3_mobilenet_v3_large", "out", weights_backbone=None)),
+    "u-net": exported(unet),
+    "minilm-quantised": quantised_minilm,
+    "distilbert": exported(distilbert),
+}
 
 
 def fetch(name: str, folder: Path) -> tuple[Path, Path]:
     """The model's file and that of its inputs, which are made unless they are there."""
     model, inputs = folder / f"{name}.onnx", folder / f"{name}.npz"
     if not inputs.exists():
-        np.savez(inputs, **MODELS[name](model))
+        np.savez(inputs, **ALL_MODELS[name](model))
     return model, inputs
+
+
+def error(written: Path, model: Path, inputs: Path) -> float:
+    """Of the worst output: the length of its difference from ONNX Runtime's, over the length of that."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model)
+    with np.load(inputs) as given, np.load(written) as actual:
+        pairs = zip(session.get_outputs(), session.run(None, dict(given)), strict=True)
+        errors = [np.linalg.norm(actual[port.name] - right) / np.linalg.norm(right) for port, right in pairs]
+    return float(np.max(errors))
