@@ -8,10 +8,11 @@ from onnx import helper, numpy_helper, parser
 from command import anekit, run
 
 PRODUCTS = {"linear", "matmul", "conv", "conv_transpose", "attention"}
+COPIES = {"concat", "slice_by_size", "reshape", "identity"}
 
 
 def write(path, text, inputs, constants, opset=21):
-    """Nodes in ONNX's text syntax, with `ms.` for `com.microsoft.`. Results whose names start with `y` are outputs."""
+    """Nodes in ONNX's text syntax, with `ms.` for `com.microsoft.`. Outputs' names start with `y`."""
     graph = parser.parse_graph(f"test () => () {{ {text.replace('ms.', 'com.microsoft.')} }}")
     for name, array in inputs.items():
         kind = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -62,9 +63,11 @@ def compiled(model, inputs, chip, *flags):
     return folder, anekit("compile", model, "-o", folder, *flags)["entries"]["main"]
 
 
-def on_engine(model, inputs, chip="m1"):
+def on_engine(model, inputs, chip="m1", only_edges_on_host=False):
     """The outputs on `sim`, with every product on the engine, and the text of the programs."""
     folder, entry = compiled(model, inputs, chip)
     assert entry["dispatches"] > 0 and not [op for op in entry["host_ops"] if op["op"] in PRODUCTS], entry
+    if only_edges_on_host:
+        assert entry["dispatches"] == 1 and {op["op"] for op in entry["host_ops"]} <= COPIES, entry
     outputs = run(folder, inputs, "--device", "sim", "--chip", chip, "--guard", "off")
     return outputs, "".join(path.read_text() for path in folder.rglob("model.mil"))

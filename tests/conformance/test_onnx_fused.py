@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_graphs import assert_near, on_cpu, on_engine, op_types, reference, session, write
 
 from command import attempt
-from onnx_graphs import assert_near, on_cpu, on_engine, op_types, reference, session, write
 
 RANDOM = np.random.default_rng(0)
 
@@ -156,7 +156,7 @@ def test_a_fused_op_agrees_with_onnx_runtime(tmp_path, text, inputs, constants):
 def test_an_attention_stays_one_op(tmp_path, text, inputs, constants):
     model = write(tmp_path / "model.onnx", text, inputs, constants)
     np.savez(tmp_path / "inputs.npz", **inputs)
-    profile = attempt("run", model, "--input", tmp_path / "inputs.npz", "--device", "cpu", "--profile").stdout
+    profile = attempt("run", model, "--input", tmp_path / "inputs.npz", "--device", "cpu", "--profile").stderr
     assert "attention" in profile and "softmax" not in profile, profile
 
 

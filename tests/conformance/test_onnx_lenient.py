@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_graphs import assert_near, on_cpu, reference, write
 
 from command import attempt
-from onnx_graphs import assert_near, on_cpu, reference, write
 
 RANDOM = np.random.default_rng(0)
 

@@ -6,11 +6,11 @@ Weights have seven bits wherever ONNX Runtime multiplies integers, since its sum
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx_graphs import assert_near, on_cpu, on_engine, op_types, reference, session, write
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from command import attempt
-from onnx_graphs import assert_near, on_cpu, on_engine, op_types, reference, session, write
 
 RANDOM = np.random.default_rng(0)
 INT8_WEIGHT = "constexpr_affine_dequantize"
@@ -129,7 +129,19 @@ NETWORK = """
 """
 OPERATORS = {"QGemm"} | {
     f"QLinear{name}"
-    for name in "Conv MatMul Add Mul Sigmoid LeakyRelu Softmax Concat AveragePool GlobalAveragePool Where".split()
+    for name in [
+        "Conv",
+        "MatMul",
+        "Add",
+        "Mul",
+        "Sigmoid",
+        "LeakyRelu",
+        "Softmax",
+        "Concat",
+        "AveragePool",
+        "GlobalAveragePool",
+        "Where",
+    ]
 }
 
 
@@ -163,7 +175,7 @@ def test_a_statically_quantised_file_agrees(tmp_path, form, kind, per_channel, l
         activation_type=QuantType[kind],
         extra_options={"ForceQuantizeNoInputCheck": True},
     )
-    assert form == "QDQ" or OPERATORS <= op_types(model)
+    assert form == "QDQ" or op_types(model) >= OPERATORS
     if level:
         session(model, level, tmp_path / "saved.onnx")
         model = tmp_path / "saved.onnx"

@@ -6,7 +6,7 @@ use super::Lowerer;
 use super::layout::{Folded, Layout, permuted};
 use super::slices::{MOST_SLICES, progressions};
 use super::storage::Storage;
-use crate::rules::MAX_EXTENT;
+use crate::rules::{self, MAX_EXTENT};
 
 /// A tensor that holds a value of `shape`, whose axes are stored in `order`.
 #[derive(Clone)]
@@ -63,12 +63,22 @@ impl Lowerer<'_, '_> {
         Ok((self.reshape(x.tensor, shape)?, axis))
     }
 
+    /// As [`expose`](Self::expose), for an op that only cuts or joins. A long last axis would have to lie on the
+    /// channels, where each element fills a padded row.
+    pub(super) fn expose_to_copy(&mut self, x: &Placed, axis: usize) -> Result<(ValueId, usize)> {
+        let (tensor, along) = self.expose(x, axis)?;
+        if x.shape[axis] > MAX_EXTENT && along < 2 && self.shape(tensor)[2..] == [1, 1] {
+            return Err(rules::broken("R-DIM", "the host is quicker to cut or extend so long an axis"));
+        }
+        Ok((tensor, along))
+    }
+
     /// The elements at `indices` along an axis of a value.
     pub(super) fn take(&mut self, x: Placed, axis: usize, indices: &[usize]) -> Result<Placed> {
         if indices.iter().copied().eq(0..x.shape[axis]) {
             return Ok(x);
         }
-        let (tensor, along) = self.expose(&x, axis)?;
+        let (tensor, along) = self.expose_to_copy(&x, axis)?;
         Ok(x.with(self.pick(tensor, along, indices)?, axis, indices.len()))
     }
 

@@ -105,7 +105,7 @@ impl Lowerer<'_, '_> {
             own
         };
         let placed = self.placed(lead, &shape_of(lead))?;
-        let (tensor, along) = self.expose(&placed, axis)?;
+        let (tensor, along) = self.expose_to_copy(&placed, axis)?;
         let mut tensors = Vec::new();
         for &part in &parts {
             let own = shape_of(part);

@@ -155,6 +155,17 @@ impl Method {
 
     /// One of MIL's own ops, which the engine has, if it does just this to the last two axes.
     fn native<'a>(&self, x: Value<'a>, axes: &[Axis]) -> Result<Option<Value<'a>>> {
+        if let [only] = axes
+            && self.mode == "nearest"
+            && only.index + 1 == x.rank()
+        {
+            // A signal is a picture one row high.
+            let own = x.shape();
+            let picture = x.reshape(&[1, own[..only.index].iter().product(), 1, only.input])?;
+            let height = Axis { index: 2, input: 1, output: 1, scale: 1.0, region: only.region };
+            let result = self.native(picture, &[height, Axis { index: 3, ..*only }])?;
+            return result.map(|result| result.reshape(&[&own[..only.index], &[only.output]].concat())).transpose();
+        }
         let [height, width] = axes else { return Ok(None) };
         let is_whole =
             |axis: &Axis| axis.scale.fract() == 0.0 && axis.output == axis.input * axis.scale as usize;
