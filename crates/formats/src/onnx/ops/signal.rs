@@ -22,6 +22,10 @@ pub const OPS: &[Definition] = &[
     op("STFT", 4, "onesided", short_time).in_fp32().limited("Lengths up to 4096"),
 ];
 
+/// The first and the middle bin of a real signal are real, so a negative one has the phase pi. PyTorch exports `angle` in
+/// a form that gives minus pi unless the imaginary part is above zero, so those bins are turned by this many radians.
+const TILT: f64 = 1.0 / (1u64 << 40) as f64;
+
 fn length(value: Value) -> Result<usize> {
     Ok(extents(&[value.known_integer()?])?[0])
 }
@@ -53,7 +57,10 @@ fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> R
         let bin = column / made;
         let angle =
             TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
-        let (sin, cos) = angle.sin_cos();
+        let (mut sin, cos) = angle.sin_cos();
+        if !is_inverse && parts == 1 && (2 * bin).is_multiple_of(length) {
+            sin = -TILT * cos;
+        }
         // A bin that has a mirror image stands for both.
         let copies = if !(2 * sample).is_multiple_of(length) { 2.0 } else { 1.0 };
         [[cos, sin], [-sin, cos]][row % parts][column % made]
