@@ -8,8 +8,7 @@ use anekit_cpu::{Cpu, Threads};
 use anekit_mil::{Error, ErrorKind, Fault, Result, message};
 
 use crate::any::AnyEngine;
-use crate::cache::{Cache, Key};
-use crate::loader::{Loader, MakeRoom};
+use crate::loader::{Loader, MakeRoom, Shelf};
 use crate::names::{DEVICE_CPU, DEVICE_SIM};
 use crate::{Device, Job, PlanSummary, Runner, Settings, self_check, summarise};
 
@@ -142,7 +141,7 @@ impl Target {
     }
 
     /// Where the ranges in which a job has been checked on this engine are kept, if there is a cache.
-    pub(crate) fn shelf(&mut self, job: &Job) -> Result<Option<(Cache, Key)>> {
+    pub(crate) fn shelf(&mut self, job: &Job) -> Result<Option<Shelf>> {
         Ok(self.on_engine(|target| Ok(target.loader_for(job.stored.as_ref())?.shelf(job)))?.flatten())
     }
 

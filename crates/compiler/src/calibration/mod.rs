@@ -1,6 +1,7 @@
 //! What sample data showed of a function's values, and the fixed scales that follow from it.
 
 mod groups;
+mod likeness;
 mod obstacles;
 mod rescale;
 mod versions;

@@ -10,6 +10,7 @@ use super::ranges::Gauge;
 use super::repair::{Diagnosis, Repairer};
 use super::{AIM, Answer, Context, Guarded, LIMIT, MOST_PLANS, warning};
 use crate::compare::{Comparison, Pass};
+use crate::loader::Shelf;
 use crate::{Job, Settings, Target};
 
 /// The plan that the guard would make from a job's samples, found on the simulator, with a warning if it is wrong.
@@ -86,7 +87,7 @@ impl Guarded {
     }
 
     fn plan_anew(&mut self, comparison: &Comparison, context: &mut Context) -> Result<Option<Answer>> {
-        let tuning = self.new_tuning(comparison)?;
+        let tuning = self.new_tuning(comparison, context.target.settings())?;
         self.add_band(tuning.clone());
         let Some(mut attempt) = self.attempt(comparison, context)? else { return Ok(None) };
         if attempt.badness() > AIM
@@ -104,14 +105,27 @@ impl Guarded {
     }
 
     /// A model that reads tokens has no input whose size could choose among bands, so its one plan is widened.
-    fn new_tuning(&mut self, comparison: &Comparison) -> Result<Option<Tuning>> {
+    fn new_tuning(&mut self, comparison: &Comparison, settings: &Settings) -> Result<Option<Tuning>> {
         if !self.job.is_tunable() {
             return Ok(None);
         }
+        let is_new_shape = self.bands.is_empty();
         let has_one_plan = self.has_caches() || !self.job.samples.is_empty();
         let earlier = if has_one_plan { self.bands.pop().and_then(|band| band.tuning) } else { None };
         let mut tuning = earlier.unwrap_or_default();
         tuning.calibration.widen(comparison.calibration()?);
+        if is_new_shape && let Some(Shelf { cache, sizes: Some(key), .. }) = &self.shelf {
+            if let Some((of_last_shape, _)) = cache.get(key) {
+                tuning.calibration = tuning.calibration.leaning_on(&of_last_shape);
+            }
+            cache.put(
+                key,
+                "the sizes that a model's next shape starts from",
+                &tuning.calibration,
+                &[],
+                settings,
+            );
+        }
         Ok(Some(tuning))
     }
 

@@ -20,10 +20,9 @@ use band::Band;
 pub use check::tune;
 pub use ranges::Gauge;
 
-use crate::cache::{Cache, Key};
 use crate::call::rows_of;
 use crate::host::HostFunction;
-use crate::loader::MakeRoom;
+use crate::loader::{MakeRoom, Shelf};
 use crate::names::{AS_IS, DEVICE_CPU, PLACEMENT_ENGINE, SAMPLES};
 use crate::{Device, Job, Outcome, Placement, PlanSummary, Session, Settings, Target, Want};
 
@@ -45,7 +44,7 @@ pub struct Guarded {
     /// The most recently used is first.
     bands: Vec<Band>,
     plans_made: usize,
-    shelf: Option<(Cache, Key)>,
+    shelf: Option<Shelf>,
     /// By entry, for the calls that `auto` takes from the engine.
     on_cpu: HashMap<usize, HostFunction>,
     has_left_engine: bool,
@@ -65,8 +64,10 @@ impl Guarded {
     /// A job with samples is checked on them now, unless the cache says that it has been.
     pub fn new(job: Job, context: &mut Context) -> Result<Self> {
         let shelf = context.target.shelf(&job)?;
-        let bands =
-            shelf.as_ref().and_then(|(cache, key)| cache.get(key)).map_or_else(Vec::new, |(bands, _)| bands);
+        let bands = shelf
+            .as_ref()
+            .and_then(|shelf| shelf.cache.get(&shelf.ranges))
+            .map_or_else(Vec::new, |(bands, _)| bands);
         let mut guarded = Self {
             job,
             bands,
@@ -282,11 +283,11 @@ impl Guarded {
     }
 
     fn save(&self, settings: &Settings) {
-        if let Some((cache, key)) = &self.shelf {
+        if let Some(Shelf { cache, ranges, .. }) = &self.shelf {
             let names: Vec<_> = self.job.functions.iter().map(|function| function.name.as_str()).collect();
             let description =
                 format!("where {} has been checked; plans: {}", names.join(" and "), self.bands.len());
-            cache.put(key, &description, &self.bands, &[], settings);
+            cache.put(ranges, &description, &self.bands, &[], settings);
         }
     }
 }

@@ -15,6 +15,7 @@ use anekit_mil::device::{Engine, Source};
 use anekit_mil::{Context, Error, ErrorKind, Fault, Result, ensure, message};
 use anekit_sim::Simulator;
 
+pub(crate) use self::plans::Shelf;
 use self::rejection::may_work_round;
 use self::residents::Residents;
 use crate::any::{AnyEngine, Loaded};

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use anekit_compiler::plan::{Entry, Trace};
 use anekit_compiler::{Chip, Plan, passes};
 use anekit_mil::module::Purpose;
-use anekit_mil::{Bytes, Literal, Program, Result, ValueId, blob, device, invalid, text};
+use anekit_mil::{Bytes, Literal, Program, Result, Tensor, ValueId, blob, device, invalid, text};
 use serde::{Deserialize, Serialize};
 
 use super::Loader;
@@ -34,11 +34,13 @@ struct StoredProgram {
     weights_digest: String,
 }
 
-/// Names a graph whatever its shapes, by its largest weight. `None` for a model that has one plan for all its calls.
-fn model_name(job: &Job) -> Option<String> {
-    let function = job.functions.first().filter(|_| job.purpose == Purpose::Graph)?;
-    let constants = (0..function.values.len()).filter_map(|index| function.constant(ValueId(index)));
-    Some(constants.max_by_key(|tensor| tensor.bytes().len())?.bytes().digest())
+/// Where the guard keeps what it has learnt of a job.
+pub struct Shelf {
+    pub cache: Cache,
+    /// Of the ranges in which it has been checked.
+    pub ranges: Key,
+    /// Of the sizes that the last new shape of its model was planned for.
+    pub sizes: Option<Key>,
 }
 
 /// Takes the weights out of the host's steps. A large one gets a file of its own, which other plans can then share.
@@ -77,11 +79,22 @@ impl Loader<'_> {
         Some(Key::new("plan", &[digest, &tuning, &switches]))
     }
 
-    /// The cache, and the key of the ranges in which a job has been checked.
-    pub(crate) fn shelf(&self, job: &Job) -> Option<(Cache, Key)> {
+    pub(crate) fn shelf(&self, job: &Job) -> Option<Shelf> {
         let cache = self.cache.clone()?;
         let stored = job.stored.as_ref().and_then(|plan| self.programs_digest(plan)).unwrap_or_default();
-        Some((cache, Key::new("ranges", &[&self.job_digest(job)?, &stored])))
+        let ranges = Key::new("ranges", &[&self.job_digest(job)?, &stored]);
+        Some(Shelf { cache, ranges, sizes: self.model_name(job).map(|model| Key::new("ranges", &[&model])) })
+    }
+
+    /// Names a graph on this machine whatever its shapes, by its largest weight. `None` for a model whose weights are too
+    /// few to be worth sharing, or that has one plan for all its calls.
+    fn model_name(&self, job: &Job) -> Option<String> {
+        let function = job.functions.first().filter(|_| job.purpose == Purpose::Graph)?;
+        let constants = (0..function.values.len()).filter_map(|index| function.constant(ValueId(index)));
+        let weights: Vec<_> = constants.map(Tensor::bytes).collect();
+        let is_large = weights.iter().map(|bytes| bytes.len()).sum::<usize>() >= pool::LEAST_FILE;
+        let largest = weights.into_iter().max_by_key(|bytes| bytes.len()).filter(|_| is_large)?;
+        Some(format!("{} {}", self.machine, largest.digest()))
     }
 
     /// Names a stored plan by its programs, if there is a cache.
@@ -145,7 +158,7 @@ impl Loader<'_> {
         };
         let host_text = if host.functions.is_empty() { String::new() } else { text::print(&host) };
         let mut parts = vec![Bytes::new(host_text)];
-        let model = model_name(job).map(|name| format!("{} {name}", self.machine));
+        let model = self.model_name(job);
         let mut pool = model.as_ref().map(|model| Pool::open(cache, model));
         let mut add = |file: &Bytes, parts: &mut Vec<Bytes>| match &mut pool {
             Some(pool) => pool.add(file, parts),
