@@ -3,6 +3,7 @@
 mod channels;
 mod flow;
 mod frames;
+mod fused;
 mod layers;
 mod measure;
 mod neighbours;
@@ -21,6 +22,7 @@ use anekit_mil::{ErrorKind, Function, OpKind, Result, Tensor, ValueId};
 use anekit_sim::Simulator;
 pub use channels::QuietChannels;
 pub use flow::Flow;
+use fused::FusedAnswers;
 use layers::Watcher;
 pub use layers::{Inspector, Seen};
 pub use measure::{Measure, Measures, largest, percent};
@@ -29,12 +31,16 @@ use crate::any::AnySurface;
 use crate::host::HostFunction;
 use crate::{Outcome, Runner, Session, Target, Want, plan_entry};
 
+/// An output that is further off than this is also compared with [the `cpu` device's](FusedAnswers).
+const DOUBTFUL: f64 = 0.02;
+
 pub struct Comparison<'a> {
     target: Target,
     functions: &'a [Function],
     references: Vec<HostFunction>,
     trials: Cow<'a, [Trial]>,
     expected: OnceCell<Expected>,
+    fused: FusedAnswers,
     function: OnceCell<Function>,
 }
 
@@ -73,6 +79,7 @@ impl<'a> Comparison<'a> {
             references,
             trials: trials.into(),
             expected: OnceCell::new(),
+            fused: FusedAnswers::default(),
             function: OnceCell::new(),
         })
     }
@@ -204,9 +211,9 @@ impl<'a> Comparison<'a> {
         let function = &self.functions[call.entry];
         match &outcome {
             Ok(Outcome { outputs, .. }) => {
-                for ((&output, actual), expected) in function.body.outputs.iter().zip(outputs).zip(expected) {
+                for (index, (&output, actual)) in function.body.outputs.iter().zip(outputs).enumerate() {
                     let [mut actual, expected] =
-                        [actual, expected].map(|tensor| comparable(tensor, call.rows, true));
+                        [actual, &expected[index]].map(|tensor| comparable(tensor, call.rows, true));
                     if frames::are_encoded(function, output) {
                         actual = Cow::Owned(frames::without_strays(&actual, &expected));
                     }
@@ -218,6 +225,13 @@ impl<'a> Comparison<'a> {
                         continue;
                     }
                     measure.add(&actual, &expected, false);
+                    if measure.badness() > DOUBTFUL && function.states().next().is_none() {
+                        let mut second = measure_for(function, output);
+                        second.add(&actual, &self.fused.of(&self.target.cpu, function, call)?[index], false);
+                        if second.badness() < measure.badness() / 2.0 {
+                            measure = second;
+                        }
+                    }
                     if measure.badness() >= known.badness() {
                         *known = measure;
                     }

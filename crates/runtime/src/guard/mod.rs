@@ -9,6 +9,7 @@
 mod band;
 mod check;
 mod ranges;
+mod reach;
 mod repair;
 
 use std::collections::HashMap;

@@ -9,9 +9,9 @@ use std::collections::{BTreeSet, HashSet};
 use anekit_compiler::calibration::Tuning;
 use anekit_compiler::plan::Entry;
 use anekit_compiler::{Chip, Plan, estimate};
-use anekit_mil::ops::Call;
-use anekit_mil::{Function, OpKind, Result, ValueId};
+use anekit_mil::{OpKind, Result, ValueId};
 
+use super::reach::{ancestors, cheap_sources, start};
 use super::{AIM, LIMIT};
 use crate::compare::{Comparison, Flow, Seen};
 use crate::{Job, Placement, Settings};
@@ -20,6 +20,9 @@ use crate::{Job, Placement, Settings};
 const MOST_ROUNDS: usize = 12;
 /// The share of the multiply-adds that may go to the host to better an answer that is within the limit.
 const SPARE_SHARE: f64 = 0.02;
+/// The shares of them that [`Remedy::SourcesToHost`] and [`Remedy::StartToHost`] may take.
+const SOURCES_SHARE: f64 = 0.08;
+const START_SHARE: f64 = 1.0 / 3.0;
 /// A model that takes the host less than this is not worth a close call that falls the other way.
 const QUICK_MS: f64 = 1.0;
 /// Their results are indices, which change wholly when two numbers are nearly equal.
@@ -33,16 +36,23 @@ enum Remedy {
     /// The products stay on the engine.
     LightOpsToHost(usize),
     ToHost(usize),
+    /// All that leads to a culprit goes to the host, if that is little. No later op can mend a phase that was summed
+    /// from rounded frequencies.
+    SourcesToHost,
+    /// The host takes the first of the ops that lead to the culprits, for a model that magnifies early errors bit by bit.
+    StartToHost,
 }
 
-const REMEDIES: [Remedy; 8] = [
+const REMEDIES: [Remedy; 10] = [
     Remedy::ScaleAtRunTime(4),
+    Remedy::SourcesToHost,
     Remedy::LightOpsToHost(1),
     Remedy::LightOpsToHost(4),
     Remedy::LightOpsToHost(32),
     Remedy::ScaleAtRunTime(usize::MAX),
     Remedy::ToHost(2),
     Remedy::ToHost(8),
+    Remedy::StartToHost,
     Remedy::ToHost(usize::MAX),
 ];
 
@@ -99,8 +109,9 @@ impl Repairer<'_> {
             && let [remedy, later @ ..] = remedies
         {
             let present = latest.as_ref().unwrap_or(&best);
-            let is_last = later.is_empty();
-            let Some(next) = self.attempt(*remedy, present, best.badness, rounds < MOST_ROUNDS || is_last)?
+            let is_last_resort = later.len() < 2;
+            let Some(next) =
+                self.attempt(*remedy, present, best.badness, rounds < MOST_ROUNDS || is_last_resort)?
             else {
                 remedies = later;
                 continue;
@@ -139,6 +150,12 @@ impl Repairer<'_> {
             Remedy::LightOpsToHost(steps) if may_use_host => tuning.on_host.extend(reach(steps, false)),
             Remedy::ToHost(steps) if may_use_host && badness > LIMIT => {
                 tuning.on_host.extend(reach(steps, true))
+            }
+            Remedy::SourcesToHost if may_use_host && badness > LIMIT => {
+                tuning.on_host.extend(cheap_sources(function, &present.culprits, SOURCES_SHARE))
+            }
+            Remedy::StartToHost if may_use_host && badness > LIMIT => {
+                tuning.on_host.extend(start(function, &present.culprits, START_SHARE))
             }
             _ => return Ok(None),
         }
@@ -212,34 +229,6 @@ fn culprits(flow: &Flow, outputs: &[ValueId]) -> BTreeSet<ValueId> {
     let steepest =
         wrong_values(flow, outputs).into_iter().max_by(|one, other| growth(one).total_cmp(&growth(other)));
     steepest.into_iter().map(|(value, _)| value).collect()
-}
-
-/// The names of the results of `culprits`, and of the ops up to `steps` before them. Moving elements is no step.
-fn ancestors(
-    function: &Function,
-    culprits: &BTreeSet<ValueId>,
-    steps: usize,
-    takes_products: bool,
-) -> Vec<String> {
-    let mut steps_left = vec![None; function.values.len()];
-    for &value in
-        if steps == usize::MAX { function.body.outputs.iter().collect() } else { Vec::from_iter(culprits) }
-    {
-        steps_left[value.0] = Some(steps);
-    }
-    let mut names = Vec::new();
-    for op in function.body.ops.iter().rev().filter(|op| op.kind != OpKind::Const) {
-        let Some(left) = op.results.iter().filter_map(|result| steps_left[result.0]).max() else { continue };
-        if !takes_products && Call::new(function, op).macs() > 0 {
-            continue;
-        }
-        names.push(function[op.results[0]].name.clone());
-        let is_move = op.kind.magnitude() == anekit_mil::ops::Magnitude::Bounded;
-        for operand in op.operands() {
-            steps_left[operand.0] = steps_left[operand.0].max(left.checked_sub(usize::from(!is_move)));
-        }
-    }
-    names
 }
 
 fn account(flow: &Flow, seen: &Seen, output: Option<ValueId>, culprit: Option<ValueId>) -> String {
