@@ -84,6 +84,16 @@ impl Lowerer<'_, '_> {
                 let power = self.scale(x, -LOG2_E)?;
                 self.logistic(power)
             }
+            OpKind::Tanh if self.needs_close_tanh(call)? => {
+                self.repaired(
+                    "N-LUT",
+                    "it is 2 * sigmoid(2 * x) - 1, since the engine's table always falls short",
+                );
+                let power = self.scale(x, -2.0 * LOG2_E)?;
+                let share = self.logistic(power)?;
+                let doubled = self.scale(share, 2.0)?;
+                self.with_scalar(OpKind::Add, doubled, -1.0)
+            }
             OpKind::Softsign => {
                 let size = self.unary(OpKind::Abs, x)?;
                 let divisor = self.with_scalar(OpKind::Add, size, 1.0)?;
@@ -250,6 +260,13 @@ impl Lowerer<'_, '_> {
         let name = &call.function[call.op.results[0]].name;
         let is_careful = options.scales.as_ref().is_some_and(|scales| scales.is_careful(name));
         Ok(matches!(Gelu::of(call)?, Gelu::Exact) && (options.close_gelu || is_careful))
+    }
+
+    /// The table's chords lie inside the curve, so its error has one sign and adds up over layers of gates. The
+    /// spelling's error has none, but is too coarse for small results.
+    fn needs_close_tanh(&self, call: &Call) -> Result<bool> {
+        const LEAST_TYPICAL: f64 = 0.25;
+        Ok(self.analysis.observed(call.id("x")?).is_some_and(|observed| observed.typical >= LEAST_TYPICAL))
     }
 
     /// The exact GELU's gate as the sigmoid of a quintic, whose minimax fit leaves the GELU within 2.6e-5.

@@ -164,7 +164,9 @@ impl Method {
             let picture = x.reshape(&[1, own[..only.index].iter().product(), 1, only.input])?;
             let height = Axis { index: 2, input: 1, output: 1, scale: 1.0, region: only.region };
             let result = self.native(picture, &[height, Axis { index: 3, ..*only }])?;
-            return result.map(|result| result.reshape(&[&own[..only.index], &[only.output]].concat())).transpose();
+            return result
+                .map(|result| result.reshape(&[&own[..only.index], &[only.output]].concat()))
+                .transpose();
         }
         let [height, width] = axes else { return Ok(None) };
         let is_whole =
