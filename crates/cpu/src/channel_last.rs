@@ -10,8 +10,9 @@ use anekit_mil::ops::convolution::{Conv, Window};
 use anekit_mil::ops::movement::{Pad, PadMode};
 use anekit_mil::ops::resize::{self, Tap};
 use anekit_mil::ops::{Call, Class, layout, reduction, windows};
-use anekit_mil::{Function, Literal, Op, OpKind, Result, Tensor, TensorType, ValueId, shape};
+use anekit_mil::{Function, Literal, Op, OpKind, Result, Tensor, ValueId, derived, shape};
 
+use crate::editing::{self, integers};
 use crate::pointwise::{Activation, Binary};
 
 /// What an op does along the axes of an image, which its attributes no longer tell once those have moved.
@@ -56,7 +57,6 @@ pub fn permuted(shape: &[usize], order: &[usize]) -> Vec<usize> {
     order.iter().map(|&axis| shape[axis]).collect()
 }
 
-/// Rewrites the ops. Every value keeps its id and type, though some are no longer computed.
 pub fn rewrite(function: &mut Function) -> Result<ChannelLastOps> {
     let mut rewriter = Rewriter {
         function,
@@ -120,7 +120,15 @@ impl Rewriter<'_> {
         op.operands().for_each(|operand| self.restore(operand));
         if op.kind == OpKind::Transpose {
             let call = Call::new(self.function, &op);
-            self.moves.insert(op.results[0], Move::Transposed(call.id("x")?, layout::permutation(&call)?));
+            let x = call.id("x")?;
+            let order = layout::permutation(&call)?;
+            // What the model itself held channel-last can stay so.
+            if order.len() > 2 && order == to_first(order.len()) && !has_empty_tensor(&call) {
+                self.twins.insert((op.results[0], order.len()), x);
+                self.only_channel_last.insert(op.results[0], x);
+                return Ok(());
+            }
+            self.moves.insert(op.results[0], Move::Transposed(x, order));
         }
         self.function.body.ops.push(op);
         Ok(())
@@ -140,8 +148,7 @@ impl Rewriter<'_> {
             window.pad_before += before;
             window.pad_after += after;
         }
-        op.args.retain(|(name, _)| name != "x");
-        op.args.push(("x".into(), vec![*source]));
+        editing::set_operand(op, "x", *source);
     }
 
     /// Changes an op that reads a channel-last image of some rank to work on it as it is, if the op can.
@@ -267,13 +274,9 @@ impl Rewriter<'_> {
     fn new_twin(&mut self, value: ValueId, rank: usize) -> ValueId {
         let ty = self.function.ty(value);
         let ty = ty.with_shape(permuted(&shape::with_rank(&ty.shape, rank), &to_last(rank)));
-        let twin = self.sibling(value, ty);
+        let twin = editing::sibling(self.function, value, ty);
         self.twins.insert((value, rank), twin);
         twin
-    }
-
-    fn sibling(&mut self, value: ValueId, ty: TensorType) -> ValueId {
-        self.function.add_value(self.function[value].name.clone(), ty.into(), None)
     }
 
     fn twin(&mut self, value: ValueId, rank: usize, origin: anekit_mil::Origin) -> ValueId {
@@ -285,48 +288,41 @@ impl Rewriter<'_> {
         let ty = self.function.ty(value);
         let full = ty.with_shape(shape::with_rank(&ty.shape, rank));
         if let Some(constant) = self.function.constant(value) {
-            self.function[twin].constant =
-                Some(Literal::Tensor(constant.reshape(full.shape).permute(&to_last(rank))));
+            let constant = constant.reshape(full.shape);
+            // A number or a vector is the same in any layout.
+            let moved = if constant.shape().contains(&constant.count()) {
+                constant.reshape(&self.function.ty(twin).shape[..])
+            } else {
+                derived::tensor("channel-last", &[&constant], || constant.permute(&to_last(rank)))
+            };
+            self.function[twin].constant = Some(Literal::Tensor(moved));
             return twin;
         }
         if let Some(Move::Transposed(source, order)) = self.moves.get(&value)
             && order.len() == rank
         {
             let both = permuted(order, &to_last(rank));
-            self.push(OpKind::Transpose, *source, ("perm", &both), twin).origin = origin;
+            editing::push_transpose(self.function, *source, &both, twin).origin = origin;
             return twin;
         }
         let mut source = value;
         if *ty != full {
-            source = self.sibling(value, full.clone());
-            self.push(OpKind::Reshape, value, ("shape", &full.shape), source).origin = origin.clone();
+            source = editing::sibling(self.function, value, full);
+            editing::push_reshape(self.function, value, source).origin = origin.clone();
         }
-        self.push(OpKind::Transpose, source, ("perm", &to_last(rank)), twin).origin = origin;
+        editing::push_transpose(self.function, source, &to_last(rank), twin).origin = origin;
         twin
     }
 
     /// Makes a value exist in the ordinary layout.
     fn restore(&mut self, value: ValueId) {
         if let Some(twin) = self.only_channel_last.remove(&value) {
-            self.push(OpKind::Transpose, twin, ("perm", &to_first(self.function.ty(value).rank())), value);
+            let order = to_first(self.function.ty(value).rank());
+            editing::push_transpose(self.function, twin, &order, value);
         }
     }
 
-    fn push(&mut self, kind: OpKind, x: ValueId, (name, list): (&str, &[usize]), result: ValueId) -> &mut Op {
-        let mut op = Op::new(kind, vec![("x".into(), vec![x])], vec![result], Default::default());
-        self.set(&mut op, name, integers(list));
-        self.function.body.ops.push(op);
-        self.function.body.ops.last_mut().expect("it was just pushed")
-    }
-
     fn set(&mut self, op: &mut Op, name: &str, tensor: Tensor) {
-        let value =
-            self.function.add_value(String::new(), tensor.ty().clone().into(), Some(Literal::Tensor(tensor)));
-        op.args.retain(|(other, _)| other != name);
-        op.args.push((name.into(), vec![value]));
+        editing::set_attribute(self.function, op, name, tensor);
     }
-}
-
-fn integers(list: &[usize]) -> Tensor {
-    Tensor::new([list.len()], list.iter().map(|&number| number as i32).collect())
 }

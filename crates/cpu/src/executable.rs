@@ -15,7 +15,7 @@ use crate::states::States;
 use crate::task::{Findings, Task, Weight};
 use crate::threads::Threads;
 use crate::weights::{Request, Weights};
-use crate::{integers, pruning};
+use crate::{editing, integers, shared_heads};
 
 type Watcher = Arc<dyn Fn(&Observation) + Send + Sync>;
 
@@ -73,8 +73,9 @@ impl Cpu {
     pub fn prepare(&self, mut function: Function) -> Result<Executable> {
         let compressed = Compressed::all(&function);
         integers::rewrite(&mut function, &compressed);
+        shared_heads::rewrite(&mut function);
         let channel_last = channel_last::rewrite(&mut function)?;
-        pruning::drop_unread(&mut function);
+        editing::drop_unread(&mut function);
         let steps = fusion::steps(&function, &channel_last);
         let mut weights = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
         self.executable(function, steps, &Findings { channel_last, compressed }, |requests| {

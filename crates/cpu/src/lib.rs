@@ -7,6 +7,7 @@
 mod blocks;
 mod buffers;
 mod channel_last;
+mod editing;
 mod executable;
 mod fusion;
 mod gemm;
@@ -15,7 +16,7 @@ mod kernels;
 mod memory;
 mod optimizer;
 mod pointwise;
-mod pruning;
+mod shared_heads;
 mod smooth;
 mod stages;
 mod states;

@@ -38,7 +38,7 @@ thread_local! {
         RefCell::new(Box::new(Scratch { slots: [[0.0; BLOCK]; SLOTS], partners: [[0.0; PANEL]; MAX_ROWS] }));
 }
 
-/// Takes off a first stage that adds a number to each of `width` columns, for a kernel whose sums can start from those.
+/// Takes off a first stage that adds a number to each of `width` columns, for a kernel that does so in registers.
 pub fn split_bias<'a>(stages: &'a [Stage<'a>], width: usize) -> (Option<&'a [f32]>, &'a [Stage<'a>]) {
     if let [Stage::Combine(Binary::Add, operand), rest @ ..] = stages
         && let Some(bias) = operand.pattern()

@@ -14,7 +14,7 @@ use crate::gemm::{Isa, Machine};
 use crate::integers;
 use crate::kernels::{
     attention, casts, elementwise, images, logic, movement, norm, optional_floats, products, recurrences,
-    reductions, resize, rope, rounding, training,
+    reductions, resize, rope, rounding, softmax, training,
 };
 use crate::pointwise::Binary;
 use crate::stages::Stage;
@@ -96,6 +96,8 @@ impl Task {
     fn new(function: &Function, step: Step, channel_last: &ChannelLastOps) -> Self {
         let call = Call::new(function, &function.body.ops[step.ops[0]]);
         let rewritten = call.op.results.first().and_then(|result| channel_last.get(result));
+        let as_convolution = images::of_small_linear(&call).map(Geometry::Windows);
+        let rewritten = rewritten.or(as_convolution.as_ref());
         let results = function.body.ops[step.ops[step.ops.len() - 1]].results.clone();
         Self {
             step,
@@ -218,7 +220,6 @@ impl Task {
             OpKind::Transpose => Some(movement::transpose(machine, call)?),
             OpKind::Pad => movement::pad(machine, call)?,
             kind if kind.is(Class::Slice) => movement::slice(machine, call)?,
-            OpKind::Softmax => Some(norm::softmax(machine, call)?),
             OpKind::ReduceArgmax | OpKind::ReduceArgmin => reductions::position_of_extreme(machine, call)?,
             _ => match self.run_in_floats(machine, call, weight, stages)? {
                 Some(buffer) => {
@@ -263,6 +264,8 @@ impl Task {
             (_, OpKind::DynamicRound) => Some(rounding::dynamic_round(machine, call)?),
             (_, OpKind::Matmul) => Some(products::matmul(machine, call, &stages()?)?),
             (_, OpKind::RmsNorm | OpKind::LayerNorm) => norm::norm(machine, call, &stages()?)?,
+            (_, OpKind::Softmax) => Some(softmax::softmax(machine, call)?),
+            (_, OpKind::Gather) => movement::gather(machine, call)?,
             (_, OpKind::Rope) => Some(rope::rope(machine, call)?),
             (_, OpKind::Concat) => movement::concat(machine, call)?,
             (_, OpKind::Tile) => movement::tile(machine, call)?,

@@ -16,23 +16,33 @@ pub fn transpose(
         (_, 3) if source_stride == 3 => return deal::<3>(source, rows, target, target_stride),
         _ => {}
     }
-    let whole_rows = rows / 4 * 4;
-    let whole_columns = columns / 4 * 4;
-    for column in (0..whole_columns).step_by(4) {
-        for row in (0..whole_rows).step_by(4) {
-            let line = |offset: usize| {
-                *source[(row + offset) * source_stride + column..]
-                    .first_chunk()
-                    .expect("the block is in bounds")
-            };
-            for (offset, line) in square([line(0), line(1), line(2), line(3)]).iter().enumerate() {
-                target[(column + offset) * target_stride + row..][..4].copy_from_slice(line);
+    if rows == 0 || columns == 0 {
+        return;
+    }
+    let source = &source[..(rows - 1) * source_stride + columns];
+    let target = &mut target[..(columns - 1) * target_stride + rows];
+    if rows < 4 || columns < 4 {
+        for row in 0..rows {
+            for column in 0..columns {
+                target[column * target_stride + row] = source[row * source_stride + column];
             }
         }
+        return;
     }
-    for row in 0..rows {
-        for column in if row < whole_rows { whole_columns } else { 0 }..columns {
-            target[column * target_stride + row] = source[row * source_stride + column];
+    // The last square of each side overlaps the one before it.
+    let starts = |extent: usize| (0..extent.div_ceil(4)).map(move |index| (4 * index).min(extent - 4));
+    for column in starts(columns) {
+        for row in starts(rows) {
+            // SAFETY: the square lies within the block, which both slices were cut to hold.
+            unsafe {
+                let source = source.as_ptr().add(row * source_stride + column);
+                let target = target.as_mut_ptr().add(column * target_stride + row);
+                let lines =
+                    std::array::from_fn(|line| source.add(line * source_stride).cast::<[f32; 4]>().read());
+                for (index, line) in square(lines).into_iter().enumerate() {
+                    target.add(index * target_stride).cast::<[f32; 4]>().write(line);
+                }
+            }
         }
     }
 }
@@ -60,6 +70,12 @@ fn square(lines: [[f32; 4]; 4]) -> [[f32; 4]; 4] {
         unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
         [a, b, c, d].map(bytemuck::cast)
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: every AArch64 processor has NEON, and the lines are sixteen floats.
+    unsafe {
+        let columns = std::arch::aarch64::vld4q_f32(lines.as_flattened().as_ptr());
+        [columns.0, columns.1, columns.2, columns.3].map(bytemuck::cast)
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     std::array::from_fn(|column| lines.map(|line| line[column]))
 }

@@ -15,6 +15,7 @@ use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, TensorType, ValueI
 pub use self::tile::Kernel;
 use self::tile::{CHUNK_BYTES, Finish};
 use crate::buffers::Buffer;
+use crate::editing;
 use crate::gemm::{MAX_ROWS, Machine, PANEL, STRIP_BYTES_PER_TASK, Sink, Tile};
 use crate::kernels::rounding;
 use crate::stages::{self, Stage};
@@ -48,8 +49,8 @@ pub fn rewrite(function: &mut Function, compressed: &HashMap<ValueId, Compressed
             && function.ty(x).count() > 0
         {
             let [codes, levels] = *encoded.entry(x).or_insert_with(|| push_encoding(function, rounding));
-            op.args.retain(|(name, _)| name != "x");
-            op.args.extend([("x".into(), vec![codes]), (LEVELS.into(), vec![levels])]);
+            editing::set_operand(&mut op, "x", codes);
+            editing::set_operand(&mut op, LEVELS, levels);
         }
         function.body.ops.push(op);
     }
@@ -58,8 +59,8 @@ pub fn rewrite(function: &mut Function, compressed: &HashMap<ValueId, Compressed
 fn push_encoding(function: &mut Function, rounding: &Op) -> [ValueId; 2] {
     let rounded = rounding.results[0];
     let codes = TensorType::new(DType::UInt8, function.ty(rounded).shape.clone());
-    let results = [codes, TensorType::new(DType::Fp32, [2])]
-        .map(|ty| function.add_value(function[rounded].name.clone(), ty.into(), None));
+    let results =
+        [codes, TensorType::new(DType::Fp32, [2])].map(|ty| editing::sibling(function, rounded, ty));
     function.body.ops.push(Op { results: results.into(), ..rounding.clone() });
     results
 }

@@ -13,6 +13,7 @@ pub mod reductions;
 pub mod resize;
 pub mod rope;
 pub mod rounding;
+pub mod softmax;
 pub mod training;
 
 use std::borrow::Cow;

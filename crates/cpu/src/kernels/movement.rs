@@ -1,4 +1,4 @@
-//! Ops that move floats without changing them: transposes, slices, repeats, joins and padding.
+//! Ops that move floats without changing them: transposes, slices, repeats, gathers, joins and padding.
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::layout::{self, Span};
@@ -36,6 +36,35 @@ pub fn tile(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
     let axes = x.shape().iter().copied().zip(shape::strides(x.shape()));
     let axes = movement::repeats(call)?.into_iter().zip(axes).flat_map(|(times, axis)| [(times, 0), axis]);
     Ok(Some(machine.copy(floats, 0, &View::new(axes), call.result_type().count())))
+}
+
+pub fn gather(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
+    let x = call.tensor("x")?;
+    let Some(floats) = x.as_slice::<f32>() else { return Ok(None) };
+    let (_, extent, run) = shape::around(x.shape(), call.axis_or("axis", 0, "x")?);
+    let resolve = |index: i128| {
+        let index = if index < 0 { index + extent as i128 } else { index };
+        usize::try_from(index).ok().filter(|&index| index < extent)
+    };
+    // Plain evaluation has the message for an index outside the axis.
+    let picks: Option<Vec<_>> = call.tensor("indices")?.integers().map(resolve).collect();
+    let (Some(picks), false) = (picks, call.is_composite()) else { return Ok(None) };
+    Ok(Some(machine.fill(call.result_type().count(), run, &[], |start, part| {
+        let mut targets = part.chunks_exact_mut(run);
+        let mut first = start / run % picks.len();
+        for block in floats.chunks(extent * run).skip(start / run / picks.len()) {
+            for (&pick, target) in picks[first..].iter().zip(&mut targets) {
+                match target {
+                    [only] => *only = block[pick],
+                    _ => target.copy_from_slice(&block[pick * run..][..run]),
+                }
+            }
+            first = 0;
+            if targets.len() == 0 {
+                break;
+            }
+        }
+    })))
 }
 
 pub fn concat(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {

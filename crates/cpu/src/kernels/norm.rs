@@ -1,15 +1,13 @@
-//! Softmax, and norms over axes that lie together.
+//! Norms over axes that lie together.
 
+use anekit_mil::Result;
 use anekit_mil::ops::Call;
-use anekit_mil::ops::reduction::{Norm, softmax_axis};
-use anekit_mil::{Result, Tensor, shape};
-use rten_simd::SimdOp;
-use rten_vecmath::{Normalize, NormalizeOptions, Softmax, Sum, SumSquareSub};
+use anekit_mil::ops::reduction::Norm;
 
 use super::optional_floats;
-use super::reductions::{Fold, along_and_after, fold_columns};
+use super::reductions::{Fold, along_and_after, fold_columns, sum_of_row};
 use crate::buffers::Buffer;
-use crate::gemm::Machine;
+use crate::gemm::{Machine, Vector, VectorLoop};
 use crate::pointwise::Binary;
 use crate::stages::{self, Stage};
 use crate::view::Operand;
@@ -26,19 +24,58 @@ pub fn norm(machine: &Machine, call: &Call, stages: &[Stage]) -> Result<Option<B
     let beta = optional_floats(call, "beta")?;
     Ok(Some(machine.fill(x.count(), width, stages, |start, rows| {
         x.read_f32(start, rows);
-        for row in rows.chunks_mut(width) {
-            let mean = if norm.centred { Sum::new(row).dispatch() / width as f32 } else { 0.0 };
-            let variance = SumSquareSub::new(row, mean).dispatch() / width as f32;
-            let options = NormalizeOptions {
-                pre_scale_bias: mean,
-                scale: (variance + norm.epsilon as f32).sqrt().recip(),
-                element_scale: gamma.as_deref(),
-                bias: 0.0,
-                element_bias: beta.as_deref(),
-            };
-            Normalize::new_mut(row, options).dispatch();
-        }
+        machine.isa.run(Rows { rows, width, norm: &norm, gamma: gamma.as_deref(), beta: beta.as_deref() });
     })))
+}
+
+/// Normalises rows in place.
+struct Rows<'a> {
+    rows: &'a mut [f32],
+    width: usize,
+    norm: &'a Norm,
+    gamma: Option<&'a [f32]>,
+    beta: Option<&'a [f32]>,
+}
+
+impl VectorLoop for Rows<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        /// Each pass goes through this many rows, so that none waits for its own sum.
+        const TOGETHER: usize = 8;
+        let width = self.width;
+        // SAFETY: the caller has the instructions, and `gamma` and `beta` are as long as a row.
+        unsafe {
+            for rows in self.rows.chunks_mut(TOGETHER * width) {
+                let mut means = [0.0; TOGETHER];
+                let mut scales = [0.0; TOGETHER];
+                if self.norm.centred {
+                    for (mean, row) in means.iter_mut().zip(rows.chunks(width)) {
+                        *mean = sum_of_row::<V>(row, None) / width as f32;
+                    }
+                }
+                for ((scale, &mean), row) in scales.iter_mut().zip(&means).zip(rows.chunks(width)) {
+                    *scale = (sum_of_row::<V>(row, Some(mean)) / width as f32 + self.norm.epsilon as f32)
+                        .sqrt()
+                        .recip();
+                }
+                for ((row, mean), scale) in rows.chunks_mut(width).zip(means).zip(scales) {
+                    for (index, part) in row.chunks_mut(V::LANES).enumerate() {
+                        let columns = index * V::LANES..index * V::LANES + part.len();
+                        let mut y = V::load_some(part.as_ptr(), part.len())
+                            .subtract(V::splat(mean))
+                            .multiply(V::splat(scale));
+                        if let Some(gamma) = self.gamma {
+                            y = y.multiply(V::load_some(gamma[columns.clone()].as_ptr(), part.len()));
+                        }
+                        if let Some(beta) = self.beta {
+                            y = y.add(V::load_some(beta[columns].as_ptr(), part.len()));
+                        }
+                        y.store_some(part.as_mut_ptr(), part.len());
+                    }
+                }
+            }
+        }
+    }
 }
 
 /// A norm along the middle axis of `shape`, as an instance norm of channel-last images is.
@@ -73,16 +110,4 @@ fn of_columns(
         part.copy_from_slice(&x[start..][..part.len()]);
         stages::apply(machine.isa, &own, start, part);
     }))
-}
-
-/// Along any other axis than the last, it is moved there and back.
-pub fn softmax(machine: &Machine, call: &Call) -> Result<Tensor> {
-    let x = call.tensor("x")?;
-    let (before, width, after) = shape::around(x.shape(), softmax_axis(call)?);
-    let rows = machine.permute(&x.reshape([before, width, after]), &[0, 2, 1]);
-    let shares = machine.fill_rows(call, width, |index, row| {
-        rows.read_f32(index * width, row);
-        Softmax::new_mut(row).dispatch();
-    });
-    Ok(machine.permute(&shares.into_tensor(rows.shape()), &[0, 2, 1]).reshape(x.shape()))
 }

@@ -2,12 +2,10 @@
 
 use anekit_mil::ops::{Call, reduction};
 use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, shape};
-use rten_simd::SimdOp;
-use rten_vecmath::{Sum, SumSquare};
 
 use super::TASK_ELEMENTS;
 use crate::buffers::Buffer;
-use crate::gemm::{MOST_LANES, Machine, Vector, VectorLoop};
+use crate::gemm::{Machine, Vector, VectorLoop};
 use crate::pointwise::{Activation, Binary};
 
 /// Rows are summed in runs of this many, those runs in pieces, and then the pieces, so that rounding errors grow slowly.
@@ -73,35 +71,87 @@ pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
     Ok(Some(result))
 }
 
+/// The sum of a row, or of its squared distances from a centre.
+///
+/// # Safety
+/// `V`'s instructions must be available.
+#[inline(always)]
+pub unsafe fn sum_of_row<V: Vector>(row: &[f32], centre: Option<f32>) -> f32 {
+    const SUMS: usize = 4;
+    let (whole, rest) = row.split_at(row.len() / V::LANES * V::LANES);
+    let term = |x: f32| centre.map_or(x, |centre| (x - centre) * (x - centre));
+    let mut total = f64::from(rest.iter().map(|&x| term(x)).sum::<f32>());
+    for piece in whole.chunks(TASK_ELEMENTS) {
+        // SAFETY: the caller has the instructions, and each part is a whole register.
+        unsafe {
+            let mut sums = [V::splat(0.0); SUMS];
+            for part in piece.chunks_exact(V::LANES) {
+                let x = V::load_f32(part.as_ptr());
+                let [oldest, b, c, d] = sums;
+                let sum = match centre {
+                    Some(centre) => {
+                        oldest.add_product(x.subtract(V::splat(centre)), x.subtract(V::splat(centre)))
+                    }
+                    None => oldest.add(x),
+                };
+                // Taking turns, no sum waits for the last.
+                sums = [b, c, d, sum];
+            }
+            let [a, b, c, d] = sums;
+            total += f64::from(a.add(b).add(c.add(d)).fold(|x, y| x + y));
+        }
+    }
+    total as f32
+}
+
 /// Folds each row of `width` numbers. Squares are taken about zero.
 fn fold_rows(machine: &Machine, x: &[f32], width: usize, fold: Fold) -> Buffer {
-    let sum = |row: &[f32], of_part: fn(&[f32]) -> f32| {
-        row.chunks(TASK_ELEMENTS).map(|part| f64::from(of_part(part))).sum::<f64>() as f32
-    };
-    let extreme = |row: &[f32], operation: Binary| {
-        let (whole, rest) = row.split_at(row.len() / MOST_LANES * MOST_LANES);
-        let mut lanes = [row[0]; MOST_LANES];
-        if !whole.is_empty() {
-            machine.isa.run(Columns { rows: whole, fold, target: &mut lanes });
-        }
-        let mut extreme = [row[0]];
-        for &number in lanes.iter().chain(rest) {
-            operation.apply(&mut extreme, &[number]);
-        }
-        extreme[0]
-    };
     let mut result = machine.buffers.take(x.len() / width);
     machine.threads.for_chunks(&mut result, TASK_ELEMENTS.div_ceil(width), |start, results| {
-        for (result, row) in results.iter_mut().zip(x[start * width..].chunks(width)) {
-            *result = match fold {
-                Fold::Sum => sum(row, |part| Sum::new(part).dispatch()),
-                Fold::SquaresAbout(_) => sum(row, |part| SumSquare::new(part).dispatch()),
-                Fold::Max => extreme(row, Binary::Max),
-                Fold::Min => extreme(row, Binary::Min),
-            };
-        }
+        machine.isa.run(Rows { rows: &x[start * width..], width, fold, results });
     });
     result
+}
+
+struct Rows<'a> {
+    rows: &'a [f32],
+    width: usize,
+    fold: Fold<'a>,
+    results: &'a mut [f32],
+}
+
+impl VectorLoop for Rows<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        for (result, row) in self.results.iter_mut().zip(self.rows.chunks(self.width)) {
+            // SAFETY: the caller's promise is the same.
+            *result = unsafe {
+                match self.fold {
+                    Fold::Sum => sum_of_row::<V>(row, None),
+                    Fold::SquaresAbout(_) => sum_of_row::<V>(row, Some(0.0)),
+                    Fold::Max => largest_multiple::<V>(row, 1.0),
+                    Fold::Min => -largest_multiple::<V>(row, -1.0),
+                }
+            };
+        }
+    }
+}
+
+/// The largest of a row's numbers, each times `sign`. A NaN wins.
+#[inline(always)]
+unsafe fn largest_multiple<V: Vector>(row: &[f32], sign: f32) -> f32 {
+    let larger = |x: f32, y: f32| if x > y || x.is_nan() { x } else { y };
+    if row.len() < V::LANES {
+        return row.iter().map(|x| sign * x).fold(f32::NEG_INFINITY, larger);
+    }
+    // SAFETY: the caller has the instructions, and each part is a whole register.
+    unsafe {
+        let mut largest = V::load_f32(row[row.len() - V::LANES..].as_ptr()).multiply(V::splat(sign));
+        for part in row.chunks_exact(V::LANES) {
+            largest = largest.max(V::load_f32(part.as_ptr()).multiply(V::splat(sign)));
+        }
+        largest.fold(larger)
+    }
 }
 
 /// Folds the middle axis of `[groups, along, after]`.

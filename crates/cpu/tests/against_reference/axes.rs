@@ -25,6 +25,7 @@ fn norms_and_softmax() {
 fn reductions_along_any_axes() {
     use OpKind::{
         LayerNorm, ReduceArgmax, ReduceArgmin, ReduceL2Norm, ReduceMax, ReduceMean, ReduceMin, ReduceSum,
+        Softmax,
     };
     compare_some(160, |case| {
         let shape = case.pick(&[[3, 9, 70], [2, 700, 40], [2, 9000, 3]]).map(|most| case.size(most));
@@ -39,19 +40,30 @@ fn reductions_along_any_axes() {
             ReduceArgmax,
             ReduceArgmin,
             LayerNorm,
+            Softmax,
         ]) {
-            kind @ (ReduceArgmax | ReduceArgmin) => case.builder.op(kind, args![x = x, axis = axes[0]]),
+            kind @ (ReduceArgmax | ReduceArgmin | Softmax) => {
+                case.builder.op(kind, args![x = x, axis = axes[0]])
+            }
             kind => case.builder.op(kind, args![x = x, axes = axes]),
         }
     });
 }
 
 #[test]
-fn slices_repeats_and_joins() {
+fn gathers_slices_repeats_and_joins() {
     compare_some(160, |case| {
         let shape = [3, 50, 130].map(|most| case.size(most));
         let x = case.input(&shape);
-        match case.size(3) {
+        match case.size(4) {
+            4 => {
+                let axis = case.size(3) - 1;
+                let count = case.size(60);
+                let indices =
+                    (0..count).map(|_| case.size(2 * shape[axis]) as i32 - 1 - shape[axis] as i32).collect();
+                case.builder
+                    .op(OpKind::Gather, args![x = x, indices = Tensor::new([count], indices), axis = axis])
+            }
             1 => {
                 let begin = shape.map(|extent| case.size(extent) - 1).map(|start| case.pick(&[0, start]));
                 let stride = [(); 3].map(|_| case.pick(&[1, 1, 1, 2, -1]));

@@ -16,7 +16,8 @@ use crate::case::{Case, assert_close, compare};
 
 /// Attention over tensors, with each choice of batch, heads, mask and causality.
 fn attention_over_tensors(case: &mut Case) -> Result<ValueId> {
-    let queries = case.size(30);
+    let most_queries = case.pick(&[2, 30]);
+    let queries = case.size(most_queries);
     let keys = queries + case.size(50) - 1;
     let head_size = case.size(70);
     let value_size = case.size(40);
@@ -66,6 +67,26 @@ fn attention_over_tensors(case: &mut Case) -> Result<ValueId> {
 #[test]
 fn attention() {
     compare(attention_over_tensors);
+}
+
+#[test]
+fn attention_over_repeated_heads() {
+    compare(|case| {
+        let [batch, key_heads, group, queries, keys, size] = [2, 3, 6, 2, 70, 80].map(|most| case.size(most));
+        let heads = key_heads * group;
+        let mut operands = args![query = case.input(&[batch, heads, queries, size])];
+        for name in ["key", "value"] {
+            let x = case.input(&[batch, key_heads, 1, keys, size]);
+            // Only the first is how exporters repeat heads.
+            let reps = case.pick(&[[1, 1, group, 1, 1], [1, 1, group, 1, 1], [1, group, 1, 1, 1]]);
+            let x = case.builder.op(OpKind::Tile, args![x = x, reps = reps])?;
+            let x = case.builder.op(OpKind::Reshape, args![x = x, shape = [batch, heads, keys, size]])?;
+            operands.push((name, x.into()));
+        }
+        let mask = case.narrower(&[batch, heads, queries, keys]);
+        operands.extend(args![mask = case.maybe(&mask)]);
+        case.builder.op(OpKind::Attention, operands)
+    });
 }
 
 #[test]

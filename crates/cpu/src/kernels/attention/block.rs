@@ -2,13 +2,12 @@
 //!
 //! Scores are written where the second product reads them, so they never leave the cache or get copied.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use crate::gemm::{
     self, CHUNK, Line, Machine, PANEL, Panels, Strip, StripWriter, Tile, Upcoming, Vector, VectorLoop,
 };
-use crate::smooth::exp2;
+use crate::kernels::softmax::attention_weights;
 
 const _: () = assert!(PANEL == anekit_mil::ops::transformer::visible::WORD);
 
@@ -212,8 +211,6 @@ impl VectorLoop for Exponentiate<'_> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
         const CHUNK_PANELS: usize = CHUNK / PANEL;
-        /// Weights below 2 to the minus this are zero, since subnormal products are slow.
-        const DEPTH: u32 = 87;
         let rows = self.softmaxes.len();
         let lines = self.chunks.as_flattened_mut().as_chunks_mut::<PANEL>().0;
         // A strip is `[chunk][row][panel of the chunk]`.
@@ -238,8 +235,7 @@ impl VectorLoop for Exponentiate<'_> {
                 let mut sum = V::splat(0.0);
                 for panel in 0..self.panels {
                     for scores in lines[place(row, panel)].chunks_exact_mut(V::LANES) {
-                        let distance = V::load_f32(scores.as_ptr()).subtract(largest);
-                        let weights = exp2::<V, DEPTH>(distance.multiply(V::splat(LOG2_E)));
+                        let weights = attention_weights(V::load_f32(scores.as_ptr()), largest);
                         weights.store(scores.as_mut_ptr());
                         sum = sum.add(weights);
                     }

@@ -7,6 +7,7 @@
 
 mod block;
 mod operands;
+mod thin;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use anekit_mil::Result;
 use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::{Attention, InPlaceWrites, visible};
 
-use self::block::{Head, QUERIES, Query, SoftmaxState, attend};
+use self::block::{Head, QUERIES, Query, SoftmaxState};
 pub use self::operands::cache_write;
 use self::operands::{Broadcast, Mask, Source};
 use crate::buffers::Buffer;
@@ -27,6 +28,11 @@ use crate::threads::Disjoint;
 const SEGMENT: usize = 128;
 /// More queries than this keep the threads busy by themselves.
 const FEW_QUERIES: usize = 8;
+/// Up to this many rows of a plane do not repay packing keys that are not in a cache.
+const THIN_ROWS: usize = 4;
+
+/// Sets the results of some queries of one plane.
+type Attend<'a> = dyn Fn(&mut [Query]) -> [SoftmaxState; QUERIES] + Sync + 'a;
 
 pub fn attention(
     machine: &Machine,
@@ -52,7 +58,6 @@ pub fn attention(
     let mut results = machine.buffers.take(segments.len() * result_count * attention.value_size);
     let mut softmaxes = vec![SoftmaxState::default(); segments.len() * result_count];
     let work = Work {
-        machine,
         attention: &attention,
         query: call.tensor("query")?.to_f32(),
         query_broadcast: Broadcast::new(&call.ty("query")?.shape, 2, &attention.batch),
@@ -66,25 +71,32 @@ pub fn attention(
     // A plane is one key head of one item of the batch.
     let planes = attention.items() * attention.key_heads;
     let plane_tasks = work.blocks() * segments.len();
-    let with_head = |plane: usize, run: &dyn Fn(Head)| {
+    let scale = attention.scale as f32;
+    let with_head = |plane: usize, run: &dyn Fn(&Attend)| {
         let item = plane / attention.key_heads;
         let key_head = plane % attention.key_heads;
+        if work.plane_rows() <= THIN_ROWS
+            && let Some((keys, values)) = keys.rows(item, key_head).zip(values.rows(item, key_head))
+        {
+            return run(&|queries| thin::attend(machine, [keys, values], scale, queries));
+        }
         let keys = keys.packed(machine, item, key_head);
         let values = values.packed(machine, item, key_head);
-        run(Head { keys: &keys, values: &values, slots: attention.keys, scale: attention.scale as f32 });
+        let head = Head { keys: &keys, values: &values, slots: attention.keys, scale };
+        run(&|queries| block::attend(machine, head, queries));
     };
-    if are_caches {
+    if are_caches || plane_tasks == 1 {
         machine.threads.for_each(planes * plane_tasks, |task| {
             let plane = task / plane_tasks;
             // SAFETY: each task of each plane comes up once.
-            with_head(plane, &|head| unsafe { work.run(head, plane, task % plane_tasks) });
+            with_head(plane, &|attend| unsafe { work.run(attend, plane, task % plane_tasks) });
         });
     } else {
         // A head is packed once, just before its tasks, and is still in the processor's cache for them.
         machine.threads.for_batch(planes, |plane| {
-            with_head(plane, &|head| {
+            with_head(plane, &|attend| {
                 // SAFETY: as above.
-                machine.threads.for_each(plane_tasks, |task| unsafe { work.run(head, plane, task) });
+                machine.threads.for_each(plane_tasks, |task| unsafe { work.run(attend, plane, task) });
             });
         });
     }
@@ -133,7 +145,6 @@ impl Sight<'_> {
 
 /// What all the tasks of one attention share.
 struct Work<'a> {
-    machine: &'a Machine,
     attention: &'a Attention,
     query: Cow<'a, [f32]>,
     query_broadcast: Broadcast,
@@ -180,7 +191,7 @@ impl Work<'_> {
     ///
     /// # Safety
     /// No other call at the same time may have the same `plane` and `task`.
-    unsafe fn run(&self, head: Head, plane: usize, task: usize) {
+    unsafe fn run(&self, attend: &Attend, plane: usize, task: usize) {
         let block = task / self.segments.len();
         let segment = task % self.segments.len();
         let indices = block * QUERIES..self.plane_rows().min((block + 1) * QUERIES);
@@ -203,7 +214,7 @@ impl Work<'_> {
         if queries.is_empty() {
             return;
         }
-        for (row, softmax) in rows.into_iter().zip(attend(self.machine, head, &mut queries)) {
+        for (row, softmax) in rows.into_iter().zip(attend(&mut queries)) {
             let place = self.place(segment, row);
             // SAFETY: as for the result.
             unsafe { self.softmaxes.part(place..place + 1)[0] = softmax };

@@ -127,21 +127,23 @@ impl Heads<'_> {
         matches!(self.storage, Storage::Cache(_))
     }
 
+    /// One head as it lies, unless that is in a cache.
+    pub fn rows(&self, item: usize, head: usize) -> Option<MatrixView<'_>> {
+        let Storage::Rows(floats) = &self.storage else { return None };
+        let floats = &floats[self.broadcast.index(item) * self.rows * self.width + head * self.head_size..];
+        Some(MatrixView { floats, rows: self.rows, columns: self.head_size, stride: self.width })
+    }
+
     /// One head in its [`Packing`], which is work unless it lies in a cache.
     pub fn packed(&self, machine: &Machine, item: usize, head: usize) -> Packed<'_> {
-        let item = self.broadcast.index(item);
-        match &self.storage {
-            Storage::Cache(cache) => Packed::Stored(cache.head(item, head)),
-            Storage::Rows(floats) => {
-                let floats = &floats[item * self.rows * self.width + head * self.head_size..];
-                let matrix =
-                    MatrixView { floats, rows: self.rows, columns: self.head_size, stride: self.width };
-                Packed::Made(match self.packing {
-                    Packing::Keys => machine.pack_transposed(matrix),
-                    Packing::Values | Packing::Rows => machine.pack_upright(matrix),
-                })
-            }
+        if let Storage::Cache(cache) = &self.storage {
+            return Packed::Stored(cache.head(self.broadcast.index(item), head));
         }
+        let matrix = self.rows(item, head).expect("it is not in a cache");
+        Packed::Made(match self.packing {
+            Packing::Keys => machine.pack_transposed(matrix),
+            Packing::Values | Packing::Rows => machine.pack_upright(matrix),
+        })
     }
 }
 

@@ -4,7 +4,6 @@
 //! for some of the pixels reads zeros there, and one that is padding for them all is left out.
 
 use std::array::from_fn;
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::grid::{Grid, Pixel};
@@ -19,7 +18,7 @@ const MOST_ROWS: usize = 8;
 /// Weights of this size stay in the second-level cache from one strip to the next.
 pub const CACHED_BYTES: usize = 384 << 10;
 /// Larger ones are cut into slabs of this many outputs, each of which meets many pixels in one task.
-const SLAB_OUTPUTS: usize = 96;
+const SLAB_OUTPUTS: usize = 48;
 const SLAB_PIXELS: usize = 10 * STRIP_MULTIPLE;
 /// The products in a task, unless its results would overflow the nearest cache.
 const TASK_PRODUCTS: usize = 1 << 18;
@@ -143,103 +142,97 @@ impl Block<'_> {
         }
     }
 
+    /// Sets `runs` for the strip at `next`, of at most `left` pixels, and moves `next` past all that they serve.
+    #[inline(always)]
+    fn plan<const ROWS: usize>(
+        &self,
+        next: &mut Pixel,
+        left: usize,
+        interior: &[Run<isize>],
+        runs: &mut Vec<StripRun>,
+    ) -> Stretch<ROWS> {
+        let grid = self.grid;
+        let channels = self.zeros.len();
+        let inside = grid.columns.interior.end.min(grid.columns.positions).saturating_sub(next.column);
+        let strips = if grid.is_interior(*next) { inside.min(left) / ROWS } else { 0 };
+        let count = if strips > 0 { strips * ROWS } else { ROWS.min(left) };
+        let mut pixels = [*next; ROWS];
+        if strips > 0 {
+            pixels = from_fn(|row| Pixel { column: next.column + row, ..*next });
+            grid.advance(next, count);
+        } else {
+            // A short strip repeats its last pixel.
+            for row in 0..count {
+                pixels[row..].fill(*next);
+                grid.advance(next, 1);
+            }
+        }
+        runs.clear();
+        if strips > 0 || pixels.iter().all(|&pixel| grid.is_interior(pixel)) {
+            let origins: [_; MOST_ROWS] =
+                from_fn(|row| self.job.x.as_ptr().wrapping_add(grid.origin(pixels[row % ROWS]) * channels));
+            for &Run { start, step, length } in interior {
+                runs.push(Run { start: origins.map(|origin| origin.wrapping_offset(start)), step, length });
+            }
+        } else {
+            self.push_border_runs(&pixels, runs);
+        }
+        let result = self.result.as_ptr().cast_mut();
+        Stretch {
+            count,
+            targets: pixels.map(|pixel| result.wrapping_add(grid.place(pixel) * self.bias.len())),
+        }
+    }
+
     /// Goes through the pixels `ROWS` at a time, and their outputs up to `WIDTH` registers at a time.
     #[inline(always)]
     unsafe fn strips<V: Vector, const ROWS: usize, const WIDTH: usize>(&self) {
-        let grid = self.grid;
         let (inputs, outputs) = self.job.group_channels();
-        let channels = self.zeros.len();
-        let depth = inputs * self.job.conv.taps();
-        let width = self.bias.len();
+        let input_step = ROWS * self.grid.columns.stride * self.zeros.len();
+        let output_step = ROWS * self.grid.columns.spacing * self.bias.len();
         let weights: Vec<_> = self.groups.clone().map(|group| self.weight.group_floats(group)).collect();
         let interior = self.interior_runs();
         let mut runs = Vec::with_capacity(self.job.conv.taps());
-        let mut next = grid.pixel(self.pixels.start);
-        for first in self.pixels.clone().step_by(ROWS) {
-            let count = ROWS.min(self.pixels.end - first);
-            let last = Pixel { column: next.column + ROWS - 1, ..next };
-            let is_in_line = count == ROWS && last.column < grid.columns.positions;
-            let places: [usize; ROWS];
-            let mut origins = [0; MOST_ROWS];
-            runs.clear();
-            let is_interior;
-            if is_in_line && grid.is_interior(next) && grid.is_interior(last) {
-                let place = grid.place(next);
-                let origin = grid.origin(next);
-                places = from_fn(|row| place + row * grid.columns.spacing);
-                origins = from_fn(|row| origin + row * grid.columns.stride);
-                grid.advance(&mut next, ROWS);
-                is_interior = true;
-            } else {
-                // A short strip repeats its last pixel.
-                let mut pixels = [next; ROWS];
-                for row in 0..count {
-                    pixels[row..].fill(next);
-                    grid.advance(&mut next, 1);
-                }
-                places = pixels.map(|pixel| grid.place(pixel));
-                origins[..ROWS].copy_from_slice(&pixels.map(|pixel| grid.origin(pixel)));
-                is_interior = pixels.iter().all(|&pixel| grid.is_interior(pixel));
-                if !is_interior {
-                    self.push_border_runs(&pixels, &mut runs);
-                }
-            }
-            if is_interior {
-                let origins = origins.map(|origin| self.job.x.as_ptr().wrapping_add(origin * channels));
-                for &Run { start, step, length } in &interior {
-                    runs.push(Run {
-                        start: origins.map(|origin| origin.wrapping_offset(start)),
-                        step,
-                        length,
-                    });
-                }
-            }
-            let targets = places.map(|place| self.result.as_ptr().cast_mut().wrapping_add(place * width));
-            // The rows of a strip are read side by side, which hardware does not see coming.
-            if let Some(run) = runs.last() {
-                // SAFETY: the caller has the instructions.
+        let mut next = self.grid.pixel(self.pixels.start);
+        let mut left = self.pixels.len();
+        while left > 0 {
+            let Stretch { count, targets } = self.plan::<ROWS>(&mut next, left, &interior, &mut runs);
+            left -= count;
+            for strip in 0..count.div_ceil(ROWS) {
+                // SAFETY: the caller has the instructions, the runs lie in the input or in the zeros, and the targets
+                // are this block's own.
                 unsafe {
-                    prefetch_later_strip::<V>(run.start[0], ROWS * grid.columns.stride * channels);
-                    prefetch_later_strip::<V>(targets[0], ROWS * grid.columns.spacing * width);
-                }
-            }
-            for (group, &panels) in self.groups.clone().zip(&weights) {
-                let mut column = self.columns.start;
-                while column < self.columns.end {
-                    let registers = match (self.columns.end - column).div_ceil(V::LANES) {
-                        // One register alone has a load for each product.
-                        4 => 2,
-                        registers => registers.min(WIDTH),
-                    };
-                    let count = (registers * V::LANES).min(self.columns.end - column);
-                    let tile = Tile::<V, ROWS> {
-                        runs: &runs,
-                        channel: group * inputs,
-                        panels,
-                        depth,
-                        column,
-                        bias: &self.bias[group * outputs + column..][..count],
-                        targets: &targets,
-                        target_column: group * outputs + column,
-                        vector: PhantomData,
-                    };
-                    // SAFETY: the runs lie in the input or in the zeros, and the targets are this block's own.
-                    unsafe {
-                        match registers {
-                            1 => tile.multiply::<1>(),
-                            2 => tile.multiply::<2>(),
-                            _ => tile.multiply::<WIDTH>(),
-                        }
+                    if let Some(run) = runs.last() {
+                        prefetch_later_strip::<V>(run.start[0].wrapping_add(strip * input_step), input_step);
+                        prefetch_later_strip::<V>(targets[0].wrapping_add(strip * output_step), output_step);
                     }
-                    column += count;
+                    for (group, &panels) in self.groups.clone().zip(&weights) {
+                        let tiles = Tiles {
+                            runs: &runs,
+                            first_input: strip * input_step + group * inputs,
+                            panels,
+                            depth: inputs * self.job.conv.taps(),
+                            bias: &self.bias[group * outputs..][..outputs],
+                            targets: &targets,
+                            first_output: strip * output_step + group * outputs,
+                        };
+                        tiles.multiply_all::<V, WIDTH>(self.columns.clone());
+                    }
                 }
             }
         }
     }
 }
 
-/// Requests the floats of the strip after the next, if each strip has `length` of them. Longer rows are streams that
-/// hardware follows by itself.
+/// Pixels whose strips have the same runs but for an offset: the interior of a line, or else one strip.
+struct Stretch<const ROWS: usize> {
+    count: usize,
+    /// The results of the first strip's pixels.
+    targets: [*mut f32; ROWS],
+}
+
+/// Requests the floats of the strip after the next, if each strip has `length` of them. Its rows are read side by side,
+/// which hardware does not see coming, unless they are long enough to be streams of their own.
 #[inline(always)]
 unsafe fn prefetch_later_strip<V: Vector>(start: *const f32, length: usize) {
     const LINE: usize = 16;
@@ -251,43 +244,60 @@ unsafe fn prefetch_later_strip<V: Vector>(start: *const f32, length: usize) {
     }
 }
 
-/// The outputs of a strip that are summed together: as many as there are in `bias`, from `column` of a group on.
-struct Tile<'a, V, const ROWS: usize> {
+/// The product of one strip with one group's weights.
+struct Tiles<'a, const ROWS: usize> {
     runs: &'a [StripRun],
-    /// The group's first input.
-    channel: usize,
+    /// What to add to the starts of the runs.
+    first_input: usize,
     panels: &'a [f32],
     depth: usize,
-    column: usize,
     bias: &'a [f32],
     targets: &'a [*mut f32; ROWS],
-    target_column: usize,
-    vector: PhantomData<V>,
+    /// What to add to the targets.
+    first_output: usize,
 }
 
-impl<V: Vector, const ROWS: usize> Tile<'_, V, ROWS> {
+impl<const ROWS: usize> Tiles<'_, ROWS> {
     /// # Safety
-    /// `V`'s instructions must be available, the outputs must reach into the last of `WIDTH` registers, and the
-    /// pointers must be good for the runs and the outputs.
+    /// `V`'s instructions must be available, the columns must start at a whole register, and the pointers must be good
+    /// for the runs and the outputs.
     #[inline(always)]
-    unsafe fn multiply<const WIDTH: usize>(&self) {
-        let lanes = |part: usize| if part + 1 < WIDTH { V::LANES } else { self.bias.len() - part * V::LANES };
+    unsafe fn multiply_all<V: Vector, const WIDTH: usize>(&self, mut columns: Range<usize>) {
+        while !columns.is_empty() {
+            let registers = match columns.len().div_ceil(V::LANES) {
+                // One register alone would have a load for each product.
+                4 => 2,
+                registers => registers.min(WIDTH),
+            };
+            let tile = columns.start..columns.end.min(columns.start + registers * V::LANES);
+            columns.start = tile.end;
+            // SAFETY: the caller's promise is the same.
+            unsafe {
+                match registers {
+                    1 => self.multiply::<V, 1>(tile),
+                    2 => self.multiply::<V, 2>(tile),
+                    _ => self.multiply::<V, WIDTH>(tile),
+                }
+            }
+        }
+    }
+
+    /// The same for columns that reach into the last of `WIDTH` registers.
+    #[inline(always)]
+    unsafe fn multiply<V: Vector, const WIDTH: usize>(&self, columns: Range<usize>) {
+        let starts: [usize; WIDTH] = from_fn(|part| columns.start + part * V::LANES);
+        let panels = starts.map(|column| {
+            self.panels.as_ptr().wrapping_add(column / PANEL * self.depth * PANEL + column % PANEL)
+        });
         // SAFETY: as the caller promises. Panels are padded, so whole registers can be loaded from them.
         unsafe {
-            let mut columns = [self.panels.as_ptr(); WIDTH];
-            let mut bias = [V::splat(0.0); WIDTH];
-            for part in 0..WIDTH {
-                let column = self.column + part * V::LANES;
-                columns[part] = columns[part].add(column / PANEL * self.depth * PANEL + column % PANEL);
-                bias[part] = V::load_some(self.bias.as_ptr().add(part * V::LANES), lanes(part));
-            }
-            let mut sums = [bias; ROWS];
+            let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
             for run in self.runs {
                 let mut step = run.step * PANEL;
-                for input in self.channel..self.channel + run.length {
-                    let mut weights = bias;
-                    for (weight, column) in weights.iter_mut().zip(columns) {
-                        *weight = V::load_f32(column.add(step));
+                for input in self.first_input..self.first_input + run.length {
+                    let mut weights = [V::splat(0.0); WIDTH];
+                    for (weight, panel) in weights.iter_mut().zip(panels) {
+                        *weight = V::load_f32(panel.add(step));
                     }
                     for (sums, start) in sums.iter_mut().zip(run.start) {
                         let factor = V::splat(*start.add(input));
@@ -298,9 +308,12 @@ impl<V: Vector, const ROWS: usize> Tile<'_, V, ROWS> {
                     step += PANEL;
                 }
             }
-            for (sums, target) in sums.iter().zip(self.targets) {
-                for (part, sum) in sums.iter().enumerate() {
-                    sum.store_some(target.add(self.target_column + part * V::LANES), lanes(part));
+            // The bias comes last, as in a packed product, so that a row's result does not depend on its company.
+            for (part, column) in starts.into_iter().enumerate() {
+                let lanes = if part + 1 < WIDTH { V::LANES } else { columns.end - column };
+                let bias = V::load_some(self.bias.as_ptr().add(column), lanes);
+                for (sums, target) in sums.iter().zip(self.targets) {
+                    sums[part].add(bias).store_some(target.add(self.first_output + column), lanes);
                 }
             }
         }

@@ -12,13 +12,13 @@ use std::ops::Range;
 use anekit_mil::ops::Call;
 use anekit_mil::ops::compressed::Coding;
 use anekit_mil::ops::convolution::{Conv, Window};
-use anekit_mil::{OpKind, Result, Tensor};
+use anekit_mil::{DType, OpKind, Result, Tensor};
 
 use self::grid::Grid;
 use self::pooling::Pooling;
 use super::{TASK_ELEMENTS, elementwise};
 use crate::buffers::Buffer;
-use crate::channel_last::{permuted, to_first, to_last};
+use crate::channel_last::{has_empty_tensor, permuted, to_first, to_last};
 use crate::gemm::Machine;
 use crate::stages::{self, Stage};
 use crate::threads::Disjoint;
@@ -26,6 +26,7 @@ use crate::weights::{Conversion, Matrix, Order, Request};
 
 /// With fewer pixels, most of a direct convolution's strip would be empty.
 const FEW_PIXELS: usize = 6;
+const MANY_PIXELS: usize = 400;
 
 /// The kernel for a convolution.
 #[derive(Clone, Copy, PartialEq)]
@@ -39,6 +40,9 @@ enum Method {
 impl Method {
     fn of(kind: OpKind, conv: &Conv, is_coded: bool) -> Self {
         let is_small = 4 * conv.patch_length() * conv.group_outputs <= direct::CACHED_BYTES;
+        let pixels = conv.batch * conv.positions();
+        // Copies of overlapping patches cost more than reading the weights from further off.
+        let is_long = conv.taps() > 1 && pixels >= MANY_PIXELS;
         let is_mostly_padding = share_of_inputs(&conv.height) * share_of_inputs(&conv.width) < 0.7;
         if conv.groups > 1 && conv.group_inputs == 1 && conv.group_outputs == 1 {
             Self::Depthwise
@@ -46,7 +50,7 @@ impl Method {
             Self::Direct
         } else if !is_coded && winograd::pays(conv) {
             Self::Winograd
-        } else if conv.batch * conv.positions() >= FEW_PIXELS && (is_small || is_mostly_padding) {
+        } else if pixels >= FEW_PIXELS && (is_small || is_long || is_mostly_padding) {
             Self::Direct
         } else {
             Self::Patches
@@ -63,6 +67,25 @@ fn share_of_inputs(window: &Window) -> f32 {
         positions_before(window.pad_before + window.input, tap) - positions_before(window.pad_before, tap)
     };
     (0..window.size).map(seeing).sum::<usize>() as f32 / (window.size * window.output) as f32
+}
+
+/// A `linear` as a pointwise convolution, if its weight is fp32 and the direct kernel suits it.
+pub fn of_small_linear(call: &Call) -> Option<Conv> {
+    if call.op.kind != OpKind::Linear || has_empty_tensor(call) {
+        return None;
+    }
+    let weight =
+        call.function.constant(call.op.arg("weight")?).filter(|weight| weight.dtype() == DType::Fp32)?;
+    let point = Window { input: 1, output: 1, size: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
+    let conv = Conv {
+        batch: call.result_type().rows(),
+        groups: 1,
+        group_inputs: weight.ty().width(),
+        group_outputs: weight.ty().rows(),
+        height: point,
+        width: point,
+    };
+    (Method::of(OpKind::Conv, &conv, false) == Method::Direct).then_some(conv)
 }
 
 /// The form in which a convolution's kernel wants its weight.
@@ -115,7 +138,7 @@ struct Job<'a> {
     stages: &'a [Stage<'a>],
 }
 
-/// Where a kernel writes, and what its sums start from: a number for each channel.
+/// Where a kernel writes, and the number that it adds to each channel.
 #[derive(Clone, Copy)]
 struct Outputs<'a> {
     result: Disjoint<'a, f32>,
