@@ -31,7 +31,7 @@ impl Kernel {
             #[cfg(target_arch = "x86_64")]
             Integers::Vnni => vnni::kernel(form),
             #[cfg(target_arch = "x86_64")]
-            Integers::Avx2 => avx2::kernel(form),
+            Integers::AvxVnni | Integers::Avx2 => avx2::kernel(form),
             #[cfg(target_arch = "aarch64")]
             Integers::Neon => neon::kernel(form),
             Integers::Portable => portable::kernel(form),

@@ -19,6 +19,9 @@ pub struct Isa(Kind);
 enum Kind {
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// AVX2, with the products of bytes that came with AVX-512.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "aarch64")]
@@ -31,6 +34,8 @@ enum Kind {
 pub enum Integers {
     #[cfg(target_arch = "x86_64")]
     Vnni,
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     #[cfg(target_arch = "aarch64")]
@@ -45,7 +50,7 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512 => avx512::$($call)+,
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => avx2::$($call)+,
+            Kind::AvxVnni | Kind::Avx2 => avx2::$($call)+,
             #[cfg(target_arch = "aarch64")]
             Kind::Neon => neon::$($call)+,
             Kind::Portable => portable::$($call)+,
@@ -56,16 +61,17 @@ macro_rules! dispatch {
 impl Isa {
     /// Those of this processor, fastest first.
     pub fn available() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        let has_avx2 = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
         let candidates = [
             #[cfg(target_arch = "x86_64")]
             (Kind::Avx512, is_x86_feature_detected!("avx512f")),
             #[cfg(target_arch = "x86_64")]
-            (
-                Kind::Avx2,
-                is_x86_feature_detected!("avx2")
-                    && is_x86_feature_detected!("fma")
-                    && is_x86_feature_detected!("f16c"),
-            ),
+            (Kind::AvxVnni, has_avx2 && is_x86_feature_detected!("avxvnni")),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx2, has_avx2),
             #[cfg(target_arch = "aarch64")]
             (Kind::Neon, std::arch::is_aarch64_feature_detected!("neon")),
             (Kind::Portable, true),
@@ -85,6 +91,8 @@ impl Isa {
                 Integers::Vnni
             }
             #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni => Integers::AvxVnni,
+            #[cfg(target_arch = "x86_64")]
             Kind::Avx512 | Kind::Avx2 => Integers::Avx2,
             #[cfg(target_arch = "aarch64")]
             Kind::Neon if std::arch::is_aarch64_feature_detected!("dotprod") => Integers::Neon,
@@ -98,7 +106,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512 => 12,
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2 => 6,
+            Kind::AvxVnni | Kind::Avx2 => 6,
             #[cfg(target_arch = "aarch64")]
             Kind::Neon => 6,
             Kind::Portable => 4,
@@ -142,7 +150,7 @@ impl Isa {
     /// A way to multiply one row by such weights in integers, if that is faster here.
     pub(crate) fn fixed_point(self, dtype: DType, depth: usize) -> Option<FixedPoint> {
         #[cfg(target_arch = "x86_64")]
-        if self.0 == Kind::Avx2 && dtype == DType::Int8 && depth.is_multiple_of(2) {
+        if matches!(self.0, Kind::AvxVnni | Kind::Avx2) && dtype == DType::Int8 && depth.is_multiple_of(2) {
             return Some(FixedPoint {
                 // SAFETY: an `Isa` is only made for instructions that are present.
                 encode: |strip, depth| unsafe { super::fixed::encode(strip, depth) },

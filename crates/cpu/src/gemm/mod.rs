@@ -19,7 +19,7 @@ pub use isa::{Integers, Isa};
 pub use pack::{CHUNK, Strip, StripWriter, pack_panel, packed_length};
 pub use product::{MatrixView, STRIP_BYTES_PER_TASK, Sweep};
 pub use sink::Sink;
-pub use tile::PREFETCH_DISTANCE;
+pub use tile::{PREFETCH_DISTANCE, for_steps};
 pub use transpose::transpose;
 pub use vector::{MOST_LANES, Palette, Vector, VectorLoop};
 

@@ -84,6 +84,23 @@ impl Weight for Nibble {
     }
 }
 
+/// Calls `step` for each index below `count`, in a loop that keeps `sums` registers of sums.
+///
+/// With few registers a step is so short that counting it would take a tenth of the instructions, so four go together.
+#[inline(always)]
+pub fn for_steps<V: Vector>(count: usize, sums: usize, mut step: impl FnMut(usize)) {
+    let groups = if V::REGISTERS <= 16 && sums >= 10 { count / 4 } else { 0 };
+    for group in 0..groups {
+        step(4 * group);
+        step(4 * group + 1);
+        step(4 * group + 2);
+        step(4 * group + 3);
+    }
+    for index in 4 * groups..count {
+        step(index);
+    }
+}
+
 /// Multiplies a strip of `ROWS` rows by a panel, `WIDTH` registers of columns at a time.
 ///
 /// # Safety
@@ -94,16 +111,17 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
     panel: *const u8,
     palette: &Palette,
     depth: usize,
-    mut upcoming: Upcoming,
+    upcoming: Upcoming,
     tile: &mut Tile,
 ) {
+    let Upcoming { start: mut far, stride: far_stride, is_alone } = upcoming;
     let passes = PANEL / (WIDTH * V::LANES);
     let line_bytes = W::STEP / passes;
     // With so few sums, each step would wait for the last. Memory would not, if the weights are narrow.
     let alternates = ROWS * WIDTH <= 2 && W::STEP <= PANEL;
     // Memory would rest during all passes but the first. So if no other tile gives it work, the passes take turns at
     // each chunk, and each requests its share of a later one.
-    let takes_turns = passes > 1 && upcoming.is_alone;
+    let takes_turns = passes > 1 && is_alone;
     let (turn, share, stride) = if takes_turns {
         (CHUNK, CHUNK * line_bytes, line_bytes)
     } else {
@@ -125,35 +143,41 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                 let mut ahead = right.wrapping_add(PREFETCH_DISTANCE + pass * share);
                 for chunk in (first..depth.min(first + turn)).step_by(CHUNK) {
                     let left = strip.add(chunk * ROWS);
-                    for step in 0..CHUNK.min(depth - chunk) {
-                        for line in (0..line_bytes).step_by(64) {
-                            V::prefetch(ahead.wrapping_add(line));
-                        }
-                        if ROWS > 2 {
-                            // The rows of a chunk are read side by side, which hardware does not see coming.
-                            V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
-                        }
-                        // A shorter tile has no load to spare.
-                        if ROWS > 6 {
-                            V::prefetch_far(upcoming.start);
-                            upcoming.start = upcoming.start.wrapping_add(upcoming.stride);
-                        }
-                        let mut weights = [V::splat(0.0); WIDTH];
-                        for (part, weight) in weights.iter_mut().enumerate() {
-                            *weight = W::load_for_tile(right, column + part * V::LANES, palette, high_bits);
-                        }
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let factor = V::splat(*left.add(row * CHUNK + step));
-                            for (sum, &weight) in sums.iter_mut().zip(&weights) {
-                                *sum = sum.add_product(factor, weight);
+                    for_steps::<V>(
+                        CHUNK.min(depth - chunk),
+                        ROWS * WIDTH,
+                        #[inline(always)]
+                        |step| {
+                            for line in (0..line_bytes).step_by(64) {
+                                V::prefetch(ahead.wrapping_add(line));
                             }
-                        }
-                        if alternates {
-                            std::mem::swap(&mut sums, &mut resting);
-                        }
-                        right = right.add(W::STEP);
-                        ahead = ahead.wrapping_add(stride);
-                    }
+                            if ROWS > 2 && (V::REGISTERS > 16 || step.is_multiple_of(2)) {
+                                // The rows of a chunk are read side by side, which hardware does not see coming.
+                                V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
+                            }
+                            // A shorter tile has no load to spare.
+                            if ROWS > 6 {
+                                V::prefetch_far(far);
+                                far = far.wrapping_add(far_stride);
+                            }
+                            let mut weights = [V::splat(0.0); WIDTH];
+                            for (part, weight) in weights.iter_mut().enumerate() {
+                                *weight =
+                                    W::load_for_tile(right, column + part * V::LANES, palette, high_bits);
+                            }
+                            for (row, sums) in sums.iter_mut().enumerate() {
+                                let factor = V::splat(*left.add(row * CHUNK + step));
+                                for (sum, &weight) in sums.iter_mut().zip(&weights) {
+                                    *sum = sum.add_product(factor, weight);
+                                }
+                            }
+                            if alternates {
+                                std::mem::swap(&mut sums, &mut resting);
+                            }
+                            right = right.add(W::STEP);
+                            ahead = ahead.wrapping_add(stride);
+                        },
+                    );
                 }
                 if alternates {
                     for (sum, &other) in sums.as_flattened_mut().iter_mut().zip(resting.as_flattened()) {

@@ -54,7 +54,21 @@ sums! {
     fn to_floats(self) -> __m512 = _mm512_cvtepi32_ps(self);
 }
 
-// AVX2's product of bytes saturates, so both sides are widened to 16 bits.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub struct AvxVnni(__m256i);
+
+#[cfg(target_arch = "x86_64")]
+sums! {
+    AvxVnni => __m256,
+    fn load(source: *const i32) -> Self = Self(_mm256_loadu_si256(source.cast()));
+    fn splat(word: i32) -> Self = Self(_mm256_set1_epi32(word));
+    fn load_weights(source: *const u8) -> Self = Self::load(source.cast());
+    fn add_products(self, codes: Self, weights: Self) -> Self = Self(_mm256_dpbusd_avx_epi32(self.0, codes.0, weights.0));
+    fn to_floats(self) -> __m256 = _mm256_cvtepi32_ps(self.0);
+}
+
+// AVX2's own product of bytes saturates, so both sides are widened to 16 bits.
 #[cfg(target_arch = "x86_64")]
 sums! {
     __m256i => __m256,

@@ -35,6 +35,8 @@ impl Kernel {
             #[cfg(target_arch = "x86_64")]
             Integers::Vnni => vnni::KERNEL,
             #[cfg(target_arch = "x86_64")]
+            Integers::AvxVnni => avx_vnni::KERNEL,
+            #[cfg(target_arch = "x86_64")]
             Integers::Avx2 => avx2::KERNEL,
             #[cfg(target_arch = "aarch64")]
             Integers::Neon => neon::KERNEL,
@@ -162,7 +164,9 @@ macro_rules! kernel {
 #[cfg(target_arch = "x86_64")]
 kernel!(#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")] vnni, std::arch::x86_64::__m512i, 1 2 3 4 5 6 7 8 9 10 11 12 => 2);
 #[cfg(target_arch = "x86_64")]
-kernel!(#[target_feature(enable = "avx2,fma,f16c")] avx2, std::arch::x86_64::__m256i, 1 2 3 4 5 => 2);
+kernel!(#[target_feature(enable = "avx2,fma,avxvnni")] avx_vnni, crate::integers::lanes::AvxVnni, 1 2 3 4 5 6 => 2);
+#[cfg(target_arch = "x86_64")]
+kernel!(#[target_feature(enable = "avx2,fma")] avx2, std::arch::x86_64::__m256i, 1 2 3 4 5 6 => 2);
 #[cfg(target_arch = "aarch64")]
 kernel!(#[target_feature(enable = "dotprod")] neon, std::arch::aarch64::uint32x4_t, 1 2 3 4 5 6 => 4);
 kernel!(portable, [i32; 4], 1 2 => 2);

@@ -13,6 +13,8 @@ use crate::weights::Matrix;
 
 /// The pixels that are summed together.
 const PIXELS: usize = 8;
+/// A larger input is not in the second-level cache.
+const NEAR_BYTES: usize = 512 << 10;
 
 impl Job<'_> {
     /// The weights must be fp32, with a column for each channel.
@@ -67,7 +69,8 @@ macro_rules! for_each_input {
 impl<const TAPS: usize, const STRIDE: usize> VectorLoop for Shaped<'_, TAPS, STRIDE> {
     #[inline(always)]
     unsafe fn run<V: Vector>(self) {
-        let Block { grid, ref pixels, bias, .. } = self.0;
+        let Block { job, grid, ref pixels, bias, .. } = self.0;
+        let is_far = size_of_val(job.x) > NEAR_BYTES;
         let whole = bias.len() / V::LANES * V::LANES;
         let mut pixel = grid.pixel(pixels.start);
         let mut left = pixels.len();
@@ -76,6 +79,9 @@ impl<const TAPS: usize, const STRIDE: usize> VectorLoop for Shaped<'_, TAPS, STR
             // SAFETY: the caller has the instructions, and these pixels and channels exist.
             unsafe {
                 for channel in (0..whole).step_by(V::LANES) {
+                    if is_far {
+                        self.prefetch::<V>(pixel, channel);
+                    }
                     self.sum::<V>(pixel, count, channel, V::LANES);
                 }
                 if whole < bias.len() {
@@ -89,6 +95,22 @@ impl<const TAPS: usize, const STRIDE: usize> VectorLoop for Shaped<'_, TAPS, STR
 }
 
 impl<const TAPS: usize, const STRIDE: usize> Shaped<'_, TAPS, STRIDE> {
+    /// Requests one register's share of what the next pixels will see first: their part of the lowest lines.
+    #[inline(always)]
+    unsafe fn prefetch<V: Vector>(&self, pixel: Pixel, channel: usize) {
+        const CACHE_LINE: usize = 16;
+        let Block { job, grid, bias, .. } = self.0;
+        let column = (pixel.column + PIXELS) * STRIDE + TAPS / 2;
+        for &down in grid.rows.taps.iter().rev().take(grid.rows.stride) {
+            let Some(line) = grid.source_line(pixel, down) else { continue };
+            let start = job.x.as_ptr().wrapping_add((line + column) * bias.len() + channel * PIXELS * STRIDE);
+            for offset in (0..PIXELS * STRIDE * V::LANES).step_by(CACHE_LINE) {
+                // SAFETY: the caller has the instructions, and a prefetch never faults.
+                unsafe { V::prefetch(start.wrapping_add(offset).cast()) };
+            }
+        }
+    }
+
     /// Sets `lanes` channels of `count` pixels in a line.
     ///
     /// # Safety

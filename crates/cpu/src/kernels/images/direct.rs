@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::grid::{Grid, Pixel};
 use super::{Job, Outputs};
-use crate::gemm::{PANEL, Vector, VectorLoop};
+use crate::gemm::{PANEL, Vector, VectorLoop, for_steps};
 use crate::threads::Disjoint;
 use crate::weights::Matrix;
 
@@ -293,20 +293,23 @@ impl<const ROWS: usize> Tiles<'_, ROWS> {
         unsafe {
             let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
             for run in self.runs {
-                let mut step = run.step * PANEL;
-                for input in self.first_input..self.first_input + run.length {
-                    let mut weights = [V::splat(0.0); WIDTH];
-                    for (weight, panel) in weights.iter_mut().zip(panels) {
-                        *weight = V::load_f32(panel.add(step));
-                    }
-                    for (sums, start) in sums.iter_mut().zip(run.start) {
-                        let factor = V::splat(*start.add(input));
-                        for (sum, &weight) in sums.iter_mut().zip(&weights) {
-                            *sum = sum.add_product(factor, weight);
+                for_steps::<V>(
+                    run.length,
+                    ROWS * WIDTH,
+                    #[inline(always)]
+                    |index| {
+                        let mut weights = [V::splat(0.0); WIDTH];
+                        for (weight, panel) in weights.iter_mut().zip(panels) {
+                            *weight = V::load_f32(panel.add((run.step + index) * PANEL));
                         }
-                    }
-                    step += PANEL;
-                }
+                        for (sums, start) in sums.iter_mut().zip(run.start) {
+                            let factor = V::splat(*start.add(self.first_input + index));
+                            for (sum, &weight) in sums.iter_mut().zip(&weights) {
+                                *sum = sum.add_product(factor, weight);
+                            }
+                        }
+                    },
+                );
             }
             // The bias comes last, as in a packed product, so that a row's result does not depend on its company.
             for (part, column) in starts.into_iter().enumerate() {
