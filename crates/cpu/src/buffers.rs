@@ -35,7 +35,14 @@ impl Buffers {
         let alignment = if capacity >= HUGE_PAGE_FLOATS { HUGE_PAGE_FLOATS } else { CACHE_LINE_FLOATS };
         let spare = self.spare(length).pop();
         let floats = spare.unwrap_or_else(|| allocate(capacity, alignment));
-        Buffer { start: floats.as_ptr().align_offset(4 * alignment), floats, length, home: self.clone() }
+        // Threads divide a tensor in order. Centred, one of any length leaves each core mostly the lines that it had.
+        let margin = (capacity - length) / 2 / CACHE_LINE_FLOATS * CACHE_LINE_FLOATS;
+        Buffer {
+            start: floats.as_ptr().align_offset(4 * alignment) + margin,
+            floats,
+            length,
+            home: self.clone(),
+        }
     }
 }
 

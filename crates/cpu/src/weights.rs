@@ -263,3 +263,29 @@ fn pack_together(requests: &[Request], threads: &Threads) -> Result<Vec<Bytes>> 
     };
     Ok(requests.iter().zip(starts).map(window).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_converted_weight_is_packed_once_for_each_coding() -> Result<()> {
+        let codes = Tensor::new([2, 3, 4], vec![1i8; 24]);
+        let threads = Threads::new(1);
+        let mut weights = Weights::default();
+        let mut pack = |scale: f32| {
+            let request = Request {
+                tensor: codes.clone(),
+                coding: Some(Coding::Scales(Tensor::new([2], vec![scale; 2]))),
+                conversion: Conversion::Transposed,
+                groups: 1,
+                order: Order::Taps(4),
+            };
+            weights.pack(&[&request], &threads).map(|mut matrices| matrices.remove(0))
+        };
+        let first = pack(0.5)?;
+        assert!(Arc::ptr_eq(&first.packed, &pack(0.5)?.packed));
+        assert_eq!(pack(2.0)?.group_floats(0)[0], 2.0);
+        Ok(())
+    }
+}

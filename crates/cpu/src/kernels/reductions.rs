@@ -1,9 +1,10 @@
-//! Reductions over axes that lie together.
+//! Reductions of floats.
 
 use anekit_mil::ops::{Call, reduction};
-use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, shape};
+use anekit_mil::{OpKind, Result, TensorType};
 
 use super::TASK_ELEMENTS;
+use super::softmax::exponentiate;
 use crate::buffers::Buffer;
 use crate::gemm::{Machine, Vector, VectorLoop};
 use crate::pointwise::{Activation, Binary};
@@ -30,13 +31,32 @@ pub enum Fold<'a> {
     Min,
 }
 
+pub fn has_kernel(kind: OpKind) -> bool {
+    use OpKind::{ReduceL2Norm, ReduceLogSumExp, ReduceMax, ReduceMean, ReduceMin, ReduceSum};
+    matches!(kind, ReduceSum | ReduceMean | ReduceMax | ReduceMin | ReduceL2Norm | ReduceLogSumExp)
+}
+
 pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
     let ty = call.ty("x")?;
     if !ty.dtype.is_float() {
         return Ok(None);
     }
-    let Some((along, after)) = along_and_after(ty, &reduction::axes(call)?) else { return Ok(None) };
-    let x = call.tensor("x")?.to_f32();
+    let axes = reduction::axes(call)?;
+    let along = ty.count() / call.result_type().count();
+    let mut x = call.tensor("x")?.clone();
+    let after = match along_and_after(ty, &axes) {
+        Some((_, after)) if call.op.kind != OpKind::ReduceLogSumExp => after,
+        // The axes are brought together, as the last ones.
+        _ => {
+            let kept = (0..ty.rank()).filter(|axis| !axes.contains(axis));
+            x = machine.permute(&x, &kept.chain(axes.iter().copied()).collect::<Vec<_>>());
+            1
+        }
+    };
+    let x = x.to_f32();
+    if call.op.kind == OpKind::ReduceLogSumExp {
+        return Ok(log_sum_exp(machine, &x, along));
+    }
     let origins;
     let fold = match call.op.kind {
         OpKind::ReduceMax => Fold::Max,
@@ -69,6 +89,34 @@ pub fn reduce(machine: &Machine, call: &Call) -> Result<Option<Buffer>> {
         _ => {}
     }
     Ok(Some(result))
+}
+
+/// Leaves rows without a finite answer to plain evaluation.
+fn log_sum_exp(machine: &Machine, x: &[f32], width: usize) -> Option<Buffer> {
+    let mut result = machine.buffers.take(x.len() / width);
+    machine.threads.for_chunks(&mut result, TASK_ELEMENTS.div_ceil(width), |start, results| {
+        let mut rows = machine.buffers.take(results.len() * width);
+        rows.copy_from_slice(&x[start * width..][..results.len() * width]);
+        machine.isa.run(LogSumExp { rows: &mut rows, results });
+    });
+    result.iter().all(|number| number.is_finite()).then_some(result)
+}
+
+struct LogSumExp<'a> {
+    rows: &'a mut [f32],
+    results: &'a mut [f32],
+}
+
+impl VectorLoop for LogSumExp<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self) {
+        let width = self.rows.len() / self.results.len();
+        for (result, row) in self.results.iter_mut().zip(self.rows.chunks_mut(width)) {
+            // SAFETY: the caller's promise is the same.
+            let (largest, sum) = unsafe { exponentiate::<V>(row) };
+            *result = largest + sum.ln();
+        }
+    }
 }
 
 /// The sum of a row, or of its squared distances from a centre.
@@ -236,31 +284,4 @@ impl VectorLoop for Columns<'_> {
             Binary::Mul.apply(self.target, &[-1.0]);
         }
     }
-}
-
-/// `reduce_argmax` and `reduce_argmin`. The first of equals wins, and a NaN is larger than any number.
-pub fn position_of_extreme(machine: &Machine, call: &Call) -> Result<Option<Tensor>> {
-    let ty = call.result_type();
-    let x = call.tensor("x")?;
-    let (Some(floats), DType::Int32) = (x.as_slice::<f32>(), ty.dtype) else { return Ok(None) };
-    let (_, along, after) = shape::around(x.shape(), call.axis_or("axis", -1, "x")?);
-    let exceeds = |x: f32, y: f32| x > y || x.is_nan() && !y.is_nan();
-    let seeks_largest = call.op.kind == OpKind::ReduceArgmax;
-    let mut result = machine.buffers.take_for(ty);
-    let positions = result.elements::<i32>(ty.count());
-    machine.threads.for_chunks(positions, TASK_ELEMENTS.div_ceil(along), |start, positions| {
-        for (index, position) in (start..).zip(positions) {
-            let group = &floats[index / after * along * after + index % after..];
-            let mut best = group[0];
-            *position = 0;
-            for (at, &number) in group.iter().step_by(after).take(along).enumerate() {
-                let is_better = if seeks_largest { exceeds(number, best) } else { exceeds(best, number) };
-                if is_better {
-                    best = number;
-                    *position = at as i32;
-                }
-            }
-        }
-    });
-    Ok(Some(result.into_typed(ty)))
 }

@@ -24,19 +24,20 @@ fn norms_and_softmax() {
 #[test]
 fn reductions_along_any_axes() {
     use OpKind::{
-        LayerNorm, ReduceArgmax, ReduceArgmin, ReduceL2Norm, ReduceMax, ReduceMean, ReduceMin, ReduceSum,
-        Softmax,
+        LayerNorm, ReduceArgmax, ReduceArgmin, ReduceL2Norm, ReduceLogSumExp, ReduceMax, ReduceMean,
+        ReduceMin, ReduceSum, Softmax,
     };
     compare_some(160, |case| {
         let shape = case.pick(&[[3, 9, 70], [2, 700, 40], [2, 9000, 3]]).map(|most| case.size(most));
         let x = case.input(&shape);
-        let axes = case.pick(&[&[0usize][..], &[1], &[1], &[2], &[0, 1], &[1, 2]]);
+        let axes = case.pick(&[&[0usize][..], &[1], &[1], &[2], &[0, 1], &[1, 2], &[0, 2]]);
         match case.pick(&[
             ReduceSum,
             ReduceMean,
             ReduceMax,
             ReduceMin,
             ReduceL2Norm,
+            ReduceLogSumExp,
             ReduceArgmax,
             ReduceArgmin,
             LayerNorm,
@@ -47,6 +48,43 @@ fn reductions_along_any_axes() {
             }
             kind => case.builder.op(kind, args![x = x, axes = axes]),
         }
+    });
+}
+
+#[test]
+fn running_sums_and_the_top_few() {
+    compare(|case| {
+        let shape = [3, 50, 70].map(|most| case.size(most));
+        let axis = case.size(3) - 1;
+        let x = case.input(&shape);
+        if case.size(3) == 1 {
+            return case.builder.op(OpKind::Cumsum, args![x = x, axis = axis]);
+        }
+        // Rounding makes many equals.
+        let x = case.builder.op(OpKind::Mul, args![x = x, y = 9f32])?;
+        let x = case.builder.op(OpKind::Round, args![x = x])?;
+        let operands = args![x = x, axis = axis, k = case.size(shape[axis]), ascending = case.size(2) == 1];
+        let results = case.builder.op_with_results(OpKind::Topk, operands)?;
+        Ok(case.pick(&results))
+    });
+}
+
+#[test]
+fn resampling() {
+    compare(|case| {
+        let shape = [2, 5, 9, 9].map(|most| case.size(most));
+        let grid = [shape[0], case.size(9), case.size(9), 2];
+        let coordinates = case.input(&grid);
+        let operands = args![
+            x = case.input(&shape),
+            coordinates = case.builder.op(OpKind::Mul, args![x = coordinates, y = 1.5f32])?,
+            sampling_mode = "bilinear",
+            padding_mode = case.pick(&["constant", "border"]),
+            padding_value = 0.5f32,
+            coordinates_mode = "normalized_minus_one_to_one",
+            align_corners = case.size(2) == 1
+        ];
+        case.builder.op(OpKind::Resample, operands)
     });
 }
 

@@ -7,14 +7,14 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use super::grid::{Grid, Pixel};
+use super::strip::{MOST_ROWS, Run, StripRun, Tiles};
 use super::{Job, Outputs};
-use crate::gemm::{PANEL, Vector, VectorLoop, for_steps};
+use crate::gemm::{Vector, VectorLoop};
 use crate::threads::Disjoint;
 use crate::weights::Matrix;
 
 /// Every height of strip divides this.
 const STRIP_MULTIPLE: usize = 24;
-const MOST_ROWS: usize = 8;
 /// Weights of this size stay in the second-level cache from one strip to the next.
 pub const CACHED_BYTES: usize = 384 << 10;
 /// Larger ones are cut into slabs of this many outputs, each of which meets many pixels in one task.
@@ -72,17 +72,6 @@ struct Block<'a> {
     zeros: &'a [f32],
     result: Disjoint<'a, f32>,
 }
-
-/// Inputs that lie together for each pixel of a strip, and meet weights that lie together.
-#[derive(Clone, Copy)]
-struct Run<Start> {
-    start: Start,
-    /// The step of the panels at which it begins.
-    step: usize,
-    length: usize,
-}
-
-type StripRun = Run<[*const f32; MOST_ROWS]>;
 
 impl VectorLoop for Block<'_> {
     #[inline(always)]
@@ -240,85 +229,6 @@ unsafe fn prefetch_later_strip<V: Vector>(start: *const f32, length: usize) {
         for offset in (2 * length..3 * length).step_by(LINE) {
             // SAFETY: the caller has the instructions, and a prefetch never faults.
             unsafe { V::prefetch(start.wrapping_add(offset).cast()) };
-        }
-    }
-}
-
-/// The product of one strip with one group's weights.
-struct Tiles<'a, const ROWS: usize> {
-    runs: &'a [StripRun],
-    /// What to add to the starts of the runs.
-    first_input: usize,
-    panels: &'a [f32],
-    depth: usize,
-    bias: &'a [f32],
-    targets: &'a [*mut f32; ROWS],
-    /// What to add to the targets.
-    first_output: usize,
-}
-
-impl<const ROWS: usize> Tiles<'_, ROWS> {
-    /// # Safety
-    /// `V`'s instructions must be available, the columns must start at a whole register, and the pointers must be good
-    /// for the runs and the outputs.
-    #[inline(always)]
-    unsafe fn multiply_all<V: Vector, const WIDTH: usize>(&self, mut columns: Range<usize>) {
-        while !columns.is_empty() {
-            let registers = match columns.len().div_ceil(V::LANES) {
-                // One register alone would have a load for each product.
-                4 => 2,
-                registers => registers.min(WIDTH),
-            };
-            let tile = columns.start..columns.end.min(columns.start + registers * V::LANES);
-            columns.start = tile.end;
-            // SAFETY: the caller's promise is the same.
-            unsafe {
-                match registers {
-                    1 => self.multiply::<V, 1>(tile),
-                    2 => self.multiply::<V, 2>(tile),
-                    _ => self.multiply::<V, WIDTH>(tile),
-                }
-            }
-        }
-    }
-
-    /// The same for columns that reach into the last of `WIDTH` registers.
-    #[inline(always)]
-    unsafe fn multiply<V: Vector, const WIDTH: usize>(&self, columns: Range<usize>) {
-        let starts: [usize; WIDTH] = from_fn(|part| columns.start + part * V::LANES);
-        let panels = starts.map(|column| {
-            self.panels.as_ptr().wrapping_add(column / PANEL * self.depth * PANEL + column % PANEL)
-        });
-        // SAFETY: as the caller promises. Panels are padded, so whole registers can be loaded from them.
-        unsafe {
-            let mut sums = [[V::splat(0.0); WIDTH]; ROWS];
-            for run in self.runs {
-                for_steps::<V>(
-                    run.length,
-                    ROWS * WIDTH,
-                    #[inline(always)]
-                    |index| {
-                        let mut weights = [V::splat(0.0); WIDTH];
-                        for (weight, panel) in weights.iter_mut().zip(panels) {
-                            *weight = V::load_f32(panel.add((run.step + index) * PANEL));
-                        }
-                        for (sums, start) in sums.iter_mut().zip(run.start) {
-                            let factor = V::splat(*start.add(self.first_input + index));
-                            for (sum, &weight) in sums.iter_mut().zip(&weights) {
-                                *sum = sum.add_product(factor, weight);
-                            }
-                        }
-                    },
-                );
-            }
-            // The bias comes last, as in a packed product, so that a row's result does not depend on its company.
-            for (part, column) in starts.into_iter().enumerate() {
-                let lanes = if part + 1 < WIDTH { V::LANES } else { columns.end - column };
-                let bias = V::load_some(self.bias.as_ptr().add(column), lanes);
-                for (sums, target) in sums.iter().zip(self.targets) {
-                    sums[part].add(bias).store_some(target.add(self.first_output + column), lanes);
-                }
-            }
         }
     }
 }

@@ -5,6 +5,7 @@ mod direct;
 mod grid;
 mod patches;
 mod pooling;
+mod strip;
 pub mod winograd;
 
 use std::ops::Range;
