@@ -51,6 +51,38 @@ fn masked(function: &Function) -> HashSet<String> {
     masked
 }
 
+/// Chooses which of a call's values are kept for comparison. A vocoder makes gigabytes for each second of speech.
+pub struct Thinning {
+    /// The share of each value's bytes that is added to `allowance`.
+    share: f64,
+    allowance: f64,
+}
+
+impl Thinning {
+    /// The first values are all kept up to this many bytes, and as many again are spread evenly over the call.
+    const BYTES: f64 = 512e6;
+
+    pub fn of(function: &Function) -> Self {
+        let results = function.computations().flat_map(|op| &op.results);
+        let total: f64 = results.map(|&result| bytes(function.ty(result).count())).sum();
+        Self { share: Self::BYTES / total, allowance: Self::BYTES }
+    }
+
+    pub fn keeps(&mut self, tensor: &Tensor) -> bool {
+        let size = bytes(tensor.count());
+        self.allowance += self.share * size;
+        let is_kept = size <= self.allowance;
+        if is_kept {
+            self.allowance -= size;
+        }
+        is_kept
+    }
+}
+
+fn bytes(elements: usize) -> f64 {
+    (elements * size_of::<f32>()) as f64
+}
+
 pub struct Watcher {
     chip: Chip,
     masked: HashSet<String>,
@@ -80,13 +112,18 @@ impl Watcher {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Takes the size of one of the CPU's values.
+    pub fn note_peak(&self, name: &str, tensor: &Tensor, rows: Option<usize>) {
+        if tensor.dtype().is_float() {
+            let state = &mut *self.state();
+            let peak = state.peaks.entry(name.into()).or_default();
+            *peak = peak.max(largest(&comparable(tensor, rows, false)));
+        }
+    }
+
     /// Takes the CPU's values for a call of `entry` that is about to be simulated.
     pub fn expect(&self, values: HashMap<String, Tensor>, entry: &Entry, rows: Option<usize>) {
         let state = &mut *self.state();
-        for (name, tensor) in values.iter().filter(|(_, tensor)| tensor.dtype().is_float()) {
-            let peak = state.peaks.entry(name.clone()).or_default();
-            *peak = peak.max(largest(&comparable(tensor, rows, false)));
-        }
         let traces = entry.steps.iter().rev().filter_map(|step| match step {
             Step::Engine { trace, .. } => Some(trace.clone()),
             Step::Host { .. } => None,

@@ -23,8 +23,8 @@ use anekit_sim::Simulator;
 pub use channels::QuietChannels;
 pub use flow::Flow;
 use fused::FusedAnswers;
-use layers::Watcher;
 pub use layers::{Inspector, Seen};
+use layers::{Thinning, Watcher};
 pub use measure::{Measure, Measures, largest, percent};
 
 use crate::any::AnySurface;
@@ -168,13 +168,15 @@ impl<'a> Comparison<'a> {
         self.outputs_of(&mut runner, &self.entries(plan)?)
     }
 
-    /// Also compares each value as the simulator makes it, which takes the memory of all the values of a call.
+    /// Also compares each value as the simulator makes it, which takes the memory of all the values of a call. Without
+    /// an inspector, only some of a large call's are compared.
     pub fn simulate_layers(
         &self,
         plan: &Plan,
         purpose: Purpose,
         inspector: Option<Inspector>,
     ) -> Result<Seen> {
+        let wants_all = inspector.is_some();
         let watcher = Arc::new(Watcher::new(plan.chip, self.function(), inspector));
         let simulator = Simulator::new(plan.chip, self.target.threads.clone()).with_observer(watcher.clone());
         let mut runner = Runner::load(simulator, &self.target.cpu, plan, purpose)?;
@@ -185,7 +187,13 @@ impl<'a> Comparison<'a> {
             let mut session = Session::with_caches(&trial.caches);
             for call in &trial.calls {
                 let mut values = HashMap::new();
-                let keep = &mut |name: &str, tensor: &Tensor| _ = values.insert(name.into(), tensor.clone());
+                let mut thinning = Thinning::of(&self.functions[call.entry]);
+                let keep = &mut |name: &str, tensor: &Tensor| {
+                    watcher.note_peak(name, tensor, call.rows);
+                    if wants_all || thinning.keeps(tensor) {
+                        values.insert(name.into(), tensor.clone());
+                    }
+                };
                 let expected =
                     self.references[call.entry].run_observed(&call.arguments, &mut on_cpu, keep)?;
                 watcher.expect(values, &plan.entries[entries[call.entry]], call.rows);
