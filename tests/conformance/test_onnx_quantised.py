@@ -1,6 +1,6 @@
 """Files from ONNX Runtime's quantiser, and the ops that it writes, against ONNX Runtime.
 
-Weights have seven bits wherever ONNX Runtime multiplies integers, since its sums saturate on some x86 processors.
+Weights have seven bits where ONNX Runtime multiplies integers, since its sums saturate on some processors.
 """
 
 import ml_dtypes
@@ -127,22 +127,9 @@ NETWORK = """
     y = AveragePool <kernel_shape=[2,2], strides=[2,2]> (t)  g = GlobalAveragePool (j)  f = Flatten (g)
     y2 = Gemm <transB=1> (f, v, b)  p = MatMul (x, u)  y3 = Softmax (p)  y4 = Where (even, l, c)
 """
-OPERATORS = {"QGemm"} | {
-    f"QLinear{name}"
-    for name in [
-        "Conv",
-        "MatMul",
-        "Add",
-        "Mul",
-        "Sigmoid",
-        "LeakyRelu",
-        "Softmax",
-        "Concat",
-        "AveragePool",
-        "GlobalAveragePool",
-        "Where",
-    ]
-}
+WINDOWED = ["Conv", "AveragePool", "GlobalAveragePool"]
+OTHERS = ["MatMul", "Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax", "Concat", "Where"]
+OPERATORS = {"QGemm"} | {f"QLinear{name}" for name in WINDOWED + OTHERS}
 
 
 @pytest.mark.parametrize(
@@ -216,6 +203,13 @@ LOW_BITS = [
     n_bits(8, 32, 64),
     n_bits(8, 128, 256, "packed"),
     n_bits(2, 32, 64),
+    case(
+        "d = DequantizeLinear <axis=0, block_size=32> (w, s, z)  y = MatMul (x, d)",
+        {"x": X},
+        w=codes(ml_dtypes.uint4, 64, 24),
+        s=scales(2, 24),
+        z=codes(ml_dtypes.uint4, 2, 24),
+    ),
     gathered("block_size=32", codes(ml_dtypes.int4, 9, 64), s=scales(9, 2)),
     gathered("block_size=16", codes(ml_dtypes.uint4, 9, 64), s=scales(9, 4), z=codes(ml_dtypes.uint4, 9, 4)),
     gathered("block_size=32", codes(np.uint8, 9, 32), s=scales(9, 2)),
@@ -248,28 +242,24 @@ LOW_BITS = [
 def test_weights_of_few_bits_agree(tmp_path, text, inputs, constants):
     model = write(tmp_path / "model.onnx", text, inputs, constants)
     expected = reference(model, inputs)
-    assert_near(on_cpu(model, inputs), expected, 1e-5)
-    assert_near(on_engine(model, inputs)[0], expected, 0.005)
+    # Scales by block are held as fp16.
+    assert_near(on_cpu(model, inputs), expected, 1e-3)
+    outputs, programs = on_engine(model, inputs)
+    assert_near(outputs, expected, 0.005)
+    assert programs.count(" conv(") == 1
 
 
-IN_BLOCKS = [
+COARSE = [
     n_bits(4, 32, 96, accuracy=4),
     n_bits(4, 64, 96, "packed", accuracy=4),
     n_bits(8, 32, 64, accuracy=4),
     n_bits(8, 128, 256, "packed", accuracy=4),
     n_bits(2, 32, 64, accuracy=4),
-    case(
-        "d = DequantizeLinear <axis=0, block_size=32> (w, s, z)  y = MatMul (x, d)",
-        {"x": X},
-        w=codes(ml_dtypes.uint4, 64, 24),
-        s=scales(2, 24),
-        z=codes(ml_dtypes.uint4, 2, 24),
-    ),
 ]
 
 
-@pytest.mark.parametrize(("text", "inputs", "constants"), IN_BLOCKS)
-def test_weights_that_stay_in_blocks_agree(tmp_path, text, inputs, constants):
+@pytest.mark.parametrize(("text", "inputs", "constants"), COARSE)
+def test_activations_are_rounded_if_the_accuracy_level_allows(tmp_path, text, inputs, constants):
     exact = write(tmp_path / "exact.onnx", text.replace("level=4", "level=0"), inputs, constants)
     expected = reference(exact, inputs)
     model = write(tmp_path / "model.onnx", text, inputs, constants)

@@ -271,6 +271,7 @@ fn kernel(call: &Call) -> Option<Kernel> {
         | OpKind::Quantize
         | OpKind::Dequantize
         | OpKind::DynamicRound
+        | OpKind::BlockRound
         | OpKind::ConstexprAffineDequantize
         | OpKind::ConstexprBlockwiseShiftScale
         | OpKind::ConstexprCast

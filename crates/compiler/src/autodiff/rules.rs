@@ -232,6 +232,7 @@ impl Tape {
             | OpKind::Quantize
             | OpKind::Dequantize
             | OpKind::DynamicRound
+            | OpKind::BlockRound
             | OpKind::ConstexprAffineDequantize
             | OpKind::ConstexprBlockwiseShiftScale
             | OpKind::ConstexprCast

@@ -40,7 +40,7 @@ impl Lowerer<'_, '_> {
             OpKind::Quantize => self.quantize(call),
             OpKind::Dequantize => self.dequantize(call),
             // The engine computes in fp16, and gains nothing from coarser numbers.
-            OpKind::DynamicRound => self.any_storage(call.id("x")?),
+            OpKind::DynamicRound | OpKind::BlockRound => self.any_storage(call.id("x")?),
             OpKind::SliceBySize | OpKind::SliceByIndex | OpKind::Crop => self.slice(call),
             // How a value is stored does not depend on its shape.
             OpKind::Identity | OpKind::Reshape | OpKind::ExpandDims | OpKind::Squeeze => {

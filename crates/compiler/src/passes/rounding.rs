@@ -5,14 +5,15 @@ use std::collections::HashMap;
 use anekit_mil::ops::compressed::Compressed;
 use anekit_mil::{Block, DType, Function, Literal, Op, OpKind, Tensor, ValueId, derived};
 
-/// The function without its `dynamic_round` ops. An engine computes in fp16, so it would pay for them and gain nothing.
+/// The function without its `dynamic_round` and `block_round` ops. An engine computes in fp16, so it would pay for them
+/// and gain nothing.
 ///
 /// A weight with zero points comes as int8 codes and a term beside their product. The two cancel too much for fp16,
 /// so they become one weight of floats. So do weights in blocks, beside which `cpu` rounds activations too.
 pub fn without_dynamic_rounding(function: &Function) -> Function {
     let mut function = function.clone();
     expand_blocks(&mut function);
-    let has_merged = merge_offsets(&mut function);
+    let has_merged = merge_offsets(&mut function) | drop_remainders(&mut function);
     drop_rounding(&mut function.body);
     if has_merged { super::prune(&function) } else { function }
 }
@@ -34,7 +35,9 @@ fn drop_rounding(block: &mut Block) {
     for mut op in std::mem::take(&mut block.ops) {
         op.replace_operands(&|value| unrounded.get(&value).copied().unwrap_or(value));
         op.blocks.iter_mut().for_each(drop_rounding);
-        if let (OpKind::DynamicRound, Some(x), &[result]) = (op.kind, op.arg("x"), &op.results[..]) {
+        if let (OpKind::DynamicRound | OpKind::BlockRound, Some(x), &[result]) =
+            (op.kind, op.arg("x"), &op.results[..])
+        {
             if !block.outputs.contains(&result) {
                 unrounded.insert(result, x);
                 continue;
@@ -46,10 +49,22 @@ fn drop_rounding(block: &mut Block) {
     }
 }
 
+/// Rewrites `linear(block_round(x)) + linear(x - block_round(x))` as its first term, and says whether there was any.
+fn drop_remainders(function: &mut Function) -> bool {
+    let graph = Graph::of(function);
+    let sums = function.body.ops.iter().enumerate();
+    let found: Vec<_> =
+        sums.filter_map(|(position, sum)| Some((position, graph.main_term(sum)?.clone()))).collect();
+    for (position, product) in found.iter().cloned() {
+        let sum = &mut function.body.ops[position];
+        *sum = Op { results: std::mem::take(&mut sum.results), ..product };
+    }
+    !found.is_empty()
+}
+
 /// Rewrites `product(x, codes) + product(x, row) * offsets` as one product, and says whether there was any.
 fn merge_offsets(function: &mut Function) -> bool {
-    let producers = function.body.ops.iter().filter_map(|op| Some((*op.results.first()?, op))).collect();
-    let graph = Graph { function, producers };
+    let graph = Graph::of(function);
     let sums = function.body.ops.iter().enumerate();
     let found: Vec<_> = sums.filter_map(|(position, sum)| Some((position, graph.shifted(sum)?))).collect();
     // The steps of a recurrence share their weight.
@@ -99,6 +114,22 @@ struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
+    fn of(function: &'a Function) -> Self {
+        let producers = function.body.ops.iter().filter_map(|op| Some((*op.results.first()?, op))).collect();
+        Self { function, producers }
+    }
+
+    /// The product of a rounded input, if `sum` adds that of the remainder to it.
+    fn main_term(&self, sum: &Op) -> Option<&'a Op> {
+        let made_by = |op: &Op, name: &str, kind: OpKind| self.operand(op, name).filter(|op| op.kind == kind);
+        let main = made_by(sum, "x", OpKind::Linear)?;
+        let rest = made_by(sum, "y", OpKind::Linear)?;
+        let rounding = made_by(main, "x", OpKind::BlockRound)?;
+        let remainder = made_by(rest, "x", OpKind::Sub)?;
+        let is_remainder = remainder.arg("x") == rounding.arg("x") && remainder.arg("y") == main.arg("x");
+        (sum.kind == OpKind::Add && is_remainder && rest.arg("bias").is_none()).then_some(main)
+    }
+
     fn operand(&self, op: &Op, name: &str) -> Option<&'a Op> {
         self.producers.get(&op.arg(name)?).copied()
     }

@@ -236,6 +236,7 @@ op_table! {
             Quantize = "quantize", compressed::QUANTIZE, Elementwise, Other;
             Dequantize = "dequantize", compressed::DEQUANTIZE, Elementwise, Other;
             DynamicRound = "dynamic_round", compressed::DYNAMIC_ROUND, Fused, Proportional(&["x"]);
+            BlockRound = "block_round", compressed::BLOCK_ROUND, Fused, Proportional(&["x"]);
             ConstexprAffineDequantize = "constexpr_affine_dequantize", compressed::CONSTEXPR_AFFINE_DEQUANTIZE, Weight, Other;
             ConstexprBlockwiseShiftScale = "constexpr_blockwise_shift_scale", compressed::CONSTEXPR_BLOCKWISE_SHIFT_SCALE, Weight, Other;
             ConstexprCast = "constexpr_cast", compressed::CONSTEXPR_CAST, Weight, Other;

@@ -25,7 +25,12 @@ pub fn linear<'a>(
         matrix,
         Use { kind: OpKind::Linear, is_transposed, takes_offsets: x.is_rounded() },
     )?;
-    times(x, weight, bias)
+    if !weight.is_in_blocks() {
+        return times(x, weight, bias);
+    }
+    // `cpu` multiplies blocks by an input that it rounds to 8 bits. A second product makes up for what that drops.
+    let rounded = x.emitter.once(OpKind::BlockRound, x.id)?;
+    times(rounded, weight, bias)?.add(times(x.sub(rounded)?, weight, None)?)
 }
 
 pub fn times<'a>(x: Value<'a>, weight: Weight<'a>, bias: Option<Value<'a>>) -> Result<Value<'a>> {

@@ -53,6 +53,10 @@ impl<'a> Weight<'a> {
         }
     }
 
+    pub fn is_in_blocks(self) -> bool {
+        self.value.dtype().is_blocks()
+    }
+
     pub fn outputs(self) -> usize {
         self.value.ty().rows()
     }

@@ -1,6 +1,6 @@
-//! Activations that are rounded to 256 levels over their own range, as ONNX's `DynamicQuantizeLinear` does.
+//! Activations that are rounded to eight bits over their own range.
 
-/// The numbers `(code - zero) * scale`, for the codes from 0 to 255.
+/// The numbers `(code - zero) * scale`, for the codes from 0 to 255, as ONNX's `DynamicQuantizeLinear` has them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Levels {
     pub scale: f32,
@@ -29,5 +29,15 @@ impl Levels {
 
     pub fn round(self, number: f32) -> f32 {
         (self.code(number) - self.zero) * self.scale
+    }
+}
+
+/// Rounds each run of 32 numbers to 127ths of its largest magnitude.
+pub fn round_blocks(numbers: &mut [f32]) {
+    for block in numbers.chunks_mut(32) {
+        let step = block.iter().fold(0f32, |largest, number| largest.max(number.abs())) / 127.0;
+        if step.is_normal() {
+            block.iter_mut().for_each(|number| *number = (*number / step).round_ties_even() * step);
+        }
     }
 }

@@ -41,6 +41,13 @@ pub(super) const DYNAMIC_ROUND: OpDef = OpDef::new(&[tensor("x")], like_float_x,
     single(call, numbers.iter().map(|&number| levels.round(number)).collect())
 });
 
+/// Rounds as `cpu` does the input of a product with [blocks](DType::Blocks). It too exists only in portable graphs.
+pub(super) const BLOCK_ROUND: OpDef = OpDef::new(&[tensor("x")], like_float_x, |call| {
+    let mut numbers = call.tensor("x")?.to_f32().into_owned();
+    dynamic::round_blocks(&mut numbers);
+    single(call, numbers)
+});
+
 pub(super) const CONSTEXPR_AFFINE_DEQUANTIZE: OpDef = OpDef::new(
     &[packed("quantized_data"), tensor("scale"), packed("zero_point"), attribute("axis")],
     |call| affine::dequantize_type(call, "quantized_data"),

@@ -1,9 +1,10 @@
 //! Weights of two, four or eight bits, packed into bytes, with a scale for each block.
 
-use anekit_mil::{DType, Result, Tensor, TensorType, bail, ensure, invalid};
+use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, bail, ensure, invalid};
 
 use crate::onnx::ops::lookup::pick;
-use crate::onnx::ops::matrix::linear;
+use crate::onnx::ops::matrix::{linear, times};
+use crate::onnx::ops::weight::{Use, Weight};
 use crate::onnx::ops::{Definition, Node, Value, op};
 use crate::onnx::weights::Quantized;
 
@@ -94,13 +95,12 @@ fn matmul(node: Node) -> Result<Value> {
         Some(zeros) => unpacked(node, "zero_points", &zeros, TensorType::new(dtype, blocks), 1)?,
     };
     let weight = Quantized::new(node.scope.store(), codes, scales, Some(zeros), 1, block)?;
-    // `cpu` rounds the activations to multiply by blocks, which only the last level allows.
-    let weight = if accuracy == INT8_ACCURACY {
-        node.emitter.dequantized(weight)
-    } else {
-        node.emitter.tensor(weight.floats())
-    };
-    linear(node, node.input(0)?, weight, false, node.optional(5)?)
+    let weight = node.emitter.dequantized(weight);
+    if accuracy != INT8_ACCURACY {
+        return linear(node, node.input(0)?, weight, false, node.optional(5)?);
+    }
+    let usage = Use { kind: OpKind::Linear, is_transposed: false, takes_offsets: false };
+    times(node.input(0)?, Weight::new(node, weight, usage)?, node.optional(5)?)
 }
 
 fn gather(node: Node) -> Result<Value> {
