@@ -168,3 +168,21 @@ def test_an_e5_bundle_gives_its_build_info_and_dispatches(tmp_path):
     assert set(e5_writer.SYMBOLS) < set(found["strings"])
     file.write_bytes(e5_writer.e5()[:40])
     assert "truncated" in attempt("inspect", file).stderr
+
+
+def test_an_input_with_a_default_value_may_be_left_out(tmp_path):
+    class Weighted(torch.nn.Module):
+        def forward(self, x, weight):
+            return x * weight
+
+    x = generator.standard_normal((2, 3), np.float32)
+    traced = torch.jit.trace(Weighted().eval(), (torch.ones(2, 3), torch.ones(2, 3)))
+    ports = [
+        ct.TensorType("x", (2, 3)),
+        ct.TensorType("weight", (2, 3), default_value=np.full((2, 3), 2.5, np.float32)),
+    ]
+    model = convert(traced, tmp_path / "m.mlpackage", inputs=ports, outputs=[ct.TensorType("y")])
+    anekit("compile", model, "-o", tmp_path / "out")
+    for program in (model, tmp_path / "out"):
+        close(run(program, {"x": x})["y"], 2.5 * x)
+        close(run(program, {"x": x, "weight": x})["y"], x * x)

@@ -1,4 +1,4 @@
-//! What a function's inputs allow: their flexible shapes, and which are images.
+//! What a function's inputs allow: their flexible shapes, their defaults, and which are images.
 //!
 //! Shapes are always read from the function's `FlexibleShapeInformation`. For a protobuf we first write that
 //! attribute from the model's description, as `coremlc` does.
@@ -29,6 +29,8 @@ pub struct Feature {
     pub default_shape: Option<Vec<usize>>,
     pub shapes: Shapes,
     pub image: Option<Image>,
+    /// What every element of an optional input is when it is left out.
+    pub default_value: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -110,6 +112,7 @@ pub(super) fn describe(function: &Function, inputs: &Inputs) -> Result<Descripti
         default_shape: function[value].ty.tensor().map(|ty| ty.shape.clone()),
         shapes: Shapes::Fixed,
         image: None,
+        default_value: None,
     };
     let mut features: Vec<_> = function.arguments().map(plain).collect();
     let mut by_name: HashMap<_, _> =
@@ -119,10 +122,17 @@ pub(super) fn describe(function: &Function, inputs: &Inputs) -> Result<Descripti
             .ok_or_else(|| invalid!("the {ATTRIBUTE} of `{}` is malformed", function.name))?;
     }
     for described in inputs.of(&function.name) {
-        if let Some((feature, image)) =
-            by_name.get_mut(&*described.name).zip(described.ty.as_ref().and_then(|ty| ty.image.as_ref()))
-        {
+        let Some((feature, ty)) = by_name.get_mut(&*described.name).zip(described.ty.as_ref()) else {
+            continue;
+        };
+        if let Some(image) = &ty.image {
             feature.image = Some(colours(image).at(|| format!("input `{}`", feature.name))?);
+        }
+        if let Some(array) = &ty.array {
+            feature.default_value = array
+                .double_default
+                .or(array.float_default.map(f64::from))
+                .or(array.int_default.map(f64::from));
         }
     }
     Ok(Description {

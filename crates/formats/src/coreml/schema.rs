@@ -142,6 +142,13 @@ pub struct ArrayFeature {
     pub enumerated: Option<Shapes>,
     #[prost(message, optional, tag = "31")]
     pub ranges: Option<Ranges>,
+    /// At most one of these three is present.
+    #[prost(int32, optional, tag = "41")]
+    pub int_default: Option<i32>,
+    #[prost(float, optional, tag = "51")]
+    pub float_default: Option<f32>,
+    #[prost(double, optional, tag = "61")]
+    pub double_default: Option<f64>,
 }
 
 #[derive(Clone, PartialEq, Message)]

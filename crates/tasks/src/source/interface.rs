@@ -22,6 +22,9 @@ pub struct Port {
     /// The values with which it decided a shape or a branch when the model was compiled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) decided: Option<Vec<f64>>,
+    /// What every element is when the input is left out, as the bits of an `f64`, since JSON has no infinity.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) default_bits: Option<u64>,
 }
 
 impl Port {
@@ -54,6 +57,7 @@ impl Port {
             dims: Some(dims),
             image: None,
             decided: None,
+            default_bits: None,
         }
     }
 
@@ -187,6 +191,7 @@ impl Interface {
         for port in &mut self.inputs {
             let feature = description.inputs.iter().find(|feature| feature.name == port.name);
             port.image = feature.and_then(|feature| feature.image).map(Channels::from);
+            port.default_bits = feature.and_then(|feature| feature.default_value).map(f64::to_bits);
         }
         self.class_labels = description.class_labels.clone();
     }
@@ -209,6 +214,7 @@ impl Interface {
             dims: port.ty().and_then(|ty| Some(ty.dims()?.1)),
             image: None,
             decided: None,
+            default_bits: None,
         };
         let [inputs, outputs] = [&model.inputs, &model.outputs].map(|ports| ports.iter().map(port).collect());
         Self { inputs, outputs, ..Self::default() }
@@ -234,6 +240,7 @@ impl Interface {
         {
             port.name = known.name.clone();
             port.image = known.image;
+            port.default_bits = known.default_bits;
             port.decided = known.decided.clone();
         }
         Ok(Self { inputs: fixed.inputs, outputs: fixed.outputs, ..self.clone() })

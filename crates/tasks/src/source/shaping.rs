@@ -7,6 +7,7 @@ use anekit_mil::module::{Definition, Fixed, Fixing};
 use anekit_mil::stages::Stages;
 use anekit_mil::{self as mil, Function, Result, TensorType, bail, ensure, invalid};
 use anekit_models::encoder::Encoder;
+use anekit_runtime::Wrapper;
 
 use super::compression::compress_weights;
 use super::graph::{Format, GraphSource};
@@ -233,7 +234,17 @@ impl GraphSource {
     /// Named tensors in the order and the types of the inputs, with shapes that the model and the options allow. A graph
     /// with random ops also takes the number of the `call`.
     pub fn admit(&self, inputs: &[(&str, Tensor)], call: u64) -> Result<Vec<mil::Tensor>> {
-        let mut data = self.interface.admit(inputs)?;
+        let mut inputs = inputs.to_vec();
+        for (index, port) in self.interface.inputs.iter().enumerate() {
+            if let Some(bits) =
+                port.default_bits.filter(|_| inputs.iter().all(|(name, _)| *name != port.name()))
+            {
+                let ty = port.ty(&self.declared_shape(index, self.shape_sets()?[0][index])?);
+                let filled = mil::Tensor::from_numbers(ty.clone(), vec![f64::from_bits(bits); ty.count()]);
+                inputs.push((port.name(), Tensor::wrap(filled)));
+            }
+        }
+        let mut data = self.interface.admit(&inputs)?;
         for (name, _) in &self.options.shapes {
             let shape = data[self.interface.input(name)?].shape();
             let allowed =
