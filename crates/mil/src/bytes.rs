@@ -33,6 +33,22 @@ trait Content: Send + Sync {
     fn bytes(&self) -> &[u8];
 
     fn release(&self, _range: Range<usize>) {}
+
+    fn is_lent(&self) -> bool {
+        false
+    }
+}
+
+struct Lent<T>(T);
+
+impl<T: AsRef<[u8]> + Send + Sync> Content for Lent<T> {
+    fn bytes(&self) -> &[u8] {
+        self.0.as_ref()
+    }
+
+    fn is_lent(&self) -> bool {
+        true
+    }
 }
 
 struct InMemory<T>(T);
@@ -66,6 +82,16 @@ impl<T: bytemuck::Pod> AsRef<[u8]> for Elements<T> {
 impl Bytes {
     pub fn new(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         Self::of(InMemory(content), None)
+    }
+
+    /// A caller's memory, which may change once its call has returned. What outlasts that must be [kept](Self::kept).
+    pub fn lent(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self::of(Lent(content), None)
+    }
+
+    /// These bytes, or a copy if they are [lent](Self::lent).
+    pub(crate) fn kept(&self) -> Self {
+        if self.owner.content.is_lent() { self.copied() } else { self.clone() }
     }
 
     /// A file's content. No other content may ever have the same `stamp`.
@@ -152,8 +178,12 @@ impl Bytes {
         if self.as_ptr().addr().is_multiple_of(alignment) {
             return self;
         }
+        self.copied()
+    }
+
+    fn copied(&self) -> Self {
         let mut words = vec![0u64; self.len().div_ceil(8)];
-        bytemuck::cast_slice_mut(&mut words)[..self.len()].copy_from_slice(&self);
+        bytemuck::cast_slice_mut(&mut words)[..self.len()].copy_from_slice(self);
         Self { range: 0..self.len(), ..Self::from_elements(words) }
     }
 }

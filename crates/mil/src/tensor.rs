@@ -116,6 +116,11 @@ impl Tensor {
         &self.bytes
     }
 
+    /// A clone that may outlast the call which it was given to, though its bytes were only [lent](Bytes::lent).
+    pub fn kept(&self) -> Self {
+        Self { ty: self.ty.clone(), bytes: self.bytes.kept() }
+    }
+
     /// Equal for tensors that view the same memory the same way, as long as one of them lives.
     pub fn identity(&self) -> (usize, TensorType) {
         (self.bytes.as_ptr().addr(), self.ty.clone())

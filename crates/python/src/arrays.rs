@@ -1,6 +1,8 @@
-//! numpy arrays to tensors and back, through the buffer protocol, with one copy each way.
+//! numpy arrays to tensors and back, through the buffer protocol, with at most one copy each way.
 
 use anekit::{DType, Tensor};
+use anekit_mil as mil;
+use anekit_runtime::Wrapper;
 use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -23,6 +25,8 @@ const TYPES: [(DType, &str, ElementType); 12] = [
     (DType::UInt64, "uint64", ElementType::UnsignedInteger { bytes: 8 }),
 ];
 
+const WORTH_LENDING: usize = 32 << 10;
+
 pub type Named = Vec<(String, Tensor)>;
 
 pub fn dtype(name: &str) -> PyResult<DType> {
@@ -38,21 +42,40 @@ pub fn numpy_name(dtype: DType) -> &'static str {
 }
 
 /// The tensor in an object that is a plain row-major array already.
-fn read(object: &Bound<PyAny>) -> Option<(DType, Vec<usize>, Vec<u8>)> {
+fn read(object: &Bound<PyAny>) -> Option<(DType, Vec<usize>, Contiguous)> {
     let buffer = PyUntypedBuffer::get(object).ok().filter(PyUntypedBuffer::is_c_contiguous)?;
     let is_little_endian = !matches!(buffer.format().to_bytes().first(), Some(b'>' | b'!'));
     let (dtype, ..) = TYPES
         .iter()
         .find(|known| is_little_endian && known.2 == ElementType::from_format(buffer.format()))?;
-    let bytes = match buffer.len_bytes() {
-        0 => Vec::new(),
-        // SAFETY: the buffer is contiguous and has this length, and its owner keeps it until it is released.
-        length => unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast::<u8>(), length) }.to_vec(),
-    };
-    Some((*dtype, buffer.shape().to_vec(), bytes))
+    Some((*dtype, buffer.shape().to_vec(), Contiguous(buffer)))
+}
+
+struct Contiguous(PyUntypedBuffer);
+
+impl AsRef<[u8]> for Contiguous {
+    fn as_ref(&self) -> &[u8] {
+        match self.0.len_bytes() {
+            0 => &[],
+            // SAFETY: the buffer is contiguous and has this length, and its owner keeps it until it is released.
+            length => unsafe { std::slice::from_raw_parts(self.0.buf_ptr().cast::<u8>(), length) },
+        }
+    }
+}
+
+/// What becomes of an array's memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Memory {
+    Copied,
+    /// Large arrays of floats are read where they lie, which only a graph's run on the CPU allows.
+    Lent,
 }
 
 pub fn tensor(name: &str, object: &Bound<PyAny>) -> PyResult<Tensor> {
+    tensor_in(name, object, Memory::Copied)
+}
+
+fn tensor_in(name: &str, object: &Bound<PyAny>, memory: Memory) -> PyResult<Tensor> {
     let (dtype, shape, bytes) = match read(object) {
         Some(plain) => plain,
         None => {
@@ -63,7 +86,12 @@ pub fn tensor(name: &str, object: &Bound<PyAny>) -> PyResult<Tensor> {
             (dtype, shape, bytes)
         }
     };
-    Tensor::from_bytes(dtype, &shape, bytes).map_err(raise)
+    if memory == Memory::Lent && dtype == DType::Fp32 && bytes.as_ref().len() >= WORTH_LENDING {
+        let lent =
+            mil::Tensor::from_bytes(mil::TensorType::new(mil::DType::Fp32, shape), mil::Bytes::lent(bytes));
+        return lent.map(Tensor::wrap).map_err(|error| raise(error.into()));
+    }
+    Tensor::from_bytes(dtype, &shape, bytes.as_ref().to_vec()).map_err(raise)
 }
 
 pub fn array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
@@ -87,9 +115,13 @@ pub fn array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny
 }
 
 pub fn tensors(arrays: &Bound<PyDict>) -> PyResult<Named> {
+    tensors_in(arrays, Memory::Copied)
+}
+
+pub fn tensors_in(arrays: &Bound<PyDict>, memory: Memory) -> PyResult<Named> {
     let convert = |(name, array): (Bound<PyAny>, Bound<PyAny>)| {
         let name: String = name.extract()?;
-        tensor(&name, &array).map(|tensor| (name, tensor))
+        tensor_in(&name, &array, memory).map(|tensor| (name, tensor))
     };
     arrays.iter().map(convert).collect()
 }

@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anekit::{Outputs, Port};
+use anekit::{Device, Outputs, Port};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arrays::{Named, arrays, borrowed, numpy_name, tensors};
+use crate::arrays::{Memory, Named, arrays, borrowed, numpy_name, tensors_in};
 use crate::graph::Source;
 use crate::settings::{misfit, options};
 use crate::task::{lock, log_notes, raise, wait};
@@ -20,6 +20,7 @@ type PortFields = (String, &'static str, Option<Vec<Option<usize>>>);
 #[pyclass(frozen, module = "anekit._native")]
 pub struct Model {
     state: Arc<Mutex<State>>,
+    memory: Memory,
     #[pyo3(get)]
     inputs: Vec<PortFields>,
     #[pyo3(get)]
@@ -72,6 +73,7 @@ impl Model {
         Ok(Self {
             inputs: describe(model.inputs()),
             outputs: describe(model.outputs()),
+            memory: if model.device() == Device::Cpu { Memory::Lent } else { Memory::Copied },
             state: Arc::new(Mutex::new(State { model, brief: None })),
         })
     }
@@ -81,7 +83,7 @@ impl Model {
         py: Python<'py>,
         inputs: &Bound<PyDict>,
     ) -> PyResult<(Bound<'py, PyDict>, Vec<String>)> {
-        let inputs = tensors(inputs)?;
+        let inputs = tensors_in(inputs, self.memory)?;
         let run_if_brief = || {
             let mut state = self.state.try_lock().ok()?;
             if state.is_brief(&inputs) { Some(state.run(&inputs)) } else { None }

@@ -425,6 +425,10 @@ impl Emitter {
                 state.known[result.0] = Some(tensor);
             }
         }
-        Ok(state.known[id.0].as_ref().expect("its ops have just run").cast(state.function.ty(id).dtype))
+        Ok(state.known[id.0]
+            .as_ref()
+            .expect("its ops have just run")
+            .cast(state.function.ty(id).dtype)
+            .kept())
     }
 }

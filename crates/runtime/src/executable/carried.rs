@@ -44,7 +44,7 @@ impl Carried {
     pub fn keep(&self, outputs: &mut Vec<Tensor>, session: &mut Session) {
         let contents = outputs.split_off(outputs.len() - self.names.len());
         for (name, content) in self.names.iter().zip(contents) {
-            session.carry(name, content);
+            session.carry(name, content.kept());
         }
     }
 }

@@ -36,7 +36,7 @@ impl Signature {
         Self {
             entry: request.entry,
             shapes: request.owned_shapes(),
-            deciding: deciding.iter().map(|&input| (input, request.data[input].clone())).collect(),
+            deciding: deciding.iter().map(|&input| (input, request.data[input].kept())).collect(),
         }
     }
 

@@ -95,7 +95,7 @@ impl Executable {
         }
         let (stages, deciding) = definition.divide(&earlier, request.data).unzip();
         let deciding =
-            deciding.into_iter().flatten().map(|input| (input, request.data[input].clone())).collect();
+            deciding.into_iter().flatten().map(|input| (input, request.data[input].kept())).collect();
         let staged = stages.map(|stages| self.adopt(stages, Role::OnCpu));
         if staged.is_some() && self.target.is_engine() {
             self.note_rare_shapes();
