@@ -16,7 +16,15 @@ from command import attempt
 PLAIN = {
     getattr(TensorProto, name) for name in ["FLOAT", "FLOAT16", "BOOL", "INT8", "UINT8", "INT32", "INT64"]
 }
-LEAST_PASSES = 1097
+RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+LEAST_PASSES = 1118
 
 
 def plain_cases():
@@ -54,6 +62,9 @@ def judge(case, folder, *flags):
                 actual = outputs[port.name]
                 if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
                     return f"{port.name} is {actual.dtype} {actual.shape}, not {wanted.dtype} {wanted.shape}"
+                # The expected numbers are one draw from numpy's generator. Other tests check the distributions.
+                if any(each.op_type in RANDOM for each in graph.node):
+                    continue
                 if not np.allclose(
                     actual, wanted, case.rtol * (wanted.dtype.kind == "f"), case.atol, equal_nan=True
                 ):

@@ -360,3 +360,16 @@ def test_a_real_bin_has_torchs_phase_in_the_form_that_it_exports(tmp_path):
     np.testing.assert_allclose(
         anekit.load(save(tmp_path / "m.onnx", text, **numbers))(x=x), expected, atol=1e-4
     )
+
+
+def test_an_array_may_be_changed_in_place_between_calls(tmp_path):
+    path = save(
+        tmp_path / "m.onnx",
+        "g (float[?] x) => (int64[1, ?] y, float[?] same) { y = NonZero(x) same = Identity(x) }",
+    )
+    model, x = anekit.load(path, device="cpu"), np.zeros(50_000, np.float32)
+    _, before = model(x)
+    for place in range(3):
+        x[place] = 1
+        assert model(x)[0].tolist() == [list(range(place + 1))]
+    assert not before.any()

@@ -37,6 +37,27 @@ fn a_version_3_plan_of_several_functions_still_loads() {
     }
 }
 
+/// In both, `h = x * [[1, 2], [3, 4]]`. The first gives that, for 1 row or for 3. The second multiplies again the rows of
+/// `h` that start with a positive number, and was compiled on a sample of 3 rows that had 2 such.
+#[test]
+fn version_5_plans_of_several_shapes_and_of_stages_still_load() -> anekit::Result<()> {
+    let cases: [(&str, &[f32], &[f32]); 4] = [
+        ("v5-shapes", &[1.0, 1.0], &[4.0, 6.0]),
+        ("v5-shapes", &[1.0, 0.0, -1.0, 0.0, 0.0, 1.0], &[1.0, 2.0, -1.0, -2.0, 3.0, 4.0]),
+        ("v5-stages", &[1.0, 0.0, -1.0, 0.0, 0.0, 1.0], &[7.0, 10.0, 15.0, 22.0]),
+        ("v5-stages", &[-1.0, 0.0, 1.0, 1.0], &[22.0, 32.0]),
+    ];
+    for options in [cpu(), cpu().device(Device::Sim)] {
+        for (name, x, expected) in cases {
+            let mut model = Model::load(fixture(&format!("plans/{name}")), &options)?;
+            let outputs = model.run(&[("x", Tensor::from_f32(&[x.len() / 2, 2], x.into())?)])?;
+            assert_eq!(outputs["y"].to_f32(), expected, "{name}");
+            assert_eq!(outputs.engine_mac_fraction(), f64::from(model.device() == Device::Sim), "{name}");
+        }
+    }
+    Ok(())
+}
+
 /// The fixture's `log` has no epsilon, which Apple's compiler has since been seen to refuse.
 #[test]
 fn a_plan_with_a_refused_form_is_lowered_again_from_its_graph() -> anekit::Result<()> {

@@ -16,6 +16,8 @@ mod ports;
 mod schema;
 mod split;
 mod tensors;
+#[cfg(test)]
+mod tests;
 mod value;
 mod walk;
 mod weights;

@@ -18,7 +18,7 @@ mod staged;
 pub mod tests;
 mod variants;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anekit_compiler::Plan;
 use anekit_mil::module::{Definition, Fixed, Fixing, Purpose};
@@ -35,6 +35,10 @@ pub use self::staged::is_for_engine;
 use self::variants::{Backend, Variant, Variants};
 use crate::guard::Context;
 use crate::{Capabilities, Job, Outcome, PlanSummary, Session, Target, Want};
+
+/// Each plan has its weights on the engine. Those of earlier shapes may take one part in this many of the memory.
+const SHARE_OF_MEMORY: u64 = 8;
+static MEMORY: LazyLock<u64> = LazyLock::new(|| anekit_cpu::physical_memory() as u64);
 
 pub struct Executable {
     module: Module,
@@ -224,7 +228,9 @@ impl Executable {
         // A function of constants alone is the answer to one call.
         let is_spent = fixed.function.computations().next().is_none() && !fixed.deciding.is_empty();
         // The engine limits how many programs are loaded at once, so the old ones go first.
-        self.variants.make_way(request.entry, if is_spent { 1 } else { self.module.shapes_kept });
+        let most = if is_spent { 1 } else { self.module.shapes_kept };
+        let most_bytes = if self.module.shapes_vary { *MEMORY / SHARE_OF_MEMORY } else { u64::MAX };
+        self.variants.make_way(request.entry, most, most_bytes);
         let variant = Variant::new(request.entry, &fixed.function, &self.module.carried);
         let role = self.entries[request.entry].role;
         let suits_engine = match role {

@@ -10,9 +10,6 @@ use super::{Action, Caller};
 use crate::guard::Context;
 use crate::{Outcome, PlanSummary, Session, Want};
 
-/// Each plan has its weights on the engine. Those of earlier shapes may take one part in this many of the memory.
-const SHARE_OF_MEMORY: u64 = 8;
-
 pub trait Backend: Send {
     fn serves(&self, request: &Request) -> bool;
     /// Takes the function's arguments, the carried states among them.
@@ -132,9 +129,8 @@ impl Variants {
     }
 
     /// Leaves room for one more among an entry's `most` variants. A run of rare shapes does not push out the plans.
-    pub fn make_way(&mut self, entry: usize, most: usize) {
+    pub fn make_way(&mut self, entry: usize, most: usize, most_bytes: u64) {
         let mut bytes = 0;
-        let most_bytes = anekit_cpu::physical_memory() as u64 / SHARE_OF_MEMORY;
         let (mut plans, mut functions) = (0, 0);
         self.0.retain(|variant| {
             if variant.entry != entry {

@@ -25,7 +25,7 @@ impl GraphSource {
         if !is_stored {
             calls = Calls::of(self, samples, Vec::new())?;
         }
-        let Calls { functions, trials, is_staged, .. } = calls;
+        let Calls { functions, trials, is_staged, named, .. } = calls;
         ensure!(functions.len() == 1 || self.as_written().is_none(), "{AS_IS} takes one set of shapes");
         if is_staged {
             let decided = functions.iter().map(|compiled| compiled.decided.clone()).collect();
@@ -36,7 +36,9 @@ impl GraphSource {
         }
         let module = Module { compiled: functions, ..self.module() };
         let job = Job::of_compiled(&module, self.stored.clone().filter(|_| is_stored));
-        Ok(Job { samples: trials, as_written: module.as_written, ..job })
+        // The stages of one call have few weights in common, and a program of one function is the surer form.
+        let separate_programs = is_staged && named == 1;
+        Ok(Job { samples: trials, as_written: module.as_written, separate_programs, ..job })
     }
 
     /// A folder has no means to translate again, so all its calls must have the deciding values of the first.
