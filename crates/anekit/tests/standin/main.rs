@@ -4,6 +4,7 @@
 mod allocations;
 mod budgets;
 mod fallback;
+mod lengths;
 mod pinning;
 #[path = "../../../apple/tests/standin/process.rs"]
 mod process;

@@ -14,6 +14,13 @@ impl Prover<'_> {
             (OpKind::Tile, _) => self.tile(op),
             (OpKind::Concat, _) => self.concat(op),
             (OpKind::Gather | OpKind::GatherNd, _) => self.gather(op),
+            (OpKind::GatherAlongAxis, _) => {
+                let axis = op.small.axis_or("axis", 0, "x").ok()?;
+                let rank = self.rank(op.result())?;
+                let result = labels(rank, |_| false);
+                let operands = [("x", labels(rank, |other| other == axis)), ("indices", result.clone())];
+                self.result(op, &self.solve_for(op, &operands)?, &result)
+            }
             _ => None,
         }
     }

@@ -52,6 +52,8 @@ const CASES: &[(&str, [bool; 2])] = &[
     ("y = slice_by_size(x = h, begin = tensor<int32, [3]>([0, -1, 0]), size = tensor<int32, [3]>([B, 1, 4]))", [true, false]),
     ("y = gather(x = h, indices = tensor<int32, [2]>([1, 0]), axis = int32(1))", [true, true]),
     ("y = gather(x = h, indices = tensor<int32, [2]>([-1, 0]), axis = int32(1))", [true, false]),
+    ("i = argsort(x = x, axis = int32(2)); y = gather_along_axis(x = h, indices = i, axis = int32(2))", [true, true]),
+    ("i = argsort(x = x, axis = int32(1)); y = gather_along_axis(x = h, indices = i, axis = int32(1))", [true, false]),
     ("y = concat(values = (h, x), axis = int32(1))", [true, true]),
     ("y = tile(x = h, reps = tensor<int32, [3]>([2, 2, 1]))", [true, true]),
     ("f = reshape(x = h, shape = tensor<int32, [2]>([-1, 2])); y = relu(x = f)", [true, true]),

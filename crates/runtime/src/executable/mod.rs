@@ -10,6 +10,7 @@ mod allowance;
 mod buckets;
 mod carried;
 mod cpu;
+mod notes;
 mod padded;
 mod plan;
 mod signature;
@@ -21,11 +22,12 @@ mod variants;
 use std::sync::{Arc, LazyLock};
 
 use anekit_compiler::Plan;
-use anekit_mil::module::{Definition, Fixed, Fixing, Purpose};
+use anekit_mil::module::{Definition, Fixed, Fixing};
 use anekit_mil::{Module, Result, Tensor};
 
 use self::allowance::Allowance;
 use self::cpu::OnCpu;
+use self::notes::Notes;
 use self::padded::Paddings;
 use self::plan::{OnEngine, SharedPlans};
 pub use self::plan::{pad, plan_entry};
@@ -52,9 +54,7 @@ pub struct Executable {
     variants: Variants,
     /// The plans of the last call that ran in stages, as one.
     staged_plan: Option<PlanSummary>,
-    /// How many ops on the host the last note told of.
-    noted: Option<usize>,
-    has_noted_rare_shapes: bool,
+    notes: Notes,
 }
 
 /// An entry, with what its calls so far have shown.
@@ -103,8 +103,7 @@ impl Executable {
             target,
             variants: Variants::default(),
             staged_plan: None,
-            noted: None,
-            has_noted_rare_shapes: false,
+            notes: Notes::default(),
         }
     }
 
@@ -273,6 +272,7 @@ impl Executable {
         signature: Signature,
         compiled: Option<usize>,
     ) -> Result<Option<OnEngine>> {
+        self.note_dropped_rounding(&fixed.function);
         let Self { module, stored, target, variants, .. } = self;
         let context = &mut Context { target, make_room: &mut || variants.drop_oldest_plan() };
         if let Some(function) = compiled {
@@ -293,35 +293,6 @@ impl Executable {
             self.entries[request.entry].allowance.spend(signature.clone());
         }
         OnEngine::new(module, entry, signature, job, !request.data.is_empty(), context)
-    }
-
-    fn note_rare_shapes(&mut self) {
-        if !std::mem::replace(&mut self.has_noted_rare_shapes, true) {
-            self.target.settings().note(
-                "using cpu for shapes that are rare, since padding could change this model's answer and each shape \
-                 would cost a compile; those that recur, or that it is prepared for, go to the engine",
-            );
-        }
-    }
-
-    /// Says so when a graph's plan has other ops on the host than the last one had.
-    fn note_host_ops(&mut self) {
-        let entry = self.plan().and_then(|plan| plan.entries.first());
-        let Some(ops) = entry.filter(|_| self.module.purpose == Purpose::Graph).map(|entry| &entry.host_ops)
-        else {
-            return;
-        };
-        let Some(first) = ops.first() else { return };
-        if self.noted != Some(ops.len()) {
-            self.target.settings().note(format_args!(
-                "ops on the host: {}, first {} `{}`, because {}; compile lists them all",
-                ops.len(),
-                first.op,
-                first.name,
-                first.reason
-            ));
-            self.noted = Some(ops.len());
-        }
     }
 }
 
