@@ -1,9 +1,9 @@
-"""Runs ONNX files with lengths that vary, or sizes that depend on data, and compares them with ONNX Runtime.
+"""Compares ONNX files whose lengths vary, or whose sizes depend on data, with ONNX Runtime.
 
 Usage: shipped.py FOLDER [engine] [sentences] [budget] [steps]
 
-The first three use the simulator, and fail if a target is missed. `steps` times decoders on `cpu`, in turn
-with ONNX Runtime, so it wants an optimised Python package and an idle machine. Exports are kept in FOLDER.
+The first three use the simulator, and fail if a target is missed. `steps` times decoders on `cpu`, in
+turn with ONNX Runtime, so it wants an optimised Python package and an idle machine. FOLDER keeps the exports.
 """
 
 import json
@@ -18,13 +18,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import anekit
 import numpy as np
 import onnxruntime
 import shipped_models
-from measuring import model_arguments, spread
 from shipped_models import Arrays
 
-import anekit
+from measuring import model_arguments, spread
 
 LEAST_ENGINE_SHARE = 0.9
 SENTENCES = 200
@@ -34,10 +34,12 @@ PROMPT = 16
 ROUNDS = 5
 
 
-def peer(path: Path, threads: int = 1) -> Callable[[Arrays], Arrays]:
+def peer(path: Path, threads: int = 1, is_optimised: bool = True) -> Callable[[Arrays], Arrays]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
+    if not is_optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options)
     names = [port.name for port in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
@@ -54,7 +56,7 @@ def error(actual: Arrays, expected: Arrays) -> float:
 
 
 def command(binary: Path, *arguments: Any) -> Any:
-    line = [binary, *map(str, arguments), "--json"]
+    line = [str(binary), *map(str, arguments), "--json"]
     return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -72,25 +74,33 @@ def cached(binary: Path) -> tuple[int, float]:
     return sum(int(plan.split()[-1]) for plan in plans), sum(entry["bytes"] for entry in entries) / 1e6
 
 
+def audible(outputs: Arrays) -> Arrays:
+    """Kokoro's phase follows from rounding noise, so its sound is compared by its spectrogram."""
+    if "waveform" not in outputs:
+        return outputs
+    frames = np.lib.stride_tricks.sliding_window_view(outputs["waveform"][0], 1024)[::256]
+    return {"spectrogram": np.abs(np.fft.rfft(frames * np.hanning(1024)))}
+
+
 def engine(folder: Path, binary: Path) -> bool:
-    print(
-        "| Model | Error on `cpu` | Chip | Error on `sim` | Multiply-adds on the engine |\n|---|--:|---|--:|--:|"
-    )
-    shares = []
+    print("| Model | ONNX Runtime, unoptimised | `cpu` | `sim`, M1 | M4 | On the engine, M1 | M4 |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    least = 1.0
     for name, (path, inputs) in shipped_models.cases(folder).items():
         given, written = folder / "inputs.npz", folder / "outputs.npz"
         np.savez(given, **inputs)
-        expected = peer(path)(inputs)
-        on_cpu = error(anekit.load(path, device="cpu").run(inputs), expected)
+        answers = [peer(path, is_optimised=False)(inputs), anekit.load(path, device="cpu").run(inputs)]
+        shares = []
         for chip in ("m1", "m4"):
+            flags = ["--input", given, "--output", written, "--device", "sim", "--chip", chip]
             with own_cache():
-                result = command(
-                    binary, "run", path, "-i", given, "-o", written, "--device", "sim", "--chip", chip
-                )
-            shares.append(result["engine_mac_fraction"])
-            on_sim = error(np.load(written), expected)
-            print(f"| {name} | {on_cpu:.3%} | {chip} | {on_sim:.2%} | {shares[-1]:.1%} |", flush=True)
-    return min(shares) >= LEAST_ENGINE_SHARE
+                shares.append(command(binary, "run", path, *flags)["engine_mac_fraction"])
+            answers.append(dict(np.load(written)))
+        expected = audible(peer(path)(inputs))
+        errors = [f"{error(audible(answer), expected):.2%}" for answer in answers]
+        print("|", " | ".join([name, *errors, *(f"{share:.1%}" for share in shares)]), "|", flush=True)
+        least = min(least, *shares)
+    return least >= LEAST_ENGINE_SHARE
 
 
 def sentences(folder: Path, binary: Path) -> bool:
@@ -102,14 +112,14 @@ def sentences(folder: Path, binary: Path) -> bool:
             error(model.run(inputs), reference(inputs)) for inputs in shipped_models.sentences(SENTENCES)
         ]
         programs, megabytes = cached(binary)
-    size = path.stat().st_size / 1e6
+    size = os.path.getsize(path) / 1e6
     print(f"{SENTENCES} sentences: {programs} programs, at most {max(errors):.2%} off")
     print(f"the cache holds {megabytes:.0f} MB, of a file of {size:.0f}")
     return programs <= MOST_PROGRAMS and megabytes < size and max(errors) < 0.02
 
 
 def decode(run: Callable[[Arrays], Arrays], first: Arrays, count: int) -> tuple[float, Arrays]:
-    """The seconds that some steps take, each with the next token of a fixed text, and the last one's outputs."""
+    """The seconds that some steps on a fixed text take, and the last one's outputs."""
     inputs = dict(first)
     started = time.perf_counter()
     for step in range(count):

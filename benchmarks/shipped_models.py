@@ -1,4 +1,4 @@
-"""ONNX files with lengths that vary or sizes that depend on data, fetched or exported as their users get them."""
+"""ONNX files whose lengths vary or whose sizes depend on data, as their users fetch or export them."""
 
 import warnings
 from pathlib import Path
@@ -46,7 +46,7 @@ def export(module: Any, inputs: Arrays, outputs: list[str], axes: dict[str, Any]
 
 
 def decoder(name: str, folder: Path) -> Path:
-    """One step of a decoder that takes and gives its past. Whisper's has no mask, and hears one fixed sound."""
+    """One step of a decoder that takes and gives its past. Whisper's has no mask."""
     path = folder / f"{name}-step.onnx"
     if path.exists():
         return path
@@ -103,7 +103,7 @@ def decoder(name: str, folder: Path) -> Path:
 
 
 def detector(folder: Path) -> Path:
-    """YOLOv8's head on a small backbone, with boxes decoded and suppressed in the graph. The weights are random."""
+    """A head like YOLOv8's on a small backbone, with its suppression. The weights are random."""
     path = folder / "yolo.onnx"
     if path.exists():
         return path

@@ -62,7 +62,7 @@ def judge(case, folder, *flags):
                 actual = outputs[port.name]
                 if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
                     return f"{port.name} is {actual.dtype} {actual.shape}, not {wanted.dtype} {wanted.shape}"
-                # The expected numbers are one draw from numpy's generator. Other tests check the distributions.
+                # The expected numbers are one draw of numpy's. Other tests check the distributions.
                 if any(each.op_type in RANDOM for each in graph.node):
                     continue
                 if not np.allclose(

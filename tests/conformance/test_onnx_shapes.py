@@ -3,14 +3,14 @@
 import logging
 import shutil
 
+import anekit
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper, parser
-
-import anekit
-import command
 from onnx_graphs import assert_near, reference
+
+import command
 
 WIDTH = 64
 RANDOM = np.random.default_rng(0)
@@ -59,19 +59,20 @@ ATTENTION = """
     weights = Softmax(masked)
     y = MatMul(weights, x)
 """
+ADDITIVE = "floats = Cast<to = 1>(mask) hidden = Sub(floats, one) bias = Mul(hidden, large)"
+FLAGS = "flags = Cast<to = 9>(mask) row = Unsqueeze(flags, second)"
 MASKINGS = {
-    "added": "f = Cast<to = 1>(mask) h = Sub(f, one) b = Mul(h, large) u = Unsqueeze(b, second) masked = Add(scores, u)",
-    "filled": "c = Cast<to = 9>(mask) u = Unsqueeze(c, second) masked = Where(u, scores, least)",
-    "inverted": "c = Cast<to = 9>(mask) u = Unsqueeze(c, second) masked = Where(u, least, scores)",
+    "added": f"{ADDITIVE} row = Unsqueeze(bias, second) masked = Add(scores, row)",
+    "filled": f"{FLAGS} masked = Where(row, scores, least)",
+    "inverted": f"{FLAGS} masked = Where(row, least, scores)",
     "none": "masked = Identity(scores)",
 }
 
 
 def encoder(path, masking, depth=WIDTH):
-    ports = (
-        f"(float[batch, length, {depth}] x, int64[batch, length] mask) => (float[batch, length, {depth}] y)"
-    )
-    text = f"g {ports} {{ {ATTENTION.format(masking=MASKINGS[masking])} }}"
+    rows = f"float[batch, length, {depth}]"
+    body = ATTENTION.format(masking=MASKINGS[masking])
+    text = f"g ({rows} x, int64[batch, length] mask) => ({rows} y) {{ {body} }}"
     numbers = {"one": np.float32(1), "large": np.float32(1e4), "least": np.float32(-3e38), "second": [1]}
     return save(path, text, w=normal(depth, depth, scale=1 / depth), **numbers)
 
@@ -134,9 +135,11 @@ LAYER = """
     h{next} = Tanh(mixed{n})
 """
 LAYERS = range(4)
-BY_MASK = "f = Cast<to = 1>(mask) g = Sub(f, one) bias = Mul(g, large) h0 = Identity(x)"
+BY_MASK = f"{ADDITIVE} h0 = Identity(x)"
 BY_LENGTH = """
-    length = Shape<start = 1, end = 2>(past0) position = Gather(table, length) h0 = Add(x, position)
+    length = Shape<start = 1, end = 2>(past0)
+    position = Gather(table, length)
+    h0 = Add(x, position)
     bias = Sub(one, one)
 """
 
@@ -148,8 +151,9 @@ def decoder(path, start, is_merged=False):
     outputs = ", ".join(f"float[1, ?, {WIDTH}] {name}" for name in names)
     if is_merged:
         others = " ".join(f"{name} = Neg(x)" for name in names)
-        branches = f"then_branch = t () => ({outputs}) {{ {body} }}, else_branch = e () => ({outputs}) {{ {others} }}"
-        body = f"{', '.join(f'out_{name}' for name in names)} = If<{branches}>(has_past)"
+        later = f"then_branch = later () => ({outputs}) {{ {body} }}"
+        first = f"else_branch = first () => ({outputs}) {{ {others} }}"
+        body = f"{', '.join(f'out_{name}' for name in names)} = If<{later}, {first}>(has_past)"
         outputs = outputs.replace("] ", "] out_")
     inputs = f"float[1, 1, {WIDTH}] x, int64[1, total] mask, bool[1] has_past, {pasts}"
     weights = {f"w{n}": normal(WIDTH, WIDTH, scale=0.1) for n in LAYERS}
@@ -177,31 +181,35 @@ def test_a_past_whose_length_is_read_goes_to_the_cpu(tmp_path, is_merged):
     assert taken == [True] * 4 + [False] * 26
 
 
+COUNTING = "above = Greater(score, limit) ones = Cast<to = 7>(above) count = ReduceSum<keepdims = 0>(ones)"
 SELECTIONS = {
     "threshold": "above = Greater(score, limit) found = NonZero(above) kept = Squeeze(found, first)",
     "suppression": """
-        boxes = Unsqueeze(corners, first) scores = Unsqueeze(score, both)
-        found = NonMaxSuppression(boxes, scores, most, overlap, limit) kept = Gather<axis = 1>(found, third)
+        boxes = Unsqueeze(corners, first)
+        scores = Unsqueeze(score, both)
+        found = NonMaxSuppression(boxes, scores, most, overlap, limit)
+        kept = Gather<axis = 1>(found, third)
     """,
-    "duration": """
-        above = Greater(score, limit) ones = Cast<to = 7>(above) count = ReduceSum<keepdims = 0>(ones)
-        kept = Range(zero, count, unit)
-    """,
-    "loop": """
-        above = Greater(score, limit) ones = Cast<to = 7>(above) count = ReduceSum<keepdims = 0>(ones)
+    "duration": f"{COUNTING} kept = Range(zero, count, unit)",
+    "loop": f"""{COUNTING}
         more = Add(count, unit)
         go = Greater(more, zero)
-        kept = Loop<body = b (int64 i, bool c) => (bool d, int64 j) { d = Identity(c) j = Identity(i) }>(more, go)
+        kept = Loop<
+            body = each (int64 i, bool c) => (bool d, int64 j) {{ d = Identity(c) j = Identity(i) }}
+        >(more, go)
     """,
 }
 ROWS = 100
 
 
 def selector(path, selection):
-    """A product, a choice of rows by their first column, and another product. Rounding cannot change that choice."""
+    """A product, a choice of rows by a column that rounding cannot change, and another product."""
     text = f"""g (float[{ROWS}, {WIDTH}] x) => (float[?, {WIDTH}] y) {{
-        h = MatMul(x, before) score = Gather<axis = 1>(h, zero) {SELECTIONS[selection]}
-        rows = Gather(h, kept) y = MatMul(rows, after)
+        h = MatMul(x, before)
+        score = Gather<axis = 1>(h, zero)
+        {SELECTIONS[selection]}
+        rows = Gather(h, kept)
+        y = MatMul(rows, after)
     }}"""
     before = normal(WIDTH, WIDTH, scale=0.1)
     before[:, 0] = np.arange(WIDTH) == 0
@@ -295,7 +303,10 @@ def test_a_folder_holds_several_shapes_and_their_weights_once(tmp_path):
 
 
 def test_an_axis_that_is_named_as_a_sum_gets_the_sum(tmp_path):
-    text = 'g (float[past] a, float[new] b, float["past + new"] c) => (float[?] y) { j = Concat<axis = 0>(a, b) y = Add(j, c) }'
+    text = """g (float[past] a, float[new] b, float["past + new"] c) => (float[?] y) {
+        joined = Concat<axis = 0>(a, b)
+        y = Add(joined, c)
+    }"""
     anekit.compile(save(tmp_path / "m.onnx", text), tmp_path / "out", shapes={"a": [20], "b": [5]})
     assert anekit.load(tmp_path / "out").inputs[2].shape == (25,)
 
@@ -313,7 +324,10 @@ DRAWS = {
 
 @pytest.mark.parametrize("op", DRAWS)
 def test_random_ops_follow_their_distributions_and_their_seed(tmp_path, op):
-    text = f"g (float[{COUNT}] x) => (float[] y, float[] other) {{ a = {op} b = {op} y = Cast<to = 1>(a) other = Cast<to = 1>(b) }}"
+    text = f"""g (float[{COUNT}] x) => (float[] y, float[] other) {{
+        a = {op} y = Cast<to = 1>(a)
+        b = {op} other = Cast<to = 1>(b)
+    }}"""
     path = save(tmp_path / "m.onnx", text, odds=np.log(np.float32([[1, 1, 2]])))
     x = np.full(COUNT, 0.2, np.float32)
     model = anekit.load(path, seed=7)
@@ -349,9 +363,17 @@ def test_noise_goes_through_the_engine(tmp_path):
 
 def test_a_real_bin_has_torchs_phase_in_the_form_that_it_exports(tmp_path):
     text = """g (float[1, 40] x) => (float[] y) {
-        bins = STFT(x, hop, , size) real = Gather<axis = 3>(bins, zero) imaginary = Gather<axis = 3>(bins, unit)
-        ratio = Div(imaginary, real) angle = Atan(ratio) above = Greater(imaginary, nought) left = Less(real, nought)
-        up = Add(angle, pi) down = Sub(angle, pi) turned = Where(above, up, down) y = Where(left, turned, angle)
+        bins = STFT(x, hop, , size)
+        real = Gather<axis = 3>(bins, zero)
+        imaginary = Gather<axis = 3>(bins, unit)
+        ratio = Div(imaginary, real)
+        angle = Atan(ratio)
+        is_above = Greater(imaginary, nought)
+        is_left = Less(real, nought)
+        up = Add(angle, pi)
+        down = Sub(angle, pi)
+        turned = Where(is_above, up, down)
+        y = Where(is_left, turned, angle)
     }"""
     numbers = {"hop": 5, "size": 20, "zero": 0, "unit": 1, "nought": np.float32(0), "pi": np.float32(np.pi)}
     x = normal(1, 40)
@@ -363,10 +385,8 @@ def test_a_real_bin_has_torchs_phase_in_the_form_that_it_exports(tmp_path):
 
 
 def test_an_array_may_be_changed_in_place_between_calls(tmp_path):
-    path = save(
-        tmp_path / "m.onnx",
-        "g (float[?] x) => (int64[1, ?] y, float[?] same) { y = NonZero(x) same = Identity(x) }",
-    )
+    text = "g (float[?] x) => (int64[1, ?] y, float[?] same) { y = NonZero(x) same = Identity(x) }"
+    path = save(tmp_path / "m.onnx", text)
     model, x = anekit.load(path, device="cpu"), np.zeros(50_000, np.float32)
     _, before = model(x)
     for place in range(3):

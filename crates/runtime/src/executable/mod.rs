@@ -145,7 +145,8 @@ impl Executable {
     /// Makes an entry ready for a call like this one, which [`call`](Self::call) otherwise does itself.
     pub fn prepare(&mut self, session: &Session, entry: usize, data: &[Tensor], want: Want) -> Result<()> {
         // Only stages are run, and those have no states.
-        let caller = &mut Caller::Preparing(session, Session::default());
+        let blank = &mut Session::default();
+        let caller = &mut Caller::Preparing(session, blank);
         let prepared = self.act(Action::Prepare, &Request::new(entry, data, want), caller);
         self.note_host_ops();
         prepared.map(drop)
@@ -300,7 +301,7 @@ impl Executable {
 enum Caller<'a> {
     Calling(&'a mut Session),
     /// One that must not change, and a blank one for whatever has to run.
-    Preparing(&'a Session, Session),
+    Preparing(&'a Session, &'a mut Session),
 }
 
 impl Caller<'_> {

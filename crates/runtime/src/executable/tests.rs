@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anekit_compiler::{LANES, passes};
 use anekit_mil::Function;
-use anekit_mil::module::{Bucket, Definition, Rows};
+use anekit_mil::module::{Bucket, Definition, Purpose, Rows};
 use anekit_models::Decoder;
 
 use super::*;

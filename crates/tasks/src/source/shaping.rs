@@ -22,6 +22,7 @@ pub(super) const MOST_SHAPES: usize = 32;
 
 /// The shape that the options give each input, if they give it one.
 type Given<'a> = Vec<Option<&'a [usize]>>;
+type NamedType<'a> = (&'a str, TensorType);
 
 impl Definition for GraphSource {
     fn fix(&self, shapes: &[Vec<usize>], data: &[mil::Tensor]) -> Result<Fixing> {
@@ -221,7 +222,7 @@ impl GraphSource {
     }
 
     /// Each input's name and type when there is no data, and the graph for those unless it runs in stages.
-    pub fn fix_by_default(&self) -> Result<(Vec<(&str, TensorType)>, Option<Function>)> {
+    pub fn fix_by_default(&self) -> Result<(Vec<NamedType<'_>>, Option<Function>)> {
         let shapes = self.default_shapes()?.remove(0);
         let ports = self.interface.inputs.iter().zip(&shapes);
         let function = match self.fix(&shapes, &[])? {
