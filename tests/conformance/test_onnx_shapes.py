@@ -277,6 +277,8 @@ def test_a_graph_with_no_work_for_the_engine_compiles_all_the_same(tmp_path):
     path, inputs = save(tmp_path / "m.onnx", text, limit=np.float32(2)), {"x": normal(8400)}
     [plan] = anekit.compile(path, tmp_path / "out", inputs=inputs)
     assert plan.dispatches == 0
+    with pytest.raises(anekit.InputError, match="no stage of this graph has work"):
+        anekit.verify(path)
     np.testing.assert_array_equal(
         anekit.load(tmp_path / "out", device="sim")(**inputs), reference(path, inputs)["y"]
     )

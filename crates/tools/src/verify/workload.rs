@@ -65,6 +65,10 @@ fn of_graph(graph: &GraphSource, settings: &VerifyOptions) -> Result<(Job, Vec<I
     }
     let mut job = graph.clone().job_for(&[graph.admit(&inputs, 0)?])?;
     let calls = job.samples.remove(0).calls;
+    ensure!(
+        !calls.is_empty(),
+        "no stage of this graph has work for the engine, so all of it runs on the CPU"
+    );
     Ok((job, calls))
 }
 
