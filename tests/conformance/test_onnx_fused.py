@@ -191,3 +191,13 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, text, cause):
     constants = QKV | {"three": ints(1, 2, 3), "n": ints(4, 4), "t": np.int32(9)}
     finished = attempt("check", write(tmp_path / "model.onnx", text, {"x": X}, constants))
     assert finished.returncode != 0 and cause in finished.stderr, finished.stderr
+
+
+def test_lengths_past_the_cache_are_an_error(tmp_path):
+    inputs = STEP | cache(6) | {"n": ints(6, 7)}
+    model = write(
+        tmp_path / "model.onnx", GQA.format("", "q, k, v, pk, pv, n, t"), inputs, {"t": np.int32(7)}
+    )
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    finished = attempt("run", model, "--input", tmp_path / "inputs.npz", "--device", "cpu")
+    assert finished.returncode != 0 and "index" in finished.stderr, finished.stderr

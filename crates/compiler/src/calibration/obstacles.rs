@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use anekit_mil::ops::Call;
 use anekit_mil::ops::transformer::Attention;
-use anekit_mil::ops::{Call, Magnitude};
 use anekit_mil::{Function, Op, OpKind, ValueId, f16};
 
 use super::groups::tied_operands;
@@ -19,7 +19,7 @@ pub fn is_held(peak: f64) -> bool {
 
 /// The reason for each such op, by the name of its result.
 pub fn obstacles(function: &Function, scales: &Scales) -> HashMap<String, String> {
-    let major = major_values(function, scales);
+    let major = major_values(function);
     let fault = |value: ValueId| {
         let Observed { peak, has_nan, .. } = scales.calibration.get(&function[value].name)?;
         let (name, scale) = scales.original(&function[value].name);
@@ -43,17 +43,10 @@ pub fn obstacles(function: &Function, scales: &Scales) -> HashMap<String, String
 }
 
 /// The values that must not underflow. A score may, and so may one that is only ever put beside larger ones.
-fn major_values(function: &Function, scales: &Scales) -> HashSet<ValueId> {
+fn major_values(function: &Function) -> HashSet<ValueId> {
     let mut major: HashSet<_> = function.body.outputs.iter().copied().collect();
-    let is_tiny =
-        |value: ValueId| scales.observed(&function[value].name).is_some_and(|seen| seen.peak < LEAST_PEAK);
-    for op in function.body.ops.iter().rev() {
-        // A mean of next to nothing may be moved or scaled on its way to the difference that it hardly changes.
-        let is_scaling =
-            op.kind == OpKind::Mul && op.operands().any(|operand| function.constant(operand).is_some());
-        let stays_minor = (is_scaling || op.kind.magnitude() == Magnitude::Bounded)
-            && op.results.iter().all(|result| is_tiny(*result) && !major.contains(result));
-        if tied_operands(op).len() < 2 && op.kind != OpKind::Concat && !stays_minor {
+    for op in function.computations() {
+        if tied_operands(op).len() < 2 && op.kind != OpKind::Concat {
             major.extend(op.operands());
         }
     }

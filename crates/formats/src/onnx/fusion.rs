@@ -119,9 +119,9 @@ impl<'a> Index<'a> {
     }
 
     /// Whether one `DynamicQuantizeLinear` makes both.
-    fn is_own_scale(&self, scale: &String, codes: &String) -> bool {
+    fn is_own_scale(&self, scale: &str, codes: &str) -> bool {
         self.maker(codes, "DynamicQuantizeLinear")
-            .is_some_and(|position| self.nodes[position].output.get(1) == Some(scale))
+            .is_some_and(|position| self.nodes[position].output.get(1).is_some_and(|own| own == scale))
     }
 
     /// Whether a stored scale is one number, or broadcasts along the output channels of a product.

@@ -2,7 +2,7 @@
 
 use anekit_mil::ops::Call;
 use anekit_mil::ops::reduction::{self, Norm};
-use anekit_mil::{DType, OpKind, Result, ValueId, args};
+use anekit_mil::{DType, OpKind, Result, Tensor, ValueId, args};
 
 use super::Folder;
 use super::rows::Folded;
@@ -47,9 +47,13 @@ impl Folder<'_> {
 
     /// The mean over some axes, of which the folded one is one.
     fn mean(&mut self, x: Folded, axes: &[usize]) -> Result<ValueId> {
-        let cleared = self.clear(x)?;
-        let diluted = self.reduce(OpKind::ReduceMean, cleared, axes)?;
-        self.editor.scale(diluted, x.fullness().recip())
+        // The mask makes up for its own zeros. A mean may be next to nothing, which a product would need a scale for.
+        let weighted = self.masked(x, |this, rows, mask| {
+            let weights = mask.to_f64().into_iter().map(|kept| kept / x.fullness());
+            let weights = this.editor.tensor(Tensor::from_numbers(mask.ty().clone(), weights));
+            this.editor.binary(OpKind::Mul, rows, weights)
+        })?;
+        self.reduce(OpKind::ReduceMean, weighted, axes)
     }
 
     /// The tail repeats the first position, so it holds no new extreme.

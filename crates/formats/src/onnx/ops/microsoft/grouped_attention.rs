@@ -158,7 +158,9 @@ impl<'a> Places<'a> {
         let starts =
             all.emitter.table(DType::Int32, &[batch, heads, 1], |head| (head * (rows + 1)) as f64)?;
         let with_zeros = all.extend(2, [0, 1], 0.0)?.reshape(&[batch * heads * (rows + 1), size])?;
-        with_zeros.gather(0, sources.add(starts)?)
+        // Lengths that the cache cannot hold give an index past its end, so that the call fails.
+        let fits = self.filled.at_most((length - self.tokens) as f64)?.insert_axis(1)?;
+        with_zeros.gather(0, sources.add(starts)?.only_where(fits, with_zeros.shape()[0] as f64)?)
     }
 }
 
