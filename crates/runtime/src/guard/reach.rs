@@ -36,17 +36,14 @@ pub fn ancestors(
 /// The culprits that little work leads to, each with all that work. Together they have at most `share` of the
 /// multiply-adds. A model without any has no such distinction.
 pub fn cheap_sources(function: &Function, culprits: &BTreeSet<ValueId>, share: f64) -> Vec<String> {
-    const LATER_SHARE: f64 = 0.002;
-    let total = macs(function, function.computations());
-    let mut spare = share * total;
+    let mut spare = share * macs(function, function.computations());
     let mut taken = HashSet::new();
     let mut names = Vec::new();
     for op in function.computations().filter(|op| op.results.iter().any(|result| culprits.contains(result))) {
         let mut sources = leading_to(function, op.results.iter().copied());
         sources.retain(|source| !taken.contains(&source.results[0]));
         let cost = macs(function, sources.iter().copied());
-        // A later culprit may only have inherited its error, so it is taken only if that is almost free.
-        if cost < spare && (names.is_empty() || cost < LATER_SHARE * total) {
+        if cost < spare {
             spare -= cost;
             taken.extend(sources.iter().map(|source| source.results[0]));
             names.extend(sources.iter().map(|source| function[source.results[0]].name.clone()));
