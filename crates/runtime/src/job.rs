@@ -49,13 +49,19 @@ impl Job {
 
     /// The job for an entry, of which `fixed` is the function for one set of shapes.
     pub fn of_function(module: &Module, entry: &Entry, fixed: &Function, stored: Option<Plan>) -> Self {
-        let function = Function { name: entry.name.clone(), ..passes::without_dynamic_rounding(fixed) };
+        let function = Function {
+            name: entry.name.clone(),
+            ..passes::fold_long_axes(&passes::without_dynamic_rounding(fixed))
+        };
         Self { as_written: module.as_written.clone(), stored, ..Self::new(vec![function], module.purpose) }
     }
 
     /// The job for all of a module's [compiled functions](Module::compiled).
     pub fn of_compiled(module: &Module, stored: Option<Plan>) -> Self {
-        let functions = module.compiled.iter().map(|known| passes::without_dynamic_rounding(&known.function));
+        let functions = module
+            .compiled
+            .iter()
+            .map(|known| passes::fold_long_axes(&passes::without_dynamic_rounding(&known.function)));
         Self { stored, ..Self::new(functions.collect(), module.purpose) }
     }
 

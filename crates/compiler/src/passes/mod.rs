@@ -7,6 +7,7 @@ mod extract;
 mod finish;
 mod fold;
 mod layout;
+mod long_axes;
 mod norms;
 mod peephole;
 mod pools;
@@ -24,6 +25,7 @@ use anekit_mil::{
 pub use attention::fuse_attention;
 pub use extract::{extract, prune, side_by_side};
 pub use finish::finished;
+pub use long_axes::fold_long_axes;
 pub use pools::{CachePool, cache_pools, pool_caches, state_slots};
 pub use rounding::without_dynamic_rounding;
 pub use specialize::{shape_inputs, specialize};
