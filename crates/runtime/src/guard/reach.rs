@@ -37,8 +37,7 @@ pub fn ancestors(
 /// multiply-adds. A model without any has no such distinction.
 pub fn cheap_sources(function: &Function, culprits: &BTreeSet<ValueId>, share: f64) -> Vec<String> {
     let mut spare = share * macs(function, function.computations());
-    let mut taken = HashSet::new();
-    let mut names = Vec::new();
+    let mut taken: HashSet<ValueId> = HashSet::new();
     for op in function.computations().filter(|op| op.results.iter().any(|result| culprits.contains(result))) {
         let mut sources = leading_to(function, op.results.iter().copied());
         sources.retain(|source| !taken.contains(&source.results[0]));
@@ -46,10 +45,16 @@ pub fn cheap_sources(function: &Function, culprits: &BTreeSet<ValueId>, share: f
         if cost < spare {
             spare -= cost;
             taken.extend(sources.iter().map(|source| source.results[0]));
-            names.extend(sources.iter().map(|source| function[source.results[0]].name.clone()));
         }
     }
-    names
+    // The light ops that follow come along. A quotient on its way to an arctangent has no bound for the engine to take.
+    for op in function.computations().filter(|op| Call::new(function, op).macs() == 0) {
+        let mut computed = op.operands().filter(|&operand| function[operand].constant.is_none()).peekable();
+        if computed.peek().is_some() && computed.all(|operand| taken.contains(&operand)) {
+            taken.extend(op.results.first());
+        }
+    }
+    taken.into_iter().map(|value| function[value].name.clone()).collect()
 }
 
 /// The first of the ops that lead to the culprits, as far as they have less than `share` of the multiply-adds.
