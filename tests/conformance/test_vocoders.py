@@ -1,9 +1,9 @@
 """The parts of speech synthesisers that fp16 cannot follow as they are written, against ONNX Runtime."""
 
 import numpy as np
+from onnx_graphs import assert_near, on_engine, reference, write
 
 from command import anekit
-from onnx_graphs import assert_near, on_engine, reference, write
 
 RANDOM = np.random.default_rng(0)
 
