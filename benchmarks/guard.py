@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnxruntime
 import stock_models
 
@@ -28,23 +27,13 @@ def call(anekit: Path, *arguments: object) -> Any:
     return measure([str(anekit), *map(str, arguments), "--no-cache", "--json"]).result
 
 
-def error(written: Path, model: Path, inputs: Path) -> float:
-    """Of the worst output: the length of its difference from ONNX Runtime's, over the length of that."""
-    session = onnxruntime.InferenceSession(model)
-    with np.load(inputs) as given, np.load(written) as actual:
-        pairs = zip(session.get_outputs(), session.run(None, dict(given)), strict=True)
-        return max(
-            float(np.linalg.norm(actual[port.name] - right) / np.linalg.norm(right)) for port, right in pairs
-        )
-
-
 def report_answer(anekit: Path, name: str, folder: Path, scratch: Path) -> bool:
     model, inputs = stock_models.fetch(name, folder)
     written = scratch / "outputs.npz"
 
     def run(*flags: str) -> tuple[float, Any]:
         result = call(anekit, "run", model, "--input", inputs, "--output", written, "--device", "sim", *flags)
-        return error(written, model, inputs), result
+        return stock_models.error(written, model, inputs), result
 
     unguarded, _ = run("--guard", "off")
     cells, is_met = [f"{unguarded:.2%}"], True

@@ -23,9 +23,11 @@ use std::sync::{Arc, LazyLock};
 
 use anekit_compiler::Plan;
 use anekit_mil::module::{Definition, Fixed, Fixing};
+use anekit_mil::ops::Call;
 use anekit_mil::{Module, Result, Tensor};
 
 use self::allowance::Allowance;
+use self::carried::Carried;
 use self::cpu::OnCpu;
 use self::notes::Notes;
 use self::padded::Paddings;
@@ -173,12 +175,10 @@ impl Executable {
         if let Some(outcome) = self.padded(action, request, caller)? {
             return Ok(outcome);
         }
-        let calls = self.variants.find(request).map(|variant| variant.rare_calls);
-        if let Some(None) = calls {
-            return self.on_variant(action, request, caller);
-        }
-        let compiles = self.compiles(action, request, calls.flatten().unwrap_or(0));
-        if calls.is_some() && !compiles {
+        let known = self.variants.find(request);
+        let rare_calls = known.map_or(Some(0), |variant| variant.rare_calls);
+        let compiles = rare_calls.is_some_and(|calls| self.compiles(action, request, calls));
+        if known.is_some() && !compiles {
             return self.on_variant(action, request, caller);
         }
         if !compiles && let Some(stages) = self.division(request) {
@@ -231,7 +231,8 @@ impl Executable {
         let most = if is_spent { 1 } else { self.module.shapes_kept };
         let most_bytes = if self.module.shapes_vary { *MEMORY / SHARE_OF_MEMORY } else { u64::MAX };
         self.variants.make_way(request.entry, most, most_bytes);
-        let variant = Variant::new(request.entry, &fixed.function, &self.module.carried);
+        let carried = Carried::new(&fixed.function, &self.module.carried);
+        let macs = fixed.function.computations().map(|op| Call::new(&fixed.function, op).macs() as u64).sum();
         let role = self.entries[request.entry].role;
         let suits_engine = match role {
             Role::Entry => true,
@@ -239,7 +240,8 @@ impl Executable {
             Role::OnCpu => false,
         };
         let (backend, is_rare) = self.backend(request, fixed, suits_engine, compiles)?;
-        self.variants.put_first(variant(backend, is_rare));
+        let rare_calls = is_rare.then_some(0);
+        self.variants.put_first(Variant { entry: request.entry, carried, macs, backend, rare_calls });
         Ok(())
     }
 

@@ -1,8 +1,6 @@
 //! The variants that an executable keeps, and which of them go when there are too many.
 
-use anekit_mil::module::CarriedState;
-use anekit_mil::ops::Call;
-use anekit_mil::{Function, Result, Tensor};
+use anekit_mil::{Result, Tensor};
 
 use super::carried::Carried;
 use super::signature::Request;
@@ -44,26 +42,15 @@ pub trait Backend: Send {
 }
 
 pub struct Variant {
-    entry: usize,
-    carried: Carried,
-    macs: u64,
+    pub entry: usize,
+    pub carried: Carried,
+    pub macs: u64,
     pub backend: Box<dyn Backend>,
     /// If it is on the CPU only because its shapes are rare, how many calls it has had.
     pub rare_calls: Option<usize>,
 }
 
 impl Variant {
-    /// Reads a function, and makes the variant once a backend has taken that.
-    pub(super) fn new(
-        entry: usize,
-        function: &Function,
-        states: &[CarriedState],
-    ) -> impl FnOnce(Box<dyn Backend>, bool) -> Self + use<> {
-        let carried = Carried::new(function, states);
-        let macs = function.computations().map(|op| Call::new(function, op).macs() as u64).sum();
-        move |backend, is_rare| Self { entry, carried, macs, backend, rare_calls: is_rare.then_some(0) }
-    }
-
     pub(super) fn act(
         &mut self,
         action: Action,

@@ -108,7 +108,8 @@ impl GraphSource {
         let known: Vec<_> =
             functions.by_ref().map(|function| self.spelt(&self.shapes_of(function), is_flexible)).collect();
         bail!(
-            "this folder was compiled for {}, but not for {}; run the original model, or compile it with that {SHAPE} too",
+            "this folder was compiled for {}, but not for {}; pad the inputs to one of those, run the \
+             original model, or compile it with that {SHAPE} too",
             known.join(" and for "),
             self.spelt(shapes, is_flexible)
         )
