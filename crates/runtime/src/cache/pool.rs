@@ -15,7 +15,7 @@ use crate::Settings;
 pub const LEAST_FILE: usize = 1 << 20;
 /// ... as does a smaller blob.
 const LEAST_BLOB: usize = 16 << 10;
-/// A pool gets another entry when most of a file is new to it, as one with other scales may be.
+/// A pool gets another entry for each plan that has large weights which are new to it, as other scales make them.
 const MOST_ENTRIES: usize = 64;
 
 /// A run of a file's bytes.
@@ -42,7 +42,7 @@ pub struct Pool<'a> {
     entries: usize,
     known: HashMap<String, Bytes>,
     /// What the next entry is to hold.
-    new_files: Vec<Bytes>,
+    new_parts: Vec<Bytes>,
     new_listing: Vec<Listed>,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Pool<'a> {
             model,
             entries: 0,
             known: HashMap::new(),
-            new_files: Vec::new(),
+            new_parts: Vec::new(),
             new_listing: Vec::new(),
         };
         while let Some((listing, parts)) = cache.get::<Vec<Listed>>(&pool.next_key()) {
@@ -81,33 +81,49 @@ impl<'a> Pool<'a> {
             return vec![Piece::Pooled(file.digest())];
         }
         let blobs = large_blobs(file);
-        let pooled: Vec<_> =
-            blobs.iter().filter(|(_, blob)| self.known.contains_key(&blob.digest())).collect();
-        let pooled_bytes: usize = pooled.iter().map(|(_, blob)| blob.len()).sum();
-        if 2 * pooled_bytes < file.len() && self.entries < MOST_ENTRIES {
-            for (start, bytes) in [(0, file.clone())].into_iter().chain(blobs) {
-                let (digest, part) = (bytes.digest(), self.new_files.len());
-                self.new_listing.push(Listed { digest: digest.clone(), part, start, length: bytes.len() });
-                self.known.insert(digest, bytes);
-            }
-            self.new_files.push(file.clone());
+        let is_pooled = |pool: &Self, blob: &Bytes| pool.known.contains_key(&blob.digest());
+        let pooled: usize =
+            blobs.iter().filter(|(_, blob)| is_pooled(self, blob)).map(|(_, blob)| blob.len()).sum();
+        let has_room = self.entries < MOST_ENTRIES;
+        if 2 * pooled < file.len() && has_room {
+            self.take_in(file, &blobs);
             return vec![Piece::Pooled(file.digest())];
         }
         let mut pieces = Vec::new();
         let between = |start: usize, end: usize| file.window(start, end - start).expect("blobs are in order");
         let mut end = 0;
-        for (start, blob) in pooled {
-            pieces.extend([Piece::own(between(end, *start), own), Piece::Pooled(blob.digest())]);
-            end = start + blob.len();
+        for (start, blob) in blobs {
+            if blob.len() >= LEAST_FILE && has_room && !is_pooled(self, &blob) {
+                self.take_in(&blob, &[]);
+            }
+            if is_pooled(self, &blob) {
+                pieces.extend([Piece::own(between(end, start), own), Piece::Pooled(blob.digest())]);
+                end = start + blob.len();
+            }
         }
         pieces.push(Piece::own(between(end, file.len()), own));
         pieces
     }
 
+    /// Adds some bytes to the next entry, and lists them with the blobs that are in them.
+    fn take_in(&mut self, whole: &Bytes, blobs: &[(usize, Bytes)]) {
+        for (start, bytes) in [(0, whole.clone())].iter().chain(blobs) {
+            let (digest, part) = (bytes.digest(), self.new_parts.len());
+            self.new_listing.push(Listed {
+                digest: digest.clone(),
+                part,
+                start: *start,
+                length: bytes.len(),
+            });
+            self.known.insert(digest, bytes.clone());
+        }
+        self.new_parts.push(whole.clone());
+    }
+
     pub fn save(self, settings: &Settings) {
-        if !self.new_files.is_empty() {
+        if !self.new_parts.is_empty() {
             let description = "that the plans of one model share";
-            self.cache.put(&self.next_key(), description, &self.new_listing, &self.new_files, settings);
+            self.cache.put(&self.next_key(), description, &self.new_listing, &self.new_parts, settings);
         }
     }
 
