@@ -114,7 +114,9 @@ impl VectorLoop for LogSumExp<'_> {
         for (result, row) in self.results.iter_mut().zip(self.rows.chunks_mut(width)) {
             // SAFETY: the caller's promise is the same.
             let (largest, sum) = unsafe { exponentiate::<V>(row) };
-            *result = largest + sum.ln();
+            // Beside a term that dominates, fp32 would drop the others, of which a small log-probability consists.
+            let sum = if sum < 2.0 { row.iter().map(|&term| f64::from(term)).sum() } else { f64::from(sum) };
+            *result = largest + sum.ln() as f32;
         }
     }
 }
