@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use anekit_mil::{DType, Result, ensure};
+use anekit_mil::{DType, Result, Tensor, ensure};
 
 use super::{Definition, Node, Value, op};
 use crate::onnx::tensors::extents;
@@ -22,9 +22,9 @@ pub const OPS: &[Definition] = &[
     op("STFT", 4, "onesided", short_time).in_fp32().limited("Lengths up to 4096"),
 ];
 
-/// The first and the middle bin of a real signal are real, so a negative one has the phase pi. PyTorch exports `angle` in
-/// a form that gives minus pi unless the imaginary part is above zero, so those bins are turned by this many radians.
-const TILT: f64 = 1.0 / (1u64 << 40) as f64;
+/// Added to the imaginary parts of a short-time transform. PyTorch exports `angle` in a form that gives NaN for a silent bin,
+/// and minus pi for a negative one whose imaginary part is zero, as that of the first bin always is.
+const NUDGE: f32 = 1e-30;
 
 fn length(value: Value) -> Result<usize> {
     Ok(extents(&[value.known_integer()?])?[0])
@@ -59,7 +59,7 @@ fn transform(x: Value, length: usize, is_inverse: bool, is_one_sided: bool) -> R
             TAU * (sample * bin % length) as f64 / length as f64 * if is_inverse { 1.0 } else { -1.0 };
         let (mut sin, cos) = angle.sin_cos();
         if !is_inverse && parts == 1 && (2 * bin).is_multiple_of(length) {
-            sin = -TILT * cos;
+            sin = 0.0;
         }
         // A bin that has a mirror image stands for both.
         let copies = if !(2 * sample).is_multiple_of(length) { 2.0 } else { 1.0 };
@@ -109,5 +109,6 @@ fn short_time(node: Node) -> Result<Value> {
     })?;
     let frames = x.gather(1, places)?;
     let frames = window.map_or(Ok(frames), |window| frames.mul(window.along(2, 4)?))?;
-    transform(frames, size, false, node.flag("onesided", true)?)
+    let bins = transform(frames, size, false, node.flag("onesided", true)?)?;
+    bins.add(node.emitter.tensor(Tensor::new([2], vec![0.0, NUDGE]).cast(bins.dtype())))
 }
