@@ -75,10 +75,11 @@ def cached(binary: Path) -> tuple[int, float]:
 
 
 def audible(outputs: Arrays) -> Arrays:
-    """Kokoro's phase follows from rounding noise, so its sound is compared by its spectrogram."""
-    if "waveform" not in outputs:
+    """A waveform magnifies the least shift of phase, which nobody hears, so its spectrogram is compared."""
+    sound = outputs.get("waveform", outputs.get("output"))
+    if sound is None:
         return outputs
-    frames = np.lib.stride_tricks.sliding_window_view(outputs["waveform"][0], 1024)[::256]
+    frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 1024)[::256]
     return {"spectrogram": np.abs(np.fft.rfft(frames * np.hanning(1024)))}
 
 

@@ -1,5 +1,6 @@
 """ONNX files whose lengths vary or whose sizes depend on data, as their users fetch or export them."""
 
+import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ DECODERS = {
     "whisper": "openai/whisper-tiny",
 }
 HEARD_FRAMES = 1500
+# "The engine gives the right answer.", by espeak-ng.
+PHONEMES = "ðɪ ˈɛndʒɪn ɡˈɪvz ðə ɹˈaɪt ˈænsɚ."  # noqa: RUF001
 
 
 def published(repository: str, file: str) -> Path:
@@ -165,20 +168,17 @@ def detector(folder: Path) -> Path:
     return path
 
 
-def phonemes(count: int, symbols: int) -> Any:
-    return np.random.default_rng(count).integers(14, symbols, (1, count))
-
-
-def piper_inputs(count: int, noise: float = 0.0) -> Arrays:
+def piper_inputs(phonemes: str = PHONEMES) -> Arrays:
     """Piper puts a blank after each phoneme. Without noise it is deterministic."""
-    tokens = np.stack([phonemes(count, 38)[0], np.zeros(count, np.int64)], 1).reshape(1, -1)
-    scales = np.array([noise, 1, noise], np.float32)
-    return {"input": tokens, "input_lengths": np.array([2 * count]), "scales": scales}
+    ids = json.loads(published(PIPER[0], f"{PIPER[1]}.json").read_text())["phoneme_id_map"]
+    tokens = np.array([[ids[symbol][0] for symbol in "_".join(f"^{phonemes}$")]])
+    return {"input": tokens, "input_lengths": np.array([tokens.size]), "scales": np.float32([0, 1, 0])}
 
 
-def kokoro_inputs(count: int) -> Arrays:
-    """The voice is made up, with numbers of a real one's size."""
-    tokens = np.pad(29 + phonemes(count, 40), ((0, 0), (1, 1)))
+def kokoro_inputs(phonemes: str = PHONEMES) -> Arrays:
+    """The voice is made up."""
+    ids = json.loads(published(KOKORO[0], "tokenizer.json").read_text())["model"]["vocab"]
+    tokens = np.array([[0, *(ids[symbol] for symbol in phonemes), 0]])
     style = 0.1 * np.random.default_rng(0).standard_normal((1, 256), np.float32)
     return {"input_ids": tokens, "style": style, "speed": np.ones(1, np.float32)}
 
@@ -187,8 +187,8 @@ def cases(folder: Path) -> dict[str, tuple[Path, Arrays]]:
     picture = np.random.default_rng(0).random((1, 3, 320, 320), np.float32)
     sentence = sentences(12)[-1]
     return {
-        "Piper": (published(*PIPER), piper_inputs(12)),
-        "Kokoro": (published(*KOKORO), kokoro_inputs(8)),
+        "Piper": (published(*PIPER), piper_inputs()),
+        "Kokoro": (published(*KOKORO), kokoro_inputs()),
         "YOLO head": (detector(folder), {"images": picture}),
         "Quantised MiniLM": (
             published(*QUANTISED_MINILM),

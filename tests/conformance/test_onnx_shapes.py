@@ -381,9 +381,9 @@ def test_a_real_bin_has_torchs_phase_in_the_form_that_it_exports(tmp_path):
     x = normal(1, 40)
     expected = np.angle(np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x, 20, 1)[:, ::5]))
     assert (expected == expected.dtype.type(np.pi)).any()
-    np.testing.assert_allclose(
-        anekit.load(save(tmp_path / "m.onnx", text, **numbers))(x=x), expected, atol=1e-4
-    )
+    model = anekit.load(save(tmp_path / "m.onnx", text, **numbers))
+    np.testing.assert_allclose(model(x=x), expected, atol=1e-4)
+    assert np.isfinite(model(x=0 * x)).all() and np.isfinite(model(x=0 * x + 1)).all()
 
 
 def test_an_array_may_be_changed_in_place_between_calls(tmp_path):
@@ -395,3 +395,20 @@ def test_an_array_may_be_changed_in_place_between_calls(tmp_path):
         x[place] = 1
         assert model(x)[0].tolist() == [list(range(place + 1))]
     assert not before.any()
+
+
+def test_rounding_that_a_later_stage_magnifies_is_told(tmp_path):
+    # The second stage is exact on what it is given, which is the little by which two products differ.
+    text = f"""g (float[8, {WIDTH}] x) => (float[] y) {{
+        one = MatMul(x, w)
+        other = MatMul(x, nearly)
+        noise = RandomUniformLike(one)
+        nought = Floor(noise)
+        same = Add(one, nought)
+        y = Sub(same, other)
+    }}"""
+    w = normal(WIDTH, WIDTH, scale=0.1)
+    model = anekit.load(save(tmp_path / "m.onnx", text, w=w, nearly=1.001 * w), device="sim")
+    for _ in range(2):
+        with pytest.warns(anekit.AccuracyWarning, match="each stage is right, but the output is"):
+            model(normal(8, WIDTH))

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::Result;
 use crate::module::Definition;
+use crate::{Result, Tensor};
 
 /// Values are numbered: first the graph's inputs, and then the outputs of each step in turn.
 #[derive(Clone)]
@@ -25,22 +25,21 @@ pub struct Stage {
 pub struct Step {
     pub stage: usize,
     pub inputs: Vec<usize>,
-    /// How many outputs it has.
-    pub outputs: usize,
 }
 
 impl Stages {
-    /// Passes values from step to step. `call` gets a step's index and its inputs, and gives its outputs.
-    pub fn walk<T: Clone>(
+    /// Passes values from step to step. `call` gets a step and its inputs, and gives its outputs.
+    pub fn walk(
         &self,
-        inputs: &[T],
-        mut call: impl FnMut(usize, Vec<T>) -> Result<Vec<T>>,
-    ) -> Result<Vec<T>> {
+        inputs: &[Tensor],
+        mut call: impl FnMut(&Step, Vec<Tensor>) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
         let mut values = inputs.to_vec();
-        let pick =
-            |values: &[T], numbers: &[usize]| numbers.iter().map(|&number| values[number].clone()).collect();
-        for (index, step) in self.steps.iter().enumerate() {
-            let outputs = call(index, pick(&values, &step.inputs))?;
+        let pick = |values: &[Tensor], numbers: &[usize]| {
+            numbers.iter().map(|&number| values[number].clone()).collect()
+        };
+        for step in &self.steps {
+            let outputs = call(step, pick(&values, &step.inputs))?;
             values.extend(outputs);
         }
         Ok(pick(&values, &self.outputs))

@@ -34,6 +34,8 @@ pub struct Outcome {
     pub was_checked: bool,
     /// The multiply-adds of the call, by which its stages are weighed.
     pub(crate) macs: u64,
+    /// What its stages on the host chose, such as the boxes that are left after suppression.
+    pub(crate) choices: Vec<Tensor>,
     pub(crate) gauges: Vec<Gauge>,
 }
 

@@ -104,6 +104,11 @@ impl Target {
         Self { cpu: self.cpu.unwatched(), ..self.clone() }
     }
 
+    /// For a reference, which is no part of a user's call either.
+    pub(crate) fn only_cpu(&self) -> Self {
+        Self { kind: Kind::Cpu, ..self.without_profile() }
+    }
+
     /// Opens the Neural Engine, which must pass its self-check.
     pub fn open_checked(settings: &Settings) -> Result<NeuralEngine> {
         let engine = NeuralEngine::open(settings.for_apple())?;

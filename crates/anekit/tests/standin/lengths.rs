@@ -6,8 +6,8 @@ use anekit::{Device, Model, Options, Placement, Tensor};
 use crate::process::isolated;
 
 /// Padding would change its answer.
-const SOFTMAX: &str = "program(1.3) { func main<ios18>(tensor<fp32, [1, ?]> x) {
-    tensor<fp32, [1, ?]> y = softmax(x = x, axis = int32(1));
+const MEAN: &str = "program(1.3) { func main<ios18>(tensor<fp32, [1, ?]> x) {
+    tensor<fp32, [1, 1]> y = reduce_mean(x = x, axes = tensor<int32, [1]>([1]), keep_dims = bool(true));
 } -> (y); }";
 
 fn on_ane() -> Options {
@@ -17,12 +17,12 @@ fn on_ane() -> Options {
 #[test]
 fn lengths_never_spend_the_budget_even_if_each_recurs() {
     isolated(&[("ANEKIT_MAX_COMPILES", "16")], || {
-        let mut model = Model::from_mil(SOFTMAX, &on_ane()).unwrap();
+        let mut model = Model::from_mil(MEAN, &on_ane()).unwrap();
         let mut on_engine = 0;
         for length in (10..60).flat_map(|length| [length; 3]) {
             let outputs =
                 model.run(&[("x", Tensor::from_f32(&[1, length], vec![1.0; length]).unwrap())]).unwrap();
-            assert!(outputs["y"].to_f32().iter().all(|share| (share * length as f32 - 1.0).abs() < 0.01));
+            assert!((outputs["y"].to_f32()[0] - 1.0).abs() < 0.01);
             on_engine += usize::from(outputs.engine_mac_fraction() > 0.0);
         }
         // The self-check is one compile. Four lengths have three calls on the engine, and three have their last.

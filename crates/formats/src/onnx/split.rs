@@ -158,7 +158,7 @@ impl<'a> Layout<'a> {
                 values.insert(output, (values.len(), self.crossing(output, &mut names)));
             }
             let inputs = draft.inputs.iter().map(|input| values[input].0).collect();
-            split.steps.push(Step { stage: split.parts.len(), inputs, outputs: draft.outputs.len() });
+            split.steps.push(Step { stage: split.parts.len(), inputs });
             let [inputs, outputs] = [&draft.inputs, &draft.outputs]
                 .map(|sources| sources.iter().map(|source| values[source].1.clone()).collect::<Vec<_>>());
             split.parts.push(Part {

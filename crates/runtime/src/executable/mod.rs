@@ -18,6 +18,7 @@ mod staged;
 #[cfg(test)]
 pub mod tests;
 mod variants;
+mod whole;
 
 use std::sync::{Arc, LazyLock};
 
@@ -37,6 +38,7 @@ use self::signature::{Request, Signature};
 use self::staged::Route;
 pub use self::staged::is_for_engine;
 use self::variants::{Backend, Variant, Variants};
+use self::whole::Whole;
 use crate::guard::Context;
 use crate::{Capabilities, Job, Outcome, PlanSummary, Session, Target, Want};
 
@@ -56,6 +58,7 @@ pub struct Executable {
     variants: Variants,
     /// The plans of the last call that ran in stages, as one.
     staged_plan: Option<PlanSummary>,
+    whole: Whole,
     notes: Notes,
 }
 
@@ -89,7 +92,7 @@ enum Action {
     Run,
     /// Do whatever a run would do first, and compile these shapes however rare they are.
     Prepare,
-    /// Both, for a stage whose outputs a later one is to be prepared for.
+    /// Both, for a stage, whose outputs decide what else is to be prepared.
     PrepareAndRun,
 }
 
@@ -105,6 +108,7 @@ impl Executable {
             target,
             variants: Variants::default(),
             staged_plan: None,
+            whole: Whole::default(),
             notes: Notes::default(),
         }
     }
@@ -167,10 +171,12 @@ impl Executable {
         outcome
     }
 
-    /// Finds the way for a call. One that is only prepared has no outputs.
+    /// Finds the way for a call. One that is only prepared may have no outputs.
     fn act(&mut self, action: Action, request: &Request, caller: &mut Caller) -> Result<Outcome> {
         if let Some(stages) = self.entries[request.entry].route.always() {
-            return self.in_stages(action, &stages, request, caller);
+            let outcome = self.in_stages(action, &stages, request, caller)?;
+            let is_stage = self.entries[request.entry].role != Role::Entry;
+            return if is_stage { Ok(outcome) } else { self.judge_whole(request, outcome) };
         }
         if let Some(outcome) = self.padded(action, request, caller)? {
             return Ok(outcome);
@@ -276,6 +282,7 @@ impl Executable {
         compiled: Option<usize>,
     ) -> Result<Option<OnEngine>> {
         self.note_dropped_rounding(&fixed.function);
+        self.whole.is_due = true;
         let Self { module, stored, target, variants, .. } = self;
         let context = &mut Context { target, make_room: &mut || variants.drop_oldest_plan() };
         if let Some(function) = compiled {

@@ -115,14 +115,12 @@ impl Executable {
         request: &Request,
         caller: &mut Caller,
     ) -> Result<Outcome> {
+        let action = if action == Action::Prepare { Action::PrepareAndRun } else { action };
         let mut whole = Outcome::default();
         let mut engine_macs = 0.0;
         let mut plans = Vec::new();
-        let outputs = stages.walk(request.data, |index, data| {
-            let step = &stages.steps[index];
+        let outputs = stages.walk(request.data, |step, data| {
             let entry = first_entry + step.stage;
-            let is_last = index + 1 == stages.steps.len();
-            let action = if action == Action::Prepare && !is_last { Action::PrepareAndRun } else { action };
             self.staged_plan = None;
             let outcome = self.act(action, &Request::new(entry, &data, Want::All), caller)?;
             plans.push((
@@ -135,8 +133,13 @@ impl Executable {
             whole.engine_mac_fraction = whole.engine_mac_fraction.max(outcome.engine_mac_fraction);
             whole.warnings.extend(outcome.warnings);
             whole.was_checked |= outcome.was_checked;
-            let unmade = || vec![Tensor::scalar(0); step.outputs];
-            Ok(if action == Action::Prepare { unmade() } else { outcome.outputs })
+            whole.choices.extend(outcome.choices);
+            if stages.stages[step.stage].is_for_host {
+                whole
+                    .choices
+                    .extend(outcome.outputs.iter().filter(|output| !output.dtype().is_float()).cloned());
+            }
+            Ok(outcome.outputs)
         })?;
         if whole.macs > 0 {
             whole.engine_mac_fraction = engine_macs / whole.macs as f64;

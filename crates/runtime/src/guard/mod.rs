@@ -30,7 +30,7 @@ use crate::{Device, Job, Outcome, Placement, PlanSummary, Session, Settings, Tar
 /// A plan that is further off than this is repaired, ...
 const AIM: f64 = 0.02;
 /// ... and one that stays further off than this is not trusted.
-const LIMIT: f64 = 0.04;
+pub const LIMIT: f64 = 0.04;
 /// How many plans a variant may have, and how many it may compile while it is loaded.
 const MOST_PLANS: usize = 12;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anekit_compiler::passes;
 use anekit_compiler::plan::stage_name;
 use anekit_mil::module::{Compiled, Definition, Fixed, Fixing, Invocation, Purpose, Trial};
-use anekit_mil::stages::Stages;
+use anekit_mil::stages::{Stage, Stages};
 use anekit_mil::{Builder, Context, Module, Result, Tensor, ensure};
 use anekit_runtime::{Device, Executable, Job, Session, Settings, Target, Want, is_for_engine};
 
@@ -132,25 +132,20 @@ impl<'a> Calls<'a> {
     /// With data, runs the stages on the CPU and gives their outputs. Without, only those that read inputs are known.
     fn add_stages(&mut self, stages: &Stages, shapes: &[Vec<usize>], data: &[Tensor]) -> Result<Vec<Tensor>> {
         if !data.is_empty() {
-            return stages.walk(data, |step, data| self.add_stage(stages, step, &shapes_of(&data), &data));
+            return stages.walk(data, |step, data| {
+                self.add_stage(&stages.stages[step.stage], &shapes_of(&data), &data)
+            });
         }
-        for (index, step) in stages.steps.iter().enumerate() {
+        for step in &stages.steps {
             match step.inputs.iter().map(|&input| shapes.get(input).cloned()).collect::<Option<Vec<_>>>() {
-                Some(shapes) => drop(self.add_stage(stages, index, &shapes, &[])?),
+                Some(shapes) => drop(self.add_stage(&stages.stages[step.stage], &shapes, &[])?),
                 None => self.lacks_stages = true,
             }
         }
         Ok(Vec::new())
     }
 
-    fn add_stage(
-        &mut self,
-        stages: &Stages,
-        step: usize,
-        shapes: &[Vec<usize>],
-        data: &[Tensor],
-    ) -> Result<Vec<Tensor>> {
-        let stage = &stages.stages[stages.steps[step].stage];
+    fn add_stage(&mut self, stage: &Stage, shapes: &[Vec<usize>], data: &[Tensor]) -> Result<Vec<Tensor>> {
         let fixed = match stage.definition.fix(shapes, data)? {
             Fixing::Done(fixed) => fixed,
             Fixing::InStages(inner) => return self.add_stages(&inner, shapes, data),
