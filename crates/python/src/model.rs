@@ -29,15 +29,20 @@ pub struct Model {
 
 struct State {
     model: anekit::Model,
-    /// The inputs' shapes in the last call, if that was brief.
+    /// The inputs' shapes in a recent call, if all since have been brief.
     brief: Option<Vec<Vec<usize>>>,
 }
 
 impl State {
     fn is_brief(&self, inputs: &Named) -> bool {
-        self.brief
-            .as_ref()
-            .is_some_and(|shapes| shapes.iter().eq(inputs.iter().map(|(_, tensor)| tensor.shape())))
+        let Some(last) = &self.brief else { return false };
+        let shapes = inputs.iter().map(|(_, tensor)| tensor.shape());
+        // An engine may compile for new shapes. The CPU is soon ready for them, so only their sizes matter.
+        if self.model.device() != Device::Cpu {
+            return last.iter().eq(shapes);
+        }
+        let count = |shape: &[usize]| shape.iter().product::<usize>();
+        last.iter().zip(shapes).all(|(last, shape)| count(shape) <= 2 * count(last))
     }
 
     fn run(&mut self, inputs: &Named) -> anekit::Result<Outputs> {

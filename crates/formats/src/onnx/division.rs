@@ -60,7 +60,7 @@ impl Part {
         let is_float = |node: usize| types(&now, node, 0).is_none_or(|ty| ty.dtype.is_float());
         let dependences: Vec<Dependence> = flow.dependences(&part, |node| is_reached[node] && is_float(node));
         let mut layout = Layout::new(&part, &flow, &dependences, is_reached);
-        layout.delay_those_apart();
+        layout.delay();
         let mut split = layout.split(Kind::Varying);
         share_alike(&mut split)?;
         let varying =

@@ -105,14 +105,16 @@ impl<'a> Layout<'a> {
         self.settle();
     }
 
-    /// Moves each node that is apart to the last phase before its results are read.
-    pub fn delay_those_apart(&mut self) {
+    /// Moves each node to the last phase before its results are read, so that it can be fused with what reads them. One
+    /// that only takes a steady value's shape stays beside that value.
+    pub fn delay(&mut self) {
         let mut last = vec![None; self.phases.len()];
         for node in (0..self.phases.len()).rev() {
             let Some(mut phase) = self.phases[node] else { continue };
             match last[node] {
                 Some(last) if self.is_copied[node] => phase = last,
                 Some(last) if self.is_apart[node] => phase = last - usize::from(last % 2 == 0),
+                Some(last) if self.dependences[node] == Dependence::Data => phase = last - last % 2,
                 _ => {}
             }
             self.phases[node] = Some(phase);

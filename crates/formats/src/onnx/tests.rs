@@ -39,7 +39,8 @@ fn decoder() -> Model {
             node("MatMul", &[&h, &keys], &scores),
             node(if layer + 1 == LAYERS { "Mul" } else { "Add" }, &[&scores, &scores], &bent),
             node("MatMul", &[&bent, &all], &mixed),
-            node("Sin", &[&mixed], &format!("h{}", layer + 1)),
+            node("Cos", &["h0"], &format!("early{layer}")),
+            node("Mul", &[&mixed, &format!("early{layer}")], &format!("h{}", layer + 1)),
         ]);
     }
     graph.output.push(port(format!("h{LAYERS}")));
@@ -74,6 +75,9 @@ fn layers_that_are_alike_share_the_stage_that_a_past_reaches() {
     assert!(
         varying[..LAYERS - 1].iter().all(|&stage| stage == varying[0]) && varying[LAYERS - 1] != varying[0]
     );
+
+    // What could be computed at the start waits for its reader, or it could not be fused with that.
+    assert_eq!(split.parts[0].nodes.len(), 1);
 
     for past in [0, 1, 4, 9] {
         let data = step(past);
