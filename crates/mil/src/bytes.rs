@@ -84,7 +84,7 @@ impl Bytes {
         Self::of(InMemory(content), None)
     }
 
-    /// A caller's memory, which may change once its call has returned. What outlasts that must be [kept](Self::kept).
+    /// A caller's memory, which may change once its call has returned. What outlasts the call must hold a copy.
     pub fn lent(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         Self::of(Lent(content), None)
     }

@@ -2,7 +2,7 @@
 //!
 //! A model is translated afresh for each set of input shapes. With every shape known, its shape arithmetic
 //! folds away as it is met, branches are chosen and loops unrolled, and what remains is a plain graph. Where a size depends
-//! on data, the graph is first [split](split) into stages, and each of those is translated so.
+//! on data, the graph is first split into stages, and each of those is translated so.
 
 mod division;
 mod emitter;

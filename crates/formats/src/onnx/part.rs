@@ -208,7 +208,7 @@ impl Part {
     }
 }
 
-/// The [last input](DRAW) of one call.
+/// The last input of a graph that draws random numbers, for one call.
 pub fn draw(seed: u64, call: u64) -> Tensor {
     Tensor::from_integers(TensorType::new(DType::UInt64, [2]), [seed, call].map(i128::from))
 }
