@@ -172,7 +172,11 @@ def piper_inputs(phonemes: str = PHONEMES) -> Arrays:
     """Piper puts a blank after each phoneme. Without noise it is deterministic."""
     ids = json.loads(published(PIPER[0], f"{PIPER[1]}.json").read_text())["phoneme_id_map"]
     tokens = np.array([[ids[symbol][0] for symbol in "_".join(f"^{phonemes}$")]])
-    return {"input": tokens, "input_lengths": np.array([tokens.size]), "scales": np.float32([0, 1, 0])}
+    return {
+        "input": tokens,
+        "input_lengths": np.array([tokens.size]),
+        "scales": np.array([0, 1, 0], np.float32),
+    }
 
 
 def kokoro_inputs(phonemes: str = PHONEMES) -> Arrays:

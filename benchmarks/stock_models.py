@@ -158,7 +158,7 @@ def mobilenet(folder: Path) -> hub_models.Case:
 def from_torchvision(name: str, output: str, **options: Any) -> Callable[[Path], hub_models.Case]:
     def make(folder: Path) -> hub_models.Case:
         sys.path.append(str(packages(folder)))
-        import torchvision  # type: ignore[import-not-found]
+        import torchvision
 
         return untrained(torchvision.models.get_model(name, **options), output)
 
