@@ -20,9 +20,8 @@ use crate::{Job, Placement, Settings};
 const MOST_ROUNDS: usize = 12;
 /// The share of the multiply-adds that may go to the host to better an answer that is within the limit.
 const SPARE_SHARE: f64 = 0.02;
-/// The shares of them that [`Remedy::SourcesToHost`] and [`Remedy::StartToHost`] may take.
-const SOURCES_SHARE: f64 = 0.08;
-const START_SHARE: f64 = 1.0 / 3.0;
+/// The share of them that is little to give up for an answer that is past it.
+const SMALL_SHARE: f64 = 0.08;
 /// A model that takes the host less than this is not worth a close call that falls the other way.
 const QUICK_MS: f64 = 1.0;
 /// Their results are indices, which change wholly when two numbers are nearly equal.
@@ -39,20 +38,22 @@ enum Remedy {
     /// All that leads to a culprit goes to the host, if that is little. No later op can mend a phase that was summed
     /// from rounded frequencies.
     SourcesToHost,
-    /// The host takes the first of the ops that lead to the culprits, for a model that magnifies early errors bit by bit.
-    StartToHost,
+    /// The host takes the first of the ops that lead to the culprits, up to this share of the multiply-adds. That is for
+    /// a model that magnifies early errors bit by bit.
+    StartToHost(f64),
 }
 
-const REMEDIES: [Remedy; 10] = [
+const REMEDIES: [Remedy; 11] = [
     Remedy::ScaleAtRunTime(4),
     Remedy::SourcesToHost,
     Remedy::LightOpsToHost(1),
     Remedy::LightOpsToHost(4),
     Remedy::LightOpsToHost(32),
     Remedy::ScaleAtRunTime(usize::MAX),
+    Remedy::StartToHost(SMALL_SHARE),
     Remedy::ToHost(2),
     Remedy::ToHost(8),
-    Remedy::StartToHost,
+    Remedy::StartToHost(1.0 / 3.0),
     Remedy::ToHost(usize::MAX),
 ];
 
@@ -109,7 +110,7 @@ impl Repairer<'_> {
             && let [remedy, later @ ..] = remedies
         {
             let present = latest.as_ref().unwrap_or(&best);
-            let is_last_resort = later.len() < 2;
+            let is_last_resort = matches!(remedy, Remedy::StartToHost(_) | Remedy::ToHost(usize::MAX));
             let Some(next) =
                 self.attempt(*remedy, present, best.badness, rounds < MOST_ROUNDS || is_last_resort)?
             else {
@@ -152,10 +153,10 @@ impl Repairer<'_> {
                 tuning.on_host.extend(reach(steps, true))
             }
             Remedy::SourcesToHost if may_use_host && badness > LIMIT => {
-                tuning.on_host.extend(cheap_sources(function, &present.culprits, SOURCES_SHARE))
+                tuning.on_host.extend(cheap_sources(function, &present.culprits, SMALL_SHARE))
             }
-            Remedy::StartToHost if may_use_host && badness > LIMIT => {
-                tuning.on_host.extend(start(function, &present.culprits, START_SHARE))
+            Remedy::StartToHost(share) if may_use_host && badness > LIMIT => {
+                tuning.on_host.extend(start(function, &present.culprits, share))
             }
             _ => return Ok(None),
         }
