@@ -20,7 +20,7 @@ use crate::{Job, Placement, Settings};
 const MOST_ROUNDS: usize = 12;
 /// The share of the multiply-adds that may go to the host to better an answer that is within the limit.
 const SPARE_SHARE: f64 = 0.02;
-/// The share of them that is little to give up for an answer that is past it.
+/// The share that the cheaper remedies may take, for an answer that is past the limit.
 const SMALL_SHARE: f64 = 0.08;
 /// A model that takes the host less than this is not worth a close call that falls the other way.
 const QUICK_MS: f64 = 1.0;
