@@ -32,7 +32,8 @@ def session(model, level="ORT_DISABLE_ALL", saved=None):
     options.log_severity_level = 3
     if saved:
         options.optimized_model_filepath = str(saved)
-    return onnxruntime.InferenceSession(model, options)
+    # Which ops this pass rewrites depends on the processor, and a test must save the same file everywhere.
+    return onnxruntime.InferenceSession(model, options, disabled_optimizers=["NchwcTransformer"])
 
 
 def reference(model, inputs):

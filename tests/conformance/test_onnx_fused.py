@@ -177,6 +177,7 @@ def test_a_file_that_a_session_saved_runs(tmp_path, level):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("y = ms.nchwc.ReorderInput (x)", "save it again at the level ORT_ENABLE_EXTENDED"),
         ("y = ms.Attention <num_heads=4, do_rotary=1> (x, w, b)", "`do_rotary` = 1 is not supported"),
         ("y = ms.Attention <num_heads=5> (x, w, b)", "32 channels do not split into 5 heads"),
         ("y = ms.Attention <num_heads=4> (x, w, b, three)", "a mask of [3] is not supported"),

@@ -40,6 +40,8 @@ use tensors::Store;
 /// The newest version of the standard ops whose meanings we know.
 const NEWEST_OPSET: i64 = 29;
 const MOST_FAULTS_SHOWN: usize = 12;
+/// Its ops keep channels in blocks as wide as the registers of the processor that saved the file.
+const BLOCKED_LAYOUT_DOMAIN: &str = "com.microsoft.nchwc";
 
 pub fn recognises(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) && !path.is_dir()
@@ -179,6 +181,10 @@ impl File {
         faults.into_iter().collect()
     }
 
+    fn is_laid_out_for_one_processor(&self) -> bool {
+        self.graph.node.iter().any(|node| node.domain == BLOCKED_LAYOUT_DOMAIN)
+    }
+
     fn ports(&self) -> (NamedPorts, NamedPorts, Names) {
         // Older exporters list every weight among the inputs.
         let weights: HashSet<_> = self.graph.initializer.iter().map(|tensor| &tensor.name).collect();
@@ -207,6 +213,11 @@ impl Model {
     }
 
     pub fn new(mut file: File) -> Result<Self> {
+        ensure!(
+            !file.is_laid_out_for_one_processor(),
+            "ONNX Runtime saved this file for one processor, with ops of `{BLOCKED_LAYOUT_DOMAIN}`; \
+             use the original, or save it again at the level ORT_ENABLE_EXTENDED"
+        );
         let mut faults = file.unsupported();
         if faults.len() > MOST_FAULTS_SHOWN {
             let hidden = faults.split_off(MOST_FAULTS_SHOWN).len();
