@@ -30,7 +30,6 @@ impl Affine {
 #[derive(Clone, Copy, Debug)]
 pub enum Activation {
     Identity,
-    Relu,
     Clip(f32, f32),
     Leak(f32),
     Affine(Affine),
@@ -64,6 +63,8 @@ pub enum Activation {
     Map(fn(&mut [f32]), f32),
 }
 
+/// The function should not end in a choice between `x` itself and something else. The compiler makes that
+/// a masked store, which takes many times as long as a plain one on AMD's cores without AVX-512.
 #[inline(always)]
 fn map(floats: &mut [f32], function: impl Fn(f32) -> f32) {
     floats.iter_mut().for_each(|x| *x = function(*x));
@@ -74,6 +75,11 @@ fn map(floats: &mut [f32], function: impl Fn(f32) -> f32) {
 fn clip(x: f32, low: f32, high: f32) -> f32 {
     let raised = if x < low { low } else { x };
     if raised > high { high } else { raised }
+}
+
+#[inline(always)]
+fn keeping_nan(x: f32, result: f32) -> f32 {
+    if x.is_nan() { f32::NAN } else { result }
 }
 
 fn round_to_halves(floats: &mut [f32]) {
@@ -103,7 +109,7 @@ impl Activation {
             |function, default| Some(Self::Map(function, call.number_or("epsilon", default).ok()? as f32));
         let function: fn(&mut [f32]) = match call.op.kind {
             OpKind::Cast if dtype == DType::Fp32 => return Some(Self::Identity),
-            OpKind::Relu => return Some(Self::Relu),
+            OpKind::Relu => return Some(Self::Clip(0.0, f32::INFINITY)),
             OpKind::Abs => return Some(Self::Abs),
             OpKind::Square => return Some(Self::WithItself(Binary::Mul)),
             OpKind::Sqrt => return Some(Self::Sqrt),
@@ -154,9 +160,8 @@ impl Activation {
     pub fn apply(self, isa: Isa, floats: &mut [f32]) {
         match self {
             Self::Identity => {}
-            Self::Relu => map(floats, |x| if x < 0.0 { 0.0 } else { x }),
             Self::Clip(low, high) => map(floats, |x| clip(x, low, high)),
-            Self::Leak(slope) => map(floats, |x| if x < 0.0 { slope * x } else { x }),
+            Self::Leak(slope) => map(floats, |x| x * if x < 0.0 { slope } else { 1.0 }),
             Self::Affine(affine) => map(floats, |x| affine.of(x)),
             Self::Divide(divisor) => map(floats, |x| x / divisor),
             Self::HardSwish { gate, low, high, scaling } => {
@@ -265,8 +270,8 @@ impl Binary {
             Self::Sub => each(left, right, |x, y| x - y),
             Self::Mul => each(left, right, |x, y| x * y),
             Self::Div => each(left, right, |x, y| x / y),
-            Self::Max => each(left, right, |x, y| if x > y || x.is_nan() { x } else { y }),
-            Self::Min => each(left, right, |x, y| if x < y || x.is_nan() { x } else { y }),
+            Self::Max => each(left, right, |x, y| keeping_nan(x, if x > y { x } else { y })),
+            Self::Min => each(left, right, |x, y| keeping_nan(x, if x < y { x } else { y })),
             Self::SubFrom => each(left, right, |x, y| y - x),
             Self::DivInto => each(left, right, |x, y| y / x),
             Self::Pow => power(left, right),
