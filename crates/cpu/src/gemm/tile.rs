@@ -127,6 +127,8 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
     } else {
         (depth.max(1), line_bytes, W::STEP)
     };
+    // Such a loop does little but read one stream, which the hardware follows faster when it is left alone.
+    let only_streams = V::REGISTERS <= 16 && ROWS == 1 && W::STEP == size_of::<Line>();
     // SAFETY: all offsets stay below `depth` steps of the strip and the panel, and `ROWS` rows of the tile.
     unsafe {
         // The compiler would turn a mask that it could see into a shuffle.
@@ -148,8 +150,10 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                         ROWS * WIDTH,
                         #[inline(always)]
                         |step| {
-                            for line in (0..line_bytes).step_by(64) {
-                                V::prefetch(ahead.wrapping_add(line));
+                            if !only_streams {
+                                for line in (0..line_bytes).step_by(64) {
+                                    V::prefetch(ahead.wrapping_add(line));
+                                }
                             }
                             if ROWS > 2 && (V::REGISTERS > 16 || step.is_multiple_of(2)) {
                                 // The rows of a chunk are read side by side, which hardware does not see coming.
