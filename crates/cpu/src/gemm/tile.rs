@@ -127,7 +127,8 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
     } else {
         (depth.max(1), line_bytes, W::STEP)
     };
-    // Such a loop does little but read one stream, which the hardware follows faster when it is left alone.
+    // One row against fp32 weights does little but read one stream.
+    // On AVX2 the hardware follows that stream faster without our prefetches.
     let only_streams = V::REGISTERS <= 16 && ROWS == 1 && W::STEP == size_of::<Line>();
     // SAFETY: all offsets stay below `depth` steps of the strip and the panel, and `ROWS` rows of the tile.
     unsafe {
