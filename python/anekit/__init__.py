@@ -13,7 +13,8 @@ from ._options import Options
 from ._reports import Check, Divergence, Estimate, Finding, Verification, check, estimate, verify
 from ._speech import Segment, Transcriber, Transcript
 from ._torch import from_torch
-from ._training import Step, Trainer, TrainingSummary, train
+from ._train_language import TrainingSummary, train
+from ._training import Step, Trainer
 
 __version__ = VERSION
 

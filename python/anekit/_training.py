@@ -1,6 +1,6 @@
-"""Training a graph, and a whole run on a language model."""
+"""Training a graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from . import _native
 from ._arrays import Array
 from ._graph import Value
-from ._options import Options, Path
+from ._options import Options
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,6 @@ class Step:
     loss: float
     gradient_norm: float
     skipped: bool
-
-
-@dataclass(frozen=True)
-class TrainingSummary:
-    steps: int
-    skipped_steps: int
-    first_loss: float | None
-    last_loss: float | None
-    validation_loss: float | None
-    step_ms: float | None
-    device: str
 
 
 class Trainer:
@@ -70,54 +59,3 @@ class Trainer:
     def parameters(self) -> dict[str, Array]:
         """A copy of each parameter as it is now."""
         return self._native.parameters()
-
-
-def train(
-    model: Path,
-    data: Path,
-    out: Path,
-    *,
-    steps: int | None = None,
-    seq: int | None = None,
-    batch: int | None = None,
-    accumulate: int | None = None,
-    lr: float | None = None,
-    warmup: int | None = None,
-    clip: float | None = None,
-    weight_decay: float | None = None,
-    lora: int | None = None,
-    tokenizer: Path | None = None,
-    seed: int | None = None,
-    validation: float | None = None,
-    save_every: int | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    on_step: Callable[[Step], object] | None = None,
-    **options: Unpack[Options],
-) -> TrainingSummary:
-    """What `anekit train` does, with its flags as keywords.
-
-    After Ctrl-C, or an exception in `on_step`, a checkpoint is saved, and `resume=True` goes on from it.
-    """
-    own = {name: value for name, value in locals().items() if name not in ("model", "on_step", "options")}
-    task = _native.train(model, own, dict(options))
-    interruption: BaseException | None = None
-    while True:
-        try:
-            has_ended, fields = task.next()
-        except KeyboardInterrupt as error:
-            if interruption is not None:
-                raise
-            interruption = error
-            task.stop()
-            continue
-        if has_ended and interruption is not None:
-            raise interruption
-        if has_ended:
-            return TrainingSummary(**fields)
-        try:
-            if on_step is not None and interruption is None:
-                on_step(Step(**fields))
-        except BaseException as error:
-            interruption = error
-            task.stop()

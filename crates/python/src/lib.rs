@@ -10,6 +10,7 @@ mod settings;
 mod speech;
 mod spelling;
 mod task;
+mod train_language;
 mod training;
 
 use std::ffi::OsString;
@@ -36,7 +37,8 @@ mod _native {
         reports::{check, compile, estimate, verify},
         speech::Transcriber,
         task::Task,
-        training::{Trainer, train},
+        train_language::train,
+        training::Trainer,
     };
 
     #[pymodule_init]
