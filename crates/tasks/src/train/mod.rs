@@ -131,9 +131,14 @@ impl Trainer {
 
     /// Takes one step on the mean gradient of several batches. On an error the parameters are unchanged.
     pub fn step_over(&mut self, batches: &[&[(&str, Tensor)]]) -> Result<Step> {
+        self.step_weighted(batches, &vec![(batches.len() as f32).recip(); batches.len()])
+    }
+
+    /// `shares` says how much of the step's loss each batch makes up. They add up to 1.
+    pub(crate) fn step_weighted(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> Result<Step> {
         let learning_rate = self.settings.rate(self.steps);
         let loss_scale = self.loss_scale();
-        let Gradients { loss, sums, factor, norm } = self.accumulate(batches)?;
+        let Gradients { loss, sums, factor, norm } = self.accumulate(batches, shares)?;
         let skipped = !norm.is_finite();
         if skipped {
             self.lower_scale()?;
@@ -167,7 +172,7 @@ impl Trainer {
     /// Each parameter's gradient on a batch, without training. The loss scale is lowered until nothing overflows.
     pub fn gradients(&mut self, batch: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
         loop {
-            let Gradients { sums, factor, norm, .. } = self.accumulate(&[batch])?;
+            let Gradients { sums, factor, norm, .. } = self.accumulate(&[batch], &[1.0])?;
             if norm.is_finite() {
                 let unscaled = |sum: &mil::Tensor| {
                     Tensor(mil::Tensor::new(sum.shape(), sum.to_f32().iter().map(|x| x * factor).collect()))
@@ -230,16 +235,17 @@ impl Trainer {
         Ok(inputs.chain([mil::Tensor::new(self.loss_shape.clone(), vec![loss_scale])]).collect())
     }
 
-    fn accumulate(&mut self, batches: &[&[(&str, Tensor)]]) -> mil::Result<Gradients> {
+    fn accumulate(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> mil::Result<Gradients> {
         ensure!(!batches.is_empty(), "a step needs at least one batch");
         let mut loss = 0.0;
         let mut sums = Vec::<mil::Tensor>::new();
         let mut overflowed = false;
-        for batch in batches {
-            let arguments = self.arguments(batch, self.loss_scale())?;
+        let largest_share = shares.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+        for (batch, share) in batches.iter().zip(shares) {
+            let arguments = self.arguments(batch, self.loss_scale() * (share / largest_share))?;
             let Backward { loss: batch_loss, gradients, overflowed: batch_overflowed } =
                 self.passes.backward(&arguments)?;
-            loss += batch_loss / batches.len() as f32;
+            loss += batch_loss * share;
             overflowed |= batch_overflowed;
             if sums.is_empty() {
                 sums = gradients;
@@ -252,7 +258,7 @@ impl Trainer {
                 );
             }
         }
-        let factor = (self.loss_scale() * batches.len() as f32).recip();
+        let factor = largest_share / self.loss_scale();
         let threads = &self.passes.executable.target().threads;
         let squares: f64 = sums.iter().map(|sum| sum_of_squares(threads, &sum.to_f32())).sum();
         let norm = if overflowed { f32::INFINITY } else { squares.sqrt() as f32 * factor };
