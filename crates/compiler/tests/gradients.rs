@@ -92,6 +92,14 @@ fn elementwise() {
     for kind in [OpKind::Abs, OpKind::Sin, OpKind::Cos, OpKind::Erf, OpKind::Rsqrt, OpKind::Inverse] {
         check(kind, &[("x", &[2, 5])], vec![]);
     }
+    for kind in [OpKind::Exp2, OpKind::Sinh, OpKind::Cosh, OpKind::Tan, OpKind::Atan, OpKind::Softsign] {
+        check(kind, &[("x", &[2, 5])], vec![]);
+    }
+    // These need numbers below 1, which the first two are.
+    for kind in [OpKind::Asin, OpKind::Acos, OpKind::Atanh, OpKind::Floor, OpKind::Sign] {
+        check(kind, &[("x", &[2])], vec![]);
+    }
+    check(OpKind::Pow, &[("x", &[2, 3]), ("y", &[3])], vec![]);
     for mode in ["TANH_APPROXIMATION", "SIGMOID_APPROXIMATION"] {
         check(OpKind::Gelu, &[("x", &[9])], args![mode = mode]);
     }
@@ -153,6 +161,81 @@ fn convolution_and_pooling() {
         &[("x", &[1, 2, 4, 5])],
         [window(), args![exclude_padding_from_average = true]].concat(),
     );
+}
+
+#[test]
+fn convolutions_of_every_kind() {
+    let strided = || args![strides = [2, 3], dilations = [2, 1], pad_type = "custom", pad = [1, 2, 0, 1]];
+    let image = ("x", &[2, 2, 5, 7][..]);
+    check(OpKind::Conv, &[image, ("weight", &[3, 2, 2, 2])], strided());
+    check(
+        OpKind::Conv,
+        &[image, ("weight", &[2, 1, 3, 2]), ("bias", &[2])],
+        [strided(), args![groups = 2]].concat(),
+    );
+    check(OpKind::Conv, &[image], [strided(), args![weight = numbers(&[3, 2, 2, 2], 5, true)]].concat());
+    check(OpKind::Conv, &[("x", &[1, 1, 20]), ("weight", &[2, 1, 17])], vec![]);
+
+    let small = ("x", &[2, 2, 2, 3][..]);
+    check(
+        OpKind::ConvTranspose,
+        &[small, ("weight", &[2, 3, 2, 2]), ("bias", &[3])],
+        args![strides = [2, 2]],
+    );
+    check(
+        OpKind::ConvTranspose,
+        &[small, ("weight", &[2, 2, 3, 2])],
+        [strided(), args![groups = 2]].concat(),
+    );
+    let longer = args![strides = [2], pad_type = "custom", pad = [1, 1], output_shape = [1, 1, 6]];
+    check(OpKind::ConvTranspose, &[("x", &[1, 2, 3]), ("weight", &[2, 1, 3]), ("bias", &[1])], longer);
+}
+
+#[test]
+fn pools_that_overhang() {
+    for kind in [OpKind::MaxPool, OpKind::AvgPool] {
+        check(kind, &[("x", &[1, 2, 8])], args![kernel_sizes = [3], strides = [2], ceil_mode = true]);
+        check(kind, &[("x", &[1, 1, 7, 5])], args![kernel_sizes = [2, 2], strides = [3, 2]]);
+    }
+}
+
+#[test]
+fn resizing() {
+    let image = [("x", &[1, 2, 3, 4][..])];
+    let factors = || args![scale_factor_height = 2, scale_factor_width = 3];
+    check(OpKind::UpsampleNearestNeighbor, &image, factors());
+    for aligned in [false, true] {
+        check(OpKind::UpsampleBilinear, &image, [factors(), args![align_corners = aligned]].concat());
+    }
+    for kind in [OpKind::ResizeBilinear, OpKind::ResizeNearestNeighbor] {
+        check(kind, &image, args![target_size_height = 5, target_size_width = 3]);
+    }
+}
+
+#[test]
+fn copies_and_indices() {
+    let x = [("x", &[3, 5][..])];
+    check(OpKind::SliceByIndex, &x, args![begin = [0, 1], end = [3, 5], stride = [2, 3]]);
+    check(OpKind::SliceByIndex, &x, args![begin = [2, 4], end = [0, 0], stride = Tensor::new([2], vec![-1, -2])]);
+    check(OpKind::Tile, &x, args![reps = [2, 3]]);
+    check(OpKind::BandPart, &x, args![lower = 1, upper = 0]);
+    check(OpKind::Cumsum, &x, args![axis = 1, exclusive = true]);
+    check(OpKind::ReduceL2Norm, &x, args![axes = [1]]);
+    for mode in ["reflect", "replicate"] {
+        check(OpKind::Pad, &x, args![pad = [1, 0, 2, 1], mode = mode]);
+    }
+    let indices = || args![indices = Tensor::new([3, 2], vec![2, 0, 1, 4, 0, 3])];
+    check(OpKind::GatherAlongAxis, &x, [indices(), args![axis = 1]].concat());
+    check(OpKind::GatherNd, &x, indices());
+    for mode in ["add", "update"] {
+        let along = [indices(), args![axis = 1, mode = mode]].concat();
+        check(OpKind::ScatterAlongAxis, &[("data", &[3, 5]), ("updates", &[3, 2])], along);
+        check(
+            OpKind::ScatterNd,
+            &[("data", &[3, 5]), ("updates", &[3])],
+            [indices(), args![mode = mode]].concat(),
+        );
+    }
 }
 
 #[test]
@@ -231,9 +314,10 @@ fn the_gradient_of_a_determinant_is_pytorchs_and_fits_the_engine() {
 
 #[test]
 fn an_op_without_a_gradient_is_named() {
-    let message =
-        differentiate(&objective(OpKind::Softsign, &[("x", &[3])], vec![]), &["x"]).unwrap_err().to_string();
-    assert!(message.contains("`softsign` has no gradient"), "{message}");
+    let message = differentiate(&objective(OpKind::ReduceProd, &[("x", &[3])], vec![]), &["x"])
+        .unwrap_err()
+        .to_string();
+    assert!(message.contains("`reduce_prod` has no gradient"), "{message}");
 }
 
 #[test]

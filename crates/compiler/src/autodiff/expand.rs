@@ -2,27 +2,25 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anekit_mil::ops::convolution::Conv;
 use anekit_mil::ops::{Call, elementwise, reduction};
-use anekit_mil::{Arg, Builder, Context, Function, OpKind, Result, Tensor, ValueId, args, invalid};
+use anekit_mil::{Arg, Builder, Context, Function, OpKind, Result, Tensor, ValueId, args, ensure};
 
-type Operands<'a> = Vec<(&'a str, Arg)>;
+use super::Tape;
 
-/// Returns the copy, still open, and its loss.
-pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builder, ValueId)> {
-    let mut builder = Builder::new(&function.name);
+pub type Operands<'a> = Vec<(&'a str, Arg)>;
+
+/// Returns the copy, still open, and its outputs.
+pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builder, Vec<ValueId>)> {
+    let mut tape =
+        Tape { builder: Builder::new(&function.name), active: HashSet::new(), gradients: HashMap::new() };
     let mut copies = HashMap::new();
     for &input in &function.body.inputs {
-        copies.insert(input, builder.input(&function[input].name, function[input].ty.clone())?);
+        copies.insert(input, tape.builder.input(&function[input].name, function[input].ty.clone())?);
     }
     for op in function.computations() {
+        let builder = &mut tape.builder;
         builder.origin = op.origin.clone();
-        let mut copy = |value: &ValueId| {
-            function[*value]
-                .constant
-                .clone()
-                .map_or_else(|| copies[value], |literal| builder.constant(literal))
-        };
+        let mut copy = |value: &ValueId| copy_of(builder, function, &copies, *value);
         let operands = op
             .args
             .iter()
@@ -30,11 +28,14 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
             .collect();
         let call = Call::new(function, op);
         let is_active = active.contains(&op.results[0]);
+        let is_computed = |name| op.arg(name).is_some_and(|value| function.constant(value).is_none());
+        let is_frozen = !is_computed("weight") && !is_computed("bias");
         let result = match op.kind {
-            OpKind::Conv if is_active => conv(&mut builder, &call, operands),
-            OpKind::RmsNorm | OpKind::LayerNorm if is_active => norm(&mut builder, &call, operands),
-            OpKind::Clip | OpKind::LeakyRelu if is_active => piecewise(&mut builder, &call, operands),
-            OpKind::Attention if is_active => super::spelt::inline(&mut builder, &call, operands),
+            OpKind::Conv if !is_frozen => tape.spell_conv(&call, operands),
+            OpKind::ConvTranspose if is_active || !is_frozen => tape.spell_conv_transpose(&call, operands),
+            OpKind::RmsNorm | OpKind::LayerNorm if is_active => norm(builder, &call, operands),
+            OpKind::Clip | OpKind::LeakyRelu if is_active => piecewise(builder, &call, operands),
+            OpKind::Attention if is_active => super::spelt::inline(builder, &call, operands),
             kind => {
                 let results = builder.op_with_results(kind, operands).in_op(function, op)?;
                 copies.extend(op.results.iter().copied().zip(results));
@@ -43,16 +44,29 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
         };
         copies.insert(op.results[0], result.in_op(function, op)?);
     }
-    let loss = copies.get(&function.body.outputs[0]).ok_or_else(|| invalid!("the loss is a constant"))?;
-    Ok((builder, *loss))
+    ensure!(copies.contains_key(&function.body.outputs[0]), "the loss is a constant");
+    let mut builder = tape.builder;
+    let outputs =
+        function.body.outputs.iter().map(|&output| copy_of(&mut builder, function, &copies, output));
+    let outputs = outputs.collect();
+    Ok((builder, outputs))
 }
 
-fn take(operands: &mut Operands, name: &str) -> Option<Arg> {
+fn copy_of(
+    builder: &mut Builder,
+    function: &Function,
+    copies: &HashMap<ValueId, ValueId>,
+    value: ValueId,
+) -> ValueId {
+    function[value].constant.clone().map_or_else(|| copies[&value], |literal| builder.constant(literal))
+}
+
+pub fn take(operands: &mut Operands, name: &str) -> Option<Arg> {
     operands.iter().position(|(known, _)| *known == name).map(|index| operands.remove(index).1)
 }
 
 /// Applies an optional operand, viewed as `shape`, with a broadcasting op.
-fn combine(
+pub fn combine(
     builder: &mut Builder,
     kind: OpKind,
     x: ValueId,
@@ -98,27 +112,4 @@ fn norm(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<Va
     let bare = builder.op(call.op.kind, operands)?;
     let scaled = combine(builder, OpKind::Mul, bare, gamma, &spread)?;
     combine(builder, OpKind::Add, scaled, beta, &spread)
-}
-
-/// A matrix product over unfolded patches. The engine takes no batch through a `conv` with a run-time weight.
-fn conv(builder: &mut Builder, call: &Call, mut operands: Operands) -> Result<ValueId> {
-    let conv @ Conv { batch, groups, group_outputs, .. } = Conv::of(call)?;
-    let weight = take(&mut operands, "weight");
-    let bias = take(&mut operands, "bias");
-    operands.extend(args![kernel_sizes = &call.ty("weight")?.shape[2..]]);
-    let patches = builder.op(OpKind::Unfold, operands)?;
-    let by_position = if groups == 1 {
-        let weight =
-            builder.op(OpKind::Reshape, args![x = weight, shape = [group_outputs, conv.patch_length()]])?;
-        builder.op(OpKind::Linear, args![x = patches, weight = weight])?
-    } else {
-        let weight = builder
-            .op(OpKind::Reshape, args![x = weight, shape = [groups, group_outputs, conv.patch_length()]])?;
-        builder.op(OpKind::Matmul, args![x = patches, y = weight, transpose_y = true])?
-    };
-    let biased = combine(builder, OpKind::Add, by_position, bias, &[groups, 1, group_outputs])?;
-    let split = builder
-        .op(OpKind::Reshape, args![x = biased, shape = [groups, batch, conv.positions(), group_outputs]])?;
-    let by_channel = builder.op(OpKind::Transpose, args![x = split, perm = [1, 0, 3, 2]])?;
-    builder.op(OpKind::Reshape, args![x = by_channel, shape = &call.result_type().shape[..]])
 }

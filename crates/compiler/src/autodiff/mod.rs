@@ -1,8 +1,12 @@
 //! Reverse-mode differentiation of portable graphs. It runs before lowering, so any graph trains on any device.
 
+mod blends;
+mod convolution;
 mod expand;
+mod indexing;
 mod rules;
 mod spelt;
+mod windows;
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,20 +17,29 @@ use anekit_mil::{
 
 use crate::passes;
 
-/// Differentiates a function of fixed shapes, whose one output is the loss, with respect to the named inputs.
+/// Differentiates a function of fixed shapes, whose first output is the loss, with respect to the named inputs.
 ///
 /// The result takes one more input, a number that every gradient is multiplied by. It returns the loss and
 /// then the gradient of each parameter. A backward op keeps the origin of its forward op.
 pub fn differentiate(function: &Function, parameters: &[&str]) -> Result<Function> {
-    let &[loss] = &function.body.outputs[..] else {
-        bail!("a function to be trained has one output, its loss")
-    };
+    differentiate_keeping(function, parameters, 0)
+}
+
+/// As [`differentiate`], but the `kept` outputs after the loss are returned too, after the gradients.
+///
+/// Any outputs beyond those only mark values that pass no gradient back.
+pub fn differentiate_keeping(function: &Function, parameters: &[&str], kept: usize) -> Result<Function> {
+    ensure!(function.body.outputs.len() > kept, "a function to be trained gives its loss first");
+    let loss = function.body.outputs[0];
     let ty = function.ty(loss);
     ensure!(
         ty.count() == 1 && ty.dtype.is_float(),
         "the loss must be one float, not {ty}; reduce it with reduce_mean"
     );
-    let (mut builder, loss) = expand::rebuild(function, &dependents(function, parameters))?;
+    let active = dependents(function, parameters, &function.body.outputs[1 + kept..]);
+    let (mut builder, outputs) = expand::rebuild(function, &active)?;
+    let loss = outputs[0];
+    let (kept, detached) = outputs[1..].split_at(kept);
     let forward = builder.function().clone();
     // These names must not be those of the caller's inputs.
     let taken = |name: &String| forward.body.inputs.iter().any(|&input| forward[input].name == *name);
@@ -37,8 +50,8 @@ pub fn differentiate(function: &Function, parameters: &[&str]) -> Result<Functio
             .expect("names never end")
     };
     let seed = builder.input(&unused("loss_scale"), ty.clone())?;
-    let mut tape =
-        Tape { builder, active: dependents(&forward, parameters), gradients: HashMap::from([(loss, seed)]) };
+    let active = dependents(&forward, parameters, detached);
+    let mut tape = Tape { builder, active, gradients: HashMap::from([(loss, seed)]) };
     for op in forward.body.ops.iter().rev() {
         if let Some(&gradient) = op
             .results
@@ -58,15 +71,19 @@ pub fn differentiate(function: &Function, parameters: &[&str]) -> Result<Functio
         };
         tape.builder.output(&unused(&format!("gradient_{index}")), gradient)?;
     }
+    for (index, &value) in kept.iter().enumerate() {
+        tape.builder.output(&unused(&format!("kept_{index}")), value)?;
+    }
     passes::fix_shapes_of_any_size(&tape.builder.finish(), &[])
 }
 
-/// The float values that depend on a parameter.
-fn dependents(function: &Function, parameters: &[&str]) -> HashSet<ValueId> {
+/// The float values that depend on a parameter, other than through a `detached` one.
+fn dependents(function: &Function, parameters: &[&str], detached: &[ValueId]) -> HashSet<ValueId> {
     let mut active: HashSet<_> =
         function.arguments().filter(|&input| parameters.contains(&function[input].name.as_str())).collect();
     for op in function.computations() {
-        if op.operands().any(|operand| active.contains(&operand)) {
+        let is_detached = op.results.iter().any(|result| detached.contains(result));
+        if !is_detached && op.operands().any(|operand| active.contains(&operand)) {
             active.extend(op.results.iter().filter(|&&result| function.ty(result).dtype.is_float()));
         }
     }

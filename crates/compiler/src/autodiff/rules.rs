@@ -1,7 +1,6 @@
 //! Each op's gradient, in ordinary ops. `give` reshapes a term to its operand, so rules need not.
 
 use anekit_mil::ops::matrix::Matmul;
-use anekit_mil::ops::movement::{Pad, PadMode};
 use anekit_mil::ops::{Call, layout, reduction};
 use anekit_mil::{Error, OpKind, Result, Tensor, ValueId, args, ensure, invalid, not_primitive};
 
@@ -12,11 +11,6 @@ fn kept_shape(call: &Call) -> Result<Vec<usize>> {
     let ty = call.ty("x")?;
     let axes = reduction::axes(call)?;
     Ok((0..ty.rank()).map(|axis| if axes.contains(&axis) { 1 } else { ty.shape[axis] }).collect())
-}
-
-fn has_constant_exponent(call: &Call) -> bool {
-    let exponent = call.op.arg("y").and_then(|y| call.function.constant(y));
-    exponent.is_some_and(|exponent| exponent.count() == 1)
 }
 
 fn no_gradient(kind: OpKind) -> Error {
@@ -45,9 +39,42 @@ impl Tape {
             OpKind::RmsNorm | OpKind::LayerNorm => {
                 self.give(x, |tape| tape.composite(OpKind::NormGrad, call, gradient, Some(kind)))
             }
-            OpKind::MaxPool | OpKind::AvgPool => {
-                self.give(x, |tape| tape.composite(OpKind::PoolGrad, call, gradient, Some(kind)))
+            // `expand` has spelt out those whose weights are not frozen.
+            OpKind::Conv => self.give(x, |tape| tape.frozen_conv(call, gradient)),
+            OpKind::MaxPool => self.give(x, |tape| tape.max_pool(call, gradient)),
+            OpKind::AvgPool => self.give(x, |tape| tape.average_pool(call, gradient)),
+            OpKind::UpsampleNearestNeighbor
+            | OpKind::UpsampleBilinear
+            | OpKind::ResizeNearestNeighbor
+            | OpKind::ResizeBilinear
+            | OpKind::Resize => self.give(x, |tape| tape.unresize(call, gradient)),
+            OpKind::GatherAlongAxis | OpKind::GatherNd | OpKind::Topk => {
+                self.give(x, |tape| tape.scatter_back(call, gradient))
             }
+            OpKind::ScatterAlongAxis => self.scatter(call, gradient, OpKind::GatherAlongAxis),
+            OpKind::ScatterNd => self.scatter(call, gradient, OpKind::GatherNd),
+            OpKind::Tile => self.give(x, |tape| tape.untile(call, gradient)),
+            OpKind::BandPart => self.give(x, |tape| {
+                tape.builder
+                    .op(kind, args![x = gradient, lower = call.op.arg("lower"), upper = call.op.arg("upper")])
+            }),
+            OpKind::Cumsum => self.give(x, |tape| {
+                let mut operands = args![x = gradient, reverse = !call.flag("reverse")?];
+                operands.extend(args![axis = call.op.arg("axis"), exclusive = call.op.arg("exclusive")]);
+                tape.builder.op(kind, operands)
+            }),
+            OpKind::ReduceL2Norm => self.give(x, |tape| {
+                let kept = kept_shape(call)?;
+                let length = tape.reshape(result, &kept)?;
+                // Where the length is 0, so is `x`, and any divisor but 0 will do.
+                let ones = tape.filled(length, &kept, 1.0);
+                let is_positive = tape.where_positive(length, ones)?;
+                let is_zero = tape.binary(OpKind::Sub, ones, is_positive)?;
+                let divisor = tape.binary(OpKind::Add, length, is_zero)?;
+                let direction = tape.binary(OpKind::RealDiv, call.id("x")?, divisor)?;
+                let gradient = tape.reshape(gradient, &kept)?;
+                tape.binary(OpKind::Mul, direction, gradient)
+            }),
             OpKind::Unfold => self.give(x, |tape| tape.composite(OpKind::UnfoldGrad, call, gradient, None)),
             OpKind::CrossEntropy => self.give(call.op.arg("logits"), |tape| {
                 tape.composite(OpKind::CrossEntropyGrad, call, gradient, None)
@@ -81,13 +108,7 @@ impl Tape {
                 let share = tape.builder.op(OpKind::Exp, args![x = exponent])?;
                 tape.binary(OpKind::Mul, share, gradient)
             }),
-            OpKind::Pad if Pad::of(call)?.mode == PadMode::Constant => self.give(x, |tape| {
-                let begin: Vec<_> = Pad::of(call)?.margins.iter().map(|[before, _]| *before).collect();
-                tape.builder.op(
-                    OpKind::SliceBySize,
-                    args![x = gradient, begin = &begin[..], size = &call.ty("x")?.shape[..]],
-                )
-            }),
+            OpKind::Pad => self.give(x, |tape| tape.unpad(call, gradient)),
             OpKind::Select => ["a", "b"].into_iter().try_for_each(|side| {
                 self.give(call.op.arg(side), |tape| {
                     let zero = tape.filled(gradient, &[], 0.0);
@@ -159,30 +180,34 @@ impl Tape {
                 let square = tape.binary(OpKind::Mul, y, y)?;
                 tape.binary(OpKind::Sub, y, square)
             }),
-            OpKind::Pow if has_constant_exponent(call) => self.chain(call, gradient, |tape, x, _| {
-                let exponent = call.number("y")?;
-                let lower =
-                    if exponent == 2.0 { x } else { tape.with_number(OpKind::Pow, x, exponent - 1.0)? };
-                tape.with_number(OpKind::Mul, lower, exponent)
+            OpKind::Pow => self.power(call, gradient),
+            OpKind::Exp2 => self
+                .chain(call, gradient, |tape, _, y| tape.with_number(OpKind::Mul, y, std::f64::consts::LN_2)),
+            OpKind::Sinh => self.chain(call, gradient, |tape, x, _| tape.unary(OpKind::Cosh, x)),
+            OpKind::Cosh => self.chain(call, gradient, |tape, x, _| tape.unary(OpKind::Sinh, x)),
+            OpKind::Tan => self.chain(call, gradient, |tape, _, y| tape.one_plus_square(y, 1.0, 1.0)),
+            OpKind::Atan => self.chain(call, gradient, |tape, x, _| tape.one_plus_square(x, 1.0, -1.0)),
+            OpKind::Atanh => self.chain(call, gradient, |tape, x, _| tape.one_plus_square(x, -1.0, -1.0)),
+            OpKind::Asin => self.chain(call, gradient, |tape, x, _| tape.one_plus_square(x, -1.0, -0.5)),
+            OpKind::Acos => self.chain(call, gradient, |tape, x, _| {
+                let slope = tape.one_plus_square(x, -1.0, -0.5)?;
+                tape.with_number(OpKind::Mul, slope, -1.0)
             }),
+            OpKind::Softsign => self.chain(call, gradient, |tape, _, y| {
+                let magnitude = tape.unary(OpKind::Abs, y)?;
+                let distance = tape.with_number(OpKind::Sub, magnitude, 1.0)?;
+                tape.binary(OpKind::Mul, distance, distance)
+            }),
+            // These are flat wherever they have a slope.
+            OpKind::Sign | OpKind::Ceil | OpKind::Floor | OpKind::Round => {
+                self.give(x, |tape| tape.with_number(OpKind::Mul, gradient, 0.0))
+            }
             // `expand` has rewritten these in ops that have a rule.
-            OpKind::Conv | OpKind::Clip | OpKind::LeakyRelu | OpKind::Attention => Err(no_gradient(kind)),
-            OpKind::Sign
-            | OpKind::Ceil
-            | OpKind::Floor
-            | OpKind::Round
-            | OpKind::Exp2
-            | OpKind::Tan
-            | OpKind::Asin
-            | OpKind::Acos
-            | OpKind::Atan
-            | OpKind::Sinh
-            | OpKind::Cosh
-            | OpKind::Atanh
-            | OpKind::Softsign
-            | OpKind::FloorDiv
+            OpKind::ConvTranspose | OpKind::Clip | OpKind::LeakyRelu | OpKind::Attention => {
+                Err(no_gradient(kind))
+            }
+            OpKind::FloorDiv
             | OpKind::Mod
-            | OpKind::Pow
             | OpKind::Equal
             | OpKind::NotEqual
             | OpKind::Less
@@ -193,33 +218,17 @@ impl Tape {
             | OpKind::LogicalOr
             | OpKind::LogicalXor
             | OpKind::LogicalNot
-            | OpKind::ConvTranspose
             | OpKind::PoolGrad
             | OpKind::UnfoldGrad
-            | OpKind::UpsampleNearestNeighbor
-            | OpKind::UpsampleBilinear
-            | OpKind::ResizeNearestNeighbor
-            | OpKind::ResizeBilinear
-            | OpKind::Resize
             | OpKind::Resample
             | OpKind::ReduceProd
-            | OpKind::ReduceL2Norm
-            | OpKind::Cumsum
             | OpKind::ReduceArgmax
             | OpKind::ReduceArgmin
             | OpKind::Argsort
-            | OpKind::Topk
-            | OpKind::Pad
-            | OpKind::Tile
             | OpKind::SlidingWindows
-            | OpKind::BandPart
             | OpKind::ReverseSequence
             | OpKind::SliceUpdate
-            | OpKind::GatherAlongAxis
-            | OpKind::GatherNd
             | OpKind::Scatter
-            | OpKind::ScatterAlongAxis
-            | OpKind::ScatterNd
             | OpKind::Shape
             | OpKind::Fill
             | OpKind::Range1d
@@ -263,7 +272,7 @@ impl Tape {
     }
 
     /// `value` where `x` is positive, and 0 elsewhere.
-    fn where_positive(&mut self, x: ValueId, value: ValueId) -> Result<ValueId> {
+    pub(super) fn where_positive(&mut self, x: ValueId, value: ValueId) -> Result<ValueId> {
         self.builder.op(OpKind::ActivationGrad, args![x = x, gradient = value, of = "relu"])
     }
 
@@ -430,21 +439,6 @@ impl Tape {
         self.binary(OpKind::Mul, cofactors, gradient)
     }
 
-    /// Adds straight into what the table has so far, which for a tied head is a whole table.
-    fn gather(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
-        let table = call.id("x")?;
-        let data =
-            self.gradients.remove(&table).unwrap_or_else(|| self.filled(table, &self.shape(table), 0.0));
-        let operands = args![
-            data = data,
-            indices = call.id("indices")?,
-            updates = gradient,
-            axis = call.op.arg("axis"),
-            mode = "add"
-        ];
-        self.give(Some(table), |tape| tape.builder.op(OpKind::Scatter, operands))
-    }
-
     fn concat(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
         ensure!(!call.flag("interleave")?, "an interleaving `concat` has no gradient");
         let axis = layout::concat_axis(call)?;
@@ -457,28 +451,51 @@ impl Tape {
         Ok(())
     }
 
-    /// Pads a slice's gradient with zeros.
-    fn unslice(&mut self, call: &Call, gradient: ValueId) -> Result<ValueId> {
-        let spans = layout::spans(call)?;
-        ensure!(spans.iter().all(|span| span.step == 1), "a slice with a stride has no gradient");
-        let mut padded = self.reshape(gradient, &spans.iter().map(|span| span.length).collect::<Vec<_>>())?;
-        for (axis, (span, &extent)) in spans
-            .iter()
-            .zip(&call.ty("x")?.shape)
-            .enumerate()
-            .filter(|(_, (span, extent))| span.length < **extent)
-        {
-            let mut zeros = |length| {
-                let mut shape = self.shape(padded);
-                shape[axis] = length;
-                (length > 0).then(|| self.filled(padded, &shape, 0.0))
-            };
-            let parts: Vec<_> = [zeros(span.start), Some(padded), zeros(extent - span.start - span.length)]
-                .into_iter()
-                .flatten()
-                .collect();
-            padded = self.builder.op(OpKind::Concat, args![values = parts, axis = axis])?;
+    /// Adds up the copies, one axis at a time.
+    fn untile(&mut self, call: &Call, mut gradient: ValueId) -> Result<ValueId> {
+        let own = anekit_mil::shape::with_rank(&call.ty("x")?.shape, call.result_type().rank());
+        for (axis, extent) in own.into_iter().enumerate() {
+            let mut shape = self.shape(gradient);
+            if shape[axis] > extent {
+                shape.splice(axis..=axis, [shape[axis] / extent, extent]);
+                let copies = self.reshape(gradient, &shape)?;
+                gradient = self.builder.op(OpKind::ReduceSum, args![x = copies, axes = [axis]])?;
+            }
         }
-        Ok(padded)
+        Ok(gradient)
+    }
+
+    /// `(1 + sign * x^2) ^ exponent`.
+    fn one_plus_square(&mut self, x: ValueId, sign: f64, exponent: f64) -> Result<ValueId> {
+        let square = self.binary(OpKind::Mul, x, x)?;
+        let signed = self.with_number(OpKind::Mul, square, sign)?;
+        let base = self.with_number(OpKind::Add, signed, 1.0)?;
+        self.with_number(OpKind::Pow, base, exponent)
+    }
+
+    fn power(&mut self, call: &Call, gradient: ValueId) -> Result<()> {
+        let x = call.id("x")?;
+        let y = call.id("y")?;
+        if call.function.constant(y).is_some_and(|exponent| exponent.count() == 1) {
+            return self.chain(call, gradient, |tape, x, _| {
+                let exponent = call.number("y")?;
+                let lower =
+                    if exponent == 2.0 { x } else { tape.with_number(OpKind::Pow, x, exponent - 1.0)? };
+                tape.with_number(OpKind::Mul, lower, exponent)
+            });
+        }
+        self.give(Some(x), |tape| {
+            let lowered = tape.with_number(OpKind::Sub, y, 1.0)?;
+            let lower = tape.binary(OpKind::Pow, x, lowered)?;
+            let slope = tape.binary(OpKind::Mul, lower, y)?;
+            let term = tape.binary(OpKind::Mul, gradient, slope)?;
+            tape.sum_to(term, &tape.shape(x))
+        })?;
+        self.give(Some(y), |tape| {
+            let logarithm = tape.unary(OpKind::Log, x)?;
+            let slope = tape.binary(OpKind::Mul, call.op.results[0], logarithm)?;
+            let term = tape.binary(OpKind::Mul, gradient, slope)?;
+            tape.sum_to(term, &tape.shape(y))
+        })
     }
 }
