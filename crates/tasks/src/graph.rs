@@ -2,10 +2,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use anekit_formats::onnx::Noise;
 use anekit_mil::{
-    self as mil, Arg, Builder, Function, Literal, Op, OpKind, Program, TensorType, ValueId, ensure, text,
+    self as mil, Arg, Builder, Literal, Op, OpKind, Program, TensorType, ValueId, ensure, text,
 };
 
+use crate::train::Objective;
 use crate::{DType, Result, Tensor};
 
 /// A parameter's name, the function's input that takes it, and its first value.
@@ -17,6 +19,8 @@ pub struct Graph {
     id: u64,
     /// Inputs of the builder that are parameters, with their values.
     parameters: Vec<(ValueId, mil::Tensor)>,
+    /// Inputs of the builder that are the masks of dropouts, with their rates.
+    masks: Vec<(ValueId, f32)>,
 }
 
 /// An input, a constant or a result in one [`Graph`].
@@ -61,6 +65,7 @@ impl Default for Graph {
             builder: Builder::new("main"),
             id: GRAPHS.fetch_add(1, Ordering::Relaxed),
             parameters: Vec::new(),
+            masks: Vec::new(),
         }
     }
 }
@@ -147,6 +152,17 @@ impl Graph {
         self.op("softmax", [("x", x.into())])
     }
 
+    /// In a [`Trainer`](crate::Trainer)'s steps, zeroes each element with the probability `rate` and divides the others
+    /// by `1 - rate`. Anywhere else it is `x`.
+    pub fn dropout(&mut self, x: Value, rate: f32) -> Result<Value> {
+        ensure!((0.0..=1.0).contains(&rate), "the rate of a dropout must be from 0 to 1, not {rate}");
+        let ty = self.builder.ty(self.unwrap(x)?).clone();
+        ensure!(ty.dtype.is_float(), "dropout takes floats, not {ty}");
+        let mask = self.builder.input(&format!("anekit_dropout_{}", self.masks.len()), ty)?;
+        self.masks.push((mask, rate));
+        self.mul(x, self.wrap(mask))
+    }
+
     /// The mean over rows of `-log(softmax(logits)[target])`, leaving out rows whose target is negative.
     pub fn cross_entropy(&mut self, logits: Value, targets: Value) -> Result<Value> {
         self.op("cross_entropy", [("logits", logits.into()), ("targets", targets.into())])
@@ -179,6 +195,13 @@ impl Graph {
 
     pub(crate) fn program(&self) -> Program {
         let mut function = self.builder.function().clone();
+        function.body.inputs.retain(|&input| !self.is_mask(input));
+        for op in &mut function.body.ops {
+            if op.arg("y").is_some_and(|y| self.is_mask(y)) {
+                op.kind = OpKind::Identity;
+                op.args.retain(|(name, _)| name == "x");
+            }
+        }
         for (id, value) in &self.parameters {
             function.body.inputs.retain(|input| input != id);
             function[*id].constant = Some(Literal::Tensor(value.clone()));
@@ -192,14 +215,38 @@ impl Graph {
     }
 
     /// The function that gives `loss`, with the parameters as inputs.
-    pub(crate) fn objective(&self, loss: Value) -> Result<(Function, Vec<NamedParameter>)> {
+    pub(crate) fn objective(&self, loss: Value) -> Result<Objective> {
         let mut function = self.builder.function().clone();
         function.body.outputs = vec![self.unwrap(loss)?];
         let named = |(id, value): &(ValueId, mil::Tensor)| {
             (function[*id].name.clone(), function[*id].name.clone(), value.clone())
         };
         let parameters = self.parameters.iter().map(named).collect();
-        Ok((function, parameters))
+        function.body.inputs.sort_by_key(|&input| self.is_mask(input));
+        let noise = self.masks.iter().map(|&(_, rate)| Noise::Dropout(rate)).collect();
+        Ok(Objective { noise, fingerprint: self.fingerprint(), ..Objective::plain(function, parameters) })
+    }
+
+    /// A checksum of the ops, the constants of floats, and the parameters' names and shapes. Checkpoints store it.
+    /// Integers are left out, so that the batch may have another size.
+    fn fingerprint(&self) -> u32 {
+        let function = self.builder.function();
+        let mut checksum = crc32fast::Hasher::new();
+        for op in function.computations() {
+            checksum.update(op.kind.name().as_bytes());
+            let constants = op.operands().filter_map(|operand| function.constant(operand));
+            for constant in constants.filter(|constant| constant.dtype().is_float()) {
+                checksum.update(constant.bytes());
+            }
+        }
+        for (id, value) in &self.parameters {
+            checksum.update(format!("{}{:?}", function[*id].name, value.shape()).as_bytes());
+        }
+        checksum.finalize()
+    }
+
+    fn is_mask(&self, value: ValueId) -> bool {
+        self.masks.iter().any(|&(mask, _)| mask == value)
     }
 
     fn wrap(&self, id: ValueId) -> Value {

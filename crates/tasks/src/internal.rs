@@ -7,6 +7,9 @@ use anekit_runtime::Settings;
 use crate::engine::{self, Engine, Request};
 use crate::graph::NamedParameter;
 pub use crate::source::{GraphSource, Ladder, LanguageSource, SCORE, Source, SpeechSource, babble};
+pub use crate::train::exported::{
+    Evaluation, ModuleState, buffers_of, data_inputs_of, hand_over, trainer_of_export,
+};
 pub use crate::train_language::{StepJob, step_job};
 use crate::{Audio, Graph, Options, Result, TrainOptions, Trainer, Transcriber, Weights};
 

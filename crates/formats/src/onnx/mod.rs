@@ -18,6 +18,7 @@ mod split;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod training;
 mod value;
 mod walk;
 mod weights;
@@ -32,6 +33,7 @@ pub use ops::support_table;
 pub use part::{Part, Translation, draw};
 pub use ports::{Dim, Port};
 pub use split::Split;
+pub use training::{Noise, Trainable};
 
 use crate::files;
 use ports::Names;

@@ -1,5 +1,8 @@
 //! Training any graph. Parameters are inputs of the compiled passes, so no step compiles anything.
 
+mod checkpoint;
+pub mod exported;
+mod extras;
 mod options;
 mod parameter;
 mod passes;
@@ -11,6 +14,8 @@ mod tests;
 use anekit_cpu::{AdamW, sum_of_squares};
 use anekit_mil::{self as mil, Function, bail, ensure, invalid};
 use anekit_runtime::Target;
+use extras::Draws;
+pub use extras::Objective;
 pub use options::TrainOptions;
 use parameter::Parameter;
 use passes::{Backward, Passes};
@@ -52,6 +57,10 @@ pub struct Trainer {
     inputs: Vec<Option<usize>>,
     loss_shape: Vec<usize>,
     parameters: Vec<Parameter>,
+    draws: Draws,
+    /// What the forward pass changes itself, such as running statistics.
+    buffers: Vec<(String, mil::Tensor)>,
+    fingerprint: u32,
     settings: TrainOptions,
     scaler: Scaler,
     steps: usize,
@@ -82,13 +91,14 @@ struct Gradients {
     factor: f32,
     /// Not finite if anything overflowed.
     norm: f32,
+    /// What the buffers hold after the last batch.
+    buffers: Vec<mil::Tensor>,
 }
 
 impl Trainer {
     /// Differentiates `loss`, which must be one number, and compiles the result for the device.
     pub fn new(graph: &Graph, loss: Value, options: &Options, settings: &TrainOptions) -> Result<Self> {
-        let (function, parameters) = graph.objective(loss)?;
-        Self::of_function(function, parameters, options, settings)
+        Self::of_objective(graph.objective(loss)?, options, settings)
     }
 
     pub(crate) fn of_function(
@@ -97,12 +107,19 @@ impl Trainer {
         options: &Options,
         settings: &TrainOptions,
     ) -> Result<Self> {
+        Self::of_objective(Objective::plain(function, parameters), options, settings)
+    }
+
+    fn of_objective(objective: Objective, options: &Options, settings: &TrainOptions) -> Result<Self> {
+        let Objective { function, parameters, noise, buffers, fingerprint } = objective;
         settings.validate()?;
         ensure!(!parameters.is_empty(), "there is nothing to train; declare weights with Graph::parameter");
         check_options(options)?;
         let mut data = anekit_compiler::passes::fix_shapes(&function, &[])?;
         let names: Vec<_> = parameters.iter().map(|(_, input, _)| input.as_str()).collect();
-        let passes = Passes::new(&data, &names, Target::choose(&options.settings)?)?;
+        let passes = Passes::new(&data, &names, buffers.len(), Target::choose(&options.settings)?)?;
+        data.body.inputs.truncate(data.body.inputs.len() - buffers.len());
+        let draws = Draws::split_off(&mut data, &noise);
         let inputs: Vec<_> =
             data.arguments().map(|input| names.iter().position(|name| *name == data[input].name)).collect();
         data.body.inputs = data
@@ -117,6 +134,9 @@ impl Trainer {
             data,
             inputs,
             parameters: parameters.into_iter().map(|(name, _, value)| Parameter::new(name, &value)).collect(),
+            draws,
+            buffers,
+            fingerprint,
             settings: settings.clone(),
             scaler: Scaler::START,
             steps: 0,
@@ -138,7 +158,7 @@ impl Trainer {
     pub(crate) fn step_weighted(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> Result<Step> {
         let learning_rate = self.settings.rate(self.steps);
         let loss_scale = self.loss_scale();
-        let Gradients { loss, sums, factor, norm } = self.accumulate(batches, shares)?;
+        let Gradients { loss, sums, factor, norm, buffers } = self.accumulate(batches, shares)?;
         let skipped = !norm.is_finite();
         if skipped {
             self.lower_scale()?;
@@ -157,15 +177,19 @@ impl Trainer {
             for (parameter, sum) in self.parameters.iter_mut().zip(&sums) {
                 parameter.update(threads, step, &sum.to_f32());
             }
+            for ((_, value), next) in self.buffers.iter_mut().zip(buffers) {
+                *value = next;
+            }
             self.scaler = self.scaler.after_clean_step();
         }
         self.steps += 1;
         Ok(Step { loss, gradient_norm: norm, learning_rate, loss_scale, skipped })
     }
 
-    /// The loss on a batch, without training.
+    /// The loss on a batch, without training and without dropout.
     pub fn loss(&mut self, batch: &[(&str, Tensor)]) -> Result<f32> {
-        let arguments = self.arguments(batch, 1.0)?;
+        let noise = self.draws.for_evaluation(self.settings.seed, self.steps);
+        let arguments = self.arguments(batch, [noise, self.buffer_values()].concat(), 1.0)?;
         Ok(self.passes.loss(&arguments)?.ok_or_else(overflow)?)
     }
 
@@ -227,12 +251,25 @@ impl Trainer {
         Ok(())
     }
 
-    fn arguments(&self, batch: &[(&str, Tensor)], loss_scale: f32) -> mil::Result<Vec<mil::Tensor>> {
+    fn buffer_values(&self) -> Vec<mil::Tensor> {
+        self.buffers.iter().map(|(_, value)| value.clone()).collect()
+    }
+
+    /// `extras` are the noise and then the buffers.
+    fn arguments(
+        &self,
+        batch: &[(&str, Tensor)],
+        extras: Vec<mil::Tensor>,
+        loss_scale: f32,
+    ) -> mil::Result<Vec<mil::Tensor>> {
         let mut data = Interface::of_function(&self.data, Vec::new())?.admit(batch)?.into_iter();
         let inputs = self.inputs.iter().filter_map(|parameter| {
             parameter.map_or_else(|| data.next(), |index| Some(self.parameters[index].value()))
         });
-        Ok(inputs.chain([mil::Tensor::new(self.loss_shape.clone(), vec![loss_scale])]).collect())
+        Ok(inputs
+            .chain(extras)
+            .chain([mil::Tensor::new(self.loss_shape.clone(), vec![loss_scale])])
+            .collect())
     }
 
     fn accumulate(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> mil::Result<Gradients> {
@@ -241,10 +278,13 @@ impl Trainer {
         let mut sums = Vec::<mil::Tensor>::new();
         let mut overflowed = false;
         let largest_share = shares.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-        for (batch, share) in batches.iter().zip(shares) {
-            let arguments = self.arguments(batch, self.loss_scale() * (share / largest_share))?;
-            let Backward { loss: batch_loss, gradients, overflowed: batch_overflowed } =
+        let mut buffers = self.buffer_values();
+        for (index, (batch, share)) in batches.iter().zip(shares).enumerate() {
+            let extras = [self.draws.for_step(self.settings.seed, self.steps, index), buffers].concat();
+            let arguments = self.arguments(batch, extras, self.loss_scale() * (share / largest_share))?;
+            let Backward { loss: batch_loss, gradients, buffers: next, overflowed: batch_overflowed } =
                 self.passes.backward(&arguments)?;
+            buffers = next;
             loss += batch_loss * share;
             overflowed |= batch_overflowed;
             if sums.is_empty() {
@@ -258,6 +298,9 @@ impl Trainer {
                 );
             }
         }
+        // A variance can leave fp16 when no product does.
+        overflowed |= self.scales_loss()
+            && buffers.iter().any(|buffer| buffer.to_f32().iter().any(|x| x.is_infinite()));
         let factor = largest_share / self.loss_scale();
         let threads = &self.passes.executable.target().threads;
         let squares: f64 = sums.iter().map(|sum| sum_of_squares(threads, &sum.to_f32())).sum();
@@ -267,7 +310,7 @@ impl Trainer {
             "training diverged at step {}: the loss is {loss} and the gradient's norm {norm}; lower the learning rate",
             self.steps + 1
         );
-        Ok(Gradients { loss, sums, factor, norm })
+        Ok(Gradients { loss, sums, factor, norm, buffers })
     }
 }
 

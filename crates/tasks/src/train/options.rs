@@ -8,13 +8,14 @@ pub struct TrainOptions {
     learning_rate: f32,
     pub(super) weight_decay: f32,
     pub(super) clip: f32,
+    pub(super) seed: u64,
     warmup: usize,
     decay_steps: Option<usize>,
 }
 
 impl Default for TrainOptions {
     fn default() -> Self {
-        Self { learning_rate: 1e-3, weight_decay: 0.01, clip: 1.0, warmup: 0, decay_steps: None }
+        Self { learning_rate: 1e-3, weight_decay: 0.01, clip: 1.0, seed: 0, warmup: 0, decay_steps: None }
     }
 }
 
@@ -47,6 +48,11 @@ impl TrainOptions {
     /// After the warm-up, lowers the learning rate along a cosine, to a tenth of its peak at this step.
     pub fn decay_steps(self, steps: usize) -> Self {
         Self { decay_steps: Some(steps), ..self }
+    }
+
+    /// Where the random numbers of [dropout](crate::Graph::dropout) begin; 0 by default.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

@@ -41,6 +41,8 @@ impl Cost {
 
 pub struct Passes {
     pub executable: Executable,
+    /// How many outputs follow the gradients.
+    buffers: usize,
 }
 
 /// What one batch gave.
@@ -48,19 +50,21 @@ pub struct Backward {
     pub loss: f32,
     /// One for each parameter.
     pub gradients: Vec<Tensor>,
+    /// The next value of each buffer.
+    pub buffers: Vec<Tensor>,
     pub overflowed: bool,
 }
 
 impl Passes {
-    pub fn new(function: &Function, parameters: &[&str], target: Target) -> Result<Self> {
-        let both = autodiff::differentiate(function, parameters)?;
+    pub fn new(function: &Function, parameters: &[&str], buffers: usize, target: Target) -> Result<Self> {
+        let both = autodiff::differentiate_keeping(function, parameters, buffers)?;
         passes::check_memory(&both)?;
         let shapes: Vec<_> = both.arguments().map(|input| both.ty(input).shape.clone()).collect();
         // One for steps, and one for the loss alone.
         let module = Module { shapes_kept: 2, ..Module::new(ENTRY, Arc::new(both), Purpose::Training) };
         let mut executable = Executable::new(module, None, target);
         executable.prepare_shapes(BOTH_PASSES, &shapes)?;
-        Ok(Self { executable })
+        Ok(Self { executable, buffers })
     }
 
     pub fn cost(&self) -> Option<Cost> {
@@ -80,6 +84,7 @@ impl Passes {
     pub fn backward(&mut self, arguments: &[Tensor]) -> Result<Backward> {
         let mut outcome = self.executable.call(&mut Session::default(), BOTH_PASSES, arguments, Want::All)?;
         let loss = outcome.outputs.remove(0).to_f32()[0];
-        Ok(Backward { loss, gradients: outcome.outputs, overflowed: outcome.overflowed })
+        let buffers = outcome.outputs.split_off(outcome.outputs.len() - self.buffers);
+        Ok(Backward { loss, gradients: outcome.outputs, buffers, overflowed: outcome.overflowed })
     }
 }

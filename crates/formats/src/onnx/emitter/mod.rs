@@ -2,6 +2,7 @@
 //! by the time that a later node asks for it.
 
 mod deciding;
+mod training;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
@@ -58,6 +59,7 @@ struct State {
     unrounded: HashMap<Rounded, ValueId>,
     /// The results of the ops that are made [once](Emitter::once).
     shared: HashMap<(OpKind, ValueId), ValueId>,
+    training: Option<training::Training>,
 }
 
 /// The results of a `DynamicQuantizeLinear`.
@@ -166,6 +168,7 @@ impl Emitter {
             quantized: HashMap::new(),
             unrounded: HashMap::new(),
             shared: HashMap::new(),
+            training: None,
         };
         Self {
             state: state.into(),

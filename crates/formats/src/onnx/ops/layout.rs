@@ -83,6 +83,7 @@ pub const OPS: &[Definition] = &[
         x.only_where(if node.flag("upper", true)? { above.at_least(0.0)? } else { above.at_most(0.0)? }, 0.0)
     }),
     several("Dropout", 3, "ratio seed", dropout).limited("Not in training mode, unless the ratio is 0"),
+    op("anekit.Detach", 1, "", |node| node.emitter.detach(node.input(0)?)),
 ];
 
 fn reshape(node: Node) -> Result<Value> {
@@ -258,6 +259,11 @@ fn center(node: Node) -> Result<Value> {
 fn dropout(node: Node) -> Result<Vec<Value>> {
     let x = node.input(0)?;
     let number = |input, default| node.optional(input)?.map_or(Ok(default), Value::known_number);
+    // PyTorch leaves the mode out of an attention's dropout, and exports no dropout that is off.
+    if node.emitter.is_training() && number(2, 1.0)? != 0.0 {
+        let mask = node.emitter.noise(crate::onnx::Noise::Dropout(number(1, 0.5)? as f32), &x.shape())?;
+        return Ok(vec![x.mul(mask.cast(x.dtype())?)?, mask.differs(0.0)?]);
+    }
     ensure!(
         number(2, 0.0)? == 0.0 || number(1, 0.5)? == 0.0,
         "training mode is not supported; export the model in eval mode"

@@ -1,12 +1,10 @@
 //! Ops that draw random numbers. Those follow from the seed and the number of the call, and are drawn as the op is
 //! translated.
 
-use anekit_mil::{DType, OpKind, Result, Tensor, TensorType, args, ensure};
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
-use rand_distr::{Distribution, StandardNormal, StandardUniform};
+use anekit_mil::{DType, OpKind, Result, TensorType, args, ensure};
 
 use super::{Definition, Node, Value, op};
+use crate::onnx::Noise;
 use crate::onnx::emitter::made_count;
 use crate::onnx::node::missing;
 use crate::onnx::tensors::extents;
@@ -18,7 +16,7 @@ pub const OPS: &[Definition] = &[
     op("RandomUniformLike", 1, "dtype high low seed", |node| uniform(node, like_input(node)?)),
     op("Bernoulli", 1, "dtype seed", |node| {
         let chances = node.input(0)?;
-        let draws = drawn(node, &chances.shape(), StandardUniform)?;
+        let draws = drawn(node, &chances.shape(), Noise::Uniform)?;
         draws.below(chances.cast(DType::Fp32)?)?.cast(like_input(node)?.dtype)
     }),
     op("Multinomial", 1, "dtype sample_size seed", multinomial),
@@ -34,12 +32,13 @@ fn like_input(node: Node) -> Result<TensorType> {
     Ok(TensorType::new(node.dtype("dtype")?.unwrap_or(x.dtype()), x.shape()))
 }
 
-fn drawn<'a>(node: Node<'a>, shape: &[usize], distribution: impl Distribution<f32>) -> Result<Value<'a>> {
+fn drawn<'a>(node: Node<'a>, shape: &[usize], noise: Noise) -> Result<Value<'a>> {
+    made_count(shape)?;
+    if node.emitter.is_training() {
+        return node.emitter.noise(noise, shape);
+    }
     let [seed, call, place] = node.emitter.next_draw()?;
-    let key = [seed, call, place, node.float("seed", 0.0)?.to_bits()].map(u64::to_le_bytes);
-    let generator = ChaCha8Rng::from_seed(key.as_flattened().try_into().expect("four words are 32 bytes"));
-    let numbers = generator.sample_iter(distribution).take(made_count(shape)?).collect();
-    Ok(node.emitter.tensor(Tensor::new(shape, numbers)))
+    Ok(node.emitter.tensor(noise.draw([seed, call, place, node.float("seed", 0.0)?.to_bits()], shape)))
 }
 
 fn spread<'a>(draws: Value<'a>, scale: f64, offset: f64, dtype: DType) -> Result<Value<'a>> {
@@ -50,7 +49,7 @@ fn spread<'a>(draws: Value<'a>, scale: f64, offset: f64, dtype: DType) -> Result
 
 fn normal(node: Node, ty: TensorType) -> Result<Value> {
     spread(
-        drawn(node, &ty.shape, StandardNormal)?,
+        drawn(node, &ty.shape, Noise::Normal)?,
         node.float("scale", 1.0)?,
         node.float("mean", 0.0)?,
         ty.dtype,
@@ -59,7 +58,7 @@ fn normal(node: Node, ty: TensorType) -> Result<Value> {
 
 fn uniform(node: Node, ty: TensorType) -> Result<Value> {
     let low = node.float("low", 0.0)?;
-    spread(drawn(node, &ty.shape, StandardUniform)?, node.float("high", 1.0)? - low, low, ty.dtype)
+    spread(drawn(node, &ty.shape, Noise::Uniform)?, node.float("high", 1.0)? - low, low, ty.dtype)
 }
 
 /// A draw's class is the number of classes whose cumulative probability it has reached.
@@ -70,7 +69,7 @@ fn multinomial(node: Node) -> Result<Value> {
     let samples = node.count("sample_size", Some(1))?;
     let sums = logits.softmax(1)?.apply(OpKind::Cumsum, args![axis = 1])?.insert_axis(1)?;
     // Rounding leaves the last sum a little short of 1.
-    let draws = drawn(node, &[rows, samples, 1], StandardUniform)?.mul(sums.narrow(2, classes - 1, 1)?)?;
+    let draws = drawn(node, &[rows, samples, 1], Noise::Uniform)?.mul(sums.narrow(2, classes - 1, 1)?)?;
     let reached = sums.at_most(draws)?.cast(DType::Int32)?.reduce(OpKind::ReduceSum, &[2])?;
     let dtype = node.dtype("dtype")?.unwrap_or(DType::Int32);
     reached.min((classes - 1) as f64)?.reshape(&[rows, samples])?.cast(dtype)
