@@ -14,13 +14,14 @@ from ._reports import Check, Divergence, Estimate, Finding, Verification, check,
 from ._speech import Segment, Transcriber, Transcript
 from ._torch import from_torch
 from ._train_language import TrainingSummary, train
-from ._training import Step, Trainer
+from ._training import Cost, Step, Trainer
 
 __version__ = VERSION
 
 __all__ = [
     "AccuracyWarning",
     "Check",
+    "Cost",
     "DeviceError",
     "Divergence",
     "Embedder",

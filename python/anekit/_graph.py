@@ -151,6 +151,10 @@ class Value:
     def relu(self) -> Value:
         return self.graph.op("relu", x=self)
 
+    def dropout(self, rate: float = 0.5) -> Value:
+        """Zeroes elements at this rate and scales up the others, but only in a Trainer's steps."""
+        return Value(self.graph, self.graph._native.dropout(self._native, rate))
+
     def softmax(self, axis: int = -1) -> Value:
         return self.graph.op("softmax", x=self, axis=axis)
 

@@ -1,5 +1,6 @@
 """Running a graph."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, Unpack
@@ -65,8 +66,8 @@ class Model:
         self._native = _native.Model(self._source, dict(options), seed)
         self.inputs = [_port(*fields) for fields in self._native.inputs]
         self.outputs = [_port(*fields) for fields in self._native.outputs]
-        # The input that each positional argument goes to, or None if the model does not use it.
-        self._positions: list[str | None] = [port.name for port in self.inputs]
+        # What `compile` gives flexible inputs if it is told nothing else.
+        self._example_shapes: dict[str, tuple[int, ...]] = {}
 
     @property
     def device(self) -> str:
@@ -87,13 +88,12 @@ class Model:
 
     def __call__(self, /, *ordered: ArrayLike, **named: ArrayLike) -> Any:
         """The one output, or a tuple of several, as a PyTorch module would give."""
-        if len(ordered) > len(self._positions):
-            raise InputError(f"the model takes {len(self._positions)} inputs, not {len(ordered)}")
-        for name, value in zip(self._positions, ordered, strict=False):
-            if name in named:
-                raise InputError(f"input `{name}` is given twice")
-            if name is not None:
-                named[name] = value
+        if len(ordered) > len(self.inputs):
+            raise InputError(f"the model takes {len(self.inputs)} inputs, not {len(ordered)}")
+        for port, value in zip(self.inputs, ordered, strict=False):
+            if port.name in named:
+                raise InputError(f"input `{port.name}` is given twice")
+            named[port.name] = value
         by_name, warnings = self._native.run(named)
         warn_of(warnings)
         outputs = tuple(by_name.values())
@@ -102,6 +102,16 @@ class Model:
     def reset(self) -> None:
         """Sets the model's states to zeros, and its random ops to their seed."""
         self._native.reset()
+
+    def save(self, path: Path) -> None:
+        """Writes a model that came from PyTorch or from ONNX as one ONNX file, with its weights."""
+        if isinstance(self._source, _native.Graph) or not os.fspath(self._source).lower().endswith(".onnx"):
+            raise InputError(
+                "only a model from PyTorch or ONNX can be saved; use `compile`, or a Graph's `to_mil`"
+            )
+        if not os.fspath(path).lower().endswith(".onnx"):
+            raise InputError(f"{os.fspath(path)} must end in .onnx, which is how `load` knows its format")
+        _native.Model.copy_onnx(self._source, path)
 
     def __repr__(self) -> str:
         return f"<anekit.Model on {self.device}: ({_listed(self.inputs)}) -> ({_listed(self.outputs)})>"
@@ -132,7 +142,14 @@ def load(model: Path | Graph, *, seed: int | None = None, **options: Unpack[Opti
 
 
 def compile(
-    model: Path, out: Path, *, inputs: Samples | None = None, **options: Unpack[Options]
+    model: Path | Model, out: Path, *, inputs: Samples | None = None, **options: Unpack[Options]
 ) -> list[Plan]:
     """Compiles a model for a chip, into a folder that loads on any device. `inputs` fix its scales."""
-    return [_plan(entry) for entry in _native.compile(model, out, native_samples(inputs), dict(options))]
+    source = source_of(model)
+    if isinstance(source, _native.Graph):
+        raise InputError(
+            "a Graph cannot be compiled as it is; write its `to_mil()` to a file, and compile that"
+        )
+    if isinstance(model, Model) and model._example_shapes and inputs is None:
+        options.setdefault("shapes", model._example_shapes)
+    return [_plan(entry) for entry in _native.compile(source, out, native_samples(inputs), dict(options))]

@@ -98,6 +98,10 @@ impl Graph {
         self.with(py, |graph| graph.op(kind, operands).map(Value))
     }
 
+    fn dropout(&self, py: Python, x: Value, rate: f32) -> PyResult<Value> {
+        self.with(py, |graph| graph.dropout(x.0, rate).map(Value))
+    }
+
     fn output(&self, py: Python, name: &str, value: Value) -> PyResult<()> {
         self.with(py, |graph| graph.output(name, value.0))
     }

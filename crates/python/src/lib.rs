@@ -38,7 +38,7 @@ mod _native {
         speech::Transcriber,
         task::Task,
         train_language::train,
-        training::Trainer,
+        training::{Evaluation, Trainer},
     };
 
     #[pymodule_init]

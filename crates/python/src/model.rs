@@ -1,9 +1,12 @@
 //! Running a graph.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anekit::{Device, Outputs, Port};
+use anekit_formats::onnx;
+use anekit_formats::output::{File, Inputs};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -101,6 +104,15 @@ impl Model {
             }
         };
         Ok((arrays(py, outputs.iter())?, outputs.warnings().into()))
+    }
+
+    /// Copies an ONNX file, and brings any external data into it.
+    #[staticmethod]
+    fn copy_onnx(py: Python, source: PathBuf, path: PathBuf) -> PyResult<()> {
+        wait(py, move || {
+            let file = File::claim(&path, "`path`", Inputs::watch([&source]))?;
+            Ok(file.write(&onnx::Model::open(&source)?.self_contained()?)?)
+        })
     }
 
     fn reset(&self, py: Python) {
