@@ -216,7 +216,11 @@ fn resizing() {
 fn copies_and_indices() {
     let x = [("x", &[3, 5][..])];
     check(OpKind::SliceByIndex, &x, args![begin = [0, 1], end = [3, 5], stride = [2, 3]]);
-    check(OpKind::SliceByIndex, &x, args![begin = [2, 4], end = [0, 0], stride = Tensor::new([2], vec![-1, -2])]);
+    check(
+        OpKind::SliceByIndex,
+        &x,
+        args![begin = [2, 4], end = [0, 0], stride = Tensor::new([2], vec![-1, -2])],
+    );
     check(OpKind::Tile, &x, args![reps = [2, 3]]);
     check(OpKind::BandPart, &x, args![lower = 1, upper = 0]);
     check(OpKind::Cumsum, &x, args![axis = 1, exclusive = true]);

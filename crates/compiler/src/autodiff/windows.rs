@@ -152,9 +152,9 @@ impl Tape {
         let rows = self.taps(column_leaders[width.size - 1], 2, height, f16::MIN.into())?;
         let row_leaders = self.running_maxima(&rows)?;
 
-        let by_row = self.to_winners(gradient, &rows, &row_leaders)?;
+        let by_row = self.winners_shares(gradient, &rows, &row_leaders)?;
         let gradient = self.overlap(&by_row, 2, height)?;
-        let by_column = self.to_winners(gradient, &columns, &column_leaders)?;
+        let by_column = self.winners_shares(gradient, &columns, &column_leaders)?;
         self.overlap(&by_column, 3, width)
     }
 
@@ -167,7 +167,7 @@ impl Tape {
     }
 
     /// Each tap's share of the gradient: all of it for the last tap that took the lead.
-    fn to_winners(
+    fn winners_shares(
         &mut self,
         mut gradient: ValueId,
         taps: &[ValueId],
