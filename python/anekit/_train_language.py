@@ -1,8 +1,8 @@
 """A whole training run on a language model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Literal, Unpack
 
 from . import _native
 from ._options import Options, Path
@@ -26,6 +26,8 @@ def train(
     out: Path,
     *,
     steps: int | None = None,
+    epochs: int | None = None,
+    loss: Literal["all", "answers"] | None = None,
     seq: int | None = None,
     batch: int | None = None,
     accumulate: int | None = None,
@@ -34,9 +36,15 @@ def train(
     clip: float | None = None,
     weight_decay: float | None = None,
     lora: int | None = None,
+    lora_alpha: float | None = None,
+    lora_modules: Sequence[str] | None = None,
+    lora_layers: Sequence[int] | None = None,
+    rslora: bool = False,
     tokenizer: Path | None = None,
     seed: int | None = None,
     validation: float | None = None,
+    validation_data: Path | None = None,
+    validation_batches: int | None = None,
     save_every: int | None = None,
     resume: bool = False,
     overwrite: bool = False,

@@ -29,7 +29,7 @@ pub use anekit_runtime::{
 #[doc(inline)]
 pub use anekit_tasks::{
     Audio, Batch, Cost, DType, Draft, Embedder, Embedding, Finish, GenerateOptions, Generation, Graph,
-    LanguageModel, Logprob, Message, Model, Operand, Options, Outputs, Piece, Port, Progress, Prompt,
+    LanguageModel, Logprob, Loss, Message, Model, Operand, Options, Outputs, Piece, Port, Progress, Prompt,
     Relevance, Reranker, Samples, Schema, Score, Segment, Step, Tensor, Tool, ToolCall, ToolChoice,
     TrainOptions, Trainer, TrainingRun, TrainingSummary, TranscribeOptions, Transcriber, Transcript,
     Transcription, Value, Weights, compile, compile_calibrated, engine, read_text, train_language_model,

@@ -9,6 +9,7 @@ mod escapes;
 mod failure;
 mod flags;
 mod inputs;
+mod lora;
 mod output;
 mod pictures;
 mod profile;

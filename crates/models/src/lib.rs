@@ -18,7 +18,8 @@ mod wanted;
 
 pub use anekit_formats::files;
 pub use checkpoint::has_weights;
-pub use decoder::{Adapter, Decoder, Lora, Trainable, number_layers};
+pub use decoder::{Adapter, Decoder, Trainable, number_layers};
+pub use layers::lora::Lora;
 pub use listing::Listing;
 pub use text::{
     Call, CallSyntax, Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Thoughts, Tokenizer,

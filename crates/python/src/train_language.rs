@@ -8,7 +8,7 @@ use anekit::{TrainingRun, TrainingSummary};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::settings::{configure, options};
+use crate::settings::{configure, options, word};
 use crate::task::{Task, record};
 
 #[pyfunction]
@@ -17,6 +17,8 @@ pub fn train(model: PathBuf, own: &Bound<PyDict>, keywords: &Bound<PyDict>) -> P
         data: PathBuf => run.data(data),
         out: PathBuf => run.out(out),
         steps: usize => run.steps(steps),
+        epochs: usize => run.epochs(epochs),
+        loss: String => run.loss(word(loss)?),
         seq: usize => run.sequence(seq),
         batch: usize => run.batch(batch),
         accumulate: usize => run.accumulate(accumulate),
@@ -25,9 +27,15 @@ pub fn train(model: PathBuf, own: &Bound<PyDict>, keywords: &Bound<PyDict>) -> P
         clip: f32 => run.clip(clip),
         weight_decay: f32 => run.weight_decay(weight_decay),
         lora: usize => run.lora(lora),
+        lora_alpha: f32 => run.lora_alpha(lora_alpha),
+        lora_modules: Vec<String> => run.lora_modules(lora_modules),
+        lora_layers: Vec<usize> => run.lora_layers(lora_layers),
+        rslora: bool => run.rslora(rslora),
         tokenizer: PathBuf => run.tokenizer(tokenizer),
         seed: u64 => run.seed(seed),
         validation: f32 => run.validation(validation),
+        validation_data: PathBuf => run.validation_data(validation_data),
+        validation_batches: usize => run.validation_batches(validation_batches),
         save_every: usize => run.save_every(save_every),
         resume: bool => run.resume(resume),
         overwrite: bool => run.overwrite(overwrite),

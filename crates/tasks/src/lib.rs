@@ -38,4 +38,4 @@ pub use source::Port;
 pub use speech::{Audio, Segment, TranscribeOptions, Transcriber, Transcript, Transcription};
 pub use tensor::{DType, Tensor};
 pub use train::{Cost, Step, TrainOptions, Trainer};
-pub use train_language::{Progress, TrainingRun, TrainingSummary, train_language_model};
+pub use train_language::{Loss, Progress, TrainingRun, TrainingSummary, train_language_model};

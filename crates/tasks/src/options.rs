@@ -8,6 +8,7 @@ use anekit_mil::ensure;
 use anekit_runtime::{
     Chip, Device, Event, Guard, Placement, Profile, Runtime, Setting, Settings, Wrapper, choice,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::names::{
     ADAPTER, AS_IS, CONTEXT, DRAFT, FUNCTION, LAYERS_PER_PROGRAM, SAMPLES, SEED, SHAPE, WEIGHTS,
@@ -16,6 +17,8 @@ use crate::{Draft, Samples};
 
 choice! {
     /// The form in which the weights of linear layers and convolutions are kept.
+    #[derive(Serialize, Deserialize)]
+    #[serde(rename_all = "lowercase")]
     Weights, "weight type" {
         /// As the model stores them.
         #[default]

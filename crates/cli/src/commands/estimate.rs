@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
-use anekit::{EstimateOptions, Route, TrainingRun};
+use anekit::{EstimateOptions, Loss, Route, TrainingRun};
 
 use crate::console::print_line;
 use crate::failure::Outcome;
 use crate::inputs::SampleFlag;
+use crate::lora::LoraFlags;
 use crate::report::ReportFlag;
 use crate::settings::{Settings, given};
 
 #[derive(clap::Args)]
+#[command(mut_group("LoraFlags", |group| group.requires("lora")))]
 pub struct Arguments {
     /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, a compiled folder, or a language or speech model's config.json
     model: PathBuf,
@@ -45,6 +47,11 @@ pub struct Arguments {
     /// Cost the training of a LoRA adapter
     #[arg(long, value_name = "RANK", requires = "train")]
     lora: Option<usize>,
+    /// With answers, cost sequences that hold several conversations [default: all]
+    #[arg(long, value_name = "all|answers", requires = "train")]
+    loss: Option<Loss>,
+    #[command(flatten)]
+    new_adapter: LoraFlags,
 }
 
 impl Arguments {
@@ -52,7 +59,8 @@ impl Arguments {
         let mut run = given(TrainingRun::new(&self.model), self.seq, TrainingRun::sequence);
         run = given(run, self.batch, TrainingRun::batch);
         run = given(run, self.accumulate, TrainingRun::accumulate);
-        given(run, self.lora, TrainingRun::lora)
+        run = given(run, self.loss, TrainingRun::loss);
+        self.new_adapter.apply(given(run, self.lora, TrainingRun::lora))
     }
 }
 

@@ -4,13 +4,14 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anekit::{Device, Event, Progress, TrainingRun, TrainingSummary};
+use anekit::{Device, Event, Loss, Progress, TrainingRun, TrainingSummary};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde_json::json;
 
 use super::SpecialTokensFlag;
 use crate::console::{Reporter, print_line, say};
 use crate::failure::{Failure, Outcome};
+use crate::lora::LoraFlags;
 use crate::settings::{Settings, given};
 use crate::signals::Stop;
 
@@ -23,16 +24,23 @@ pub struct Arguments {
     /// A Hugging Face id or folder; or, for random weights, tiny, stories110m or a config.json
     #[arg(long, short)]
     model: PathBuf,
-    /// Text, or JSON rows with `text` or `messages`, as lines or as one array
-    #[arg(long, value_name = "FILE", required_unless_present = "dry_run")]
+    /// Text; or JSON rows with `text`, `messages`, or `prompt` and `completion`; or a folder with train.jsonl and
+    /// perhaps valid.jsonl
+    #[arg(long, value_name = "FILE|DIR", required_unless_present = "dry_run")]
     data: Option<PathBuf>,
+    /// Learn all the tokens, or only the assistant's [default: answers for rows with a `prompt`, else all]
+    #[arg(long, value_name = "all|answers")]
+    loss: Option<Loss>,
     /// The folder for the model, its checkpoint and its metrics
     #[arg(long, short, value_name = "DIR", required_unless_present = "dry_run")]
     out: Option<PathBuf>,
-    /// The step at which the run ends [default: 1000]
+    /// The step at which the run ends [default: 1000, unless there are --epochs]
     #[arg(long, value_name = "N")]
     steps: Option<usize>,
-    /// Tokens in a sequence [default: 256, capped by the model]
+    /// Passes over the data, each in a new order. With --steps too, the run ends at whichever comes first
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// Tokens in a sequence [default: 256, or up to 1024 to hold whole conversations; capped by the model]
     #[arg(long, value_name = "N")]
     seq: Option<usize>,
     /// Sequences in a batch [default: enough for 256 tokens; 512 for a small new model]
@@ -56,6 +64,8 @@ pub struct Arguments {
     /// Freeze the model and train a LoRA adapter
     #[arg(long, value_name = "RANK")]
     lora: Option<usize>,
+    #[command(flatten)]
+    adapter: LoraFlags,
     /// A tokenizer that fits the vocabulary [default: the model's; one token a byte for a new model]
     #[arg(long, value_name = "ID|DIR")]
     tokenizer: Option<PathBuf>,
@@ -65,6 +75,9 @@ pub struct Arguments {
     /// The share at the end of the data that is held out [default: 0.05]
     #[arg(long, value_name = "FRACTION")]
     validation: Option<f32>,
+    /// A file to validate on, in place of a share of the data
+    #[arg(long, value_name = "FILE")]
+    validation_data: Option<PathBuf>,
     /// The most batches that one validation scores [default: 16]
     #[arg(long, value_name = "N")]
     validation_batches: Option<usize>,
@@ -91,6 +104,8 @@ impl Arguments {
         run = given(run, self.data.as_ref(), TrainingRun::data);
         run = given(run, self.out.as_ref(), TrainingRun::out);
         run = given(run, self.steps, TrainingRun::steps);
+        run = given(run, self.epochs, TrainingRun::epochs);
+        run = given(run, self.loss, TrainingRun::loss);
         run = given(run, self.seq, TrainingRun::sequence);
         run = given(run, self.batch, TrainingRun::batch);
         run = given(run, self.accumulate, TrainingRun::accumulate);
@@ -99,6 +114,8 @@ impl Arguments {
         run = given(run, self.clip, TrainingRun::clip);
         run = given(run, self.weight_decay, TrainingRun::weight_decay);
         run = given(run, self.lora, TrainingRun::lora);
+        run = self.adapter.apply(run);
+        run = given(run, self.validation_data.as_ref(), TrainingRun::validation_data);
         run = given(run, self.tokenizer.as_ref(), TrainingRun::tokenizer);
         run = given(run, self.seed, TrainingRun::seed);
         run = given(run, self.validation, TrainingRun::validation);

@@ -11,8 +11,18 @@ use crate::run::npy;
 use crate::support::{anekit, copy_folder, fixture, snapshot};
 
 /// Every flag that takes a path is either here or a destination, so a new one cannot go untested.
-const READ_ONLY: [&str; 9] =
-    ["model", "adapter", "embed", "rerank", "transcribe", "file", "data", "tokenizer", "schema"];
+const READ_ONLY: [&str; 10] = [
+    "model",
+    "adapter",
+    "embed",
+    "rerank",
+    "transcribe",
+    "file",
+    "data",
+    "validation-data",
+    "tokenizer",
+    "schema",
+];
 
 /// For each destination, command lines that work and the paths that each reads.
 const CASES: &[(&str, &str, &str, &[&str])] = &[

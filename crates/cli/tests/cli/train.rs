@@ -372,7 +372,7 @@ fn resuming_with_anything_else_is_refused() {
 
     let mut flipped = before[CHECKPOINT].clone();
     *flipped.last_mut().unwrap() ^= 1;
-    let version = before[CHECKPOINT].windows(13).position(|bytes| bytes == br#""version":"1""#).unwrap();
+    let version = before[CHECKPOINT].windows(13).position(|bytes| bytes == br#""version":"2""#).unwrap();
     let mut newer = before[CHECKPOINT].clone();
     newer[version + 11] = b'9';
     for (bytes, phrase) in
@@ -408,7 +408,7 @@ fn bad_data_is_refused_before_anything_is_written() {
         ("a.jsonl", b"{\"messages\": [{\"role\": \"user\"}]}", "`content`"),
         (
             "a.jsonl",
-            b"{\"messages\": [{\"role\": \"a\", \"content\": \"\", \"tool_calls\": []}]}",
+            b"{\"messages\": [{\"role\": \"a\", \"content\": \"\", \"tool_calls\": 7}]}",
             "tool_calls",
         ),
     ];

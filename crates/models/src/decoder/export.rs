@@ -8,10 +8,9 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
 use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
-use super::trainable::Lora;
 use crate::checkpoint::{CONFIG_FILE, SINGLE_FILE};
 use crate::json::name_list;
-use crate::layers::lora::layer_of;
+use crate::layers::lora::{Lora, layer_of};
 use crate::layers::{ParameterInput, Shape, transpose};
 
 type Files = Vec<(String, Vec<u8>)>;
@@ -64,13 +63,13 @@ pub fn model(weights: Vec<u8>, config: &Value) -> Result<Files> {
 pub fn adapter(
     weights: Vec<u8>,
     inputs: &[ParameterInput],
-    lora: Lora,
+    lora: &Lora,
     transposed: bool,
     base_model: &str,
 ) -> Files {
-    let modules: BTreeSet<_> =
-        inputs.iter().filter_map(|input| layer_of(&input.tensor)?.rsplit('.').next()).collect();
-    let config = json!({
+    let names = inputs.iter().filter_map(|input| layer_of(&input.tensor)?.rsplit('.').next());
+    let modules: BTreeSet<_> = lora.modules.clone().unwrap_or_else(|| names.map(String::from).collect());
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
@@ -82,6 +81,12 @@ pub fn adapter(
         "fan_in_fan_out": transposed,
         "inference_mode": true,
     });
+    if let Some(layers) = &lora.layers {
+        config["layers_to_transform"] = json!(layers);
+    }
+    if lora.is_rank_stabilised {
+        config["use_rslora"] = true.into();
+    }
     vec![(ADAPTER_CONFIG_FILE.into(), text(&config)), (ADAPTER_FILE.into(), weights)]
 }
 

@@ -10,6 +10,7 @@ pub(crate) mod random;
 pub(crate) mod rope;
 mod sizes;
 mod tables;
+mod targets;
 mod trainable;
 
 use std::path::{Path, PathBuf};
@@ -23,9 +24,10 @@ use forward::{Rows, forward};
 pub use numbering::number_layers;
 pub use sizes::Sizes;
 use tables::Tables;
-pub use trainable::{Lora, Trainable};
+pub use trainable::Trainable;
 
 use crate::checkpoint::{self, CONFIG_FILE, Checkpoint};
+use crate::layers::{ParameterInput, Parameters};
 use crate::{files, gguf};
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -108,26 +110,32 @@ impl Decoder {
             opened.apply(&mut parameters, &tables).at(|| path.display())?;
             saved = Some((path, opened, tables));
         }
-        let mut build = || {
-            let (score, inputs) = forward("score", &config, &mut parameters, context, Rows::All)?;
-            let (next, _) = forward("next", &config, &mut parameters, context, Rows::Last)?;
-            config.refuse_unused(&parameters)?;
-            Ok((Program::new(vec![score, next]), inputs))
-        };
-        let (program, inputs) = build().at(|| folder.display())?;
+        let (decoder, inputs) = Self::of(&config, &mut parameters, context).at(|| folder.display())?;
         let adapter = saved
             .map(|(path, saved, tables)| saved.fill(inputs, tables).at(|| path.display()))
             .transpose()?;
-        let short_context = config.short_context(context);
-        Ok(Self {
-            program,
-            adapter,
+        Ok(Self { adapter, notes, ..decoder })
+    }
+
+    /// Also gives the parameters that became inputs.
+    fn of(
+        config: &Config,
+        parameters: &mut Parameters,
+        context: usize,
+    ) -> Result<(Self, Vec<ParameterInput>)> {
+        let (score, inputs) = forward("score", config, parameters, context, Rows::All)?;
+        let (next, _) = forward("next", config, parameters, context, Rows::Last)?;
+        config.refuse_unused(parameters)?;
+        let decoder = Self {
+            program: Program::new(vec![score, next]),
+            adapter: None,
             context,
-            max_context,
-            short_context,
+            max_context: config.max_context,
+            short_context: config.short_context(context),
             vocabulary: config.vocabulary,
-            notes,
-        })
+            notes: Vec::new(),
+        };
+        Ok((decoder, inputs))
     }
 }
 

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 use super::config::Config;
-use super::{config_path, export, forward, random};
+use super::{DEFAULT_CONTEXT, Decoder, config_path, export, forward, random, targets};
 use crate::checkpoint::{CONFIG_FILE, Checkpoint, SINGLE_FILE};
 use crate::json::Keys;
-use crate::layers::lora::{LowRank, NARROW};
+use crate::layers::lora::{Lora, NARROW};
 use crate::layers::{Norm, ParameterInput, Parameters, Shape};
 
 /// The most attention scores in one layer, so that an absurd batch is refused before its mask is made.
@@ -18,13 +18,6 @@ const MAX_SCORES: usize = i32::MAX as usize;
 const BATCH: Setting = Setting::new("batch");
 const LORA: Setting = Setting::new("lora");
 const SEQUENCE: Setting = Setting::new("sequence");
-
-/// A new adapter, on every linear layer inside the blocks. Its product is scaled by `alpha / rank`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Lora {
-    pub rank: usize,
-    pub alpha: f32,
-}
 
 /// A parameter's name in a checkpoint or an adapter, the name of its input, and its first value.
 ///
@@ -44,6 +37,8 @@ pub struct Trainable {
     pub notes: Vec<String>,
     /// The content of `config.json`, which [`Self::export`] writes out.
     pub config: Value,
+    /// Whether a sequence holds several texts. The [`loss`](Self::loss) then takes their `positions` after `targets`.
+    pub is_packed: bool,
     shape: Config,
     parameters: Parameters,
     inputs: Vec<ParameterInput>,
@@ -60,16 +55,8 @@ impl Trainable {
         let shape = Config::from_keys(Keys(config.clone()), &mut notes).at(|| path.display())?;
         let mut parameters =
             shape.parameters(Checkpoint::open(folder)?, &mut notes).at(|| folder.display())?;
-        match lora {
-            Some(Lora { rank, alpha }) => {
-                let width = shape.hidden;
-                ensure!(
-                    (1..=width).contains(&rank),
-                    "the LoRA rank must be from 1 to the model's width, {width}, not {rank}"
-                );
-                ensure!(alpha > 0.0 && alpha.is_finite(), "LoRA's alpha must be above 0, not {alpha}");
-                parameters.low_rank = Some(LowRank::New { rank, scale: alpha / rank as f32 });
-            }
+        match &lora {
+            Some(lora) => targets::apply(lora, &shape, &mut parameters)?,
             None => parameters.are_inputs = true,
         }
         let start = Start::Pretrained { folder: folder.into(), lora };
@@ -132,7 +119,7 @@ impl Trainable {
         if shape.tied_head && !parameters.is_tied() {
             config["tie_word_embeddings"] = false.into();
         }
-        let (_, inputs) = forward::objective(&shape, &mut parameters, 1, 1)?;
+        let (_, inputs) = forward::objective(&shape, &mut parameters, 1, 1, false)?;
         ensure!(
             !shape.names.is_wrapped() || matches!(start, Start::Pretrained { lora: Some(_), .. }),
             "this model also reads images or sound, and training all its weights would save it without those \
@@ -143,6 +130,7 @@ impl Trainable {
             max_context: shape.max_context,
             notes,
             config,
+            is_packed: false,
             shape,
             parameters,
             inputs,
@@ -163,11 +151,20 @@ impl Trainable {
 
     /// The [`loss`](Self::loss), and the first values of its parameters.
     pub fn objective(&mut self, batch: usize, sequence: usize) -> Result<(Function, Vec<Initial>)> {
-        let function = self.loss(batch, sequence)?;
+        Ok((self.loss(batch, sequence)?, self.initial_values()?))
+    }
+
+    pub fn initial_values(&mut self) -> Result<Vec<Initial>> {
         let inputs = self.inputs.clone();
         let entry = |input: &ParameterInput| Ok((input.name(), input.input_name(), self.initial(input)?));
         let list = inputs.iter().map(entry).collect();
-        Ok((function, self.naming_folder(list)?))
+        self.naming_folder(list)
+    }
+
+    /// The model as it generates, with the same frozen tensors as the [`loss`](Self::loss) and the same parameter inputs.
+    pub fn decoder(&mut self) -> Result<Decoder> {
+        let context = DEFAULT_CONTEXT.min(self.max_context);
+        Decoder::of(&self.shape, &mut self.parameters, context).map(|(decoder, _)| decoder)
     }
 
     /// The mean cross entropy `loss`, from `tokens`, `targets` and then the parameters. No weights are made.
@@ -185,7 +182,8 @@ impl Trainable {
             scores.is_some_and(|scores| scores <= MAX_SCORES),
             "attention over {batch} sequences of {sequence} tokens is too large; lower {BATCH} or {SEQUENCE}"
         );
-        let (function, _) = forward::objective(&self.shape, &mut self.parameters, batch, sequence)?;
+        let (function, _) =
+            forward::objective(&self.shape, &mut self.parameters, batch, sequence, self.is_packed)?;
         let checked = self.check_checkpoint();
         self.naming_folder(checked).map(|()| function)
     }
@@ -241,7 +239,7 @@ impl Trainable {
         base_model: &str,
     ) -> Result<Vec<(String, Vec<u8>)>> {
         let weights = export::weights(&self.inputs, parameters)?;
-        match self.start {
+        match &self.start {
             Start::Pretrained { lora: Some(lora), .. } => {
                 Ok(export::adapter(weights, &self.inputs, lora, self.shape.names.transposed, base_model))
             }

@@ -157,7 +157,7 @@ mod tests {
 
     use super::*;
     use crate::layers::ParameterInput;
-    use crate::layers::lora::{LowRank, WIDEN};
+    use crate::layers::lora::{Lora, LowRank, WIDEN};
 
     const FAMILIES: [&str; 7] =
         ["bert", "distilbert", "mpnet", "roberta", "modernbert", "nomic_bert", "qwen3"];
@@ -199,9 +199,8 @@ mod tests {
     fn an_adapter_changes_the_result_unless_it_is_zero() {
         for family in FAMILIES {
             let adapted = |widening: f64| {
-                let adapt = |parameters: &mut Parameters| {
-                    parameters.low_rank = Some(LowRank::New { rank: 2, scale: 1.0 })
-                };
+                let adapt =
+                    |parameters: &mut Parameters| parameters.low_rank = Some(LowRank::New(Lora::new(2, 2.0)));
                 let value = |_: &mut Parameters, input: &ParameterInput| {
                     let size = if input.tensor.ends_with(WIDEN) { widening } else { 1.0 };
                     Tensor::from_numbers(

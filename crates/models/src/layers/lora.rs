@@ -12,10 +12,45 @@ const PREFIX: &str = "base_model.model.";
 pub const NARROW: &str = ".lora_A.weight";
 pub const WIDEN: &str = ".lora_B.weight";
 
+/// A new adapter, on linear layers inside the blocks.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    pub rank: usize,
+    pub alpha: f32,
+    /// The product is scaled by alpha over the square root of the rank, and not over the rank.
+    pub is_rank_stabilised: bool,
+    /// The ends of the layers' paths, unless it covers all.
+    pub modules: Option<BTreeSet<String>>,
+    /// The numbers of the blocks, unless it covers all.
+    pub layers: Option<BTreeSet<usize>>,
+}
+
+impl Lora {
+    pub fn new(rank: usize, alpha: f32) -> Self {
+        Self { rank, alpha, is_rank_stabilised: false, modules: None, layers: None }
+    }
+
+    pub fn scale(&self) -> f32 {
+        let rank = self.rank as f32;
+        self.alpha / if self.is_rank_stabilised { rank.sqrt() } else { rank }
+    }
+
+    fn covers(&self, block: usize, path: &str) -> bool {
+        let is_named = |modules: &BTreeSet<String>| modules.iter().any(|module| is_module(path, module));
+        self.layers.as_ref().is_none_or(|layers| layers.contains(&block))
+            && self.modules.as_ref().is_none_or(is_named)
+    }
+}
+
+/// Whether `module` names the layer at `path`, as one of PEFT's `target_modules` would.
+pub fn is_module(path: &str, module: &str) -> bool {
+    path.strip_suffix(module).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}
+
 /// Which linear layers gain a product of low rank.
 pub enum LowRank {
-    /// All those in the blocks. The graph scales the product.
-    New { rank: usize, scale: f32 },
+    /// Those that it covers. The graph scales the product.
+    New(Lora),
     /// Those with these paths. The scale is in the values, so that the graph does not depend on it.
     Saved { rank: usize, layers: BTreeSet<String> },
 }
@@ -37,9 +72,11 @@ impl Layers<'_> {
         x: ValueId,
         linear: Linear,
     ) -> Result<Option<ValueId>> {
-        let is_in_block = self.builder.origin.layer.is_some();
+        let block = self.builder.origin.layer;
         let (path, rank, scale) = match &self.parameters.low_rank {
-            Some(LowRank::New { rank, scale }) if is_in_block => (path.into(), *rank, Some(*scale)),
+            Some(LowRank::New(lora)) if block.is_some_and(|block| lora.covers(block, path)) => {
+                (path.into(), lora.rank, Some(lora.scale()))
+            }
             Some(LowRank::Saved { rank, layers }) => {
                 let mut spellings = std::iter::once(path.into()).chain(self.parameters.other_spellings(path));
                 let Some(saved) = spellings.find(|spelling| layers.contains(spelling)) else {

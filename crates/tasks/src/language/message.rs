@@ -61,7 +61,7 @@ impl Message {
     }
 
     /// Templates test for a key's presence, so one that has no value is left out.
-    pub(super) fn for_template(&self) -> Result<Value> {
+    pub(crate) fn for_template(&self) -> Result<Value> {
         let mut message = json!({"role": self.role, "content": self.content});
         let optional = [
             ("name", &self.name),

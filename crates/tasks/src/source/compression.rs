@@ -1,7 +1,10 @@
 //! Applies [`Options::weights`], and converts the weights that a device cannot read as they are.
 
+use std::path::Path;
+
 use anekit_compiler::compress::{Conversion, Loss, Samples, Settings, WeightFormat};
 use anekit_mil::{Function, Result, derived};
+use anekit_models::Decoder;
 use anekit_runtime::TensorCache;
 
 use super::fitting::{self, Reading};
@@ -45,6 +48,18 @@ pub fn compress_language_model(model: &mut LanguageSource, options: &Options) ->
     let is_fitted = settings.format == Some(WeightFormat::Int4) && !settings.outline;
     let reading = if is_fitted { Reading::of(model, options)? } else { None };
     convert(&mut model.program.functions, &settings, reading, HowOften::Once, options)
+}
+
+/// Gives `function`, which shares its tensors with `decoder`, the very weights that the decoder is to run with.
+pub fn compress_like_decoder(
+    function: Function,
+    mut decoder: Decoder,
+    folder: &Path,
+    options: &Options,
+) -> Result<Function> {
+    decoder.program.functions.push(function);
+    let mut source = LanguageSource::of_decoder(decoder, folder.into(), options)?;
+    Ok(source.program.functions.pop().expect("it was just added"))
 }
 
 pub fn compress_speech_model(model: &mut SpeechSource, options: &Options) -> Result<()> {

@@ -61,11 +61,14 @@ impl Reading {
         // Each piece begins as the model's texts do, since some models go astray without their first token.
         let count = tokens.len().min(PIECE).min(model.limits.context).max(1);
         start.truncate(usize::from(count > 1));
-        let arguments =
-            |piece: &[u32]| [&text_inputs(&[&start, piece].concat(), 0), model.adapter_values()].concat();
+        let function = model.function(NEXT, count)?;
+        // An adapter is left at zero, so that it runs on the same weights that it was trained on.
+        let adapter = function.arguments().skip(2).map(|input| Tensor::zeros(function.ty(input).clone()));
+        let adapter: Vec<_> = adapter.collect();
+        let arguments = |piece: &[u32]| [text_inputs(&[&start, piece].concat(), 0), adapter.clone()].concat();
         let calls = tokens.chunks_exact(count - start.len()).map(arguments).collect();
         let threads = options.settings.thread_count();
-        Ok(Some(Self { function: model.function(NEXT, count)?, calls, threads, observed: OnceCell::new() }))
+        Ok(Some(Self { function, calls, threads, observed: OnceCell::new() }))
     }
 
     /// A text that only equal samples share. Models that differ in their context alone give the same.

@@ -27,6 +27,7 @@ use anekit_models::{Decoder, Wanted, hub};
 use anekit_runtime::Job;
 use anekit_runtime::folder::{self, Contents};
 pub use built_in::SAMPLE;
+pub use compression::compress_like_decoder;
 pub use graph::GraphSource;
 pub use interface::{Interface, Port};
 pub use ladder::{Ladder, MOST_ROWS, Row, first_seen};

@@ -17,7 +17,10 @@ use super::settings::Recipe;
 use crate::names::{OUT, OVERWRITE};
 
 const FORMAT: &str = "anekit-checkpoint";
-const VERSION: &str = "1";
+/// Version 2 added the loss on answers, epochs, held-out files, tools, and an adapter's settings beside its rank.
+/// Version 1 is read as a run that has none of those.
+const VERSION: &str = "2";
+const VERSIONS_READ: [&str; 2] = ["1", VERSION];
 const DTYPES: [(DType, Dtype); 8] = [
     (DType::Fp64, Dtype::F64),
     (DType::Int64, Dtype::I64),
@@ -40,6 +43,12 @@ pub struct Position {
     /// Whether the data has the ids of one call of its tokenizer, set up as in transformers. Older runs lack it.
     #[serde(default)]
     pub exact_tokens: bool,
+    /// Whether the chat template is shown a row's `tools` and `chat_template_kwargs`.
+    #[serde(default)]
+    pub reads_tools: bool,
+    /// Of the held-out data, if that is a file of its own.
+    #[serde(default)]
+    pub validation_fingerprint: Option<u32>,
     pub device: String,
     pub first_loss: Option<f32>,
     pub last_loss: Option<f32>,
@@ -95,8 +104,8 @@ pub fn read(path: &Path) -> Result<Checkpoint> {
         |key: &str| header.metadata().as_ref().and_then(|all| all.get(key)).map_or("", String::as_str);
     ensure!(field("format") == FORMAT, "{} was not written by anekit; choose another {OUT}", path.display());
     ensure!(
-        field("version") == VERSION,
-        "{} has format version {}, and this anekit reads {VERSION}; upgrade anekit",
+        VERSIONS_READ.contains(&field("version")),
+        "{} has format version {}, and this anekit reads up to {VERSION}; upgrade anekit",
         path.display(),
         field("version").escape_debug()
     );

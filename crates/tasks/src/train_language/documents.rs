@@ -5,30 +5,60 @@ use std::iter;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use anekit_mil::{Error, Result, bail};
+use anekit_mil::{Error, Result, bail, ensure};
 use anekit_models::files::{self, TextFile};
 use anekit_models::{Chat, Tokenizer};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::answers::Example;
+use super::conversation::{Conversation, Row};
 use super::older_tokens;
 use super::rows::{self, Layout};
+use super::settings::Loss;
+use crate::names::LOSS;
 
 /// How much of a file is looked at to tell text from JSON.
 const HEAD_BYTES: usize = 32 << 10;
 
 pub type Sink<'a> = &'a mut dyn FnMut(&[u32]) -> Result<()>;
+type OnPart<'a> = &'a mut dyn FnMut(Part) -> Result<()>;
+
+/// What a file is read as. Rows are numbered from 1.
+pub enum Part<'a> {
+    /// With a loss on all tokens, the next of them.
+    Stream(&'a [u32]),
+    Example {
+        row: usize,
+        example: Example,
+    },
+    Unanswered {
+        row: usize,
+    },
+}
+
+/// What a file has turned out to hold.
+#[derive(Default)]
+pub struct Contents {
+    pub loss: Loss,
+    pub has_conversations: bool,
+    rows: usize,
+}
 
 #[derive(Clone, Copy)]
 pub struct Encoder<'a> {
     pub tokenizer: &'a Tokenizer,
+    /// The tokens at which generation stops.
+    pub end_tokens: &'a [u32],
     pub parses_special_tokens: bool,
     /// False to resume a run that needs [`older_tokens`].
     pub is_exact: bool,
+    /// False to resume a run that showed its template only the messages.
+    pub reads_tools: bool,
 }
 
 impl Encoder<'_> {
-    /// Reads the file once from start to end, so it may be a pipe.
-    pub fn file(&self, path: &Path, sink: Sink) -> Result<()> {
+    /// Reads the file once from start to end, so it may be a pipe. Without a `loss`, its first row decides that.
+    pub fn file(&self, path: &Path, loss: Option<Loss>, on_part: OnPart) -> Result<Contents> {
         let mut file = files::open(path)?;
         let mut head = Vec::new();
         let failed = |error| Error::file("read", path, error);
@@ -38,23 +68,32 @@ impl Encoder<'_> {
         let start: String = TextFile::of(path, &head[..]).map_while(Result::ok).collect();
         let bytes = head.as_slice().chain(file);
 
+        let mut contents = Contents { loss: loss.unwrap_or_default(), ..Contents::default() };
+        let mut on_row = |row| self.row(&row, loss, &mut contents, on_part);
         match Layout::of(path, &start, is_whole) {
-            Layout::Lines => {
-                rows::read_lines(path, TextFile::of(path, bytes), &mut |row| self.row(&row, sink))
-            }
-            Layout::Array if self.is_exact => {
-                rows::read_array(path, TextFile::of(path, bytes), &mut |row| self.row(&row, sink))
-            }
-            _ if self.is_exact => self.exact(TextFile::of(path, bytes), sink),
-            _ => {
-                const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
-                let mut reader = BufReader::new(bytes);
-                if reader.fill_buf().map_err(failed)?.starts_with(BYTE_ORDER_MARK) {
-                    reader.consume(BYTE_ORDER_MARK.len());
-                }
-                older_tokens::encode(reader, self.tokenizer, true, sink)
-            }
+            Layout::Lines => rows::read_lines(path, TextFile::of(path, bytes), &mut on_row)?,
+            Layout::Array if self.is_exact => rows::read_array(path, TextFile::of(path, bytes), &mut on_row)?,
+            _ if loss == Some(Loss::Answers) => bail!(
+                "{} is plain text, which has no answers; give JSON rows with `messages`, or with `prompt` and \
+                 `completion`, or use {}",
+                path.display(),
+                LOSS.to(Loss::All)
+            ),
+            _ => self.text(path, bytes, &mut |tokens| on_part(Part::Stream(tokens)))?,
         }
+        Ok(contents)
+    }
+
+    fn text(&self, path: &Path, bytes: impl Read, sink: Sink) -> Result<()> {
+        const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
+        if self.is_exact {
+            return self.exact(TextFile::of(path, bytes), sink);
+        }
+        let mut reader = BufReader::new(bytes);
+        if reader.fill_buf().map_err(|error| Error::file("read", path, error))?.starts_with(BYTE_ORDER_MARK) {
+            reader.consume(BYTE_ORDER_MARK.len());
+        }
+        older_tokens::encode(reader, self.tokenizer, true, sink)
     }
 
     fn exact(&self, text: impl Iterator<Item = Result<String>>, sink: Sink) -> Result<()> {
@@ -68,17 +107,55 @@ impl Encoder<'_> {
             .map(drop)
     }
 
-    fn row(&self, row: &Value, sink: Sink) -> Result<()> {
-        match (&row["text"], &row["messages"]) {
-            (Value::String(text), Value::Null) => self.document(text, sink),
-            (Value::Null, Value::Array(messages)) if !messages.is_empty() => {
-                self.conversation(messages, sink)
+    fn row(&self, json: &Value, asked: Option<Loss>, contents: &mut Contents, on_part: OnPart) -> Result<()> {
+        let mut row = Row::read(json, self.tokenizer.has_chat_template())?;
+        if let Row::Messages(conversation) | Row::Completion(conversation) = &mut row {
+            contents.has_conversations |= !conversation.answers.is_empty();
+            if self.reads_tools {
+                conversation.take_settings(json)?;
             }
-            _ => bail!("write an object with either a string `text` or a non-empty list `messages`"),
+        }
+        contents.rows += 1;
+        if asked.is_none() && matches!(row, Row::Completion(_) | Row::Continuation { .. }) {
+            ensure!(
+                contents.rows == 1 || contents.loss == Loss::Answers,
+                "this row has a `prompt` and the first has none, so they differ in what is learnt; choose {} or {}",
+                LOSS.to(Loss::Answers),
+                LOSS.to(Loss::All)
+            );
+            contents.loss = Loss::Answers;
+        }
+        match contents.loss {
+            Loss::All => self.all_of(row, &mut |tokens| on_part(Part::Stream(tokens))),
+            Loss::Answers => self.answers_of(row, contents.rows, on_part),
         }
     }
 
-    fn document(&self, text: &str, sink: Sink) -> Result<()> {
+    fn all_of(&self, row: Row, sink: Sink) -> Result<()> {
+        match row {
+            Row::Text(text) => self.document(text, sink),
+            Row::Continuation { prompt, completion } => self.document(&format!("{prompt}{completion}"), sink),
+            Row::Messages(conversation) | Row::Completion(conversation) => {
+                self.conversation(conversation, sink)
+            }
+        }
+    }
+
+    fn answers_of(&self, row: Row, number: usize, on_part: OnPart) -> Result<()> {
+        let examples = match row {
+            Row::Text(_) => bail!("a row of `text` has no answer; remove it, or use {}", LOSS.to(Loss::All)),
+            Row::Continuation { prompt, completion } => {
+                Vec::from_iter(self.continuation(prompt, completion)?)
+            }
+            Row::Messages(conversation) | Row::Completion(conversation) => self.examples(&conversation)?,
+        };
+        if examples.is_empty() {
+            return on_part(Part::Unanswered { row: number });
+        }
+        examples.into_iter().try_for_each(|example| on_part(Part::Example { row: number, example }))
+    }
+
+    pub(super) fn document(&self, text: &str, sink: Sink) -> Result<()> {
         let mut last = None;
         let mut remembering = |tokens: &[u32]| {
             last = tokens.last().copied().or(last);
@@ -96,27 +173,12 @@ impl Encoder<'_> {
     }
 
     /// The template writes the special tokens, and ends each turn itself.
-    fn conversation(&self, messages: &[Value], sink: Sink) -> Result<()> {
-        let messages = messages.iter().map(turn).collect::<Result<Vec<_>>>()?;
-        let parses_special_tokens = self.parses_special_tokens || !self.is_exact;
-        let mut chat =
-            self.tokenizer.render_chat(Chat { messages, parses_special_tokens, ..Chat::default() })?;
-        if !self.is_exact {
-            return older_tokens::encode(chat.text.as_bytes(), self.tokenizer, false, sink);
+    fn conversation(&self, conversation: Conversation, sink: Sink) -> Result<()> {
+        if self.is_exact {
+            return sink(&self.chat(&conversation, &conversation.messages, false)?);
         }
-        chat.text = chat.text.replace("\r\n", "\n");
-        sink(&self.tokenizer.encode_chat(&chat, usize::MAX)?)
-    }
-}
-
-fn turn(message: &Value) -> Result<Value> {
-    let (Some(role), Some(content)) = (message["role"].as_str(), message["content"].as_str()) else {
-        bail!("give each message a string `role` and a string `content`");
-    };
-    let mut fields = message.as_object().into_iter().flatten();
-    match fields.find(|(key, value)| !matches!(key.as_str(), "role" | "content") && !value.is_null()) {
-        Some((key, _)) => bail!("a message has the field {key:?}, which is not supported; remove it"),
-        None => Ok(json!({"role": role, "content": content})),
+        let chat = Chat { messages: conversation.messages, parses_special_tokens: true, ..Chat::default() };
+        older_tokens::encode(self.tokenizer.render_chat(chat)?.text.as_bytes(), self.tokenizer, false, sink)
     }
 }
 
@@ -135,8 +197,15 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         std::fs::write(scratch.path().join(name), content).unwrap();
         let mut all = Vec::new();
-        let encoder = Encoder { tokenizer: &tokenizer(), parses_special_tokens: false, is_exact: true };
-        encoder.file(&scratch.path().join(name), &mut |tokens| {
+        let encoder = Encoder {
+            tokenizer: &tokenizer(),
+            end_tokens: &[],
+            parses_special_tokens: false,
+            is_exact: true,
+            reads_tools: true,
+        };
+        encoder.file(&scratch.path().join(name), None, &mut |part| {
+            let Part::Stream(tokens) = part else { panic!("the loss is on all tokens") };
             all.extend(tokens);
             Ok(())
         })?;

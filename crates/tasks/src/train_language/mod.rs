@@ -1,9 +1,14 @@
 //! Trains a language model on a file, into a folder.
 
+mod adapting;
+mod answers;
 mod checkpoint;
+mod conversation;
 mod corpus;
 mod curve;
+mod data;
 mod documents;
+mod epochs;
 mod metrics;
 mod model;
 mod older_tokens;
@@ -13,24 +18,26 @@ mod rows;
 mod settings;
 mod step_job;
 mod step_loop;
+mod tokens;
 
 use std::ops::ControlFlow;
 
+use adapting::Adapting;
 use anekit_mil::{self as mil, ensure};
 use anekit_runtime::Target;
 use checkpoint::{Checkpoint, Position};
 use corpus::Corpus;
-use documents::Encoder;
+use data::Reading;
 use metrics::Metrics;
 use model::Start;
 use output::{CHECKPOINT, METRICS, Output};
 use settings::Recipe;
-pub use settings::TrainingRun;
+pub use settings::{Loss, TrainingRun};
 pub use step_job::{StepJob, step_job};
 use step_loop::Loop;
 
-use crate::names::{DATA, LORA, MODEL, OUT, PARSE_SPECIAL_TOKENS, STEPS, TOKENIZER};
-use crate::{Cost, Device, Options, Result, Step, Trainer};
+use crate::names::{LORA, MODEL, OUT, STEPS};
+use crate::{Cost, Device, Options, Result, Step, Trainer, Weights};
 
 /// A step that has just been done.
 #[derive(Clone, Debug)]
@@ -101,6 +108,7 @@ pub fn train_language_model(
     on_step: impl FnMut(&Progress) -> ControlFlow<()>,
 ) -> Result<TrainingSummary> {
     run.validate(options)?;
+    let run = &data::with_files(run)?;
     let out = if run.dry_run { None } else { run.out.as_ref() };
     let mut output = out.map(|folder| Output::claim(folder, run, options)).transpose()?;
     let saved = find_checkpoint(run, options)?;
@@ -117,23 +125,17 @@ pub fn train_language_model(
 
     // The system's temporary folder may be in memory, which the data need not fit.
     let scratch = output.as_ref().map_or_else(std::env::temp_dir, |output| output.folder().into());
-    let encoder = Encoder {
-        tokenizer: &start.tokenizer,
-        parses_special_tokens: options.parse_special_tokens,
-        is_exact: position.exact_tokens,
+    let reading = Reading { run, start: &start, options, scratch: &scratch };
+    let mut corpus = match &run.data {
+        Some(data) if saved.is_some() => Some(reading.resume(data, &mut position)?),
+        Some(data) => Some(reading.begin(data, &mut position)?),
+        None => None,
     };
-    let corpus =
-        run.data.as_ref().map(|data| Corpus::read(data, encoder, &position.recipe, &scratch)).transpose()?;
-    if let Some(corpus) = &corpus {
-        ensure!(
-            saved.is_none() || corpus.fingerprint == position.data_fingerprint,
-            "the run was started with other data or another tokenizer; give the same {DATA}, {TOKENIZER} \
-             and {PARSE_SPECIAL_TOKENS} to resume it, or choose another {OUT}"
-        );
-        position.data_fingerprint = corpus.fingerprint;
+    if let Some(saved) = &saved {
+        check_length(position.recipe.steps, &saved.position, options)?;
     }
 
-    let Some((output, corpus)) = output.as_mut().zip(corpus.as_ref()) else {
+    let Some((output, corpus)) = output.as_mut().zip(corpus.as_mut()) else {
         let skipped_steps =
             saved.and_then(|saved| Trainer::skipped_steps_of(|name| saved.tensors.get(name).cloned()));
         return Ok(TrainingSummary {
@@ -142,8 +144,10 @@ pub fn train_language_model(
         });
     };
 
-    let (function, parameters) = start.model.objective(position.recipe.batch, position.recipe.sequence)?;
-    let mut trainer = Trainer::of_function(function, parameters, options, &position.recipe.optimizer())?;
+    let function = start.loss(&position.recipe)?;
+    let parameters = start.model.initial_values()?;
+    let optimizer = position.recipe.optimizer();
+    let mut trainer = Trainer::of_function(function, parameters, &for_trainer(options), &optimizer)?;
     let device = trainer.device().to_string();
     if let Some(Checkpoint { tensors, .. }) = saved {
         let restored = trainer.restore(|name| tensors.get(name).cloned());
@@ -181,7 +185,6 @@ pub fn train_language_model(
 
 /// Compiles a step's programs, but makes neither weights nor the surfaces for them.
 fn dry_run(start: &mut Start, position: &Position, options: &Options) -> Result<TrainingSummary> {
-    crate::train::check_options(options)?;
     let job = step_job::training_job(start, &position.recipe)?;
     let mut target = Target::choose(&options.settings)?;
     let cost = target.rehearse(&job)?.map(|(plan, host_bytes)| Cost::of(&plan, host_bytes));
@@ -237,24 +240,20 @@ fn find_checkpoint(run: &TrainingRun, options: &Options) -> mil::Result<Option<C
 }
 
 fn begin(run: &TrainingRun, options: &Options) -> mil::Result<(Start, Position)> {
-    let start = Start::open(run, run.lora, run.seed.unwrap_or(0), options)?;
+    let start = Start::open(run, Adapting::new(run, options), run.seed.unwrap_or(0), options)?;
     let position = Position {
         recipe: Recipe::new(run, &start)?,
         model_fingerprint: start.fingerprint,
         exact_tokens: true,
+        reads_tools: true,
         ..Position::default()
     };
     Ok((start, position))
 }
 
 fn resume(run: &TrainingRun, saved: &Position, options: &Options) -> mil::Result<(Start, Position)> {
-    let recipe = saved.recipe.resumed(run)?;
-    ensure!(
-        recipe.steps >= saved.step,
-        "the run has already done {} steps; give {STEPS} {0} or more",
-        saved.step
-    );
-    let mut start = Start::open(run, recipe.lora, recipe.seed, options)?;
+    let recipe = saved.recipe.resumed(run, options)?;
+    let mut start = Start::open(run, recipe.adapting.clone(), recipe.seed, options)?;
     if !saved.exact_tokens {
         start.use_tokenizer_as_saved()?;
     }
@@ -264,13 +263,21 @@ fn resume(run: &TrainingRun, saved: &Position, options: &Options) -> mil::Result
          another {OUT}",
         run.model.display()
     );
-    if recipe.steps != saved.recipe.steps && recipe.steps > saved.step {
-        options.note(format!(
-            "the learning rate now decays until step {}, not {}",
-            recipe.steps, saved.recipe.steps
-        ));
-    }
     Ok((start, Position { recipe, ..saved.clone() }))
+}
+
+/// `steps` is where a resumed run is now to end.
+fn check_length(steps: usize, saved: &Position, options: &Options) -> mil::Result<()> {
+    ensure!(steps >= saved.step, "the run has already done {} steps; give {STEPS} {0} or more", saved.step);
+    if steps != saved.recipe.steps && steps > saved.step {
+        options.note(format!("the learning rate now decays until step {steps}, not {}", saved.recipe.steps));
+    }
+    Ok(())
+}
+
+/// A frozen model's weights are converted before the trainer sees them.
+fn for_trainer(options: &Options) -> Options {
+    options.clone().weights(Weights::Stored)
 }
 
 fn describe(position: &Position, parameters: usize, corpus: &Corpus) -> String {
@@ -281,10 +288,9 @@ fn describe(position: &Position, parameters: usize, corpus: &Corpus) -> String {
         format!("resuming after step {}:", position.step)
     };
     format!(
-        "{verb} {parameters} parameters on {} tokens, with {} held out; {steps} steps of {} x {sequence} tokens, \
+        "{verb} {parameters} parameters on {}; {steps} steps of {} x {sequence} tokens, \
          at a learning rate of {learning_rate}",
-        corpus.training_tokens(),
-        corpus.validation_tokens(),
+        corpus.description,
         batch * accumulate
     )
 }

@@ -4,14 +4,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anekit_formats::output::Names;
-use anekit_mil::{Context, Error, Result, ensure, invalid};
-use anekit_models::{Lora, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files, gguf, mlx, text_files};
+use anekit_mil::{Context, Error, Function, Result, ensure, invalid};
+use anekit_models::{
+    GenerationDefaults, Tokenizer, Trainable, Wanted, byte_tokenizer_files, files, gguf, mlx, text_files,
+};
 use serde_json::Value;
 
 use super::TrainingRun;
+use super::adapting::Adapting;
 use super::output::CHECKPOINT;
-use crate::Options;
+use super::settings::Recipe;
 use crate::names::{LORA, TOKENIZER};
+use crate::source::compress_like_decoder;
+use crate::{Options, Weights};
 
 const CONFIG: &str = "config.json";
 const GENERATION: &str = "generation_config.json";
@@ -29,10 +34,13 @@ pub struct Start {
     tokenizer_folder: Option<PathBuf>,
     /// How an adapter refers to the model.
     name: String,
+    pub adapting: Adapting,
+    /// Where a frozen model is and how to convert its weights, if they are not to stay as they are stored.
+    conversion: Option<(PathBuf, Options)>,
 }
 
 impl Start {
-    pub fn open(run: &TrainingRun, lora: Option<usize>, seed: u64, options: &Options) -> Result<Self> {
+    pub fn open(run: &TrainingRun, adapting: Adapting, seed: u64, options: &Options) -> Result<Self> {
         let config = match run.model.to_str().and_then(Trainable::preset) {
             Some(preset) => {
                 if run.model.join(CONFIG).is_file() {
@@ -50,14 +58,14 @@ impl Start {
         let start = match config {
             Some(config) => {
                 ensure!(
-                    lora.is_none(),
+                    adapting.lora()?.is_none(),
                     "{LORA} adapts a trained model, but {} starts from random weights; drop {LORA}, or name \
                      a Hugging Face id or folder",
                     run.model.display()
                 );
                 Self::random(run, config, seed, options)?
             }
-            None => Self::pretrained(run, lora, seed, options)?,
+            None => Self::pretrained(run, adapting, seed, options)?,
         };
         start.model.notes.iter().for_each(|note| options.note(note));
         let needed = start.tokenizer.vocabulary_size();
@@ -86,17 +94,27 @@ impl Start {
         }
         let name = run.model.display().to_string();
         let model = Trainable::random(config, seed).at(|| &name)?;
-        Ok(Self { model, is_pretrained: false, tokenizer, fingerprint, text_files, tokenizer_folder, name })
+        Ok(Self {
+            model,
+            is_pretrained: false,
+            tokenizer,
+            fingerprint,
+            text_files,
+            tokenizer_folder,
+            name,
+            adapting: Adapting::default(),
+            conversion: None,
+        })
     }
 
-    fn pretrained(run: &TrainingRun, lora: Option<usize>, seed: u64, options: &Options) -> Result<Self> {
+    fn pretrained(run: &TrainingRun, adapting: Adapting, seed: u64, options: &Options) -> Result<Self> {
+        let lora = adapting.lora()?;
         let folder = locate(&run.model, options)?;
         ensure!(
             !gguf::recognises(&folder) && !mlx::recognises(&folder),
             "{} is a GGUF or quantised MLX model, which cannot be trained; give the model that it was made from",
             run.model.display()
         );
-        let lora = lora.map(|rank| Lora { rank, alpha: 2.0 * rank as f32 });
         let model = Trainable::pretrained(&folder, lora, seed)?;
         let tokenizer_folder =
             run.tokenizer.as_ref().map_or(Ok(folder.clone()), |name| locate(name, options))?;
@@ -104,7 +122,45 @@ impl Start {
         let name = run.model.canonicalize().unwrap_or_else(|_| run.model.clone()).display().to_string();
         let fingerprint = folder_checksum(&folder)?;
         let tokenizer_folder = Some(tokenizer_folder);
-        Ok(Self { model, is_pretrained: true, tokenizer, fingerprint, text_files, tokenizer_folder, name })
+        let mut conversion = None;
+        if adapting.weights != Weights::Stored {
+            conversion = Some((folder, options.clone().weights(adapting.weights)));
+        }
+        Ok(Self {
+            model,
+            is_pretrained: true,
+            tokenizer,
+            fingerprint,
+            text_files,
+            tokenizer_folder,
+            name,
+            adapting,
+            conversion,
+        })
+    }
+
+    /// The loss of one batch, as a function of the trained parameters.
+    pub fn loss(&mut self, recipe: &Recipe) -> Result<Function> {
+        self.model.is_packed = recipe.is_packed();
+        let function = self.model.loss(recipe.batch, recipe.sequence)?;
+        match &self.conversion {
+            Some((folder, options)) => {
+                compress_like_decoder(function, self.model.decoder()?, folder, options)
+            }
+            None => Ok(function),
+        }
+    }
+
+    /// The tokens at which generation stops.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        // A fault in the settings for sampling is for generation to report.
+        let defaults =
+            self.tokenizer_folder.as_ref().and_then(|folder| GenerationDefaults::load(folder).ok());
+        defaults
+            .into_iter()
+            .flat_map(|defaults| defaults.end_tokens)
+            .chain(self.tokenizer.end_token())
+            .collect()
     }
 
     /// Goes back to the tokenizer that a run without `exact_tokens` began with.

@@ -1,18 +1,36 @@
 //! What a run is asked to do, and the defaults for what it is not told.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anekit_formats::output::Inputs;
 use anekit_mil::{Result, Setting, bail, ensure};
 use anekit_models::Trainable;
+use anekit_runtime::choice;
 use serde::{Deserialize, Serialize};
 
+use super::adapting::Adapting;
 use super::model::Start;
 use crate::names::{
-    ACCUMULATE, ADAPTER, BATCH, CLIP, CONTEXT, DATA, LEARNING_RATE, LORA, OUT, OVERWRITE, RESUME, SAVE_EVERY,
-    SEED, SEQUENCE, STEPS, VALIDATION, VALIDATION_BATCHES, WARMUP, WEIGHT_DECAY,
+    ACCUMULATE, ADAPTER, BATCH, CLIP, CONTEXT, DATA, EPOCHS, LEARNING_RATE, LORA, LOSS, OUT, OVERWRITE,
+    RESUME, SAVE_EVERY, SEED, SEQUENCE, STEPS, VALIDATION, VALIDATION_BATCHES, VALIDATION_DATA, WARMUP,
+    WEIGHT_DECAY,
 };
 use crate::{Options, TrainOptions};
+
+choice! {
+    /// The tokens of the data that a language model learns to predict.
+    #[derive(Serialize, Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    Loss, "loss" {
+        /// All of them. The data is one stream, and a sequence may run across the ends of its rows.
+        #[default]
+        All = "all",
+        /// The assistant's, with the token that ends each turn. A sequence holds whole conversations, which do not see
+        /// one another.
+        Answers = "answers",
+    }
+}
 
 /// What [`train_language_model`](crate::train_language_model) is to do.
 ///
@@ -23,20 +41,27 @@ pub struct TrainingRun {
     pub(super) data: Option<PathBuf>,
     pub(super) out: Option<PathBuf>,
     pub(super) tokenizer: Option<PathBuf>,
+    pub(super) validation_data: Option<PathBuf>,
+    pub(super) loss: Option<Loss>,
     pub(super) lora: Option<usize>,
+    pub(super) lora_alpha: Option<f32>,
+    pub(super) lora_modules: Option<BTreeSet<String>>,
+    pub(super) lora_layers: Option<BTreeSet<usize>>,
+    pub(super) rslora: bool,
     pub(super) seed: Option<u64>,
     pub(super) resume: bool,
     pub(super) overwrite: bool,
     pub(super) dry_run: bool,
-    steps: Option<usize>,
-    sequence: Option<usize>,
+    pub(super) steps: Option<usize>,
+    pub(super) epochs: Option<usize>,
+    pub(super) sequence: Option<usize>,
     batch: Option<usize>,
     accumulate: Option<usize>,
     learning_rate: Option<f32>,
     warmup: Option<usize>,
     clip: Option<f32>,
     weight_decay: Option<f32>,
-    validation: Option<f32>,
+    pub(super) validation: Option<f32>,
     validation_batches: Option<usize>,
     save_every: Option<usize>,
 }
@@ -58,14 +83,27 @@ impl TrainingRun {
     }
 
     setters! {
-        /// Text, or JSON rows with `text` or `messages`. Only a dry run can do without.
+        /// Text; or JSON rows with `text`, `messages`, or `prompt` and `completion`; or a folder with `train.jsonl` and
+        /// perhaps `valid.jsonl`. Only a dry run can do without.
         data(file: impl Into<PathBuf>) = Some(file.into());
+        /// A file to validate on, in place of a share of the data.
+        validation_data(file: impl Into<PathBuf>) = Some(file.into());
+        /// The tokens that are learnt. By default the answers if the first row has a `prompt`, else all.
+        loss(loss: Loss) = Some(loss);
         /// The folder for the model, its checkpoint and its metrics. Only a dry run can do without.
         out(folder: impl Into<PathBuf>) = Some(folder.into());
         /// A Hugging Face id or folder. By default the model's own, or one token a byte for random weights.
         tokenizer(model: impl Into<PathBuf>) = Some(model.into());
         /// Freezes the model and trains a LoRA adapter of this rank.
         lora(rank: usize) = Some(rank);
+        /// The adapter's product is scaled by this over the rank. By default twice the rank.
+        lora_alpha(alpha: f32) = Some(alpha);
+        /// The linear layers to adapt, by the ends of their names, such as `q_proj`. By default all those in the blocks.
+        lora_modules(names: impl IntoIterator<Item = impl Into<String>>) = Some(names.into_iter().map(Into::into).collect());
+        /// The blocks to adapt, numbered from 0. By default all.
+        lora_layers(layers: impl IntoIterator<Item = usize>) = Some(layers.into_iter().take(MOST_LAYERS).collect());
+        /// Divides alpha by the square root of the rank, and not by the rank.
+        rslora(rslora: bool) = rslora;
         /// Decides the random weights and the order of the data. By default 0.
         seed(seed: u64) = Some(seed);
         /// Continues the run in the output folder, or begins it if it has no checkpoint yet.
@@ -74,9 +112,12 @@ impl TrainingRun {
         overwrite(overwrite: bool) = overwrite;
         /// Compiles and reports, without making weights, training or writing.
         dry_run(dry_run: bool) = dry_run;
-        /// The step at which the run ends. By default 1000.
+        /// The step at which the run ends. By default 1000, unless there are [`epochs`](Self::epochs).
         steps(steps: usize) = Some(steps);
-        /// Tokens in a sequence. By default 256, or the model's limit if that is less.
+        /// How often the run goes through all the data, each time in a new order. With [`steps`](Self::steps) too, it ends
+        /// at whichever comes first.
+        epochs(epochs: usize) = Some(epochs);
+        /// Tokens in a sequence. By default 256, or up to 1024 to hold whole conversations, within the model's limit.
         sequence(tokens: usize) = Some(tokens);
         /// Sequences in a batch. By default enough for 256 tokens, or 512 for a small model with random weights.
         batch(sequences: usize) = Some(sequences);
@@ -103,7 +144,8 @@ impl TrainingRun {
         // A preset wins over a folder of its name, which may well be the run's own.
         let is_preset = self.model.to_str().and_then(Trainable::preset).is_some();
         let model = if is_preset { None } else { Some(&self.model) };
-        Inputs::watch([model, self.data.as_ref(), self.tokenizer.as_ref()].into_iter().flatten())
+        let paths = [model, self.data.as_ref(), self.validation_data.as_ref(), self.tokenizer.as_ref()];
+        Inputs::watch(paths.into_iter().flatten())
     }
 
     /// Refuses what is wrong whatever the model, before anything is fetched or written.
@@ -111,11 +153,17 @@ impl TrainingRun {
         options.validate()?;
         ensure!(options.context.is_none(), "{CONTEXT} does not apply to training; use {SEQUENCE}");
         ensure!(options.adapter.is_none(), "{ADAPTER} does not apply to training; use {LORA}, or {RESUME}");
+        crate::train::check_options(&super::for_trainer(options))?;
+        ensure!(
+            self.validation.is_none() || self.validation_data.is_none(),
+            "give {VALIDATION} or {VALIDATION_DATA}, not both"
+        );
         ensure!(!(self.resume && self.overwrite), "give {RESUME} or {OVERWRITE}, not both");
         ensure!(self.dry_run || self.data.is_some(), "name the text to learn with {DATA}");
         ensure!(self.out.is_some() || (self.dry_run && !self.resume), "name the run's folder with {OUT}");
         let counts = [
             (STEPS, self.steps, i32::MAX as usize),
+            (EPOCHS, self.epochs, 10_000),
             (SAVE_EVERY, self.save_every, i32::MAX as usize),
             (SEQUENCE, self.sequence, MOST_STEP_TOKENS),
             (BATCH, self.batch, 1 << 16),
@@ -139,6 +187,8 @@ impl TrainingRun {
     }
 }
 
+/// More than any model has, so that a range without an end is refused like any other that is too long.
+const MOST_LAYERS: usize = 1 << 16;
 const MOST_STEP_TOKENS: usize = 1 << 24;
 /// Of one batch: 4 GiB in fp32, and as much again for their gradient.
 const MOST_LOGITS: usize = 1 << 30;
@@ -157,8 +207,14 @@ pub struct Recipe {
     pub validation: f32,
     pub validation_batches: usize,
     pub save_every: usize,
-    pub lora: Option<usize>,
+    #[serde(flatten)]
+    pub adapting: Adapting,
     pub seed: u64,
+    #[serde(default)]
+    pub loss: Loss,
+    /// Whether all the data is met once before any is met again. Otherwise sequences are drawn at random.
+    #[serde(default)]
+    pub in_epochs: bool,
 }
 
 impl Recipe {
@@ -181,11 +237,13 @@ impl Recipe {
             warmup: run.warmup.unwrap_or((steps / 5).min(200)),
             clip: run.clip.unwrap_or(1.0),
             weight_decay: run.weight_decay.unwrap_or(weight_decay),
-            validation: run.validation.unwrap_or(0.05),
+            validation: run.validation.unwrap_or(if run.validation_data.is_some() { 0.0 } else { 0.05 }),
             validation_batches: run.validation_batches.unwrap_or(16),
             save_every: run.save_every.unwrap_or(500),
-            lora: run.lora,
+            adapting: start.adapting.clone(),
             seed: run.seed.unwrap_or(0),
+            loss: run.loss.unwrap_or_default(),
+            in_epochs: run.epochs.is_some() || run.loss == Some(Loss::Answers),
         };
         recipe.check_size(start)?;
         Ok(recipe)
@@ -212,27 +270,9 @@ impl Recipe {
     }
 
     /// The recipe with which `run` continues a checkpoint. Only its length and its reporting may change.
-    pub fn resumed(&self, run: &TrainingRun) -> Result<Self> {
-        fn keep<T: PartialEq + std::fmt::Display>(
-            setting: Setting,
-            given: Option<T>,
-            saved: T,
-        ) -> Result<()> {
-            match given.filter(|given| *given != saved) {
-                None => Ok(()),
-                Some(given) => bail!(
-                    "the run was started with {}, not {given}; drop {setting} to resume it, or choose another {OUT}",
-                    setting.to(saved)
-                ),
-            }
-        }
-        match self.lora {
-            Some(rank) => keep(LORA, run.lora, rank)?,
-            None => ensure!(
-                run.lora.is_none(),
-                "the run was started without {LORA}; drop {LORA} to resume it, or choose another {OUT}"
-            ),
-        }
+    pub fn resumed(&self, run: &TrainingRun, options: &Options) -> Result<Self> {
+        self.adapting.check_resumed(run, options)?;
+        keep(LOSS, run.loss, self.loss)?;
         keep(SEQUENCE, run.sequence, self.sequence)?;
         keep(BATCH, run.batch, self.batch)?;
         keep(ACCUMULATE, run.accumulate, self.accumulate)?;
@@ -250,8 +290,17 @@ impl Recipe {
         })
     }
 
+    /// Whether a sequence holds several texts that must not see one another.
+    pub fn is_packed(&self) -> bool {
+        self.loss == Loss::Answers
+    }
+
+    pub fn step_sequences(&self) -> usize {
+        self.batch * self.accumulate
+    }
+
     pub fn step_tokens(&self) -> usize {
-        self.sequence * self.batch * self.accumulate
+        self.sequence * self.step_sequences()
     }
 
     pub fn optimizer(&self) -> TrainOptions {
@@ -261,5 +310,16 @@ impl Recipe {
             .clip(self.clip)
             .warmup(self.warmup)
             .decay_steps(self.steps)
+    }
+}
+
+/// Refuses to resume a run with another value of a setting than it was started with.
+pub fn keep<T: PartialEq + std::fmt::Display>(setting: Setting, given: Option<T>, saved: T) -> Result<()> {
+    match given.filter(|given| *given != saved) {
+        None => Ok(()),
+        Some(given) => bail!(
+            "the run was started with {}, not {given}; drop {setting} to resume it, or choose another {OUT}",
+            setting.to(saved)
+        ),
     }
 }

@@ -22,7 +22,6 @@ pub struct StepJob {
 
 pub fn step_job(run: &TrainingRun, options: &Options) -> Result<StepJob> {
     run.clone().dry_run(true).validate(options)?;
-    crate::train::check_options(options)?;
     let (mut start, position) = super::begin(run, options)?;
     let recipe = position.recipe;
     let job = training_job(&mut start, &recipe)?;
@@ -37,7 +36,7 @@ pub fn step_job(run: &TrainingRun, options: &Options) -> Result<StepJob> {
 
 /// The forward and backward pass of one batch. It takes the parameters as inputs, so none is made.
 pub(super) fn training_job(start: &mut Start, recipe: &Recipe) -> Result<Job> {
-    let function = start.model.loss(recipe.batch, recipe.sequence)?;
+    let function = start.loss(recipe)?;
     let inputs = start.model.parameter_inputs();
     let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
     let both = autodiff::differentiate(&passes::fix_shapes_of_any_size(&function, &[])?, &inputs)?;
@@ -50,6 +49,7 @@ mod tests {
     use anekit_mil::text;
 
     use super::*;
+    use crate::Loss;
 
     #[test]
     fn every_form_of_a_training_step_has_a_witness() -> Result<()> {
@@ -57,7 +57,9 @@ mod tests {
         for family in ["gpt2", "llama", "mistral", "qwen2", "qwen3"] {
             let model = format!("{}/../../tests/fixtures/models/{family}", env!("CARGO_MANIFEST_DIR"));
             let whole = TrainingRun::new(model).sequence(24).batch(2);
-            for run in [whole.clone().lora(4), whole] {
+            let answers = whole.clone().loss(Loss::Answers);
+            let last_layer = answers.clone().lora(4).lora_layers([1]);
+            for run in [whole.clone().lora(4), whole, answers, last_layer] {
                 let job = step_job(&run, &options)?.job;
                 for chip in (1..=Chip::LATEST_GENERATION).map(Chip::base) {
                     let plan = job.plan(chip, &options.settings)?;

@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Options, Result, Trainer};
 
 pub struct Loop<'a> {
     pub start: &'a Start,
-    pub corpus: &'a Corpus,
+    pub corpus: &'a mut Corpus,
     pub output: &'a mut Output,
     pub options: &'a Options,
     pub trainer: &'a mut Trainer,
@@ -57,10 +57,13 @@ impl Loop<'_> {
         let recipe = &self.position.recipe;
         let step = self.position.step + 1;
         let steps = recipe.steps;
-        let tokens = recipe.step_tokens() as f64;
-        let batches = self.corpus.training(recipe, step).collect::<mil::Result<Vec<_>>>()?;
+        let batches = self.corpus.training(recipe, step)?;
+        let tokens = (batches.len() * recipe.batch * recipe.sequence) as f64;
+        // The step's loss is the mean over its targets, however they fall into batches.
+        let targets: usize = batches.iter().map(|batch| batch.targets).sum();
+        let shares: Vec<_> = batches.iter().map(|batch| batch.targets as f32 / targets as f32).collect();
         let batches: Vec<_> = batches.iter().map(|batch| &batch.inputs[..]).collect();
-        let outcome = self.trainer.step_over(&batches)?;
+        let outcome = self.trainer.step_weighted(&batches, &shares)?;
         let seconds = began.elapsed().as_secs_f64();
         if !outcome.skipped || outcome.loss.is_finite() {
             self.position.first_loss.get_or_insert(outcome.loss);
@@ -90,10 +93,8 @@ impl Loop<'_> {
         if let Some(loss) = self.position.validation_loss {
             return self.check_loss(loss);
         }
-        let Some(batch) = self.corpus.training(&self.position.recipe, self.position.step + 1).next() else {
-            return Ok(());
-        };
-        let loss = self.trainer.loss(&batch?.inputs)?;
+        let batches = self.corpus.training(&self.position.recipe, self.position.step + 1)?;
+        let loss = self.trainer.loss(&batches[0].inputs)?;
         self.check_loss(loss)
     }
 

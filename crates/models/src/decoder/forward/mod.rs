@@ -46,6 +46,8 @@ struct Model<'a> {
     rotations: Vec<Rotation>,
     /// What the attentions so far have read, by their blocks.
     keys_and_values: HashMap<usize, [ValueId; 2]>,
+    /// If a sequence holds several texts, the mask for each size of window.
+    packed_masks: HashMap<Option<usize>, ValueId>,
 }
 
 /// Logits from `tokens` and `positions`, with the parameters that are further inputs.
@@ -76,22 +78,30 @@ pub fn forward(
 
 /// The loss from `tokens` and `targets`, with the parameters that are further inputs.
 ///
-/// The `batch` sequences lie one after another, so that every layer but attention sees one long one.
+/// The `batch` sequences lie one after another, so that every layer but attention sees one long one. If `is_packed`, each
+/// holds several texts that do not see one another, and the input `positions` starts again at 0 for each.
 pub fn objective(
     config: &Config,
     parameters: &mut Parameters,
     batch: usize,
     sequence: usize,
+    is_packed: bool,
 ) -> Result<(Function, Vec<ParameterInput>)> {
     let rows = batch * sequence;
     let mut builder = Builder::new("objective");
     let tokens = builder.input("tokens", TensorType::new(DType::Int32, [1, rows]))?;
     let targets = builder.input("targets", TensorType::new(DType::Int32, [1, rows]))?;
-    let positions = (0..sequence as i32).cycle().take(rows).collect();
-    let positions = builder.tensor(Tensor::new([1, rows], positions));
+    let positions = if is_packed {
+        builder.input("positions", TensorType::new(DType::Int32, [1, rows]))?
+    } else {
+        builder.tensor(Tensor::new([1, rows], (0..sequence as i32).cycle().take(rows).collect()))
+    };
 
     let mut model =
         Model::new(Layers::new(builder, parameters), config, positions, Past::InRows { sequence });
+    if is_packed {
+        model.make_packed_masks(sequence)?;
+    }
     let logits = model.logits(tokens, sequence, Rows::All)?;
     let loss = model.layers.op(OpKind::CrossEntropy, args![logits = logits, targets = targets])?;
     model.layers.finish(&[("loss", loss)])
@@ -99,7 +109,29 @@ pub fn objective(
 
 impl<'a> Model<'a> {
     fn new(layers: Layers<'a>, config: &'a Config, positions: ValueId, past: Past) -> Self {
-        Self { layers, config, positions, past, rotations: Vec::new(), keys_and_values: HashMap::new() }
+        Self {
+            layers,
+            config,
+            positions,
+            past,
+            rotations: Vec::new(),
+            keys_and_values: HashMap::new(),
+            packed_masks: HashMap::new(),
+        }
+    }
+
+    /// These need integers, so they come before the blocks, which can then stay on the engine.
+    fn make_packed_masks(&mut self, sequence: usize) -> Result<()> {
+        self.layers.enter("attention_mask");
+        for block in &self.config.blocks {
+            if let Mixer::Attention(own) = &block.mixer
+                && !self.packed_masks.contains_key(&own.window)
+            {
+                let mask = self.layers.packed_mask(self.positions, sequence, own.window)?;
+                self.packed_masks.insert(own.window, mask);
+            }
+        }
+        Ok(())
     }
 
     fn logits(&mut self, tokens: ValueId, context: usize, rows: Rows) -> Result<ValueId> {

@@ -62,17 +62,9 @@ impl FromStr for Tool {
 
     fn from_str(json: &str) -> Result<Self> {
         let definition = schema::parse(json, "the tool")?;
+        Self::check_definition(&definition)?;
         let function = &definition["function"];
-        ensure!(
-            definition["type"] == "function" && function.is_object(),
-            r#"a tool must have the form {{"type": "function", "function": {{"name": ...}}}}"#
-        );
         let name = function["name"].as_str().unwrap_or_default();
-        let is_plain = |letter: char| letter.is_alphanumeric() || "_-./".contains(letter);
-        ensure!(
-            (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain),
-            "a tool needs a `name` of 1 to {MAX_NAME} letters, digits and the signs _ - . /"
-        );
         let arguments = arguments_schema(&function["parameters"]).at(|| format!("the tool `{name}`"))?;
         let arguments = Schema::enforceable(arguments).map_err(|error| error.to_string());
         Ok(Self { definition: definition.into(), arguments })
@@ -103,6 +95,22 @@ fn arguments_schema(parameters: &Value) -> mil::Result<Value> {
 }
 
 impl Tool {
+    /// Checks what a template needs of a tool, and not its schema.
+    pub(crate) fn check_definition(definition: &Value) -> mil::Result<()> {
+        let function = &definition["function"];
+        ensure!(
+            definition["type"] == "function" && function.is_object(),
+            r#"a tool must have the form {{"type": "function", "function": {{"name": ...}}}}"#
+        );
+        let name = function["name"].as_str().unwrap_or_default();
+        let is_plain = |letter: char| letter.is_alphanumeric() || "_-./".contains(letter);
+        ensure!(
+            (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain),
+            "a tool needs a `name` of 1 to {MAX_NAME} letters, digits and the signs _ - . /"
+        );
+        Ok(())
+    }
+
     /// The function's name.
     pub fn name(&self) -> &str {
         self.definition["function"]["name"].as_str().expect("it was checked")
