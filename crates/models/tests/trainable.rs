@@ -57,7 +57,7 @@ fn json_file(path: &Path) -> Value {
 const RECURRENT: [&str; 2] = ["lfm2", "qwen3_5"];
 const WRAPPED: [&str; 2] = ["gemma3", "gemma4"];
 
-fn can_train(folder: &Path, lora: &Option<Lora>) -> bool {
+fn can_train(folder: &Path, lora: Option<Lora>) -> bool {
     let is_among = |names: [&str; 2]| names.iter().any(|name| folder.ends_with(name));
     !is_among(RECURRENT) && (lora.is_some() || !is_among(WRAPPED))
 }
@@ -65,7 +65,7 @@ fn can_train(folder: &Path, lora: &Option<Lora>) -> bool {
 #[test]
 fn what_cannot_be_trained_is_refused() {
     for name in RECURRENT {
-        for lora in [None, Some(Lora::new(2, 4.0))] {
+        for lora in [None, Some(Lora { rank: 2, alpha: 4.0 })] {
             assert_refused(Trainable::pretrained(&fixture(name), lora, 0), "recurrent layers");
         }
     }
@@ -77,9 +77,11 @@ fn what_cannot_be_trained_is_refused() {
 #[test]
 fn the_loss_matches_transformers_and_a_new_adapter_changes_nothing() {
     for (folder, expected) in fixtures() {
-        for lora in [None, Some(Lora::new(2, 4.0))].into_iter().filter(|lora| can_train(&folder, lora)) {
+        for lora in
+            [None, Some(Lora { rank: 2, alpha: 4.0 })].into_iter().filter(|&lora| can_train(&folder, lora))
+        {
             println!("{folder:?} with {lora:?}");
-            let mut model = Trainable::pretrained(&folder, lora.clone(), 0).unwrap();
+            let mut model = Trainable::pretrained(&folder, lora, 0).unwrap();
             let (function, parameters) = objective(&mut model, 2, expected.logprobs.len());
             assert_scores(&function, &parameters, &expected.tokens, &expected.logprobs);
             assert!(parameters.iter().all(|(name, _)| name.contains(".lora_") == lora.is_some()));
@@ -114,7 +116,7 @@ fn lora_scores_and_exports_as_peft_does() {
         let expected = json_file(&folder.join("expected.json"));
         let tokens: Vec<u32> = serde_json::from_value(expected["tokens"].clone()).unwrap();
         let logprobs: Vec<f64> = serde_json::from_value(expected["logprobs"].clone()).unwrap();
-        let mut model = Trainable::pretrained(&fixture(base), Some(Lora::new(rank, alpha)), 0).unwrap();
+        let mut model = Trainable::pretrained(&fixture(base), Some(Lora { rank, alpha }), 0).unwrap();
         let (function, mut parameters) = objective(&mut model, 2, logprobs.len());
 
         // Loading for inference multiplies each B by the scale, which is 2 and so divides out exactly.
@@ -155,7 +157,8 @@ fn random_weights_have_their_distribution_and_follow_the_seed() {
             ),
         }
     }
-    let mut adapted = Trainable::pretrained(&fixture("llama"), Some(Lora::new(8, 8.0)), 0).unwrap();
+    let mut adapted =
+        Trainable::pretrained(&fixture("llama"), Some(Lora { rank: 8, alpha: 8.0 }), 0).unwrap();
     let narrow = objective(&mut adapted, 1, 1).1[0].1.to_f64();
     let extremes =
         [f64::min, f64::max].map(|pick| narrow.iter().copied().fold(0.0, pick).abs() * 32f64.sqrt());
@@ -164,9 +167,9 @@ fn random_weights_have_their_distribution_and_follow_the_seed() {
 
 #[test]
 fn impossible_settings_are_refused() {
-    let lora = |rank, alpha| Trainable::pretrained(&fixture("llama"), Some(Lora::new(rank, alpha)), 0);
+    let lora = |rank, alpha| Trainable::pretrained(&fixture("llama"), Some(Lora { rank, alpha }), 0);
     assert_refused(lora(0, 1.0), "rank must be from 1");
-    assert_refused(lora(2, f32::NAN), "`lora_alpha` must be above 0");
+    assert_refused(lora(2, f32::NAN), "alpha must be above 0");
     let mut model = lora(2, 2.0).unwrap();
     assert_refused(model.objective(0, 8), "`batch`");
     assert_refused(model.objective(1, 257), "`sequence` must be from 1 to 256");

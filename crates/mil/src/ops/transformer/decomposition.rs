@@ -134,8 +134,11 @@ fn weights(s: &mut Decomposer, attention: &Attention, mut scores: ValueId) -> Re
     }
     if let Some(mask) = s.optional("mask")? {
         let mask = s.cast(mask, dtype)?;
+        let shape = s.shape(scores);
         scores = s.reshape(scores, &attention.score_shape())?;
         scores = s.binary(OpKind::Add, scores, mask)?;
+        // Otherwise a backward pass would keep the weights twice, once in each shape.
+        scores = s.reshape(scores, &shape)?;
     }
     s.op(OpKind::Softmax, args![x = scores, axis = -1])
 }
