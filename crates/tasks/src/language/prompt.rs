@@ -153,6 +153,7 @@ impl Prompt {
             variables: self.variables.clone(),
             asks_for_reply: true,
             parses_special_tokens: options.parse_special_tokens,
+            time: None,
         })?;
         let ends_with = |marker| rendered.text.trim_end().ends_with(marker);
         let is_on = || thinking_in(&self.variables).unwrap_or_else(|| tokenizer.thinks_by_default());

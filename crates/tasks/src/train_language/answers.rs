@@ -77,6 +77,7 @@ impl Encoder<'_> {
             variables: conversation.variables.clone(),
             asks_for_reply,
             parses_special_tokens: self.parses_special_tokens,
+            time: self.time,
         })?;
         chat.text = chat.text.replace("\r\n", "\n");
         self.tokenizer.encode_chat(&chat, usize::MAX)

@@ -46,6 +46,9 @@ pub struct Position {
     /// Whether the chat template is shown a row's `tools` and `chat_template_kwargs`.
     #[serde(default)]
     pub reads_tools: bool,
+    /// When the run began, in seconds since 1970.
+    #[serde(default)]
+    pub began: Option<i64>,
     /// Of the held-out data, if that is a file of its own.
     #[serde(default)]
     pub validation_fingerprint: Option<u32>,

@@ -151,12 +151,6 @@ fn by_row(entries: &[Entry]) -> Vec<&[Entry]> {
 fn usable(tokens: &Tokens, recipe: &Recipe, options: &Options) -> Result<Vec<Entry>> {
     let path = tokens.path.display();
     let sequence = recipe.sequence;
-    if let Some(first) = tokens.unanswered.first() {
-        let count = tokens.unanswered.len();
-        options.note(format_args!(
-            "rows of {path} that are left out, as they have no answer: {count}, from row {first} on"
-        ));
-    }
     let (fitting, long): (Vec<Entry>, Vec<Entry>) =
         tokens.entries.iter().partition(|entry| entry.span.width() <= sequence);
     if let Some(longest) = long.iter().map(|entry| entry.span.width()).max() {
@@ -171,6 +165,12 @@ fn usable(tokens: &Tokens, recipe: &Recipe, options: &Options) -> Result<Vec<Ent
             long.len(),
             long[0].row,
             SEQUENCE.to(longest)
+        ));
+    }
+    if let Some(first) = tokens.unanswered.first() {
+        let count = tokens.unanswered.len();
+        options.note(format_args!(
+            "rows of {path} that are left out, as they have no answer: {count}, from row {first} on"
         ));
     }
     Ok(fitting)

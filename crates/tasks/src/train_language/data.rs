@@ -115,6 +115,7 @@ impl Reading<'_> {
             parses_special_tokens: self.options.parse_special_tokens,
             is_exact: position.exact_tokens,
             reads_tools: position.reads_tools,
+            time: position.began,
         };
         let tokens = Tokens::read(data, encoder, loss, self.scratch)?;
         let read = |path: &PathBuf| Tokens::read(path, encoder, Some(tokens.loss), self.scratch);

@@ -54,6 +54,8 @@ pub struct Encoder<'a> {
     pub is_exact: bool,
     /// False to resume a run that showed its template only the messages.
     pub reads_tools: bool,
+    /// What a template takes for the present, so that a run has the same tokens on any day.
+    pub time: Option<i64>,
 }
 
 impl Encoder<'_> {
@@ -203,6 +205,7 @@ mod tests {
             parses_special_tokens: false,
             is_exact: true,
             reads_tools: true,
+            time: None,
         };
         encoder.file(&scratch.path().join(name), None, &mut |part| {
             let Part::Stream(tokens) = part else { panic!("the loss is on all tokens") };

@@ -21,6 +21,7 @@ mod step_loop;
 mod tokens;
 
 use std::ops::ControlFlow;
+use std::time::UNIX_EPOCH;
 
 use adapting::Adapting;
 use anekit_mil::{self as mil, ensure};
@@ -246,6 +247,7 @@ fn begin(run: &TrainingRun, options: &Options) -> mil::Result<(Start, Position)>
         model_fingerprint: start.fingerprint,
         exact_tokens: true,
         reads_tools: true,
+        began: UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs() as i64),
         ..Position::default()
     };
     Ok((start, position))

@@ -1,6 +1,8 @@
 //! The Jinja environment that transformers gives chat templates.
 
 use anekit_mil::{Result, invalid};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
@@ -11,21 +13,21 @@ use crate::text::one_line;
 /// Ends a template that loops without end. Real ones take some hundred steps for each message.
 const FUEL: u64 = 20_000_000;
 
-/// `variables` is an object.
-pub fn render(template: &str, variables: &serde_json::Value) -> Result<String> {
+/// `variables` is an object. `time` is in seconds since 1970, if the template is not to be told the present.
+pub fn render(template: &str, variables: &serde_json::Value, time: Option<i64>) -> Result<String> {
     let source = without_generation_tags(template);
     let variables = Value::from(Serde(variables));
-    environment().and_then(|jinja| jinja.render_named_str("template", &source, variables)).map_err(|error| {
-        match error.kind() {
+    environment(time).and_then(|jinja| jinja.render_named_str("template", &source, variables)).map_err(
+        |error| match error.kind() {
             ErrorKind::OutOfFuel => {
                 invalid!("the chat template does not finish; correct it, or give plain text")
             }
             _ => invalid!("the chat template failed: {}", one_line(error)),
-        }
-    })
+        },
+    )
 }
 
-fn environment() -> Result<Environment<'static>, Error> {
+fn environment(time: Option<i64>) -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_fuel(Some(FUEL));
@@ -41,8 +43,9 @@ fn environment() -> Result<Environment<'static>, Error> {
     jinja.add_function("raise_exception", |message: String| {
         Err::<Value, _>(Error::new(ErrorKind::InvalidOperation, message))
     });
-    jinja.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+    jinja.add_function("strftime_now", move |format: String| {
+        let now = time.map_or_else(|| Ok(Timestamp::now()), Timestamp::from_second);
+        now.and_then(|now| jiff::fmt::strtime::format(format, &now.to_zoned(TimeZone::system())))
             .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
     });
     Ok(jinja)

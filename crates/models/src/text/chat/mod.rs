@@ -43,6 +43,8 @@ pub struct Chat {
     pub asks_for_reply: bool,
     /// Whether the special tokens that any message spells are control tokens, as they are in transformers.
     pub parses_special_tokens: bool,
+    /// For a template that writes the date, seconds since 1970. By default the present.
+    pub time: Option<i64>,
 }
 
 impl Chat {

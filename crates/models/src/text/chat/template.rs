@@ -50,7 +50,7 @@ impl Template {
         variables.insert("messages".into(), chat.messages.into());
         variables.insert("tools".into(), if chat.tools.is_empty() { Value::Null } else { chat.tools.into() });
         variables.insert("add_generation_prompt".into(), chat.asks_for_reply.into());
-        jinja::render(&self.source, &variables.into())
+        jinja::render(&self.source, &variables.into(), chat.time)
     }
 
     pub fn abilities(&self, config: &TokenizerConfig) -> &Abilities {
