@@ -1,4 +1,4 @@
-"""A whole training run on a language model."""
+"""A whole training run on a language model, and merging its adapter."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -77,3 +77,11 @@ def train(
         except BaseException as error:
             interruption = error
             task.stop()
+
+
+def merge(model: Path, adapter: Path, out: Path, *, weights: Literal["stored", "fp16"] = "stored") -> int:
+    """Adds a LoRA adapter into a language model or a text encoder, and writes a Hugging Face folder.
+
+    Gives the number of matrices that changed.
+    """
+    return _native.merge(model, adapter, out, {"weights": weights})

@@ -69,7 +69,10 @@ def metrics(folder):
     ("family", "choices"),
     [
         ("llama", []),
-        ("mistral", ["--lora-modules", "q_proj,down_proj", "--lora-layers", 1, "--lora-alpha", 3, "--rslora"]),
+        (
+            "mistral",
+            ["--lora-modules", "q_proj,down_proj", "--lora-layers", 1, "--lora-alpha", 3, "--rslora"],
+        ),
         ("gpt2", ["--lora-modules", "c_attn,attn.c_proj"]),
     ],
 )

@@ -52,6 +52,8 @@ def folder(tmp_path):
     (tmp_path / "schema.json").write_text('{"enum": ["blue", "green"]}')
     line = json.dumps({"text": (tmp_path / "small.txt").read_text()})
     (tmp_path / "small.jsonl").write_text(f"{line}\n" * 20)
+    (tmp_path / "tickets").mkdir()
+    (tmp_path / "tickets/train.jsonl").write_text('{"prompt": "Where is it?", "completion": "queue K2"}')
     return tmp_path
 
 

@@ -32,7 +32,8 @@ pub use anekit_tasks::{
     LanguageModel, Logprob, Loss, Message, Model, Operand, Options, Outputs, Piece, Port, Progress, Prompt,
     Relevance, Reranker, Samples, Schema, Score, Segment, Step, Tensor, Tool, ToolCall, ToolChoice,
     TrainOptions, Trainer, TrainingRun, TrainingSummary, TranscribeOptions, Transcriber, Transcript,
-    Transcription, Value, Weights, compile, compile_calibrated, engine, read_text, train_language_model,
+    Transcription, Value, Weights, compile, compile_calibrated, engine, merge, read_text,
+    train_language_model,
 };
 #[doc(inline)]
 pub use anekit_tools::{

@@ -21,8 +21,8 @@ use std::ffi::OsString;
 
 use clap::Parser;
 use commands::{
-    bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, models, perplexity,
-    rerank, run, train, transcribe, verify,
+    bench, cache, chat, check, compile, doctor, embed, estimate, generate, inspect, merge, models,
+    perplexity, rerank, run, train, transcribe, verify,
 };
 use failure::Failure;
 use settings::Settings;
@@ -49,8 +49,10 @@ enum Command {
     Compile(compile::Arguments),
     /// Run a MIL file or a compiled folder on arrays
     Run(run::Arguments),
-    /// Train or fine-tune a language model on a text
+    /// Train or fine-tune a language model on text or conversations
     Train(Box<train::Arguments>),
+    /// Add a LoRA adapter into its model, as a new Hugging Face folder
+    Merge(merge::Arguments),
     /// Turn sentences into vectors
     Embed(embed::Arguments),
     /// Score how well texts answer a query
@@ -106,6 +108,7 @@ pub fn run(launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         Command::Compile(arguments) => compile::run(arguments, &settings),
         Command::Run(arguments) => run::run(arguments, &settings),
         Command::Train(arguments) => train::run(*arguments, &settings),
+        Command::Merge(arguments) => merge::run(arguments, &settings),
         Command::Embed(arguments) => embed::run(arguments, &settings),
         Command::Rerank(arguments) => rerank::run(arguments, &settings),
         Command::Transcribe(arguments) => transcribe::run(arguments, &settings),

@@ -31,6 +31,14 @@ impl Entry {
     }
 }
 
+/// A tensor as a safetensors file holds it.
+pub struct Stored<'a> {
+    pub name: &'a String,
+    pub dtype: Dtype,
+    pub shape: &'a [usize],
+    pub bytes: &'a Bytes,
+}
+
 #[derive(Default)]
 pub struct Checkpoint {
     entries: BTreeMap<String, Entry>,
@@ -117,6 +125,32 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Adds a tensor, in place of any that has its name.
+    pub fn replace(&mut self, name: &str, tensor: &Tensor) {
+        let bytes = tensor.bytes().clone();
+        let entry = Entry { dtype: Ok(tensor.dtype()), shape: tensor.shape().into(), bytes, used: false };
+        self.entries.insert(name.into(), entry);
+    }
+
+    /// A tensor of floats or of blocks, in whatever shape it has.
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        let entry = self.entries.get(name).ok_or_else(|| self.lacks(name))?;
+        Tensor::from_bytes(TensorType::new(entry.float_type(name)?, entry.shape.clone()), entry.bytes.clone())
+    }
+
+    /// All the tensors of a checkpoint that has no blocks.
+    pub fn stored(&self) -> impl Iterator<Item = Stored<'_>> {
+        self.entries.iter().map(|(name, entry)| {
+            let dtype = match entry.dtype {
+                Ok(DType::Fp16) => Dtype::F16,
+                Ok(DType::Bf16) => Dtype::BF16,
+                Ok(_) => Dtype::F32,
+                Err(other) => other,
+            };
+            Stored { name, dtype, shape: &entry.shape, bytes: &entry.bytes }
+        })
+    }
+
     /// Takes out a tensor of floats or of packed codes.
     pub fn remove(&mut self, name: &str) -> Result<Tensor> {
         let entry = self.entries.remove(name).ok_or_else(|| self.lacks(name))?;
@@ -195,7 +229,7 @@ fn is_same_kernel(stored: &[usize], wanted: &[usize]) -> bool {
 }
 
 /// A number is not finite if all the bits of its exponent are set. Without an early exit, the loop is vectorised.
-fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
+pub fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
     if let DType::Blocks(form) = dtype {
         return form.is_finite(bytes);
     }

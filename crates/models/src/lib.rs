@@ -12,6 +12,7 @@ mod json;
 mod layers;
 mod listing;
 pub mod mlx;
+mod peft;
 pub mod speech;
 mod text;
 mod wanted;
@@ -19,8 +20,9 @@ mod wanted;
 pub use anekit_formats::files;
 pub use checkpoint::has_weights;
 pub use decoder::{Adapter, Decoder, Trainable, number_layers};
-pub use layers::lora::Lora;
+pub use layers::lora::{Lora, LoraConfig};
 pub use listing::Listing;
+pub use peft::write_merged;
 pub use text::{
     Call, CallSyntax, Chat, GenerationDefaults, TEXT_FILES, TOKENIZER_FILE, TextStream, Thoughts, Tokenizer,
     Truncation, byte_tokenizer_files, text_files, thinking_in, thinking_variables,

@@ -169,7 +169,7 @@ fn random_weights_have_their_distribution_and_follow_the_seed() {
 fn impossible_settings_are_refused() {
     let lora = |rank, alpha| Trainable::pretrained(&fixture("llama"), Some(Lora { rank, alpha }), 0);
     assert_refused(lora(0, 1.0), "rank must be from 1");
-    assert_refused(lora(2, f32::NAN), "alpha must be above 0");
+    assert_refused(lora(2, f32::NAN), "`lora_alpha` must be above 0");
     let mut model = lora(2, 2.0).unwrap();
     assert_refused(model.objective(0, 8), "`batch`");
     assert_refused(model.objective(1, 257), "`sequence` must be from 1 to 256");

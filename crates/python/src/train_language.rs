@@ -1,4 +1,4 @@
-//! A whole training run on a language model.
+//! A whole training run on a language model, and merging its adapter.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::settings::{configure, options, word};
-use crate::task::{Task, record};
+use crate::task::{Task, record, wait};
 
 #[pyfunction]
 pub fn train(model: PathBuf, own: &Bound<PyDict>, keywords: &Bound<PyDict>) -> PyResult<Task> {
@@ -59,4 +59,16 @@ pub fn train(model: PathBuf, own: &Bound<PyDict>, keywords: &Bound<PyDict>) -> P
             device = summary.device.to_string()
         ))
     })
+}
+
+#[pyfunction]
+pub fn merge(
+    py: Python,
+    model: PathBuf,
+    adapter: PathBuf,
+    out: PathBuf,
+    keywords: &Bound<PyDict>,
+) -> PyResult<usize> {
+    let options = options(keywords)?;
+    wait(py, move || anekit::merge(model, adapter, out, &options))
 }

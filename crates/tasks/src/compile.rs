@@ -17,7 +17,7 @@ use crate::{Options, PlanSummary, Result, Samples};
 ///
 /// This needs no Mac. [`Model::load`](crate::Model::load), [`LanguageModel::load`](crate::LanguageModel::load) or
 /// [`Transcriber::load`](crate::Transcriber::load) opens the result on any device. `destination` must be new, empty or an earlier result, of which only the files
-/// that anekit wrote are replaced.
+/// that anekit wrote are replaced. An [adapter](Options::adapter) becomes part of the result.
 ///
 /// The plan is not changed afterwards, so give [`Options::samples`] like the data that it will meet. A model that
 /// takes text or sound is also tried on some that is built in.
@@ -44,11 +44,8 @@ fn write_plan(model: &Path, destination: &Path, options: &Options) -> Result<Pla
         options.samples.is_none() || !options.as_is,
         "{SAMPLES} changes a program, so it cannot go with {AS_IS}"
     );
-    ensure!(
-        options.adapter.is_none(),
-        "a compiled folder cannot hold an adapter; give the adapter when loading the original model"
-    );
-    let inputs = Inputs::watch([model]);
+    let options = &Options { merges_adapter: true, ..options.clone() };
+    let inputs = Inputs::watch(options.adapter.as_deref().into_iter().chain([model]));
     let mut output = Folder::claim(destination, &folder::COMPILED, &inputs)?;
     let mut source = Source::open(model, Wanted::Any, options)?;
     ensure!(source.stored().is_none(), "{} is compiled already; give the original model", model.display());

@@ -12,6 +12,8 @@ pub mod engine;
 mod graph;
 pub mod internal;
 mod language;
+mod manifest;
+mod merge;
 mod model;
 mod names;
 mod options;
@@ -31,6 +33,7 @@ pub use language::{
     Batch, Draft, Finish, GenerateOptions, Generation, LanguageModel, Logprob, Message, Piece, Prompt,
     Schema, Score, Tool, ToolCall, ToolChoice, read_text,
 };
+pub use merge::merge;
 pub use model::{Model, Outputs};
 pub use options::{Options, Weights};
 pub use rerank::{Relevance, Reranker};

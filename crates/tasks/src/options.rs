@@ -50,6 +50,8 @@ pub struct Options {
     pub(crate) parse_special_tokens: bool,
     /// A language model is only to be costed, so its weights are neither read nor converted.
     pub(crate) outline: bool,
+    /// A language model's adapter is added into its weights, and so cannot be swapped.
+    pub(crate) merges_adapter: bool,
     /// The device multiplies by weights that have scales by block, so they need no conversion.
     pub(crate) reads_blocks: bool,
 }
@@ -126,7 +128,9 @@ impl Options {
         Self { draft, ..self }
     }
 
-    /// Applies the LoRA adapter in a folder, written by training or by PEFT, to a language model.
+    /// Applies the LoRA adapter in a folder, written by training or by PEFT, to a language model or a text encoder.
+    ///
+    /// [`compile`](crate::compile()) adds it into the weights.
     pub fn adapter(self, folder: impl Into<PathBuf>) -> Self {
         Self { adapter: Some(folder.into()), ..self }
     }

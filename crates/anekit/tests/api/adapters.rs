@@ -112,10 +112,8 @@ fn an_adapter_in_the_wrong_place_is_explained() {
     let (lora, base) = (adapter("llama-lora"), fixture("models/llama"));
     let scratch = tempfile::tempdir().unwrap();
     let compiled = scratch.path().join("compiled");
-    let refused_compile = message(anekit::compile(&base, &compiled, &cpu().adapter(&lora)));
     anekit::compile(&base, &compiled, &cpu()).unwrap();
     for (message, wanted) in [
-        (refused_compile, "cannot hold an adapter"),
         (message(LanguageModel::load(&compiled, &cpu().adapter(&lora))), "cannot take an adapter"),
         (message(LanguageModel::load(&lora, &cpu())), "`model: llama` `adapter:"),
         (message(load("llama", &base, cpu())), "is not an adapter"),

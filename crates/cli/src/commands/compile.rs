@@ -6,6 +6,7 @@ use anekit::EntrySummary;
 use anekit_formats::output::Inputs;
 use serde_json::{Map, json};
 
+use super::AdapterFlag;
 use crate::console::print_line;
 use crate::escapes;
 use crate::failure::Outcome;
@@ -16,6 +17,8 @@ use crate::settings::Settings;
 pub struct Arguments {
     /// A MIL, Core ML or ONNX file, or a Hugging Face id or folder
     model: PathBuf,
+    #[command(flatten)]
+    adapter: AdapterFlag,
     /// The folder to write
     #[arg(long, short, value_name = "DIR")]
     output: PathBuf,
@@ -33,7 +36,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let Arguments { model, output, .. } = &arguments;
     // The samples are read here, and are inputs of the library's call all the same.
     let _inputs = Inputs::watch([model]);
-    let options = arguments.samples.options(settings.options().as_is(arguments.as_is))?;
+    let options =
+        arguments.samples.options(arguments.adapter.options(settings.options()).as_is(arguments.as_is))?;
     let plan = anekit::compile(model, output, &with_samples(options, &arguments.calibrate)?)?;
     if settings.json {
         let entries: Map<_, _> =

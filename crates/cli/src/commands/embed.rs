@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anekit::{Embedder, Tensor};
 use serde_json::json;
 
-use super::read_lines;
+use super::{AdapterFlag, read_lines};
 use crate::console::{print_line, say};
 use crate::failure::Outcome;
 use crate::settings::Settings;
@@ -23,6 +23,8 @@ pub struct Arguments {
     /// A Hugging Face id or folder, or a folder written by compile
     #[arg(long, short, default_value = Embedder::DEFAULT)]
     model: PathBuf,
+    #[command(flatten)]
+    adapter: AdapterFlag,
     /// Write the arrays `embeddings` and `tokens` to this file, and print no vectors
     #[arg(long, short, value_name = "FILE.npz")]
     output: Option<PathBuf>,
@@ -39,7 +41,7 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
             say(format_args!("note: blank lines, which get a vector each so that rows match lines: {blank}"));
         }
     }
-    let mut embedder = Embedder::load(&arguments.model, &settings.options())?;
+    let mut embedder = Embedder::load(&arguments.model, &arguments.adapter.options(settings.options()))?;
     let embeddings = embedder.embed(&texts)?;
     let cut = embeddings.iter().filter(|embedding| embedding.truncated).count();
     if cut > 0 {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anekit::{EstimateOptions, Loss, Route, TrainingRun};
 
+use super::AdapterFlag;
 use crate::console::print_line;
 use crate::failure::Outcome;
 use crate::inputs::SampleFlag;
@@ -16,6 +17,8 @@ use crate::settings::{Settings, given};
 pub struct Arguments {
     /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, a compiled folder, or a language or speech model's config.json
     model: PathBuf,
+    #[command(flatten)]
+    adapter: AdapterFlag,
     /// Cost a MIL program as it is written, without lowering
     #[arg(long)]
     as_is: bool,
@@ -66,7 +69,8 @@ impl Arguments {
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let report = arguments.report.claim(&[&arguments.model])?;
-    let options = arguments.samples.options(settings.options().as_is(arguments.as_is))?;
+    let options =
+        arguments.samples.options(arguments.adapter.options(settings.options()).as_is(arguments.as_is))?;
     let counted = EstimateOptions::new().route(arguments.route).host_copy(arguments.host_copy);
     let counted = given(counted, arguments.position, EstimateOptions::position);
     let estimate = if arguments.train {

@@ -11,6 +11,7 @@ pub mod embed;
 pub mod estimate;
 pub mod generate;
 pub mod inspect;
+pub mod merge;
 pub mod models;
 pub mod perplexity;
 pub mod rerank;
@@ -32,9 +33,8 @@ pub struct ModelFlag {
     /// A Hugging Face id or folder, a .gguf file or owner/name:Q4_K_M, an MLX folder, or a compiled folder
     #[arg(long, short, default_value = LanguageModel::DEFAULT)]
     model: PathBuf,
-    /// A LoRA adapter for the model, written by `anekit train --lora` or by PEFT
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
+    #[command(flatten)]
+    adapter: AdapterFlag,
 }
 
 impl ModelFlag {
@@ -43,8 +43,20 @@ impl ModelFlag {
     }
 
     fn load_with(&self, options: Options) -> Outcome<LanguageModel> {
-        let options = given(options, self.adapter.as_ref(), Options::adapter);
-        Ok(LanguageModel::load(&self.model, &options)?)
+        Ok(LanguageModel::load(&self.model, &self.adapter.options(options))?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AdapterFlag {
+    /// A LoRA adapter for the model, written by `anekit train --lora` or by PEFT
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+}
+
+impl AdapterFlag {
+    fn options(&self, options: Options) -> Options {
+        given(options, self.adapter.as_ref(), Options::adapter)
     }
 }
 

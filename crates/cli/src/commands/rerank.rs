@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anekit::Reranker;
 use serde_json::json;
 
-use super::read_lines;
+use super::{AdapterFlag, read_lines};
 use crate::console::{print_line, say};
 use crate::escapes;
 use crate::failure::Outcome;
@@ -25,11 +25,13 @@ pub struct Arguments {
     /// A cross-encoder: a Hugging Face id or folder, or a folder written by compile
     #[arg(long, short, default_value = Reranker::DEFAULT)]
     model: PathBuf,
+    #[command(flatten)]
+    adapter: AdapterFlag,
 }
 
 pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let texts = arguments.file.as_deref().map_or(Ok(arguments.texts), read_lines)?;
-    let mut reranker = Reranker::load(&arguments.model, &settings.options())?;
+    let mut reranker = Reranker::load(&arguments.model, &arguments.adapter.options(settings.options()))?;
     let relevances = reranker.score(&arguments.query, &texts)?;
     let cut = relevances.iter().filter(|relevance| relevance.truncated).count();
     if cut > 0 {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use anekit::{Device, Model, Options, Samples, Tensor};
 use serde_json::{Map, json};
 
+use super::AdapterFlag;
 use crate::console::print_line;
 use crate::failure::Outcome;
 use crate::profile::ProfileFlag;
@@ -19,6 +20,8 @@ const VALUES_SHOWN: usize = 8;
 pub struct Arguments {
     /// A .mil, .onnx, .mlpackage, .mlmodelc or .mlmodel, or a folder written by compile
     model: PathBuf,
+    #[command(flatten)]
+    adapter: AdapterFlag,
     /// FILE.npz, NAME=FILE.npy, or NAME=FILE.png or .jpg for an image input; repeatable
     #[arg(long, short, value_name = "INPUT")]
     input: Vec<String>,
@@ -42,7 +45,8 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
     let output = output::claim(arguments.output.as_deref(), "--output", &[&arguments.model])?;
     let inputs = inputs::read(&arguments.input)?;
     let inputs = inputs.named();
-    let options = arguments.profile.options(settings.options().as_is(arguments.as_is));
+    let options =
+        arguments.profile.options(arguments.adapter.options(settings.options()).as_is(arguments.as_is));
     let options = given(options, arguments.seed, Options::seed);
     // This keeps compiling and checking out of the timed calls.
     let mut model = Model::load(&arguments.model, &options.samples(Samples::arrays([inputs.clone()])))?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anekit::VerifyOptions;
 
+use super::AdapterFlag;
 use crate::console::print_line;
 use crate::failure::{Failure, Outcome};
 use crate::report::ReportFlag;
@@ -13,6 +14,8 @@ use crate::settings::{Settings, given};
 pub struct Arguments {
     /// A MIL, Core ML or ONNX file, a Hugging Face id or folder, or a compiled folder
     model: PathBuf,
+    #[command(flatten)]
+    adapter: AdapterFlag,
     /// FILE.npz or NAME=FILE.npy, repeatable; for a language model, a text file or the text; for a speech model, a
     /// sound file [default: seeded]
     #[arg(long, short, value_name = "INPUT")]
@@ -46,7 +49,11 @@ pub fn run(arguments: Arguments, settings: &Settings) -> Outcome {
         let inputs = crate::inputs::read(&arguments.input)?;
         asked = inputs.named().into_iter().fold(asked, |asked, (name, tensor)| asked.input(name, tensor));
     }
-    let found = anekit::verify(&arguments.model, &settings.options().as_is(arguments.as_is), &asked)?;
+    let found = anekit::verify(
+        &arguments.model,
+        &arguments.adapter.options(settings.options()).as_is(arguments.as_is),
+        &asked,
+    )?;
     report.save(|| found.to_html())?;
     Failure::unless_yes(
         found.ok(),

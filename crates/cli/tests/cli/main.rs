@@ -1,8 +1,10 @@
 //! The commands, their output and their exit codes. One binary, since each takes a while to link.
 
+mod adapters;
 mod bench;
 mod cache;
 mod chat;
+mod chat_data;
 mod check;
 mod compile;
 mod doctor;

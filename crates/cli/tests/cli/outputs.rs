@@ -11,7 +11,7 @@ use crate::run::npy;
 use crate::support::{anekit, copy_folder, fixture, snapshot};
 
 /// Every flag that takes a path is either here or a destination, so a new one cannot go untested.
-const READ_ONLY: [&str; 10] = [
+const READ_ONLY: [&str; 12] = [
     "model",
     "adapter",
     "embed",
@@ -20,6 +20,8 @@ const READ_ONLY: [&str; 10] = [
     "file",
     "data",
     "validation-data",
+    "embed-adapter",
+    "rerank-adapter",
     "tokenizer",
     "schema",
 ];
@@ -39,7 +41,8 @@ const CASES: &[(&str, &str, &str, &[&str])] = &[
     ("estimate", "report", "config.json --train", &["config.json"]),
     ("verify", "report", "g.mil --input rows=rows.npy --device sim", &["g.mil", "rows.npy"]),
     ("compile", "output", "g.mil --calibrate rows=rows.npy", &["g.mil", "rows.npy"]),
-    ("compile", "output", "llama", &["llama"]),
+    ("compile", "output", "llama --adapter lora", &["llama", "lora"]),
+    ("merge", "output", "--model llama --adapter lora", &["llama", "lora"]),
     (
         "train",
         "out",
@@ -59,6 +62,7 @@ fn workspace() -> TempDir {
     let at = |name: &str| scratch.path().join(name);
     for (from, to) in [
         ("models/llama", "llama"),
+        ("adapters/llama-lora", "lora"),
         ("encoders/bert", "bert"),
         ("plans/v1-graph", "plan"),
         ("speech/whisper", "whisper"),

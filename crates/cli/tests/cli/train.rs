@@ -17,14 +17,14 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 /// A run of a very small model, in a scratch folder.
-struct Run {
-    scratch: TempDir,
-    model: PathBuf,
-    data: PathBuf,
+pub struct Run {
+    pub scratch: TempDir,
+    pub model: PathBuf,
+    pub data: PathBuf,
 }
 
 impl Run {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self {
             scratch: tempfile::tempdir().unwrap(),
             model: fixture("config.json"),
@@ -32,42 +32,42 @@ impl Run {
         }
     }
 
-    fn with_data(self, name: &str, content: impl AsRef<[u8]>) -> Self {
+    pub fn with_data(self, name: &str, content: impl AsRef<[u8]>) -> Self {
         let data = self.scratch.path().join(name);
         fs::write(&data, content).unwrap();
         Self { data, ..self }
     }
 
-    fn out(&self) -> PathBuf {
+    pub fn out(&self) -> PathBuf {
         self.scratch.path().join("run")
     }
 
-    fn on(&self, device: &str, flags: &str) -> Anekit {
+    pub fn on(&self, device: &str, flags: &str) -> Anekit {
         let command = anekit("train --device").arg(device).words(flags).model(&self.model);
         command.arg("--data").arg(&self.data).arg("--out").arg(self.out())
     }
 
-    fn train(&self, flags: &str) -> Anekit {
+    pub fn train(&self, flags: &str) -> Anekit {
         self.on("cpu", flags)
     }
 
-    fn files(&self) -> BTreeMap<String, Vec<u8>> {
+    pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let read =
             |entry: fs::DirEntry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap());
         fs::read_dir(self.out()).unwrap().flatten().map(read).collect()
     }
 
-    fn metrics(&self) -> Vec<Value> {
+    pub fn metrics(&self) -> Vec<Value> {
         let text = fs::read_to_string(self.out().join("metrics.jsonl")).unwrap_or_default();
         text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
-    fn losses(&self) -> Vec<(u64, f64)> {
+    pub fn losses(&self) -> Vec<(u64, f64)> {
         self.metrics().iter().map(|line| (line["step"].as_u64().unwrap(), number(&line["loss"]))).collect()
     }
 
     /// Starts the run, and returns when it has reached a step or ended.
-    fn reach(&self, flags: &str, step: usize) -> Child {
+    pub fn reach(&self, flags: &str, step: usize) -> Child {
         self.reach_with(self.train(flags), step)
     }
 
@@ -89,7 +89,7 @@ impl Run {
     }
 }
 
-fn number(value: &Value) -> f64 {
+pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 

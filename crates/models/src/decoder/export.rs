@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use anekit_mil::{DType, Result, Tensor, bail, ensure, invalid};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 use crate::checkpoint::{CONFIG_FILE, SINGLE_FILE};
 use crate::json::name_list;
-use crate::layers::lora::{Lora, layer_of};
+use crate::layers::lora::{LoraConfig, layer_of};
 use crate::layers::{ParameterInput, Shape, transpose};
+use crate::peft::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 
 type Files = Vec<(String, Vec<u8>)>;
 
@@ -52,18 +52,26 @@ pub fn weights(inputs: &[ParameterInput], parameters: &[(String, Tensor)]) -> Re
 }
 
 pub fn model(weights: Vec<u8>, config: &Value) -> Result<Files> {
-    let Some(mut keys) = config.as_object().cloned() else { bail!("{CONFIG_FILE} must hold a JSON object") };
-    // transformers loads weights in this type. The key's name changed in version 4.56.
+    let Some(keys) = config.as_object().cloned() else { bail!("{CONFIG_FILE} must hold a JSON object") };
+    Ok(vec![(CONFIG_FILE.into(), self::config(keys, "float32")), (SINGLE_FILE.into(), weights)])
+}
+
+/// A config from which transformers loads the weights as `dtype`.
+pub fn config(mut keys: Map<String, Value>, dtype: &str) -> Vec<u8> {
+    // The key's name changed in version 4.56.
     for key in ["dtype", "torch_dtype"] {
-        keys.insert(key.into(), "float32".into());
+        keys.insert(key.into(), dtype.into());
+        if let Some(inner) = keys.get_mut("text_config").and_then(|text_config| text_config.get_mut(key)) {
+            *inner = dtype.into();
+        }
     }
-    Ok(vec![(CONFIG_FILE.into(), text(&keys.into())), (SINGLE_FILE.into(), weights)])
+    text(&keys.into())
 }
 
 pub fn adapter(
     weights: Vec<u8>,
     inputs: &[ParameterInput],
-    lora: &Lora,
+    lora: &LoraConfig,
     transposed: bool,
     base_model: &str,
 ) -> Files {

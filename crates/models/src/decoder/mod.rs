@@ -5,6 +5,7 @@ mod config;
 pub(crate) mod export;
 mod families;
 mod forward;
+mod merge;
 mod numbering;
 pub(crate) mod random;
 pub(crate) mod rope;
@@ -21,6 +22,7 @@ use anekit_mil::{Context, Program, Result, ensure};
 pub(crate) use config::Config;
 pub(crate) use families::model_types;
 use forward::{Rows, forward};
+pub(crate) use merge::merge;
 pub use numbering::number_layers;
 pub use sizes::Sizes;
 use tables::Tables;
@@ -28,7 +30,7 @@ pub use trainable::Trainable;
 
 use crate::checkpoint::{self, CONFIG_FILE, Checkpoint};
 use crate::layers::{ParameterInput, Parameters};
-use crate::{files, gguf};
+use crate::{files, gguf, peft};
 
 const DEFAULT_CONTEXT: usize = 2048;
 
@@ -61,6 +63,14 @@ impl Decoder {
     /// Loads a model's folder or GGUF file, with the LoRA adapter in the folder `adapter` if there is one.
     pub fn load_adapted(folder: &Path, context: Option<usize>, adapter: Option<&Path>) -> Result<Self> {
         Self::build(folder, |notes| read_config(folder, notes), || Checkpoint::open(folder), context, adapter)
+    }
+
+    /// As [`load_adapted`](Self::load_adapted), but the adapter is added into the weights, and so is no input.
+    pub fn load_merged(folder: &Path, context: Option<usize>, adapter: &Path) -> Result<Self> {
+        let (merged, config) = merge::merged(folder, adapter)?;
+        let read_config =
+            |notes: &mut _| Ok(Config { tied_head: config.tied_head, ..read_config(folder, notes)? });
+        Self::build(folder, read_config, || merged.into_checkpoint(), context, None)
     }
 
     /// The model that a config describes, with blanks for weights, to be costed and never run.
@@ -152,7 +162,7 @@ fn config_path(folder: &Path) -> Result<PathBuf> {
     let path = folder.join(CONFIG_FILE);
     let has_weights = checkpoint::has_weights(folder);
     if !has_weights {
-        adapter::refuse_as_model(folder)?;
+        peft::refuse_as_model(folder)?;
     }
     if !files::is_listed(&path) {
         ensure!(

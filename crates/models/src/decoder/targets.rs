@@ -8,15 +8,15 @@ use super::config::Config;
 use super::forward;
 use crate::json::name_list;
 use crate::layers::Parameters;
-use crate::layers::lora::{Lora, LowRank, is_module, layer_of};
+use crate::layers::lora::{LoraConfig, LowRank, is_module, layer_of};
 
 const ALPHA: Setting = Setting::new("lora_alpha");
 const LAYERS: Setting = Setting::new("lora_layers");
 const MODULES: Setting = Setting::new("lora_modules");
 
 /// Has a graph that is built from `parameters` take the adapter.
-pub fn apply(lora: &Lora, config: &Config, parameters: &mut Parameters) -> Result<()> {
-    let Lora { rank, alpha, .. } = *lora;
+pub fn apply(lora: &LoraConfig, config: &Config, parameters: &mut Parameters) -> Result<()> {
+    let LoraConfig { rank, alpha, .. } = *lora;
     let width = config.hidden;
     ensure!(
         (1..=width).contains(&rank),
@@ -31,7 +31,7 @@ pub fn apply(lora: &Lora, config: &Config, parameters: &mut Parameters) -> Resul
         );
     }
     if let Some(modules) = &lora.modules {
-        parameters.low_rank = Some(LowRank::New(Lora { modules: None, ..lora.clone() }));
+        parameters.low_rank = Some(LowRank::New(LoraConfig { modules: None, ..lora.clone() }));
         check_modules(modules, config, parameters)?;
     }
     parameters.low_rank = Some(LowRank::New(lora.clone()));

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anekit_mil::{Context, DType, Function, Result, Setting, Tensor, bail, ensure};
 use serde_json::{Value, json};
 
-use super::adapter::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 use super::config::Config;
 use super::{DEFAULT_CONTEXT, Decoder, config_path, export, forward, random, targets};
 use crate::checkpoint::{CONFIG_FILE, Checkpoint, SINGLE_FILE};
 use crate::json::Keys;
-use crate::layers::lora::{Lora, NARROW};
+use crate::layers::lora::{Lora, LoraConfig, NARROW};
 use crate::layers::{Norm, ParameterInput, Parameters, Shape};
+use crate::peft::{ADAPTER_CONFIG_FILE, ADAPTER_FILE};
 
 /// The most attention scores in one layer, so that an absurd batch is refused before its mask is made.
 const MAX_SCORES: usize = i32::MAX as usize;
@@ -26,7 +26,7 @@ pub type Initial = (String, String, Tensor);
 
 enum Start {
     Random { deviation: f32 },
-    Pretrained { folder: PathBuf, lora: Option<Lora> },
+    Pretrained { folder: PathBuf, lora: Option<LoraConfig> },
 }
 
 pub struct Trainable {
@@ -49,6 +49,10 @@ pub struct Trainable {
 impl Trainable {
     /// Starts from a Hugging Face folder. With `lora` its weights are frozen; without, all are trained.
     pub fn pretrained(folder: &Path, lora: Option<Lora>, seed: u64) -> Result<Self> {
+        Self::pretrained_with(folder, lora.map(LoraConfig::from), seed)
+    }
+
+    pub fn pretrained_with(folder: &Path, lora: Option<LoraConfig>, seed: u64) -> Result<Self> {
         let path = config_path(folder)?;
         let config = Keys::read(&path)?.0;
         let mut notes = Vec::new();

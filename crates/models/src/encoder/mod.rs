@@ -1,5 +1,6 @@
 //! Text encoders, with the pooling of sentence-transformers and any scoring head, as portable graphs.
 
+mod adapter;
 mod block;
 mod config;
 mod families;
@@ -18,6 +19,7 @@ use std::sync::{Mutex, PoisonError};
 use anekit_mil::{Context, Function, Result, ensure};
 pub(crate) use config::Config;
 pub(crate) use families::{Family, model_types};
+pub(crate) use modules::files as module_files;
 pub use modules::transformer_folder;
 use modules::{MODULES_FILE, Modules};
 pub use settings::TextSettings;
@@ -26,6 +28,7 @@ use crate::Wanted;
 use crate::checkpoint::{CONFIG_FILE, Checkpoint};
 use crate::json::{Keys, name_list};
 use crate::layers::Parameters;
+use crate::peft::Merged;
 
 /// The inputs, each int32 `[batch, length]`, under transformers' names.
 pub const TOKENS: &str = "input_ids";
@@ -64,12 +67,27 @@ pub(crate) fn optional_files(folder: &Path, wanted: Wanted) -> Vec<String> {
     if recognises(folder, wanted) { modules::files(folder) } else { Vec::new() }
 }
 
+/// The merged weights of the encoder in `folder`, and the config that goes with them.
+pub(crate) fn merge(folder: &Path, adapter: &Path) -> Result<(Merged, Keys)> {
+    // A model that cannot be loaded is not merged into either.
+    Encoder::load(folder, Wanted::Any, None)?;
+    let transformer = transformer_folder(folder);
+    let mut keys = Keys::read(&transformer.join(CONFIG_FILE))?;
+    let merged = adapter::merge(Checkpoint::open(&transformer)?, &mut keys, adapter)?;
+    Ok((merged, keys))
+}
+
 impl Encoder {
-    pub fn load(folder: &Path, wanted: Wanted) -> Result<Self> {
+    /// With the LoRA adapter in the folder `adapter`, if there is one.
+    pub fn load(folder: &Path, wanted: Wanted, adapter: Option<&Path>) -> Result<Self> {
         let transformer = transformer_folder(folder);
         let path = transformer.join(CONFIG_FILE);
         let mut notes = Vec::new();
-        let mut config = Config::from_keys(Keys::read(&path)?).at(|| path.display())?;
+        let (merged, keys) = match adapter {
+            Some(adapter) => merge(folder, adapter).map(|(merged, keys)| (Some(merged), keys))?,
+            None => (None, Keys::read(&path)?),
+        };
+        let mut config = Config::from_keys(keys).at(|| path.display())?;
         let (modules, dense_layers) =
             Modules::read(folder, &transformer, &config, &mut notes).at(|| folder.display())?;
         let may_embed = !matches!(wanted, Wanted::CrossEncoder | Wanted::LanguageModel | Wanted::Speech);
@@ -79,7 +97,8 @@ impl Encoder {
                  not normalised"
             ));
         }
-        let mut checkpoint = Checkpoint::open(&transformer)?;
+        let mut checkpoint =
+            merged.map_or_else(|| Checkpoint::open(&transformer), Merged::into_checkpoint)?;
         let prefix = choose_names(&mut config, &checkpoint);
         // Programs that run an encoder as a graph count on its two outputs. Only a reranker's folder needs a third.
         let is_kept = |labels| match wanted {
@@ -169,7 +188,7 @@ mod tests {
         value: impl Fn(&mut Parameters, &ParameterInput) -> Tensor,
     ) -> (Vec<f64>, usize) {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/encoders").join(family);
-        let encoder = Encoder::load(&folder, Wanted::Encoder).unwrap();
+        let encoder = Encoder::load(&folder, Wanted::Encoder, None).unwrap();
         let mut parameters = encoder.parameters.into_inner().unwrap();
         configure(&mut parameters);
         let (function, inputs) =
@@ -199,8 +218,9 @@ mod tests {
     fn an_adapter_changes_the_result_unless_it_is_zero() {
         for family in FAMILIES {
             let adapted = |widening: f64| {
-                let adapt =
-                    |parameters: &mut Parameters| parameters.low_rank = Some(LowRank::New(Lora::new(2, 2.0)));
+                let adapt = |parameters: &mut Parameters| {
+                    parameters.low_rank = Some(LowRank::New(Lora { rank: 2, alpha: 2.0 }.into()))
+                };
                 let value = |_: &mut Parameters, input: &ParameterInput| {
                     let size = if input.tensor.ends_with(WIDEN) { widening } else { 1.0 };
                     Tensor::from_numbers(

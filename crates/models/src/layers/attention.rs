@@ -5,7 +5,7 @@ use anekit_mil::{Arg, OpKind, Result, Tensor, ValueId, args};
 use super::Layers;
 
 /// Added to a score that must not count. It is the least fp16, as the engine does not carry an infinity safely.
-const HIDDEN: f32 = -65504.0;
+const HIDDEN: i32 = -65504;
 
 #[derive(Clone, Copy)]
 pub struct Attention {
@@ -100,6 +100,8 @@ impl Layers<'_> {
         let batch = self.builder.ty(positions).count() / sequence;
         let reach = self.reshape(positions, &[batch, 1, sequence, 1])?;
         let is_seen = self.op(OpKind::GreaterEqual, args![x = reach, y = distances])?;
-        self.op(OpKind::Select, args![cond = is_seen, a = 0f32, b = HIDDEN])
+        // In integers it stays on the host, and so is a plain input of every program.
+        let mask = self.op(OpKind::Select, args![cond = is_seen, a = 0, b = HIDDEN])?;
+        self.op(OpKind::Cast, args![x = mask, dtype = "fp32"])
     }
 }

@@ -7,14 +7,21 @@ use anekit_mil::{OpKind, Result, ValueId, args};
 use super::{Layers, Linear, ParameterInput, Part, Shape};
 
 /// PEFT starts each tensor's name with this.
-const PREFIX: &str = "base_model.model.";
+pub const PREFIX: &str = "base_model.model.";
 /// The endings of the matrix that narrows a layer's input to the rank, and of the one that widens it.
 pub const NARROW: &str = ".lora_A.weight";
 pub const WIDEN: &str = ".lora_B.weight";
 
-/// A new adapter, on linear layers inside the blocks.
-#[derive(Clone, Debug, PartialEq)]
+/// A new adapter on every linear layer inside the blocks. Its product is scaled by `alpha / rank`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Lora {
+    pub rank: usize,
+    pub alpha: f32,
+}
+
+/// The same, with the further choices that PEFT has.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoraConfig {
     pub rank: usize,
     pub alpha: f32,
     /// The product is scaled by alpha over the square root of the rank, and not over the rank.
@@ -25,11 +32,13 @@ pub struct Lora {
     pub layers: Option<BTreeSet<usize>>,
 }
 
-impl Lora {
-    pub fn new(rank: usize, alpha: f32) -> Self {
+impl From<Lora> for LoraConfig {
+    fn from(Lora { rank, alpha }: Lora) -> Self {
         Self { rank, alpha, is_rank_stabilised: false, modules: None, layers: None }
     }
+}
 
+impl LoraConfig {
     pub fn scale(&self) -> f32 {
         let rank = self.rank as f32;
         self.alpha / if self.is_rank_stabilised { rank.sqrt() } else { rank }
@@ -50,7 +59,7 @@ pub fn is_module(path: &str, module: &str) -> bool {
 /// Which linear layers gain a product of low rank.
 pub enum LowRank {
     /// Those that it covers. The graph scales the product.
-    New(Lora),
+    New(LoraConfig),
     /// Those with these paths. The scale is in the values, so that the graph does not depend on it.
     Saved { rank: usize, layers: BTreeSet<String> },
 }

@@ -78,6 +78,41 @@ impl Parameters {
         self.tie.is_some()
     }
 
+    /// Gives the head a tensor of its own in the checkpoint, if it is the embedding table.
+    pub fn untie(&mut self) -> Result<()> {
+        let Some(Tie { head, embedding, stored }) = self.tie.take() else { return Ok(()) };
+        let table = self.checkpoint.tensor(&stored)?;
+        for name in [head, embedding] {
+            self.checkpoint.replace(&self.stored_name(&name), &table);
+        }
+        Ok(())
+    }
+
+    /// Changes the checkpoint's tensor for `name`, and any copy that is tied to it.
+    pub fn replace(&mut self, name: &str, tensor: &Tensor) {
+        let tied = self.tie.as_ref().filter(|tie| name == tie.head || name == tie.embedding);
+        let names = tied.map_or(vec![name], |tie| vec![&tie.head, &tie.embedding]);
+        for name in names {
+            let stored = self.own_name(name);
+            if self.checkpoint.contains(&stored) {
+                self.checkpoint.replace(&stored, tensor);
+            }
+        }
+    }
+
+    /// The checkpoint's name for the weight of a layer, whose path an adapter may spell in any of the known ways.
+    pub fn weight_of(&self, layer: &str) -> Option<String> {
+        let respelt = |(start, other): &(&str, &str)| Some(format!("{start}{}", layer.strip_prefix(other)?));
+        let paths = std::iter::once(layer.to_string()).chain(self.spellings.iter().filter_map(respelt));
+        paths
+            .map(|path| self.stored_name(&format!("{path}.weight")))
+            .find(|name| self.checkpoint.contains(name))
+    }
+
+    pub fn into_checkpoint(self) -> Checkpoint {
+        self.checkpoint
+    }
+
     /// The name that transformers would save a tensor under: a tied head is the embedding.
     pub fn saved_name(&self, name: String) -> String {
         match &self.tie {
@@ -99,6 +134,11 @@ impl Parameters {
         {
             return tie.stored.clone();
         }
+        self.own_name(name)
+    }
+
+    /// The same, as if nothing were tied.
+    fn own_name(&self, name: &str) -> String {
         let other_kind = match name.strip_prefix(self.prefix) {
             Some(bare) => bare.to_string(),
             None => format!("{}{name}", self.prefix),

@@ -61,6 +61,8 @@ impl GraphSource {
         for note in &encoder.notes {
             options.note(note);
         }
+        // The encoder has taken its adapter in.
+        let options = &Options { adapter: None, ..options.clone() };
         check_options_without_mil(options)?;
         let source = Self::new(Interface::of_encoder(&encoder)?, Format::Encoder(encoder.into()), options)?;
         Ok(Self { text_folder: Some(text_folder), ..source })
@@ -220,7 +222,11 @@ fn keep_function(program: &mut Program, default: &str, options: &Options) -> Res
 
 fn check_options(options: &Options) -> Result<()> {
     options.validate()?;
-    if let Some(setting) = options.given(&[ADAPTER, CONTEXT, DRAFT]) {
+    ensure!(
+        options.adapter.is_none(),
+        "{ADAPTER} only applies to a language model or a text encoder from Hugging Face"
+    );
+    if let Some(setting) = options.given(&[CONTEXT, DRAFT]) {
         bail!("{setting} only applies to a language model");
     }
     ensure!(

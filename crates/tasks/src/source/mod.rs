@@ -152,11 +152,14 @@ impl Source {
             return SpeechSource::of_whisper(Whisper::load(&folder)?, folder, options).map(Self::Speech);
         }
         if wanted.takes_as_encoder(&folder) {
-            let encoder = Encoder::load(&folder, wanted)?;
+            let encoder = Encoder::load(&folder, wanted, options.adapter.as_deref())?;
             return GraphSource::of_encoder(encoder, transformer, options).map(Self::Graph);
         }
-        let decoder =
-            Decoder::load_adapted(&folder, context::choose(&folder, options), options.adapter.as_deref())?;
+        let context = context::choose(&folder, options);
+        let decoder = match options.adapter.as_deref() {
+            Some(adapter) if options.merges_adapter => Decoder::load_merged(&folder, context, adapter)?,
+            adapter => Decoder::load_adapted(&folder, context, adapter)?,
+        };
         LanguageSource::of_decoder(decoder, folder, options).map(Self::Language)
     }
 
@@ -214,9 +217,10 @@ fn refuse_changes(contents: &Contents<Interface>, options: &Options) -> Result<(
     let refuse = |how: &str, setting| {
         bail!("this folder was compiled {how}; drop {setting}, or compile the original model again with it")
     };
-    if contents.language.is_some() && options.adapter.is_some() {
+    if options.adapter.is_some() {
         bail!(
-            "a compiled folder cannot take an adapter; give the original model as {MODEL}, or drop {ADAPTER}"
+            "a compiled folder cannot take an adapter; give the original model as {MODEL}, compile that with \
+             {ADAPTER}, or drop it"
         );
     }
     let chip = contents.plan.chip;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anekit_mil::{Result, Setting, bail, ensure};
-use anekit_models::Lora;
+use anekit_models::LoraConfig;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{TrainingRun, keep};
@@ -37,7 +37,7 @@ impl Adapting {
     }
 
     /// The adapter to train, if there is one.
-    pub fn lora(&self) -> Result<Option<Lora>> {
+    pub fn lora(&self) -> Result<Option<LoraConfig>> {
         let Some(rank) = self.lora else {
             if let Some(setting) = self.given().first() {
                 bail!(
@@ -46,11 +46,12 @@ impl Adapting {
             }
             return Ok(None);
         };
-        Ok(Some(Lora {
+        Ok(Some(LoraConfig {
+            rank,
+            alpha: self.alpha(rank),
             modules: self.lora_modules.clone(),
             layers: self.lora_layers.clone(),
             is_rank_stabilised: self.rslora,
-            ..Lora::new(rank, self.alpha(rank))
         }))
     }
 

@@ -115,7 +115,7 @@ impl Start {
             "{} is a GGUF or quantised MLX model, which cannot be trained; give the model that it was made from",
             run.model.display()
         );
-        let model = Trainable::pretrained(&folder, lora, seed)?;
+        let model = Trainable::pretrained_with(&folder, lora, seed)?;
         let tokenizer_folder =
             run.tokenizer.as_ref().map_or(Ok(folder.clone()), |name| locate(name, options))?;
         let (tokenizer, text_files) = read_tokenizer(&tokenizer_folder, run.tokenizer.is_none())?;

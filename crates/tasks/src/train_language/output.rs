@@ -9,7 +9,7 @@ use anekit_formats::output::{Draft, Folder, Inputs, Names};
 use anekit_mil::{Error, ErrorKind, Result, ensure};
 
 use super::TrainingRun;
-use super::ownership::{self, ADAPTER_FILES, MANIFEST, MODEL_FILES, RUN};
+use super::ownership::{ADAPTER_FILES, MANIFEST, MODEL_FILES, RUN};
 use crate::Options;
 use crate::names::{MODEL, OUT, OVERWRITE, RESUME};
 
@@ -55,7 +55,7 @@ impl Output {
 
     /// Refuses now what would otherwise only fail at the end, and gives the file for the metrics.
     pub fn begin(&mut self, overwrite: bool, mut model_files: Names, inputs: Inputs) -> Result<PathBuf> {
-        model_files.extend([MANIFEST, CHECKPOINT, METRICS, CURVE].map(String::from));
+        model_files.extend([MANIFEST.file, CHECKPOINT, METRICS, CURVE].map(String::from));
         self.folder.refuse_inputs(&inputs)?;
         self.folder.refuse_clashes(&model_files)?;
         let path = self.folder().join(METRICS);
@@ -81,13 +81,13 @@ impl Output {
             let write = || {
                 let mut draft = self.folder.draft()?;
                 fill(&mut draft)?;
-                draft.write(MANIFEST, &ownership::manifest(self.folder.own_files() | draft.names()))?;
+                draft.write(MANIFEST.file, &MANIFEST.listing(self.folder.own_files() | draft.names()))?;
                 self.folder.add(draft)
             };
             return write().map_err(with_way_on);
         };
         fill(&mut draft)?;
-        draft.write(MANIFEST, &ownership::manifest(draft.names().clone()))?;
+        draft.write(MANIFEST.file, &MANIFEST.listing(draft.names().clone()))?;
         self.folder.replace(draft)
     }
 }

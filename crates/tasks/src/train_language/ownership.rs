@@ -6,39 +6,25 @@ use std::path::Path;
 
 use anekit_formats::output::{Kind, Names};
 use anekit_models::TEXT_FILES;
-use serde::{Deserialize, Serialize};
 
 use super::output::{CHECKPOINT, CURVE, METRICS};
 use super::{checkpoint, metrics};
+use crate::manifest::Manifest;
 
 pub const RUN: Kind = Kind { name: "a training run", setting: &crate::names::OUT, own_files };
-pub const MANIFEST: &str = "anekit-run.json";
+pub const MANIFEST: Manifest = Manifest { file: "anekit-run.json", format: "anekit-run" };
 pub const MODEL_FILES: [&str; 2] = ["model.safetensors", "config.json"];
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];
 
-const FORMAT: &str = "anekit-run";
-const VERSION: u64 = 1;
 /// Enough for a manifest, for a line of metrics, and for the header of a checkpoint of any model.
 const HEAD_BYTES: u64 = 16 << 20;
 
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    format: String,
-    version: u64,
-    files: Names,
-}
-
-pub fn manifest(mut files: Names) -> Vec<u8> {
-    files.insert(MANIFEST.into());
-    format!("{:#}\n", serde_json::json!(Manifest { format: FORMAT.into(), version: VERSION, files })).into()
-}
-
 fn own_files(folder: &Path) -> Option<Names> {
-    let Some(file) = head(folder, MANIFEST) else { return without_manifest(folder) };
-    let Manifest { format, version, files } = serde_json::from_reader(file).ok()?;
+    let Some(file) = head(folder, MANIFEST.file) else { return without_manifest(folder) };
+    let files = MANIFEST.read(file)?;
     // Whoever has removed both of these has made a finished model of the folder, to be kept.
     let is_run = folder.join(CHECKPOINT).exists() || folder.join(METRICS).exists();
-    (format == FORMAT && version == VERSION && is_run).then_some(files)
+    is_run.then_some(files)
 }
 
 /// An older run is known by the content of its checkpoint or its metrics. Other programs use the same names.

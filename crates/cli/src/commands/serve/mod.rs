@@ -24,9 +24,15 @@ pub struct Arguments {
     /// A sentence encoder for /v1/embeddings
     #[arg(long, value_name = "MODEL")]
     embed: Option<PathBuf>,
+    /// A LoRA adapter for the sentence encoder
+    #[arg(long, value_name = "DIR", requires = "embed")]
+    embed_adapter: Option<PathBuf>,
     /// A cross-encoder for /v1/rerank
     #[arg(long, value_name = "MODEL")]
     rerank: Option<PathBuf>,
+    /// A LoRA adapter for the cross-encoder
+    #[arg(long, value_name = "DIR", requires = "rerank")]
+    rerank_adapter: Option<PathBuf>,
     /// A Whisper model for /v1/audio/transcriptions and /v1/audio/translations
     #[arg(long, value_name = "MODEL")]
     transcribe: Option<PathBuf>,
@@ -134,14 +140,16 @@ fn load(arguments: &Arguments, settings: &Settings) -> Outcome<Service> {
     } else {
         settings.options_without_context()
     };
+    let with_adapter =
+        |adapter: &Option<PathBuf>| given(encoder_options.clone(), adapter.as_ref(), Options::adapter);
     let mut embedder = None;
     if let Some(name) = &arguments.embed {
-        let model = Embedder::load(name, &encoder_options)?;
+        let model = Embedder::load(name, &with_adapter(&arguments.embed_adapter))?;
         embedder = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
     }
     let mut reranker = None;
     if let Some(name) = &arguments.rerank {
-        let model = Reranker::load(name, &encoder_options)?;
+        let model = Reranker::load(name, &with_adapter(&arguments.rerank_adapter))?;
         reranker = Some(Worker::taking_turns(name, model.device(), model, max_queue).map_err(no_thread)?);
     }
     let mut transcriber = None;

@@ -56,10 +56,10 @@ impl Model<'_> {
         };
         let visibility = match self.past {
             Past::InStates(_) => Visibility::Stored { positions: self.positions },
-            Past::InRows { sequence } => match self.packed_masks.get(&own.window) {
-                Some(&mask) => Visibility::Packed { sequence, mask },
-                None => Visibility::Causal { sequence },
-            },
+            Past::InRows { sequence, is_packed: false } => Visibility::Causal { sequence },
+            Past::InRows { sequence, is_packed: true } => {
+                Visibility::Packed { sequence, mask: self.packed_masks[&own.window] }
+            }
         };
         let attention = Attention { heads, scale: own.scale, window: own.window, visibility };
         let mut attended = self.layers.attention([query, key, value], attention)?;

@@ -34,7 +34,7 @@ enum Past {
     /// In each block's states.
     InStates(Vec<Vec<ValueId>>),
     /// In the rows before it, which are whole sequences of this length.
-    InRows { sequence: usize },
+    InRows { sequence: usize, is_packed: bool },
 }
 
 struct Model<'a> {
@@ -98,10 +98,7 @@ pub fn objective(
     };
 
     let mut model =
-        Model::new(Layers::new(builder, parameters), config, positions, Past::InRows { sequence });
-    if is_packed {
-        model.make_packed_masks(sequence)?;
-    }
+        Model::new(Layers::new(builder, parameters), config, positions, Past::InRows { sequence, is_packed });
     let logits = model.logits(tokens, sequence, Rows::All)?;
     let loss = model.layers.op(OpKind::CrossEntropy, args![logits = logits, targets = targets])?;
     model.layers.finish(&[("loss", loss)])
@@ -120,7 +117,7 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// These need integers, so they come before the blocks, which can then stay on the engine.
+    /// These need integers, so they come between the lookups and the blocks, and split no program.
     fn make_packed_masks(&mut self, sequence: usize) -> Result<()> {
         self.layers.enter("attention_mask");
         for block in &self.config.blocks {
@@ -137,6 +134,9 @@ impl<'a> Model<'a> {
     fn logits(&mut self, tokens: ValueId, context: usize, rows: Rows) -> Result<ValueId> {
         let config = self.config;
         let mut x = self.embed(tokens, context)?;
+        if let Past::InRows { sequence, is_packed: true } = self.past {
+            self.make_packed_masks(sequence)?;
+        }
         let for_layers = config.extras.layer_embeddings.map(|sizes| self.embed_for_layers(tokens, x, sizes));
         let for_layers = for_layers.transpose()?;
         for (index, block) in config.blocks.iter().enumerate() {
