@@ -13,7 +13,7 @@ from ._options import Options
 from ._reports import Check, Divergence, Estimate, Finding, Verification, check, estimate, verify
 from ._speech import Segment, Transcriber, Transcript
 from ._torch import from_torch
-from ._train_language import TrainingSummary, train
+from ._train_language import TrainingSummary, merge, train
 from ._training import Cost, Step, Trainer
 
 __version__ = VERSION
@@ -56,6 +56,7 @@ __all__ = [
     "estimate",
     "from_torch",
     "load",
+    "merge",
     "train",
     "verify",
 ]

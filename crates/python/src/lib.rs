@@ -37,7 +37,7 @@ mod _native {
         reports::{check, compile, estimate, verify},
         speech::Transcriber,
         task::Task,
-        train_language::train,
+        train_language::{merge, train},
         training::{Evaluation, Trainer},
     };
 
