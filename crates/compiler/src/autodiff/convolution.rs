@@ -9,24 +9,52 @@ use anekit_mil::{OpKind, Result, ValueId, args};
 use super::Tape;
 use super::expand::{Operands, combine, take};
 use super::windows::is_small;
+use crate::rules::MAX_EXTENT;
 
 const HEIGHT: usize = 2;
 const WIDTH: usize = 3;
 const CHANNELS: usize = 4;
 
+/// More parts than this make a program that is slow to compile.
+const MOST_PARTS: usize = 8;
+
 impl Tape {
-    pub(super) fn spell_conv(&mut self, call: &Call, mut operands: Operands) -> Result<ValueId> {
-        let conv @ Conv { batch, groups, group_inputs, group_outputs, height, width } = Conv::of(call)?;
+    /// Spells a `conv` or a `conv_transpose`. A large batch goes in parts, whose rows fit every chip's width.
+    pub(super) fn spell_convolution(&mut self, call: &Call, mut operands: Operands) -> Result<ValueId> {
+        let is_transposed = call.op.kind == OpKind::ConvTranspose;
+        let whole = if is_transposed { Conv::of_transposed(call) } else { Conv::of(call) }?;
+        let items = (MAX_EXTENT / whole.positions()).max(whole.batch.div_ceil(MOST_PARTS)).max(1);
+        let x = self.builder.op(OpKind::Identity, args![x = take(&mut operands, "x")])?;
+        let mut parts = Vec::new();
+        for first in (0..whole.batch).step_by(items) {
+            let conv = Conv { batch: items.min(whole.batch - first), ..whole };
+            let mut operands = operands.clone();
+            operands.extend(args![x = self.narrow(x, 0, first, conv.batch)?]);
+            let image = if is_transposed {
+                self.transposed(conv, operands)
+            } else {
+                self.forward(call, conv, operands)
+            }?;
+            let planes = self.permute(image, &[1, 0, 4, 2, 3])?;
+            parts.push(self.reshape(planes, &[&[conv.batch], &call.result_type().shape[1..]].concat())?);
+        }
+        self.join(parts, 0)
+    }
+
+    fn forward(&mut self, call: &Call, conv: Conv, mut operands: Operands) -> Result<ValueId> {
+        let Conv { batch, groups, group_inputs, group_outputs, height, width } = conv;
         let weight = take(&mut operands, "weight");
         let bias = take(&mut operands, "bias");
         let kernels = [groups * group_outputs, group_inputs, conv.taps()];
         let weight = self.builder.op(OpKind::Reshape, args![x = weight, shape = kernels])?;
         let rows = [groups, batch * conv.positions(), conv.patch_length()];
-        let sums = if !is_small(height) || !is_small(width) {
+        let is_depthwise = groups > 1 && group_inputs == 1 && group_outputs == 1;
+        let is_large = !is_small(height) || !is_small(width);
+        let sums = if is_large {
             operands.extend(args![kernel_sizes = &call.ty("weight")?.shape[2..]]);
             let patches = self.builder.op(OpKind::Unfold, operands)?;
             self.by_group(patches, weight, rows)?
-        } else if groups > 1 && group_inputs == 1 && group_outputs == 1 {
+        } else if is_depthwise {
             let x = self.channel_last(&mut operands, [batch, 1, groups, height.input, width.input])?;
             self.depthwise(&conv, x, weight)?
         } else {
@@ -40,19 +68,19 @@ impl Tape {
             let weight = if conv.taps() == 1 { weight } else { self.permute(weight, &[0, 2, 1])? };
             self.by_group(x, weight, rows)?
         };
-        let parts = if self.shape(sums).len() == 3 { groups } else { 1 };
+        // A depthwise sum has its groups as the channels of one.
+        let parts = if is_depthwise && !is_large { 1 } else { groups };
         let channels = groups * group_outputs / parts;
         let sums = self.reshape(sums, &[parts, batch * conv.positions(), channels])?;
         let biased = combine(&mut self.builder, OpKind::Add, sums, bias, &[parts, 1, channels])?;
-        let image = self.reshape(biased, &[parts, batch, height.output, width.output, channels])?;
-        self.channel_first(call, image)
+        self.reshape(biased, &[parts, batch, height.output, width.output, channels])
     }
 
     /// Each position gives a whole patch, and the patches add up where they overlap.
-    pub(super) fn spell_conv_transpose(&mut self, call: &Call, mut operands: Operands) -> Result<ValueId> {
-        // This is the convolution that leads back, so its inputs are the op's outputs.
-        let conv @ Conv { batch, groups, group_inputs, group_outputs, height, width } =
-            Conv::of_transposed(call)?;
+    ///
+    /// `conv` is the convolution that leads back, so its inputs are the op's outputs.
+    fn transposed(&mut self, conv: Conv, mut operands: Operands) -> Result<ValueId> {
+        let Conv { batch, groups, group_inputs, group_outputs, height, width } = conv;
         let weight = take(&mut operands, "weight");
         let bias = take(&mut operands, "bias");
         let kernels = [groups, group_outputs, group_inputs, conv.taps()];
@@ -69,8 +97,7 @@ impl Tape {
             let taps = taps.collect::<Result<Vec<_>>>()?;
             image = self.overlap(&taps, axis, window)?;
         }
-        let biased = combine(&mut self.builder, OpKind::Add, image, bias, &[groups, 1, 1, 1, group_inputs])?;
-        self.channel_first(call, biased)
+        combine(&mut self.builder, OpKind::Add, image, bias, &[groups, 1, 1, 1, group_inputs])
     }
 
     /// The gradient at the input of a convolution that was kept whole, because its weights are frozen.
@@ -96,11 +123,6 @@ impl Tape {
     fn channel_last(&mut self, operands: &mut Operands, shape: [usize; 5]) -> Result<ValueId> {
         let x = self.builder.op(OpKind::Reshape, args![x = take(operands, "x"), shape = shape])?;
         self.permute(x, &[1, 0, 3, 4, 2])
-    }
-
-    fn channel_first(&mut self, call: &Call, image: ValueId) -> Result<ValueId> {
-        let planes = self.permute(image, &[1, 0, 4, 2, 3])?;
-        self.reshape(planes, &call.result_type().shape)
     }
 
     /// Each group's rows times its own weights, as `[groups, rows, outputs]`.

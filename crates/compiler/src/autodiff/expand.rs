@@ -31,8 +31,8 @@ pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builde
         let is_computed = |name| op.arg(name).is_some_and(|value| function.constant(value).is_none());
         let is_frozen = !is_computed("weight") && !is_computed("bias");
         let result = match op.kind {
-            OpKind::Conv if !is_frozen => tape.spell_conv(&call, operands),
-            OpKind::ConvTranspose if is_active || !is_frozen => tape.spell_conv_transpose(&call, operands),
+            OpKind::Conv if !is_frozen => tape.spell_convolution(&call, operands),
+            OpKind::ConvTranspose if is_active || !is_frozen => tape.spell_convolution(&call, operands),
             OpKind::RmsNorm | OpKind::LayerNorm if is_active => norm(builder, &call, operands),
             OpKind::Clip | OpKind::LeakyRelu if is_active => piecewise(builder, &call, operands),
             OpKind::Attention if is_active => super::spelt::inline(builder, &call, operands),
