@@ -15,13 +15,15 @@ INSTALL = "install what PyTorch's exporter needs with `pip install 'anekit[torch
 FlexibleAxes: TypeAlias = Mapping[str, Sequence[int] | Mapping[int, str]]
 
 
-def check_module(module: Any) -> None:
+def plain_module(module: Any) -> Any:
+    """The module without `torch.compile`'s wrapper, which cannot be traced."""
     try:
         import torch
     except ImportError as error:
         raise ImportError(f"from_torch needs PyTorch; {INSTALL}") from error
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}")
+    return getattr(module, "_orig_mod", module)
 
 
 def from_torch(
@@ -40,7 +42,7 @@ def from_torch(
 
     The weights are copied, and the module is left as it was.
     """
-    check_module(module)
+    module = plain_module(module)
     from ._torch_model import TorchModel
 
     return TorchModel(

@@ -21,7 +21,7 @@ class _Traced(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.function = function
         self.names = names
-        self.weights = weights
+        self.module = weights
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         return tuple(self.function(dict(zip(self.names, inputs, strict=True))))
@@ -74,12 +74,16 @@ def export(
     with explained("PyTorch cannot export this module with these inputs"), warnings.catch_warnings():
         # These speak of choices that the caller of `from_torch` never made.
         warnings.filterwarnings("ignore", category=UserWarning, module=r"torch\.onnx")
-        warnings.filterwarnings(
-            "ignore", category=torch.jit.TracerWarning, module=r"(torch|anekit|transformers)\."
-        )
+        # `Watch` gives those that matter.
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+        traced = _Traced(function, list(inputs), weights).train(False)
+        examples = tuple(tensor.clone() for tensor in inputs.values())
+        # The exporter's own trace cannot call into TorchScript.
+        if any(isinstance(part, torch.jit.ScriptModule) for part in weights.modules()):
+            traced = torch.jit.trace(traced, examples, check_trace=False)
         torch.onnx.export(
-            _Traced(function, list(inputs), weights).train(False),
-            tuple(tensor.clone() for tensor in inputs.values()),
+            traced,
+            examples,
             path,
             input_names=list(inputs),
             output_names=list(outputs),

@@ -1,4 +1,4 @@
-"""PyTorch's functions that its exporter refuses, or exports without what training needs, spelt in others.
+"""PyTorch's functions that its exporter refuses, spelt in others.
 
 Each takes the arguments of the function that it stands for.
 """
@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from ._errors import InputError
+from ._torch_losses import LOSSES
 
 
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
@@ -26,92 +27,66 @@ def _attention(query: Any, key: Any, value: Any, *rest: Any, enable_gqa: bool = 
     return F.scaled_dot_product_attention(query, key, value, *rest, **named)
 
 
-def _adaptive_average(input: Any, output_size: Any) -> Any:
+def _average_last_axis(input: Any, output_size: Any) -> Any:
     """The exporter takes only sizes that divide the input's, and only where it has inferred that shape."""
-    sizes = [output_size] * 2 if isinstance(output_size, int) else list(output_size)
+    size = output_size[0] if isinstance(output_size, list | tuple) else output_size
+    if isinstance(size, int) and size == 1:
+        return input.mean(-1, keepdim=True)
+    extent = input.shape[-1]
+    # Cell `i` reaches from floor(i * extent / size) to ceil((i + 1) * extent / size).
+    places = torch.arange(extent)[:, None]
+    cells = torch.arange(size)
+    is_inside = ((places + 1) * size > cells * extent) & (places * size < (cells + 1) * extent)
+    shares = is_inside.to(input.dtype)
+    return input @ (shares / shares.sum(0))
+
+
+def _adaptive_average(input: Any, output_size: Any) -> Any:
+    sizes = list(output_size) if isinstance(output_size, list | tuple) else [output_size] * 2
     if sizes == [1, 1]:
         return F.adaptive_avg_pool2d(input, 1)
     for size in sizes:
         input = input.transpose(-1, -2)
         if size is not None:
-            extent = input.shape[-1]
-            # Cell `i` reaches from floor(i * extent / size) to ceil((i + 1) * extent / size).
-            places = torch.arange(extent)[:, None]
-            cells = torch.arange(size)
-            is_inside = ((places + 1) * size > cells * extent) & (places * size < (cells + 1) * extent)
-            shares = is_inside.to(input.dtype)
-            input = input @ (shares / shares.sum(0))
+            input = _average_last_axis(input, size)
     return input
 
 
-def _reduced(losses: Any, reduction: str) -> Any:
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.mean()
+def _bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Any:
+    return F.linear((input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2), weight.flatten(1), bias)
 
 
-def _cross_entropy(
-    input: Any,
-    target: Any,
-    weight: Any = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Any:
-    if not label_smoothing and not target.is_floating_point():
-        return F.cross_entropy(input, target, weight, ignore_index=ignore_index, reduction=reduction)
-    surprises = -input.log_softmax(1).movedim(1, -1)
-    if weight is not None:
-        surprises = surprises * weight
-    if target.is_floating_point():
-        shares = target.movedim(1, -1) * (1 - label_smoothing) + label_smoothing / input.shape[1]
-        return _reduced((surprises * shares).sum(-1), reduction)
-    counts = target != ignore_index
-    classes = target * counts
-    chosen = surprises.gather(-1, classes.unsqueeze(-1)).squeeze(-1)
-    losses = (chosen * (1 - label_smoothing) + surprises.mean(-1) * label_smoothing) * counts
-    if reduction == "mean":
-        return losses.sum() / (counts if weight is None else weight[classes] * counts).sum()
-    return _reduced(losses, reduction)
+def _threshold(input: Any, threshold: float, value: float, inplace: bool = False) -> Any:
+    result = input.masked_fill(input <= threshold, value)
+    return input.copy_(result) if inplace else result
 
 
-def _binary_with_logits(
-    input: Any, target: Any, weight: Any = None, reduction: str = "mean", pos_weight: Any = None
-) -> Any:
-    """The exporter takes the logarithm of a sigmoid, which is infinite for a confident logit."""
-    positive = target if pos_weight is None else target * pos_weight
-    losses = positive * F.softplus(-input) + (1 - target) * F.softplus(input)
-    return _reduced(losses if weight is None else losses * weight, reduction)
+def _expm1(input: Any) -> Any:
+    # Unlike `exp(x) - 1`, this keeps its digits near 0.
+    return (input / 2).tanh() * (input.exp() + 1)
 
 
-def _binary(input: Any, target: Any, weight: Any = None, reduction: str = "mean") -> Any:
-    tiny = torch.finfo(input.dtype).tiny
-    losses = -target * input.clamp(min=tiny).log() - (1 - target) * (1 - input).clamp(min=tiny).log()
-    return _reduced(losses if weight is None else losses * weight, reduction)
+def _stacked(recurrence: Callable[..., Any]) -> Callable[..., Any]:
+    """A recurrent network with dropout between its layers, as one call for each layer."""
 
+    def network(*arguments: Any) -> Any:
+        x, state, weights, has_biases, layers, rate, is_training, is_bidirectional, batch_first = arguments
+        is_packed = not isinstance(has_biases, bool)
+        if is_packed or not (rate and is_training):
+            return recurrence(*arguments)
+        directions = 1 + is_bidirectional
+        count = len(weights) // layers
+        finals = []
+        for layer in range(layers):
+            rows = slice(layer * directions, (layer + 1) * directions)
+            first = state[rows] if isinstance(state, torch.Tensor) else [part[rows] for part in state]
+            own = weights[layer * count : (layer + 1) * count]
+            x = F.dropout(x, rate) if layer else x
+            x, *final = recurrence(x, first, own, has_biases, 1, 0.0, True, is_bidirectional, batch_first)
+            finals.append(final)
+        return x, *(torch.cat(parts) for parts in zip(*finals, strict=True))
 
-def _l1(input: Any, target: Any, reduction: str = "mean", weight: Any = None) -> Any:
-    distance = (input - target).abs()
-    if weight is None:
-        return _reduced(distance, reduction)
-    return (
-        (distance * weight).sum() / weight.sum()
-        if reduction == "mean"
-        else _reduced(distance * weight, reduction)
-    )
-
-
-def _huber(input: Any, target: Any, reduction: str = "mean", delta: float = 1.0, weight: Any = None) -> Any:
-    distance = (input - target).abs()
-    near = distance.clamp(max=delta)
-    losses = near * (distance - near / 2)
-    return _reduced(losses if weight is None else losses * weight, reduction)
-
-
-def _smooth_l1(input: Any, target: Any, reduction: str = "mean", beta: float = 1.0) -> Any:
-    if beta == 0:
-        return _l1(input, target, reduction)
-    return _huber(input, target, reduction, beta) / beta
+    return network
 
 
 def _channel_dropout(spatial_axes: int) -> Callable[..., Any]:
@@ -133,12 +108,14 @@ def _bernoulli_in_place(input: Any, p: Any = 0.5) -> Any:
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.adaptive_avg_pool2d: _adaptive_average,
-    F.cross_entropy: _cross_entropy,
-    F.binary_cross_entropy_with_logits: _binary_with_logits,
-    F.binary_cross_entropy: _binary,
-    F.l1_loss: _l1,
-    F.huber_loss: _huber,
-    F.smooth_l1_loss: _smooth_l1,
+    F.adaptive_avg_pool1d: _average_last_axis,
+    F.bilinear: _bilinear,
+    F.channel_shuffle: lambda input, groups: input.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2),
+    F.threshold: _threshold,
+    torch.expm1: _expm1,
+    torch.Tensor.expm1: _expm1,
+    torch.Tensor.mT.__get__: lambda input: input.transpose(-1, -2),
+    **{layer: _stacked(layer) for layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
     F.dropout1d: _channel_dropout(1),
     F.dropout2d: _channel_dropout(2),
     F.dropout3d: _channel_dropout(3),
@@ -155,7 +132,7 @@ class Spelling(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.spellings = dict(_SPELLINGS)
+        self.spellings = _SPELLINGS | LOSSES
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None

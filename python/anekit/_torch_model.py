@@ -1,5 +1,6 @@
 """A PyTorch module that runs as a Model, and is called as the module is."""
 
+import copy
 import os
 import shutil
 import tempfile
@@ -18,6 +19,7 @@ from ._torch import FlexibleAxes
 from ._torch_export import explained, export, in_modes
 from ._torch_functions import Spelling
 from ._torch_outputs import Form
+from ._torch_watch import Watch
 
 # How far the export may be from PyTorch at other shapes. It leaves room for the rounding of 16-bit weights.
 _TOLERANCE = 0.05
@@ -33,12 +35,13 @@ class TorchModel(Model):
         output_names: Sequence[str] | None,
         options: Options,
     ) -> None:
+        module = _exportable(module)
         self._signature = trees.Signature(module)
         ordered, keywords = self._signature.split(example_inputs)
         arguments = self._signature.named(
             tuple(map(_numbers_as_tensor, ordered)), keywords | dict(example_kwargs)
         )
-        inputs = trees.tensors(arguments)
+        inputs = {name: _without_bf16(tensor) for name, tensor in trees.tensors(arguments).items()}
         self._positional = len(ordered)
         self._tensors = set(inputs)
         self._fixed = {name: leaf for name, leaf in trees.leaves(arguments).items() if name not in inputs}
@@ -48,7 +51,7 @@ class TorchModel(Model):
             return trees.call(module, trees.with_leaves(arguments, values), len(ordered))
 
         def traced(values: Mapping[str, Any]) -> list[Any]:
-            with Spelling():
+            with Spelling(), Watch(values.values()):
                 found = trees.leaves(run(values))
             return [found[leaf] for leaf in self._ports]
 
@@ -119,6 +122,22 @@ class TorchModel(Model):
             wanted = expected[leaf].double().numpy()
             if outputs[port].shape != wanted.shape or not (is_random or _is_near(outputs[port], wanted)):
                 raise InputError(f"output `{port}` is not PyTorch's at other sizes: {advice}")
+
+
+def _exportable(module: Any) -> Any:
+    """The module, or a copy of it on the CPU and without bf16, which the exporter cannot always write."""
+    held = [*module.parameters(), *module.buffers()]
+    if any(tensor.is_meta for tensor in held):
+        raise InputError(
+            "the module has tensors on the meta device, which hold no values; load its weights first"
+        )
+    if any(tensor.dtype == torch.bfloat16 for tensor in held):
+        return copy.deepcopy(module).cpu().float()
+    return module if all(tensor.is_cpu for tensor in held) else copy.deepcopy(module).cpu()
+
+
+def _without_bf16(tensor: Any) -> Any:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def _is_near(actual: Any, wanted: Any) -> bool:

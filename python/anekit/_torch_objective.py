@@ -5,7 +5,7 @@ The exporter gets the trained tensors as inputs, so it cannot fold, fuse or merg
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from torch.nn import functional as F
 
 from . import _torch_trees as trees
 from ._errors import InputError
-from ._torch_batches import Batch, in_fp32
+from ._torch_batches import Batch, Batches, in_fp32
 from ._torch_export import explained, export, in_modes
 from ._torch_gradients import TrainingSpelling, reached_by_gradients
+from ._torch_watch import Watch
 
 
 class _WithLoss(torch.nn.Module):  # type: ignore[misc]
@@ -24,12 +25,12 @@ class _WithLoss(torch.nn.Module):  # type: ignore[misc]
         self.module = module
         self.loss = loss
 
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Batch, varying: Iterable[Any]) -> Any:
         norms = [part for part in self.modules() if getattr(part, "momentum", 0) is None]
         counters = {
             id(norm.running_mean): norm.num_batches_tracked for norm in norms if _tracks_batches(norm)
         }
-        with TrainingSpelling(counters) as spelling:
+        with TrainingSpelling(counters) as spelling, Watch(varying):
             output = trees.call(self.module, batch.arguments, batch.positional)
             loss = _own_loss(output) if self.loss is None else self._apply_loss(output, batch.targets)
         spelling.check_copies()
@@ -44,12 +45,12 @@ class _WithLoss(torch.nn.Module):  # type: ignore[misc]
 
     def _apply_loss(self, output: Any, targets: list[Any]) -> Any:
         # PyTorch's own losses take a tensor, and not the object that Hugging Face wraps it in.
-        if is_pytorchs(self.loss) and hasattr(output, "logits"):
+        if _is_pytorchs(self.loss) and hasattr(output, "logits"):
             output = output.logits
         return self.loss(output, *targets)
 
 
-def is_pytorchs(loss: Any) -> bool:
+def _is_pytorchs(loss: Any) -> bool:
     return str(getattr(loss, "__module__", "")).startswith("torch.")
 
 
@@ -75,6 +76,9 @@ def _own_name(path: str) -> str:
 
 class Objective:
     def __init__(self, module: Any, loss: Any) -> None:
+        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+            raise InputError("a TorchScript module cannot be trained; give the module that it was made from")
+        self.batches = Batches(module, loss)
         self.root = _WithLoss(module, loss)
         # Exports for other shapes come later, and must see the module as it is now.
         self.modes = {part: part.training for part in self.root.modules()}
@@ -109,11 +113,21 @@ class Objective:
             for (table, key, _), tensor in zip(self.places, own, strict=True):
                 table[key] = tensor
 
-    def evaluate(self, batch: Batch, data: Mapping[str, Any], values: dict[str, Any]) -> Any:
+    def evaluate(
+        self, batch: Batch, data: Mapping[str, Any], values: dict[str, Any], varying: Iterable[Any] = ()
+    ) -> Any:
+        """`varying` has the tensors that differ from step to step."""
         with self.holding(values):
-            return self.root(batch.with_tensors(data))
+            return self.root(batch.with_tensors(data), varying)
 
-    def usual_target(self, batch: Batch) -> Any:
+    def read_example(self, example: Any) -> Batch:
+        """One of PyTorch's losses needs no example target. A wrong guess only costs another export."""
+        can_guess = _is_pytorchs(self.root.loss) and len(self.batches.target_names) == 1
+        if self.batches.read_if_whole(example) or not can_guess:
+            return self.batches.read(example)
+        return self.batches.of(example, [self._usual_target(self.batches.of(example, []))])
+
+    def _usual_target(self, batch: Batch) -> Any:
         """A target of the usual form for one of PyTorch's losses."""
         values = self.values | {path: self.values[path].clone() for path in self.buffers}
         with in_modes(self.modes), self.holding(values), explained("the module fails on the example inputs"):
@@ -129,6 +143,8 @@ class Objective:
 
     def find_changing(self, batch: Batch) -> tuple[list[str], list[str]]:
         """Runs PyTorch once, to learn which parameters get a gradient and which buffers change."""
+        if {tensor.numel() for tensor in batch.tensors().values()} == {0}:
+            raise InputError("the batch is empty")
         before = dict(self.values)
         before |= {path: before[path].detach().requires_grad_() for path in self.trainable}
         before |= {path: before[path].clone() for path in self.buffers}
@@ -178,7 +194,7 @@ class Objective:
             values = frozen | {each: given[port] for each, port in ports.items()}
             # The exporter loses track of an input that is changed in place.
             values |= {each: values[each].clone() for each in self.buffers}
-            loss = self.evaluate(batch, given, values)
+            loss = self.evaluate(batch, given, values, [*given.values(), *(values[each] for each in buffers)])
             return [loss, *(values[each].to(self.values[each].dtype) for each in updated)]
 
         outputs = ["loss", *(f"next:{each}" for each in updated)]

@@ -1,24 +1,25 @@
-"""Training a PyTorch module. Each form of batch has a native trainer, and those hand the state on."""
+"""Training a PyTorch module. Each form of batch has a native trainer, and those hand the state on.
+
+Type checkers read this file for every user, so nothing here imports PyTorch.
+"""
 
 import logging
 import os
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
-
-import torch
+from typing import Any, TypeAlias, TypeVar
 
 from . import _native
 from ._arrays import Array
 from ._errors import InputError
-from ._torch_batches import Batch, Batches
-from ._torch_objective import Objective, is_pytorchs
 from ._training import Step, Trainer
 
 # Each trainer holds the parameters and their moments, so few are kept.
 _FORMS_KEPT = 3
 
+# As `_torch_batches` defines it.
+Batch: TypeAlias = Any
 _Compiled = TypeVar("_Compiled")
 _logger = logging.getLogger("anekit")
 
@@ -27,22 +28,20 @@ class TorchTrainer(Trainer):
     """What `Trainer.from_torch` gives. A batch may also be spread over a method's arguments."""
 
     def __init__(
-        self, module: Any, example: Any, loss: Any, own: Mapping[str, Any], options: Mapping[str, Any]
+        self, objective: Any, example: Any, own: Mapping[str, Any], options: Mapping[str, Any]
     ) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
-            raise InputError("a TorchScript module cannot be trained; give the module that it was made from")
+        """`objective` is the module with its loss, as `_torch_objective` defines it."""
         self._own = own
         self._options = options
         self._lock = threading.RLock()
-        self._batches = Batches(module, loss)
-        self._objective = Objective(module, loss)
+        self._objective = objective
         self._trainers: dict[str, _native.Trainer] = {}
         self._evaluations: dict[str, _native.Evaluation] = {}
-        batch = self._read_example(example, loss)
+        batch = objective.read_example(example)
         self._parameters, self._buffers = self._objective.find_changing(batch)
         self._fingerprint = self._objective.fingerprint(self._parameters + self._buffers)
         self._native = self._trainers[batch.form()] = self._compile(batch)
-        if not module.training:
+        if not objective.root.module.training:
             _logger.warning(
                 "the module is in evaluation mode, so any dropout is off and batch norms keep their "
                 "statistics; call its `train()` first to change that"
@@ -73,22 +72,15 @@ class TorchTrainer(Trainer):
         """Copies the trained parameters and the buffers into the module, and returns it."""
         with self._lock:
             self._objective.write_back(self.parameters() | self.buffers())
-        return self._objective.root.module
+        module = self._objective.root.module
+        if any(each.requires_grad and each.element_size() < 4 for each in module.parameters()):
+            _logger.warning("16-bit parameters round small changes away; call the module's `float()` first")
+        return module
 
     def _read(self, batch: Any, more: tuple[Any, ...], named: Mapping[str, Any]) -> Batch:
         if (batch is None) != bool(named):
             raise InputError("give a batch either by position or by keywords")
-        return self._batches.read(named or ((batch, *more) if more else batch))
-
-    def _read_example(self, example: Any, loss: Any) -> Batch:
-        """One of PyTorch's losses needs no example target. A wrong guess only costs another export."""
-        if (
-            self._batches.read_if_whole(example)
-            or not is_pytorchs(loss)
-            or len(self._batches.target_names) != 1
-        ):
-            return self._batches.read(example)
-        return self._batches.of(example, [self._objective.usual_target(self._batches.of(example, []))])
+        return self._objective.batches.read(named or ((batch, *more) if more else batch))
 
     def _compile(self, batch: Batch) -> _native.Trainer:
         with tempfile.TemporaryDirectory(prefix="anekit_torch_") as folder:

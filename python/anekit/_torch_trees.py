@@ -103,10 +103,8 @@ class Signature:
     """Gives each argument of `forward` a name, however it is passed."""
 
     def __init__(self, module: Any) -> None:
-        # `torch.compile` hides the signature of what it wraps.
-        forward = getattr(module, "_orig_mod", module).forward
         try:
-            parameters = list(inspect.signature(forward).parameters.values())
+            parameters = list(inspect.signature(module.forward).parameters.values())
         except ValueError:
             parameters = []
         self.positions = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -11,7 +11,7 @@ from ._arrays import Array
 from ._errors import InputError
 from ._graph import Value
 from ._options import Options, Path
-from ._torch import check_module
+from ._torch import plain_module
 
 if TYPE_CHECKING:
     from ._torch_training import TorchTrainer
@@ -80,13 +80,14 @@ class Trainer:
         `example_inputs` is a batch: the module's inputs and then the targets of `loss(output, *targets)`, as
         a tuple or a dict. Without `loss`, the module returns its own. `write_back` updates the module.
         """
-        check_module(module)
+        module = plain_module(module)
+        from ._torch_objective import Objective
         from ._torch_training import TorchTrainer
 
         own = dict(
             lr=lr, weight_decay=weight_decay, clip=clip, warmup=warmup, decay_steps=decay_steps, seed=seed
         )
-        return TorchTrainer(module, example_inputs, loss, own, dict(options))
+        return TorchTrainer(Objective(module, loss), example_inputs, own, dict(options))
 
     @property
     def steps(self) -> int:

@@ -74,7 +74,14 @@ def test_a_flexible_model_is_saved_and_compiled(tmp_path):
     same(anekit.load(tmp_path / "compiled", device="sim")(example), module(example), 0.03)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_scripted_and_bf16_modules_are_taken():
+    module, x = nn.Linear(4, 4), torch.randn(2, 4)
+    same(anekit.from_torch(torch.jit.script(module), x, **CPU)(x), module(x))
+    model = anekit.from_torch(module.bfloat16(), x.bfloat16(), **CPU)
+    assert module.weight.dtype == torch.bfloat16
+    same(model(x), module.float()(x))
+
+
 def test_a_size_that_the_trace_fixes_is_refused():
     class Mean(nn.Module):
         def forward(self, x):

@@ -119,6 +119,19 @@ def test_learns_on_the_engine(make, figure):
     )
 
 
+def test_a_batch_wider_than_the_chip_stays_on_the_engine():
+    module = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.Tanh(), nn.ConvTranspose2d(2, 1, 2))
+    batch = (torch.randn(3, 1, 80, 80), torch.randn(3, 1, 81, 81))
+    trainer = anekit.Trainer.from_torch(module, batch, nn.MSELoss(), device="sim", chip="m1")
+    assert trainer.cost.engine_mac_fraction == 1
+    follow(module, nn.MSELoss(), [batch] * 2)
+
+
+def test_a_long_signal_is_averaged():
+    module = nn.Sequential(nn.Conv1d(1, 2, 20), nn.Tanh(), nn.AvgPool1d(3, 2, 1))
+    follow(module, nn.MSELoss(), [(torch.randn(1, 1, 2019), torch.randn(1, 2, 1000))] * 2)
+
+
 class Around(nn.Module):
     """Something between two trained layers, so that gradients pass through it."""
 
@@ -133,9 +146,9 @@ class Around(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self, kind):
+    def __init__(self, kind, **settings):
         super().__init__()
-        self.layer = kind(6, 3, batch_first=True, bidirectional=True)
+        self.layer = kind(6, 3, batch_first=True, bidirectional=True, **settings)
 
     def forward(self, x):
         return self.layer(x[:, 0])[0]
@@ -182,6 +195,11 @@ LAYERS = {
     ),
     "lstm": lambda: Recurrent(nn.LSTM),
     "gru": lambda: Recurrent(nn.GRU),
+    "stacked": lambda: Recurrent(nn.LSTM, num_layers=2, dropout=1e-9),
+    "spelt": lambda: nn.Sequential(
+        nn.ChannelShuffle(2), nn.Threshold(0.1, 2), nn.Flatten(2), nn.AdaptiveAvgPool1d(5)
+    ),
+    "bilinear": lambda: lambda x: F.bilinear(x.expm1(), x.mT, x[0, :2]),
     "average": Average,
     "detached": lambda: lambda x: x * x.detach().flatten(1).view_as(x) + (x.round() - x).detach(),
     "indexed": lambda: (
@@ -207,6 +225,15 @@ LOSSES = {
     "weighted": (
         nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]), reduction="sum"),
         lambda: torch.arange(5) % 3,
+    ),
+    "margins": (
+        lambda y, other: (
+            F.soft_margin_loss(y, other.sign())
+            + F.margin_ranking_loss(y, other, other.sign(), margin=0.5)
+            + F.cosine_embedding_loss(y, other, other[:, 0].sign())
+            + F.triplet_margin_loss(y, other, -other, swap=True)
+        ),
+        lambda: torch.randn(5, 3),
     ),
     "soft": (nn.CrossEntropyLoss(), lambda: torch.rand(5, 3).softmax(1)),
     "sum": (
@@ -325,6 +352,13 @@ def test_a_checkpoint_resumes_bit_for_bit(options, tmp_path):
         start(nn.Tanh).load_checkpoint(tmp_path / "half")
 
 
+def test_a_branch_on_a_value_is_warned_of():
+    module = Around(lambda x: x if x.shape[0] > 0 and x.sum() > 0 else -x)
+    with pytest.warns(RuntimeWarning, match="Python reads a tensor's value") as caught:
+        anekit.Trainer.from_torch(module, torch.randn(1, 2, 3, 3), torch.mean, **CPU)
+    assert [warning.filename for warning in caught if warning.category is RuntimeWarning] == [__file__]
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -340,6 +374,7 @@ class Reversed(torch.autograd.Function):
     [
         (Reversed.apply, torch.mean, "`Reversed` has a `backward` of its own"),
         (lambda x: x + x.data.clamp_(0), torch.mean, "in place"),
+        (lambda x: x[x > 0], torch.mean, "multiply by the mask"),
         (torch.relu, None, "must be a tensor of one number"),
         (torch.relu, lambda y, wanted: y.mean(), r"the loss's targets \(wanted\)"),
         (torch.relu, nn.MSELoss, "give an instance"),

@@ -4,12 +4,12 @@
 use std::cell::Cell;
 use std::path::Path;
 
-use anekit_mil::{Function, Result, Tensor};
+use anekit_mil::{Function, Result, Tensor, bail};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{StandardNormal, StandardUniform};
 
-use super::{File, Model, Port};
+use super::{File, Model, Port, ops};
 
 /// A kind of random numbers.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,16 @@ impl Trainable {
         let model = Model::new(File { draws: false, ..File::open(path)? })?;
         let shapes = model.complete_shapes(&vec![None; model.inputs.len()])?;
         let emitter = model.whole.emitter().for_training();
-        model.whole.walk(&emitter, &shapes, &[], &Cell::new(0))?;
+        let position = Cell::new(0);
+        let walked = model.whole.walk(&emitter, &shapes, &[], &position);
+        if walked.is_err() && (emitter.needs_stages() || emitter.lacked_data()) {
+            bail!(
+                "a size or a branch depends on the data at the op {}, and training needs fixed shapes; \
+                 instead of `x[mask]`, multiply by the mask or use `where`",
+                model.whole.all_nodes().nth(position.get()).map(ops::full_name).unwrap_or_default()
+            );
+        }
+        walked?;
         let (function, noise) = emitter.finish_training();
         Ok(Self { function, inputs: model.inputs, noise })
     }
