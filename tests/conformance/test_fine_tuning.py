@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from anekit import train
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -104,6 +105,24 @@ def test_twenty_steps_follow_peft(family, choices, tmp_path, figure):
     assert ours[-1]["loss"] < ours[0]["loss"] - 0.1
 
 
+def test_python_takes_the_flags_as_keywords(tmp_path):
+    data = write_rows(tmp_path / "chats.jsonl", [{"messages": chat} for chat in CHATS])
+    adapter = {
+        "lora": 2,
+        "lora_alpha": 3,
+        "lora_modules": ["v_proj"],
+        "lora_layers": range(1, 2),
+        "rslora": True,
+    }
+    chat = {"loss": "answers", "epochs": 3, "seq": 64, "batch": 8, "validation_data": data}
+    summary = train(LLAMA, data, tmp_path / "run", device="cpu", lr=0.05, **adapter, **chat)
+    model = PeftModel.from_pretrained(load(LLAMA), tmp_path / "run").eval()
+    config = model.peft_config["default"]
+    assert (config.target_modules, config.layers_to_transform) == ({"v_proj"}, [1])
+    assert (summary.steps, config.lora_alpha, config.use_rslora) == (3, 3, True)
+    assert summary.validation_loss == pytest.approx(mean_loss(model, marked(CHATS)).item(), abs=1e-4)
+
+
 def first_loss(model, rows, scratch, *flags):
     """The loss of the untrained model on some rows, which are held out."""
     data = write_rows(scratch / "rows.jsonl", rows)
@@ -165,4 +184,6 @@ def test_calls_are_learnt_as_they_are_generated(name, tmp_path):
         examples.append((tokens, [at >= len(prompt) for at in range(len(tokens))]))
     expected = mean_loss(load(model), examples).item()
     row = {"messages": conversation('{"city": "Oslo"}'), "tools": tools}
+    if "Qwen3" in name:
+        row["tools"] = json.dumps([tool["function"] for tool in tools])
     assert first_loss(model, [row], tmp_path, "--loss", "answers") == pytest.approx(expected, abs=1e-4)

@@ -62,7 +62,7 @@ fn bad_chat_data_is_refused_before_anything_is_written() {
     let call = json!([{"function": {"name": "f", "arguments": "{"}}]);
     let cases = [
         (vec![json!({"prompt": "a", "completion": 7})], "line 1: `completion` must be a string"),
-        (vec![json!({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]})], "a tool must have"),
+        (vec![json!({"prompt": "a", "completion": "b", "tools": ["f"]})], "a tool must have"),
         (vec![answer(json!({"role": "assistant", "tool_calls": call}))], "must be a JSON object"),
         (vec![answer(json!({"role": "assistant", "content": "b", "weight": 2}))], "0 or 1"),
         (vec![answer(json!({"role": "assistant", "content": "b", "audio": 1}))], "\"audio\""),

@@ -1,7 +1,7 @@
 //! Reads a row of JSON data: a text, a conversation, or a prompt and its completion.
 
 use anekit_mil::{Context, Result, bail, ensure, invalid};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{Message, Tool, ToolCall};
 
@@ -64,7 +64,7 @@ impl<'a> Row<'a> {
 
 fn as_messages(row: &Value, key: &str, role: &str) -> Result<Vec<Value>> {
     match &row[key] {
-        Value::String(text) => Ok(vec![serde_json::json!({"role": role, "content": text})]),
+        Value::String(text) => Ok(vec![json!({"role": role, "content": text})]),
         Value::Array(messages) if !messages.is_empty() => Ok(messages.clone()),
         _ => bail!("`{key}` must be a string or a non-empty list of messages; put a number in quotes"),
     }
@@ -104,8 +104,19 @@ fn tools(given: &Value) -> Result<Vec<Value>> {
             .map_err(|error| invalid!("`tools` is a string, but not a list in JSON ({error})"))?,
         _ => bail!("`tools` must be a list of tools"),
     };
-    definitions.iter().try_for_each(Tool::check_definition)?;
-    Ok(definitions)
+    definitions.into_iter().map(tool).collect()
+}
+
+/// Many data sets list bare functions. They get the form in which a model is offered them when it generates.
+fn tool(mut definition: Value) -> Result<Value> {
+    if let Value::Object(bare) = &mut definition
+        && bare.contains_key("name")
+    {
+        bare.shift_remove("type");
+        definition = json!({"type": "function", "function": bare});
+    }
+    Tool::check_definition(&definition)?;
+    Ok(definition)
 }
 
 /// OpenAI's data gives a weight of 0 to an answer that is not to be learnt.
