@@ -1,7 +1,6 @@
 """Adapters that PEFT writes, merged into models that transformers loads, and applied to encoders."""
 
 import json
-import shutil
 
 import anekit
 import numpy as np
@@ -34,12 +33,16 @@ def load_whole(kind, folder):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("family", "modules"),
-    [("llama", ["v_proj", "lm_head"]), ("gpt2", ["c_attn", "lm_head"]), ("phi3", "all-linear")],
+    [
+        ("llama", ["v_proj", "lm_head"]),
+        ("gpt2", ["c_attn", "lm_head"]),
+        ("phi3", "all-linear"),
+        ("qwen3_5", "all-linear"),
+    ],
 )
 def test_transformers_loads_a_merged_model(family, modules, tmp_path):
-    base = shutil.copytree(FIXTURES / "models" / family, tmp_path / "base")
-    # In bf16, most of a small update would be rounded away.
-    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    """Among the bases are some in bf16, a tied head, fused layers, and a text model within a larger one."""
+    base = FIXTURES / "models" / family
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(base)(TEXT, return_tensors="pt")["input_ids"]
     before = model(tokens).logits.log_softmax(-1)

@@ -162,8 +162,14 @@ pub(crate) fn restore_gains(checkpoint: &mut Checkpoint) -> Result<()> {
         name.ends_with(".linear_attn.conv1d.weight")
             && matches!(checkpoint.shape(name), Some(&[_, taps, 1]) if taps > 1)
     };
-    if !checkpoint.unused().any(is_swapped) {
+    let swapped: Vec<_> = checkpoint.unused().filter(|name| is_swapped(name)).map(String::from).collect();
+    if swapped.is_empty() {
         return Ok(());
+    }
+    // A checkpoint that is written out again must not be restored twice.
+    for name in swapped {
+        let kernel = checkpoint.remove(&name)?;
+        checkpoint.insert(name, &kernel.reshape([kernel.shape()[0], 1, kernel.shape()[1]]))?;
     }
     let endings = ["layernorm.weight", "model.norm.weight", ".q_norm.weight", ".k_norm.weight"];
     let names = checkpoint.unused().filter(|name| endings.iter().any(|ending| name.ends_with(ending)));

@@ -61,8 +61,9 @@ pub fn config(mut keys: Map<String, Value>, dtype: &str) -> Vec<u8> {
     // The key's name changed in version 4.56.
     for key in ["dtype", "torch_dtype"] {
         keys.insert(key.into(), dtype.into());
-        if let Some(inner) = keys.get_mut("text_config").and_then(|text_config| text_config.get_mut(key)) {
-            *inner = dtype.into();
+        // The text model alone would otherwise be loaded in the type of its first tensor.
+        if let Some(text_config) = keys.get_mut("text_config").and_then(Value::as_object_mut) {
+            text_config.insert(key.into(), dtype.into());
         }
     }
     text(&keys.into())
