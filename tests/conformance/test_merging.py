@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 from command import FIXTURES
 from command import anekit as command
+from serving import serve
 
 TEXT = "The quick brown fox"
 
@@ -93,6 +94,9 @@ def test_an_embedder_takes_an_adapter(family, tmp_path):
     ours = embedding(base, "--adapter", adapter)
     np.testing.assert_allclose(embedding(tmp_path / "merged"), ours, atol=1e-5)
     assert np.abs(embedding(base) - ours).max() > 0.01
+    with serve("--embed", base, "--embed-adapter", adapter) as server:
+        _, reply = server.ask("/v1/embeddings", {"input": TEXT})
+    np.testing.assert_allclose(reply["data"][0]["embedding"], ours[0], atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["cross-encoder", "distilbert"])
@@ -111,6 +115,9 @@ def test_a_reranker_takes_an_adapter_and_its_head(family, tmp_path):
         return command("rerank", "A fox?", TEXT, "--model", *flags)["scores"][0]
 
     assert score(base, "--adapter", adapter, "--device", "cpu") == pytest.approx(expected, abs=1e-4)
+    with serve("--rerank", base, "--rerank-adapter", adapter) as server:
+        _, reply = server.ask("/v1/rerank", {"query": "A fox?", "documents": [TEXT]})
+    assert reply["results"][0]["logit"] == pytest.approx(expected, abs=1e-4)
     anekit.merge(base, adapter, tmp_path / "merged")
     merged = load_whole(AutoModelForSequenceClassification, tmp_path / "merged")
     assert merged(**inputs).logits.item() == pytest.approx(expected, abs=1e-4)
