@@ -18,6 +18,7 @@ pub mod plan;
 mod planner;
 pub mod rules;
 mod scores;
+pub mod training;
 mod validate;
 pub mod witness;
 

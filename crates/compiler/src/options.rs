@@ -30,7 +30,7 @@ pub struct PlanOptions {
     pub outputs_are_logits: bool,
     /// The exact GELU takes three ops more, and is twenty times as near. Otherwise only a repair asks for that.
     pub close_gelu: bool,
-    /// The function is a forward and a backward pass: products are scaled at run time, and watched for overflow.
+    /// The function is a forward and a backward pass: products take their scales from a port, and are watched.
     pub training: bool,
     pub vetoes: Vec<Veto>,
     /// What sample data showed, for fixed scales in place of those taken at run time.

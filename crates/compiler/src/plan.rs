@@ -201,6 +201,12 @@ pub enum View {
     Peak,
     /// One row, whose element `i` holds the largest magnitude of `values[i]`, under whatever scale the program has it.
     Peaks { values: Vec<String> },
+    /// Two rows for each product of a training program: its scale, and the inverse. Further rows are not read.
+    Scales,
+    /// Two rows for each of those products: the largest magnitude of the operand that is scaled, and of the result.
+    Magnitudes,
+    /// What the program's port `output` held after the step's last batch, or zeros before the first.
+    Sum { output: String },
 }
 
 /// What stands between the name of a call and a number, in the name of an entry that is one of its stages.
@@ -316,7 +322,7 @@ impl View {
 
     /// Whether the port holds magnitudes, and not a value.
     pub fn is_peak(&self) -> bool {
-        matches!(self, Self::Peak | Self::Peaks { .. })
+        matches!(self, Self::Peak | Self::Peaks { .. } | Self::Magnitudes)
     }
 }
 

@@ -42,7 +42,7 @@ impl Plan {
                     }
                     for binding in inputs {
                         ensure!(
-                            values.can_fill(binding),
+                            values.can_fill(binding, outputs),
                             "input port `{}` does not fit its value",
                             binding.port.name
                         );
@@ -87,7 +87,7 @@ impl Values {
             .filter(|&count| count > 0)
     }
 
-    fn can_fill(&self, Binding { port, value, view }: &Binding) -> bool {
+    fn can_fill(&self, Binding { port, value, view }: &Binding, outputs: &[Binding]) -> bool {
         let is_made = self.require(value).is_ok();
         let is_half = port.ty.dtype == DType::Fp16;
         match view {
@@ -102,7 +102,16 @@ impl Values {
             View::Visible => is_half && is_made && value.ty.dtype == DType::Int32,
             View::Cache { positions } => is_half && self.positions(positions).is_some(),
             View::State => holds_state(port, value),
-            View::CacheUpdate { .. } | View::Peak | View::Peaks { .. } => false,
+            View::Scales => {
+                let is_measured = |output: &Binding| {
+                    output.view == View::Magnitudes && output.port.ty.rows() <= port.ty.rows()
+                };
+                is_half && outputs.iter().any(is_measured)
+            }
+            View::Sum { output } => {
+                outputs.iter().any(|own| own.port.name == *output && own.port.ty == port.ty)
+            }
+            View::CacheUpdate { .. } | View::Peak | View::Peaks { .. } | View::Magnitudes => false,
         }
     }
 
@@ -138,7 +147,7 @@ impl Values {
                     && self.positions(positions).is_some_and(|rows| rows <= port.ty.width())
             }
             View::State => holds_state(port, value),
-            View::Peak => port.ty.dtype == DType::Fp16,
+            View::Peak | View::Magnitudes => port.ty.dtype == DType::Fp16,
             View::Peaks { values } => port.ty.dtype == DType::Fp16 && port.ty.count() >= values.len(),
             _ => false,
         }

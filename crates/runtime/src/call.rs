@@ -17,6 +17,12 @@ pub enum Want {
         first: usize,
         count: usize,
     },
+    /// All the outputs of one batch of a training step, by its place in it. The parameters must be those of the earlier
+    /// batches. A gradient that the engine adds up is an empty tensor until the last, and then the sum of all.
+    Batch {
+        place: usize,
+        is_last: bool,
+    },
     /// Only the change to the key/value caches.
     Nothing,
 }

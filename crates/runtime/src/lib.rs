@@ -40,7 +40,7 @@ pub use executable::{Executable, is_for_engine, pad, plan_entry};
 pub use job::Job;
 pub use loader::Loader;
 pub use profile::{OpTime, Profile};
-pub use runner::Runner;
+pub use runner::{HostBytes, Runner};
 pub use session::Session;
 pub use settings::{Event, Settings};
 pub use summary::{EntrySummary, HostOp, PlanSummary, summarise};

@@ -10,7 +10,7 @@ use anekit_mil::{Error, ErrorKind, Fault, Result, message};
 use crate::any::AnyEngine;
 use crate::loader::{Loader, MakeRoom, Shelf};
 use crate::names::{DEVICE_CPU, DEVICE_SIM};
-use crate::{Device, Job, PlanSummary, Runner, Settings, self_check, summarise};
+use crate::{Device, HostBytes, Job, PlanSummary, Runner, Settings, self_check, summarise};
 
 #[derive(Clone)]
 pub struct Target {
@@ -151,7 +151,7 @@ impl Target {
     }
 
     /// As [`load`](Self::load), but without making surfaces. Gives the plan and the bytes that the host would copy.
-    pub fn rehearse(&mut self, job: &Job) -> Result<Option<(PlanSummary, u64)>> {
+    pub fn rehearse(&mut self, job: &Job) -> Result<Option<(PlanSummary, HostBytes)>> {
         self.on_engine(|target| {
             let (plan, host_bytes) = target.loader()?.rehearse(job)?;
             Ok((summarise(&plan), host_bytes))

@@ -10,12 +10,12 @@ use anekit_mil::{DType, Function, Op, OpKind, Result, Tensor, ValueId, ensure, f
 
 use super::range::Range;
 use super::{DECODE_LANES, Kernels, LANES, ports, states, watch};
-use crate::PlanOptions;
 use crate::calibration::Observed;
 use crate::fp16::to_fp16;
 use crate::plan::Binding;
 use crate::rules::MAX_EXTENT;
 use crate::scores::Scores;
+use crate::{PlanOptions, training};
 
 pub struct Analysis<'a> {
     pub(super) source: &'a Function,
@@ -27,6 +27,10 @@ pub struct Analysis<'a> {
     pub(super) scores: Scores,
     /// The values from which those to watch are chosen.
     pub(super) at_risk: HashSet<ValueId>,
+    /// In training, the values that depend on the loss scale.
+    pub(super) gradients: HashSet<ValueId>,
+    /// The names of the outputs that the engine adds up over the batches of a step.
+    pub(super) summed: HashSet<&'a str>,
     pub(super) compressed: HashMap<ValueId, Compressed>,
     /// These get no step of their own, and are lowered with the attention that reads them.
     pub writes: InPlaceWrites,
@@ -63,6 +67,8 @@ impl<'a> Analysis<'a> {
             prefer_channels: prefer_channels(source, options),
             at_risk: watch::values_at_risk(source, &scores),
             scores,
+            gradients: if options.training { gradients(source) } else { HashSet::new() },
+            summed: if options.training { summed(source) } else { HashSet::new() },
             compressed: Compressed::all(source),
             writes,
             whole_states: states::whole_states(source),
@@ -174,6 +180,24 @@ impl<'a> Analysis<'a> {
             half
         })
     }
+}
+
+/// The loss scale is the last input.
+fn gradients(source: &Function) -> HashSet<ValueId> {
+    let mut gradients: HashSet<_> = source.body.inputs.last().copied().into_iter().collect();
+    for op in source.computations() {
+        if op.operands().any(|operand| gradients.contains(&operand)) {
+            gradients.extend(&op.results);
+        }
+    }
+    gradients
+}
+
+/// An output that an op reads as well must hold one batch's value alone.
+fn summed(source: &Function) -> HashSet<&str> {
+    let read: HashSet<_> = source.computations().flat_map(|op| op.operands()).collect();
+    let unread = source.body.outputs.iter().filter(|output| !read.contains(output));
+    unread.map(|&output| source[output].name.as_str()).filter(|name| training::is_summed(name)).collect()
 }
 
 fn prefer_channels(source: &Function, options: &PlanOptions) -> HashSet<ValueId> {

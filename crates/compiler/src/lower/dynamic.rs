@@ -1,28 +1,22 @@
-//! Products of two run-time tensors, which is what training is made of.
+//! Products of two run-time tensors.
 //!
-//! Gradients span many more orders of magnitude than the engine's sums do. So an operand is divided by its
-//! largest magnitude along the summed axis, the product is scaled to fill the accumulator, and both are
-//! undone afterwards. What is left for the loss scale is to keep gradients inside fp16.
-//!
-//! The engine never makes a NaN, so an overflow could vanish a few ops later. In training, each program
-//! therefore also returns the largest magnitude that went into a product or a norm, or came out of a product.
+//! Their sizes are unknown, and the engine's sums have a narrow range. So an operand is divided by its largest
+//! magnitude along the summed axis, the product is scaled to fill the accumulator, and both are undone afterwards.
+//! [Training](super::training) has its scales from earlier batches instead.
 
-use anekit_mil::ops::Call;
-use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::{OpKind, Result, ValueId, f16};
 
+use super::Lowerer;
 use super::range::scale_for;
 use super::storage::Storage;
-use super::{LANES, Lowerer};
-use crate::plan::View;
 use crate::rules::MAX_EXTENT;
 
-/// What the magnitudes in a column add up to after [`Lowerer::spread`]. A trained weight is too large to
-/// measure on every call, but none below 32 can then overflow a sum.
+/// What the magnitudes in a column add up to after [`Lowerer::spread`]. No weight below 32 can then overflow
+/// a sum.
 pub const COLUMN_TOTAL: f64 = 1024.0;
 
 /// The start and length of each tile of an axis.
-fn tiles(extent: usize) -> impl Iterator<Item = (usize, usize)> {
+pub fn tiles(extent: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..extent).step_by(MAX_EXTENT).map(move |start| (start, MAX_EXTENT.min(extent - start)))
 }
 
@@ -67,26 +61,6 @@ impl Lowerer<'_, '_> {
         self.with_scalar(OpKind::Add, largest, floor.max(f16::MIN_POSITIVE.into()))
     }
 
-    /// Counts a product's result toward the program's peak.
-    pub(super) fn watch(&mut self, y: ValueId) -> Result<ValueId> {
-        if self.analysis.options.training {
-            self.magnitude(y, &[3], 0.0)?;
-        }
-        Ok(y)
-    }
-
-    /// Returns the largest of the magnitudes taken so far, which is infinite if anything overflowed.
-    pub(super) fn export_peak(&mut self, beside: ValueId) -> Result<()> {
-        let mut peak = self.scalar(0.0);
-        for magnitudes in std::mem::take(&mut self.magnitudes) {
-            let largest =
-                (0..4).rev().try_fold(magnitudes, |x, axis| self.reduce(OpKind::ReduceMax, x, axis))?;
-            peak = self.binary(OpKind::Maximum, peak, largest)?;
-        }
-        let peak = self.repeat(peak, 3, LANES)?;
-        self.output(beside, View::Peak, peak)
-    }
-
     /// `x` times a run-time matrix, which is `[outputs, inputs]` if `depth_last` and `[inputs, outputs]` if not.
     pub(super) fn by_runtime_weight(
         &mut self,
@@ -100,13 +74,17 @@ impl Lowerer<'_, '_> {
         let lanes = self.lanes(ty.rows());
         let width = matrix.width();
         let x = self.channels(x, rows)?;
-        let (x, mut divisors) = self.spread(x)?;
-        let mut weight = self.plain_as(weight, [1, matrix.rows(), 1, width])?;
-        if !self.analysis.options.training {
-            let (bounded, largest) = self.normalise(weight, &[3, 1])?;
-            weight = bounded;
+        let weight_shape = [1, matrix.rows(), 1, width];
+        let (x, weight, divisors) = if self.analysis.options.training {
+            let (x, inverse) = self.scaled_operand(x)?;
+            (x, self.plain_as(weight, weight_shape)?, vec![inverse])
+        } else {
+            let (x, mut divisors) = self.spread(x)?;
+            let weight = self.plain_as(weight, weight_shape)?;
+            let (weight, largest) = self.normalise(weight, &[3, 1])?;
             divisors.insert(1, largest);
-        }
+            (x, weight, divisors)
+        };
         let mut parts = Vec::new();
         for (start, length) in tiles(matrix.rows()) {
             let tile = self.narrow(weight, 1, start, length)?;
@@ -121,30 +99,6 @@ impl Lowerer<'_, '_> {
             parts = vec![self.sum(&parts)?];
         }
         Ok(Storage::Channels { rows, tiles: parts })
-    }
-
-    /// The transpose of one `[rows, channels]` matrix times another: a weight's gradient. Both are channel-first
-    /// already, so nothing need be transposed.
-    pub(super) fn over_rows(
-        &mut self,
-        call: &Call,
-        Matmul { rows: outputs, depth, columns, .. }: Matmul,
-    ) -> Result<Storage> {
-        let mut operand = |name| {
-            let padded = self.channels(call.id(name)?, depth)?;
-            self.narrow(padded, 3, 0, depth)
-        };
-        let x = operand("x")?;
-        let y = operand("y")?;
-        let y = self.reshape(y, [1, 1, columns, depth])?;
-        let mut parts = Vec::new();
-        for (start, length) in tiles(outputs) {
-            let tile = self.narrow(x, 1, start, length)?;
-            let tile = self.reshape(tile, [1, 1, length, depth])?;
-            let part = self.normalised_product(tile, y, [false, true])?;
-            parts.push(self.reshape(part, [1, length, 1, columns])?);
-        }
-        Ok(Storage::Plain(self.join(&parts, 1)?))
     }
 
     /// A product whose sums cannot overflow, since both operands are normalised.
@@ -164,14 +118,11 @@ impl Lowerer<'_, '_> {
         let [x0, x1, ..] = self.shape(x);
         let [y0, y1, ..] = self.shape(y);
         let [.., rows, columns] = self.shape(product);
-        let mut divisors =
-            [self.reshape(x_divisor, [x0, x1, rows, 1])?, self.reshape(y_divisor, [y0, y1, 1, columns])?];
-        // With the smaller first, only a result beyond fp16 overflows. Training watches for that instead.
-        if !self.analysis.options.training {
-            let [left, right] = divisors;
-            divisors =
-                [self.binary(OpKind::Minimum, left, right)?, self.binary(OpKind::Maximum, left, right)?];
-        }
+        let left = self.reshape(x_divisor, [x0, x1, rows, 1])?;
+        let right = self.reshape(y_divisor, [y0, y1, 1, columns])?;
+        // With the smaller first, only a result beyond fp16 overflows.
+        let divisors =
+            [self.binary(OpKind::Minimum, left, right)?, self.binary(OpKind::Maximum, left, right)?];
         self.restore(product, scale, &divisors)
     }
 }

@@ -10,7 +10,7 @@ use super::kernel::{Kernel, Scaling};
 use super::layout::{Layout, factors};
 use super::range::Range;
 use super::storage::Storage;
-use crate::rules::MAX_EXTENT;
+use crate::rules::{MAX_EXTENT, SUM_CEILING};
 
 /// A bias counts toward the ceiling of a sum. Up to this, it fits into the room that the scale leaves.
 const LARGEST_OWN_BIAS: f64 = 8192.0;
@@ -125,6 +125,12 @@ impl Lowerer<'_, '_> {
         let fixed = fixed.map(|scaling| self.without_needless_scale(call, kernel, scaling));
         if let Some(scaling) = fixed.or_else(|| self.fixed_scaling(call, kernel)) {
             return Ok(Bounded { x: self.scale(x, scaling.input)?, scaling, divisors: Vec::new() });
+        }
+        // With int8 weights, the input and the sums have limits that only a search can keep to.
+        if self.analysis.options.training && is_by_row && !kernel.is_int8() {
+            let (x, inverse) = self.scaled_operand(x)?;
+            let scaling = Scaling { input: 1.0, weights: 1.0, worst_sum: SUM_CEILING };
+            return Ok(Bounded { x, scaling, divisors: vec![inverse] });
         }
         let ((x, divisors), range) = if self.analysis.options.training && is_by_row {
             (self.spread(x)?, Range::TotalAtMost(COLUMN_TOTAL))

@@ -49,7 +49,9 @@ impl Lowerer<'_, '_> {
         // Values that came channel-first are mixed into a result that is channel-first again.
         let is_flipped = !self.layout(weight)?.is_plain();
         let is_mixture = matches!(self.analysis.ranges.get(&source), Some(Range::TotalAtMost(1.0)));
-        let result = if is_mixture && !product.transpose_x && !self.analysis.options.training {
+        let result = if self.analysis.options.training {
+            self.scaled_product(call, [x, y], is_flipped)?
+        } else if is_mixture && !product.transpose_x {
             let (values, restore) = self.mixable(weight, y)?;
             let sums = self.oriented(x, values, is_flipped)?;
             restore.apply(self, sums, is_flipped)?

@@ -35,6 +35,7 @@ mod rope;
 mod slices;
 mod states;
 mod storage;
+mod training;
 mod transposes;
 mod vectors;
 mod watch;
@@ -48,6 +49,7 @@ pub use range::least_precise_scale;
 pub use recipe::{Kernels, Recipe};
 use record::Record;
 use storage::{Copies, Storage};
+use training::ScaledProducts;
 
 use crate::passes::finished;
 use crate::plan::{Binding, Repair, Trace};
@@ -117,6 +119,7 @@ struct Lowerer<'a, 'k> {
     updated_caches: HashSet<ValueId>,
     /// Every largest magnitude taken so far.
     magnitudes: Vec<ValueId>,
+    products: ScaledProducts,
     /// Tensors that hold no negative number.
     unsigned: HashSet<ValueId>,
     /// Only shapes matter, so weights are not read.
@@ -153,6 +156,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
             returned: Vec::new(),
             updated_caches: HashSet::new(),
             magnitudes: Vec::new(),
+            products: ScaledProducts::default(),
             unsigned: HashSet::new(),
             is_trial,
             record: Record::default(),
@@ -177,6 +181,7 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         if ops.iter().any(|op| self.analysis.decodes(op)) {
             self.lane_multiple = DECODE_LANES;
         }
+        self.products = ScaledProducts::among(ops);
         let mut refusals = Vec::new();
         for &op in ops {
             self.attribute_to(op);
@@ -197,8 +202,8 @@ impl<'a, 'k> Lowerer<'a, 'k> {
         if !self.is_trial {
             self.analysis.stored_caches.extend(&self.updated_caches);
         }
-        if self.analysis.options.training && !self.magnitudes.is_empty() {
-            self.export_peak(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
+        if self.analysis.options.training {
+            self.export_magnitudes(ops[0].results[0]).map_err(|error| vec![refusal(None, error)])?;
         }
         if self.analysis.options.watch && !self.is_trial {
             self.export_peaks(ops).map_err(|error| vec![refusal(None, error)])?;

@@ -46,7 +46,7 @@ impl Lowerer<'_, '_> {
     /// A view of a value, from a port of this shape, without the lanes that the program has no use for.
     pub(super) fn input(&mut self, value: ValueId, view: View, shape: [usize; 4]) -> Result<ValueId> {
         let lanes = if let View::Channels { rows, .. } = view { self.lanes(rows) } else { shape[3] };
-        let port = self.port(value, view, shape)?;
+        let port = self.port(Named::of(self.source(), value), view, shape)?;
         self.narrow(port, 3, 0, lanes)
     }
 
@@ -59,8 +59,7 @@ impl Lowerer<'_, '_> {
     }
 
     /// Ports are numbered, so their sorted and declared orders agree.
-    fn port(&mut self, value: ValueId, view: View, shape: [usize; 4]) -> Result<ValueId> {
-        let value = Named::of(self.source(), value);
+    pub(super) fn port(&mut self, value: Named, view: View, shape: [usize; 4]) -> Result<ValueId> {
         if !matches!(view, View::Placement | View::Mask { .. } | View::Visible) {
             check_type(value.ty.dtype)?;
         }
@@ -82,12 +81,15 @@ impl Lowerer<'_, '_> {
     }
 
     pub(super) fn return_as(&mut self, value: Named, view: View, mut result: ValueId) -> Result<()> {
+        let name = format!("out_{:03}", self.outputs.len());
+        if self.analysis.summed.contains(value.name.as_str()) && !view.is_peak() {
+            result = self.with_earlier_batches(value.clone(), &name, result)?;
+        }
         // A port needs a computed value of its own.
         if self.builder.is_port(result) {
             result = self.copy(result)?;
         }
-        let port =
-            Named { name: format!("out_{:03}", self.outputs.len()), ty: self.builder.ty(result).clone() };
+        let port = Named { name, ty: self.builder.ty(result).clone() };
         self.returned.push((result, self.source_op().expect("an output is asked for by an op")));
         self.outputs.push(Binding { port, value, view });
         Ok(())

@@ -18,7 +18,11 @@ pub struct OnCpu {
 
 /// What is computed for a call. One row of outputs costs little, so a call that wants none shares that variant.
 pub fn scope(want: Want) -> Want {
-    if want == Want::Nothing { Want::LastRow } else { want }
+    match want {
+        Want::Nothing => Want::LastRow,
+        Want::Batch { .. } => Want::All,
+        _ => want,
+    }
 }
 
 impl OnCpu {

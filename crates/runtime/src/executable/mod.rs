@@ -40,7 +40,7 @@ pub use self::staged::is_for_engine;
 use self::variants::{Backend, Variant, Variants};
 use self::whole::Whole;
 use crate::guard::Context;
-use crate::{Capabilities, Job, Outcome, PlanSummary, Session, Target, Want};
+use crate::{Capabilities, HostBytes, Job, Outcome, PlanSummary, Session, Target, Want};
 
 /// Each plan has its weights on the engine. Those of earlier shapes may take one part in this many of the memory.
 const SHARE_OF_MEMORY: u64 = 8;
@@ -131,8 +131,8 @@ impl Executable {
         self.staged_plan.as_ref().or_else(|| Some(self.variants.last_plan()?.0))
     }
 
-    /// The bytes that the host copies to and from that plan's surfaces in a call.
-    pub fn host_bytes(&self) -> Option<u64> {
+    /// The bytes that the host copies to and from that plan's surfaces.
+    pub fn host_bytes(&self) -> Option<HostBytes> {
         Some(self.variants.last_plan()?.1)
     }
 

@@ -11,7 +11,7 @@ use super::variants::Backend;
 use crate::any::AnyEngine;
 use crate::guard::{Context, Guarded};
 use crate::summary::summarise_one;
-use crate::{Job, Outcome, PlanSummary, Runner, Session, Want, summarise};
+use crate::{HostBytes, Job, Outcome, PlanSummary, Runner, Session, Want, summarise};
 
 pub struct OnEngine {
     reach: Reach,
@@ -202,12 +202,12 @@ impl Backend for OnEngine {
         }
     }
 
-    fn plan(&self) -> Option<(&PlanSummary, u64)> {
+    fn plan(&self) -> Option<(&PlanSummary, HostBytes)> {
         match &self.plans {
             Holding::Own(Plans::Guarded(guarded)) => guarded.plan(),
             Holding::Own(Plans::One { runner, summary, .. }) => Some((summary, runner.host_bytes())),
             // Only a training step's are asked for.
-            Holding::Shared(_, summary) => Some((summary, 0)),
+            Holding::Shared(_, summary) => Some((summary, HostBytes::default())),
         }
     }
 }

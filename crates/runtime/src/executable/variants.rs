@@ -6,7 +6,7 @@ use super::carried::Carried;
 use super::signature::Request;
 use super::{Action, Caller};
 use crate::guard::Context;
-use crate::{Outcome, PlanSummary, Session, Want};
+use crate::{HostBytes, Outcome, PlanSummary, Session, Want};
 
 pub trait Backend: Send {
     fn serves(&self, request: &Request) -> bool;
@@ -35,8 +35,8 @@ pub trait Backend: Send {
         false
     }
 
-    /// For a plan, its summary and the bytes that the host copies in a call.
-    fn plan(&self) -> Option<(&PlanSummary, u64)> {
+    /// For a plan, its summary and the bytes that the host copies.
+    fn plan(&self) -> Option<(&PlanSummary, HostBytes)> {
         None
     }
 }
@@ -100,7 +100,7 @@ impl Variants {
         self.0.insert(0, variant);
     }
 
-    pub fn last_plan(&self) -> Option<(&PlanSummary, u64)> {
+    pub fn last_plan(&self) -> Option<(&PlanSummary, HostBytes)> {
         self.0.iter().find_map(|variant| variant.backend.plan())
     }
 

@@ -25,7 +25,7 @@ use crate::call::rows_of;
 use crate::host::HostFunction;
 use crate::loader::{MakeRoom, Shelf};
 use crate::names::{AS_IS, DEVICE_CPU, PLACEMENT_ENGINE, SAMPLES};
-use crate::{Device, Job, Outcome, Placement, PlanSummary, Session, Settings, Target, Want};
+use crate::{Device, HostBytes, Job, Outcome, Placement, PlanSummary, Session, Settings, Target, Want};
 
 /// A plan that is further off than this is repaired, ...
 const AIM: f64 = 0.02;
@@ -86,7 +86,7 @@ impl Guarded {
     }
 
     /// The plan that was used last, with the bytes that the host copies in a call.
-    pub fn plan(&self) -> Option<(&PlanSummary, u64)> {
+    pub fn plan(&self) -> Option<(&PlanSummary, HostBytes)> {
         let loaded = self.bands.first()?.loaded.as_ref()?;
         Some((&loaded.summary, loaded.runner.host_bytes()))
     }

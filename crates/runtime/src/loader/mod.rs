@@ -25,7 +25,7 @@ use crate::folder::{Refusal, note_lowering_again};
 use crate::names::{AS_IS, CHIP, LAYERS_PER_PROGRAM};
 use crate::runner::{Assignment, dispatched};
 use crate::settings::own_chip;
-use crate::{Event, Job, Runner, Settings};
+use crate::{Event, HostBytes, Job, Runner, Settings};
 
 /// Each costs a minute or two of waiting for Apple's compiler.
 const MOST_REJECTIONS: usize = 24;
@@ -117,7 +117,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Compiles a job without making its surfaces. Gives the plan, and its [`Assignment::host_bytes`].
-    pub(crate) fn rehearse(&self, job: &Job) -> Result<(Plan, u64)> {
+    pub(crate) fn rehearse(&self, job: &Job) -> Result<(Plan, HostBytes)> {
         let (plan, residents) = self.compile(|residents| self.find_plan(job, residents, &mut || false))?;
         let (programs, _pins) = residents.into_parts();
         let ports: Vec<_> =

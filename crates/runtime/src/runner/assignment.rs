@@ -3,13 +3,29 @@
 use std::collections::{HashMap, HashSet};
 
 use anekit_compiler::plan::{Binding, Step, View};
+use anekit_compiler::training::{MOST_SUMMED_BATCHES, is_kept};
 use anekit_compiler::{Plan, rules};
 use anekit_mil::device::{Layout, Port, Ports};
 use anekit_mil::{Context, Error, Result, ensure, invalid};
 
 /// Equal sizes spread through shared surfaces. So a side that needs this many times the usual size, as a
-/// trained output head does, shares none with the others, and its few small values pass through the host.
+/// wide head on a narrow model does, shares none with the others, and its few small values pass through the host.
 const OUTSIZED: usize = 4;
+
+/// What the host copies to and from surfaces.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostBytes {
+    each_call: u64,
+    /// The parameters of a training step, and the sums of their gradients.
+    each_step: u64,
+}
+
+impl HostBytes {
+    /// For a step of so many batches.
+    pub fn of_step(self, batches: usize) -> u64 {
+        self.each_call * batches as u64 + self.each_step * batches.div_ceil(MOST_SUMMED_BATCHES) as u64
+    }
+}
 
 #[derive(Default)]
 pub struct Assignment {
@@ -88,9 +104,23 @@ impl Assignment {
         Ok(())
     }
 
-    /// The bytes that the host copies to and from surfaces in one call of the first entry, if that has no cache.
-    pub fn host_bytes(&self, plan: &Plan) -> u64 {
-        let Some(entry) = plan.entries.first() else { return 0 };
+    /// For each gradient that a dispatch adds up, the slots of the earlier batches' sum and of the new one.
+    pub fn sums(&self, dispatch: usize) -> impl Iterator<Item = [usize; 2]> {
+        let [inputs, outputs] = [0, 1].map(|side| &self.sides[2 * dispatch + side]);
+        inputs.iter().filter_map(|&earlier| {
+            let View::Sum { output } = &self.slots[earlier].0.view else { return None };
+            let new = outputs.iter().find(|&&slot| self.slots[slot].0.port.name == *output)?;
+            Some([earlier, *new])
+        })
+    }
+
+    fn all_sums(&self) -> impl Iterator<Item = [usize; 2]> {
+        (0..self.sides.len() / 2).flat_map(|dispatch| self.sums(dispatch))
+    }
+
+    /// What the host copies for the first entry, if that has no cache.
+    pub fn host_bytes(&self, plan: &Plan) -> HostBytes {
+        let Some(entry) = plan.entries.first() else { return HostBytes::default() };
         let mut consumed: HashSet<usize> = HashSet::new();
         let mut produced: HashSet<usize> = HashSet::new();
         let mut on_host: HashSet<_> = entry.outputs.iter().map(|output| &output.name).collect();
@@ -107,14 +137,20 @@ impl Assignment {
                 }
             }
         }
-        let binding = |slot: &usize| &self.slots[*slot].0;
-        let written = || consumed.difference(&produced).map(binding);
-        on_host.extend(written().map(|binding| &binding.value.name));
-        let read = produced
-            .iter()
-            .map(binding)
-            .filter(|binding| binding.view.is_peak() || on_host.contains(&binding.value.name));
-        written().chain(read).map(|binding| binding.port.ty.dtype.bytes(binding.port.ty.count()) as u64).sum()
+        let (earlier_sums, new_sums): (HashSet<_>, HashSet<_>) = self.all_sums().map(Into::into).unzip();
+        let binding = |slot: usize| &self.slots[slot].0;
+        let written = &(&consumed - &produced) - &earlier_sums;
+        on_host.extend(written.iter().map(|&slot| &binding(slot).value.name));
+        let is_read =
+            |&slot: &usize| binding(slot).view.is_peak() || on_host.contains(&binding(slot).value.name);
+        let mut bytes = HostBytes::default();
+        for slot in written.iter().copied().chain(produced.into_iter().filter(is_read)) {
+            let Binding { port, value, .. } = binding(slot);
+            let is_per_step = is_kept(&value.name) || new_sums.contains(&slot);
+            let total = if is_per_step { &mut bytes.each_step } else { &mut bytes.each_call };
+            *total += port.ty.dtype.bytes(port.ty.count()) as u64;
+        }
+        bytes
     }
 
     /// Sizes that satisfy every report: one size for all inputs of a request, and one for all its outputs.
@@ -122,7 +158,8 @@ impl Assignment {
         let mut sizes: Vec<_> =
             self.slots.iter().map(|(_, layout)| layout.bytes().max(rules::MIN_SURFACE_BYTES)).collect();
         let caches = self.slots_of_caches();
-        let groups: Vec<_> = self.sides.iter().chain(caches.values()).collect();
+        let sums: Vec<_> = self.all_sums().map(Vec::from).collect();
+        let groups: Vec<_> = self.sides.iter().chain(caches.values()).chain(&sums).collect();
         while let Some(group) =
             groups.iter().find(|group| group.iter().any(|&slot| sizes[slot] != sizes[group[0]]))
         {

@@ -10,13 +10,15 @@ use anekit_mil::{Context, Result};
 
 use super::schedule::{Port, Schedule};
 use super::slot::Slot;
+use super::sums::{Sum, TURNS};
 use crate::Session;
 use crate::session::EngineCache;
 
 pub struct Bound<E: Engine> {
-    /// One for each dispatch. Empty while they are still to be bound to the slots' surfaces.
-    pub requests: Vec<E::Request>,
+    /// For each turn of the sums, one for each dispatch. Empty while they are still to be bound to the slots' surfaces.
+    pub requests: [Vec<E::Request>; TURNS],
     pub slots: Vec<Slot<E::Surface>>,
+    sums: Vec<Sum<E::Surface>>,
     /// For each slot whose surface is that of a session's cache, the id of the cache that is there now.
     attached: HashMap<usize, u64>,
 }
@@ -46,15 +48,17 @@ impl<E: Engine> Bound<E> {
             };
             slots.push(Slot::new(surface, place.layout, place.binding.clone())?);
         }
-        Ok(Self { requests: Vec::new(), slots, attached })
+        let sums = Sum::all(engine, schedule, &slots)?;
+        Ok(Self { requests: Default::default(), slots, sums, attached })
     }
 
-    /// Binds the requests to the session's caches, unless they are already.
+    /// Binds the requests to the session's caches and to the sums of a turn, unless they are already.
     pub fn attach(
         &mut self,
         engine: &E,
         functions: &[E::Program],
         schedule: &Schedule,
+        turn: usize,
         session: &mut Session<E::Surface>,
     ) -> Result<()> {
         for (&index, attached) in &mut self.attached {
@@ -63,10 +67,13 @@ impl<E: Engine> Bound<E> {
             if *attached != cache.id {
                 *attached = cache.id;
                 self.slots[index].surface = cache.surface.clone();
-                self.requests.clear();
+                self.requests.iter_mut().for_each(Vec::clear);
             }
         }
-        if self.requests.is_empty() {
+        for sum in &self.sums {
+            sum.take_turn(turn, &mut self.slots);
+        }
+        if self.requests[turn].is_empty() {
             let surfaces = |ports: &[Port]| {
                 Vec::from_iter(ports.iter().map(|port| self.slots[port.slot].surface.clone()))
             };
@@ -77,7 +84,7 @@ impl<E: Engine> Bound<E> {
                     &surfaces(&dispatch.outputs),
                 )
             });
-            self.requests = requests.collect::<Result<_>>()?;
+            self.requests[turn] = requests.collect::<Result<_>>()?;
         }
         Ok(())
     }

@@ -6,10 +6,13 @@
 
 mod assignment;
 mod bound;
+mod scales;
 mod schedule;
 mod slot;
+mod sums;
 #[cfg(test)]
 mod tests;
+mod training;
 mod transfers;
 
 use anekit_compiler::Plan;
@@ -17,11 +20,12 @@ use anekit_compiler::plan::Step;
 use anekit_cpu::Cpu;
 use anekit_mil::device::{Engine, PinGuard, Ports};
 use anekit_mil::module::Purpose;
-use anekit_mil::{Result, Tensor, ensure};
+use anekit_mil::{Result, Tensor, TensorType, ensure};
 
-pub use self::assignment::Assignment;
+pub use self::assignment::{Assignment, HostBytes};
 use self::bound::Bound;
 use self::schedule::{Schedule, Stage};
+use self::training::{Batch, Errands};
 use self::transfers::Transfers;
 use crate::host::HostFunction;
 use crate::{Outcome, Session, Want};
@@ -37,7 +41,7 @@ pub struct Runner<E: Engine> {
     functions: Vec<E::Program>,
     host: Vec<HostFunction>,
     schedules: Vec<Schedule>,
-    host_bytes: u64,
+    host_bytes: HostBytes,
     /// Whether a call notes the magnitudes that the host can see.
     keeps_watch: bool,
 }
@@ -72,7 +76,7 @@ impl<E: Engine> Runner<E> {
         };
         // An engine that will not bind a plan's ports should say so now.
         if !plan.entries.is_empty() {
-            runner.bind(0, &mut Session::default())?;
+            runner.bind(0, 0, &mut Session::default())?;
         }
         for function in &plan.host_functions {
             runner.host.push(HostFunction::new(cpu, function.clone())?);
@@ -85,7 +89,7 @@ impl<E: Engine> Runner<E> {
     }
 
     /// See [`Assignment::host_bytes`].
-    pub(crate) fn host_bytes(&self) -> u64 {
+    pub(crate) fn host_bytes(&self) -> HostBytes {
         self.host_bytes
     }
 
@@ -97,15 +101,30 @@ impl<E: Engine> Runner<E> {
         want: Want,
         session: &mut Session<E::Surface>,
     ) -> Result<Outcome> {
-        self.bind(entry, session)?;
+        if self.purpose == Purpose::Training {
+            return self.run_batch(entry, inputs, want, session);
+        }
+        self.run_once(entry, inputs, want, session, &mut Batch::default())
+    }
+
+    fn run_once(
+        &mut self,
+        entry: usize,
+        inputs: &[Tensor],
+        want: Want,
+        session: &mut Session<E::Surface>,
+        batch: &mut Batch,
+    ) -> Result<Outcome> {
+        let turn = sums::turn(batch.place);
+        self.bind(entry, turn, session)?;
         let Bound { slots, requests, .. } = self.bound[entry].as_mut().expect("it has just been bound");
-        let mut requests = requests.iter_mut();
+        let mut requests = requests[turn].iter_mut();
         let schedule = &self.schedules[entry];
         ensure!(
             schedule.input_shapes.iter().eq(inputs.iter().map(Tensor::shape)),
             "the inputs do not have the shapes that the plan was made for"
         );
-        let mut call = Transfers::new(slots, schedule, inputs, self.purpose, self.keeps_watch);
+        let mut call = Transfers::new(slots, schedule, inputs, self.purpose, self.keeps_watch, batch);
         for stage in schedule.stages_for(want) {
             match stage {
                 Stage::Host { function, inputs, outputs } => {
@@ -120,7 +139,13 @@ impl<E: Engine> Runner<E> {
                     for port in &dispatch.inputs {
                         call.fill(port, session)?;
                     }
-                    self.engine.evaluate(requests.next().expect("each dispatch has one"))?;
+                    let request = requests.next().expect("each dispatch has one");
+                    if matches!(want, Want::Batch { .. }) {
+                        let errands = Errands::beside(dispatch, schedule, &call);
+                        errands.run_with(&self.engine, request, &mut call, session)?;
+                    } else {
+                        self.engine.evaluate(request)?;
+                    }
                     for port in &dispatch.outputs {
                         call.collect(port, session)?;
                     }
@@ -131,7 +156,8 @@ impl<E: Engine> Runner<E> {
         for &(value, dtype) in schedule.outputs_for(want) {
             let output = match want {
                 Want::Rows { first, count } => call.get_rows(value, first, count)?,
-                _ => call.get(value)?,
+                _ if call.will_return(value) => call.get(value)?,
+                _ => Tensor::zeros(TensorType::new(dtype, [0])),
             };
             outputs.push(output.cast(dtype));
         }
@@ -144,7 +170,7 @@ impl<E: Engine> Runner<E> {
         })
     }
 
-    fn bind(&mut self, entry: usize, session: &mut Session<E::Surface>) -> Result<()> {
+    fn bind(&mut self, entry: usize, turn: usize, session: &mut Session<E::Surface>) -> Result<()> {
         let schedule = &self.schedules[entry];
         if self.bound[entry].is_none() {
             for (other, bound) in self.schedules.iter().zip(&mut self.bound) {
@@ -157,7 +183,7 @@ impl<E: Engine> Runner<E> {
             Some(bound) => bound,
             unbound => unbound.insert(Bound::new(&self.engine, schedule, session)?),
         };
-        bound.attach(&self.engine, &self.functions, schedule, session)
+        bound.attach(&self.engine, &self.functions, schedule, turn, session)
     }
 }
 

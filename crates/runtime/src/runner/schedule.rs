@@ -42,6 +42,8 @@ pub struct Dispatch {
     pub function: usize,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    /// For each gradient that it adds up, the slots of the earlier batches' sum and of the new one.
+    pub sums: Vec<[usize; 2]>,
 }
 
 pub struct Port {
@@ -122,7 +124,11 @@ impl Schedule {
                     *dispatches += 1;
                     let inputs = numbering.ports(&assignment.sides[2 * request], assignment);
                     let outputs = numbering.ports(&assignment.sides[2 * request + 1], assignment);
-                    Stage::Engine(Dispatch { function: request, inputs, outputs })
+                    let own = |slot| numbering.slots.iter().position(|&known| known == slot);
+                    let own =
+                        |slots: [usize; 2]| slots.map(|slot| own(slot).expect("it is one of the ports"));
+                    let sums = assignment.sums(request).map(own).collect();
+                    Stage::Engine(Dispatch { function: request, inputs, outputs, sums })
                 }
             };
             if uses_caches(plan, step) {
@@ -161,6 +167,23 @@ impl Schedule {
         })
     }
 
+    /// `None` if the value is not among the entry's outputs.
+    pub fn output_type(&self, value: usize) -> Option<DType> {
+        self.outputs.iter().find(|&&(output, _)| output == value).map(|&(_, dtype)| dtype)
+    }
+
+    /// Whether the engine adds a value up over the batches of a step.
+    pub fn is_sum(&self, value: usize) -> bool {
+        let is_its = |&[_, new]: &[usize; 2]| self.places[new].binding.value.name == self.values[value];
+        self.dispatches().any(|dispatch| dispatch.sums.iter().any(is_its))
+    }
+
+    /// How many products take their scale from a port.
+    pub fn scaled_products(&self) -> usize {
+        let measured = self.places.iter().filter(|place| place.binding.view == View::Magnitudes);
+        measured.map(|place| place.layout.rows() / 2).sum()
+    }
+
     /// The name and the layout of each cache that the engine reads.
     fn caches(&self) -> impl Iterator<Item = (&str, Layout)> {
         let caches = self.places.iter().filter(|place| place.binding.view.is_state());
@@ -180,7 +203,7 @@ impl Schedule {
 
     pub fn stages_for(&self, want: Want) -> &[Stage] {
         match want {
-            Want::All | Want::LastRow | Want::Rows { .. } => &self.stages,
+            Want::All | Want::LastRow | Want::Rows { .. } | Want::Batch { .. } => &self.stages,
             Want::FirstOutput => &self.stages[..self.stages_for_first_output],
             Want::Nothing => &self.stages[..self.stages_for_caches],
         }
@@ -189,7 +212,7 @@ impl Schedule {
     /// The value and the type of each output that is wanted.
     pub fn outputs_for(&self, want: Want) -> &[(usize, DType)] {
         match want {
-            Want::All | Want::LastRow | Want::Rows { .. } => &self.outputs,
+            Want::All | Want::LastRow | Want::Rows { .. } | Want::Batch { .. } => &self.outputs,
             Want::FirstOutput => &self.outputs[..self.outputs.len().min(1)],
             Want::Nothing => &[],
         }

@@ -9,14 +9,16 @@ use anekit_mil::{Result, Tensor, invalid};
 
 use super::schedule::{Port, Schedule};
 use super::slot::Slot;
+use super::training::Batch;
 use crate::call::rows_of;
 use crate::guard::Gauge;
 use crate::session::EngineCache;
 use crate::{Session, convert_faithfully};
 
-pub struct Transfers<'a, S> {
+pub struct Transfers<'a, 'b, S> {
     slots: &'a mut [Slot<S>],
-    names: &'a [String],
+    schedule: &'a Schedule,
+    batch: &'a mut Batch<'b>,
     purpose: Purpose,
     /// For each value, its content if the host has it.
     on_host: Vec<Option<Tensor>>,
@@ -31,13 +33,14 @@ pub struct Transfers<'a, S> {
     pub gauges: Option<Vec<Gauge>>,
 }
 
-impl<'a, S: Surface> Transfers<'a, S> {
+impl<'a, 'b, S: Surface> Transfers<'a, 'b, S> {
     pub fn new(
         slots: &'a mut [Slot<S>],
         schedule: &'a Schedule,
         inputs: &[Tensor],
         purpose: Purpose,
         is_watched: bool,
+        batch: &'a mut Batch<'b>,
     ) -> Self {
         let names = &schedule.values;
         let mut on_host: Vec<_> = inputs.iter().cloned().map(Some).collect();
@@ -45,7 +48,8 @@ impl<'a, S: Surface> Transfers<'a, S> {
         Self {
             is_current: vec![false; slots.len()],
             slots,
-            names,
+            schedule,
+            batch,
             purpose,
             on_host,
             on_engine: vec![Vec::new(); names.len()],
@@ -68,7 +72,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
             self.on_host[value] = Some(content);
         }
         let content = self.on_host[value].clone();
-        content.ok_or_else(|| invalid!("the plan reads `{}` before it is made", self.names[value]))
+        content.ok_or_else(|| invalid!("the plan reads `{}` before it is made", self.schedule.values[value]))
     }
 
     /// Some rows of a value of `[1, rows, ...]`. Logits are large, so no more is read from the engine than that.
@@ -92,7 +96,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
 
     fn watch(&mut self, value: usize, content: &Tensor) {
         if let Some(gauges) = &mut self.gauges {
-            gauges.extend(Gauge::of_value(&self.names[value], content));
+            gauges.extend(Gauge::of_value(&self.schedule.values[value], content));
         }
     }
 
@@ -107,12 +111,32 @@ impl<'a, S: Surface> Transfers<'a, S> {
         Ok(if ty.dtype.is_float() { content } else { content.cast(ty.dtype) })
     }
 
+    /// Whether a value is an output, and not one that is still being added up.
+    pub fn will_return(&self, value: usize) -> bool {
+        self.schedule.output_type(value).is_some() && !(self.batch.leaves_sums && self.schedule.is_sum(value))
+    }
+
+    /// Reads an output before it is asked for.
+    pub fn read_ahead(&mut self, value: usize) -> Result<()> {
+        let dtype = self.schedule.output_type(value).expect("it is an output");
+        self.on_host[value] = Some(self.get(value)?.cast(dtype));
+        Ok(())
+    }
+
+    pub fn must_fill(&self, port: &Port) -> bool {
+        let slot = &self.slots[port.slot];
+        !self.is_current[port.slot] && slot.binding.view != View::State && !self.batch.finds_ready(slot)
+    }
+
     /// Makes an input ready for a dispatch.
     pub fn fill(&mut self, port: &Port, session: &mut Session<S>) -> Result<()> {
-        if self.is_current[port.slot] || self.slots[port.slot].binding.view == View::State {
+        if !self.must_fill(port) {
             return Ok(());
         }
         self.is_current[port.slot] = true;
+        if self.slots[port.slot].binding.view == View::Scales {
+            return self.batch.write_scales(&mut self.slots[port.slot]);
+        }
         let content = self.get(port.value)?;
         if port.value >= self.inputs && self.slots[port.slot].binding.view != View::Saturated {
             self.watch(port.value, &content);
@@ -151,6 +175,7 @@ impl<'a, S: Surface> Transfers<'a, S> {
                 let peaks = self.slots[port.slot].read()?;
                 self.overflowed |= peaks.to_f32().iter().any(|peak| !peak.is_finite());
             }
+            View::Magnitudes => self.batch.read_magnitudes(&self.slots[port.slot])?,
             View::CacheUpdate { .. } => {
                 let positions = self.get(port.value)?;
                 let slot = &self.slots[port.slot];

@@ -27,6 +27,8 @@ pub struct Session<S = AnySurface> {
     on_engine: HashMap<String, Arc<EngineCache<S>>>,
     /// The caches that no op has used yet on either side.
     unplaced: Caches,
+    /// In training on an engine, how large each product has lately been. Their scales follow from this.
+    pub recent_magnitudes: Vec<f32>,
 }
 
 impl<S> Default for Session<S> {
@@ -37,6 +39,7 @@ impl<S> Default for Session<S> {
             names_on_host: HashSet::new(),
             on_engine: HashMap::new(),
             unplaced: Caches::new(),
+            recent_magnitudes: Vec::new(),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod checkpoint;
 pub mod exported;
 mod extras;
+mod gradient;
 mod options;
 mod parameter;
 mod passes;
@@ -16,10 +17,11 @@ use anekit_mil::{self as mil, Function, bail, ensure, invalid};
 use anekit_runtime::Target;
 use extras::Draws;
 pub use extras::Objective;
+use gradient::Gradient;
 pub use options::TrainOptions;
 use parameter::Parameter;
 use passes::{Backward, Passes};
-pub use passes::{Cost, ENTRY};
+pub use passes::{Cost, ENTRY, arrangement};
 use scaler::Scaler;
 
 use crate::graph::NamedParameter;
@@ -57,6 +59,8 @@ pub struct Trainer {
     inputs: Vec<Option<usize>>,
     loss_shape: Vec<usize>,
     parameters: Vec<Parameter>,
+    /// One for each parameter. Between steps they hold nothing.
+    gradients: Vec<Gradient>,
     draws: Draws,
     /// What the forward pass changes itself, such as running statistics.
     buffers: Vec<(String, mil::Tensor)>,
@@ -83,10 +87,10 @@ pub struct Step {
     pub skipped: bool,
 }
 
-/// The mean loss of some batches and the sums of their scaled gradients.
-struct Gradients {
+/// What some batches gave, beside the sums of their scaled gradients.
+struct Totals {
+    /// The mean.
     loss: f32,
-    sums: Vec<mil::Tensor>,
     /// Turns a sum into the mean gradient.
     factor: f32,
     /// Not finite if anything overflowed.
@@ -117,7 +121,8 @@ impl Trainer {
         check_options(options)?;
         let mut data = anekit_compiler::passes::fix_shapes(&function, &[])?;
         let names: Vec<_> = parameters.iter().map(|(_, input, _)| input.as_str()).collect();
-        let passes = Passes::new(&data, &names, buffers.len(), Target::choose(&options.settings)?)?;
+        let target = Target::choose(&options.settings)?;
+        let passes = Passes::new(&data, &names, buffers.len(), settings.batches, target)?;
         data.body.inputs.truncate(data.body.inputs.len() - buffers.len());
         let draws = Draws::split_off(&mut data, &noise);
         let inputs: Vec<_> =
@@ -128,12 +133,15 @@ impl Trainer {
             .filter(|(_, parameter)| parameter.is_none())
             .map(|(input, _)| input)
             .collect();
+        let parameters: Vec<_> =
+            parameters.into_iter().map(|(name, _, value)| Parameter::new(name, &value)).collect();
         Ok(Self {
             passes,
             loss_shape: data.ty(data.body.outputs[0]).shape.clone(),
             data,
             inputs,
-            parameters: parameters.into_iter().map(|(name, _, value)| Parameter::new(name, &value)).collect(),
+            gradients: parameters.iter().map(|parameter| Gradient::new(parameter.ty.clone())).collect(),
+            parameters,
             draws,
             buffers,
             fingerprint,
@@ -158,7 +166,7 @@ impl Trainer {
     pub(crate) fn step_weighted(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> Result<Step> {
         let learning_rate = self.settings.rate(self.steps);
         let loss_scale = self.loss_scale();
-        let Gradients { loss, sums, factor, norm, buffers } = self.accumulate(batches, shares)?;
+        let Totals { loss, factor, norm, buffers } = self.accumulate(batches, shares)?;
         let skipped = !norm.is_finite();
         if skipped {
             self.lower_scale()?;
@@ -174,14 +182,15 @@ impl Trainer {
                 gradient_factor: factor * clipped,
             };
             let threads = &self.passes.executable.target().threads;
-            for (parameter, sum) in self.parameters.iter_mut().zip(&sums) {
-                parameter.update(threads, step, &sum.to_f32());
+            for (parameter, gradient) in self.parameters.iter_mut().zip(&self.gradients) {
+                parameter.update(threads, step, &gradient.elements());
             }
             for ((_, value), next) in self.buffers.iter_mut().zip(buffers) {
                 *value = next;
             }
             self.scaler = self.scaler.after_clean_step();
         }
+        self.gradients.iter_mut().for_each(Gradient::clear);
         self.steps += 1;
         Ok(Step { loss, gradient_norm: norm, learning_rate, loss_scale, skipped })
     }
@@ -196,17 +205,13 @@ impl Trainer {
     /// Each parameter's gradient on a batch, without training. The loss scale is lowered until nothing overflows.
     pub fn gradients(&mut self, batch: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
         loop {
-            let Gradients { sums, factor, norm, .. } = self.accumulate(&[batch], &[1.0])?;
+            let Totals { factor, norm, .. } = self.accumulate(&[batch], &[1.0])?;
             if norm.is_finite() {
-                let unscaled = |sum: &mil::Tensor| {
-                    Tensor(mil::Tensor::new(sum.shape(), sum.to_f32().iter().map(|x| x * factor).collect()))
+                let unscaled = |(parameter, sum): (&Parameter, &Gradient)| {
+                    let elements = sum.elements().iter().map(|x| x * factor).collect();
+                    (parameter.name.clone(), Tensor(mil::Tensor::new(parameter.ty.shape.clone(), elements)))
                 };
-                return Ok(self
-                    .parameters
-                    .iter()
-                    .zip(&sums)
-                    .map(|(parameter, sum)| (parameter.name.clone(), unscaled(sum)))
-                    .collect());
+                return Ok(self.parameters.iter().zip(&self.gradients).map(unscaled).collect());
             }
             self.lower_scale()?;
         }
@@ -234,7 +239,11 @@ impl Trainer {
 
     /// What one batch costs on the engine; `None` on the CPU.
     pub fn cost(&self) -> Option<Cost> {
-        self.passes.cost()
+        self.cost_of_step(1)
+    }
+
+    pub(crate) fn cost_of_step(&self, batches: usize) -> Option<Cost> {
+        self.passes.cost(batches)
     }
 
     /// Whether gradients must be scaled to stay in range, and a step skipped when they do not.
@@ -266,51 +275,43 @@ impl Trainer {
         let inputs = self.inputs.iter().filter_map(|parameter| {
             parameter.map_or_else(|| data.next(), |index| Some(self.parameters[index].value()))
         });
-        Ok(inputs
-            .chain(extras)
-            .chain([mil::Tensor::new(self.loss_shape.clone(), vec![loss_scale])])
-            .collect())
+        let tiles =
+            self.passes.tiles.iter().map(|tile| {
+                self.parameters[tile.parameter].value().narrow(0, tile.rows.start, tile.rows.len())
+            });
+        let loss_scale = mil::Tensor::new(self.loss_shape.clone(), vec![loss_scale]);
+        Ok(inputs.chain(extras).chain(tiles).chain([loss_scale]).collect())
     }
 
-    fn accumulate(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> mil::Result<Gradients> {
+    fn accumulate(&mut self, batches: &[&[(&str, Tensor)]], shares: &[f32]) -> mil::Result<Totals> {
         ensure!(!batches.is_empty(), "a step needs at least one batch");
         let mut loss = 0.0;
-        let mut sums = Vec::<mil::Tensor>::new();
+        self.gradients.iter_mut().for_each(Gradient::clear);
         let mut overflowed = false;
         let largest_share = shares.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
         let mut buffers = self.buffer_values();
         for (index, (batch, share)) in batches.iter().zip(shares).enumerate() {
             let extras = [self.draws.for_step(self.settings.seed, self.steps, index), buffers].concat();
             let arguments = self.arguments(batch, extras, self.loss_scale() * (share / largest_share))?;
-            let Backward { loss: batch_loss, gradients, buffers: next, overflowed: batch_overflowed } =
-                self.passes.backward(&arguments)?;
+            let Backward { loss: batch_loss, buffers: next, overflowed: batch_overflowed } =
+                self.passes.backward(&arguments, [index, batches.len()], &mut self.gradients)?;
             buffers = next;
             loss += batch_loss * share;
             overflowed |= batch_overflowed;
-            if sums.is_empty() {
-                sums = gradients;
-                continue;
-            }
-            for (sum, gradient) in sums.iter_mut().zip(gradients) {
-                *sum = mil::Tensor::new(
-                    sum.shape(),
-                    sum.to_f32().iter().zip(&*gradient.to_f32()).map(|(sum, term)| sum + term).collect(),
-                );
-            }
         }
         // A variance can leave fp16 when no product does.
         overflowed |= self.scales_loss()
             && buffers.iter().any(|buffer| buffer.to_f32().iter().any(|x| x.is_infinite()));
         let factor = largest_share / self.loss_scale();
         let threads = &self.passes.executable.target().threads;
-        let squares: f64 = sums.iter().map(|sum| sum_of_squares(threads, &sum.to_f32())).sum();
+        let squares: f64 = self.gradients.iter().map(|sum| sum_of_squares(threads, &sum.elements())).sum();
         let norm = if overflowed { f32::INFINITY } else { squares.sqrt() as f32 * factor };
         ensure!(
             loss.is_finite() && (norm.is_finite() || self.scales_loss()),
             "training diverged at step {}: the loss is {loss} and the gradient's norm {norm}; lower the learning rate",
             self.steps + 1
         );
-        Ok(Gradients { loss, sums, factor, norm, buffers })
+        Ok(Totals { loss, factor, norm, buffers })
     }
 }
 

@@ -9,13 +9,22 @@ pub struct TrainOptions {
     pub(super) weight_decay: f32,
     pub(super) clip: f32,
     pub(super) seed: u64,
+    pub(super) batches: usize,
     warmup: usize,
     decay_steps: Option<usize>,
 }
 
 impl Default for TrainOptions {
     fn default() -> Self {
-        Self { learning_rate: 1e-3, weight_decay: 0.01, clip: 1.0, seed: 0, warmup: 0, decay_steps: None }
+        Self {
+            learning_rate: 1e-3,
+            weight_decay: 0.01,
+            clip: 1.0,
+            seed: 0,
+            batches: 1,
+            warmup: 0,
+            decay_steps: None,
+        }
     }
 }
 
@@ -53,6 +62,12 @@ impl TrainOptions {
     /// Where the random numbers of [dropout](crate::Graph::dropout) begin; 0 by default.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// How many batches [`step_over`](super::Trainer::step_over) will usually get; 1 by default. With more, gradients
+    /// add up on the engine, which takes a second surface for each. Any number of batches works with any value here.
+    pub fn accumulate(self, batches: usize) -> Self {
+        Self { batches, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

@@ -9,6 +9,8 @@ use super::scaler::Scaler;
 /// Steps, skipped steps, and steps since the loss scale changed.
 const COUNTERS: &str = "counters";
 const LOSS_SCALE: &str = "loss_scale";
+/// Only a run on an engine has these. Without them, or with those of another plan, the first batch finds them anew.
+const MAGNITUDES: &str = "product_magnitudes";
 
 impl Trainer {
     pub(crate) fn state(&self) -> Vec<(String, Tensor)> {
@@ -16,6 +18,10 @@ impl Trainer {
             Tensor::new([3], vec![self.steps as u64, self.skipped_steps as u64, self.scaler.clean_steps]);
         let mut state =
             vec![(COUNTERS.into(), counters), (LOSS_SCALE.into(), Tensor::new([1], vec![self.scaler.scale]))];
+        let magnitudes = &self.passes.session.recent_magnitudes;
+        if !magnitudes.is_empty() {
+            state.push((MAGNITUDES.into(), Tensor::new([magnitudes.len()], magnitudes.clone())));
+        }
         for parameter in &self.parameters {
             state.extend(
                 Parameter::PARTS
@@ -47,6 +53,11 @@ impl Trainer {
             scaler.is_valid() && skipped_steps.max(clean_steps) <= steps && steps <= u32::MAX.into(),
             "its counters or its loss scale are impossible"
         );
+        let magnitudes = find(MAGNITUDES).map_or(Vec::new(), |tensor| tensor.to_f32().into_owned());
+        ensure!(
+            magnitudes.iter().all(|size| (0.0..=f32::MAX).contains(size)),
+            "its `{MAGNITUDES}` are impossible"
+        );
         let mut parts = Vec::new();
         for parameter in &self.parameters {
             parts.push(
@@ -62,6 +73,7 @@ impl Trainer {
         self.steps = steps as usize;
         self.skipped_steps = skipped_steps as usize;
         self.scaler = scaler;
+        self.passes.session.recent_magnitudes = magnitudes;
         Ok(())
     }
 }

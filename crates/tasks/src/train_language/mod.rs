@@ -180,21 +180,22 @@ pub fn train_language_model(
         skipped_steps: trainer.skipped_steps(),
         interrupted: position.step < position.recipe.steps,
         step_ms: metrics.median_ms(),
-        ..summary(&start, &position, trainer.cost(), trainer.device())
+        ..summary(&start, &position, trainer.cost_of_step(position.recipe.accumulate), trainer.device())
     })
 }
 
 /// Compiles a step's programs, but makes neither weights nor the surfaces for them.
 fn dry_run(start: &mut Start, position: &Position, options: &Options) -> Result<TrainingSummary> {
-    let job = step_job::training_job(start, &position.recipe)?;
+    let job = step_job::job_of(step_job::both_passes(start, &position.recipe)?);
     let mut target = Target::choose(&options.settings)?;
-    let cost = target.rehearse(&job)?.map(|(plan, host_bytes)| Cost::of(&plan, host_bytes));
+    let cost = target
+        .rehearse(&job)?
+        .map(|(plan, host_bytes)| Cost::of(&plan, host_bytes, position.recipe.accumulate));
     Ok(summary(start, position, cost, target.device()))
 }
 
-/// What is known of a run without taking a step. `cost` is that of one batch.
+/// What is known of a run without taking a step.
 fn summary(start: &Start, position: &Position, cost: Option<Cost>, device: Device) -> TrainingSummary {
-    let batches = position.recipe.accumulate;
     TrainingSummary {
         steps: position.step,
         skipped_steps: 0,
@@ -206,11 +207,7 @@ fn summary(start: &Start, position: &Position, cost: Option<Cost>, device: Devic
         step_ms: None,
         tokens_per_step: position.recipe.step_tokens(),
         parameters: start.model.parameter_count(),
-        cost: cost.map(|cost| Cost {
-            dispatches: cost.dispatches * batches,
-            host_bytes: cost.host_bytes * batches as u64,
-            ..cost
-        }),
+        cost,
         device,
     }
 }

@@ -305,6 +305,7 @@ impl Recipe {
 
     pub fn optimizer(&self) -> TrainOptions {
         TrainOptions::new()
+            .accumulate(self.accumulate)
             .learning_rate(self.learning_rate)
             .weight_decay(self.weight_decay)
             .clip(self.clip)

@@ -1,6 +1,7 @@
 //! What one step of a run asks of the engine, without a device or data.
 
-use anekit_compiler::{autodiff, passes};
+use anekit_compiler::passes;
+use anekit_compiler::training::BothPasses;
 use anekit_mil::module::Purpose;
 use anekit_mil::{Function, Result};
 use anekit_runtime::Job;
@@ -9,7 +10,7 @@ use super::TrainingRun;
 use super::model::Start;
 use super::settings::Recipe;
 use crate::Options;
-use crate::train::ENTRY;
+use crate::train::{ENTRY, arrangement};
 
 pub struct StepJob {
     pub model: String,
@@ -18,29 +19,36 @@ pub struct StepJob {
     pub batches: usize,
     pub tokens: usize,
     pub parameters: usize,
+    /// See [`BothPasses::whole_elements`].
+    pub whole_elements: usize,
 }
 
 pub fn step_job(run: &TrainingRun, options: &Options) -> Result<StepJob> {
     run.clone().dry_run(true).validate(options)?;
     let (mut start, position) = super::begin(run, options)?;
     let recipe = position.recipe;
-    let job = training_job(&mut start, &recipe)?;
+    let both = both_passes(&mut start, &recipe)?;
     Ok(StepJob {
         model: run.model.display().to_string(),
-        job,
+        whole_elements: both.whole_elements(),
+        job: job_of(both),
         batches: recipe.accumulate,
         tokens: recipe.step_tokens(),
         parameters: start.model.parameter_count(),
     })
 }
 
-/// The forward and backward pass of one batch. It takes the parameters as inputs, so none is made.
-pub(super) fn training_job(start: &mut Start, recipe: &Recipe) -> Result<Job> {
+/// The forward and backward pass of one batch on an engine. It takes the parameters as inputs, so none is made.
+pub(super) fn both_passes(start: &mut Start, recipe: &Recipe) -> Result<BothPasses> {
     let function = start.loss(recipe)?;
     let inputs = start.model.parameter_inputs();
     let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
-    let both = autodiff::differentiate(&passes::fix_shapes_of_any_size(&function, &[])?, &inputs)?;
-    Ok(Job::new(vec![Function { name: ENTRY.into(), ..both }], Purpose::Training))
+    let forward = passes::fix_shapes_of_any_size(&function, &[])?;
+    BothPasses::new(&forward, &inputs, 0, arrangement(true, recipe.accumulate))
+}
+
+pub(super) fn job_of(both: BothPasses) -> Job {
+    Job::new(vec![Function { name: ENTRY.into(), ..both.function }], Purpose::Training)
 }
 
 #[cfg(test)]

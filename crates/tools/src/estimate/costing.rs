@@ -4,10 +4,12 @@ use std::collections::{HashMap, HashSet, hash_map};
 
 use anekit_compiler::estimate::{self as physics, Machine, Time};
 use anekit_compiler::plan::{Binding, Entry, HostOp, SourceOp, Step, View};
+use anekit_compiler::training::{MOST_SUMMED_BATCHES, is_kept};
 use anekit_compiler::{Chip, Plan};
 use anekit_mil::ops::Call;
 use anekit_mil::{self as mil, Function, Op, Result, ensure};
 use anekit_runtime::Wrapper;
+use anekit_tasks::internal::StepJob;
 
 use super::{Bound, Breakdown, Estimate, LayerEstimate, Route, StepEstimate};
 
@@ -19,6 +21,8 @@ const UNMEASURED_INTERVAL: [f64; 2] = [0.5, 3.0];
 pub struct Copies {
     pub inputs: bool,
     pub outputs: bool,
+    /// In a training step, the batches that share one copy of the parameters and of the sums of their gradients.
+    pub batches: Option<usize>,
 }
 
 pub struct Costing {
@@ -145,10 +149,17 @@ impl Costing {
         self.unmeasured_ms *= factor;
     }
 
-    pub fn optimizer(&mut self, parameters: usize, batches: usize) {
-        // The norm reads each gradient. AdamW reads it again, and reads and writes the weight and two moments.
-        let passes = 8 + 3 * (batches - 1);
-        let ms = physics::host_stream_ms((passes * size_of::<f32>()) as f64 * parameters as f64);
+    pub fn optimizer(&mut self, step: &StepJob, entry: &Entry) {
+        let deliveries = |name: &str| {
+            if is_sum(entry, name) { step.batches.div_ceil(MOST_SUMMED_BATCHES) } else { step.batches }
+        };
+        let terms =
+            entry.outputs.iter().map(|output| output.ty.count() as f64 * deliveries(&output.name) as f64);
+        let added = terms.sum::<f64>() - step.whole_elements as f64;
+        // Adding a term takes two reads and a write. The norm reads each gradient. AdamW reads it again, and reads and
+        // writes the weight and two moments.
+        let elements = 3.0 * added + 8.0 * step.parameters as f64;
+        let ms = physics::host_stream_ms(elements * size_of::<f32>() as f64);
         let part = Breakdown::of(Bound::Host, ms);
         let reason = "the optimiser keeps weights and moments in fp32".to_string();
         self.add_to_layer("optimizer", "adamw", 0, part).host_reason = Some(reason);
@@ -268,6 +279,15 @@ fn copied_bytes(plan: &Plan, entry: &Entry, copies: Copies) -> Vec<usize> {
     }
     let mut in_place = HashSet::new();
     let key = |binding: &Binding| (binding.value.name.clone(), binding.view.clone(), binding.port.ty.clone());
+    let moved_bytes = |binding: &Binding| {
+        let name = &binding.value.name;
+        match copies.batches {
+            Some(batches) if is_kept(name) || is_sum(entry, name) => {
+                moved_bytes(entry, binding) * batches.div_ceil(MOST_SUMMED_BATCHES) / batches
+            }
+            _ => moved_bytes(entry, binding),
+        }
+    };
     let mut written = Vec::new();
     for step in &entry.steps {
         let mut bytes = 0;
@@ -281,7 +301,7 @@ fn copied_bytes(plan: &Plan, entry: &Entry, copies: Copies) -> Vec<usize> {
                     // A view that no program wrote is made from the value, which the host must have.
                     read.insert(&binding.value.name);
                     if copies.inputs || !given.contains(&binding.value.name) {
-                        bytes += moved_bytes(entry, binding);
+                        bytes += moved_bytes(binding);
                     }
                 }
                 in_place.extend(outputs.iter().map(key));
@@ -294,11 +314,17 @@ fn copied_bytes(plan: &Plan, entry: &Entry, copies: Copies) -> Vec<usize> {
     };
     let total = |(step, written): (&Step, usize)| match step {
         Step::Engine { outputs, .. } => {
-            written + outputs.iter().filter(is_read).map(|binding| moved_bytes(entry, binding)).sum::<usize>()
+            written + outputs.iter().filter(is_read).map(moved_bytes).sum::<usize>()
         }
         Step::Host { .. } => 0,
     };
     entry.steps.iter().zip(written).map(total).collect()
+}
+
+/// Whether the engine adds a value up over the batches of a step.
+fn is_sum(entry: &Entry, name: &str) -> bool {
+    let is_its = |binding: &Binding| matches!(binding.view, View::Sum { .. }) && binding.value.name == name;
+    entry.steps.iter().any(|step| matches!(step, Step::Engine { inputs, .. } if inputs.iter().any(is_its)))
 }
 
 fn moved_bytes(entry: &Entry, binding: &Binding) -> usize {
@@ -312,6 +338,7 @@ fn moved_bytes(entry: &Entry, binding: &Binding) -> usize {
         }
         // These stay in their surfaces, where only a token's few entries change.
         View::Cache { .. } | View::State | View::Mask { .. } | View::Visible | View::Placement => 0,
+        View::Sum { .. } => 0,
         _ => ty.count(),
     })
 }

@@ -63,8 +63,11 @@ impl EstimateOptions {
     }
 
     fn costing(self, chip: Chip, copies: Copies) -> Costing {
-        let copies =
-            Copies { inputs: copies.inputs || self.host_copy, outputs: copies.outputs || self.host_copy };
+        let copies = Copies {
+            inputs: copies.inputs || self.host_copy,
+            outputs: copies.outputs || self.host_copy,
+            ..copies
+        };
         Costing::new(chip, self.route, copies)
     }
 }
@@ -107,10 +110,11 @@ pub fn estimate_training(
     settings.refuse_position()?;
     let step = step_job(run, options)?;
     let plan = step.job.plan(options.settings().chosen_chip(), options.settings())?;
-    let mut costing = settings.costing(plan.chip, Copies { inputs: true, outputs: true });
+    let mut costing =
+        settings.costing(plan.chip, Copies { inputs: true, outputs: true, batches: Some(step.batches) });
     costing.entry(&plan, &plan.entries[0])?;
     costing.repeat(step.batches);
-    costing.optimizer(step.parameters, step.batches);
+    costing.optimizer(&step, &plan.entries[0]);
     Ok(Estimate { tokens: Some(step.tokens), ..costing.finish(&step.model, &plan.entries[0].name) })
 }
 
@@ -216,7 +220,7 @@ fn of_generation(
             .get(entry)
             .ok_or_else(|| mil::invalid!("the plan lacks an entry; compile it again"))?;
         // The host must read the logits to choose a token.
-        let mut costing = settings.costing(plan.chip, Copies { inputs: false, outputs: true });
+        let mut costing = settings.costing(plan.chip, Copies { outputs: true, ..Copies::default() });
         costing.entry(plan, entry)?;
         let rows = entry.inputs.first().map(|tokens| tokens.ty.count());
         Ok(Estimate { tokens: rows, rows, ..costing.finish(name, role) })
@@ -234,7 +238,7 @@ fn of_plan(name: &str, plan: &Plan, settings: EstimateOptions) -> mil::Result<Es
         let mut decode = of_generation(name, plan, Ladder::entries(0), settings)?;
         let Some(encoder) = plan.entries.iter().find(|entry| entry.name == ENCODE) else { return Ok(decode) };
         // The host makes the features, and never reads the encoder's result.
-        let mut costing = settings.costing(plan.chip, Copies { inputs: true, outputs: false });
+        let mut costing = settings.costing(plan.chip, Copies { inputs: true, ..Copies::default() });
         costing.entry(plan, encoder)?;
         let prefill = decode.prefill.take();
         return Ok(Estimate { prefill, decode: Some(decode.into()), ..costing.finish(name, ENCODE) });

@@ -1,5 +1,7 @@
 //! Language-model gradients on the engine against the CPU's, and whole steps against PyTorch's.
 
+mod engine;
+
 use std::path::{Path, PathBuf};
 
 use anekit_models::{Lora, Tokenizer, Trainable, hub};
