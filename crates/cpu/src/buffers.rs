@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anekit_mil::{Bytes, DType, Tensor, TensorType};
 
+use crate::memory::ask_for_huge_pages;
+
 const CACHE_LINE_FLOATS: usize = 16;
 const HUGE_PAGE_FLOATS: usize = (2 << 20) / 4;
 
@@ -46,16 +48,10 @@ impl Buffers {
     }
 }
 
-/// A large buffer asks for huge pages: a tile's rows lie a page or more apart, and each would miss the TLB.
 fn allocate(capacity: usize, alignment: usize) -> Vec<f32> {
-    #[allow(unused_mut)]
     let mut floats = vec![0f32; capacity + alignment];
-    #[cfg(target_os = "linux")]
-    if alignment == HUGE_PAGE_FLOATS {
-        let start = floats.as_ptr().align_offset(4 * alignment);
-        // SAFETY: the range is within the allocation, and this advice changes no content. It may be ignored.
-        unsafe { libc::madvise(floats[start..].as_mut_ptr().cast(), 4 * capacity, libc::MADV_HUGEPAGE) };
-    }
+    let start = floats.as_ptr().align_offset(4 * alignment);
+    ask_for_huge_pages(&mut floats[start..][..capacity]);
     floats
 }
 

@@ -27,7 +27,7 @@ mod weights;
 
 pub use executable::{Cpu, Executable, Observation};
 pub use gemm::Isa;
-pub use memory::physical_memory;
+pub use memory::{Floats, physical_memory};
 pub use optimizer::{AdamW, sum_of_squares};
 pub use states::States;
 pub use threads::Threads;

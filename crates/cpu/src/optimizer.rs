@@ -3,6 +3,7 @@
 use rten_simd::SimdOp;
 use rten_vecmath::SumSquare;
 
+use crate::gemm::Isa;
 use crate::threads::{Disjoint, Threads};
 
 const CHUNK: usize = 1 << 14;
@@ -31,18 +32,24 @@ impl AdamW {
         // A moment that decays into the subnormals would slow every later step, and can move nothing.
         let flush = |moment: f32| if moment.abs() < 1e-30 { 0.0 } else { moment };
         let moments = moments.map(Disjoint::new);
+        let isa = Isa::available()[0];
         threads.for_chunks(weights, CHUNK, |start, weights| {
             // SAFETY: each task has its own range of both moments.
             let [means, squares] =
                 moments.each_ref().map(|moment| unsafe { moment.part(start..start + weights.len()) });
-            for ((weight, gradient), (mean, square)) in
-                weights.iter_mut().zip(&gradients[start..]).zip(means.iter_mut().zip(squares))
-            {
-                let gradient = gradient * self.gradient_factor;
-                *mean = flush(*mean + (1.0 - Self::BETAS[0]) * (gradient - *mean));
-                *square = flush(*square + (1.0 - Self::BETAS[1]) * (gradient * gradient - *square));
-                *weight = *weight * kept - step * *mean / (square.sqrt() * root_bias + Self::EPSILON);
-            }
+            isa.vectorized(
+                #[inline(always)]
+                || {
+                    for ((weight, gradient), (mean, square)) in
+                        weights.iter_mut().zip(&gradients[start..]).zip(means.iter_mut().zip(squares))
+                    {
+                        let gradient = gradient * self.gradient_factor;
+                        *mean = flush(*mean + (1.0 - Self::BETAS[0]) * (gradient - *mean));
+                        *square = flush(*square + (1.0 - Self::BETAS[1]) * (gradient * gradient - *square));
+                        *weight = *weight * kept - step * *mean / (square.sqrt() * root_bias + Self::EPSILON);
+                    }
+                },
+            );
         });
     }
 }

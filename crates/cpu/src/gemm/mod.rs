@@ -12,6 +12,7 @@ mod product;
 mod sink;
 mod tile;
 mod transpose;
+mod unpacked;
 mod vector;
 
 use anekit_mil::DType;
@@ -21,6 +22,7 @@ pub use product::{MatrixView, STRIP_BYTES_PER_TASK, Sweep};
 pub use sink::Sink;
 pub use tile::{PREFETCH_DISTANCE, for_steps};
 pub use transpose::transpose;
+pub use unpacked::Unpacked;
 pub use vector::{MOST_LANES, Palette, Vector, VectorLoop};
 
 use crate::buffers::Buffers;
@@ -94,8 +96,14 @@ pub struct Upcoming {
 }
 
 impl Upcoming {
+    /// A shorter tile has no load to spare, and requests nothing.
+    pub const LEAST_ROWS: usize = 7;
     pub const NONE: Self =
         Self { start: std::ptr::from_ref(&Palette::UNUSED).cast(), stride: 0, is_alone: false };
+
+    fn new(start: *const f32, stride: usize) -> Self {
+        Self { start: start.cast(), stride, is_alone: false }
+    }
 }
 
 /// What kernels work with.

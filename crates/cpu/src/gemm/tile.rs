@@ -160,8 +160,7 @@ pub unsafe fn multiply<V: Vector, W: Weight, const ROWS: usize, const WIDTH: usi
                                 // The rows of a chunk are read side by side, which hardware does not see coming.
                                 V::prefetch(left.wrapping_add((2 * CHUNK + step) * ROWS).cast());
                             }
-                            // A shorter tile has no load to spare.
-                            if ROWS > 6 {
+                            if ROWS >= Upcoming::LEAST_ROWS {
                                 V::prefetch_far(far);
                                 far = far.wrapping_add(far_stride);
                             }

@@ -29,6 +29,11 @@ pub fn transpose(
         }
         return;
     }
+    #[cfg(target_arch = "x86_64")]
+    if rows >= 16 && columns >= 16 && is_x86_feature_detected!("avx512f") {
+        // SAFETY: the instructions are present, and both slices were cut to hold the block.
+        return unsafe { by_cache_lines(source, source_stride, [rows, columns], target, target_stride) };
+    }
     // The last square of each side overlaps the one before it.
     let starts = |extent: usize| (0..extent.div_ceil(4)).map(move |index| (4 * index).min(extent - 4));
     for column in starts(columns) {
@@ -42,6 +47,51 @@ pub fn transpose(
                 for (index, line) in square(lines).into_iter().enumerate() {
                     target.add(index * target_stride).cast::<[f32; 4]>().write(line);
                 }
+            }
+        }
+    }
+}
+
+/// Squares of sixteen read and write each cache line once, so rows that evict one another cost nothing.
+///
+/// # Safety
+/// AVX-512 must be available, and both slices must hold the block, whose sides must be 16 or more.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+unsafe fn by_cache_lines(
+    source: &[f32],
+    source_stride: usize,
+    [rows, columns]: [usize; 2],
+    target: &mut [f32],
+    target_stride: usize,
+) {
+    use std::arch::x86_64::*;
+
+    let starts = |extent: usize| (0..extent.div_ceil(16)).map(move |index| (16 * index).min(extent - 16));
+    let lower_halves = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    let upper_halves = _mm512_add_epi32(lower_halves, _mm512_set1_epi32(8));
+    for column in starts(columns) {
+        for row in starts(rows) {
+            let mut lines = [_mm512_setzero_ps(); 16];
+            for (index, line) in lines.iter_mut().enumerate() {
+                // SAFETY: the square lies within the block.
+                *line =
+                    unsafe { _mm512_loadu_ps(source.as_ptr().add((row + index) * source_stride + column)) };
+            }
+            // Each riffle rotates the eight bits of an element's place by one, so four exchange its row and its column.
+            for _ in 0..4 {
+                let before = lines;
+                for index in 0..8 {
+                    lines[2 * index] = _mm512_permutex2var_ps(before[index], lower_halves, before[index + 8]);
+                    lines[2 * index + 1] =
+                        _mm512_permutex2var_ps(before[index], upper_halves, before[index + 8]);
+                }
+            }
+            for (index, &line) in lines.iter().enumerate() {
+                // SAFETY: as above.
+                unsafe {
+                    _mm512_storeu_ps(target.as_mut_ptr().add((column + index) * target_stride + row), line)
+                };
             }
         }
     }

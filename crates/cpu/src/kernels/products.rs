@@ -6,7 +6,7 @@ use anekit_mil::{DType, Result, shape};
 
 use crate::blocks;
 use crate::buffers::Buffer;
-use crate::gemm::{Machine, Panels, Sink};
+use crate::gemm::{Machine, Sink, Unpacked};
 use crate::stages::Stage;
 use crate::weights::Matrix;
 
@@ -19,15 +19,14 @@ pub fn linear(machine: &Machine, call: &Call, weight: Option<&Matrix>, stages: &
         blocks::multiply(machine, &x.to_f32(), form, call.tensor("weight")?, &sink);
         return Ok(result);
     }
-    let packed_now;
-    let right = match weight {
-        Some(weight) => weight.panels(0),
+    let depth = x.ty().width();
+    match weight {
+        Some(weight) => machine.multiply_rows(&x.to_f32(), depth, weight.panels(0), &sink),
         None => {
-            packed_now = machine.pack(&call.tensor("weight")?.to_f32(), x.ty().width(), true);
-            Panels::of_floats(&packed_now)
+            let floats = &call.tensor("weight")?.to_f32();
+            machine.multiply_unpacked(&x.to_f32(), Unpacked { floats, depth, depth_last: true }, &sink);
         }
-    };
-    machine.multiply_rows(&x.to_f32(), x.ty().width(), right, &sink);
+    }
     Ok(result)
 }
 
@@ -53,13 +52,8 @@ pub fn matmul(machine: &Machine, call: &Call, stages: &[Stage]) -> Result<Buffer
         x = machine.permute(&x.reshape([x.count() / (depth * rows), depth, rows]), &[0, 2, 1]);
     }
     let multiply = |left: &[f32], right: &[f32], result: &mut [f32]| {
-        let right = machine.pack(right, depth, product.transpose_y);
-        machine.multiply_rows(
-            left,
-            depth,
-            Panels::of_floats(&right),
-            &Sink::new(machine.isa, result, columns, stages),
-        );
+        let right = Unpacked { floats: right, depth, depth_last: product.transpose_y };
+        machine.multiply_unpacked(left, right, &Sink::new(machine.isa, result, columns, stages));
     };
     let x = x.to_f32();
     let mut result = machine.buffers.take(call.result_type().count());

@@ -35,6 +35,21 @@ fn products_deep_enough_to_be_summed_in_slices() {
 }
 
 #[test]
+fn products_that_pack_a_large_operand_as_they_go() {
+    compare_some(6, |case| {
+        let rows = 6 + case.size(8);
+        let depth = case.pick(&[300, 900]) + case.size(70);
+        let columns = (1 << 18) / depth + case.size(40);
+        let x = case.input(&[rows, depth]);
+        let (weight, transposed) = (case.input(&[columns, depth]), case.input(&[depth, columns]));
+        let forward = case.builder.op(OpKind::Linear, args![x = x, weight = weight])?;
+        let backward = case.builder.op(OpKind::Matmul, args![x = x, y = transposed])?;
+        let y = case.builder.op(OpKind::Sub, args![x = forward, y = backward])?;
+        case.epilogues(y)
+    });
+}
+
+#[test]
 fn one_row_by_int8_weights() {
     compare_some(20, |case| {
         let shape = [case.size(70), 2 * case.size(100)];

@@ -1,6 +1,6 @@
 //! A parameter's gradient, put together from what the batches of a step return.
 
-use anekit_cpu::Threads;
+use anekit_cpu::{Floats, Threads};
 use anekit_mil::{Tensor, TensorType};
 
 const CHUNK: usize = 1 << 14;
@@ -9,7 +9,7 @@ pub struct Gradient {
     ty: TensorType,
     content: Content,
     /// Kept from step to step, since fresh memory is slow. Empty until it is first needed.
-    sums: Vec<f32>,
+    sums: Floats,
 }
 
 enum Content {
@@ -21,7 +21,7 @@ enum Content {
 
 impl Gradient {
     pub fn new(ty: TensorType) -> Self {
-        Self { ty, content: Content::Nothing, sums: Vec::new() }
+        Self { ty, content: Content::Nothing, sums: Floats::zeros(0) }
     }
 
     pub fn clear(&mut self) {
@@ -53,13 +53,15 @@ impl Gradient {
     pub fn elements(&self) -> std::borrow::Cow<'_, [f32]> {
         match &self.content {
             Content::Whole(whole) => whole.to_f32(),
-            Content::InSums => self.sums.as_slice().into(),
+            Content::InSums => self.sums[..].into(),
             Content::Nothing => vec![0.0; self.ty.count()].into(),
         }
     }
 
     fn sums(&mut self, threads: &Threads) -> &mut [f32] {
-        self.sums.resize(self.ty.count(), 0.0);
+        if self.sums.is_empty() {
+            self.sums = Floats::zeros(self.ty.count());
+        }
         match std::mem::replace(&mut self.content, Content::InSums) {
             Content::Nothing => threads.for_chunks(&mut self.sums, CHUNK, |_, sums| sums.fill(0.0)),
             Content::Whole(whole) => {

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use anekit_cpu::{AdamW, Threads};
+use anekit_cpu::{AdamW, Floats, Threads};
 use anekit_mil::{Bytes, DType, Tensor, TensorType};
 
 /// Numbers that tensors can view without a copy, and that are updated in place once none does.
 #[derive(Clone)]
-struct Shared(Arc<Vec<f32>>);
+struct Shared(Arc<Floats>);
 
 impl AsRef<[u8]> for Shared {
     fn as_ref(&self) -> &[u8] {
-        bytemuck::cast_slice(&self.0)
+        bytemuck::cast_slice(&self.0[..])
     }
 }
 
@@ -26,7 +26,8 @@ impl Parameter {
     pub const PARTS: [&str; 3] = ["weight", "first_moment", "second_moment"];
 
     pub fn new(name: String, value: &Tensor) -> Self {
-        let parts = [value.to_f32().into_owned(), vec![0.0; value.count()], vec![0.0; value.count()]];
+        let mut parts = Self::PARTS.map(|_| Floats::zeros(value.count()));
+        value.read_f32(0, &mut parts[0]);
         Self {
             name,
             ty: TensorType::new(DType::Fp32, value.shape()),
@@ -44,15 +45,14 @@ impl Parameter {
     }
 
     pub fn set_part(&mut self, index: usize, value: &Tensor) {
-        value.read_f32(0, Arc::<Vec<_>>::make_mut(&mut self.parts[index].0));
+        value.read_f32(0, &mut Arc::make_mut(&mut self.parts[index].0)[..]);
     }
 
     pub fn update(&mut self, threads: &Threads, mut step: AdamW, gradient: &[f32]) {
         if self.ty.rank() < 2 {
             step.weight_decay = 0.0;
         }
-        let [weights, means, squares] =
-            self.parts.each_mut().map(|part| Arc::make_mut(&mut part.0).as_mut_slice());
+        let [weights, means, squares] = self.parts.each_mut().map(|part| &mut Arc::make_mut(&mut part.0)[..]);
         step.apply(threads, weights, [means, squares], gradient);
     }
 }
