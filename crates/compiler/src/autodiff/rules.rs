@@ -1,5 +1,6 @@
 //! Each op's gradient, in ordinary ops. `give` reshapes a term to its operand, so rules need not.
 
+use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::ops::matrix::Matmul;
 use anekit_mil::ops::{Call, layout, reduction};
 use anekit_mil::{Error, OpKind, Result, Tensor, ValueId, args, ensure, invalid, not_primitive};
@@ -354,7 +355,10 @@ impl Tape {
         self.give(Some(x), |tape| match call.function.constant(weight) {
             // A frozen weight stays a constant, in its stored type.
             Some(frozen) => tape.builder.op(OpKind::Linear, args![x = gradient, weight = frozen.transpose()]),
-            None => tape.product(gradient, weight, [false, false]),
+            None => match Compressed::of(call.function, weight) {
+                Some(frozen) => tape.by_compressed(gradient, &frozen),
+                None => tape.product(gradient, weight, [false, false]),
+            },
         })?;
         self.give(Some(weight), |tape| {
             let gradient = tape.reshape(gradient, &[ty.rows(), outputs])?;
@@ -362,6 +366,25 @@ impl Tape {
             tape.product(gradient, x, [true, false])
         })?;
         self.give(call.op.arg("bias"), |tape| tape.sum_to(gradient, &[outputs]))
+    }
+
+    /// Multiplies by a compressed matrix from its other side, and leaves it compressed.
+    fn by_compressed(&mut self, mut gradient: ValueId, weight: &Compressed) -> Result<ValueId> {
+        let mut coding = weight.coding.clone();
+        // The scales now lie along the sums, so they go on the gradient. Their mean stays behind, to keep its size.
+        if let Coding::Scales(scales) = &weight.coding {
+            let mean = scales.to_f64().iter().map(|scale| scale.abs()).sum::<f64>() / scales.count() as f64;
+            let means =
+                Tensor::from_numbers(scales.ty().with_shape([weight.depth()]), vec![mean; weight.depth()]);
+            let rounded_mean = means.to_f64()[0].max(f32::MIN_POSITIVE.into());
+            let shares = scales.to_f64().into_iter().map(|scale| scale / rounded_mean);
+            let shares =
+                Tensor::from_numbers(self.builder.ty(gradient).with_shape([weight.outputs()]), shares);
+            gradient = self.builder.op(OpKind::Mul, args![x = gradient, y = shares])?;
+            coding = Coding::Scales(means);
+        }
+        let transposed = Compressed { codes: weight.codes.transpose(), coding }.emit(&mut self.builder)?;
+        self.builder.op(OpKind::Linear, args![x = gradient, weight = transposed])
     }
 
     fn matmul(&mut self, call: &Call, gradient: ValueId) -> Result<()> {

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 
 use anekit_mil::ops::Class;
+use anekit_mil::ops::compressed::{Coding, Compressed};
 use anekit_mil::{Arg, Builder, DType, Function, Op, OpKind, Result, Tensor, TensorType, ValueId, args};
 
 use super::Tile;
@@ -86,7 +87,7 @@ impl<'a> Head<'a> {
         }
         let can_be_cut = |value: ValueId| match function.constant(value) {
             Some(constant) => matches!(constant.dtype(), DType::Fp16 | DType::Bf16 | DType::Fp32),
-            None => parameters.contains(&function[value].name.as_str()),
+            None => parameters.contains(&function[value].name.as_str()) || int8(function, value).is_some(),
         };
         let sums = function.ty(op.results[0]);
         let suits = logits.width() > CLASSES
@@ -96,6 +97,11 @@ impl<'a> Head<'a> {
             && function.computations().all(|op| op.blocks.is_empty());
         suits.then_some(Self { linear: op, functions, loss, classes: logits.width() })
     }
+}
+
+/// A compressed head is in this form, as four bits would cost it too much.
+fn int8(function: &Function, weight: ValueId) -> Option<Compressed> {
+    Compressed::of(function, weight).filter(|weight| matches!(weight.coding, Coding::Scales(_)))
 }
 
 struct Rewriter<'a> {
@@ -137,25 +143,36 @@ impl Rewriter<'_> {
         let given = self.reshape(given, [rows])?;
         let classes = self.builder.op(OpKind::Minimum, args![x = given, y = 0])?;
         let indices = self.builder.op(OpKind::Maximum, args![x = given, y = 0])?;
-        let look_up = |this: &mut Self, table: ValueId| {
-            let found = this.builder.op(OpKind::Gather, args![x = table, indices = indices, axis = 0])?;
-            let found = this.builder.op(OpKind::Cast, args![x = found, dtype = "fp32"])?;
-            this.reshape(found, [rows, this.builder.ty(found).count() / rows])
-        };
         // These are looked up, since whatever is computed from cast integers stays on the host.
-        let by_class = |this: &mut Self, number: fn(usize) -> usize| {
+        let mut by_class = |number: fn(usize) -> usize| {
             let numbers = (0..head.classes).map(|class| number(class) as f32).collect();
-            let table = this.builder.tensor(Tensor::new([head.classes], numbers));
-            look_up(this, table)
+            let table = self.builder.tensor(Tensor::new([head.classes], numbers));
+            self.look_up(table, indices)
         };
-        let tiles = by_class(self, |class| class / CLASSES)?;
-        let places = by_class(self, |class| class % CLASSES)?;
-        let mut of_targets = |name| {
-            let table = head.linear.arg(name).map(|table| self.value(table));
-            table.map(|table| look_up(self, table)).transpose()
+        let tiles = by_class(|class| class / CLASSES)?;
+        let places = by_class(|class| class % CLASSES)?;
+        let weights = self.rows_of(head.linear.arg("weight").expect("the op has been verified"), indices)?;
+        let biases = head.linear.arg("bias").map(|bias| self.rows_of(bias, indices)).transpose()?;
+        Ok(Targets { classes, tiles, places, weights, biases })
+    }
+
+    /// Some rows of a weight or a bias. Only those are expanded if it is compressed.
+    fn rows_of(&mut self, whole: ValueId, indices: ValueId) -> Result<ValueId> {
+        let Some(Compressed { codes, coding }) = int8(self.function, whole) else {
+            let whole = self.value(whole);
+            return self.look_up(whole, indices);
         };
-        let weights = of_targets("weight")?.expect("the op has been verified");
-        Ok(Targets { classes, tiles, places, weights, biases: of_targets("bias")? })
+        let [codes, scales] = [codes, coding.numbers().clone()].map(|table| self.builder.tensor(table));
+        let (codes, scales) = (self.look_up(codes, indices)?, self.look_up(scales, indices)?);
+        self.builder.op(OpKind::Mul, args![x = codes, y = scales])
+    }
+
+    /// A matrix of fp32, with a row for each index.
+    fn look_up(&mut self, table: ValueId, indices: ValueId) -> Result<ValueId> {
+        let rows = self.builder.ty(indices).count();
+        let found = self.builder.op(OpKind::Gather, args![x = table, indices = indices, axis = 0])?;
+        let found = self.builder.op(OpKind::Cast, args![x = found, dtype = "fp32"])?;
+        self.reshape(found, [rows, self.builder.ty(found).count() / rows])
     }
 
     fn loss(&mut self, head: &Head, targets: Targets) -> Result<ValueId> {
@@ -230,11 +247,14 @@ impl Rewriter<'_> {
         self.builder.op(OpKind::Relu, args![x = nearness])
     }
 
-    /// Some rows of a weight or a bias: a constant, or else a new input.
+    /// Some rows of a weight or a bias: a constant if it is frozen, and otherwise a new input.
     fn cut(&mut self, whole: Option<ValueId>, rows: &std::ops::Range<usize>) -> Result<Option<ValueId>> {
         let Some(whole) = whole else { return Ok(None) };
         if let Some(constant) = self.function.constant(whole) {
             return Ok(Some(self.builder.tensor(constant.narrow(0, rows.start, rows.len()))));
+        }
+        if let Some(compressed) = int8(self.function, whole) {
+            return compressed.narrow(rows.start, rows.len()).emit(&mut self.builder).map(Some);
         }
         let name = &self.function[whole].name;
         let parameter = self.parameters.iter().position(|known| known == name).expect("the head can be cut");

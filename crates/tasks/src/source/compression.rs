@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use anekit_compiler::compress::{Conversion, Loss, Samples, Settings, WeightFormat};
-use anekit_mil::ops::compressed::Compressed;
-use anekit_mil::{Function, Literal, Result, derived};
+use anekit_mil::{Function, Result, derived};
 use anekit_models::Decoder;
 use anekit_runtime::TensorCache;
 
@@ -60,17 +59,7 @@ pub fn compress_like_decoder(
 ) -> Result<Function> {
     decoder.program.functions.push(function);
     let mut source = LanguageSource::of_decoder(decoder, folder.into(), options)?;
-    Ok(expanded(source.program.functions.pop().expect("it was just added")))
-}
-
-/// The same weights as fp16 constants, since a product with a compressed weight has no gradient.
-fn expanded(mut function: Function) -> Function {
-    let compressed = Compressed::all(&function);
-    function.body.ops.retain(|op| !op.results.iter().any(|result| compressed.contains_key(result)));
-    for (value, weight) in compressed {
-        function[value].constant = Some(Literal::Tensor(weight.dense().cast(weight.ty().dtype)));
-    }
-    anekit_compiler::passes::prune(&function)
+    Ok(source.program.functions.pop().expect("it was just added"))
 }
 
 pub fn compress_speech_model(model: &mut SpeechSource, options: &Options) -> Result<()> {

@@ -1,5 +1,7 @@
 //! What keeps a step on the engine, each against the plain way of the CPU or of the host.
 
+use anekit_mil::ops::compressed::{Coding, Compressed};
+use anekit_mil::{Builder, OpKind, TensorType, args};
 use rand::{Rng, SeedableRng};
 
 use super::*;
@@ -103,6 +105,61 @@ fn a_head_in_tiles_gives_the_loss_and_the_gradients_of_a_whole_one() {
             );
         }
     }
+}
+
+/// A trained layer, and after it a frozen one in int4 and a frozen head in int8.
+fn compressed_classifier(classes: usize, is_expanded: bool, device: &str) -> mil::Result<Trainer> {
+    let codes = |dtype, outputs: usize, range: std::ops::Range<i128>| {
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(7);
+        let codes = (0..outputs * WIDTH).map(|_| random.random_range(range.clone()));
+        mil::Tensor::from_integers(TensorType::new(dtype, [outputs, WIDTH]), codes)
+    };
+    let scales = (0..classes).map(|class| 0.001 * (1 + class % 7) as f32).collect();
+    let frozen = [
+        Compressed {
+            codes: codes(mil::DType::UInt4, WIDTH, 0..16),
+            coding: Coding::Table(random(&[16], 0.3, 8).0),
+        },
+        Compressed {
+            codes: codes(mil::DType::Int8, classes, -127..128),
+            coding: Coding::Scales(mil::Tensor::new([classes], scales)),
+        },
+    ];
+    let first = random(&[WIDTH, WIDTH], 0.3, 1).0;
+    let mut builder = Builder::new("main");
+    let x = builder.input("x", TensorType::new(mil::DType::Fp32, [ROWS, WIDTH]))?;
+    let labels = builder.input("labels", TensorType::new(mil::DType::Int32, [ROWS]))?;
+    let inner = builder.input("inner", first.ty().clone())?;
+    let mut y = builder.op(OpKind::Linear, args![x = x, weight = inner])?;
+    for weight in frozen {
+        let weight = if is_expanded { builder.tensor(weight.dense()) } else { weight.emit(&mut builder)? };
+        y = builder.op(OpKind::Linear, args![x = y, weight = weight])?;
+    }
+    let loss = builder.op(OpKind::CrossEntropy, args![logits = y, targets = labels])?;
+    let parameters = vec![("inner".into(), "inner".into(), first)];
+    let trainer =
+        Trainer::of_function(builder.finish_with(vec![loss]), parameters, &on(device), &TrainOptions::new());
+    Ok(trainer.unwrap())
+}
+
+#[test]
+fn compressed_weights_pass_a_gradient_back_and_stay_compressed() -> mil::Result<()> {
+    const CLASSES: usize = 4200;
+    let batch = examples(CLASSES, 1.0, 4);
+    let expected = compressed_classifier(CLASSES, true, "cpu")?.gradients(&batch).unwrap();
+    for (device, bound) in [("cpu", 2e-3), ("m1", 0.02), ("m4", 0.02)] {
+        let mut trainer = compressed_classifier(CLASSES, false, device)?;
+        assert_close(&trainer.gradients(&batch).unwrap(), &expected, bound, device);
+        if let Some(plan) = trainer.passes.executable.plan() {
+            let expanded = compressed_classifier(CLASSES, true, device)?;
+            let saved =
+                expanded.passes.executable.plan().unwrap().resident_weight_bytes - plan.resident_weight_bytes;
+            // Each of the two passes has the head's weights, in one byte each and not two.
+            assert!(saved > (3 * CLASSES * WIDTH / 2) as u64, "{saved}");
+            assert!(trainer.cost().unwrap().host_bytes < (CLASSES * ROWS / 4) as u64);
+        }
+    }
+    Ok(())
 }
 
 #[test]
