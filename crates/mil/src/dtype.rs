@@ -88,6 +88,7 @@ impl DType {
     }
 
     /// The bytes that `count` elements take. Types narrower than a byte are packed.
+    #[inline]
     pub fn bytes(self, count: usize) -> usize {
         match self {
             Self::Blocks(form) => count.div_ceil(form.weights()) * form.bytes(),

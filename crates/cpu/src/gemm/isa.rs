@@ -129,6 +129,7 @@ impl Isa {
     }
 
     /// Sets the first rows of `tile` to `strip` times the first steps of `panel`.
+    #[inline]
     pub(crate) fn tile(self, strip: Strip, panel: Panels, upcoming: Upcoming, tile: &mut Tile) {
         let bytes = panel.steps(0, strip.depth()).bytes.as_ptr();
         let palette = panel.palette;

@@ -12,6 +12,7 @@ mod product;
 mod sink;
 mod tile;
 mod transpose;
+mod transposed;
 mod unpacked;
 mod vector;
 

@@ -81,7 +81,7 @@ impl Machine {
         let arrives_in_time = if depth_last {
             depth <= DEEPEST_SLICE
         } else {
-            self.isa.strip_height(rows) >= Upcoming::LEAST_ROWS && std::env::var("NOUP").is_err()
+            self.isa.strip_height(rows) >= Upcoming::LEAST_ROWS
         };
         if size_of_val(floats) < LEAST_BYTES || rows > MOST_ROWS || !arrives_in_time {
             let packed = self.pack(floats, depth, depth_last);

@@ -6,7 +6,7 @@ use anekit_mil::{DType, Result, shape};
 
 use crate::blocks;
 use crate::buffers::Buffer;
-use crate::gemm::{Machine, Sink, Unpacked};
+use crate::gemm::{Machine, Panels, Sink, Unpacked};
 use crate::stages::Stage;
 use crate::weights::Matrix;
 
@@ -48,6 +48,14 @@ pub fn matmul(machine: &Machine, call: &Call, stages: &[Stage]) -> Result<Buffer
     let product @ &Matmul { rows, depth, columns, .. } = &Matmul::of(call)?;
     let mut x = call.tensor("x")?.clone();
     let y = call.tensor("y")?.to_f32();
+    let are_matrices = x.count() == rows * depth && y.len() == depth * columns;
+    if product.transpose_x && are_matrices && machine.suits_transposed(rows, depth) {
+        let right = machine.pack(&y, depth, product.transpose_y);
+        let mut result = machine.buffers.take(rows * columns);
+        let sink = Sink::new(machine.isa, &mut result, columns, stages);
+        machine.multiply_transposed(&x.to_f32(), depth, Panels::of_floats(&right), &sink);
+        return Ok(result);
+    }
     if product.transpose_x {
         x = machine.permute(&x.reshape([x.count() / (depth * rows), depth, rows]), &[0, 2, 1]);
     }

@@ -50,6 +50,18 @@ fn products_that_pack_a_large_operand_as_they_go() {
 }
 
 #[test]
+fn tall_products_of_a_transposed_operand() {
+    compare_some(10, |case| {
+        let rows = 1200 + case.size(60);
+        let depth = case.pick(&[0, 64]) + case.size(20);
+        let columns = case.size(40);
+        let (x, y) = (case.input(&[depth, rows]), case.input(&[depth, columns]));
+        let y = case.builder.op(OpKind::Matmul, args![x = x, y = y, transpose_x = true])?;
+        case.epilogues(y)
+    });
+}
+
+#[test]
 fn one_row_by_int8_weights() {
     compare_some(20, |case| {
         let shape = [case.size(70), 2 * case.size(100)];

@@ -183,7 +183,7 @@ impl Trainer {
             };
             let threads = &self.passes.executable.target().threads;
             for (parameter, gradient) in self.parameters.iter_mut().zip(&self.gradients) {
-                parameter.update(threads, step, &gradient.elements());
+                parameter.update(threads, step, gradient);
             }
             for ((_, value), next) in self.buffers.iter_mut().zip(buffers) {
                 *value = next;
@@ -304,7 +304,8 @@ impl Trainer {
             && buffers.iter().any(|buffer| buffer.to_f32().iter().any(|x| x.is_infinite()));
         let factor = largest_share / self.loss_scale();
         let threads = &self.passes.executable.target().threads;
-        let squares: f64 = self.gradients.iter().map(|sum| sum_of_squares(threads, &sum.elements())).sum();
+        let squares: f64 =
+            self.gradients.iter().flat_map(Gradient::runs).map(|(_, run)| sum_of_squares(threads, run)).sum();
         let norm = if overflowed { f32::INFINITY } else { squares.sqrt() as f32 * factor };
         ensure!(
             loss.is_finite() && (norm.is_finite() || self.scales_loss()),

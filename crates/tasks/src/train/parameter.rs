@@ -5,6 +5,8 @@ use std::sync::Arc;
 use anekit_cpu::{AdamW, Floats, Threads};
 use anekit_mil::{Bytes, DType, Tensor, TensorType};
 
+use super::gradient::Gradient;
+
 /// Numbers that tensors can view without a copy, and that are updated in place once none does.
 #[derive(Clone)]
 struct Shared(Arc<Floats>);
@@ -48,11 +50,15 @@ impl Parameter {
         value.read_f32(0, &mut Arc::make_mut(&mut self.parts[index].0)[..]);
     }
 
-    pub fn update(&mut self, threads: &Threads, mut step: AdamW, gradient: &[f32]) {
+    pub fn update(&mut self, threads: &Threads, mut step: AdamW, gradient: &Gradient) {
         if self.ty.rank() < 2 {
             step.weight_decay = 0.0;
         }
         let [weights, means, squares] = self.parts.each_mut().map(|part| &mut Arc::make_mut(&mut part.0)[..]);
-        step.apply(threads, weights, [means, squares], gradient);
+        for (first, run) in gradient.runs() {
+            let part = first..first + run.len();
+            let moments = [&mut means[part.clone()], &mut squares[part.clone()]];
+            step.apply(threads, &mut weights[part], moments, run);
+        }
     }
 }

@@ -191,7 +191,7 @@ fn gradients_that_add_up_on_the_engine_are_those_that_add_up_on_the_host() {
             // Nothing of an earlier step may be left in the sums.
             sim.step_over(&batches[..batches.len().min(3)]).unwrap();
             assert!(sim.accumulate(&batches, &shares).unwrap().norm.is_finite());
-            let sums = sim.gradients.iter().map(|sum| sum.elements().into_owned());
+            let sums = sim.gradients.iter().map(Gradient::elements);
             let named = |(sum, parameter): (Vec<_>, &Parameter)| {
                 (parameter.name.clone(), Tensor::from_f32(&[sum.len()], sum).unwrap())
             };
