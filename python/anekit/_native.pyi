@@ -24,6 +24,7 @@ __all__ = [
     "command",
     "compile",
     "estimate",
+    "merge",
     "train",
     "verify",
 ]
