@@ -66,6 +66,13 @@ def test_stories110m_trains_on_the_engine_with_few_programs(chip):
     assert plan["engine_mac_fraction"] >= 0.99 and plan["compiles"] <= 20
 
 
+def test_a_step_of_stories110m_keeps_its_weights_and_logits_on_the_engine():
+    step = ["--seq", 256, "--accumulate", 10, "--chip", "m4"]
+    plan = anekit("train", "--model", "stories110m", *step, "--dry-run", "--device", "sim")
+    assert plan["host_bytes_per_step"] / 10 <= 60e6
+    assert anekit("estimate", "stories110m", "--train", *step)["ms"] <= 910
+
+
 def test_transformers_gets_our_perplexity(tmp_path):
     folder = tmp_path / "tiny"
     train(folder, "--model", "tiny", "--steps", 20)
