@@ -95,12 +95,13 @@ impl Lowerer<'_, '_> {
         Ok(())
     }
 
-    /// Names the outputs, now that their readers are known. One that is read, or is returned already, goes through
+    /// Names the outputs, now that their readers are known. One that is read, or is returned twice, goes through
     /// `identity` (R-OUT-READ).
     pub(super) fn return_outputs(&mut self) -> Result<()> {
         let returned = std::mem::take(&mut self.returned);
-        let results: HashSet<_> = returned.iter().map(|&(result, _)| result).collect();
-        let mut taken = HashSet::new();
+        let mut results = HashSet::new();
+        let mut taken: HashSet<_> =
+            returned.iter().map(|&(result, _)| result).filter(|&result| !results.insert(result)).collect();
         for op in self.builder.function().body.ops.iter().rev() {
             if results.contains(&op.results[0]) || taken.contains(&op.results[0]) {
                 taken.extend(op.operands());
@@ -108,7 +109,7 @@ impl Lowerer<'_, '_> {
         }
         for (index, (mut result, op)) in returned.into_iter().enumerate() {
             self.attribute_to(op);
-            if !taken.insert(result) {
+            if taken.contains(&result) {
                 result = self.builder.op(OpKind::Identity, args![x = result])?;
             }
             self.builder.output(&self.outputs[index].port.name, result)?;
