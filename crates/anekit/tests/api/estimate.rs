@@ -111,7 +111,11 @@ fn a_training_step_repeats_its_batches_and_updates_once() {
     let (one, four) =
         (step(&run, &sim("m4")).unwrap(), step(&run.clone().accumulate(4), &sim("m4")).unwrap());
     assert_eq!((four.tokens, four.dispatches), (Some(256), 4 * one.dispatches));
-    assert!(four.ms > 3.0 * one.ms && four.ms < 4.0 * one.ms, "{} and {}", one.ms, four.ms);
+    // The engine also adds up the gradients, and the host copies the weights only once.
+    let [one_host, four_host] = [&one, &four].map(|step| step.breakdown.ms(Bound::Host));
+    let on_engine = (four.ms - four_host) / (one.ms - one_host);
+    assert!((4.0..5.0).contains(&on_engine), "{on_engine}");
+    assert!(four_host > one_host && four_host < 2.0 * one_host, "{one_host} and {four_host}");
     assert_eq!(four.layers.last().unwrap().name, "optimizer");
     assert_adds_up(&four);
     assert!(message(step(&run, &sim("m4").as_is(true))).contains("`as_is` does not apply to training"));

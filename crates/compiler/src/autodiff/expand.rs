@@ -11,8 +11,7 @@ pub type Operands<'a> = Vec<(&'a str, Arg)>;
 
 /// Returns the copy, still open, and its outputs.
 pub fn rebuild(function: &Function, active: &HashSet<ValueId>) -> Result<(Builder, Vec<ValueId>)> {
-    let mut tape =
-        Tape { builder: Builder::new(&function.name), active: HashSet::new(), gradients: HashMap::new() };
+    let mut tape = Tape::new(Builder::new(&function.name));
     let mut copies = HashMap::new();
     for &input in &function.body.inputs {
         copies.insert(input, tape.builder.input(&function[input].name, function[input].ty.clone())?);

@@ -51,7 +51,7 @@ pub fn differentiate_keeping(function: &Function, parameters: &[&str], kept: usi
     };
     let seed = builder.input(&unused("loss_scale"), ty.clone())?;
     let active = dependents(&forward, parameters, detached);
-    let mut tape = Tape { builder, active, gradients: HashMap::from([(loss, seed)]) };
+    let mut tape = Tape { active, gradients: HashMap::from([(loss, seed)]), ..Tape::new(builder) };
     for op in forward.body.ops.iter().rev() {
         if let Some(&gradient) = op
             .results
@@ -95,9 +95,15 @@ struct Tape {
     active: HashSet<ValueId>,
     /// For each forward value, the sum of what has come back to it so far.
     gradients: HashMap<ValueId, ValueId>,
+    /// Each is made once, as some are as large as a vocabulary's table.
+    zeros: HashMap<TensorType, Tensor>,
 }
 
 impl Tape {
+    fn new(builder: Builder) -> Self {
+        Self { builder, active: HashSet::new(), gradients: HashMap::new(), zeros: HashMap::new() }
+    }
+
     /// Adds to an operand's gradient, making the term only if the operand needs one.
     fn give(
         &mut self,
@@ -135,7 +141,7 @@ impl Tape {
         let ty = TensorType::new(self.builder.ty(like).dtype, shape);
         let count = ty.count();
         self.builder.tensor(if number == 0.0 {
-            Tensor::zeros(ty)
+            self.zeros.entry(ty.clone()).or_insert_with(|| Tensor::zeros(ty)).clone()
         } else {
             Tensor::from_numbers(ty, std::iter::repeat_n(number, count))
         })
