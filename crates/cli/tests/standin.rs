@@ -463,8 +463,8 @@ fn ane_trains_to_the_weights_of_sim() {
     let on = |device| {
         let scratch = tempfile::tempdir().unwrap();
         let result =
-            anekit("train --data /dev/stdin --steps 3 --seq 32 --batch 1 --lr 0.001 --placement engine")
-                .words("--chip m4 --device")
+            anekit("train --data /dev/stdin --steps 2 --seq 32 --batch 1 --lr 0.001 --placement engine")
+                .words("--accumulate 3 --chip m4 --device")
                 .arg(device)
                 .model(&fixture.folder)
                 .arg("--out")
