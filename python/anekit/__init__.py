@@ -3,6 +3,8 @@
 Notes, such as which device `auto` chose and why, go to the logger `anekit`.
 """
 
+# Not in `__all__`, where a star import would let it hide ONNX Runtime's own package.
+from . import onnxruntime as onnxruntime
 from ._conversation import ToolCall
 from ._errors import AccuracyWarning, DeviceError, Error, InputError
 from ._graph import Graph, Value

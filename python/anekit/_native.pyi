@@ -9,6 +9,7 @@ __all__ = [
     "DEFAULT_LANGUAGE_MODEL",
     "DEFAULT_RERANKER",
     "DEFAULT_TRANSCRIBER",
+    "PROVIDER_NAME",
     "VERSION",
     "Embedder",
     "Evaluation",
@@ -21,6 +22,7 @@ __all__ = [
     "Transcriber",
     "Value",
     "check",
+    "check_provider_option",
     "command",
     "compile",
     "estimate",
@@ -36,6 +38,7 @@ _Samples: TypeAlias = Path | list[dict[str, Any]] | None
 _Report: TypeAlias = tuple[str, str, str]
 
 VERSION: str
+PROVIDER_NAME: str
 DEFAULT_LANGUAGE_MODEL: str
 DEFAULT_EMBEDDER: str
 DEFAULT_RERANKER: str
@@ -149,3 +152,4 @@ def compile(model: Path, out: Path, inputs: _Samples, keywords: _Keywords) -> li
 def train(model: Path, own: _Keywords, keywords: _Keywords) -> Task: ...
 def merge(model: Path, adapter: Path, out: Path, keywords: _Keywords) -> int: ...
 def command(launcher: list[str], arguments: list[str]) -> int: ...
+def check_provider_option(name: str, value: str) -> None: ...

@@ -1,6 +1,7 @@
 //! The flags that every command takes.
 
 use anekit::{Chip, Device, Guard, Options, Placement, Runtime, Weights};
+use anekit_tasks::internal::parse_shape;
 
 use crate::console::Reporter;
 use crate::flags::as_flag;
@@ -74,14 +75,4 @@ impl Settings {
         options = self.shape.iter().fold(options, |options, (name, shape)| options.shape(name, shape));
         options.spell_settings(as_flag).on_event(move |event| reporter.show(event))
     }
-}
-
-fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
-    let parsed = text.split_once('=').and_then(|(name, shape)| {
-        let extents = shape
-            .split(['x', 'X', ','])
-            .map(|extent| extent.trim().parse().ok().filter(|&extent| extent > 0));
-        Some((name.to_string(), extents.collect::<Option<_>>()?))
-    });
-    parsed.ok_or("write the input's name and its positive extents, as in tokens=1x128")
 }

@@ -1,8 +1,7 @@
 //! numpy arrays to tensors and back, through the buffer protocol, with at most one copy each way.
 
-use anekit::{DType, Tensor};
-use anekit_mil as mil;
-use anekit_runtime::Wrapper;
+use anekit::{DType, Device, Tensor};
+use anekit_tasks::internal::input_over;
 use pyo3::buffer::{ElementType, PyUntypedBuffer};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -24,8 +23,6 @@ const TYPES: [(DType, &str, ElementType); 12] = [
     (DType::UInt32, "uint32", ElementType::UnsignedInteger { bytes: 4 }),
     (DType::UInt64, "uint64", ElementType::UnsignedInteger { bytes: 8 }),
 ];
-
-const WORTH_LENDING: usize = 32 << 10;
 
 pub type Named = Vec<(String, Tensor)>;
 
@@ -63,34 +60,20 @@ impl AsRef<[u8]> for Contiguous {
     }
 }
 
-/// What becomes of an array's memory.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Memory {
-    Copied,
-    /// Large arrays of floats are read where they lie, which only a graph's run on the CPU allows.
-    Lent,
+/// The elements of any array, which is made plain first if need be.
+fn elements(name: &str, object: &Bound<PyAny>) -> PyResult<(DType, Vec<usize>, Contiguous)> {
+    if let Some(plain) = read(object) {
+        return Ok(plain);
+    }
+    let (array, shape): (Bound<PyAny>, _) =
+        object.py().import("anekit._arrays")?.call_method1("flatten", (name, object))?.extract()?;
+    let (dtype, _, bytes) =
+        read(&array).ok_or_else(|| InputError::new_err(format!("`{name}` is not an array of numbers")))?;
+    Ok((dtype, shape, bytes))
 }
 
 pub fn tensor(name: &str, object: &Bound<PyAny>) -> PyResult<Tensor> {
-    tensor_in(name, object, Memory::Copied)
-}
-
-fn tensor_in(name: &str, object: &Bound<PyAny>, memory: Memory) -> PyResult<Tensor> {
-    let (dtype, shape, bytes) = match read(object) {
-        Some(plain) => plain,
-        None => {
-            let (array, shape): (Bound<PyAny>, _) =
-                object.py().import("anekit._arrays")?.call_method1("flatten", (name, object))?.extract()?;
-            let (dtype, _, bytes) = read(&array)
-                .ok_or_else(|| InputError::new_err(format!("`{name}` is not an array of numbers")))?;
-            (dtype, shape, bytes)
-        }
-    };
-    if memory == Memory::Lent && dtype == DType::Fp32 && bytes.as_ref().len() >= WORTH_LENDING {
-        let lent =
-            mil::Tensor::from_bytes(mil::TensorType::new(mil::DType::Fp32, shape), mil::Bytes::lent(bytes));
-        return lent.map(Tensor::wrap).map_err(|error| raise(error.into()));
-    }
+    let (dtype, shape, bytes) = elements(name, object)?;
     Tensor::from_bytes(dtype, &shape, bytes.as_ref().to_vec()).map_err(raise)
 }
 
@@ -115,13 +98,21 @@ pub fn array<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny
 }
 
 pub fn tensors(arrays: &Bound<PyDict>) -> PyResult<Named> {
-    tensors_in(arrays, Memory::Copied)
+    named(arrays, tensor)
 }
 
-pub fn tensors_in(arrays: &Bound<PyDict>, memory: Memory) -> PyResult<Named> {
+/// As [`tensors`], for one run of a graph, which may read the arrays where they lie.
+pub fn inputs_for(device: Device, arrays: &Bound<PyDict>) -> PyResult<Named> {
+    named(arrays, |name, array| {
+        let (dtype, shape, bytes) = elements(name, array)?;
+        input_over(bytes, dtype, &shape, device).map_err(raise)
+    })
+}
+
+fn named(arrays: &Bound<PyDict>, read: impl Fn(&str, &Bound<PyAny>) -> PyResult<Tensor>) -> PyResult<Named> {
     let convert = |(name, array): (Bound<PyAny>, Bound<PyAny>)| {
         let name: String = name.extract()?;
-        tensor_in(&name, &array, memory).map(|tensor| (name, tensor))
+        read(&name, &array).map(|tensor| (name, tensor))
     };
     arrays.iter().map(convert).collect()
 }

@@ -5,6 +5,7 @@ mod encoders;
 mod graph;
 mod language;
 mod model;
+mod onnxruntime;
 mod reports;
 mod settings;
 mod speech;
@@ -34,6 +35,7 @@ mod _native {
         graph::{Graph, Value},
         language::LanguageModel,
         model::Model,
+        onnxruntime::check_provider_option,
         reports::{check, compile, estimate, verify},
         speech::Transcriber,
         task::Task,
@@ -44,6 +46,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+        module.add("PROVIDER_NAME", anekit_onnxruntime::NAME)?;
         module.add("DEFAULT_LANGUAGE_MODEL", anekit::LanguageModel::DEFAULT)?;
         module.add("DEFAULT_RERANKER", anekit::Reranker::DEFAULT)?;
         module.add("DEFAULT_TRANSCRIBER", anekit::Transcriber::DEFAULT)?;

@@ -10,7 +10,7 @@ use anekit_formats::output::{File, Inputs};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arrays::{Memory, Named, arrays, borrowed, numpy_name, tensors_in};
+use crate::arrays::{Named, arrays, borrowed, inputs_for, numpy_name};
 use crate::graph::Source;
 use crate::settings::{misfit, options};
 use crate::task::{lock, log_notes, raise, wait};
@@ -23,7 +23,7 @@ type PortFields = (String, &'static str, Option<Vec<Option<usize>>>);
 #[pyclass(frozen, module = "anekit._native")]
 pub struct Model {
     state: Arc<Mutex<State>>,
-    memory: Memory,
+    loaded_on: Device,
     #[pyo3(get)]
     inputs: Vec<PortFields>,
     #[pyo3(get)]
@@ -81,7 +81,7 @@ impl Model {
         Ok(Self {
             inputs: describe(model.inputs()),
             outputs: describe(model.outputs()),
-            memory: if model.device() == Device::Cpu { Memory::Lent } else { Memory::Copied },
+            loaded_on: model.device(),
             state: Arc::new(Mutex::new(State { model, brief: None })),
         })
     }
@@ -91,7 +91,7 @@ impl Model {
         py: Python<'py>,
         inputs: &Bound<PyDict>,
     ) -> PyResult<(Bound<'py, PyDict>, Vec<String>)> {
-        let inputs = tensors_in(inputs, self.memory)?;
+        let inputs = inputs_for(self.loaded_on, inputs)?;
         let run_if_brief = || {
             let mut state = self.state.try_lock().ok()?;
             if state.is_brief(&inputs) { Some(state.run(&inputs)) } else { None }

@@ -99,6 +99,11 @@ impl Target {
         Self::new(Kind::Sim, settings.clone())
     }
 
+    pub fn with_listener_of(mut self, settings: &Settings) -> Self {
+        self.settings.listener = settings.listener.clone();
+        self
+    }
+
     /// For work that is no part of a user's call.
     pub(crate) fn without_profile(&self) -> Self {
         Self { cpu: self.cpu.unwatched(), ..self.clone() }

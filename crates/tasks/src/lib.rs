@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod by_name;
 mod calibrate;
 mod compile;
 mod embed;

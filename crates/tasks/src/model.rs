@@ -19,9 +19,9 @@ const SHAPES_KEPT: usize = 32;
 pub struct Model {
     source: GraphSource,
     executable: Executable,
-    session: Session,
+    pub(crate) session: Session,
     /// How many have been made since the last reset, which decides what random ops draw.
-    calls: u64,
+    pub(crate) calls: u64,
 }
 
 /// A model's outputs, in order. Index it by name.
@@ -107,7 +107,7 @@ impl Model {
         Self::new(GraphSource::of_program(program, options)?, Target::choose(&options.settings)?)
     }
 
-    fn new(source: GraphSource, target: Target) -> Result<Self> {
+    pub(crate) fn new(source: GraphSource, target: Target) -> Result<Self> {
         let module = mil::Module {
             shapes_kept: SHAPES_KEPT,
             shapes_vary: source.has_varying_shapes(),

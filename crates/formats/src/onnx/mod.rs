@@ -13,12 +13,13 @@ mod ops;
 mod order;
 mod part;
 mod ports;
-mod schema;
+pub mod schema;
 mod split;
 mod tensors;
 #[cfg(test)]
 mod tests;
 mod training;
+mod trial;
 mod value;
 mod walk;
 mod weights;
@@ -29,11 +30,13 @@ use std::path::{Path, PathBuf};
 use anekit_mil::{Bytes, Context, Function, Result, Setting, TensorType, bail, ensure, invalid};
 use prost::Message;
 
-pub use ops::support_table;
+pub use ops::{full_name, support_table};
 pub use part::{Part, Translation, draw};
 pub use ports::{Dim, Port};
 pub use split::Split;
+pub use tensors::{element_code, element_type};
 pub use training::{Noise, Trainable};
+pub use trial::{Trial, has_product, is_for_host, try_node};
 
 use crate::files;
 use ports::Names;
@@ -104,13 +107,23 @@ impl File {
                 damaged(error.to_string().rsplit(": ").next().unwrap_or_default())
             })?;
         let graph = model.graph.take().ok_or_else(|| damaged("it has no graph"))?;
+        Ok(Self::new(model, graph, content, folder))
+    }
+
+    /// A graph that another program has read, with all its tensors in it.
+    pub fn of_graph(graph: schema::Graph, opsets: &[schema::Opset]) -> Self {
+        let model = schema::Model { opset_import: opsets.into(), ..Default::default() };
+        Self::new(model, graph, Bytes::new([]), None)
+    }
+
+    fn new(model: schema::Model, graph: schema::Graph, content: Bytes, folder: Option<PathBuf>) -> Self {
         let mut file =
             Self { model, graph, store: Store::new(folder.clone()), content, folder, draws: false };
         let mut draws = false;
         file.for_each_node(|node| draws |= ops::is_random(node));
         file.draws = draws;
         file.note_external_data();
-        Ok(file)
+        file
     }
 
     /// A data file is only read once a tensor in it is needed, but it is an input even if none ever is.

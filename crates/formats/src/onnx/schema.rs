@@ -19,7 +19,7 @@ pub struct Model {
     pub functions: Vec<Function>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -27,7 +27,7 @@ pub struct Opset {
     pub version: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
@@ -62,7 +62,7 @@ pub struct Function {
     pub overload: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Node {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
@@ -80,7 +80,7 @@ pub struct Node {
     pub overload: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -120,7 +120,7 @@ pub enum AttributeKind {
     Strings = 8,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Tensor {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -147,7 +147,7 @@ pub struct Tensor {
     pub is_external: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -155,7 +155,7 @@ pub struct Entry {
     pub value: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -163,14 +163,14 @@ pub struct ValueInfo {
     pub ty: Option<Type>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Type {
     /// Absent for a sequence, a map and an optional.
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
@@ -178,13 +178,13 @@ pub struct TensorType {
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub value: Option<i64>,

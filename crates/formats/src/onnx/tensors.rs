@@ -48,6 +48,11 @@ pub fn element_type(code: i64) -> Result<DType> {
     }
 }
 
+/// 0, which is undefined, for a type that ONNX lacks.
+pub fn element_code(dtype: DType) -> i32 {
+    TYPES.iter().position(|(_, own)| *own == Some(dtype)).unwrap_or(0) as i32
+}
+
 pub fn extents(dims: &[i64]) -> Result<Vec<usize>> {
     let shape: Option<Vec<_>> = dims.iter().map(|&dim| usize::try_from(dim).ok()).collect();
     let shape = shape.ok_or_else(|| invalid!("the shape {dims:?} has a negative dimension"))?;

@@ -23,7 +23,7 @@ use crate::{Device, Options, Result};
 /// # Ok::<(), anekit::Error>(())
 /// ```
 pub struct Embedder {
-    runner: Runner,
+    pub(crate) runner: Runner,
     dimensions: usize,
 }
 

@@ -23,7 +23,7 @@ pub struct Opened {
 pub struct Runner {
     pub tokenizer: Tokenizer,
     pub settings: TextSettings,
-    model: Model,
+    pub model: Model,
     vocabulary: usize,
     shapes: Shapes,
     output: &'static str,

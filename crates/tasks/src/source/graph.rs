@@ -52,7 +52,7 @@ impl GraphSource {
         Self::of_mil(model.program, &model.default_function, model.descriptions, options)
     }
 
-    pub(super) fn of_onnx(model: onnx::Model, options: &Options) -> Result<Self> {
+    pub(crate) fn of_onnx(model: onnx::Model, options: &Options) -> Result<Self> {
         check_options_without_mil(options)?;
         Self::new(Interface::of_onnx(&model), Format::Onnx(model.into()), options)
     }
