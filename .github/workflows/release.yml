@@ -1,4 +1,4 @@
-# Builds the command and the wheel for each platform, tries both, and attaches them to a draft release.
+# Builds the command, the libraries and the wheel for each platform, tries each, and attaches them to a draft release.
 name: Release
 
 on:
@@ -35,17 +35,32 @@ jobs:
             "$folder/anekit" completions "$shell" >"$folder/completions/anekit.$shell"
           done
           tar -czf "dist/$folder.tar.gz" "$folder"
+      - name: Build the C library and the provider for ONNX Runtime
+        run: |
+          folder=libanekit-$TARGET
+          scripts/install-libraries "$folder"
+          cp -r README.md LICENSE-* crates/c/examples "$folder"
+          tar -czf "dist/$folder.tar.gz" "$folder"
       - name: Build the wheel
         uses: PyO3/maturin-action@v1
         with:
           args: --release --out dist --target-dir target/wheel
           manylinux: "2_28"
-      - name: Try both
+      - name: Try each
         run: |
           pip install dist/*.whl
           for command in "anekit-$TARGET/anekit" anekit; do
             "$command" generate "Hello" --model tests/fixtures/models/llama --max-tokens 8
           done
+          for package in anekit anekit-static; do
+            read -ra flags <<<"$(PKG_CONFIG_PATH=$PWD/libanekit-$TARGET/lib/pkgconfig pkg-config --cflags --libs "$package")"
+            cc crates/c/examples/generate.c "${flags[@]}" -o generate
+            ./generate tests/fixtures/models/llama "Hello"
+          done
+          pip install onnxruntime
+          register='import sys, onnxruntime; onnxruntime.register_execution_provider_library("anekit", sys.argv[1])'
+          python -c "$register" "$PWD/libanekit-$TARGET"/lib/libanekit_onnxruntime.*
+          python -c 'import anekit; assert anekit.onnxruntime.session_options().has_providers()'
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.target }}

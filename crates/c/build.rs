@@ -1,11 +1,18 @@
 //! Tells the linker how the shared library is found and loaded.
 
+const ON_MACOS: &[&str] = &["-install_name,@rpath/libanekit.dylib"];
+const ON_LINUX: &[&str] = &[
+    // The interface only grows, so the name needs no version.
+    "-soname,libanekit.so",
+    // Thread-local values outlive the last model, so their code must stay after a `dlclose`, as it does on macOS.
+    "-z,nodelete",
+    // llguidance has a C interface too, which would take the place of a program's own copy.
+    "--exclude-libs,ALL",
+];
+
 fn main() {
-    let arguments = match std::env::var("CARGO_CFG_TARGET_OS").as_deref() {
-        Ok("macos") => "-Wl,-install_name,@rpath/libanekit.dylib",
-        // The interface only grows, so the name needs no version. Thread-local values outlive the last model, so
-        // their code must stay after a `dlclose`, as it does on macOS.
-        _ => "-Wl,-soname,libanekit.so,-z,nodelete",
-    };
-    println!("cargo::rustc-cdylib-link-arg={arguments}");
+    let is_macos = std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos");
+    for argument in if is_macos { ON_MACOS } else { ON_LINUX } {
+        println!("cargo::rustc-cdylib-link-arg=-Wl,{argument}");
+    }
 }

@@ -1,12 +1,10 @@
-//! Tells the linker how the library is found and loaded.
+//! Tells the linker how the library is found and loaded, as for `libanekit`, whose build script has the reasons.
 
 fn main() {
-    let argument = match std::env::var("CARGO_CFG_TARGET_OS").as_deref() {
-        Ok("macos") => "-Wl,-install_name,@rpath/libanekit_onnxruntime.dylib",
-        // Idle threads and thread-local values outlive the last session, so their code must stay when ONNX Runtime
-        // closes the library. macOS keeps such a library by itself.
-        _ => "-Wl,-z,nodelete",
+    let arguments = match std::env::var("CARGO_CFG_TARGET_OS").as_deref() {
+        Ok("macos") => "-install_name,@rpath/libanekit_onnxruntime.dylib",
+        _ => "-z,nodelete,--exclude-libs,ALL",
     };
-    // `rustc-cdylib-link-arg` would reach the Python package's library too.
-    println!("cargo::rustc-link-arg={argument}");
+    // `rustc-cdylib-link-arg` would reach the Python package's library too, and hide the provider there.
+    println!("cargo::rustc-link-arg=-Wl,{arguments}");
 }

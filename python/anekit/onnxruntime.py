@@ -73,7 +73,9 @@ def _import_onnxruntime() -> Any:
     version = onnxruntime.__version__
     if tuple(map(int, version.split(".")[:2])) < _OLDEST:
         oldest = ".".join(map(str, _OLDEST))
-        raise InputError(f"the provider needs ONNX Runtime {oldest} or later, and this is {version}; {advice}")
+        raise InputError(
+            f"the provider needs ONNX Runtime {oldest} or later, and this is {version}; {advice}"
+        )
     return onnxruntime
 
 

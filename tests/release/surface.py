@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import c_api
 import flags
 import http_api
 import json_output
@@ -31,6 +32,7 @@ PARTS: dict[str, Callable[[Build], set[str]]] = {
     "json": json_output.facts,
     "http": http_api.facts,
     "python": python_api.facts,
+    "c": c_api.facts,
 }
 
 
@@ -57,6 +59,9 @@ def record(build: Build) -> None:
 
 def is_kept(name: str, build: Build) -> bool:
     """Compares one part with its record, and prints the outcome."""
+    if name == "c" and not (RECORDED / "c.txt").exists():
+        print(f"{name}: {len(PARTS[name](build))} facts, which the next release will record")
+        return True
     lines = (RECORDED / f"{name}.txt").read_text().splitlines()
     recorded = [line for line in lines if not line.startswith("#")]
     try:

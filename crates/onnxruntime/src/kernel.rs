@@ -6,8 +6,8 @@ use std::sync::Mutex;
 
 use anekit_formats::onnx;
 use anekit_mil::{Error, invalid};
-use anekit_runtime::{Device, Result, Target};
-use anekit_tasks::internal::{dtype_of_onnx, input_over, model_of_onnx};
+use anekit_runtime::{Device, ErrorKind, Result, Target};
+use anekit_tasks::internal::{as_option, dtype_of_onnx, input_over, model_of_onnx};
 use anekit_tasks::{Model, Options, Outputs, Tensor};
 use ort_sys::{OrtKernelContext, OrtNode, OrtStatusPtr};
 
@@ -15,6 +15,7 @@ use crate::api::{Api, Object};
 use crate::graph::{self, Graph};
 use crate::interface::{Later, OrtNodeComputeInfo, VERSION};
 use crate::log::Log;
+use crate::settings::EXCLUDE_OPS;
 
 #[repr(C)]
 pub struct Kernel {
@@ -50,7 +51,7 @@ impl Kernel {
         let given = graph::names(&fused.children(api.Node_GetNumInputs, api.Node_GetInputs)?)?;
         let outputs = graph::names(&fused.children(api.Node_GetNumOutputs, api.Node_GetOutputs)?)?;
         let file = onnx::File::of_graph(graph::extract(&part.nodes, &outputs)?, &part.opsets);
-        let model = model_of_onnx(onnx::Model::new(file)?, options, target.clone())?;
+        let model = model_of_onnx(onnx::Model::new(file)?, options, target.clone()).map_err(with_way_out)?;
         let mut inputs = Vec::new();
         for name in model.input_names() {
             let place = given.iter().position(|given| given == name);
@@ -78,7 +79,7 @@ impl Kernel {
             // SAFETY: the tensors are dropped within the call, and a model keeps only copies of what it is lent.
             inputs.push((name.as_str(), unsafe { self.input(context, *place, state.model.device()) }?));
         }
-        let outputs = state.model.run(&inputs)?;
+        let outputs = state.model.run(&inputs).map_err(with_way_out)?;
         self.log_changes(&mut state, &outputs);
         for (place, name) in self.outputs.iter().enumerate() {
             // SAFETY: the caller vouches for the context.
@@ -133,7 +134,7 @@ impl Kernel {
         let fraction = outputs.engine_mac_fraction();
         if state.engine_mac_fraction.replace(fraction) != Some(fraction) {
             self.log.info(format_args!(
-                "the part from `{}` on runs with {:.1}% of its multiply-adds on the engine",
+                "the part that starts at `{}` runs with {:.1}% of its multiply-adds on the engine",
                 self.label,
                 100.0 * fraction
             ));
@@ -145,6 +146,15 @@ impl Kernel {
             }
         }
     }
+}
+
+/// A few of our limits only show with the data, long after the node was claimed.
+fn with_way_out(error: anekit_runtime::Error) -> anekit_runtime::Error {
+    if error.kind() != ErrorKind::Input {
+        return error;
+    }
+    let message = error.spelt(as_option);
+    invalid!("{message}; if ONNX Runtime alone takes this, name the op in `{EXCLUDE_OPS}`").into()
 }
 
 unsafe extern "C" fn compute(
