@@ -3,10 +3,11 @@
 Usage: provider.py FOLDER [answers] [overhead] [memory]
 
 `answers` compares stock models on `sim` with the CPU provider. `overhead` times calls in turn with direct
-ones, so it wants an optimised Python package and an idle machine. `memory` needs Linux. FOLDER keeps the
+ones, so it wants an optimised Python package and an idle machine. `memory` needs glibc. FOLDER keeps the
 models.
 """
 
+import ctypes
 import json
 import os
 import re
@@ -33,10 +34,15 @@ from measuring import model_arguments
 MOST_ERROR = 0.02
 LEAST_ENGINE_SHARE = 0.95
 MOST_MICROSECONDS = 50
-MOST_GROWTH_MB = 2
+MOST_GROWTH_MB = 0.25
 MINILM = "Xenova/all-MiniLM-L6-v2"
 LENGTHS = (5, 12, 31, 64, 65, 100, 128, 200)
 PICTURE_MODELS = ("resnet-50", "rapidocr-detector", "rapidocr-classifier", "rapidocr-recogniser")
+
+
+class Mallinfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in NAMES.split()]
 
 
 def options_for(**settings: Unpack[anekit.onnxruntime.Settings]) -> Any:
@@ -144,24 +150,29 @@ def overhead(folder: Path, scratch: Path) -> bool:
     )
 
 
-def resident_mb() -> float:
+def megabytes() -> tuple[float, float]:
+    """Those that are allocated, by glibc's count, and those that are resident."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    heap = mallinfo()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGESIZE") / 1e6
+    return (heap.uordblks + heap.hblkhd) / 1e6, pages * os.sysconf("SC_PAGESIZE") / 1e6
 
 
 def report_growth(name: str, work: Callable[[], object], times: int) -> bool:
-    """After a fifth as many, in which the allocator settles."""
-    for _ in range(times // 5):
-        work()
-    before = resident_mb()
+    """Judges what is allocated. What is resident also holds freed memory, which comes and goes."""
+    work()
+    allocated, resident = megabytes()
     for _ in range(times):
         work()
-    print(f"| {times:,} {name} | {before:.1f} | {resident_mb():.1f} |", flush=True)
-    return resident_mb() - before <= MOST_GROWTH_MB
+    allocated_after, resident_after = megabytes()
+    growth = allocated_after - allocated
+    print(f"| {times:,} {name} | {growth:.2f} | {resident_after - resident:.1f} |", flush=True)
+    return growth <= MOST_GROWTH_MB
 
 
 def memory(folder: Path, scratch: Path) -> bool:
-    print("| Work on `sim` | Resident MB before | After |\n|---|--:|--:|")
+    print("| Work on `sim` | More MB allocated | More MB resident |\n|---|--:|--:|")
     small, x = small_graph(scratch, 16)
     session = onnxruntime.InferenceSession(small, options_for(device="sim", placement="engine"))
     model, file = stock_models.fetch("rapidocr-classifier", folder)

@@ -1,18 +1,18 @@
 //! Tells the linker how the shared library is found and loaded.
 
-const ON_MACOS: &[&str] = &["-install_name,@rpath/libanekit.dylib"];
+const ON_MACOS: &[&str] = &["-install_name", "@rpath/libanekit.dylib"];
 const ON_LINUX: &[&str] = &[
     // The interface only grows, so the name needs no version.
-    "-soname,libanekit.so",
+    "-Wl,-soname,libanekit.so",
     // Thread-local values outlive the last model, so their code must stay after a `dlclose`, as it does on macOS.
-    "-z,nodelete",
+    "-Wl,-z,nodelete",
     // llguidance has a C interface too, which would take the place of a program's own copy.
-    "--exclude-libs,ALL",
+    "-Wl,--exclude-libs,ALL",
 ];
 
 fn main() {
     let is_macos = std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos");
     for argument in if is_macos { ON_MACOS } else { ON_LINUX } {
-        println!("cargo::rustc-cdylib-link-arg=-Wl,{argument}");
+        println!("cargo::rustc-cdylib-link-arg={argument}");
     }
 }

@@ -67,7 +67,9 @@ class Run:
 
 
 def parsed(path, text, constants=WEIGHTS):
-    model = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]> {text}')
+    model = parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3, "local": 1]> {text}'
+    )
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in constants.items())
     onnx.save(model, path / "model.onnx")
     return path / "model.onnx"
@@ -152,21 +154,35 @@ def test_a_graph_is_split_at_an_op_that_we_lack(tmp_path, capfd):
             ["DFT"],
             "`inverse` is supported only with `onesided`",
         ),
-        (
-            "N",
-            """i = Constant <value_int = 0> ()  c = Gather <axis = 1> (x, i)
-            zero = Constant <value_float = 0.0> ()  keep = Greater(c, zero)
-            b = Compress <axis = 0> (a, keep)""",
-            ["Compress"],
-            "a size that depends on data",
-        ),
+        (256, "r = RandomNormalLike <seed = 3.0> (a)  b = Add(a, r)", ["RandomNormalLike"], "it has a seed"),
     ],
-    ids=["strings", "doubles", "sequence", "attribute", "counted"],
+    ids=["strings", "doubles", "sequence", "attribute", "seed"],
 )
 def test_what_we_cannot_do_with_a_known_op_is_left_too(tmp_path, capfd, rows, middle, left, reason):
     text = f"g (float[{rows}, 512] x) => (float[M, 512] y) {{ a = MatMul(x, w)  {middle}  y = MatMul(b, v) }}"
     run = Run(parsed(tmp_path, text), capfd, optimised=False, placement="engine").check({"x": X})
     assert run.nodes() == (2, left) and reason in run.log("W")
+
+
+def test_a_size_that_depends_on_data_splits_no_part_and_is_left_at_an_end(tmp_path, capfd):
+    text = """g (float[N, 512] x, bool[N] keep) => (float[M, 512] y, int64[1, K] y_places) {
+        a = MatMul(x, w)
+        b = Compress <axis = 0> (a, keep)
+        y = MatMul(b, v)
+        y_places = NonZero(keep)
+    }"""
+    run = Run(parsed(tmp_path, text), capfd).check({"x": X, "keep": X[:, 0] > 0})
+    assert run.nodes() == (1, ["NonZero"]) and ON_ENGINE in run.log()
+    assert "a size that depends on data" in run.log("I") and run.log("W") == ""
+
+
+def test_noise_between_products_is_new_in_each_call_and_each_session(tmp_path, capfd):
+    text = "a = MatMul(x, w)  r = RandomNormalLike(a)  y = MatMul(r, same)"
+    constants = {"w": WEIGHTS["w"], "same": np.eye(512, dtype=np.float32)}
+    runs = [Run(write(tmp_path / "noise.onnx", text, {"x": X}, constants), capfd) for _ in range(2)]
+    draws = [run.session.run(None, {"x": X})[0].ravel() for run in [*runs, runs[0]]]
+    np.testing.assert_allclose(np.cov(draws), np.eye(3), atol=0.03)
+    assert [run.nodes() for run in runs] == [(1, [])] * 2
 
 
 def test_the_branches_and_bodies_of_control_flow_are_taken(tmp_path, capfd):
@@ -186,7 +202,22 @@ def test_the_branches_and_bodies_of_control_flow_are_taken(tmp_path, capfd):
         run.check({"x": X, "c": np.array(choice), "n": np.array(3)})
     ours, theirs = run.nodes()
     assert ours == 3 and "MatMul" not in theirs and run.log().count(ON_ENGINE) == 3
-    assert "nodes inside Loop for sim" in run.log()
+    assert "nodes inside Loop for sim" in run.log() and run.log("W") == ""
+
+
+def test_a_function_is_taken_unless_onnx_runtime_has_yet_to_inline_it(tmp_path, capfd):
+    text = """g (float[256, 512] x) => (float[256, 512] y) {
+        a = local.layer(x, w)
+        items = SequenceConstruct(a)
+        mapped = SequenceMap(items) <body = body (float[256, 512] p) => (float[256, 512] q) {
+            q = MatMul(p, v)
+        }>
+        y = ConcatFromSequence <axis = 0> (mapped)
+    }
+    <domain: "local", opset_import: ["": 21]>
+    layer (p, weight) => (q) { m = MatMul(p, weight)  q = Relu(m) }"""
+    ours, theirs = Run(parsed(tmp_path, text), capfd).check({"x": X}).nodes()
+    assert ours == 2 and not {"MatMul", "Relu"} & set(theirs)
 
 
 def test_a_quantised_weight_stays_a_constant_after_a_split(tmp_path, capfd):
@@ -219,7 +250,7 @@ def test_an_initializer_can_still_be_overridden_and_external_data_is_read(tmp_pa
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("y = Relu(x)", "no product or convolution"),
+        ("y = Relu(x)", "no product or convolution is among them"),
         ("y = MatMul(x, x)", "too little work to repay a dispatch"),
     ],
 )

@@ -1,6 +1,6 @@
-//! Decides which parts of a graph we take, and says why ONNX Runtime keeps the rest.
+//! Decides which parts of a graph we take, and why ONNX Runtime keeps the rest.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use anekit_compiler::{Chip, estimate};
 use anekit_formats::onnx::{self, Trial};
@@ -8,108 +8,148 @@ use anekit_mil::{DType, bail, ensure};
 use anekit_runtime::{Device, Placement, Result, Target};
 
 use crate::graph::{self, Graph, Node};
-use crate::partition;
+use crate::partition::{self, Piece};
 use crate::settings::{EXCLUDE_OPS, Settings};
 
+/// Nodes go by their indices in the graph.
+#[derive(Default)]
 pub struct Claims {
-    /// The indices of each part's nodes.
     pub parts: Vec<Vec<usize>>,
-    pub remarks: Vec<Remark>,
+    pub left: Vec<Left>,
+    /// We could run these, but the engine would gain nothing.
+    pub without_products: Vec<usize>,
+    pub too_small: Vec<usize>,
 }
 
-/// A line for the log.
-pub struct Remark {
-    pub text: String,
-    pub is_warning: bool,
+pub struct Left {
+    pub node: usize,
+    pub reason: String,
+    /// We cannot run it. Otherwise it is better left, or the user has asked for that.
+    pub is_unsupported: bool,
 }
 
 enum Verdict {
-    Supported {
+    NotOurs,
+    Ours {
         /// By estimate, how much sooner the engine is done with it. `None` if its shapes are not known yet.
         saved_ms: Option<f64>,
     },
-    Left {
-        reason: String,
-    },
-    /// It is one of our parts already, or no output needs it.
-    Ignored,
 }
 
 pub fn decide(graph: &Graph, settings: &Settings, target: &Target) -> Claims {
-    // ONNX Runtime may yet inline any other op that has a graph, and cannot do so once a part of that is fused.
-    if let Some(op) = graph.parent.as_deref().filter(|op| !["If", "Loop", "Scan"].contains(op)) {
-        let text =
-            format!("leaves the graph inside {} to ONNX Runtime, which may rewrite it", op.escape_debug());
-        return Claims { parts: Vec::new(), remarks: vec![Remark { text, is_warning: false }] };
-    }
     let chip = target.settings().chosen_chip();
-    let verdict = |(node, is_needed): (&Node, bool)| {
-        if !is_needed || node.provider.as_bytes() == crate::NAME.to_bytes() {
-            return Verdict::Ignored;
-        }
-        match examine(node, graph, settings) {
-            Ok(trial) => Verdict::Supported { saved_ms: saved_ms(&trial, chip) },
-            Err(reason) => Verdict::Left { reason: reason.to_string() },
-        }
-    };
-    let verdicts: Vec<_> = graph.nodes.iter().zip(needed(graph)).map(verdict).collect();
-
-    let mut parts = Vec::new();
-    let mut kept = Kept::default();
-    for (index, verdict) in verdicts.iter().enumerate() {
-        if let Verdict::Left { reason } = verdict {
-            kept.add_unsupported(&graph.nodes[index], reason);
-        }
+    let makers = makers(graph);
+    let mut claims = Claims::default();
+    let mut verdicts = Vec::new();
+    for (index, (node, place)) in graph.nodes.iter().zip(places(graph, &makers)).enumerate() {
+        let mut leave = |reason, is_unsupported| {
+            claims.left.push(Left { node: index, reason, is_unsupported });
+            Verdict::NotOurs
+        };
+        verdicts.push(if !place.is_needed || node.is_fused_by_us() {
+            Verdict::NotOurs
+        } else if let Some(reason) = better_left(node, graph, place, settings) {
+            leave(reason, false)
+        } else {
+            match examine(node, graph) {
+                Ok(trial) => Verdict::Ours { saved_ms: saved_ms(&trial, chip) },
+                Err(reason) => leave(reason.to_string(), true),
+            }
+        });
     }
-    for pieces in partition::parts(&links(graph, &verdicts)) {
+
+    let has_product = |piece: &Piece| piece.iter().any(|&index| graph.nodes[index].has_product());
+    for pieces in partition::parts(&links(graph, makers, &verdicts)) {
         if target.settings().placement == Placement::Engine {
-            parts.push(pieces.concat());
+            claims.parts.push(pieces.concat());
             continue;
         }
-        let has_product =
-            |piece: &Vec<usize>| piece.iter().any(|&index| onnx::has_product(&graph.nodes[index].outline));
         let (heavy, light): (Vec<_>, Vec<_>) = pieces.into_iter().partition(has_product);
-        kept.without_products.extend(light.concat());
+        claims.without_products.extend(light.concat());
         let part = heavy.concat();
         if target.device() != Device::Cpu && is_too_small(&part, graph, &verdicts, chip) {
-            kept.too_small.extend(part);
+            claims.too_small.extend(part);
         } else if !part.is_empty() {
-            parts.push(part);
+            claims.parts.push(part);
         }
     }
-    let remarks = kept.remarks(graph, &parts, target.device());
-    Claims { parts, remarks }
+    claims
 }
 
-/// For each node, whether an output depends on it.
-fn needed(graph: &Graph) -> Vec<bool> {
-    let mut wanted: HashSet<_> = graph.outputs.iter().collect();
-    let mut needed = vec![false; graph.nodes.len()];
+/// For each node, those whose results it reads.
+fn makers(graph: &Graph) -> Vec<Vec<usize>> {
+    let mut by_value = HashMap::new();
+    let mut makers = Vec::new();
+    for (index, node) in graph.nodes.iter().enumerate() {
+        makers.push(node.reads.iter().filter_map(|value| by_value.get(&value.name).copied()).collect());
+        by_value.extend(node.makes.iter().map(|value| (&value.name, index)));
+    }
+    makers
+}
+
+/// What lies before and after a node.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    /// An output depends on it.
+    is_needed: bool,
+    follows_product: bool,
+    leads_to_product: bool,
+}
+
+fn places(graph: &Graph, makers: &[Vec<usize>]) -> Vec<Place> {
+    let mut places = vec![Place::default(); graph.nodes.len()];
+    for index in 0..places.len() {
+        let is_after = |&maker: &usize| places[maker].follows_product || graph.nodes[maker].has_product();
+        places[index].follows_product = makers[index].iter().any(is_after);
+    }
+    let outputs: HashSet<_> = graph.outputs.iter().collect();
     for (index, node) in graph.nodes.iter().enumerate().rev() {
-        if node.makes.iter().any(|value| wanted.contains(&value.name)) {
-            needed[index] = true;
-            wanted.extend(node.reads.iter().map(|value| &value.name));
+        places[index].is_needed |= node.makes.iter().any(|value| outputs.contains(&value.name));
+        let Place { is_needed, leads_to_product, .. } = places[index];
+        for &maker in &makers[index] {
+            places[maker].is_needed |= is_needed;
+            places[maker].leads_to_product |= leads_to_product || node.has_product();
         }
     }
-    needed
+    places
 }
 
-/// The error is the reason to leave the node.
-fn examine(node: &Node, graph: &Graph, settings: &Settings) -> Result<Trial> {
+fn better_left(node: &Node, graph: &Graph, place: Place, settings: &Settings) -> Option<String> {
     let names = [&node.outline.op_type, &onnx::full_name(&node.outline)];
-    ensure!(node.provider.is_empty(), "{} has taken it", node.provider);
-    ensure!(!names.iter().any(|name| settings.excluded_ops.contains(name)), "`{EXCLUDE_OPS}` names it");
-    ensure!(!node.has_graphs, "it is control flow, whose inner graphs are considered one by one");
-    ensure!(!onnx::is_for_host(&node.outline), "its result is random or has a size that depends on data");
+    if !node.provider.is_empty() {
+        return Some(format!("{} has taken it", node.provider));
+    }
+    if names.iter().any(|name| settings.excluded_ops.contains(name)) {
+        return Some(format!("`{EXCLUDE_OPS}` names it"));
+    }
+    // ONNX Runtime may yet inline any other op that has a graph, and cannot do so once a part of that is fused.
+    if let Some(op) = graph.parent.as_deref().filter(|op| !["If", "Loop", "Scan"].contains(op)) {
+        return Some(format!("it is inside {}, which may yet be rewritten", op.escape_debug()));
+    }
+    if node.has_graphs {
+        return Some("it is control flow, whose inner graphs are considered one by one".into());
+    }
+    // Between products we take such an op after all. The guard only sees how an error grows within one part.
+    if onnx::is_for_host(&node.outline) && !(place.follows_product && place.leads_to_product) {
+        return Some("its result is random or has a size that depends on data".into());
+    }
+    None
+}
+
+/// The error says why we cannot run the node as ONNX Runtime would.
+fn examine(node: &Node, graph: &Graph) -> Result<Trial> {
     for value in node.reads.iter().chain(&node.makes) {
         let name = value.name.escape_debug();
         let Some(ty) = &value.ty else { bail!("`{name}` is not known to be a tensor") };
-        ensure!(
-            onnx::element_type(ty.elem_type.into())? != DType::Fp64,
-            "`{name}` is a double, and we compute in fp32 at best"
-        );
+        let dtype = onnx::element_type(ty.elem_type.into())?;
+        ensure!(dtype != DType::Fp64, "`{name}` is a double, and anekit computes in fp32 at best");
     }
     let alone = graph::extract(std::slice::from_ref(node), &node.outline.output)?;
+    let is_seeded = alone.node[0].attribute.iter().any(|attribute| attribute.name == "seed");
+    ensure!(
+        !(is_seeded && onnx::is_for_host(&node.outline)),
+        "it has a seed, from which anekit would draw other numbers"
+    );
     Ok(onnx::try_node(alone, &graph.opsets)?)
 }
 
@@ -119,19 +159,12 @@ fn saved_ms(trial: &Trial, chip: Chip) -> Option<f64> {
     Some(estimate::host_ms(function, &ops) - estimate::engine_ms(function, &ops, chip))
 }
 
-fn links(graph: &Graph, verdicts: &[Verdict]) -> Vec<partition::Node> {
-    let mut makers = HashMap::new();
+fn links(graph: &Graph, makers: Vec<Vec<usize>>, verdicts: &[Verdict]) -> Vec<partition::Node> {
     let mut links: Vec<partition::Node> = Vec::new();
-    for (index, node) in graph.nodes.iter().enumerate() {
-        let maker = |value: &graph::Value| makers.get(&value.name).copied();
-        let is_constant =
-            |value| maker(value).map_or(value.is_constant, |maker: usize| links[maker].is_constant);
-        links.push(partition::Node {
-            is_ours: matches!(verdicts[index], Verdict::Supported { .. }),
-            makers: node.reads.iter().filter_map(maker).collect(),
-            is_constant: node.reads.iter().all(is_constant),
-        });
-        makers.extend(node.makes.iter().map(|value| (&value.name, index)));
+    for ((node, makers), verdict) in graph.nodes.iter().zip(makers).zip(verdicts) {
+        let reads_input = node.reads.iter().filter(|value| !value.is_constant).count() > makers.len();
+        let is_constant = !reads_input && makers.iter().all(|&maker| links[maker].is_constant);
+        links.push(partition::Node { is_ours: matches!(verdict, Verdict::Ours { .. }), makers, is_constant });
     }
     links
 }
@@ -141,78 +174,10 @@ fn is_too_small(part: &[usize], graph: &Graph, verdicts: &[Verdict], chip: Chip)
     let mut saved = 0.0;
     for &index in part {
         match verdicts[index] {
-            Verdict::Supported { saved_ms: Some(ms) } => saved += ms,
-            _ if onnx::has_product(&graph.nodes[index].outline) => return false,
+            Verdict::Ours { saved_ms: Some(ms) } => saved += ms,
+            _ if graph.nodes[index].has_product() => return false,
             _ => {}
         }
     }
     saved < estimate::dispatch_ms(chip)
-}
-
-/// The nodes that stay with ONNX Runtime.
-#[derive(Default)]
-struct Kept {
-    /// By op, the label and the reason of each.
-    unsupported: BTreeMap<String, Vec<(String, String)>>,
-    without_products: Vec<usize>,
-    too_small: Vec<usize>,
-}
-
-impl Kept {
-    fn add_unsupported(&mut self, node: &Node, reason: &str) {
-        self.unsupported
-            .entry(onnx::full_name(&node.outline))
-            .or_default()
-            .push((node.label(), reason.into()));
-    }
-
-    /// What may surprise a user is a warning: an op that we lack, or that nothing at all is taken.
-    fn remarks(&self, graph: &Graph, parts: &[Vec<usize>], device: Device) -> Vec<Remark> {
-        let taken: usize = parts.iter().map(Vec::len).sum();
-        let unsupported: usize = self.unsupported.values().map(Vec::len).sum();
-        let all = taken + unsupported + self.without_products.len() + self.too_small.len();
-        // ONNX Runtime asks again about what is left, and about each small branch.
-        let is_first_of_main = graph.parent.is_none()
-            && graph.nodes.iter().all(|node| node.provider.as_bytes() != crate::NAME.to_bytes());
-        let takes_nothing = parts.is_empty() && is_first_of_main;
-        let mut remarks = Vec::new();
-        if takes_nothing || !parts.is_empty() {
-            let place =
-                graph.parent.as_ref().map_or(String::new(), |op| format!(" inside {}", op.escape_debug()));
-            let text = format!(
-                "takes {taken} of {all} nodes{place} for {device}, in {}",
-                counted(parts.len(), "part")
-            );
-            remarks.push(Remark { text, is_warning: takes_nothing || unsupported > 0 });
-        }
-        for (op, nodes) in &self.unsupported {
-            for (index, (label, reason)) in nodes.iter().enumerate() {
-                let others = if index == 0 && nodes.len() > 1 {
-                    format!(" and {} more", nodes.len() - 1)
-                } else {
-                    String::new()
-                };
-                let text = format!("leaves {op} `{label}`{others} to ONNX Runtime: {reason}");
-                remarks.push(Remark { text, is_warning: index == 0 });
-            }
-        }
-        let without_gain = [
-            (&self.without_products, "they hold no product or convolution"),
-            (&self.too_small, "they are too little work to repay a dispatch"),
-        ];
-        for (nodes, reason) in without_gain {
-            let Some(&first) = nodes.first() else { continue };
-            let text = format!(
-                "leaves {} from `{}` on to ONNX Runtime: {reason}; `placement=engine` takes them",
-                counted(nodes.len(), "node"),
-                graph.nodes[first].label()
-            );
-            remarks.push(Remark { text, is_warning: takes_nothing });
-        }
-        remarks
-    }
-}
-
-fn counted(count: usize, thing: &str) -> String {
-    if count == 1 { format!("1 {thing}") } else { format!("{count} {thing}s") }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ptr;
 
+use anekit_formats::onnx;
 use anekit_formats::onnx::schema::{self, AttributeKind};
 use anekit_mil::{bail, invalid};
 use anekit_runtime::Result;
@@ -115,6 +116,15 @@ impl<'a> Node<'a> {
     pub fn label(&self) -> String {
         let mut names = [&self.outline.name].into_iter().chain(&self.outline.output);
         names.find(|name| !name.is_empty()).unwrap_or(&self.outline.op_type).escape_debug().to_string()
+    }
+
+    pub fn has_product(&self) -> bool {
+        onnx::has_product(&self.outline)
+    }
+
+    /// Whether it stands for a part that we have taken.
+    pub fn is_fused_by_us(&self) -> bool {
+        self.provider.as_bytes() == crate::NAME.to_bytes()
     }
 
     fn whole(&self) -> Result<schema::Node> {

@@ -10,6 +10,8 @@ use anekit_runtime::{Device, ErrorKind, Result, Target};
 use anekit_tasks::internal::{as_option, dtype_of_onnx, input_over, model_of_onnx};
 use anekit_tasks::{Model, Options, Outputs, Tensor};
 use ort_sys::{OrtKernelContext, OrtNode, OrtStatusPtr};
+use rand::TryRngCore;
+use rand::rngs::OsRng;
 
 use crate::api::{Api, Object};
 use crate::graph::{self, Graph};
@@ -51,6 +53,10 @@ impl Kernel {
         let given = graph::names(&fused.children(api.Node_GetNumInputs, api.Node_GetInputs)?)?;
         let outputs = graph::names(&fused.children(api.Node_GetNumOutputs, api.Node_GetOutputs)?)?;
         let file = onnx::File::of_graph(graph::extract(&part.nodes, &outputs)?, &part.opsets);
+        // In ONNX Runtime, random ops without a seed draw other numbers in each process.
+        let seed =
+            OsRng.try_next_u64().map_err(|error| Error::system(format!("cannot draw a seed: {error}")))?;
+        let options = &options.clone().seed(seed);
         let model = model_of_onnx(onnx::Model::new(file)?, options, target.clone()).map_err(with_way_out)?;
         let mut inputs = Vec::new();
         for name in model.input_names() {

@@ -13,6 +13,7 @@ mod kernel;
 mod log;
 mod partition;
 mod provider;
+mod remarks;
 mod settings;
 
 use std::ffi::{CStr, c_char};

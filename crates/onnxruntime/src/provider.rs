@@ -9,11 +9,12 @@ use anekit_tasks::internal::ReadOptions;
 use ort_sys::{OrtGraph, OrtNode, OrtStatusPtr};
 
 use crate::api::{Api, Object, slice};
-use crate::claims::{self, Remark};
+use crate::claims;
 use crate::graph::Graph;
 use crate::interface::{Later, OrtEp, OrtEpGraphSupportInfo, OrtNodeFusionOptions, VERSION};
 use crate::kernel::Kernel;
 use crate::log::Log;
+use crate::remarks::{self, Remark};
 use crate::settings::Settings;
 
 /// Each part has its own copy of its weights, so ONNX Runtime can free the originals.
@@ -107,7 +108,7 @@ unsafe extern "C" fn capability(
             // SAFETY: the answer is valid for this call, and the nodes are its graph's.
             api.check(unsafe { add(answer, nodes.as_ptr(), nodes.len(), &FUSION) })?;
         }
-        for remark in claims.remarks {
+        for remark in remarks::on(&claims, &graph, target.device()) {
             provider.log_once(remark);
         }
         Ok(())
