@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Settings", "get_ep_name", "get_library_path", "session_options"]
 
-_OLDEST = (1, 23)
+_OLDEST = (1, 24)
 _REGISTERING = threading.Lock()
 
 
@@ -53,7 +53,12 @@ def session_options(
     for name, text in texts.items():
         _native.check_provider_option(name, text)
     onnxruntime = _import_onnxruntime()
-    options = onnxruntime.SessionOptions() if options is None else options
+    if options is None:
+        options = onnxruntime.SessionOptions()
+    if not isinstance(options, onnxruntime.SessionOptions):
+        raise TypeError(
+            'the one positional argument is a `SessionOptions`; name each setting, as in `device="sim"`'
+        )
     options.add_provider_for_devices(_devices(onnxruntime), texts)
     return options
 

@@ -124,6 +124,13 @@ def test_the_example_embeds(program):
     np.testing.assert_allclose(np.float32(printed.split()), np.ravel(expected(BERT, "embeddings")), atol=1e-4)
 
 
+def test_the_manuals_example(program, prefix, classifier, tmp_path):
+    (tmp_path / "scores.c").write_text((ROOT / "docs/c.md").read_text().split("```c\n")[1].split("```")[0])
+    shutil.copy(classifier, prefix.parent / "model.onnx")
+    right = reference(classifier, {"x": np.float32([[1, 0, 1, 0]])})["y"][0, 0]
+    assert float(program(tmp_path / "scores.c")) == pytest.approx(right, abs=1e-5)
+
+
 def contract_model(part, folder):
     x = np.zeros((1, 4), np.float32)
     if part in ("options", "graph"):

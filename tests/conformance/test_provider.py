@@ -34,11 +34,11 @@ class Run:
     def __init__(self, model, capfd, optimised=True, **settings):
         options = anekit.onnxruntime.session_options(**{"device": "sim"} | settings)
         options.enable_profiling = True
-        options.profile_file_prefix = str(model.with_name("profile"))
+        options.profile_file_prefix = str(model.with_name(f"profile-{id(self)}"))
         options.log_severity_level = 1
         if not optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self.session = onnxruntime.InferenceSession(model, options)
+        self.session = onnxruntime.InferenceSession(model, options, enable_fallback=False)
         self.reference = session(model)
         self.capfd = capfd
         self.lines = []
@@ -237,6 +237,18 @@ def test_a_quantised_weight_stays_a_constant_after_a_split(tmp_path, capfd):
     assert "starts at `u`" in run.log() and "starts at `a`" in run.log()
 
 
+def test_many_small_quantised_layers_gain_together(tmp_path, capfd):
+    layer = """u{i} = DequantizeLinear(codes, step)  c{i} = Conv <pads = [1, 1, 1, 1]> (x{i}, u{i})
+        q{i} = QuantizeLinear(c{i}, step)  x{next} = DequantizeLinear(q{i}, step)  """
+    text = "".join(layer.format(i=i, next=i + 1) for i in range(12)) + "y = Relu(x12)"
+    codes = np.zeros((32, 32, 3, 3), np.int8)
+    codes[range(32), range(32), 1, 1] = 8
+    inputs = {"x0": RANDOM.integers(0, 200, (1, 32, 28, 28)).astype(np.float32) / 8}
+    model = write(tmp_path / "qdq.onnx", text, inputs, {"codes": codes, "step": np.float32(1 / 8)})
+    run = Run(model, capfd).check(inputs)
+    assert run.nodes() == (1, []) and ON_ENGINE in run.log()
+
+
 def test_an_initializer_can_still_be_overridden_and_external_data_is_read(tmp_path, capfd):
     text = """g (float[256, 512] x, float[512, 512] v) => (float[256, 512] y) {
         a = MatMul(x, w)
@@ -307,6 +319,10 @@ def test_a_bad_option_is_refused_at_once(layers):
         anekit.onnxruntime.session_options(device="gpu")
     with pytest.raises(anekit.InputError, match="`threads` must be from 1"):
         anekit.onnxruntime.session_options(threads=0)
+    with pytest.raises(anekit.InputError, match="`SoftMax`, which anekit never takes"):
+        anekit.onnxruntime.session_options(exclude_ops="com.microsoft.Gelu, SoftMax")
+    with pytest.raises(TypeError, match="name each setting"):
+        anekit.onnxruntime.session_options("sim")
     for key, words in [
         (f"ep.{OURS.lower()}.devise", "no option `devise`"),
         ("ep.context_enable", "EPContext"),
@@ -362,7 +378,7 @@ get_version = CFUNCTYPE(c_void_p)(lambda: addressof(version))
 base = (c_void_p * 2)(cast(get_api, c_void_p), cast(get_version, c_void_p))
 print(CDLL(sys.argv[1]).CreateEpFactories(None, base, None, None, None, None))"""
     printed = in_a_new_process(program, anekit.onnxruntime.get_library_path())
-    assert printed == "anekit needs ONNX Runtime 1.23 or later, and this is 1.22.1; upgrade it\n7\n"
+    assert printed == "anekit needs ONNX Runtime 1.24 or later, and this is 1.22.1; upgrade it\n7\n"
 
 
 def outcome_of(case, is_flexible):

@@ -31,8 +31,8 @@ pub struct Left {
 enum Verdict {
     NotOurs,
     Ours {
-        /// By estimate, how much sooner the engine is done with it. `None` if its shapes are not known yet.
-        saved_ms: Option<f64>,
+        /// By estimate. `None` if its shapes are not known yet.
+        host_ms: Option<f64>,
     },
 }
 
@@ -46,13 +46,13 @@ pub fn decide(graph: &Graph, settings: &Settings, target: &Target) -> Claims {
             claims.left.push(Left { node: index, reason, is_unsupported });
             Verdict::NotOurs
         };
-        verdicts.push(if !place.is_needed || node.is_fused_by_us() {
+        verdicts.push(if !place.is_needed || node.is_taken {
             Verdict::NotOurs
         } else if let Some(reason) = better_left(node, graph, place, settings) {
             leave(reason, false)
         } else {
             match examine(node, graph) {
-                Ok(trial) => Verdict::Ours { saved_ms: saved_ms(&trial, chip) },
+                Ok(trial) => Verdict::Ours { host_ms: host_ms(&trial) },
                 Err(reason) => leave(reason.to_string(), true),
             }
         });
@@ -115,11 +115,7 @@ fn places(graph: &Graph, makers: &[Vec<usize>]) -> Vec<Place> {
 }
 
 fn better_left(node: &Node, graph: &Graph, place: Place, settings: &Settings) -> Option<String> {
-    let names = [&node.outline.op_type, &onnx::full_name(&node.outline)];
-    if !node.provider.is_empty() {
-        return Some(format!("{} has taken it", node.provider));
-    }
-    if names.iter().any(|name| settings.excluded_ops.contains(name)) {
+    if settings.excluded_ops.contains(&onnx::full_name(&node.outline)) {
         return Some(format!("`{EXCLUDE_OPS}` names it"));
     }
     // ONNX Runtime may yet inline any other op that has a graph, and cannot do so once a part of that is fused.
@@ -153,10 +149,10 @@ fn examine(node: &Node, graph: &Graph) -> Result<Trial> {
     Ok(onnx::try_node(alone, &graph.opsets)?)
 }
 
-fn saved_ms(trial: &Trial, chip: Chip) -> Option<f64> {
+fn host_ms(trial: &Trial) -> Option<f64> {
     let Trial::Translated(function) = trial else { return None };
     let ops: Vec<_> = function.computations().collect();
-    Some(estimate::host_ms(function, &ops) - estimate::engine_ms(function, &ops, chip))
+    Some(estimate::host_ms(function, &ops))
 }
 
 fn links(graph: &Graph, makers: Vec<Vec<usize>>, verdicts: &[Verdict]) -> Vec<partition::Node> {
@@ -169,15 +165,15 @@ fn links(graph: &Graph, makers: Vec<Vec<usize>>, verdicts: &[Verdict]) -> Vec<pa
     links
 }
 
-/// Whether the engine would save less than its dispatch costs. A product whose shapes are open may be of any size.
+/// Whether the host is done in less time than a dispatch takes. A product whose shapes are open may be of any size.
 fn is_too_small(part: &[usize], graph: &Graph, verdicts: &[Verdict], chip: Chip) -> bool {
-    let mut saved = 0.0;
+    let mut total = 0.0;
     for &index in part {
         match verdicts[index] {
-            Verdict::Ours { saved_ms: Some(ms) } => saved += ms,
+            Verdict::Ours { host_ms: Some(ms) } => total += ms,
             _ if graph.nodes[index].has_product() => return false,
             _ => {}
         }
     }
-    saved < estimate::dispatch_ms(chip)
+    total < estimate::dispatch_ms(chip)
 }

@@ -40,7 +40,7 @@ impl Factory {
             ReleaseAllocator: None,
             CreateDataTransfer: create_data_transfer,
             IsStreamAware: is_stream_aware,
-            CreateSyncStreamForDevice: None,
+            optional: Default::default(),
             later: Later::default(),
         };
         Self { table, api }

@@ -28,8 +28,8 @@ pub struct Node<'a> {
     pub reads: Vec<Value<'a>>,
     pub makes: Vec<Value<'a>>,
     pub has_graphs: bool,
-    /// The provider that has taken it already, or nothing.
-    pub provider: String,
+    /// An earlier provider has it, or an earlier round of questions has settled it.
+    pub is_taken: bool,
 }
 
 #[derive(Clone)]
@@ -108,7 +108,7 @@ impl<'a> Node<'a> {
                 .collect::<Result<_>>()?,
             makes: outputs.into_iter().flatten().map(Value::read).collect::<Result<_>>()?,
             has_graphs: object.get(api.Node_GetNumSubgraphs)? > 0,
-            provider: object.text(api.Node_GetEpName)?,
+            is_taken: !object.text(api.Node_GetEpName)?.is_empty(),
         })
     }
 
@@ -120,11 +120,6 @@ impl<'a> Node<'a> {
 
     pub fn has_product(&self) -> bool {
         onnx::has_product(&self.outline)
-    }
-
-    /// Whether it stands for a part that we have taken.
-    pub fn is_fused_by_us(&self) -> bool {
-        self.provider.as_bytes() == crate::NAME.to_bytes()
     }
 
     fn whole(&self) -> Result<schema::Node> {
@@ -171,8 +166,9 @@ fn tensor_type(value: Object<OrtValueInfo>) -> Result<Option<schema::TensorType>
         schema::Dimension { value: (extent >= 0).then_some(extent), param: unsafe { text(name) } }
     };
     let dim: Vec<_> = extents.into_iter().zip(names).map(dimension).collect();
-    // This version of the interface does not tell a scalar from an unknown rank, so both may have any shape.
-    let shape = (!dim.is_empty()).then_some(schema::Shape { dim });
+    // SAFETY: the type is valid.
+    let has_rank = unsafe { (api.TensorTypeAndShape_HasShape)(tensor.pointer()) };
+    let shape = has_rank.then_some(schema::Shape { dim });
     Ok(Some(schema::TensorType { elem_type: tensor.code(api.GetTensorElementType)?, shape }))
 }
 

@@ -1,4 +1,4 @@
-//! The tables of `onnxruntime_ep_c_api.h` as of version 23, which `ort-sys` lacks.
+//! The tables of `onnxruntime_ep_c_api.h` as of version 24, which `ort-sys` lacks.
 //!
 //! Each table that we fill in is the first field of one of our types, so its functions take that type as `this_ptr`. Their
 //! other pointers are valid for the call, and references and boxes stand for them where the header allows no null.
@@ -16,8 +16,8 @@ use crate::factory::Factory;
 use crate::kernel::Kernel;
 use crate::provider::Provider;
 
-/// The first with all that we call. Later versions of ONNX Runtime still serve it.
-pub const VERSION: u32 = 23;
+/// The first that tells a scalar from a tensor of unknown rank. Later versions of ONNX Runtime still serve it.
+pub const VERSION: u32 = 24;
 
 /// A function that we leave null.
 pub type Absent = Option<extern "C" fn()>;
@@ -54,7 +54,8 @@ pub struct OrtEpFactory {
     pub ReleaseAllocator: Absent,
     pub CreateDataTransfer: unsafe extern "C" fn(&Factory, *mut *mut c_void) -> OrtStatusPtr,
     pub IsStreamAware: extern "C" fn(&Factory) -> bool,
-    pub CreateSyncStreamForDevice: Absent,
+    /// From `CreateSyncStreamForDevice` to `GetCustomOpDomains`.
+    pub optional: [Absent; 5],
     pub later: Later,
 }
 
@@ -73,8 +74,8 @@ pub struct OrtEp {
         *mut *mut OrtNode,
     ) -> OrtStatusPtr,
     pub ReleaseNodeComputeInfos: unsafe extern "C" fn(&Provider, *mut *mut Kernel, usize),
-    /// From `GetPreferredDataLayout` to `GetCompiledModelCompatibilityInfo`.
-    pub optional: [Absent; 8],
+    /// From `GetPreferredDataLayout` to `IsConcurrentRunSupported`.
+    pub optional: [Absent; 10],
     pub later: Later,
 }
 

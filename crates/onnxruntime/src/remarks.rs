@@ -17,9 +17,9 @@ pub struct Remark {
 }
 
 pub fn on(claims: &Claims, graph: &Graph, device: Device) -> Vec<Remark> {
-    // Our work may also be in the graphs of control flow, or in parts from an earlier round of questions.
+    // The work may also be in the graphs of control flow, or in nodes that are taken already.
     let may_work_elsewhere =
-        graph.parent.is_some() || graph.nodes.iter().any(|node| node.has_graphs || node.is_fused_by_us());
+        graph.parent.is_some() || graph.nodes.iter().any(|node| node.has_graphs || node.is_taken);
     let takes_nothing = claims.parts.is_empty() && !may_work_elsewhere;
     let mut remarks = Vec::new();
     if takes_nothing || !claims.parts.is_empty() {

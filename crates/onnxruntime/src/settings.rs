@@ -1,5 +1,6 @@
 //! The provider's options.
 
+use anekit_formats::onnx;
 use anekit_mil::{bail, ensure};
 use anekit_runtime::Result;
 use anekit_tasks::Options;
@@ -11,7 +12,7 @@ pub const EXCLUDE_OPS: &str = "exclude_ops";
 
 pub struct Settings {
     pub(crate) options: Options,
-    /// The ops that ONNX Runtime is to keep, with or without their domains.
+    /// The ops that ONNX Runtime is to keep, by their full names.
     pub(crate) excluded_ops: Vec<String>,
 }
 
@@ -61,7 +62,14 @@ impl ByName for Settings {
         }
         if name == EXCLUDE_OPS {
             let ops = value.split(',').map(str::trim).filter(|op| !op.is_empty());
-            return Ok(Self { excluded_ops: ops.map(String::from).collect(), ..self });
+            let excluded_ops: Vec<_> = ops.map(String::from).collect();
+            if let Some(op) = excluded_ops.iter().find(|op| !onnx::is_supported(op)) {
+                bail!(
+                    "`{EXCLUDE_OPS}` names `{}`, which anekit never takes; spell it as docs/onnx.md does, or drop it",
+                    op.escape_debug()
+                );
+            }
+            return Ok(Self { excluded_ops, ..self });
         }
         let options = self.options.set(name, value)?;
         options.check()?;

@@ -94,8 +94,8 @@ fn number(text: &str) -> Result<f32, &'static str> {
 
 fn flag(text: &str) -> Result<bool, &'static str> {
     match text.to_lowercase().as_str() {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
+        "true" | "on" | "1" => Ok(true),
+        "false" | "off" | "0" => Ok(false),
         _ => Err("write true or false"),
     }
 }

@@ -30,7 +30,7 @@ use std::path::{Path, PathBuf};
 use anekit_mil::{Bytes, Context, Function, Result, Setting, TensorType, bail, ensure, invalid};
 use prost::Message;
 
-pub use ops::{full_name, support_table};
+pub use ops::{full_name, is_supported, support_table};
 pub use part::{Part, Translation, draw};
 pub use ports::{Dim, Port};
 pub use split::Split;

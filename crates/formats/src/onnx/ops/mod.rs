@@ -196,6 +196,10 @@ pub fn full_name(node: &schema::Node) -> String {
     name.escape_debug().to_string()
 }
 
+pub fn is_supported(full_name: &str) -> bool {
+    TABLE.contains_key(full_name)
+}
+
 /// A node's definition, or a phrase for what about the node we do not support.
 pub fn lookup(node: &schema::Node) -> Result<&'static Definition, String> {
     let name = full_name(node);
