@@ -57,7 +57,7 @@ def sentences() -> list[Arrays]:
     calls = []
     for length in LENGTHS:
         tokenizer.enable_truncation(length)
-        ids = np.array([tokenizer.encode((Path(__file__).parents[1] / "README.md").read_text()).ids])
+        ids = np.array([tokenizer.encode((Path(__file__).parents[1] / "LICENSE-APACHE").read_text()).ids])
         calls.append({"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids})
     return calls
 

@@ -164,6 +164,7 @@ static void graph(void) {
     BAD_INPUT(size = 64, "takes 32 bytes");
     BAD_INPUT(data = NULL, "input `x`: `data` is null");
     BAD_INPUT(dtype = 8, "no dtype 8");
+    BAD_INPUT(dtype = (bad.size = 8, ANEKIT_BOOL), "a bool must be the byte 0 or 1");
     BAD_INPUT(rank = 17, "its rank is 17");
     BAD_INPUT(rank = -1, "its rank is -1");
     BAD_INPUT(shape[0] = -1, "give each flexible axis its extent");
@@ -376,6 +377,10 @@ static void embedder(void) {
     REFUSED(anekit_embed(model, &(const char *){NULL}, 1, NULL, vector, DIMENSIONS), "`texts[0]` is null");
     REFUSED(anekit_embed(model, &(const char *){NOT_UTF8}, 1, NULL, vector, DIMENSIONS), "not UTF-8");
     anekit_options *options;
+    anekit_model *seeded;
+    options = option("seed", "1");
+    REFUSED(anekit_load(ANEKIT_EMBEDDER, source, options, &seeded), "`seed` does not apply");
+    anekit_options_free(options);
     OK(anekit_options_new(&options));
     anekit_cancel(options);
     GIVES(anekit_embed(model, texts, 1, options, vector, DIMENSIONS), ANEKIT_CANCELLED, "cancelled");

@@ -100,6 +100,10 @@ impl Tensor {
         ensure!(self.size == size, "{dtype} {shape:?} takes {size} bytes, but its `size` is {}", self.size);
         // SAFETY: the caller vouches for it.
         let bytes: &'static [u8] = unsafe { array(self.data.cast(), size, "data") }?;
+        ensure!(
+            dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1),
+            "a bool must be the byte 0 or 1"
+        );
         Ok(input_over(bytes, dtype, &shape, device).expect("the size fits the shape"))
     }
 

@@ -8,7 +8,7 @@ use anekit_models::{Tokenizer, Wanted};
 use anekit_runtime::Target;
 
 use super::batches::{Batch, Shapes};
-use crate::names::{SAMPLES, SHAPE};
+use crate::names::{SAMPLES, SEED, SHAPE};
 use crate::source::{GraphSource, Source};
 use crate::{Device, Model, Options, Outputs, Result, Tensor};
 
@@ -48,6 +48,10 @@ impl Opened {
         if let Some(setting) = options.given(&[SHAPE, SAMPLES]) {
             bail!("{setting} does not apply to embedding or reranking, where the texts decide the shapes");
         }
+        ensure!(
+            options.given(&[SEED]).is_none(),
+            "{SEED} does not apply to an encoder, which draws no numbers"
+        );
         let target = Target::choose(&options.settings)?;
         let refusal = || invalid!("{} is not a text encoder; {}", model.display(), wanted.advice());
         let Source::Graph(source) = Source::open(model, wanted, options)? else {
