@@ -1,12 +1,8 @@
-//! Tells the linker how the library is found and loaded, as for `libanekit`, whose build script has the reasons.
-
-const ON_MACOS: &[&str] = &["-install_name", "@rpath/libanekit_onnxruntime.dylib"];
-const ON_LINUX: &[&str] = &["-Wl,-z,nodelete", "-Wl,--exclude-libs,ALL"];
+//! Keeps the library loaded and its symbols few on Linux, as for `libanekit`, whose build script has the reasons.
 
 fn main() {
-    let is_macos = std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos");
-    for argument in if is_macos { ON_MACOS } else { ON_LINUX } {
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
         // `rustc-cdylib-link-arg` would reach the Python package's library too, and hide the provider there.
-        println!("cargo::rustc-link-arg={argument}");
+        println!("cargo::rustc-link-arg=-Wl,-z,nodelete,--exclude-libs,ALL");
     }
 }

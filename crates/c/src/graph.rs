@@ -111,12 +111,14 @@ unsafe fn list_ports(
     tensors: *mut *const Tensor,
     count: *mut usize,
 ) -> Outcome {
-    // SAFETY: the caller vouches for them.
-    let (model, tensors, count) =
-        unsafe { (Handle::share(model)?, place(tensors, "tensors")?, place(count, "count")?) };
-    let ports = side(model.ports.as_ref().ok_or_else(|| wrong_kind("a list of tensors", "ANEKIT_GRAPH"))?);
-    tensors.write(ports.as_ptr());
-    count.write(ports.len());
+    // SAFETY: the caller vouches for its pointers.
+    unsafe {
+        let model = Handle::share(model)?;
+        let ports =
+            side(model.ports.as_ref().ok_or_else(|| wrong_kind("a list of tensors", "ANEKIT_GRAPH"))?);
+        place(tensors, "tensors")?.write(ports.as_ptr());
+        place(count, "count")?.write(ports.len());
+    }
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! A loaded model of any kind, and the turns that threads take on it.
 
 use std::ffi::c_char;
+use std::path::Path;
 use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -46,6 +47,17 @@ pub(crate) enum Loaded {
 }
 
 impl Handle {
+    fn new(loaded: Loaded, listener: Option<Listener>) -> Outcome<Self> {
+        let mut ports = None;
+        let mut dimensions = None;
+        match &loaded {
+            Loaded::Graph(graph) => ports = Some(Ports::of(&graph.model)?),
+            Loaded::Embedder(embedder) => dimensions = Some(embedder.dimensions()),
+            Loaded::Language(_) | Loaded::Transcriber(_) => {}
+        }
+        Ok(Self { loaded: Mutex::new(loaded), user: AtomicUsize::new(0), ports, dimensions, listener })
+    }
+
     /// A share of the caller's, so that the model outlasts this call even if it is freed meanwhile.
     pub(crate) unsafe fn share(model: *const Self) -> Outcome<Arc<Self>> {
         // SAFETY: a handle is an `Arc` from `anekit_load`.
@@ -84,6 +96,19 @@ pub(crate) fn wrong_kind(function: &str, kind: &str) -> Failure {
 }
 
 impl Loaded {
+    fn new(kind: Kind, source: &Path, options: &anekit_tasks::Options) -> Outcome<Self> {
+        Ok(match kind {
+            ANEKIT_GRAPH => Self::Graph(Graph::load(source, options)?.into()),
+            ANEKIT_LANGUAGE_MODEL => Self::Language(LanguageModel::load(source, options)?.into()),
+            ANEKIT_EMBEDDER => Self::Embedder(Embedder::load(source, options)?.into()),
+            ANEKIT_TRANSCRIBER => Self::Transcriber(Transcriber::load(source, options)?.into()),
+            _ => bail!(
+                "there is no kind {kind}; use ANEKIT_GRAPH, ANEKIT_LANGUAGE_MODEL, ANEKIT_EMBEDDER or \
+                 ANEKIT_TRANSCRIBER"
+            ),
+        })
+    }
+
     fn device(&self) -> Device {
         match self {
             Self::Graph(graph) => graph.model.device(),
@@ -117,29 +142,12 @@ pub unsafe extern "C" fn anekit_load(
     options: *const Options,
     model: *mut *mut Handle,
 ) -> Status {
-    status_of(|| {
-        // SAFETY: the caller vouches for them.
-        let (model, source, (options, listener)) = unsafe {
-            (
-                place(model, "model")?.write(ptr::null_mut()),
-                path(source, "source")?,
-                Snapshot::for_loading(options)?,
-            )
-        };
-        let loaded = match kind {
-            ANEKIT_GRAPH => Loaded::Graph(Graph::load(source, &options)?.into()),
-            ANEKIT_LANGUAGE_MODEL => Loaded::Language(LanguageModel::load(source, &options)?.into()),
-            ANEKIT_EMBEDDER => Loaded::Embedder(Embedder::load(source, &options)?.into()),
-            ANEKIT_TRANSCRIBER => Loaded::Transcriber(Transcriber::load(source, &options)?.into()),
-            _ => bail!(
-                "there is no kind {kind}; use ANEKIT_GRAPH, ANEKIT_LANGUAGE_MODEL, ANEKIT_EMBEDDER or ANEKIT_TRANSCRIBER"
-            ),
-        };
-        let ports = if let Loaded::Graph(graph) = &loaded { Some(Ports::of(&graph.model)?) } else { None };
-        let dimensions =
-            if let Loaded::Embedder(embedder) = &loaded { Some(embedder.dimensions()) } else { None };
-        let handle =
-            Handle { loaded: Mutex::new(loaded), user: AtomicUsize::new(0), ports, dimensions, listener };
+    // SAFETY: the caller vouches for its pointers.
+    status_of(|| unsafe {
+        let model = place(model, "model")?.write(ptr::null_mut());
+        let source = path(source, "source")?;
+        let (options, listener) = Snapshot::for_loading(options)?;
+        let handle = Handle::new(Loaded::new(kind, source, &options)?, listener)?;
         *model = Arc::into_raw(Arc::new(handle)).cast_mut();
         Ok(())
     })
@@ -160,15 +168,14 @@ pub unsafe extern "C" fn anekit_free(model: *mut Handle) {
 /// Gives where the model runs: "ane", "sim" or "cpu". The text lasts for ever.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anekit_device(model: *mut Handle, device: *mut *const c_char) -> Status {
-    status_of(|| {
-        // SAFETY: the caller vouches for them.
-        let (model, device) = unsafe { (Handle::share(model)?, place(device, "device")?) };
-        let name = match model.with(|loaded| Ok(loaded.device()))? {
+    // SAFETY: the caller vouches for its pointers.
+    status_of(|| unsafe {
+        let name = match Handle::share(model)?.with(|loaded| Ok(loaded.device()))? {
             Device::Ane => c"ane",
             Device::Sim => c"sim",
             _ => c"cpu",
         };
-        device.write(name.as_ptr());
+        place(device, "device")?.write(name.as_ptr());
         Ok(())
     })
 }
@@ -178,10 +185,10 @@ pub unsafe extern "C" fn anekit_device(model: *mut Handle, device: *mut *const c
 /// For a graph or an embedder it is that of the last call, and for another model the least of any of its passes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anekit_engine_mac_fraction(model: *mut Handle, fraction: *mut f64) -> Status {
-    status_of(|| {
-        // SAFETY: the caller vouches for them.
-        let (model, fraction) = unsafe { (Handle::share(model)?, place(fraction, "fraction")?) };
-        fraction.write(model.with(|loaded| Ok(loaded.engine_mac_fraction()))?);
+    // SAFETY: the caller vouches for its pointers.
+    status_of(|| unsafe {
+        let share = Handle::share(model)?.with(|loaded| Ok(loaded.engine_mac_fraction()))?;
+        place(fraction, "fraction")?.write(share);
         Ok(())
     })
 }

@@ -81,6 +81,14 @@ impl Listener {
 }
 
 impl Options {
+    fn set(&self, name: &str, value: &str) -> Outcome {
+        check(name, value)?;
+        let values = &mut self.chosen().values;
+        values.retain(|(known, _)| known != name || LISTS.contains(&name));
+        values.push((name.into(), value.into()));
+        Ok(())
+    }
+
     fn chosen(&self) -> MutexGuard<'_, Chosen> {
         self.chosen.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -191,16 +199,8 @@ pub unsafe extern "C" fn anekit_options_set(
     name: *const c_char,
     value: *const c_char,
 ) -> Status {
-    status_of(|| {
-        // SAFETY: the caller vouches for them.
-        let (options, name, value) =
-            unsafe { (given(options, "options")?, text(name, "name")?, text(value, "value")?) };
-        check(name, value)?;
-        let values = &mut options.chosen().values;
-        values.retain(|(known, _)| known != name || LISTS.contains(&name));
-        values.push((name.into(), value.into()));
-        Ok(())
-    })
+    // SAFETY: the caller vouches for its pointers.
+    status_of(|| unsafe { given(options, "options")?.set(text(name, "name")?, text(value, "value")?) })
 }
 
 /// Has a model that is loaded with these options report its events, until it is freed. The library itself prints nothing.

@@ -69,10 +69,10 @@ unsafe fn transcribe(
     on_segment: SegmentCallback,
     context: *mut c_void,
 ) -> Outcome {
-    // SAFETY: the caller vouches for them.
-    let (model, options) = unsafe {
-        (Handle::share(model)?, Snapshot::for_call(options, "transcribing", TranscribeOptions::NAMES)?)
-    };
+    // SAFETY: the caller vouches for it.
+    let model = unsafe { Handle::share(model) }?;
+    // SAFETY: the caller vouches for it.
+    let options = unsafe { Snapshot::for_call(options, "transcribing", TranscribeOptions::NAMES) }?;
     let on_segment = on_segment.ok_or_else(|| invalid!("`on_segment` is null"))?;
     let settings = options.apply(TranscribeOptions::new())?;
     model.with(|loaded| {

@@ -6,11 +6,11 @@ use std::ops::ControlFlow;
 use anekit_mil::{ensure, invalid};
 use anekit_runtime::Event;
 use anekit_tasks::internal::ByName;
-use anekit_tasks::{self as tasks, Embedder, Embedding, Finish, GenerateOptions, Prompt};
+use anekit_tasks::{self as tasks, Embedder, Embedding, Finish, GenerateOptions, Generation, Prompt};
 
 use crate::arguments::{array, check_array, place, text};
 use crate::model::{Handle, Loaded, wrong_kind};
-use crate::options::{Options, Snapshot};
+use crate::options::{Listener, Options, Snapshot};
 use crate::status::{ANEKIT_ERROR_CAPACITY, Failure, Outcome, Status, cancelled, judged, status_of};
 
 /// Embedding looks whether it is cancelled after so many texts.
@@ -67,40 +67,22 @@ pub unsafe extern "C" fn anekit_generate(
     context: *mut c_void,
     finish: *mut FinishCode,
 ) -> Status {
-    status_of(|| {
-        let names = [GenerateOptions::NAMES, Prompt::NAMES].concat();
-        // SAFETY: the caller vouches for them.
-        let (model, prompt, options) = unsafe {
-            let messages = array(messages, count, "messages")?;
-            (
-                Handle::share(model)?,
-                prompt(messages)?,
-                Snapshot::for_call(options, "anekit_generate", &names)?,
-            )
-        };
+    // SAFETY: the caller vouches for its pointers.
+    status_of(|| unsafe {
+        let model = Handle::share(model)?;
+        let prompt = prompt(array(messages, count, "messages")?)?;
+        let options = Snapshot::for_call(
+            options,
+            "anekit_generate",
+            &[GenerateOptions::NAMES, Prompt::NAMES].concat(),
+        )?;
         let on_text = on_text.ok_or_else(|| invalid!("`on_text` is null"))?;
-        let prompt = options.apply(prompt)?;
-        let settings = options.apply(GenerateOptions::new().cancel_on(options.is_cancelled.clone()))?;
-
-        let mut is_stopped = false;
-        let pass_on = |piece: &str| {
-            if !is_stopped {
-                let ended = [piece.as_bytes(), &[0]].concat();
-                // SAFETY: the caller gave the two for this.
-                is_stopped = unsafe { on_text(ended.as_ptr().cast(), piece.len(), context) } != 0;
-            }
-            if is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        };
-        let generation = model.with(|loaded| match loaded {
-            Loaded::Language(model) => Ok(model.stream(&prompt, &settings, pass_on)?),
-            _ => Err(wrong_kind("anekit_generate", "ANEKIT_LANGUAGE_MODEL")),
+        let generation = generate(&model, prompt, &options, |piece| {
+            let ended = [piece.as_bytes(), &[0]].concat();
+            on_text(ended.as_ptr().cast(), piece.len(), context) != 0
         })?;
-        if is_stopped || generation.finish == Finish::Stopped {
-            return Err(cancelled());
-        }
         if !finish.is_null() {
-            // SAFETY: the caller vouches for it.
-            unsafe { place(finish, "finish") }?.write(match generation.finish {
+            place(finish, "finish")?.write(match generation.finish {
                 Finish::MaxTokens => ANEKIT_FINISH_MAX_TOKENS,
                 Finish::Context => ANEKIT_FINISH_CONTEXT,
                 _ => ANEKIT_FINISH_END,
@@ -110,13 +92,36 @@ pub unsafe extern "C" fn anekit_generate(
     })
 }
 
+/// `stops_at` is given each piece of the text, until it says true.
+fn generate(
+    model: &Handle,
+    prompt: Prompt,
+    options: &Snapshot,
+    stops_at: impl Fn(&str) -> bool,
+) -> Outcome<Generation> {
+    let prompt = options.apply(prompt)?;
+    let settings = options.apply(GenerateOptions::new().cancel_on(options.is_cancelled.clone()))?;
+    let mut is_stopped = false;
+    let pass_on = |piece: &str| {
+        is_stopped = is_stopped || stops_at(piece);
+        if is_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    };
+    let generation = model.with(|loaded| match loaded {
+        Loaded::Language(model) => Ok(model.stream(&prompt, &settings, pass_on)?),
+        _ => Err(wrong_kind("anekit_generate", "ANEKIT_LANGUAGE_MODEL")),
+    })?;
+    if is_stopped || generation.finish == Finish::Stopped { Err(cancelled()) } else { Ok(generation) }
+}
+
 /// Gives the length of an embedder's vectors.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn anekit_dimensions(model: *mut Handle, dimensions: *mut usize) -> Status {
-    status_of(|| {
-        // SAFETY: the caller vouches for them.
-        let (model, dimensions) = unsafe { (Handle::share(model)?, place(dimensions, "dimensions")?) };
-        dimensions.write(model.dimensions.ok_or_else(|| wrong_kind("anekit_dimensions", "ANEKIT_EMBEDDER"))?);
+    // SAFETY: the caller vouches for its pointers.
+    status_of(|| unsafe {
+        let length = Handle::share(model)?
+            .dimensions
+            .ok_or_else(|| wrong_kind("anekit_dimensions", "ANEKIT_EMBEDDER"))?;
+        place(dimensions, "dimensions")?.write(length);
         Ok(())
     })
 }
@@ -133,38 +138,21 @@ pub unsafe extern "C" fn anekit_embed(
     vectors: *mut f32,
     capacity: usize,
 ) -> Status {
-    status_of(|| {
-        // SAFETY: the caller vouches for them.
-        let (model, texts, options) = unsafe {
-            let read = |(index, &pointer): (usize, _)| text(pointer, format_args!("texts[{index}]"));
-            let texts =
-                array(texts, count, "texts")?.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
-            (Handle::share(model)?, texts, Snapshot::for_call(options, "anekit_embed", &[])?)
-        };
+    // SAFETY: the caller vouches for its pointers, and `embed` for the capacity.
+    status_of(|| unsafe {
+        let model = Handle::share(model)?;
+        let options = Snapshot::for_call(options, "anekit_embed", &[])?;
         check_array(vectors, capacity, "vectors")?;
-        let embeddings = model.with(|loaded| {
-            let Loaded::Embedder(embedder) = loaded else {
-                return Err(wrong_kind("anekit_embed", "ANEKIT_EMBEDDER"));
-            };
-            let needed = count * embedder.dimensions();
-            if needed > capacity {
-                let message =
-                    format!("the vectors take {needed} floats, but `capacity` is {capacity}; give more room");
-                return Err(Failure { status: ANEKIT_ERROR_CAPACITY, message });
-            }
-            let embeddings = embed(embedder, &texts, &options)?;
-            let cut = embeddings.iter().filter(|embedding| embedding.truncated).count();
-            if let Some(listener) = model.listener.filter(|_| cut > 0) {
-                let most = embedder.max_tokens();
-                listener.tell(Event::Note(&format!(
-                    "{cut} of the {count} texts are cut at the model's {most} tokens"
-                )));
-            }
-            Ok(embeddings)
+        let mut read = Vec::new();
+        for (index, &pointer) in array(texts, count, "texts")?.iter().enumerate() {
+            read.push(text(pointer, format_args!("texts[{index}]"))?);
+        }
+        let embeddings = model.with(|loaded| match loaded {
+            Loaded::Embedder(embedder) => embed(embedder, &read, capacity, &options, model.listener),
+            _ => Err(wrong_kind("anekit_embed", "ANEKIT_EMBEDDER")),
         })?;
         for (index, &number) in embeddings.iter().flat_map(|embedding| &embedding.vector).enumerate() {
-            // SAFETY: the caller vouches for the capacity, which is enough.
-            unsafe { vectors.add(index).write(number) };
+            vectors.add(index).write(number);
         }
         let mut warnings: Vec<_> = embeddings.into_iter().flat_map(|embedding| embedding.warnings).collect();
         warnings.sort();
@@ -173,9 +161,22 @@ pub unsafe extern "C" fn anekit_embed(
     })
 }
 
-fn embed(embedder: &mut Embedder, texts: &[&str], options: &Snapshot) -> Outcome<Vec<Embedding>> {
+fn embed(
+    embedder: &mut Embedder,
+    texts: &[&str],
+    capacity: usize,
+    options: &Snapshot,
+    listener: Option<Listener>,
+) -> Outcome<Vec<Embedding>> {
+    let count = texts.len();
+    let needed = count * embedder.dimensions();
+    if needed > capacity {
+        let message =
+            format!("the vectors take {needed} floats, but `capacity` is {capacity}; give more room");
+        return Err(Failure { status: ANEKIT_ERROR_CAPACITY, message });
+    }
     // Texts of about one length need the least padding together.
-    let mut order: Vec<_> = (0..texts.len()).collect();
+    let mut order: Vec<_> = (0..count).collect();
     order.sort_by_key(|&index| texts[index].len());
     let mut embeddings = Vec::new();
     for indices in order.chunks(TEXTS_AT_ONCE) {
@@ -184,5 +185,14 @@ fn embed(embedder: &mut Embedder, texts: &[&str], options: &Snapshot) -> Outcome
         embeddings.extend(indices.iter().zip(embedder.embed(&some)?));
     }
     embeddings.sort_by_key(|(index, _)| **index);
+
+    let cut = embeddings.iter().filter(|(_, embedding)| embedding.truncated).count();
+    if cut > 0
+        && let Some(listener) = listener
+    {
+        let most = embedder.max_tokens();
+        listener
+            .tell(Event::Note(&format!("{cut} of the {count} texts are cut at the model's {most} tokens")));
+    }
     Ok(embeddings.into_iter().map(|(_, embedding)| embedding).collect())
 }

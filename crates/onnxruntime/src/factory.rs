@@ -107,8 +107,10 @@ unsafe extern "C" fn create_provider(
     made: *mut *mut Provider,
 ) -> OrtStatusPtr {
     let api = factory.api;
-    // SAFETY: the options are valid for this call, and the logger is the session's.
-    let (options, log) = unsafe { (Object::new(api, options), Log::new(api, logger)) };
+    // SAFETY: the options are valid for this call.
+    let options = unsafe { Object::new(api, options) };
+    // SAFETY: the logger is the session's.
+    let log = unsafe { Log::new(api, logger) };
     api.status_of(|| {
         let provider = Provider::new(api, log, Settings::of_session(&entries(options)?)?)?;
         // SAFETY: ONNX Runtime has made room for it.
