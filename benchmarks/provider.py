@@ -34,7 +34,9 @@ from measuring import model_arguments
 MOST_ERROR = 0.02
 LEAST_ENGINE_SHARE = 0.95
 MOST_MICROSECONDS = 50
-MOST_GROWTH_MB = 0.25
+MOST_ALLOCATED_MB = 0.25
+# It also holds freed memory, which comes and goes. But only it shows a leaked mapping or thread.
+MOST_RESIDENT_MB = 15
 MINILM = "Xenova/all-MiniLM-L6-v2"
 LENGTHS = (5, 12, 31, 64, 65, 100, 128, 200)
 PICTURE_MODELS = ("resnet-50", "rapidocr-detector", "rapidocr-classifier", "rapidocr-recogniser")
@@ -160,7 +162,6 @@ def megabytes() -> tuple[float, float]:
 
 
 def report_growth(name: str, work: Callable[[], object], times: int) -> bool:
-    """Judges what is allocated. What is resident also holds freed memory, which comes and goes."""
     work()
     allocated, resident = megabytes()
     for _ in range(times):
@@ -168,7 +169,7 @@ def report_growth(name: str, work: Callable[[], object], times: int) -> bool:
     allocated_after, resident_after = megabytes()
     growth = allocated_after - allocated
     print(f"| {times:,} {name} | {growth:.2f} | {resident_after - resident:.1f} |", flush=True)
-    return growth <= MOST_GROWTH_MB
+    return growth <= MOST_ALLOCATED_MB and resident_after - resident <= MOST_RESIDENT_MB
 
 
 def memory(folder: Path, scratch: Path) -> bool:

@@ -26,8 +26,8 @@ def native_samples(samples: Samples | None) -> Path | list[dict[str, ArrayLike]]
     return [dict(call) for call in calls]
 
 
-class Options(TypedDict, total=False):
-    """Each is the command line's flag of the same name."""
+class DeviceOptions(TypedDict, total=False):
+    """Those that hold for any model, and so for a part of ONNX Runtime's graph too."""
 
     device: Literal["auto", "ane", "sim", "cpu"]
     runtime: Literal["auto", "in-memory", "client"]
@@ -36,12 +36,17 @@ class Options(TypedDict, total=False):
     guard: Literal["on", "off"]
     weights: Literal["stored", "fp16", "int8", "int4"]
     threads: int
+    layers_per_program: int
+    cache: bool
+
+
+class Options(DeviceOptions, total=False):
+    """Each is the command line's flag of the same name."""
+
     context: int
     draft: Path
     adapter: Path
-    layers_per_program: int
     function: str
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
     as_is: bool
     parse_special_tokens: bool
-    cache: bool

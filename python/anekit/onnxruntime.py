@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from . import _native
 from ._errors import InputError
+from ._options import DeviceOptions
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -16,18 +17,9 @@ _OLDEST = (1, 24)
 _REGISTERING = threading.Lock()
 
 
-class Settings(TypedDict, total=False):
+class Settings(DeviceOptions, total=False):
     """All but `exclude_ops` are those of `anekit.Options`."""
 
-    device: Literal["auto", "ane", "sim", "cpu"]
-    runtime: Literal["auto", "in-memory", "client"]
-    chip: str
-    placement: Literal["auto", "engine"]
-    guard: Literal["on", "off"]
-    weights: Literal["stored", "fp16", "int8", "int4"]
-    threads: int
-    layers_per_program: int
-    cache: bool
     exclude_ops: str | Sequence[str]
     """The ops that ONNX Runtime is to keep, such as `["Softmax"]`."""
 
